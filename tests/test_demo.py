@@ -68,8 +68,8 @@ def test_the_demo_finds_the_primes_in_both_wirings_and_calls_nobody():
 @pytest.mark.parametrize(
     ("arguments", "first", "runs", "words"),
     [
-        ([], NO_DEEPAGENTS, "claude", "sandlot[deepagents]"),
-        ([], NO_CLAUDE, "deepagents", "sandlot[claude]"),
+        ([], NO_DEEPAGENTS, "claude", "'.[deepagents]'"),
+        ([], NO_CLAUDE, "deepagents", "'.[claude]'"),
         (["--provider", "subprocess"], "", "deepagents", "Use --provider bubblewrap"),
     ],
 )
@@ -161,10 +161,10 @@ def test_a_missing_key_is_named(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "first", "words"),
     [
-        (["--wiring", "deepagents"], NO_DEEPAGENTS, "sandlot[deepagents]"),
-        (["--wiring", "deepagents"], "sys.modules['langchain_anthropic'] = None", "sandlot[deepagents]"),
-        (["--wiring", "claude"], NO_CLAUDE, "sandlot[claude]"),
-        ([], f"{NO_DEEPAGENTS}; {NO_CLAUDE}", "sandlot[claude]"),
+        (["--wiring", "deepagents"], NO_DEEPAGENTS, "'.[deepagents]'"),
+        (["--wiring", "deepagents"], "sys.modules['langchain_anthropic'] = None", "'.[deepagents]'"),
+        (["--wiring", "claude"], NO_CLAUDE, "'.[claude]'"),
+        ([], f"{NO_DEEPAGENTS}; {NO_CLAUDE}", "'.[claude]'"),
         (["--wiring", "claude", "--provider", "subprocess"], "", "Use --provider bubblewrap"),
         (["--wiring", "sideways"], "", "must be deepagents or claude"),
         (["--provider", "nowhere"], "", "nowhere"),

@@ -208,4 +208,4 @@ def test_without_the_extra_help_works_and_serving_names_it():
 
     assert "--allow-write" in without("mcp", "--help").stdout
     (line,) = without("mcp").stderr.splitlines()
-    assert "sandlot[mcp]" in line
+    assert "'.[mcp]'" in line

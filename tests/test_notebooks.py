@@ -350,4 +350,4 @@ def test_every_example_notebook_runs(own_state, tmp_path, name):
 def test_a_missing_extra_is_named():
     program = "import sys; sys.modules['nh3'] = None; import sandlot_notebook"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert done.stderr.splitlines()[-1].endswith("pip install 'sandlot[notebook]'")
+    assert done.stderr.splitlines()[-1].endswith("pip install '.[notebook]'")

@@ -106,7 +106,7 @@ def test_the_core_loads_no_framework():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepagents", None)
-    with pytest.raises(ImportError, match=r"sandlot\[deepagents\]"):
+    with pytest.raises(ImportError, match=r"install '\.\[deepagents\]"):
         from sandlot_deepagents import SandlotBackend  # noqa: F401
 
 

@@ -339,5 +339,5 @@ def test_a_recording_with_nowhere_to_go_does_not_start(old):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "vcr", None)
-    with pytest.raises(ImportError, match=r"sandlot\[testing\]"):
+    with pytest.raises(ImportError, match=r"install '\.\[testing\]"):
         from sandlot_testing import RecordedModel  # noqa: F401

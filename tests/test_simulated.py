@@ -202,5 +202,5 @@ def test_a_waiting_command_ends_with_its_box(box):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "bashkit", None)
-    with pytest.raises(Unavailable, match=r"sandlot\[simulated\]"):
+    with pytest.raises(Unavailable, match=r"install '\.\[simulated\]"):
         Sandbox.create("simulated")

@@ -34,7 +34,9 @@ def _extract(path: Path, data: bytes) -> str:
     try:
         import pypdf
     except ImportError:
-        raise Unavailable("A PDF needs sandlot's examples extra: pip install 'sandlot[examples]'") from None
+        raise Unavailable(
+            "A PDF needs sandlot's examples extra. In your sandlot clone: pip install '.[examples]'"
+        ) from None
     # pypdf logs each flaw that it gets past.
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)
     try:

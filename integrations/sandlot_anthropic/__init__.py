@@ -7,7 +7,9 @@ with Sandbox.create() as box:
 from importlib.util import find_spec
 
 if find_spec("anthropic") is None:
-    raise ImportError("This needs sandlot's anthropic extra: pip install 'sandlot[anthropic]'")
+    raise ImportError(
+        "This needs sandlot's anthropic extra. In your sandlot clone: pip install '.[anthropic]'"
+    )
 
 from ._tools import async_tools, tools
 

@@ -7,7 +7,7 @@ async for message in sandlot_claude.query(prompt="Print the first 50 primes."):
 from importlib.util import find_spec
 
 if find_spec("claude_agent_sdk") is None:
-    raise ImportError("This needs sandlot's claude extra: pip install 'sandlot[claude]'")
+    raise ImportError("This needs sandlot's claude extra. In your sandlot clone: pip install '.[claude]'")
 
 from ._client import SandboxClient, query
 from ._launch import LaunchResult, alaunch, launch

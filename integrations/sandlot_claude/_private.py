@@ -16,7 +16,7 @@ try:
 except ImportError as error:
     raise Unavailable(
         f"sandlot doesn't work with claude-agent-sdk {claude_agent_sdk.__version__}. "
-        "For one that it does: pip install 'sandlot[claude]'"
+        "To get one that it does, run this in your clone of sandlot: pip install '.[claude]'"
     ) from error
 
 __all__ = ["InternalClient", "command_line", "materialize_resume_session", "project_name"]

@@ -19,7 +19,9 @@ _MODULES = {"ForkMiddleware": "._forks", "SandlotBackend": "._backend", "ThreadB
 
 class MissingExtra(ImportError):
     def __init__(self) -> None:
-        super().__init__("This needs sandlot's deepagents extra: pip install 'sandlot[deepagents]'")
+        super().__init__(
+            "This needs sandlot's deepagents extra. In your sandlot clone: pip install '.[deepagents]'"
+        )
 
 
 def __getattr__(name: str) -> object:

@@ -7,7 +7,9 @@ with Sandbox.create() as box:
 from importlib.util import find_spec
 
 if find_spec("langchain_core") is None:
-    raise ImportError("This needs sandlot's langchain extra: pip install 'sandlot[langchain]'")
+    raise ImportError(
+        "This needs sandlot's langchain extra. In your sandlot clone: pip install '.[langchain]'"
+    )
 
 from ._tools import tools
 

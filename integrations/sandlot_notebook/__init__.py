@@ -6,7 +6,7 @@
 from importlib.util import find_spec
 
 if not all(map(find_spec, ("IPython", "markdown_it", "nh3"))):
-    raise ImportError("This needs sandlot's notebook extra: pip install 'sandlot[notebook]'")
+    raise ImportError("This needs sandlot's notebook extra. In your sandlot clone: pip install '.[notebook]'")
 
 from ._magics import CellFailed, load_ipython_extension, unload_ipython_extension
 

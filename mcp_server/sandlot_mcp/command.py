@@ -136,7 +136,9 @@ def _serve(settings: Settings, port: int | None, tokens: Path | None) -> None:
         from ._serve import serve
         from ._stdio import Wire
     except ImportError as error:
-        raise Unavailable(f"The server needs the mcp extra: pip install 'sandlot[mcp]' ({error}).") from None
+        raise Unavailable(
+            f"The server needs the mcp extra ({error}). In your sandlot clone: pip install '.[mcp]'"
+        ) from None
     if port is None:
         serve(settings, Wire().serve)
     else:

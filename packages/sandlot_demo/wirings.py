@@ -24,7 +24,9 @@ class Wiring:
 
     def require(self) -> None:
         if not all(find_spec(module) for module in self.modules):
-            raise Unavailable(f"The {self.name} wiring needs its extra: pip install 'sandlot[{self.name}]'.")
+            raise Unavailable(
+                f"The {self.name} wiring needs its extra. In your sandlot clone: pip install '.[{self.name}]'"
+            )
 
     def require_of(self, box: Sandbox) -> None:
         if self is CLAUDE and "egress" not in box.info.capabilities:

@@ -34,5 +34,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, needs = _LAZY[name]
     if not all(map(find_spec, needs)):
-        raise ImportError("This needs sandlot's testing extra: pip install 'sandlot[testing]'")
+        raise ImportError(
+            "This needs sandlot's testing extra. In your sandlot clone: pip install '.[testing]'"
+        )
     return getattr(import_module(module, __name__), name)

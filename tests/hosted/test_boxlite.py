@@ -145,4 +145,4 @@ def test_without_the_sdk_the_extra_is_named():
     program = "import sys; sys.modules['boxlite'] = None; import sandlot; "
     program += "sandlot.Sandbox.create('boxlite', options={'url': 'http://127.0.0.1:1'})"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert done.stderr.splitlines()[-1].endswith("pip install 'sandlot[boxlite]'")
+    assert done.stderr.splitlines()[-1].endswith("pip install '.[boxlite]'")

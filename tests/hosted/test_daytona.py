@@ -236,4 +236,4 @@ def test_without_the_sdk_one_line_names_the_extra():
     program = "import sys; sys.modules['daytona'] = None; from sandlot.cli import main; main()"
     command = [sys.executable, "-c", program, "run", "--provider", "daytona", "--", "true"]
     (line,) = subprocess.run(command, capture_output=True, text=True, check=False).stderr.splitlines()
-    assert "sandlot[daytona]" in line
+    assert "'.[daytona]'" in line

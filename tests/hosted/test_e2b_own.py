@@ -367,5 +367,5 @@ def test_without_the_sdk_one_line_names_the_extra():
     program = "import sys, sandlot; sys.modules['e2b'] = None; sandlot.Sandbox.create('e2b')"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.stderr.endswith(
-        "Unavailable: The e2b provider needs E2B's SDK. Run: pip install 'sandlot[e2b]'\n"
+        "Unavailable: The e2b provider needs E2B's SDK. In your sandlot clone: pip install '.[e2b]'\n"
     )

@@ -294,7 +294,7 @@ def test_a_kept_box_is_started_again_with_its_walls_and_can_be_rolled_back(creat
 def test_without_the_sdk_one_line_names_the_extra():
     script = "import sys, sandlot; sys.modules['modal'] = None; sandlot.Sandbox.create('modal')"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert re.fullmatch(r".*Unavailable: .*pip install 'sandlot\[modal\]'\.?", done.stderr.splitlines()[-1])
+    assert re.fullmatch(r".*Unavailable: .*pip install '\.\[modal\]'\.?", done.stderr.splitlines()[-1])
 
 
 def test_doctor_check_asks_first_and_cleans_up(service):

@@ -133,7 +133,7 @@ async def test_the_wheel_bare_and_then_with_everything(clean, wheel):
     assert clean.sandlot("run", "--", "python", "-c", "print(6 * 7)").stdout == "42\n"
     for command in ("demo", "mcp"):
         done = clean.sandlot(command)
-        assert (done.returncode > 0, done.stderr.count("\n"), "'sandlot[" in done.stderr) == (True, 1, True)
+        assert (done.returncode > 0, done.stderr.count("\n"), "'.[" in done.stderr) == (True, 1, True)
 
     clean.install(f"{wheel}[all]")
     await clean.shows_the_demo_and_serves()

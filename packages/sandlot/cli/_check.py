@@ -44,7 +44,7 @@ class Verdict:
 def check_provider(name: str, *, only: str | None, yes: bool, as_json: bool) -> bool:
     provider = _discovery.choose(name)[0].name
     if not find_spec("pytest"):
-        raise Unavailable("--check needs pytest. Run: pip install 'sandlot[testing]'")
+        raise Unavailable("--check needs pytest. In your sandlot clone: pip install '.[testing]'")
     labels = {LABEL: secrets.token_hex(6)}
     _announce(provider, labels, yes=yes)
     try:

@@ -116,7 +116,7 @@ def _machine() -> list[Check]:
     checks = [Check(name="system", status="ok", detail=system)]
     checks.append(Check(name="state", status="ok", detail=str(_state.home())))
     for extra, module in _EXTRAS.items():
-        missing = f"extra not installed; for it, pip install 'sandlot[{extra}]'"
+        missing = f"extra not installed; in your sandlot clone: pip install '.[{extra}]'"
         checks.append(
             Check(name=extra, status="ok", detail="extra installed" if find_spec(module) else missing)
         )

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from sandlot import Unavailable
 
 if find_spec("daytona") is None:
-    raise Unavailable("The daytona provider needs its extra: pip install 'sandlot[daytona]'.")
+    raise Unavailable("The daytona provider needs its extra. In your sandlot clone: pip install '.[daytona]'")
 
 from ._provider import DaytonaProvider
 

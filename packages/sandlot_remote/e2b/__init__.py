@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from sandlot import Unavailable
 
 if find_spec("e2b") is None:
-    raise Unavailable("The e2b provider needs E2B's SDK. Run: pip install 'sandlot[e2b]'")
+    raise Unavailable("The e2b provider needs E2B's SDK. In your sandlot clone: pip install '.[e2b]'")
 
 from ._provider import E2BProvider
 

@@ -3,7 +3,9 @@
 from importlib.util import find_spec
 
 if not (find_spec("kubernetes") and find_spec("aiohttp")):
-    raise ImportError("the Kubernetes client is not installed. Run: pip install 'sandlot[kubernetes]'")
+    raise ImportError(
+        "the Kubernetes client is not installed. In your sandlot clone: pip install '.[kubernetes]'"
+    )
 
 from ._provider import KubernetesProvider
 

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("modal") is None:
-    raise ImportError("Modal's SDK is not installed. Run: pip install 'sandlot[modal]'")
+    raise ImportError("Modal's SDK is not installed. In your sandlot clone: pip install '.[modal]'")
 
 from ._provider import ModalProvider
 

@@ -39,7 +39,9 @@ _KINDS: dict[object, type[SandlotError]] = {
 
 def require_sdk() -> None:
     if find_spec("boxlite") is None:
-        raise Unavailable("The boxlite provider's SDK is not installed. Run: pip install 'sandlot[boxlite]'")
+        raise Unavailable(
+            "The boxlite provider's SDK is not installed. In your sandlot clone: pip install '.[boxlite]'"
+        )
 
 
 def require_hypervisor() -> None:

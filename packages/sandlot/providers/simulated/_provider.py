@@ -19,7 +19,7 @@ _LIMITS: dict[LimitName, Limit] = {
     ),
     "pids": Limit(how="there are no processes"),
 }
-_MISSING = "The simulated provider needs bashkit: pip install 'sandlot[simulated]'"
+_MISSING = "The simulated provider needs bashkit. In your sandlot clone: pip install '.[simulated]'"
 
 
 class SimulatedProvider(Provider):
