@@ -93,8 +93,8 @@ def all_rows(providers: list[str], stand_in: Any) -> Iterator[Row]:
 def main() -> None:
     if unknown := set(sys.argv[1:]) - set(PROVIDERS):
         sys.exit(f"There is no stand-in for {unknown.pop()}. Choose from: {', '.join(PROVIDERS)}.")
-    sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "hosted")]
-    control = importlib.import_module("control")
+    sys.path.append(str(ROOT / "tests"))
+    control = importlib.import_module("hosted.control")
     if not control.is_offline():
         # So that no SDK can reach its real service, or find a real key.
         script = str(ROOT / "scripts" / "test-hosted")

@@ -19,9 +19,10 @@ from functools import partial
 from pathlib import Path
 
 import chart
-import cli
 from contenders import PEERS, Contender, DockerExec, Floor, SandboxRuntime, Sandlot, Stock
 from harness import Row, clear_environment, ratio, report, timed
+
+import cli
 
 PACKAGES = ["swe-rex", "openai-agents"]
 SCRIPTS = Path(__file__).absolute().parent.parent / "scripts"

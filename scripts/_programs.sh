@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Provides the programs that the tests need and the machine lacks. tests/programs.py skips the tests of any that
+# Provides the programs that the tests need and the machine lacks. tests/support/programs.py skips the tests of any that
 # can't be had.
 
 # These run on the host, so they are unpacked into $PROGRAMS, which any user can do.

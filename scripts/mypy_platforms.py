@@ -1,7 +1,7 @@
 """For `mypy --platform darwin` or `win32`: pass over the modules whose code never runs there.
 
 mypy's settings can't depend on the platform, and turning checks off for all would weaken Linux's own.
-tests/test_portable.py shows that the core does without these.
+tests/contracts/test_portable.py shows that the core does without these.
 """
 
 from mypy.options import Options

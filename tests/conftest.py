@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-import git_repositories
-import servers
-from sandlot import state_folder
+from sandlot import Sandbox, state_folder
 from sandlot.network._authority import Authority
 from sandlot_testing.conformance import _base
+from support import git_repositories, servers
 
-pytest_plugins = ["programs", "pytester"]
+pytest_plugins = ["support.programs", "pytester"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -79,6 +78,14 @@ def own_state(tmp_path, monkeypatch):
     (home / "cache").symlink_to(cache)
     monkeypatch.setenv("SANDLOT_HOME", str(home))
     return home
+
+
+@pytest.fixture
+def kept_state(own_state):
+    """Like `own_state`, and removes the kept boxes that the test leaves."""
+    yield own_state
+    for record in Sandbox.list():
+        Sandbox.remove(record.id)
 
 
 @pytest.fixture

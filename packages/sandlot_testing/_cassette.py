@@ -1,6 +1,6 @@
 """A cassette on disk: vcrpy's YAML, with a format version of sandlot's own.
 
-Every later release must open every earlier format. `tests/cassettes/` has a file of each.
+Every later release must open every earlier format. `tests/contracts/cassettes/` has a file of each.
 """
 
 import json

@@ -8,8 +8,8 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
-from cell import BUSYBOX, REGISTRY
 
+from engines.cell import BUSYBOX, REGISTRY
 from sandlot import NotFound, Sandbox, SandboxGone, SandlotError, Secret, _box_store
 from sandlot_testing.conformance._base import Base, Sleep, eventually
 

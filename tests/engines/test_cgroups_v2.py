@@ -8,8 +8,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from vm import OnQemu
-
+from engines.vm import OnQemu
 from sandlot.providers.bubblewrap._host import find_bwrap
 
 # What it takes to make a box that has no network.

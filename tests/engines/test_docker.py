@@ -6,11 +6,11 @@ import sys
 from typing import ClassVar
 
 import pytest
-from cell import BUSYBOX, IMAGES, PYTHON
-from docker_api import ask, containers
-from engine_scenarios import Deleted, Everyday, Images, Kept, Primes
 
 import sandlot
+from engines.cell import BUSYBOX, IMAGES, PYTHON
+from engines.docker_api import ask, containers
+from engines.engine_scenarios import Deleted, Everyday, Images, Kept, Primes
 from sandlot import Sandbox, SandboxGone, Secret, Unavailable, Unsupported
 from sandlot_testing.conformance._base import Base, Sleep, eventually
 

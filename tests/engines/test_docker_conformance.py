@@ -1,8 +1,8 @@
 from typing import ClassVar
 
 import pytest
-from cell import PYTHON
 
+from engines.cell import PYTHON
 from sandlot_testing import ProviderConformance
 from sandlot_testing.conformance._walls import hog
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from cell import BUSYBOX, IMAGES, PYTHON, REGISTRY
-from docker_api import another_docker, ask
 
 import sandlot
+from engines.cell import BUSYBOX, IMAGES, PYTHON, REGISTRY
+from engines.docker_api import another_docker, ask
 from sandlot import AuthFailed, Conflict, InvalidArgument, Sandbox, SandboxGone, Unavailable, Unsupported
 from sandlot.providers.docker import _address, _terms
 from sandlot_testing.conformance._base import Sleep, eventually

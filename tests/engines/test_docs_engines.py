@@ -1,14 +1,14 @@
-"""The manual's pages that need an engine or a registry. See tests/test_docs.py."""
+"""The manual's pages that need an engine or a registry. See tests/docs/test_docs.py."""
 
 import json
 import os
 from pathlib import Path
 
 import pytest
-from cell import IMAGES, PYTHON
-from kubernetes_cluster import OPERATOR, Namespace, kubectl
 
-import manual
+from engines.cell import IMAGES, PYTHON
+from engines.kubernetes_cluster import OPERATOR, Namespace, kubectl
+from support import manual
 
 OFFLINE = "A cell has only its own registry."
 

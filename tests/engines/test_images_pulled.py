@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-import images
 import sandlot
 from sandlot import InvalidArgument, Sandbox
-from wheels import make_wheel
+from support import images
+from support.wheels import make_wheel
 
 pytestmark = [pytest.mark.engine("images"), pytest.mark.usefixtures("own_state")]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from cell import PYTHON
-from kubernetes_cluster import OPERATOR, SHIPPED, TRUST, Namespace, kubeconfig, kubectl
 
 import sandlot
+from engines.cell import PYTHON
+from engines.kubernetes_cluster import OPERATOR, SHIPPED, TRUST, Namespace, kubeconfig, kubectl
 from sandlot import AuthFailed, InvalidArgument, ProviderError, Sandbox, SandboxGone, Unavailable
 from sandlot.providers import _retry
 from sandlot_remote.kubernetes import _api, _login

@@ -3,11 +3,11 @@
 from typing import ClassVar
 
 import pytest
-from cell import PYTHON
-from engine_scenarios import Deleted, Everyday, Images, Kept, Primes
-from kubernetes_cluster import TRUST, kubectl
 
 import sandlot
+from engines.cell import PYTHON
+from engines.engine_scenarios import Deleted, Everyday, Images, Kept, Primes
+from engines.kubernetes_cluster import TRUST, kubectl
 from sandlot_testing import ProviderConformance
 
 pytestmark = pytest.mark.engine("kubernetes")

@@ -4,9 +4,9 @@ import os
 import signal
 
 import pytest
-from cell import BUSYBOX, PYTHON
-from kubernetes_cluster import OPERATOR, TRUST, Namespace, kubectl, pod_of
 
+from engines.cell import BUSYBOX, PYTHON
+from engines.kubernetes_cluster import OPERATOR, TRUST, Namespace, kubectl, pod_of
 from sandlot import Sandbox, Secret, Unsupported, _box_store
 from sandlot_remote.kubernetes import _network
 from sandlot_testing.conformance._base import eventually

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from cell import BUSYBOX, PYTHON
-from kubernetes_cluster import TRUST, Namespace, add, kubectl, pod_of
 
 import sandlot
+from engines.cell import BUSYBOX, PYTHON
+from engines.kubernetes_cluster import TRUST, Namespace, add, kubectl, pod_of
 from sandlot import (
     InvalidArgument,
     ProviderError,

@@ -7,12 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import engine_scenarios
 import pytest
-from cell import BUSYBOX
-from vm import EMULATED, OnQemu, is_alive, qemu_of, shared  # noqa: F401
 
 import sandlot
+from engines import engine_scenarios
+from engines.cell import BUSYBOX
+from engines.vm import EMULATED, OnQemu, is_alive, qemu_of, shared  # noqa: F401
 from sandlot import InvalidArgument, Sandbox, Unavailable, Unsupported, _box_store
 from sandlot._loop import on_loop, run_sync
 from sandlot.providers.qemu import QemuProvider, _accelerator, _box, _host

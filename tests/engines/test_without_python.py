@@ -3,8 +3,8 @@
 import subprocess
 
 import pytest
-from cell import BUSYBOX
 
+from engines.cell import BUSYBOX
 from sandlot import Sandbox, SandboxGone, SandlotError, Unsupported
 from sandlot_testing.conformance._base import Sleep, eventually
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
-from cell import PYTHON
 
+from engines.cell import PYTHON
 from sandlot import Sandbox, state_folder
 from sandlot_testing.conformance._base import Base, guard
 

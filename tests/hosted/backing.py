@@ -23,9 +23,8 @@ import time
 import traceback
 from dataclasses import dataclass
 
-import backing_network
-from backing_machine import Dropped, Event, Machine, Process
-
+from hosted import backing_network
+from hosted.backing_machine import Dropped, Event, Machine, Process
 from sandlot import AsyncSandbox
 
 __all__ = ["KEY", "Dropped", "Event", "Fault", "Machine", "Process", "Service", "main"]

@@ -6,8 +6,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-import backing_network
-
+from hosted import backing_network
 from sandlot import SandboxGone
 
 # The first line of output is the process's id, which a box doesn't tell otherwise.

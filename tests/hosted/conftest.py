@@ -1,7 +1,8 @@
 """These tests run real SDKs, which know their real services. So they only run where there is no way out."""
 
 import pytest
-from control import is_offline
+
+from hosted.control import is_offline
 
 collect_ignore_glob = [] if is_offline() else ["*"]
 

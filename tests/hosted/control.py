@@ -12,9 +12,9 @@ import tempfile
 import threading
 from pathlib import Path
 
-import servers
 from sandlot import state_folder
 from sandlot.network._authority import Authority
+from support import servers
 
 _HERE = Path(__file__).parent
 

@@ -22,12 +22,11 @@ pytest.register_assert_rewrite(
     *(f"scenarios_{name}" for name in ("agents", "base", "bills", "faults", "use"))
 )
 
-from scenarios_agents import Agents, LangChain  # noqa: E402
-from scenarios_base import Hosted  # noqa: E402
-from scenarios_bills import Bills, Kept  # noqa: E402
-from scenarios_faults import Faults  # noqa: E402
-from scenarios_use import Network, Snapshots, Use  # noqa: E402
-
+from hosted.scenarios_agents import Agents, LangChain  # noqa: E402
+from hosted.scenarios_base import Hosted  # noqa: E402
+from hosted.scenarios_bills import Bills, Kept  # noqa: E402
+from hosted.scenarios_faults import Faults  # noqa: E402
+from hosted.scenarios_use import Network, Snapshots, Use  # noqa: E402
 from sandlot_testing import ProviderConformance  # noqa: E402
 
 __all__ = [

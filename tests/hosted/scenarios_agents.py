@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from scenarios_base import Hosted, native_id
 
-import test_deepagents_standard
+from hosted.scenarios_base import Hosted, native_id
 from sandlot import Sandbox
 from sandlot_deepagents import SandlotBackend
 from sandlot_demo import command, walkthrough, wirings
 from sandlot_testing import ScriptedModel, ToolCall
+from support.deepagents_suite import SandboxSuite
 
 PRIMES = [n for n in range(2, 230) if all(n % d for d in range(2, n))]
 KEY = "sk-ant-dummy-0123456789abcdef"
@@ -17,7 +17,7 @@ KEY = "sk-ant-dummy-0123456789abcdef"
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Class-scoped fixture")
-class LangChain(test_deepagents_standard.TestBubblewrap):
+class LangChain(SandboxSuite):
     @pytest.fixture(scope="class")
     @classmethod
     def sandbox(cls, service):

@@ -5,12 +5,12 @@ import os
 import signal
 
 import pytest
-from scenarios_base import Hosted, at_the_service, native_id
 
 import sandlot
-import test_kept
+from hosted.scenarios_base import Hosted, at_the_service, native_id
 from sandlot import AsyncSandbox, CommandFailed, InvalidArgument, NotFound, ProviderError, Sandbox, Secret
 from sandlot_testing.conformance._base import eventually
+from support.kept import keeper_of
 
 # How long a box may outlive what it was promised.
 SLACK = 120
@@ -107,7 +107,7 @@ class Kept(Hosted):
         }
         with create(keep=True, ttl=3000, **terms) as box:
             box.files.write("a.txt", "here")
-            keeper = test_kept.keeper_of(box)
+            keeper = keeper_of(box)
         assert 3000 - SLACK < self.life_left(service) <= 3000 + SLACK
         os.kill(keeper, signal.SIGKILL)
         assert eventually(lambda: Sandbox.list()[0].state == "stopped")
@@ -149,7 +149,7 @@ class Kept(Hosted):
 
     def test_one_that_expired_while_nobody_looked_is_not_found(self, create, service):
         with create(keep=True, ttl=3000) as box:
-            os.kill(test_kept.keeper_of(box), signal.SIGKILL)
+            os.kill(keeper_of(box), signal.SIGKILL)
         assert eventually(lambda: Sandbox.list()[0].state == "stopped")
         service.end(native_id(service))
         with pytest.raises(NotFound):

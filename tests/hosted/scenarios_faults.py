@@ -1,9 +1,9 @@
 """A service's faults are put in sandlot's terms, and never make a command run twice or pass for complete."""
 
 import pytest
-from scenarios_base import Hosted, native_id
 
 import sandlot
+from hosted.scenarios_base import Hosted, native_id
 from sandlot import AuthFailed, ProviderError, QuotaExceeded, RateLimited, SandboxGone
 
 HALVES = "echo run >> runs; echo first; until [ -e go ]; do sleep 0.02; done; seq 3"

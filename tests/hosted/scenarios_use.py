@@ -4,14 +4,14 @@ import json
 import urllib.request
 
 import pytest
-from scenarios_base import Hosted, kept_in, native_id, requests
 
 import sandlot
-from command_line import output
+from hosted.scenarios_base import Hosted, kept_in, native_id, requests
 from sandlot import InvalidArgument, ProviderError, Sandbox, Secret, Snapshot, Unsupported
 from sandlot_testing.conformance._base import eventually
-from servers import Server
-from wheels import make_wheel
+from support.command_line import output
+from support.servers import Server
+from support.wheels import make_wheel
 
 VALUE = "the-real-value-0123456789"
 
@@ -91,7 +91,7 @@ class Use(Hosted):
 
     @pytest.mark.slow
     async def test_the_mcp_server(self, service):
-        from mcp_servers import in_process
+        from support.mcp_servers import in_process
 
         async with in_process(create={"provider": self.provider, **self.create_args}) as mcp:
             await mcp.text("write_file", path="a.py", content="print(6 * 7)")

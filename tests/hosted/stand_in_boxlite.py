@@ -10,9 +10,9 @@ import json
 import secrets
 from datetime import UTC, datetime
 
-import backing
 from aiohttp import WSMsgType, web
 
+from hosted import backing
 from sandlot import SandlotError
 
 KEY = f"blk_test_{backing.KEY}"

@@ -14,12 +14,13 @@ import secrets
 import time
 import uuid
 
-import backing
 from aiohttp import web
 from daytona.v2._gen import api as models
-from stand_in_daytona_stores import Images, Secrets, valid_domains
-from stand_in_daytona_toolbox import Toolbox
-from stand_in_daytona_wire import KEY, Refusal, bearer, checked, parsed, route, stamp
+
+from hosted import backing
+from hosted.stand_in_daytona_stores import Images, Secrets, valid_domains
+from hosted.stand_in_daytona_toolbox import Toolbox
+from hosted.stand_in_daytona_wire import KEY, Refusal, bearer, checked, parsed, route, stamp
 
 _SIZES = {
     "cpu": ("cores_max", 16),

@@ -5,10 +5,11 @@ import contextlib
 import json
 import secrets
 
-import backing
 from aiohttp import web
 from daytona.v2._gen import toolbox as models
-from stand_in_daytona_wire import Refusal, bearer, checked, parsed, route, stamp
+
+from hosted import backing
+from hosted.stand_in_daytona_wire import Refusal, bearer, checked, parsed, route, stamp
 
 HOME = "/root"
 

@@ -3,10 +3,11 @@
 import json
 from datetime import UTC, datetime
 
-import backing
 from aiohttp import web
 from daytona.v2._gen import api as models
 from pydantic import ValidationError
+
+from hosted import backing
 
 KEY = f"dtn_{backing.KEY}"
 _TAG = {"ETag": '"1"'}

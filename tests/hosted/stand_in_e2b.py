@@ -22,15 +22,15 @@ import uuid
 from datetime import UTC, datetime
 from urllib.parse import parse_qsl, unquote
 
-import backing
 import uvicorn
 from e2b.api.client import models
-from stand_in_e2b_envd import BUNDLE, Envd
-from stand_in_e2b_network import firewall
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 
+from hosted import backing
+from hosted.stand_in_e2b_envd import BUNDLE, Envd
+from hosted.stand_in_e2b_network import firewall
 from sandlot import AsyncSandbox
 
 KEY = f"e2b_{backing.KEY}"

@@ -12,7 +12,6 @@ import contextlib
 import contextvars
 import types
 
-import backing
 from connectrpc.code import Code
 from connectrpc.errors import ConnectError
 from e2b.envd.process import process_pb as pb
@@ -20,6 +19,8 @@ from e2b.envd.process.process_connect import Process, ProcessASGIApplication
 from protobuf import Oneof
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
+
+from hosted import backing
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # The backing box sets these, and E2B doesn't.

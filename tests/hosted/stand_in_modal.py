@@ -15,13 +15,14 @@ import socket
 import string
 import time
 
-import backing
 from google.protobuf.empty_pb2 import Empty
 from grpclib import GRPCError, Status
 from grpclib.server import Server
 from modal_proto import api_pb2 as api
 from modal_proto.api_grpc import ModalClientBase
-from stand_in_modal_worker import Partial, Task, Worker, rpc
+
+from hosted import backing
+from hosted.stand_in_modal_worker import Partial, Task, Worker, rpc
 
 _TOKEN = {"x-modal-token-id": f"ak-{backing.KEY}", "x-modal-token-secret": f"as-{backing.KEY}"}
 _DAY, _PAGE, _MIB = 86400, 2, 1 << 20

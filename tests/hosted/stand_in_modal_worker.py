@@ -9,11 +9,11 @@ import functools
 import secrets
 import time
 
-import backing
 from grpclib import GRPCError, Status
 from modal_proto import task_command_router_pb2 as router
 from modal_proto.task_command_router_grpc import TaskCommandRouterBase
 
+from hosted import backing
 from sandlot import SandboxGone
 
 _FAULTS = {

@@ -2,9 +2,9 @@
 
 import asyncio
 
-import backing
 import pytest
 
+from hosted import backing
 from sandlot_testing.conformance._base import Sleep, eventually
 
 

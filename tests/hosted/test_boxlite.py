@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
-import scenarios
-from control import StandIn
-from scenarios_base import kept_in, native_id
 
 import sandlot
+from hosted import scenarios
+from hosted.control import StandIn
+from hosted.scenarios_base import kept_in, native_id
 from sandlot import AuthFailed, InvalidArgument, QuotaExceeded, SandboxGone, Secret, Unavailable, Unsupported
 from sandlot_testing.conformance._base import Sleep, eventually
 

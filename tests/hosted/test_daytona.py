@@ -6,12 +6,11 @@ import sys
 import urllib.request
 
 import pytest
-import scenarios
-from control import StandIn
 from daytona import AsyncDaytona, Daytona, DaytonaConfig, v2
 
 import sandlot
-import test_kept
+from hosted import scenarios
+from hosted.control import StandIn
 from sandlot import (
     AuthFailed,
     InvalidArgument,
@@ -23,6 +22,7 @@ from sandlot import (
     Unsupported,
 )
 from sandlot_testing.conformance._base import eventually
+from support.kept import kill_keeper
 
 MIB = 1 << 20
 WITH_A_SECRET = "secrets=[Secret('TOKEN', 'a-value', ['api.example.com'])]"
@@ -116,7 +116,7 @@ class TestDaytonasOwnWays(OnDaytona, scenarios.Hosted):
         assert (service.boxes(), service.secrets(), service.ask("images")) == ([], [], images)
 
     def test_less_memory_than_a_vm_has_is_approximate_and_stays_so(self, create, service):
-        test_kept.kill_keeper(box := create(memory="200MiB", approximate_limits=True, keep=True, ttl=3000))
+        kill_keeper(box := create(memory="200MiB", approximate_limits=True, keep=True, ttl=3000))
         assert service.boxes()[0]["limits"]["memory"] == 512 * MIB
         with Sandbox.attach(box.id) as again:
             limit = again.info.limits["memory"]
@@ -173,7 +173,7 @@ class TestDaytonasOwnWays(OnDaytona, scenarios.Hosted):
                 daytona.v2.secrets.delete("SANDLOT_mine_0")
 
     def test_a_killed_keepers_guest_ends_when_the_box_is_attached_again(self, create, service):
-        test_kept.kill_keeper(box := create(keep=True, ttl=3000))
+        kill_keeper(box := create(keep=True, ttl=3000))
         with Sandbox.attach(box.id) as again:
             assert eventually(lambda: service.boxes()[0]["running"] == 1)
             assert again.run("true").ok

@@ -1,4 +1,4 @@
-"""The manual's pages on hosted providers, against the stand-ins. See tests/test_docs.py."""
+"""The manual's pages on hosted providers, against the stand-ins. See tests/docs/test_docs.py."""
 
 import contextlib
 import re
@@ -6,11 +6,11 @@ import socket
 from pathlib import Path
 
 import pytest
-from control import StandIn
 
-import manual
+from hosted.control import StandIn
 from sandlot.network import _dialer
 from sandlot_remote.e2b._network import _HEADERS
+from support import manual
 
 TOKEN = "a-dummy-token-0123456789"
 

@@ -1,9 +1,10 @@
 """What every hosted provider must do, on E2B's SDK."""
 
 import pytest
-import scenarios
-from control import StandIn
-from e2b_account import OnE2B
+
+from hosted import scenarios
+from hosted.control import StandIn
+from hosted.e2b_account import OnE2B
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
-import scenarios
-from control import StandIn
-from e2b_account import OnE2B
-from scenarios_base import native_id
-from scenarios_use import VALUE, fetch
 
 import sandlot
+from hosted import scenarios
+from hosted.control import StandIn
+from hosted.e2b_account import OnE2B
+from hosted.scenarios_base import native_id
+from hosted.scenarios_use import VALUE, fetch
 from sandlot import InvalidArgument, NotFound, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
 from sandlot._loop import on_loop
 from sandlot_testing.conformance._base import eventually

@@ -6,8 +6,9 @@ import time
 
 import modal
 import pytest
-import scenarios
-from control import StandIn
+
+from hosted import scenarios
+from hosted.control import StandIn
 
 
 @pytest.fixture(scope="module")

@@ -10,17 +10,17 @@ import sys
 import time
 
 import pytest
-from control import StandIn
 from modal._utils.name_utils import check_tag_dict
-from scenarios_base import at_the_service
-from test_modal import OnModal
 
-import command_line
 import sandlot
-import test_kept
+from hosted.control import StandIn
+from hosted.scenarios_base import at_the_service
+from hosted.test_modal import OnModal
 from sandlot import InvalidArgument, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
 from sandlot_testing.conformance import _walls
 from sandlot_testing.conformance._base import eventually
+from support import command_line
+from support.kept import keeper_of
 
 pytestmark = pytest.mark.slow
 VALUE = "real-$value-0123456789"
@@ -278,7 +278,7 @@ def test_a_kept_box_is_started_again_with_its_walls_and_can_be_rolled_back(creat
     service.site("kept.test")
     with create(keep=True, ttl=3000, cpus=1, memory="1g", secrets=[secret], network=["1.2.3.4"]) as box:
         snapshot, info = box.snapshot(), box.info
-        os.kill(test_kept.keeper_of(box), signal.SIGKILL)
+        os.kill(keeper_of(box), signal.SIGKILL)
     assert eventually(lambda: Sandbox.list()[0].state == "stopped")
     again = Sandbox.attach(box.id, secrets=[secret])
     try:

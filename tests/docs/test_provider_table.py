@@ -1,0 +1,52 @@
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from sandlot.providers.subprocess import SubprocessProvider
+from support.paths import ROOT
+
+SCRIPT = ROOT / "scripts" / "provider-table"
+table = runpy.run_path(str(SCRIPT))["table"]
+
+
+@pytest.mark.slow
+def test_the_table_in_the_docs_is_current():
+    done = subprocess.run([sys.executable, SCRIPT, "--check"], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_row_is_what_the_class_declares():
+    class New(SubprocessProvider):
+        capabilities = frozenset({"stdin", "sync", "python", "ports", "keep", "gpus"})
+        enforces = frozenset({"pids", "cpus"})
+        tested_on = "a stand-in"
+
+    head, _, row = (line.split("|") for line in table({"new": New}).splitlines() if line.startswith("|"))
+    assert {title.strip(): cell.strip() for title, cell in zip(head, row, strict=True) if cell.strip()} == {
+        "Provider": "`new`",
+        "Isolation": "process",
+        "Tested on": "a stand-in",
+        "Limits enforced": "cpus, pids",
+        "keep": "yes",
+        "gpus": "yes",
+        "Lacks": "signals, pty",
+        "Rules waived": "2, 7, 8",
+    }
+
+
+def test_a_provider_that_claims_no_test_is_shown_as_untested():
+    assert "untested" in table({"new": type("New", (SubprocessProvider,), {"tested_on": None})})
+
+
+@pytest.mark.parametrize("name", ["bubblewrap", "subprocess"])
+def test_a_box_has_what_its_provider_declares(sandlot_create, name):
+    from sandlot.providers import _discovery
+
+    provider, info = _discovery.load(name), sandlot_create(name).info
+    assert (info.isolation, info.waived) == (provider.isolation, provider.waived)
+    assert info.capabilities <= provider.capabilities
+    assert {
+        name for name, limit in info.limits.items() if limit.enforcement == "enforced"
+    } <= provider.enforces
