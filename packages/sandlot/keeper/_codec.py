@@ -24,23 +24,22 @@ from ..network._policy import HeldSecret
 from ..providers import Command, Exit, Output
 from ._keeping import Origin
 
+# Tags are spelled out, so that renaming or moving a class does not change the protocol.
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        Access,
-        Command,
-        Egress,
-        Exit,
-        Grant,
-        HeldSecret,
-        HostRule,
-        Info,
-        Limit,
-        Origin,
-        Result,
-        Spec,
-    )
+    "Access": Access,
+    "Command": Command,
+    "Egress": Egress,
+    "Exit": Exit,
+    "Grant": Grant,
+    "HeldSecret": HeldSecret,
+    "HostRule": HostRule,
+    "Info": Info,
+    "Limit": Limit,
+    "Origin": Origin,
+    "Result": Result,
+    "Spec": Spec,
 }
+_TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 
 def encode(value: object) -> tuple[bytes, list[bytes]]:
@@ -90,11 +89,11 @@ def _take_apart(value: Any) -> tuple[str, object]:
         return "tuple" if isinstance(value, tuple) else "frozenset", list(value)
     if isinstance(value, Secret):
         return "Secret", {slot: getattr(value, slot) for slot in Secret.__slots__}
-    if name in _RECORDS:
-        return name, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if tag := _TAGS.get(type(value)):
+        return tag, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if type(value) is _errors.Unsupported and not vars(value):
         # Every version must be able to read this form, in which a keeper refuses a client of another one.
-        return "error", [name, str(value)]
+        return "error", ["Unsupported", str(value)]
     if isinstance(value, Exception):
         return "exception", _describe_error(value)
     raise _errors.InvalidArgument(f"A {name} can't be sent to a kept box's keeper. Use plain values.")
