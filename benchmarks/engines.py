@@ -15,9 +15,9 @@ import httpx
 from harness import Row, clear_environment, ratio, report, timed
 
 from sandlot import Sandbox
-from sandlot.providers.docker import _address
+from sandlot.providers.docker import address
 
-CONTAINERS: dict[str, _address.Family] = {"docker": "docker", "gvisor": "docker", "podman": "podman"}
+CONTAINERS: dict[str, address.Family] = {"docker": "docker", "gvisor": "docker", "podman": "podman"}
 WITHOUT_IMAGES = ("simulated", "subprocess", "bubblewrap")
 
 
@@ -31,9 +31,9 @@ def median(name: str, samples: list[float]) -> Row:
     return Row(name, detail, statistics.median(samples) * 1000, None, "ms")
 
 
-def against_exec(box: Sandbox, family: _address.Family) -> Row:
+def against_exec(box: Sandbox, family: address.Family) -> Row:
     """The engine's side is its API on an open client, which is faster than its command line."""
-    transport = httpx.HTTPTransport(uds=_address.find(family).url.removeprefix("unix://"))
+    transport = httpx.HTTPTransport(uds=address.find(family).url.removeprefix("unix://"))
     with httpx.Client(transport=transport, base_url="http://engine", timeout=60) as engine:
 
         def own_exec() -> None:

@@ -10,16 +10,16 @@ from mypy.plugin import Plugin
 # In a box, or for a provider that needs Linux.
 _LINUX = (
     *("sandlot.guest.*", "sandlot.keeper.kernel.*", "sandlot.providers.bubblewrap.*"),
-    *("sandlot.providers.qemu.*", "sandlot.providers.subprocess", "sandlot.providers._local_box"),
-    *("sandlot.providers._disk_watch", "sandlot.audit._scan", "sandlot.audit._watch"),
+    *("sandlot.providers.qemu.*", "sandlot.providers.subprocess", "sandlot.providers.local.local_box"),
+    *("sandlot.providers.local.disk_watch", "sandlot.audit.file_scan", "sandlot.audit.file_watch"),
 )
 # Behind an `Unsupported` on Windows.
 _UNIX = (
-    *("sandlot.transfer._pack", "sandlot.transfer._send", "sandlot.transfer._session"),
-    *("sandlot.transfer._stable_read", "sandlot.transfer._tree", "sandlot._detached"),
-    *("sandlot.keeper._rpc", "sandlot.cli._tty"),
+    *("sandlot.transfer.baselines.content_store", "sandlot.transfer.send", "sandlot.transfer.channel"),
+    *("sandlot.transfer.stable_read", "sandlot.transfer.tree", "sandlot.keeper.rpc.daemon"),
+    *("sandlot.keeper.rpc.protocol", "sandlot.cli.tty"),
     *(
-        "sandlot.providers._images_unpack",
+        "sandlot.images.unpack",
         "sandlot_mcp._serve",
         "sandlot_mcp._snapshots",
         "sandlot_mcp._stdio",

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from sandlot import Sandbox, state_folder
-from sandlot.network._authority import Authority
+from sandlot.network.proxy.authority import Authority
 from sandlot_testing.conformance import _base
 from support import git_repositories, servers
 

@@ -4,10 +4,20 @@ with Sandbox.create() as box:
     print(box.run("echo hello").stdout)
 """
 
-from ._async_files import AsyncFiles
-from ._async_sandbox import AsyncSandbox
-from ._cell import Cell, Display
-from ._errors import (
+from .api.async_files import AsyncFiles
+from .api.async_sandbox import AsyncSandbox
+from .api.cell import Cell, Display
+from .api.files import Files
+from .api.forks import Forks
+from .api.listing import SandboxRecord, gc
+from .api.map import Outcome, amap, map
+from .api.pool import Pool
+from .api.process import AsyncProcess, Process
+from .api.sandbox import Sandbox
+from .api.snapshot import Snapshot
+from .api.unapplied import SavedWork, save_unapplied
+from .audit.event import Audit, Event
+from .base.errors import (
     AuthFailed,
     CommandFailed,
     Conflict,
@@ -25,23 +35,14 @@ from ._errors import (
     Unavailable,
     Unsupported,
 )
-from ._files import Files
-from ._forks import Forks
-from ._info import Info, Limit
-from ._listing import SandboxRecord, gc
-from ._loop import run_sync
-from ._map import Outcome, amap, map
-from ._pool import Pool
-from ._process import AsyncProcess, Process
-from ._results import Chunk, FileInfo, Found, Match, Page, Replacements, Result, Text
-from ._sandbox import Sandbox
-from ._snapshot import Snapshot
-from ._state import state_folder
-from ._terminal import printable
-from ._unapplied import SavedWork, save_unapplied
-from .audit import Audit, Event
-from .network import Secret
-from .transfer import Changes, TransferReport
+from .base.loop import run_sync
+from .base.printable import printable
+from .model.info import Info, Limit
+from .model.results import Chunk, FileInfo, Found, Match, Page, Replacements, Result, Text
+from .network.secret import Secret
+from .state.home import state_folder
+from .transfer.changes import Changes
+from .transfer.report import TransferReport
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from sandlot.network._masking import Masker, spellings
+from sandlot.network.proxy.masking import Masker, spellings
 
 from ._messages import Json, parse
 

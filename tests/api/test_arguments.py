@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandlot import InvalidArgument, Sandbox, SandlotError, TooLarge, Unsupported
-from sandlot._sizes import parse_size
+from sandlot.base.sizes import parse_size
 
 
 @pytest.mark.parametrize(

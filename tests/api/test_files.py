@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from sandlot import InvalidArgument, TooLarge, _async_files
+from sandlot import InvalidArgument, TooLarge
+from sandlot.api import async_files
 
 
 class TestWrite:
@@ -169,13 +170,13 @@ class TestSearch:
         assert (tree.grep("hit", limit=6).incomplete, tree.grep("hit", limit=5).incomplete) == (None, "limit")
         box.run("chmod 0 s/t").check()
         assert tree.glob("**/*").incomplete == "unreadable"
-        monkeypatch.setattr(_async_files, "MOST_ENTRIES", 2)
+        monkeypatch.setattr(async_files, "MOST_ENTRIES", 2)
         for call in (lambda: tree.grep("hit"), tree.list):
             with pytest.raises(TooLarge):
                 call()
 
     def test_a_pattern_that_never_ends_is_stopped(self, box, monkeypatch):
-        monkeypatch.setattr(_async_files, "SEARCH_SECONDS", 0.3)
+        monkeypatch.setattr(async_files, "SEARCH_SECONDS", 0.3)
         box.files.write("a", "a" * 60 + "!")
         with pytest.raises(TooLarge, match=r"0\.3 s"):
             box.files.grep("(a+)+$", regex=True)

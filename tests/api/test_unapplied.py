@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandlot import Sandbox, Snapshot, Unavailable, _unapplied, save_unapplied
+from sandlot import Sandbox, Snapshot, Unavailable, save_unapplied
+from sandlot.api import unapplied
 from sandlot.providers.bubblewrap import BubblewrapProvider
 from support.command_line import PIPES, SANDLOT, output, sandlot
 from support.mcp_servers import in_process, until
@@ -116,7 +117,7 @@ class TestRun:
         box.push(".")
         box.run("echo new > a.txt; truncate -s 300M sparse").check()
         monkeypatch.setattr(Sandbox, "snapshot", _fail)
-        monkeypatch.setattr(_unapplied.shutil, "disk_usage", lambda _: SimpleNamespace(free=100 << 20))
+        monkeypatch.setattr(unapplied.shutil, "disk_usage", lambda _: SimpleNamespace(free=100 << 20))
         said = str(save_unapplied(box))
         assert "lost with the box: 'sparse'" in said
         follow(said, "Copy it here")
@@ -175,7 +176,7 @@ class TestSaving:
         assert all(line.isprintable() for line in str(save_unapplied(worked)).split("\n"))
 
     def test_it_does_not_pile_up(self, worked, own_state, monkeypatch):
-        monkeypatch.setattr(_unapplied, "_MOST_SAVED", 2)
+        monkeypatch.setattr(unapplied, "_MOST_SAVED", 2)
         own = worked.snapshot(name="unapplied-of-my-own").name
         names = [save_unapplied(worked).name for _ in range(3)]
         assert [each.name for each in Snapshot.list()] == [own, *names[1:]]
@@ -184,7 +185,7 @@ class TestSaving:
         now = time.time()
         for days, left in [(6, [own, names[2], copy]), (8, [own])]:
             monkeypatch.setattr(time, "time", lambda days=days: now + days * 86400)
-            _unapplied.remove_expired()
+            unapplied.remove_expired()
             assert [*(each.name for each in Snapshot.list()), *(own_state / "unapplied").iterdir()] == left
 
 

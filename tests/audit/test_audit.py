@@ -13,7 +13,8 @@ from datetime import UTC, datetime
 import pytest
 
 from sandlot import InvalidArgument, InvalidCwd, Sandbox, Secret, Unsupported, state_folder
-from sandlot.audit import _changes, _log, _scan, read
+from sandlot.audit import file_changes, file_scan, log
+from sandlot.audit.report.timeline import read
 from sandlot.tools.shell import Shell
 from sandlot_testing.conformance._base import eventually
 from support.file_changes import Changes
@@ -41,7 +42,7 @@ def gaps(audit):
 @pytest.fixture
 def changes(box, monkeypatch):
     # Only the looks that the test asks for, so that none falls in the middle of a script.
-    monkeypatch.setattr("sandlot.audit._watch.FileWatch._on_time", lambda self: None)
+    monkeypatch.setattr("sandlot.audit.file_watch.FileWatch._on_time", lambda self: None)
     return Changes(box)
 
 
@@ -168,7 +169,7 @@ def test_a_background_process_is_seen_without_anyone_asking(box):
 
 
 def test_a_huge_folder_does_not_crowd_out_a_file(box, changes, monkeypatch):
-    monkeypatch.setattr(_changes, "MOST_EVENTS", 50)
+    monkeypatch.setattr(file_changes, "MOST_EVENTS", 50)
     assert changes("mkdir -p big/{1..40} flat src; touch big/{1..40}/{1..5} flat/{1..99} src/a b") == [
         *("created b", "created big", "created flat", "created src/a")
     ]
@@ -178,10 +179,10 @@ def test_a_huge_folder_does_not_crowd_out_a_file(box, changes, monkeypatch):
 def test_what_the_host_could_not_look_at_is_a_gap(box, changes, monkeypatch):
     assert len(changes("mkdir d; touch d/{1..30}; mkdir -p $(printf 'x/%.0s' {1..70})")) == 31
     assert "over 64 folders deep" in gaps(box.audit())
-    monkeypatch.setattr(_scan, "MOST_ENTRIES", 10)
+    monkeypatch.setattr(file_scan, "MOST_ENTRIES", 10)
     assert changes() == []
     assert "too many files" in gaps(box.audit())
-    monkeypatch.setattr(_scan, "MOST_ENTRIES", 1000)
+    monkeypatch.setattr(file_scan, "MOST_ENTRIES", 1000)
     assert changes("rm d/1") == ["deleted d/1"]
 
 
@@ -344,7 +345,7 @@ def test_what_a_box_reports_cannot_pass_for_the_hosts(sandlot_create, monkeypatc
         "kind": "command",
         "of": 1,
     }
-    monkeypatch.setattr("sandlot.providers._guest_box.decode", lambda _: lie)
+    monkeypatch.setattr("sandlot.boxes.link.guest_box.decode", lambda _: lie)
     box = sandlot_create(audit="processes")
     box.run("true")
     (event,) = box.audit().of("process")
@@ -354,7 +355,7 @@ def test_what_a_box_reports_cannot_pass_for_the_hosts(sandlot_create, monkeypatc
 
 
 def test_floods_push_out_nothing_but_their_own_kind(sandlot_create, serve, monkeypatch):
-    monkeypatch.setattr(_log, "SEGMENT", 8000)
+    monkeypatch.setattr(log, "SEGMENT", 8000)
     server = serve()
     box = sandlot_create(audit="processes", network=[server.host])
     for turn in range(3):

@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 
 import sandlot
 from sandlot import Secret, Unsupported
-from sandlot.audit import _changes, _log, _store, collect, read
-from sandlot.audit._clean import Cleaner
+from sandlot.audit import file_changes, store
+from sandlot.audit import log as _log
+from sandlot.audit.redaction import Cleaner
+from sandlot.audit.report.timeline import read
+from sandlot.audit.store import collect
 from support.paths import STORED
 
 pytestmark = pytest.mark.usefixtures("own_state")
@@ -119,24 +122,24 @@ def test_old_logs_are_cleared_unless_their_box_is_there(own_state):
         age(own_state / "audit" / name, 31)
     collect()
     live.close()
-    assert {path.name for path in _store.newest_first()} == {"recent", "stopped", "live"}
+    assert {path.name for path in store.newest_first()} == {"recent", "stopped", "live"}
     sandlot.gc()
     assert not (own_state / "audit/live").exists()
 
 
 @pytest.mark.parametrize(("bound", "most"), [("MOST_LOGS", 2), ("MOST_BYTES", 230)])
 def test_too_many_logs_are_cleared_without_being_asked(own_state, monkeypatch, bound, most):
-    monkeypatch.setattr(_store, bound, most)
+    monkeypatch.setattr(store, bound, most)
     for days in (3, 2, 1):
         write(f"box{days}", "create")
         age(own_state / f"audit/box{days}", days)
-    assert len(_store.newest_first()) == 3
+    assert len(store.newest_first()) == 3
     os.utime(own_state / "audit/.swept", (0, 0))
     write("box0", "create")
     for thread in threading.enumerate():
         if thread.name == "sandlot-audit":
             thread.join()
-    assert [path.name for path in _store.newest_first()] == ["box0", "box1"]
+    assert [path.name for path in store.newest_first()] == ["box0", "box1"]
 
 
 @given(st.integers(0, 4100), st.integers(0, 4100), st.sampled_from(["command", "output"]))
@@ -152,8 +155,9 @@ def test_no_part_of_a_secret_is_left_by_a_cut(before, after, key):
 @given(st.sets(st.lists(st.sampled_from("abcde"), min_size=1, max_size=4).map("/".join)), st.integers(3, 60))
 def test_summed_changes_fit_their_room_and_add_up(paths, room):
     changes = [
-        _changes.Change(f"/{path}", _changes.OPS[len(path) % 3], "file", 1, 1) for path in sorted(paths)
+        file_changes.Change(f"/{path}", file_changes.OPS[len(path) % 3], "file", 1, 1)
+        for path in sorted(paths)
     ]
-    fitted = _changes._fit(changes, "", room)
+    fitted = file_changes._fit(changes, "", room)
     assert len(fitted) <= room
     assert sum(change.files or 1 for change in fitted) == len(changes)

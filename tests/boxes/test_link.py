@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandlot import Info, Limit, SandboxGone, SandlotError, TooLarge, _file_answers
+from sandlot import Info, Limit, SandboxGone, SandlotError, TooLarge
 from sandlot.guest import codec, wire
-from sandlot.keeper._capture import Capture
+from sandlot.keeper.capture import Capture
+from sandlot.model import file_replies
 from sandlot.providers import Command, GuestBox
 
 HELLO = wire.frame(wire.HELLO, 0, b'{"version": 1}')
@@ -113,7 +114,7 @@ def test_any_outcome_is_a_value_or_one_of_our_errors(outcome):
     with contextlib.suppress(SandlotError):
         asyncio.run(read())
     with contextlib.suppress(SandlotError, OSError):
-        _file_answers.raise_for("read", {"path": "a", "most": 1}, outcome)
+        file_replies.raise_for("read", {"path": "a", "most": 1}, outcome)
         assert outcome.get("refused") is outcome.get("errno") is None
 
 

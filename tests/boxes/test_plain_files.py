@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from sandlot import FileInfo, SandboxGone, SandlotError, TooLarge, _async_files
+from sandlot import FileInfo, SandboxGone, SandlotError, TooLarge
+from sandlot.api import async_files
 from sandlot_testing.conformance._base import eventually
 from support import trees
 from support.bare import registered  # noqa: F401
@@ -124,7 +125,7 @@ def test_a_project_goes_in_and_its_changes_come_back(plain, tmp_path):
     ids=["grep", "glob"],
 )
 def test_a_pattern_that_takes_for_ever_is_stopped(simulated, monkeypatch, search):
-    monkeypatch.setattr(_async_files, "SEARCH_SECONDS", 0.3)
+    monkeypatch.setattr(async_files, "SEARCH_SECONDS", 0.3)
     simulated.files.write("a/" * 60 + "x", "a" * 200)
     with pytest.raises(TooLarge, match="went past"):
         search(simulated.files)
@@ -135,7 +136,7 @@ def file_threads():
 
 
 async def test_such_a_search_holds_up_nothing_and_can_be_cancelled(simulated, monkeypatch):
-    monkeypatch.setattr(_async_files, "SEARCH_SECONDS", 170)
+    monkeypatch.setattr(async_files, "SEARCH_SECONDS", 170)
     files = simulated.aio.files
     await files.write("a", "a" * 200)
     search = asyncio.create_task(files.grep("(a+)+b", regex=True))
@@ -168,7 +169,7 @@ for module, names in {select: "epoll EPOLLIN EPOLLOUT", os: "O_NONBLOCK", signal
     for name in names.split():
         delattr(module, name)
 from sandlot.providers import _plain_files, _plain_sync
-from sandlot.providers._shell import _box
-from sandlot.providers.simulated import _box
+from sandlot.boxes.shell import executor
+from sandlot.providers.simulated import box
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,7 +8,7 @@ from typing import ClassVar
 import pytest
 
 from sandlot import ProviderError, SandboxGone, Secret, Unsupported, state_folder
-from sandlot._loop import soon
+from sandlot.base.loop import soon
 from sandlot.providers import Output
 from sandlot_testing.conformance._base import Sleep, eventually
 from sandlot_testing.conformance._commands import Commands

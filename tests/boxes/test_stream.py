@@ -11,19 +11,21 @@ from hypothesis import strategies as st
 
 import sandlot
 from sandlot import NotFound, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
-from sandlot._loop import on_loop
-from sandlot._spec import Spec
+from sandlot.base import retry
+from sandlot.base.loop import on_loop
+from sandlot.boxes.stream import stream_box, transport
 from sandlot.guest.armour import Armour
 from sandlot.guest.wire import BadFrame
-from sandlot.providers import _discovery, _retry, _stream, _stream_box
+from sandlot.model.spec import Spec
+from sandlot.providers import discovery
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.nested import NestedProvider
 
 
 @pytest.fixture
 def create(sandlot_create, monkeypatch):
-    monkeypatch.setitem(_discovery._providers, "nested", NestedProvider())
-    monkeypatch.setattr(_retry, "FIRST_WAIT", 0.001)
+    monkeypatch.setitem(discovery._providers, "nested", NestedProvider())
+    monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
     return lambda **arguments: sandlot_create("nested", **arguments)
 
 
@@ -102,12 +104,12 @@ def test_lost_output_never_passes_for_the_whole(box):
 
 
 def test_a_stream_that_goes_silent_is_replaced(create, monkeypatch):
-    monkeypatch.setattr(_stream, "PULSE", 0.5)
+    monkeypatch.setattr(transport, "PULSE", 0.5)
     box = create()
     inner(box).process.on_input = lambda _: b"\n"
     with pytest.raises(ProviderError, match="stopped answering"):
         box.files.read("a")
-    monkeypatch.setattr(_stream, "PULSE", 12)
+    monkeypatch.setattr(transport, "PULSE", 12)
     assert box.run("echo back").stdout == "back\n"
 
 
@@ -163,7 +165,7 @@ def test_a_delete_that_fails_is_left_for_gc(own_state, create, monkeypatch):
 @pytest.fixture
 def leftovers(own_state, monkeypatch):
     """The ids of 19 boxes whose owners have died. Each is taken off the list when it is deleted."""
-    monkeypatch.setitem(_discovery._providers, "nested", provider := NestedProvider())
+    monkeypatch.setitem(discovery._providers, "nested", provider := NestedProvider())
     left = sorted(provider.new_id() for _ in range(19))
     for box_id in left:
         (sandlot.state_folder("claims") / box_id).mkdir()
@@ -178,7 +180,7 @@ def leftovers(own_state, monkeypatch):
 
 
 def test_a_box_that_cannot_be_deleted_keeps_no_other_and_is_named(leftovers):
-    provider = _discovery.load("nested")
+    provider = discovery.load("nested")
     provider.stuck.append(stuck := leftovers[9])
     with pytest.raises(ProviderError, match=rf"1 of 19 boxes could not be deleted: {stuck}\. It is locked"):
         sandlot.gc()
@@ -191,24 +193,24 @@ def test_a_search_that_fails_keeps_none_of_this_machines_leftovers(leftovers):
     async def refuse():
         raise ProviderError("The search is down.")
 
-    _discovery.load("nested").strays = refuse
+    discovery.load("nested").strays = refuse
     with pytest.raises(ProviderError, match="search is down"):
         sandlot.gc("nested")
     assert leftovers == []
 
 
 def test_the_sweep_after_a_create_logs_what_it_could_not_delete(leftovers, sandlot_create, caplog):
-    _discovery.load("nested").stuck.append(stuck := leftovers[0])
+    discovery.load("nested").stuck.append(stuck := leftovers[0])
     sandlot_create("nested")
     assert eventually(lambda: f"could not be deleted: {stuck}" in caplog.text)
     assert leftovers == [stuck]
 
 
 def test_the_lease_is_renewed_soon_after_the_machine_has_slept(create, monkeypatch):
-    monkeypatch.setattr(_stream_box, "_LONGEST_NAP", 0.05)
+    monkeypatch.setattr(stream_box, "_LONGEST_NAP", 0.05)
     box = create(options={"lease": 3000})
     later = SimpleNamespace(time=lambda: time.time() + 700, monotonic=time.monotonic)
-    monkeypatch.setattr(_stream_box, "time", later)
+    monkeypatch.setattr(stream_box, "time", later)
     assert eventually(lambda: inner(box).renewals == [3000])
 
 

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from sandlot import InvalidArgument, Sandbox, Secret, Unavailable, Unsupported, gc
-from sandlot._choosing import advise
-from sandlot._loop import on_loop, run_sync
-from sandlot.providers import Spec, _discovery
+from sandlot.base.loop import on_loop, run_sync
+from sandlot.cli.advice import advise
+from sandlot.providers import Spec, discovery
 from sandlot.providers.bubblewrap import BubblewrapProvider
 from support.command_line import SANDLOT, Terminal, complaint, output
 
@@ -35,11 +35,11 @@ def machine(monkeypatch):
                 raise Machine.broken[self.name]
             return await super().create(spec)
 
-    for name, isolation in _discovery._AUTO.items():
+    for name, isolation in discovery._AUTO.items():
         stand_in = type(name, (StandIn,), {"name": name, "isolation": isolation})
-        monkeypatch.setitem(_discovery._providers, name, stand_in())
+        monkeypatch.setitem(discovery._providers, name, stand_in())
     # It would not know these names' snapshots for its own.
-    monkeypatch.setattr("sandlot.providers.bubblewrap._layers.collect", lambda: None)
+    monkeypatch.setattr("sandlot.providers.bubblewrap.layers.collect", lambda: None)
     monkeypatch.delenv("SANDLOT_AUTO")
     return Machine
 
@@ -85,8 +85,8 @@ class TestAuto:
         ]
 
     def test_one_that_cannot_be_loaded_is_passed_over(self, machine, monkeypatch):
-        monkeypatch.delitem(_discovery._providers, "docker")
-        monkeypatch.setattr(_discovery, "installed", lambda: {"docker": "no_such_module:Provider"})
+        monkeypatch.delitem(discovery._providers, "docker")
+        monkeypatch.setattr(discovery, "installed", lambda: {"docker": "no_such_module:Provider"})
         assert chosen(min_isolation="container") == "podman"
 
     def test_a_mistake_is_not_tried_on_the_next(self, machine):
@@ -98,7 +98,7 @@ class TestAuto:
 
     def test_an_option_of_the_first_does_not_hide_its_failure(self, machine, monkeypatch):
         for name in ORDER[1:]:
-            monkeypatch.setattr(_discovery.load(name), "options", frozenset())
+            monkeypatch.setattr(discovery.load(name), "options", frozenset())
         with pytest.raises(Unavailable, match=r"(?s)bubblewrap: .*0\.8 or later.*docker: Unknown key"):
             chosen(options={"bwrap": "/bin/false"})
 
@@ -121,7 +121,7 @@ class TestAuto:
     def test_listing_and_gc_ask_no_engine(self, machine, box, monkeypatch):
         # qemu has no engine, and only its stored layers are looked at.
         for name in set(ORDER[1:]) - {"qemu"}:
-            monkeypatch.setitem(_discovery._providers, name, None)
+            monkeypatch.setitem(discovery._providers, name, None)
         assert box.id in [record.id for record in Sandbox.list(provider="auto")]
         assert box.id not in gc("auto")
 
@@ -133,7 +133,7 @@ class TestAuto:
 
     @pytest.mark.parametrize("name", ORDER)
     def test_its_table_has_each_providers_own_isolation(self, name):
-        assert _discovery.load(name).isolation == _discovery._AUTO[name]
+        assert discovery.load(name).isolation == discovery._AUTO[name]
 
 
 class TestMinIsolation:
@@ -153,12 +153,12 @@ class TestMinIsolation:
 
     def test_an_emulated_vm_meets_it_only_if_that_is_asked_for(self, monkeypatch):
         host = SimpleNamespace(why_no_kvm=lambda: "there is no /dev/kvm")
-        monkeypatch.setattr("sandlot.providers.qemu._host.find", lambda _: host)
+        monkeypatch.setattr("sandlot.providers.qemu.host.find", lambda _: host)
         monkeypatch.setenv("SANDLOT_AUTO", "bubblewrap qemu")
         with pytest.raises(Unavailable, match="needs KVM, but there is no /dev/kvm"):
             chosen(min_isolation="gvisor")
         for spec in (Spec(), Spec(min_isolation="vm", options={"kvm": False})):
-            info, *_ = run_sync(on_loop(_discovery.load("qemu")._prepare(spec)))
+            info, *_ = run_sync(on_loop(discovery.load("qemu")._prepare(spec)))
             assert (info.isolation, "kvm" in info.capabilities) == ("vm", False)
 
     def test_so_must_a_snapshots(self, box):
@@ -204,7 +204,7 @@ class TestChoose:
     def test_every_call_that_it_gives_is_accepted_and_opens_no_more_than_asked(
         self, machine, monkeypatch, own_state
     ):
-        monkeypatch.setitem(_discovery._providers, "e2b", _discovery.load("kata"))
+        monkeypatch.setitem(discovery._providers, "e2b", discovery.load("kata"))
         monkeypatch.setenv("API_TOKEN", "a-dummy-token")
         with Sandbox.create("kata") as box:
             box.snapshot(name="prepared")

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandlot._loop import on_loop, run_sync
-from sandlot.cli import _doctor
+from sandlot.base.loop import on_loop, run_sync
+from sandlot.cli import doctor
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.command_line import PIPES, SANDLOT, complaint, output, sandlot
 
@@ -276,8 +276,8 @@ def test_doctor_does_not_wait_for_one_provider_before_it_asks_the_next(monkeypat
         await asyncio.wait_for(both_asked.wait(), 30)
         return []
 
-    monkeypatch.setattr("sandlot.providers._discovery.load", lambda _: SimpleNamespace(check=check))
-    assert run_sync(on_loop(_doctor._check(["one", "other"]))) == {"one": [], "other": []}
+    monkeypatch.setattr("sandlot.providers.discovery.load", lambda _: SimpleNamespace(check=check))
+    assert run_sync(on_loop(doctor._check(["one", "other"]))) == {"one": [], "other": []}
 
 
 def test_doctor_gives_the_remedy(monkeypatch):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from sandlot import _locks
+from sandlot.state import locks
 from support.portable import command, run
 
 pytestmark = pytest.mark.usefixtures("own_state")
@@ -18,9 +18,9 @@ def test_every_module_for_the_host_can_be_imported(system):
         top = pathlib.Path(sandlot.__file__).parent
         for path in top.rglob("*.py"):
             name = ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
-            if not re.search(r"\\.guest\\.|\\.kernel\\.|_main|\\._tty", name):
+            if not re.search(r"\\.guest\\.|\\.kernel\\.|_main|\\.tty", name):
                 importlib.import_module(name)
-        print(sandlot._state.sys.platform, hasattr(sandlot._state.os, "memfd_create"))
+        print(sandlot.state.home.sys.platform, hasattr(sandlot.state.home.os, "memfd_create"))
     """
     assert run(system, program) == [f"{system} False"]
 
@@ -102,14 +102,14 @@ def test_on_windows_what_cannot_work_says_so(tmp_path):
 
 @pytest.mark.parametrize("flock", [True, False])
 def test_either_kind_of_lock_is_shared_or_exclusive(flock, own_state, monkeypatch):
-    monkeypatch.setattr(_locks, "_HAS_FLOCK", flock)
+    monkeypatch.setattr(locks, "_HAS_FLOCK", flock)
     (folder := own_state / "folder").mkdir()
-    readers = [_locks.take(folder, shared=True), _locks.take(folder, shared=True)]
+    readers = [locks.take(folder, shared=True), locks.take(folder, shared=True)]
     for reader in readers:
-        assert _locks.take(folder) is None
-        _locks.release(reader)
-    writer = _locks.take(folder, wait=True)
-    assert (_locks.take(folder), _locks.take(folder, shared=True)) == (None, None)
+        assert locks.take(folder) is None
+        locks.release(reader)
+    writer = locks.take(folder, wait=True)
+    assert (locks.take(folder), locks.take(folder, shared=True)) == (None, None)
     folder.rmdir()
-    _locks.release(writer)
-    assert _locks.take(folder, wait=True) is None
+    locks.release(writer)
+    assert locks.take(folder, wait=True) is None

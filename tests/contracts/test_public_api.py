@@ -15,7 +15,7 @@ import pytest
 import typer
 
 import sandlot
-from sandlot.cli._app import make_app
+from sandlot.cli.app import make_app
 from sandlot.tools import Tool
 
 MODULES = [
@@ -95,7 +95,7 @@ def test_every_error_is_in_the_tree():
     values = [getattr(sandlot, name) for name in sandlot.__all__]
     errors = [value for value in values if inspect.isclass(value) and issubclass(value, Exception)]
     assert all(issubclass(error, sandlot.SandlotError) for error in errors)
-    assert all(error.__name__ in sandlot._errors.__doc__ for error in errors)
+    assert all(error.__name__ in sandlot.base.errors.__doc__ for error in errors)
 
 
 def test_the_core_loads_no_framework():

@@ -23,8 +23,9 @@ from pathlib import Path
 import pytest
 
 import sandlot
-from sandlot import Sandbox, Secret, _box_store
-from sandlot.providers.bubblewrap._host import find_bwrap
+from sandlot import Sandbox, Secret
+from sandlot.providers.bubblewrap.host import find_bwrap
+from sandlot.state import box_records
 from sandlot_testing.conformance._base import eventually
 from support import command_line, manual
 from support.manual import ROOT, UNFORMATTED
@@ -202,7 +203,7 @@ def test_kept(reader, world):
     secret = Secret("GITHUB_TOKEN", "an-earlier-token-0123456789", ["github.com"])
     with Sandbox.create(keep=True, name="research", secrets=[secret]) as box:
         box.files.write("notes.txt", "kept")
-    os.kill(_box_store.look_up(box.id)["pid"], signal.SIGKILL)
+    os.kill(box_records.look_up(box.id)["pid"], signal.SIGKILL)
     assert eventually(lambda: Sandbox.list()[0].state == "stopped", 60)
     reader.patch.setenv("GITHUB_TOKEN", TOKEN)
     reader.follow()

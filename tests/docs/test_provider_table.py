@@ -42,9 +42,9 @@ def test_a_provider_that_claims_no_test_is_shown_as_untested():
 
 @pytest.mark.parametrize("name", ["bubblewrap", "subprocess"])
 def test_a_box_has_what_its_provider_declares(sandlot_create, name):
-    from sandlot.providers import _discovery
+    from sandlot.providers import discovery
 
-    provider, info = _discovery.load(name), sandlot_create(name).info
+    provider, info = discovery.load(name), sandlot_create(name).info
     assert (info.isolation, info.waived) == (provider.isolation, provider.waived)
     assert info.capabilities <= provider.capabilities
     assert {

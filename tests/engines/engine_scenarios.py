@@ -10,7 +10,8 @@ from urllib.request import urlopen
 import pytest
 
 from engines.cell import BUSYBOX, REGISTRY
-from sandlot import NotFound, Sandbox, SandboxGone, SandlotError, Secret, _box_store
+from sandlot import NotFound, Sandbox, SandboxGone, SandlotError, Secret
+from sandlot.state import box_records
 from sandlot_testing.conformance._base import Base, Sleep, eventually
 
 VALUE = "real-s3cr3t-0123456789"
@@ -74,7 +75,7 @@ class Kept(Base):
         (listed,) = Sandbox.list(provider=self.provider, labels=dict(box.labels))
         assert (listed.id, listed.name, listed.keep, listed.state) == (box.id, "research", True, "running")
 
-        os.kill(_box_store.look_up(box.id)["pid"], signal.SIGKILL)
+        os.kill(box_records.look_up(box.id)["pid"], signal.SIGKILL)
         assert eventually(lambda: Sandbox.list()[0].state == "stopped")
         with Sandbox.attach("research") as again:
             assert again.run("cat a.txt").stdout == "kept\n"

@@ -110,11 +110,11 @@ os.kill(os.getpid(), 9)"""
     def test_gc_deletes_the_image_that_a_killed_owner_was_making(self, own_state):
         owner = f"""
 import os, sandlot
-from sandlot.providers.docker import _snapshots
-async def commit_and_die(*arguments, commit=_snapshots.commit):
+from sandlot.providers.docker import snapshots
+async def commit_and_die(*arguments, commit=snapshots.commit):
     print((await commit(*arguments))["tag"], flush=True)
     os.kill(os.getpid(), 9)
-_snapshots.commit = commit_and_die
+snapshots.commit = commit_and_die
 sandlot.Sandbox.create({self.provider!r}, image={PYTHON!r}).snapshot()"""
         tag = subprocess.run(
             [sys.executable, "-c", owner], capture_output=True, text=True, check=False

@@ -18,7 +18,7 @@ import sandlot
 from engines.cell import BUSYBOX, IMAGES, PYTHON, REGISTRY
 from engines.docker_api import another_docker, ask
 from sandlot import AuthFailed, Conflict, InvalidArgument, Sandbox, SandboxGone, Unavailable, Unsupported
-from sandlot.providers.docker import _address, _terms
+from sandlot.providers.docker import address, options
 from sandlot_testing.conformance._base import Sleep, eventually
 
 pytestmark = pytest.mark.engine("docker")
@@ -59,21 +59,21 @@ class TestFinding:
         (settings / "config.json").write_text('\ufeff{"currentContext": "colima"}')
         monkeypatch.setenv("DOCKER_CONTEXT", "other")
         monkeypatch.setenv("DOCKER_HOST", "unix:///variable.sock")
-        assert _address.find("docker", "/option.sock").url == "unix:///option.sock"
+        assert address.find("docker", "/option.sock").url == "unix:///option.sock"
         for name, found in (("DOCKER_HOST", "variable"), ("DOCKER_CONTEXT", "other")):
-            assert _address.find("docker").url == f"unix:///{found}.sock"
+            assert address.find("docker").url == f"unix:///{found}.sock"
             monkeypatch.delenv(name)
-        assert _address.find("docker").url == "unix:///colima.sock"
+        assert address.find("docker").url == "unix:///colima.sock"
         monkeypatch.setenv("DOCKER_CONTEXT", "absent")
         with pytest.raises(Unavailable, match="no Docker context 'absent'"):
-            _address.find("docker")
+            address.find("docker")
 
     def test_a_rootless_socket_is_found(self, short, monkeypatch):
         monkeypatch.delenv("CONTAINER_HOST")
         monkeypatch.setenv("XDG_RUNTIME_DIR", str(short))
         (short / "podman").mkdir()
         (short / "podman/podman.sock").touch()
-        assert _address.find("podman").url == f"unix://{short}/podman/podman.sock"
+        assert address.find("podman").url == f"unix://{short}/podman/podman.sock"
 
     @pytest.mark.parametrize(
         "host", ["", 7, "ftp://a", "tcp://a:port", "ssh://-oProxyCommand=a", "ssh://a:pw@b"]
@@ -94,7 +94,7 @@ class TestReaching:
         assert sandlot.gc() == []
 
     def test_an_engine_that_never_answers(self, short, monkeypatch):
-        monkeypatch.setattr(_terms, "_FIRST_ANSWER", 0.2)
+        monkeypatch.setattr(options, "_FIRST_ANSWER", 0.2)
         mute = socket.create_server(str(short / "mute"), family=socket.AF_UNIX)
         with mute, pytest.raises(Unavailable, match="did not answer"):
             Sandbox.create("docker", options={"host": short / "mute"})

@@ -15,8 +15,8 @@ import sandlot
 from engines.cell import PYTHON
 from engines.kubernetes_cluster import OPERATOR, SHIPPED, TRUST, Namespace, kubeconfig, kubectl
 from sandlot import AuthFailed, InvalidArgument, ProviderError, Sandbox, SandboxGone, Unavailable
-from sandlot.providers import _retry
-from sandlot_remote.kubernetes import _api, _login
+from sandlot.base import retry
+from sandlot_remote.kubernetes import api, login
 from sandlot_testing.conformance._base import eventually
 
 pytestmark = pytest.mark.engine("kubernetes")
@@ -96,8 +96,8 @@ def test_the_first_files_context_is_current(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "KUBECONFIG", os.pathsep.join(str(tmp_path / name) for name in ("no", "first", "second"))
     )
-    assert (_login.locate().context, _login.locate().namespace) == ("first", "of-first")
-    assert _login.locate(context="second").namespace == "of-second"
+    assert (login.locate().context, login.locate().namespace) == ("first", "of-first")
+    assert login.locate(context="second").namespace == "of-second"
 
 
 def test_in_a_pod_its_own_account_is_used(own_state, tmp_path):
@@ -169,11 +169,11 @@ def test_a_stopped_api_server_hangs_nothing(create, own_server, tmp_path, monkey
     own_server.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, own_server.pid, os.WSTOPPED)
     with monkeypatch.context() as patch, pytest.raises(ProviderError, match="6443 did not answer"):
-        patch.setattr(_api, "PATIENCE", 1)
+        patch.setattr(api, "PATIENCE", 1)
         create(kubeconfig=config)
 
     own_server.kill()
-    monkeypatch.setattr(_retry, "FIRST_WAIT", 0.01)
+    monkeypatch.setattr(retry, "FIRST_WAIT", 0.01)
     with pytest.raises(SandboxGone, match="6443 can't be reached"):
         waiting.wait()
     box.close()

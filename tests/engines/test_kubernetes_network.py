@@ -7,8 +7,9 @@ import pytest
 
 from engines.cell import BUSYBOX, PYTHON
 from engines.kubernetes_cluster import OPERATOR, TRUST, Namespace, kubectl, pod_of
-from sandlot import Sandbox, Secret, Unsupported, _box_store
-from sandlot_remote.kubernetes import _network
+from sandlot import Sandbox, Secret, Unsupported
+from sandlot.state import box_records
+from sandlot_remote.kubernetes import network
 from sandlot_testing.conformance._base import eventually
 
 pytestmark = pytest.mark.engine("kubernetes")
@@ -23,7 +24,7 @@ def create(sandlot_create):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_network, "SETTLING_TIME", 0)
+    monkeypatch.setattr(network, "SETTLING_TIME", 0)
 
 
 def reaches(box, address, port):
@@ -57,13 +58,13 @@ def test_where_they_are_not_create_refuses(create, impatient, image):
 
 
 def test_a_way_to_the_node_is_not_closed(create, monkeypatch):
-    monkeypatch.setattr(_network, "SETTLING_TIME", 5)
+    monkeypatch.setattr(network, "SETTLING_TIME", 5)
     with pytest.raises(Unsupported, match=r"reaches its own node.*\"trust\""):
         create(Namespace("leaky").options())
 
 
 def test_silence_is_no_evidence_without_a_control(create, monkeypatch):
-    monkeypatch.setattr(_network, "SETTLING_TIME", 0)
+    monkeypatch.setattr(network, "SETTLING_TIME", 0)
     namespace = Namespace("isolated")
     with pytest.raises(Unsupported, match=r"control pod.*reaches neither.*\"trust\""):
         create(namespace.options())
@@ -109,7 +110,7 @@ def test_a_missing_policy_is_added_by_whoever_may(create):
 def test_a_box_is_no_longer_called_closed_once_its_policy_has_gone(create, own_state):
     namespace = Namespace()
     box = create(namespace.options(**TRUST), keep=True, ttl=600)
-    os.kill(_box_store.look_up(box.id)["pid"], signal.SIGKILL)
+    os.kill(box_records.look_up(box.id)["pid"], signal.SIGKILL)
     kubectl("delete", "networkpolicy", "sandlot-deny-all", "-n", namespace.name)
     assert eventually(lambda: Sandbox.list()[0].state == "stopped")
     again = Sandbox.attach(box.id)

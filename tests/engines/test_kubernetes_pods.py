@@ -19,8 +19,9 @@ from sandlot import (
     Unavailable,
     Unsupported,
 )
-from sandlot.providers import _retry
-from sandlot_remote.kubernetes import _box, _life
+from sandlot.base import retry
+from sandlot_remote.kubernetes import box as _box
+from sandlot_remote.kubernetes import life
 from sandlot_testing.conformance._base import eventually
 
 pytestmark = pytest.mark.engine("kubernetes")
@@ -66,7 +67,7 @@ def test_root_needs_a_namespace_that_allows_it(create):
 
 
 def test_a_runtime_class_is_used_or_refused(create, monkeypatch):
-    monkeypatch.setattr(_life, "_BETWEEN_LOOKS", 1)
+    monkeypatch.setattr(life, "_BETWEEN_LOOKS", 1)
     kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass"}
     add(
         *({**kind, "metadata": {"name": a}, "handler": b} for a, b in [("gvisor", "second"), ("odd", "none")])
@@ -116,7 +117,7 @@ def test_a_pod_that_fits_nowhere_says_why(create):
 
 
 def test_a_full_quota_says_so(create, monkeypatch):
-    monkeypatch.setattr(_retry, "FIRST_WAIT", 0.01)
+    monkeypatch.setattr(retry, "FIRST_WAIT", 0.01)
     namespace = Namespace()
     namespace.add("v1", "ResourceQuota", "none", {"hard": {"pods": 0}})
     assert eventually(lambda: "used" in kubectl("get", "quota", "-n", namespace.name, "-o", "yaml"), 60)

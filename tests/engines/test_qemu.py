@@ -13,9 +13,12 @@ import sandlot
 from engines import engine_scenarios
 from engines.cell import BUSYBOX
 from engines.vm import EMULATED, OnQemu, is_alive, qemu_of, shared  # noqa: F401
-from sandlot import InvalidArgument, Sandbox, Unavailable, Unsupported, _box_store
-from sandlot._loop import on_loop, run_sync
-from sandlot.providers.qemu import QemuProvider, _accelerator, _box, _host
+from sandlot import InvalidArgument, Sandbox, Unavailable, Unsupported
+from sandlot.base.loop import on_loop, run_sync
+from sandlot.providers.qemu import QemuProvider, accelerator
+from sandlot.providers.qemu import box as _box
+from sandlot.providers.qemu import host as _host
+from sandlot.state import box_records
 from sandlot_testing import ProviderConformance
 from sandlot_testing.conformance._base import eventually
 
@@ -107,7 +110,7 @@ class TestHistory(OnQemu):
         with create(keep=True, name="research") as box:
             box.files.write("a.txt", "kept")
             qemu = qemu_of(box.info.native_id)
-        os.kill(_box_store.look_up(box.id)["pid"], signal.SIGKILL)
+        os.kill(box_records.look_up(box.id)["pid"], signal.SIGKILL)
         assert eventually(lambda: Sandbox.list()[0].state == "stopped")
         assert sandlot.gc() == []
         with Sandbox.attach("research") as again:
@@ -131,7 +134,7 @@ class TestMachine(OnQemu):
             return "it was silent"
 
         monkeypatch.setattr(_host.Host, "why_no_kvm", lambda _: None)
-        monkeypatch.setattr(_accelerator, "why_no_boot", why_no_boot)
+        monkeypatch.setattr(accelerator, "why_no_boot", why_no_boot)
         return tried
 
     def test_kvm_is_not_used_where_no_guest_boots_and_that_is_remembered(self, create, trials, own_state):
@@ -145,7 +148,7 @@ class TestMachine(OnQemu):
         assert ("kvm" in info.capabilities, trials) == (False, [True, True])
 
     def test_a_vm_that_is_silent_is_given_up(self, shared):  # noqa: F811
-        why = run_sync(on_loop(_accelerator.why_no_boot(_host.find(), kvm=False, patience=0)))
+        why = run_sync(on_loop(accelerator.why_no_boot(_host.find(), kvm=False, patience=0)))
         assert "silent" in why
 
     def test_doctor_boots_a_vm_and_says_that_it_is_emulated(self, monkeypatch, tmp_path):

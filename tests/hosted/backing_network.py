@@ -8,8 +8,8 @@ import secrets
 import socket
 
 from sandlot import Secret
-from sandlot.network import _dialer
-from sandlot.network._policy import Policy
+from sandlot.network.policy import Policy
+from sandlot.network.proxy import dialer
 
 SITES = {}
 """The only names that there are, and the loopback port that serves each, whichever port is asked for."""
@@ -47,4 +47,4 @@ def install():
 
     socket.getaddrinfo, Policy.decide = only_sites, decide_and_rewrite
     # The sites stand for public ones.
-    _dialer.is_public, _dialer._is_own = (lambda *_: True), (lambda *_: False)
+    dialer.is_public, dialer._is_own = (lambda *_: True), (lambda *_: False)

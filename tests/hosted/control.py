@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 
 from sandlot import state_folder
-from sandlot.network._authority import Authority
+from sandlot.network.proxy.authority import Authority
 from support import servers
 
 _HERE = Path(__file__).parent

@@ -8,7 +8,8 @@ from typing import ClassVar
 import pytest
 
 from sandlot import Sandbox, Snapshot
-from sandlot.providers import _discovery, _retry
+from sandlot.base import retry
+from sandlot.providers import discovery
 from sandlot_testing.conformance._base import eventually
 
 # Those that a box makes by itself, whatever it is asked to do.
@@ -41,7 +42,7 @@ class Hosted:
 
     @pytest.fixture(autouse=True)
     def _nothing_is_left(self, service, own_state, monkeypatch):
-        monkeypatch.setattr(_retry, "FIRST_WAIT", 0.01)
+        monkeypatch.setattr(retry, "FIRST_WAIT", 0.01)
         service.reset()
         yield
         service.reset()
@@ -94,7 +95,7 @@ class Hosted:
 
 def at_the_service(provider, arguments):
     """Arguments for `create` with which the service holds the box's secrets, if it can."""
-    if not _discovery.load(provider).own_egress:
+    if not discovery.load(provider).own_egress:
         return arguments
     return arguments | {"options": {"egress": "service", **arguments.get("options", {})}}
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from hosted.control import StandIn
-from sandlot.network import _dialer
-from sandlot_remote.e2b._network import _HEADERS
+from sandlot.network.proxy import dialer
+from sandlot_remote.e2b.network import _HEADERS
 from support import manual
 
 TOKEN = "a-dummy-token-0123456789"
@@ -37,8 +37,8 @@ def reach_from_this_machine(patch, service, name, site):
         return look_up(*(("127.0.0.1", site.port) if host == name else (host, port)), *arguments, **more)
 
     patch.setattr(socket, "getaddrinfo", with_the_site)
-    patch.setattr(_dialer, "is_public", lambda *_: True)
-    patch.setattr(_dialer, "_is_own", lambda *_: False)
+    patch.setattr(dialer, "is_public", lambda *_: True)
+    patch.setattr(dialer, "_is_own", lambda *_: False)
     patch.setenv("SSL_CERT_FILE", str(service.certificate))
 
 

@@ -15,7 +15,7 @@ from hosted.e2b_account import OnE2B
 from hosted.scenarios_base import native_id
 from hosted.scenarios_use import VALUE, fetch
 from sandlot import InvalidArgument, NotFound, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
-from sandlot._loop import on_loop
+from sandlot.base.loop import on_loop
 from sandlot_testing.conformance._base import eventually
 from sandlot_testing.conformance._walls import hog
 

@@ -19,7 +19,7 @@ import pytest
 import sandlot
 from sandlot import AsyncSandbox, InvalidArgument, Sandbox, SandlotError, Snapshot, Unavailable, Unsupported
 from sandlot.config import BoxFlags
-from sandlot.providers import _images, _images_unpack
+from sandlot.images import store, unpack
 from sandlot_testing.conformance._base import eventually
 from support import images
 from support.command_line import output
@@ -103,7 +103,7 @@ class TestSources:
         monkeypatch.chdir(tmp_path)
         (tmp_path / "python").mkdir()
         for given in (name, f"docker://{name}"):
-            assert (_images.identify(given).name, _images.identify(given).kind) == (name, "registry")
+            assert (store.identify(given).name, store.identify(given).kind) == (name, "registry")
 
     @pytest.mark.parametrize("name", ["Python", "--help", "a b", "a:", "a\nb", "a" * 600, "http://a/b"])
     def test_a_malformed_name_is_refused(self, name, create):
@@ -112,8 +112,8 @@ class TestSources:
 
     @pytest.mark.parametrize("host", ["localhost.example.com", "127.0.0.1.example.com:5000", "10.0.0.1"])
     def test_only_loopback_goes_without_tls(self, host):
-        assert not _images.identify(f"{host}/a").on_loopback
-        assert _images.identify("127.0.0.1:5000/a").on_loopback
+        assert not store.identify(f"{host}/a").on_loopback
+        assert store.identify("127.0.0.1:5000/a").on_loopback
 
     def test_each_form_starts_a_box(self, tmp_path, create):
         entries = [*BUSYBOX, entry("mark", b"here")]
@@ -137,7 +137,7 @@ class TestSources:
             **{tmp_path / name: "rootfs-tar" for name in files},
         }
         for image, kind in forms.items():
-            assert (_images.identify(image).kind, out(create(image), "cat /mark")) == (kind, "here")
+            assert (store.identify(image).kind, out(create(image), "cat /mark")) == (kind, "here")
 
     def test_a_tag_picks_one_image_of_several(self, build, create):
         for tag in "ab":
@@ -200,7 +200,7 @@ class TestRegistries:
         assert left_in(home) == []
 
     def test_one_that_never_answers_is_given_up_on(self, create, monkeypatch):
-        monkeypatch.setattr(_images_unpack, "_STALL_TIME", 0.3)
+        monkeypatch.setattr(unpack, "_STALL_TIME", 0.3)
         with (
             socket.create_server(("127.0.0.1", 0)) as silent,
             pytest.raises(SandlotError, match="sent nothing"),
@@ -277,7 +277,7 @@ class TestBoxes:
         assert out(box, "python a; pip b").splitlines() == ["python3 a", "python3 /opt/sandlot/pip/pip b"]
 
     def test_the_audit_knows_the_images_files_from_new_ones(self, build, create, monkeypatch):
-        monkeypatch.setattr("sandlot.audit._watch.FileWatch._on_time", lambda self: None)
+        monkeypatch.setattr("sandlot.audit.file_watch.FileWatch._on_time", lambda self: None)
         box = create(build([entry("usr/a"), entry("usr/b")]), audit="processes")
         changes = Changes(box)
         assert changes() == []
@@ -349,7 +349,7 @@ class TestHostileImages:
             assert (mode & 0o6000, os.listxattr(path, follow_symlinks=False)) == (0, [])
 
     def test_one_that_would_fill_the_disk_is_stopped(self, build, create, home, monkeypatch):
-        monkeypatch.setattr(_images_unpack, "_SPARE_DISK", 1 << 60)
+        monkeypatch.setattr(unpack, "_SPARE_DISK", 1 << 60)
         with pytest.raises(SandlotError, match="no room for the image"):
             create(build())
         assert left_in(home) == []

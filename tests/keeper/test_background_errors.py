@@ -12,12 +12,14 @@ import time
 import pytest
 
 import sandlot
-from sandlot import Pool, ProviderError, RateLimited, Sandbox, Unsupported, _errors
-from sandlot._loop import background, on_loop, run_sync, shielded, start_task
-from sandlot.keeper import _codec, _job
+from sandlot import Pool, ProviderError, RateLimited, Sandbox, Unsupported
+from sandlot.base import errors
+from sandlot.base.loop import background, on_loop, run_sync, shielded, start_task
+from sandlot.boxes.link.guest_box import _GuestProcess
+from sandlot.keeper import job
+from sandlot.keeper.rpc import codec
 from sandlot.providers import Running
-from sandlot.providers._guest_box import _GuestProcess
-from sandlot.providers._local_box import LocalBox
+from sandlot.providers.local.local_box import LocalBox
 from sandlot_testing.conformance._base import Sleep, eventually
 
 
@@ -78,7 +80,7 @@ class TestCommands:
             await kill(self)
 
         monkeypatch.setattr(_GuestProcess, "kill", unreliable)
-        monkeypatch.setattr(_job, "_BETWEEN_KILLS", 0.01, raising=False)
+        monkeypatch.setattr(job, "_BETWEEN_KILLS", 0.01, raising=False)
         return faults
 
     def test_a_kill_that_fails_once_is_tried_again(self, box, failing_kills):
@@ -166,8 +168,8 @@ class Missing(ProviderError):
 
 
 def crossed(error):
-    head, blobs = _codec.encode(error)
-    return _codec.decode(head, b"".join(blobs))
+    head, blobs = codec.encode(error)
+    return codec.decode(head, b"".join(blobs))
 
 
 class TestAcrossAKeepersSocket:
@@ -176,13 +178,13 @@ class TestAcrossAKeepersSocket:
         [
             *(
                 kind("It failed.")
-                for kind in vars(_errors).values()
-                if isinstance(kind, type) and kind is not _errors.CommandFailed
+                for kind in vars(errors).values()
+                if isinstance(kind, type) and kind is not errors.CommandFailed
             ),
             ProviderError("It failed.", transient=True, retry_after=2.5),
             RateLimited("It failed.", transient=False),
             Missing("image", "a"),
-            _errors.EditFailed("It failed.", 3),
+            errors.EditFailed("It failed.", 3),
             OSError(errno.EXDEV, "Invalid cross-device link", "from", None, "to"),
             ConnectionRefusedError("refused"),
             TimeoutError(),
@@ -219,21 +221,22 @@ def test_a_suspended_owner_takes_no_box_for_hung():
     # It suspends itself while a snapshot restarts the guest, for longer than that may take.
     program = """if True:
         import os, signal
-        from sandlot import Sandbox, _loop
+        from sandlot import Sandbox
+        from sandlot.base import loop
         from sandlot.providers import _guest_box, _local_box
 
-        _loop._TICK = 0.05
+        loop._TICK = 0.05
         box = Sandbox.create()
         box.files.write("a", "mine")
         _local_box._BOOT_TIME = 3
         greeting = _guest_box.GuestBox.greeting
 
         def suspending(self, timeout):
-            _loop.soon(lambda: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP)))
+            loop.soon(lambda: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP)))
             # The guest's answer is still on its way when the owner resumes.
             transport = self._link._transport
             transport.pause_reading()
-            _loop.soon(lambda: _loop.soon(lambda: _loop._loop.call_later(0.1, transport.resume_reading)))
+            loop.soon(lambda: _loop.soon(lambda: _loop._loop.call_later(0.1, transport.resume_reading)))
             return greeting(self, timeout)
 
         _guest_box.GuestBox.greeting = suspending

@@ -18,9 +18,10 @@ import pytest
 
 import sandlot
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxGone, Secret, Snapshot
-from sandlot.keeper._rpc import Caller
-from sandlot.network import Grant, make_access
-from sandlot.transfer._shelf import Shelf
+from sandlot.keeper.rpc.protocol import Caller
+from sandlot.network.policy import make_access
+from sandlot.network.resolve import Grant
+from sandlot.transfer.baselines.store import Shelf
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.kept import elsewhere, keeper_of, kill_keeper
 from support.paths import STORED
@@ -199,7 +200,7 @@ class TestKeeping:
 
     def test_a_suspended_keeper_hangs_nobody(self, monkeypatch):
         box_id = Sandbox.create(keep=True).id
-        monkeypatch.setattr("sandlot.keeper._rpc.PULSE", 1)
+        monkeypatch.setattr("sandlot.keeper.rpc.protocol.PULSE", 1)
         box = Sandbox.attach(box_id)
         os.kill(keeper := keeper_of(box), signal.SIGSTOP)
         try:
@@ -210,15 +211,15 @@ class TestKeeping:
                 Sandbox.attach(box.id)
         finally:
             os.kill(keeper, signal.SIGCONT)
-        monkeypatch.setattr("sandlot.keeper._rpc.PULSE", 20)
+        monkeypatch.setattr("sandlot.keeper.rpc.protocol.PULSE", 20)
         assert Sandbox.attach(box.id).run("true").ok
 
 
 class TestAttachingToAnUnkeptBox:
     def test_a_client_that_is_suspended_in_a_fork_does_not_keep_it_from_ending(self, box, monkeypatch):
-        monkeypatch.setattr("sandlot.keeper._visit._TIME_TO_FORK", 0.01)
+        monkeypatch.setattr("sandlot.keeper.rpc.connection._TIME_TO_FORK", 0.01)
         program = """
-            import os, signal, sandlot._order as order
+            import os, signal, sandlot.keeper.create_request as order
             fulfil = order.fulfil
             async def suspended_first(*arguments):
                 os.kill(os.getpid(), signal.SIGSTOP)
@@ -491,13 +492,15 @@ class TestStartingAgain:
         # In the creator's own process, as a keeper's is out of a test's reach.
         program = """
             import os
-            from sandlot import _order, keeper, transfer
-            from sandlot.providers.bubblewrap._snapshots import LayeredBox
+            from sandlot.keeper import create_request
+            from sandlot.keeper.local import Keeper
+            from sandlot.transfer.transfers import Transfers
+            from sandlot.providers.bubblewrap.snapshots import LayeredBox
 
             def full(box):
                 raise OSError(28, "No space left on device")
 
-            _order.new_keeper = lambda keep: keeper.Keeper(transfer.Transfers)
+            create_request.new_keeper = lambda keep: Keeper(Transfers)
             LayeredBox._set_aside = full
             box = Sandbox.create(keep=True, name="mine")
             box.files.write("a", "one")

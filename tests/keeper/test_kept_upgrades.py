@@ -12,8 +12,8 @@ import pytest
 
 import sandlot
 from sandlot import InvalidArgument, Sandbox, Secret, Unsupported
-from sandlot.keeper import _remote
-from sandlot.providers import _runtime
+from sandlot.keeper.rpc import client
+from sandlot.providers.local import python_runtime
 from sandlot_testing.conformance._base import Sleep
 from support.kept import keeper_of
 
@@ -30,13 +30,13 @@ class Installation:
             (folder / entry.name).symlink_to(entry)
 
     def speak_version_1(self):
-        rpc = self.folder / "sandlot/keeper/_rpc.py"
-        rpc.write_text(rpc.read_text().replace(f"VERSION = {_remote.VERSION}\n", "VERSION = 1\n"))
+        rpc = self.folder / "sandlot/keeper/rpc/protocol.py"
+        rpc.write_text(rpc.read_text().replace(f"VERSION = {client.VERSION}\n", "VERSION = 1\n"))
 
     def command(self, program):
         source = f"from sandlot import *\n{program}"
         env = {**os.environ, "PYTHONPATH": str(self.folder)}
-        return {"args": [_runtime.EXECUTABLE, "-P", "-c", source], "env": env, "text": True}
+        return {"args": [python_runtime.EXECUTABLE, "-P", "-c", source], "env": env, "text": True}
 
     def run(self, program):
         return subprocess.check_output(**self.command(program)).strip()
@@ -122,7 +122,7 @@ class TestAnotherPython:
         (said,) = caplog.messages
         assert said.endswith("Start it from Python 3.9, or run in it: pip install six==1.17.0")
         assert said in Path(os.environ["SANDLOT_HOME"], "keepers.log").read_text()
-        box.run(self.INSTALL.format(_runtime.VERSION)).check()
+        box.run(self.INSTALL.format(python_runtime.VERSION)).check()
         box.stop()
         Sandbox.attach(box.id)
         assert caplog.messages == [said]

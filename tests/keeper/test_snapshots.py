@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandlot import CommandFailed, Conflict, InvalidArgument, Sandbox, Secret, Snapshot, Unsupported, _setup
-from sandlot.network import Access
-from sandlot.providers import Spec, _discovery
-from sandlot.providers.bubblewrap import _snapshots
+from sandlot import CommandFailed, Conflict, InvalidArgument, Sandbox, Secret, Snapshot, Unsupported
+from sandlot.keeper import setup as _setup
+from sandlot.network.policy import Access
+from sandlot.providers import Spec, discovery
+from sandlot.providers.bubblewrap import snapshots as _snapshots
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.paths import STORED
 
@@ -350,7 +351,7 @@ class TestSetUp:
     def test_it_is_not_shared_between_engines_accounts_or_mirrors(self, monkeypatch):
         def identify(provider, **options):
             recipe = _setup.Recipe((), "true")
-            return recipe.snapshot_id(_discovery.load(provider), Spec(options=options), Access())
+            return recipe.snapshot_id(discovery.load(provider), Spec(options=options), Access())
 
         assert identify("docker") == identify("docker", pull=True) != identify("docker", host="unix:///b")
         for provider, name in [
@@ -381,7 +382,7 @@ for keep in (False, True) if sys.argv[1] == "postgres" else (False,):
     def test_an_id_is_of_no_use_without_the_state_folder(self, tmp_path, monkeypatch):
         def identify(home):
             monkeypatch.setenv("SANDLOT_HOME", str(tmp_path / home))
-            return _setup.Recipe((), "true").snapshot_id(_discovery.load("bubblewrap"), Spec(), Access())
+            return _setup.Recipe((), "true").snapshot_id(discovery.load("bubblewrap"), Spec(), Access())
 
         assert identify("a") == identify("a") != identify("b")
 

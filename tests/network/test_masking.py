@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from websockets.sync.server import serve as serve_websockets
 
 from sandlot import Sandbox, Secret, run_sync
-from sandlot.network import _proxy
-from sandlot.network._masking import Masker, spellings
+from sandlot.network.proxy import connection as _proxy
+from sandlot.network.proxy.masking import Masker, spellings
 from sandlot.tools import TOOLS
 from sandlot.tools.shell import Shell
 from support.servers import Server

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from sandlot import Sandbox, Secret, Unsupported
-from sandlot.network import _gate
-from sandlot.providers.bubblewrap import _layout
+from sandlot.network import egress
+from sandlot.providers.bubblewrap import layout
 from sandlot_testing.conformance._base import eventually, host_command_lines
 from support.servers import act_as_proxy
 
@@ -278,7 +278,7 @@ class TestHttp:
     def _way_out(self, request, monkeypatch):
         """bubblewrap's guest hands its proxy port to the host. Other providers' guests must relay."""
         if request.param == "relayed":
-            monkeypatch.setattr(_layout, "HAND_OVER_FD", None)
+            monkeypatch.setattr(layout, "HAND_OVER_FD", None)
 
     @pytest.fixture(params=["plain", "opened", "tunnel"])
     def route(self, request, sandlot_create, plain, secure):
@@ -349,12 +349,12 @@ class TestHttp:
 
     def test_open_connections_are_limited(self, sandlot_create, plain):
         box = sandlot_create(network=[plain.host])
-        hold = f"for _ in {{1..{_gate.MOST_CONNECTIONS}}}; do exec {{fd}}<>{PROXY}; done"
+        hold = f"for _ in {{1..{egress.MOST_CONNECTIONS}}}; do exec {{fd}}<>{PROXY}; done"
         assert "128 open at once" in box.run(f"{hold}; curl -s {plain.url}").stdout
         assert eventually(lambda: curl(box, f"-f {plain.url}").ok)
 
     def test_dead_clients_give_up_their_places(self, sandlot_create, plain, monkeypatch):
-        monkeypatch.setattr(_gate, "MOST_CONNECTIONS", 3)
+        monkeypatch.setattr(egress, "MOST_CONNECTIONS", 3)
         over = threading.Event()
         plain.routes["/silent"] = lambda _: over.wait(60)
         box = sandlot_create(network=[plain.host])

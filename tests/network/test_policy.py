@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandlot import InvalidArgument, Sandbox, Secret, TooLarge
-from sandlot.network import _dialer, _http, _proxy, make_access
-from sandlot.network._hosts import PUBLIC, Target, is_public, parse_rule, split_authority
-from sandlot.network._masking import Masker, spellings
-from sandlot.network._policy import HeldSecret, Policy, Refused
-from sandlot.network._traffic import Passage
+from sandlot.network.hosts import PUBLIC, Target, is_public, parse_rule, split_authority
+from sandlot.network.policy import HeldSecret, Policy, Refused, make_access
+from sandlot.network.proxy import connection, dialer, http
+from sandlot.network.proxy.masking import Masker, spellings
+from sandlot.network.proxy.traffic import Passage
 from sandlot.providers import Connection
 
 VALUE = "s3cr3t/value+0123456789"
@@ -104,19 +104,19 @@ async def test_only_the_public_answers_of_a_look_up_are_dialled(monkeypatch):
     async def resolve(_):
         return [(socket.AF_INET, (address, 443)) for address in ("10.0.0.1", "1.1.1.1", "127.0.0.1")]
 
-    monkeypatch.setattr(_dialer, "_resolve", resolve)
-    monkeypatch.setattr(_dialer, "_is_own", lambda *_: False)
+    monkeypatch.setattr(dialer, "_resolve", resolve)
+    monkeypatch.setattr(dialer, "_is_own", lambda *_: False)
     target = Target("a.example.com", 443)
     for rule in (PUBLIC, parse_rule("", "*.example.com")):
-        assert await _dialer._routes(target, rule) == [(socket.AF_INET, ("1.1.1.1", 443))]
-    assert len(await _dialer._routes(target, parse_rule("", "a.example.com"))) == 3
-    monkeypatch.setattr(_dialer, "_is_own", lambda *_: True)
+        assert await dialer._routes(target, rule) == [(socket.AF_INET, ("1.1.1.1", 443))]
+    assert len(await dialer._routes(target, parse_rule("", "a.example.com"))) == 3
+    monkeypatch.setattr(dialer, "_is_own", lambda *_: True)
     with pytest.raises(Refused, match="private address"):
-        await _dialer._routes(target, PUBLIC)
+        await dialer._routes(target, PUBLIC)
 
 
 def test_the_hosts_own_address_is_known():
-    assert _dialer._is_own(ipaddress.ip_address("127.0.0.1"), socket.AF_INET)
+    assert dialer._is_own(ipaddress.ip_address("127.0.0.1"), socket.AF_INET)
 
 
 class TestSecret:
@@ -290,7 +290,7 @@ def through_the_proxy(held, *pieces):
         refused = failed = masked = staticmethod(lambda *_, **__: None)
         passing = staticmethod(lambda *about: Passage(Gate.refused, *about))
 
-    class Session(_proxy.Session):
+    class Session(connection.Session):
         async def _dial(self, target, *_, **__):
             dialled.append((target, Answering()))
             return dialled[-1][1]
@@ -338,7 +338,7 @@ def test_whatever_is_sent_only_the_secrets_host_gets_it_and_the_box_never(reques
         assert target.host in ("a.com", "b.com")
         for headers in (dict(request.headers) for request in server.requests):
             assert (headers[b"authorization"] == VALUE.encode()) == (target == ("a.com", 80))
-            assert _http.parse_target(headers[b"host"], 80) == target
+            assert http.parse_target(headers[b"host"], 80) == target
             assert not {b"content-length", b"transfer-encoding"} <= headers.keys()
 
 

@@ -15,7 +15,7 @@ import pytest
 from websockets.sync.client import connect
 
 from sandlot import InvalidArgument, Sandbox, SandboxGone, Unsupported
-from sandlot.network import _ports
+from sandlot.network.ports import forwarder
 from support.browser import chromium
 
 SITE = (Path(__file__).parent / "site_in_a_box.py").read_text()
@@ -130,7 +130,7 @@ class TestPrograms:
             assert raw.recv(12) == b"HTTP/1.1 400"
 
     def test_silent_connections_keep_nobody_out(self, url, client, monkeypatch):
-        monkeypatch.setattr(_ports, "MOST_CONNECTIONS", 4)
+        monkeypatch.setattr(forwarder, "MOST_CONNECTIONS", 4)
         with contextlib.ExitStack() as silent:
             for _ in range(10):
                 silent.enter_context(socket.create_connection(address_of(url)))

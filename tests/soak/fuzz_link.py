@@ -6,11 +6,11 @@ import tempfile
 
 import atheris
 
-with atheris.instrument_imports(include=["sandlot.guest", "sandlot.providers._link"]):
+with atheris.instrument_imports(include=["sandlot.guest", "sandlot.boxes.link.channel"]):
     from sandlot import SandboxGone
+    from sandlot.boxes.link.channel import Link, encode
     from sandlot.guest import wire
     from sandlot.guest.armour import Armour
-    from sandlot.providers._link import Link, encode
 
 
 class Nowhere(asyncio.WriteTransport):

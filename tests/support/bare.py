@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sandlot import Info, Limit, NotFound, Unsupported, state_folder
-from sandlot.providers import GUEST_CAPABILITIES, Exit, Output, Running, StreamBox, StreamProvider, _discovery
+from sandlot.providers import GUEST_CAPABILITIES, Exit, Output, Running, StreamBox, StreamProvider, discovery
 
 _GNU = """base64 cat chmod cmp dd env find grep head id ln ls mkdir mkfifo mv printf readlink rm seq
 setsid sleep stat tee touch tr true wc yes"""
@@ -153,4 +153,4 @@ class BareProvider(StreamProvider):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     """For a test module to import."""
-    monkeypatch.setitem(_discovery._providers, "bare", BareProvider())
+    monkeypatch.setitem(discovery._providers, "bare", BareProvider())

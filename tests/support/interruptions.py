@@ -4,7 +4,7 @@ import asyncio
 import time
 from unittest import mock
 
-from sandlot.transfer._send import Sender
+from sandlot.transfer.send import Sender
 
 
 def cancel_push(box, home, when, **options):

@@ -9,7 +9,7 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-from sandlot.network._authority import Authority
+from sandlot.network.proxy.authority import Authority
 from sandlot_testing import Reply, ScriptedModel, ToolCall
 from support import servers
 

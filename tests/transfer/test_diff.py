@@ -4,7 +4,7 @@ import os
 import pytest
 
 from sandlot import Conflict, InvalidArgument, TooLarge
-from sandlot.transfer._tree import Tree
+from sandlot.transfer.tree import Tree
 from support import trees
 
 FILES = {"a": "one\n", "d/b": "two\n", "d/c": "three\n", ".gitignore": "*.log\n"}

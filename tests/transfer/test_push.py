@@ -6,9 +6,10 @@ import time
 
 import pytest
 
-from sandlot import Conflict, InvalidArgument, SandboxGone, _progress
+from sandlot import Conflict, InvalidArgument, SandboxGone
+from sandlot.base import progress as _progress
 from sandlot.guest.sync_ignore import Patterns
-from sandlot.transfer import _session
+from sandlot.transfer import channel
 from support import trees
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nnot a real one\n"
@@ -260,8 +261,8 @@ def test_a_large_file_that_changes_under_the_push_does_not_land(box, tmp_path, m
 
 def test_a_thousand_files_take_few_round_trips(box, tmp_path, monkeypatch):
     box.aio._keeper.box.shared_folder = None
-    asked, request = [], _session.Session.request
-    monkeypatch.setattr(_session.Session, "request", lambda *call: (asked.append(call[1]), request(*call)))
+    asked, request = [], channel.Session.request
+    monkeypatch.setattr(channel.Session, "request", lambda *call: (asked.append(call[1]), request(*call)))
     home = trees.write(tmp_path / "home", {f"{n % 30}/{n}": "text" for n in range(1000)})
     assert len(box.push(home).copied) == 1000
     assert len(asked) <= 4

@@ -19,7 +19,7 @@ COUNT = 300
 KILLED_MIDWAY = """
 import os, signal, sys
 from sandlot import Sandbox
-from sandlot.transfer._send import Sender
+from sandlot.transfer.send import Sender
 
 take = Sender._take
 def take_or_die(self, path, *, send):

@@ -10,8 +10,8 @@ import pytest
 
 import sandlot
 from sandlot import Sandbox, SandlotError
-from sandlot.transfer._baseline import Entry
-from sandlot.transfer._send import Sender
+from sandlot.transfer.baselines.baseline import Entry
+from sandlot.transfer.send import Sender
 from support import trees
 
 

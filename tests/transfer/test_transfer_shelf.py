@@ -14,7 +14,7 @@ def project(tmp_path):
 @pytest.fixture
 def handles(own_state, sandlot_create, monkeypatch):
     """Two on one box, each with its own view of the files, as two processes would have."""
-    monkeypatch.setattr("sandlot.transfer._shelf._SLACK", 0)
+    monkeypatch.setattr("sandlot.transfer.baselines.store._SLACK", 0)
     box = sandlot_create()
     with Sandbox.attach(box.id) as other:
         yield box, other

@@ -13,9 +13,9 @@ import pytest
 
 import sandlot
 from sandlot import AsyncSandbox, Conflict, InvalidArgument
-from sandlot.transfer import _backup
-from sandlot.transfer._pack import Pack
-from sandlot.transfer._tree import Tree
+from sandlot.transfer import backup
+from sandlot.transfer.baselines.content_store import Pack
+from sandlot.transfer.tree import Tree
 from support import trees
 from support.command_line import complaint, output
 
@@ -171,13 +171,13 @@ def test_only_what_wrote_to_the_host_has_an_undo(box, home):
         with pytest.raises(InvalidArgument, match="no undo"):
             report.undo()
     assert box.diff().apply().undo().copied == []
-    assert _backup.backups() == []
+    assert backup.backups() == []
 
 
 KILLED = """
 import os, sys
 from sandlot import Sandbox
-from sandlot.transfer._tree import Tree
+from sandlot.transfer.tree import Tree
 
 box, home, op, step = Sandbox.attach(sys.argv[1]), *sys.argv[2:]
 real, calls = getattr(Tree, step), []
@@ -272,7 +272,7 @@ def test_nothing_is_written_if_no_copy_can_be_kept(box, home, monkeypatch):
     monkeypatch.setattr(Pack, "flush", full)
     with pytest.raises(OSError, match="no copy could be kept for undo"):
         changes.apply()
-    assert (trees.read(home), _backup.backups()) == (before, [])
+    assert (trees.read(home), backup.backups()) == (before, [])
 
 
 def test_a_damaged_copy_is_not_put_back(box, home, own_state):
@@ -301,7 +301,7 @@ def test_gc_deletes_old_copies_but_not_what_a_box_has_yet_to_learn(box, home, ow
 
 
 def test_past_the_size_limit_the_oldest_go_and_a_transfer_over_it_is_kept_whole(box, home, monkeypatch):
-    monkeypatch.setattr(_backup, "KEPT_SIZE", 5 << 19)
+    monkeypatch.setattr(backup, "KEPT_SIZE", 5 << 19)
     sizes = {"huge": 3 << 20, "first": 1 << 20, "second": 1 << 20, "third": 1 << 20}
     trees.write(home, {name: bytes(size) for name, size in sizes.items()})
     reports = {name: box.pull("a", home / name, overwrite=True) for name in sizes}

@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 
-from .._errors import SandlotError
-from . import _quick
-from ._output import ENDING_SIGNALS, OWN_FAILURE, complain
+from ..base.errors import SandlotError
+from . import quick
+from .output import ENDING_SIGNALS, OWN_FAILURE, complain
 
 
 def main() -> None:
@@ -30,9 +30,9 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        sys.exit(_quick.parse(arguments)())
+        sys.exit(quick.parse(arguments)())
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (SandlotError, ImportError, OSError) as error:
         complain(error)
-        sys.exit(OWN_FAILURE if runs_a_command else 2 if isinstance(error, _quick.Misuse) else 1)
+        sys.exit(OWN_FAILURE if runs_a_command else 2 if isinstance(error, quick.Misuse) else 1)

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._errors import InvalidArgument, Unsupported
-from ._grants import Grant, overlap
-from ._hosts import HostRule
-from ._policy import Access, HeldSecret
-from ._secret import Secret
+from ..base.errors import InvalidArgument, Unsupported
+from .hosts import HostRule
+from .policy import Access, HeldSecret
+from .resolve import Grant, overlap
+from .secret import Secret
 
 Stored = dict[str, Any]
 _RESTRICTIONS = ("paths", "methods", "exclusive")

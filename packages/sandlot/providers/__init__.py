@@ -6,38 +6,39 @@ A provider is found through the entry-point group `sandlot.providers`. See docs/
 import importlib
 from typing import TYPE_CHECKING
 
-from .._egress import Credential, Egress, Route
-from .._results import Check
-from .._spec import Spec
-from ._guest_box import CAPABILITIES as GUEST_CAPABILITIES
-from ._guest_box import GuestBox
-from ._interface import Box, Command, Connection, Exit, Output, Provider, Running
-from ._limits import settle as settle_limit
-from ._listed import Listed
-from ._loader import GUEST_ARGV
-from ._retry import delete_each, finish, retry
-from ._written import Written
+from ..base.retry import delete_each, finish, retry
+from ..boxes.interface import Box, Command, Connection, Exit, Output, Running
+from ..boxes.limits import settle as settle_limit
+from ..boxes.link.guest_box import CAPABILITIES as GUEST_CAPABILITIES
+from ..boxes.link.guest_box import GuestBox
+from ..boxes.stream.loader import GUEST_ARGV
+from ..boxes.written import Written
+from ..model.egress import Credential, Egress, Route
+from ..model.results import Check
+from ..model.spec import Spec
+from .base import Provider
+from .labels import Listed
 
 if TYPE_CHECKING:
-    from ._plain_box import PlainBox
-    from ._plain_disk import Disk, Entry
-    from ._stream_box import StreamBox
-    from ._stream_provider import StreamProvider
+    from ..boxes.plain.disk import Disk, Entry
+    from ..boxes.plain.plain_box import PlainBox
+    from ..boxes.stream.stream_box import StreamBox
+    from .stream_provider import StreamProvider
 else:
 
     def __getattr__(name: str) -> object:
         """The default provider needs none of these, and every program would wait for them."""
         if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LATE[name], __name__), name)
+        return getattr(importlib.import_module(_LATE[name]), name)
 
 
 _LATE = {
-    "Disk": "._plain_disk",
-    "Entry": "._plain_disk",
-    "PlainBox": "._plain_box",
-    "StreamBox": "._stream_box",
-    "StreamProvider": "._stream_provider",
+    "Disk": "sandlot.boxes.plain.disk",
+    "Entry": "sandlot.boxes.plain.disk",
+    "PlainBox": "sandlot.boxes.plain.plain_box",
+    "StreamBox": "sandlot.boxes.stream.stream_box",
+    "StreamProvider": "sandlot.providers.stream_provider",
 }
 
 __all__ = [

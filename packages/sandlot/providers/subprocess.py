@@ -6,19 +6,20 @@ import sys
 import time
 from pathlib import Path
 
-from .._errors import SandlotError, Unavailable, Unsupported
-from .._info import Info
-from .._loop import in_thread
-from .._results import Check
-from .._spec import LIMIT_NAMES, Spec
-from .._state import BoxFolder
+from ..base.errors import SandlotError, Unavailable, Unsupported
+from ..base.loop import in_thread
+from ..boxes.interface import Box
+from ..boxes.limits import settle
+from ..boxes.link.guest_box import CAPABILITIES
+from ..boxes.written import Written
 from ..guest import linux
-from . import _runtime
-from ._guest_box import CAPABILITIES
-from ._interface import Box, Provider
-from ._limits import settle
-from ._local_box import LocalBox, Pidfd
-from ._written import Written
+from ..model.info import Info
+from ..model.results import Check
+from ..model.spec import LIMIT_NAMES, Spec
+from ..state.home import BoxFolder
+from .base import Provider
+from .local import python_runtime
+from .local.local_box import LocalBox, Pidfd
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _WAIVED = {
@@ -61,7 +62,7 @@ class SubprocessProvider(Provider):
             limits=limits,
             waived=self.waived,
         )
-        runtime = await _runtime.cached("runtime", lambda: None, _runtime.install)
+        runtime = await python_runtime.cached("runtime", lambda: None, python_runtime.install)
         folder = (
             await in_thread(lambda: BoxFolder.reopen(stopped)) if stopped else BoxFolder.create(self.name)
         )
@@ -76,7 +77,7 @@ class SubprocessProvider(Provider):
 class _SubprocessBox(LocalBox):
     def __init__(self, folder: BoxFolder, info: Info, spec: Spec, runtime: Path) -> None:
         path = folder.path.resolve()
-        env = _runtime.environment(home=f"{path}/home", venv=f"{path}/venv", path=_SYSTEM_PATH)
+        env = python_runtime.environment(home=f"{path}/home", venv=f"{path}/venv", path=_SYSTEM_PATH)
         env.update(TMPDIR=f"{path}/tmp", SHELL=shutil.which("bash", path=_SYSTEM_PATH) or "/bin/sh")
         super().__init__(
             folder, info, workdir=f"{path}/workspace", env=env | dict(spec.env), spare_root=f"{path}/root"
@@ -92,21 +93,23 @@ class _SubprocessBox(LocalBox):
         return [Written(str(folder), folder) for folder in folders]
 
     async def _launch(self, link: int, errors: int) -> None:
-        path, python = self._folder.path, str(_runtime.EXECUTABLE)
+        path, python = self._folder.path, str(python_runtime.EXECUTABLE)
         self._folder.record()
         for name in ("workspace", "home", "tmp", "root", "shared"):
             (path / name).mkdir(exist_ok=True)
         # A kept box stays on the Python that it began with, for as long as the host has that.
         if not (path / "venv/bin/python").exists():
-            _runtime.make_venv(path / "venv", seen_at=f"{path}/venv", python=python, runtime=self._runtime)
-        if (path / "venv/bin/python").resolve() == _runtime.EXECUTABLE:
-            self.venv = f"{path}/venv", _runtime.VERSION
+            python_runtime.make_venv(
+                path / "venv", seen_at=f"{path}/venv", python=python, runtime=self._runtime
+            )
+        if (path / "venv/bin/python").resolve() == python_runtime.EXECUTABLE:
+            self.venv = f"{path}/venv", python_runtime.VERSION
         for link_to_pip in path.glob("venv/lib/*/site-packages/sandlot-pip.pth"):
             # The runtime that it named may have been cleared from the cache since.
             link_to_pip.write_text(f"{self._runtime}/pip\n")
         # It returns as soon as the program is loaded; asyncio's own would want a thread for each child.
         process = subprocess.Popen(  # noqa: ASYNC220
-            _runtime.guest_command(python, self._runtime),
+            python_runtime.guest_command(python, self._runtime),
             stdin=link,
             stdout=link,
             stderr=errors,
@@ -136,4 +139,4 @@ class _SubprocessBox(LocalBox):
             time.sleep(0.002)
 
     def _boot_failure(self, errors: str) -> SandlotError:
-        return Unavailable(f"The subprocess provider could not start {_runtime.EXECUTABLE}: {errors}")
+        return Unavailable(f"The subprocess provider could not start {python_runtime.EXECUTABLE}: {errors}")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from .._async_sandbox import AsyncSandbox
-from .._errors import NotText
-from .._results import FileInfo, Found, Match
-from .._sizes import format_size
+from ..api.async_sandbox import AsyncSandbox
+from ..base.errors import NotText
+from ..base.sizes import format_size
+from ..model.results import FileInfo, Found, Match
 from ._tool import MOST_IMAGE, MOST_TEXT, Arguments, Image, Tool, ToolResult
 
 _LONGEST_LINE = 2000

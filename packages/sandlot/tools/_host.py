@@ -5,8 +5,8 @@ Transfers hold back some paths unless they are named, which takes for granted th
 
 import os
 
-from ..transfer._guard import Unprompted, in_git
-from ..transfer._source import _SECRET_PATHS, LONGEST_SECRET, holds_secret, named_secret
+from ..transfer.protected_paths import Unprompted, in_git
+from ..transfer.source import _SECRET_PATHS, LONGEST_SECRET, holds_secret, named_secret
 
 
 def runs_unprompted(path: str, folder: str = ".") -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
-from .._async_sandbox import AsyncSandbox
+from ..api.async_sandbox import AsyncSandbox
 from ._tool import MOST_IMAGE, MOST_TEXT, Arguments, Image, Tool, ToolResult, ends
 
 _MOST_IMAGES = 10

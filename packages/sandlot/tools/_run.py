@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from .._async_sandbox import AsyncSandbox
+from ..api.async_sandbox import AsyncSandbox
 from ._tool import MOST_TEXT, Arguments, Tool, ToolResult
 
 

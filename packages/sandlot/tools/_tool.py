@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from .._async_sandbox import AsyncSandbox
-from .._errors import InvalidArgument, SandboxGone, SandlotError
-from .._sandbox import Sandbox
+from ..api.async_sandbox import AsyncSandbox
+from ..api.sandbox import Sandbox
+from ..base.errors import InvalidArgument, SandboxGone, SandlotError
 
 # About 8,000 tokens, which every framework passes on whole.
 MOST_TEXT = 30_000

@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from .._async_sandbox import AsyncSandbox
-from .._errors import EditFailed, InvalidArgument, NotText
+from ..api.async_sandbox import AsyncSandbox
+from ..base.errors import EditFailed, InvalidArgument, NotText
 from ._files import READ_FILE, _encoding_note, _fit
 from ._tool import Arguments, Tool, ToolResult
 

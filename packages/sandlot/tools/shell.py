@@ -16,14 +16,14 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _arguments
-from .._async_sandbox import AsyncSandbox
-from .._errors import InvalidArgument, SandboxGone
-from .._loop import on_loop, start_task
-from .._process import AsyncProcess
-from .._results import Chunk, Result
-from .._sandbox import Sandbox
-from .._sizes import format_size
+from ..api.async_sandbox import AsyncSandbox
+from ..api.process import AsyncProcess
+from ..api.sandbox import Sandbox
+from ..base.errors import InvalidArgument, SandboxGone
+from ..base.loop import on_loop, start_task
+from ..base.sizes import format_size
+from ..model import arguments as _arguments
+from ..model.results import Chunk, Result
 from . import _shell_state
 from ._shell_state import MOST_STATE, State
 from ._tool import MOST_TEXT, Arguments, Tool, ToolResult

@@ -7,6 +7,6 @@ if not (find_spec("kubernetes") and find_spec("aiohttp")):
         "the Kubernetes client is not installed. In your sandlot clone: pip install '.[kubernetes]'"
     )
 
-from ._provider import KubernetesProvider
+from .provider import KubernetesProvider
 
 __all__ = ["KubernetesProvider"]

@@ -9,7 +9,7 @@ import pytest
 from deepagents import create_deep_agent
 
 from sandlot import AsyncSandbox, InvalidArgument, SandboxGone
-from sandlot.keeper import Keeper
+from sandlot.keeper.local import Keeper
 from sandlot_deepagents import SandlotBackend
 from sandlot_testing import Reply, ScriptedModel, ToolCall
 from sandlot_testing.conformance._base import Sleep, eventually

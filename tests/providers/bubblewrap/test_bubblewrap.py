@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 from sandlot import InvalidArgument, Sandbox, SandboxGone, Unavailable
-from sandlot.providers import _discovery
-from sandlot.providers.bubblewrap import _host, _layout
+from sandlot.providers import discovery
+from sandlot.providers.bubblewrap import host, layout
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.programs import require
 from support.wheels import make_wheel
@@ -209,7 +209,7 @@ def test_a_project_under_usr_is_covered(monkeypatch):
 
 
 def test_usr_is_read_only_where_it_cannot_be_overlaid(monkeypatch):
-    monkeypatch.setattr(_layout, "usr_can_be_overlaid", lambda: False)
+    monkeypatch.setattr(layout, "usr_can_be_overlaid", lambda: False)
     with Sandbox.create() as box:
         assert "Read-only" in box.run("touch /usr/bin/x").stderr
         assert box.run("python -c 'print(1)' > /x && cat /x").stdout == "1\n"
@@ -242,7 +242,7 @@ def test_a_box_killed_from_outside_is_gone_at_once(box, boxes, generations):
 
 
 def test_a_frozen_box_does_not_hang_a_timeout(box, monkeypatch):
-    monkeypatch.setattr("sandlot.keeper._keeper.PATIENCE", 0.5)
+    monkeypatch.setattr("sandlot.keeper.local.PATIENCE", 0.5)
     sleep = Sleep()
     process = box.spawn(["sleep", sleep.seconds])
     os.kill(guest := int(status(host_pid(sleep))["PPid"][0]), signal.SIGSTOP)
@@ -271,7 +271,7 @@ class TestWhenItCannotWork:
 
     def test_an_old_one_is_named_and_leaves_nothing(self, tmp_path, monkeypatch, boxes):
         bwrap = shutil.copy("/bin/false", tmp_path / "bwrap")
-        monkeypatch.setattr(_host, "version", lambda _: (0, 6, 1))
+        monkeypatch.setattr(host, "version", lambda _: (0, 6, 1))
         with pytest.raises(Unavailable, match=r"is 0\.6\.1, and 0\.8 or later"):
             Sandbox.create(options={"bwrap": bwrap})
         assert list(boxes.glob("*")) == []
@@ -285,8 +285,8 @@ class TestWhenItCannotWork:
         ],
     )
     def test_each_restriction_has_its_remedy(self, monkeypatch, setting, value, remedy):
-        monkeypatch.setattr(_host, "_setting", {setting: value}.get)
-        assert remedy in _host.remedy(_host.find_bwrap(), "Permission denied")
+        monkeypatch.setattr(host, "_setting", {setting: value}.get)
+        assert remedy in host.remedy(host.find_bwrap(), "Permission denied")
 
 
 class TestUnderUbuntusProfileForBubblewrap:
@@ -295,21 +295,21 @@ class TestUnderUbuntusProfileForBubblewrap:
     @pytest.fixture
     def restrict(self, monkeypatch):
         """Imitates the profile, and if asked the sysctl that leaves other programs no usable namespace."""
-        real, bwrap = subprocess.Popen, _host.find_bwrap()
+        real, bwrap = subprocess.Popen, host.find_bwrap()
         no_namespaces = [bwrap, "--unshare-user", "--disable-userns", "--dev-bind", "/", "/", "--"]
 
         def restrict(*, sysctl):
             def popen(command, **more):
                 if "--cap-add" in command:
                     command = ["--cap-drop" if word == "--cap-add" else word for word in command]
-                elif sysctl and any(str(word).endswith("_launcher_main.py") for word in command):
+                elif sysctl and any(str(word).endswith("launcher_main.py") for word in command):
                     command = [*no_namespaces, *command]
                 return real(command, **more)
 
             settings = {"kernel/apparmor_restrict_unprivileged_userns": str(int(sysctl))}
             monkeypatch.setattr(subprocess, "Popen", popen)
-            monkeypatch.setattr(_host, "_setting", settings.get)
-            monkeypatch.setattr(_discovery.load("bubblewrap"), "_launchers", {})
+            monkeypatch.setattr(host, "_setting", settings.get)
+            monkeypatch.setattr(discovery.load("bubblewrap"), "_launchers", {})
 
         return restrict
 
@@ -325,7 +325,7 @@ class TestUnderUbuntusProfileForBubblewrap:
             assert fork.files.read("/usr/local/a.txt") == b"kept"
 
     def test_elsewhere_the_profile_is_named_with_its_remedy(self, restrict, monkeypatch):
-        monkeypatch.setattr(_host, "box_uid", lambda: None)
+        monkeypatch.setattr(host, "box_uid", lambda: None)
         restrict(sysctl=True)
         with pytest.raises(
             Unavailable, match=r"bwrap-userns-restrict.*sudo install.*SANDLOT_BWRAP="

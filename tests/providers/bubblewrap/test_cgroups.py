@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sandlot._info import Limit
-from sandlot.providers.bubblewrap import _cgroups
-from sandlot.providers.bubblewrap._launcher import Launcher
+from sandlot.model.info import Limit
+from sandlot.providers.bubblewrap import cgroups
+from sandlot.providers.bubblewrap.launcher import Launcher
 
 ALL = {"memory", "cpus", "pids"}
 CONTROL = "cgroup.subtree_control"
@@ -75,8 +75,8 @@ def words(path):
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     machine = Machine(tmp_path)
-    monkeypatch.setattr(_cgroups, "_PROC", machine.proc)
-    monkeypatch.setattr(_cgroups, "_RUN", machine.run)
+    monkeypatch.setattr(cgroups, "_PROC", machine.proc)
+    monkeypatch.setattr(cgroups, "_RUN", machine.run)
     monkeypatch.setenv("PATH", str(machine.bin))
     monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
 
@@ -94,8 +94,8 @@ class TestFinding:
         folders = {"cpus": machine.tree / "both/a:b", "memory": machine.tree / "the memory/c"}
         for folder in folders.values():
             folder.mkdir()
-        assert _cgroups.own() == _cgroups.Parents(1, folders)
-        assert [_cgroups.own().method(name) for name in ("cpus", "pids")] == ["cgroup v1", None]
+        assert cgroups.own() == cgroups.Parents(1, folders)
+        assert [cgroups.own().method(name) for name in ("cpus", "pids")] == ["cgroup v1", None]
 
     @pytest.mark.parametrize(
         ("root", "group", "found"),
@@ -109,44 +109,44 @@ class TestFinding:
     def test_a_container_sees_part_of_the_tree(self, machine, root, group, found):
         machine.mount((root, "", "memory"))
         machine.join(f"1:memory:{group}")
-        assert _cgroups._groups_of("self") == ({} if found is None else {"memory": machine.tree / found})
+        assert cgroups._groups_of("self") == ({} if found is None else {"memory": machine.tree / found})
 
     def test_a_name_need_not_be_text(self, machine):
         machine.mount(("/", "", None))
         machine.join("0::/\udcff")
-        assert _cgroups._groups_of("self") == {"": machine.tree / "\udcff"}
+        assert cgroups._groups_of("self") == {"": machine.tree / "\udcff"}
 
     def test_without_proc_there_is_nothing(self, machine):
-        assert (_cgroups.own(), _cgroups.plan_scope()) == (_cgroups.Parents(), None)
+        assert (cgroups.own(), cgroups.plan_scope()) == (cgroups.Parents(), None)
 
 
 class TestDelegation:
     @pytest.mark.parametrize("enabled", ["", "memory pids", "cpu memory pids"])
     def test_the_root_group_gets_what_it_lacks(self, machine, enabled):
         root = machine.unified("", enabled=enabled, members="1")
-        assert _cgroups.own() == _cgroups.Parents(2, dict.fromkeys(ALL, root))
+        assert cgroups.own() == cgroups.Parents(2, dict.fromkeys(ALL, root))
         assert words(root / CONTROL) == ["cpu", "memory", "pids"]
 
     @pytest.mark.parametrize("state", [{"members": "7"}, {"offered": "cpu pids"}])
     def test_a_group_that_cannot_limit_memory_is_left_alone(self, machine, state):
         group = machine.unified("session.scope", **state)
-        assert _cgroups.own() == _cgroups.Parents()
+        assert cgroups.own() == cgroups.Parents()
         assert words(group / CONTROL) == []
 
     def test_a_refused_controller_does_not_cost_the_others(self, machine):
         machine.unified("")
         machine.refused = {"cpu"}
-        assert set(_cgroups.own().folders) == {"memory", "pids"}
+        assert set(cgroups.own().folders) == {"memory", "pids"}
 
     @pytest.mark.parametrize(("offered", "held"), [("cpu memory pids", ALL), ("memory pids", ALL - {"cpus"})])
     def test_a_scope_is_emptied_into_a_leaf(self, machine, offered, held):
         scope = machine.unified("app.slice/ours.scope", offered=offered, members="7 8", process="8")
-        assert _cgroups.adopt_scope("ours", 8) == _cgroups.Parents(2, dict.fromkeys(held, scope))
+        assert cgroups.adopt_scope("ours", 8) == cgroups.Parents(2, dict.fromkeys(held, scope))
         assert words(scope / "launcher/cgroup.procs") == ["7", "8"]
 
     def test_another_scope_is_not_adopted(self, machine):
         scope = machine.unified("theirs.scope", members="8", process="8")
-        assert _cgroups.adopt_scope("ours", 8) == _cgroups.Parents()
+        assert cgroups.adopt_scope("ours", 8) == cgroups.Parents()
         assert words(scope / "cgroup.procs") == ["8"]
 
 
@@ -161,7 +161,7 @@ class TestAskingForAScope:
     def test_a_session_asks_the_manager_that_it_names(self, machine, runtime, monkeypatch):
         put(machine.run / "elsewhere/systemd/private", "")
         monkeypatch.setenv("XDG_RUNTIME_DIR", str(machine.run / "elsewhere"))
-        scope = _cgroups.plan_scope()
+        scope = cgroups.plan_scope()
         assert scope.env == {"XDG_RUNTIME_DIR": str(machine.run / "elsewhere")}
         properties = {"--property=Delegate=memory cpu pids", "--property=TasksMax=infinity"}
         assert {"--user", "--scope", f"--unit={scope.unit}", *properties} <= set(scope.prefix)
@@ -170,12 +170,12 @@ class TestAskingForAScope:
     def test_a_manager_is_found_without_the_variable(self, runtime, monkeypatch, named):
         if named is not None:
             monkeypatch.setenv("XDG_RUNTIME_DIR", named)
-        assert _cgroups.plan_scope().env == {"XDG_RUNTIME_DIR": str(runtime)}
+        assert cgroups.plan_scope().env == {"XDG_RUNTIME_DIR": str(runtime)}
 
     def test_the_systems_manager_is_never_asked(self, machine, runtime):
         put(machine.run / "systemd/private", "")
         (runtime / "systemd/private").unlink()
-        assert _cgroups.plan_scope() is None
+        assert cgroups.plan_scope() is None
 
     def test_another_users_manager_is_not_asked(self, machine, runtime, monkeypatch):
         put(machine.run / "systemd/private", "")
@@ -183,21 +183,21 @@ class TestAskingForAScope:
         other = os.geteuid() + 1
         with monkeypatch.context() as patch:
             patch.setattr(os, "geteuid", lambda: other)
-            assert _cgroups.plan_scope() is None
+            assert cgroups.plan_scope() is None
 
     def test_it_takes_a_manager(self, runtime):
         (runtime / "systemd/private").unlink()
-        assert _cgroups.plan_scope() is None
+        assert cgroups.plan_scope() is None
 
     def test_it_takes_systemd_run(self, machine, runtime):
         (machine.bin / "systemd-run").unlink()
-        assert _cgroups.plan_scope() is None
+        assert cgroups.plan_scope() is None
 
     @pytest.mark.parametrize("controller", ["memory", "pids"])
     def test_not_where_v1_has_the_controllers(self, machine, runtime, controller):
         machine.mount(("/", "unified", None), ("/", controller, controller))
         machine.join(f"1:{controller}:/", "0::/session.scope")
-        assert _cgroups.plan_scope() is None
+        assert cgroups.plan_scope() is None
 
     async def test_the_launcher_starts_though_the_scope_is_refused(self, machine, runtime):
         root = machine.unified("", members="7")
@@ -207,7 +207,7 @@ class TestAskingForAScope:
         launcher._hang_up()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
         assert (runtime / "asked").exists()
-        assert launcher.cgroups == _cgroups.Parents(2, dict.fromkeys(ALL, root))
+        assert launcher.cgroups == cgroups.Parents(2, dict.fromkeys(ALL, root))
 
 
 class TestFilesOfV2:
@@ -222,7 +222,7 @@ class TestFilesOfV2:
                     (path / name).touch()
 
             limits = {name: Limit(value=values.get(name)) for name in ALL}
-            groups.append(_cgroups.Group(_cgroups.Parents(2, dict.fromkeys(ALL, tmp_path)), "box", limits))
+            groups.append(cgroups.Group(cgroups.Parents(2, dict.fromkeys(ALL, tmp_path)), "box", limits))
             with monkeypatch.context() as patch:
                 patch.setattr(Path, "mkdir", mkdir_as_the_kernel)
                 groups[-1].create()

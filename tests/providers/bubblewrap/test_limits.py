@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from sandlot import Sandbox, Unsupported
-from sandlot.providers import _disk_watch
-from sandlot.providers.bubblewrap import _cgroups, _disk
+from sandlot.providers.bubblewrap import cgroups, disk
+from sandlot.providers.local import disk_watch
 from sandlot_testing.conformance._base import eventually
 
 MIB = 1 << 20
@@ -57,7 +57,7 @@ class TestCgroups:
         found = [
             Path(top, name) for top, names, _ in os.walk("/sys/fs/cgroup") for name in names if box.id in name
         ]
-        own = set(_cgroups.own().folders.values())
+        own = set(cgroups.own().folders.values())
         assert found
         assert all(path.parent in own or path.parent.name.startswith("sandlot-") for path in found)
         box.close()
@@ -100,7 +100,7 @@ class TestDisk:
     @pytest.mark.parametrize("images", [True, False])
     def test_a_full_disk_loses_no_file(self, sandlot_create, monkeypatch, images):
         if not images:
-            monkeypatch.setattr(_disk, "images_work", lambda: False)
+            monkeypatch.setattr(disk, "images_work", lambda: False)
         box = sandlot_create(disk="16MiB")
         assert box.info.limits["disk"].enforcement == "enforced"
         box.files.write("a.txt", "precious")
@@ -111,13 +111,13 @@ class TestDisk:
         assert "16 MiB" in box.run("head -c 20000000 /dev/zero > b").explanation
 
     def test_a_disk_in_memory_must_leave_room(self, monkeypatch):
-        monkeypatch.setattr(_disk, "images_work", lambda: False)
+        monkeypatch.setattr(disk, "images_work", lambda: False)
         with pytest.raises(Unsupported, match=r"disk=100000 GiB.*held in memory"):
             Sandbox.create(disk="100000GiB")
 
     @pytest.fixture
     def watched(self, sandlot_create, monkeypatch):
-        monkeypatch.setattr("sandlot.providers.bubblewrap._provider._DEFAULT_DISK", 64 * MIB)
+        monkeypatch.setattr("sandlot.providers.bubblewrap.provider._DEFAULT_DISK", 64 * MIB)
         box = sandlot_create()
         assert (box.info.limits["disk"].value, box.info.limits["disk"].enforcement) == (
             64 * MIB,
@@ -141,6 +141,6 @@ class TestDisk:
     def test_a_host_disk_that_is_about_to_fill_stops_commands(self, watched, monkeypatch):
         process = watched.spawn("sleep 50")
         free = iter(range(400 * MIB, 0, -20 * MIB))
-        monkeypatch.setattr(_disk_watch, "_free", lambda _: (next(free, 0), 10**9))
+        monkeypatch.setattr(disk_watch, "_free", lambda _: (next(free, 0), 10**9))
         assert eventually(lambda: process.result)
         assert process.result.reason == "disk"

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sandlot import InvalidArgument, Sandbox, SandboxGone, Unavailable, Unsupported, run_sync, state_folder
-from sandlot.providers.simulated import _script
+from sandlot.providers.simulated import script as _script
 from sandlot.tools import TOOLS
 from sandlot.tools.shell import Shell
 from sandlot_testing import ProviderConformance

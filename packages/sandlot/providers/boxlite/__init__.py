@@ -1,5 +1,5 @@
 """The `boxlite` provider: microVMs through BoxLite's SDK, on this machine or on a BoxLite server."""
 
-from ._provider import BoxliteProvider
+from .provider import BoxliteProvider
 
 __all__ = ["BoxliteProvider"]

@@ -1,5 +1,5 @@
 """The `bubblewrap` provider: Linux namespaces around a copy-on-write root, with no daemon or image."""
 
-from ._provider import BubblewrapProvider
+from .provider import BubblewrapProvider
 
 __all__ = ["BubblewrapProvider"]

@@ -1,5 +1,5 @@
 """Containers, through the API that Docker and Podman share. See docs/docker.md."""
 
-from ._provider import DockerProvider, GvisorProvider, KataProvider, PodmanProvider
+from .provider import DockerProvider, GvisorProvider, KataProvider, PodmanProvider
 
 __all__ = ["DockerProvider", "GvisorProvider", "KataProvider", "PodmanProvider"]

@@ -1,5 +1,5 @@
 """The `qemu` provider: a microvm with a kernel of its own, and no network device."""
 
-from ._provider import QemuProvider
+from .provider import QemuProvider
 
 __all__ = ["QemuProvider"]

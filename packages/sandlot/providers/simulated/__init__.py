@@ -1,5 +1,5 @@
 """The `simulated` provider: bashkit's shell and files, in this process's memory. See docs/simulated.md."""
 
-from ._provider import SimulatedProvider
+from .provider import SimulatedProvider
 
 __all__ = ["SimulatedProvider"]

@@ -1,0 +1,1 @@
+"""What users hold: boxes, their files, processes and snapshots. `sandlot` exports these."""

@@ -1,0 +1,252 @@
+"""A box's files. A call is one round trip, and more for text that is not UTF-8."""
+
+from __future__ import annotations
+
+import builtins
+import json
+import posixpath
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar, get_args
+
+from ..base import decoding
+from ..base.errors import InvalidArgument, TooLarge
+from ..base.loop import in_thread, on_loop
+from ..base.sizes import MIB, format_size
+from ..keeper.interface import Keeping
+from ..model import arguments, globs
+from ..model import file_replies as answers
+from ..model.arguments import StrPath
+from ..model.results import FileInfo, Found, Incomplete, Match, Page, Replacements, Text
+from .grep import Call, grep_files
+
+T = TypeVar("T")
+
+MOST_READ = 256 * MIB
+MOST_EDITED = 16 * MIB
+MOST_AFTER_EDIT = 64 * MIB
+MOST_ENTRIES = 100_000
+PAGE_SIZE = 500 * 1024
+SEARCH_SECONDS = 20.0
+_MOST_ANSWER = 32 * MIB
+
+
+def _below(root: str, pattern: str) -> str:
+    """A leading slash anchors a pattern at the root of the search, which it may also spell out."""
+    return pattern[len(root) :] if pattern.startswith(root + "/") else pattern
+
+
+async def _glob(call: Call, request: dict[str, Any]) -> tuple[list[FileInfo], object]:
+    outcome, payload = await call("glob", **request)
+    return [answers.file_info(item) for item in answers.items(payload)], outcome.get("incomplete")
+
+
+def _encoded(content: bytes | str, encoding: str | None) -> bytes:
+    if encoding is None:
+        return arguments.encoded("content", content)
+    if not isinstance(content, str):
+        raise InvalidArgument("encoding is for text, and content is not a string. Leave it out.")
+    try:
+        return content.encode(encoding)
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(
+            f"The encoding {encoding} can't hold {content[error.start]!r}, at position {error.start} of "
+            "content. Nothing was written. Choose another, such as utf-8."
+        ) from None
+
+
+class AsyncFiles:
+    """`AsyncSandbox.files`. A relative path starts at the box's working folder."""
+
+    def __init__(self, keeper: Keeping, apart: tuple[str, ...] | None = None) -> None:
+        self._keeper = keeper
+        self._apart = apart
+
+    async def read(self, path: StrPath, *, offset: int = 0, length: int | None = None) -> bytes:
+        """Read up to 256 MiB. A larger file is read in parts."""
+        arguments.count("offset", offset)
+        if length is not None:
+            arguments.count("length", length)
+        return (await self._call("read", path, MOST_READ, offset=offset, length=length, most=MOST_READ))[1]
+
+    async def read_text(self, path: StrPath, *, encoding: str | None = None) -> Text:
+        """Read a text file. Its encoding is detected unless it is given, and the result names it."""
+        encoding, data = decoding.checked(encoding), await self.read(path)
+        name = arguments.path("path", path)
+        if encoding is None and (sample := decoding.sample(data, name)):
+            encoding = await self._detect(sample, name)
+        return decoding.decode(data, encoding or "utf-8")
+
+    async def read_lines(
+        self, path: StrPath, *, offset: int = 0, limit: int = 2000, encoding: str | None = None
+    ) -> Page:
+        """Skip `offset` lines of a text file of any size, and give `limit` more, or 512,000 characters."""
+        arguments.count("offset", offset)
+        arguments.count("limit", limit)
+        outcome, payload, encoding = await self._text_call(
+            "lines", path, encoding, offset=offset, limit=limit, most=PAGE_SIZE
+        )
+        total = outcome.get("total")
+        return Page(
+            lines=[answers.expect(line, str) for line in answers.items(payload)],
+            total=None if total is None else answers.expect(total, int),
+            clipped=outcome.get("clipped") is True,
+            encoding=encoding,
+        )
+
+    async def write(self, path: StrPath, content: bytes | str, *, encoding: str | None = None) -> str:
+        """Write a file, and its parent folders. Text is UTF-8 by default. Returns the absolute path."""
+        outcome, _ = await self._call("write", path, data=_encoded(content, decoding.checked(encoding)))
+        return answers.expect(outcome.get("path"), str)
+
+    async def edit(
+        self, path: StrPath, old: str, new: str, *, replace_all: bool = False, encoding: str | None = None
+    ) -> Replacements:
+        """Replace text, and change no byte outside it. Returns how many times."""
+        if old == "":
+            raise InvalidArgument("old is empty. Give the exact text to replace.")
+        return await self._change("edit", path, encoding, {"old": old, "new": new}, all=bool(replace_all))
+
+    async def _insert(self, path: StrPath, line: int, new: str) -> Replacements:
+        """Add whole lines after a line, for `sandlot.tools.editor`. 0 is the start."""
+        return await self._change("insert", path, None, {"new": new}, line=line)
+
+    async def list(self, path: StrPath = ".") -> builtins.list[FileInfo]:
+        """A folder's entries, by name."""
+        _, payload = await self._call("list", path, most=MOST_ENTRIES)
+        return [answers.file_info(item) for item in answers.items(payload)]
+
+    async def stat(self, path: StrPath) -> FileInfo:
+        _, payload = await self._call("stat", path)
+        return answers.file_info(next(iter(answers.items(payload)), None))
+
+    async def exists(self, path: StrPath) -> bool:
+        """True of a link too, even a broken one."""
+        try:
+            await self.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    async def mkdir(self, path: StrPath) -> None:
+        """Make a folder and its parents, unless it is there."""
+        await self._call("mkdir", path)
+
+    async def move(self, source: StrPath, target: StrPath) -> None:
+        """Rename. `target` is the new path: its parents are made, and a file there is replaced."""
+        await self._call("move", arguments.path("source", source), to=arguments.path("target", target))
+
+    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
+        """Delete a file, a link or an empty folder; with `recursive`, any folder."""
+        await self._call("remove", path, recursive=bool(recursive))
+
+    async def glob(
+        self, pattern: str, path: StrPath = ".", *, any_depth: bool = False, limit: int | None = None
+    ) -> Found[FileInfo]:
+        """What matches `pattern` below `path`, with `*`, `**`, `?`, `[...]` and `{a,b}`.
+
+        With `any_depth`, a pattern without a slash matches names in subfolders too.
+        """
+        if isinstance(pattern, str) and pattern.startswith("/"):
+            root = arguments.path("path", path).rstrip("/")
+            pattern, path = (pattern, "/") if root == "." else (_below(root, pattern), path)
+        walk = globs.translate("pattern", pattern, any_depth=any_depth)
+        return await self._search("glob", path, limit, _glob, walk)
+
+    async def grep(
+        self,
+        pattern: str,
+        path: StrPath = ".",
+        *,
+        regex: bool = False,
+        glob: str | None = None,
+        limit: int | None = None,
+        encoding: str | None = None,
+    ) -> Found[Match]:
+        """The lines that hold `pattern`, in a file or in the text files below a folder."""
+        if not isinstance(pattern, str) or len(pattern) > MIB:
+            raise InvalidArgument("pattern must be a string of at most 1 MiB.")
+        try:
+            re.compile(pattern if regex else "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InvalidArgument(f"pattern={pattern!r:.200} is not a regular expression: {error}.") from None
+        walk = globs.EVERYTHING if glob is None else globs.translate("glob", glob, any_depth=True)
+        request = {**walk, "pattern": pattern, "regex": bool(regex), "encoding": decoding.checked(encoding)}
+        return await self._search("grep", path, limit, grep_files, request)
+
+    def rerooted(self, *, apart: Iterable[str] = ()) -> AsyncFiles:
+        """A view for frameworks that turn `a.py` into `/a.py`.
+
+        A path whose first name is not in `/` means that name in the working folder. Where the box has
+        a root of its own, a link there gives the shell the same file by both names. Names in `apart`
+        stay out of the working folder, and off the host's root.
+        """
+        return AsyncFiles(self._keeper, tuple(apart))
+
+    async def _search(
+        self,
+        op: str,
+        path: StrPath,
+        limit: int | None,
+        search: Callable[[Call, dict[str, Any]], Awaitable[tuple[builtins.list[T], object]]],
+        request: dict[str, Any],
+    ) -> Found[T]:
+        """With a `limit`, a search may stop early and say so. Without one it is complete, or an error."""
+        wanted = MOST_ENTRIES if limit is None else min(MOST_ENTRIES, arguments.count("limit", limit))
+        request.update(limit=wanted, seconds=SEARCH_SECONDS, most=_MOST_ANSWER // 2)
+        try:
+            found, why = await search(lambda op, **more: self._call(op, path, **more), request)
+        except FileNotFoundError as error:
+            error.filename = posixpath.join(error.filename, *request["fixed"])
+            raise
+        if limit is None and why in ("limit", "time"):
+            past = f"{MOST_ENTRIES:,} results or 16 MiB" if why == "limit" else f"{SEARCH_SECONDS:g} s"
+            raise TooLarge(f"This {op} went past {past}. Narrow it, or pass limit= to get what was found.")
+        incomplete = next((known for known in get_args(Incomplete) if known == why), None)
+        return Found(found, incomplete=incomplete)
+
+    async def _change(
+        self, op: str, path: StrPath, encoding: str | None, texts: dict[str, str], **request: Any
+    ) -> Replacements:
+        # The guest holds several copies of the request, the file and the result, in the box's memory.
+        share = int((self._keeper.info.limits["memory"].value or 1e12) // 24)
+        for name, value in texts.items():
+            if not isinstance(value, str):
+                raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}.")
+            if len(arguments.encoded(name, value)) > MOST_EDITED // 2:
+                raise TooLarge(f"{name} is over 8 MiB. Write the whole file instead.")
+        if len(json.dumps(texts)) > share:
+            raise TooLarge(
+                f"The texts of this edit take over {format_size(share)}, which is too much for the box's "
+                "memory. Write the whole file instead."
+            )
+        request.update(texts, most=min(MOST_EDITED, share), most_result=min(MOST_AFTER_EDIT, share))
+        outcome, _, encoding = await self._text_call(op, path, encoding, **request)
+        return Replacements(answers.expect(outcome.get("count"), int), encoding)
+
+    async def _text_call(
+        self, op: str, path: StrPath, encoding: str | None, **request: Any
+    ) -> tuple[dict[str, Any], bytes, str]:
+        """A call that decodes in the box, and the encoding that it used."""
+        encoding = decoding.checked(encoding)
+        try:
+            return *await self._call(op, path, encoding=encoding, **request), encoding or "utf-8"
+        except answers.NotUtf8 as refusal:
+            sample = refusal.sample
+        encoding = await self._detect(sample, arguments.path("path", path))
+        return *await self._call(op, path, encoding=encoding, **request), encoding
+
+    @staticmethod
+    async def _detect(sample: bytes, path: str) -> str:
+        encoding = await on_loop(in_thread(lambda: decoding.detect(sample)))
+        if encoding is None:
+            raise decoding.not_text(path)
+        return encoding
+
+    async def _call(
+        self, op: str, path: StrPath, answer: int = _MOST_ANSWER, /, data: bytes | None = None, **request: Any
+    ) -> tuple[dict[str, Any], bytes]:
+        request.update(path=arguments.path("path", path), apart=self._apart)
+        outcome, payload = await on_loop(self._keeper.file_call(op, request, data, answer))
+        answers.raise_for(op, request, outcome)
+        return outcome, payload

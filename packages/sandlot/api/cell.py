@@ -1,0 +1,111 @@
+"""`box.python` on the caller's side, and what it gives back."""
+
+import codecs
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..base.errors import InvalidArgument, TooLarge
+from ..base.loop import on_loop
+from ..keeper.interface import Cells
+from ..model import arguments
+from ..model.results import Chunk, Stream
+
+_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+
+
+@dataclass(frozen=True, repr=False)
+class Display:
+    """Something that a cell showed, such as a figure or a table. Its HTML and SVG are untrusted."""
+
+    data: dict[str, str | bytes]
+    """Each form of it, by MIME type. PDF and images other than SVG are bytes, and the rest is text."""
+    is_value: bool = False
+    """It is the rich form of the cell's `value`."""
+
+    def __repr__(self) -> str:
+        return f"<Display {', '.join(self.data)}>"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Cell:
+    """How a piece of Python ended, and what it wrote and showed."""
+
+    value: str | None = None
+    """The `repr` of the last expression. None if there is none, or it was None."""
+    stdout: str = ""
+    stderr: str = ""
+    output: str = ""
+    """Both streams, in the order they came."""
+    error: str | None = None
+    """None if all went well. Otherwise the traceback or, failing that, the explanation."""
+    displays: list[Display] = field(default_factory=list)
+    reason: Literal["finished", "timeout", "memory", "disk", "crash", "rollback"] = "finished"
+    """A cell that raised an exception has "finished" too."""
+    restarted: bool = False
+    """What earlier cells defined is gone. It was lost during this cell, or since the last one."""
+    explanation: str = ""
+    """After a restart, or for any reason but "finished": what happened, and what is left."""
+    refusals: tuple[str, ...] = ()
+    """What the network policy refused while it ran, and how to allow that."""
+    truncated: bool = False
+    duration: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+    def __repr__(self) -> str:
+        texts = {name: getattr(self, name) for name in ("value", "output", "error", "explanation")}
+        parts = [
+            f"{name}={text if len(text) <= 400 else f'{text[:200]}...{text[-200:]}'!r}"
+            for name, text in texts.items()
+            if text
+        ]
+        parts += [f"displays={self.displays!r}"] if self.displays else []
+        return f"Cell({', '.join([f'reason={self.reason!r}', *parts])})"
+
+
+async def run(
+    interpreter: Cells,
+    code: str,
+    *,
+    timeout: arguments.Seconds | None,
+    max_output: int,
+    on_output: Callable[[Chunk], object] | None = None,
+    on_display: Callable[[Display], object] | None = None,
+) -> Cell:
+    if not isinstance(code, str):
+        raise InvalidArgument(f"code must be a string, not {type(code).__name__}.")
+    if len(code) > arguments.LONGEST_COMMAND:
+        raise TooLarge("code is over 16 MiB. Write the data in it to a file in the box, and read that.")
+    arguments.text("code", code)
+    for name, callback, takes in (("on_output", on_output, "Chunk"), ("on_display", on_display, "Display")):
+        if callback is not None and not callable(callback):
+            raise InvalidArgument(f"{name} must be a function that takes a {takes}, not {callback!r:.80}.")
+    seconds, most = arguments.timeout(timeout), arguments.count("max_output", max_output)
+    decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
+    live = on_output is not None or on_display is not None
+    number = await on_loop(interpreter.begin(code, seconds, most, live))
+    try:
+        while "cell" not in (news := await on_loop(interpreter.next(number))):
+            for kind, content in news["output"]:
+                if kind == "display":
+                    await _tell(on_display, Display(**content))
+                else:
+                    await _tell(on_output, Chunk(kind, content, decoders[kind].decode(content)))
+    except BaseException:
+        await on_loop(interpreter.cancel(number), cancellable=False)
+        raise
+    for stream, decoder in decoders.items():
+        if rest := decoder.decode(b"", final=True):
+            await _tell(on_output, Chunk(stream, b"", rest))
+    fields = news["cell"]
+    displays = [Display(**display) for display in fields["displays"]]
+    return Cell(**fields | {"displays": displays, "refusals": tuple(fields["refusals"])})
+
+
+async def _tell(callback: Callable[[Any], object] | None, news: object) -> None:
+    if callback is not None and inspect.isawaitable(handled := callback(news)):
+        await handled

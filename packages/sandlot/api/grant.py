@@ -1,0 +1,33 @@
+"""The block for which a box's policy is wider."""
+
+from ..base.loop import on_loop, run_sync
+from ..keeper.interface import Keeping
+from ..network.policy import Access
+from ..network.resolve import Grant
+
+
+class Granted:
+    """Made by `grant`. It works with `with` and with `async with`, and gives the variables to use."""
+
+    def __init__(self, keeper: Keeping, access: Access) -> None:
+        self._keeper = keeper
+        self._access = access
+        self._grants: list[Grant] = []
+
+    async def __aenter__(self) -> dict[str, str]:
+        self._grants.append(grant := Grant())
+        try:
+            return await on_loop(self._keeper.widen(grant, self._access))
+        except BaseException:
+            # A cancellation may have come just after the policy was widened.
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await on_loop(self._keeper.narrow(self._grants.pop()), cancellable=False)
+
+    def __enter__(self) -> dict[str, str]:
+        return run_sync(self.__aenter__())
+
+    def __exit__(self, *_: object) -> None:
+        run_sync(self.__aexit__())

@@ -1,0 +1,128 @@
+"""Boxes that are started before they are needed."""
+
+import asyncio
+import os
+from collections import deque
+from typing import Any, Self
+
+from ..base.errors import Conflict, InvalidArgument, Unsupported
+from ..base.loop import background, on_loop, run_all, run_sync, shielded, start_task
+from ..keeper.local import destroy_all
+from ..model import arguments
+from .async_sandbox import AsyncSandbox, check_create_arguments
+from .sandbox import Sandbox
+
+# A box's first command is what the pool is for, so its replacement doesn't compete with that.
+_REFILL_DELAY = 0.02
+_AT_ONCE = 4
+
+
+class Pool:
+    """Keeps `size` boxes ready: `with pool.take() as box`. A box is never given out twice.
+
+    Entering it, with `with` or `async with`, waits until it is full. `create_args` are for `Sandbox.create`.
+    """
+
+    def __init__(self, size: int, **create_args: Any) -> None:
+        check_create_arguments(create_args)
+        if create_args.get("keep"):
+            raise InvalidArgument(
+                "A pool's boxes can't be kept: those that were never taken would outlive it. "
+                "Leave out keep=True, or use Sandbox.create."
+            )
+        self.size = arguments.count("size", size, 1)
+        self._create = create_args
+        self._pid = os.getpid()
+        self._ready: deque[AsyncSandbox] = deque()
+        self._filling: asyncio.Task[None] | None = None
+        self._loop: asyncio.AbstractEventLoop
+        self._closed = False
+        run_sync(on_loop(self._begin()))
+
+    @property
+    def ready(self) -> int:
+        """How many boxes are waiting."""
+        return len(self._ready)
+
+    def take(self) -> Sandbox:
+        """A box of your own, to close when you are done. If none is waiting, one is made now."""
+        return Sandbox(run_sync(self.atake()))
+
+    async def atake(self) -> AsyncSandbox:
+        """`take`, for async code."""
+        if self._pid != os.getpid():
+            raise Unsupported("This pool belongs to the process that this one was forked from. Make another.")
+        if self._closed:
+            raise Conflict("This pool has been closed. Make another.")
+        try:
+            while self._ready:
+                try:
+                    box = self._ready.popleft()
+                except IndexError:
+                    break
+                if not box.closed:
+                    return box
+            return await AsyncSandbox.create(**self._create)
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.call_later, _REFILL_DELAY, self._refill)
+
+    def close(self) -> None:
+        """End the boxes that are waiting. Those that were taken are not affected."""
+        run_sync(self.aclose())
+
+    async def aclose(self) -> None:
+        if self._pid == os.getpid():
+            await on_loop(self._empty(), cancellable=False)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await on_loop(self._filled())
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __enter__(self) -> Self:
+        return run_sync(self.__aenter__())
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _begin(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._filling = start_task(self._fill())
+
+    def _refill(self) -> None:
+        if not self._closed and (self._filling is None or self._filling.done()):
+            self._filling = background(self._fill())
+
+    async def _fill(self) -> None:
+        """An error ends it until the next `take`, which meets that error itself if it lasts."""
+
+        async def add() -> None:
+            box = await AsyncSandbox.create(**self._create)
+            try:
+                # A box's first command is its slowest, so it is got out of the way.
+                await box.run("true")
+            except BaseException:
+                await box.destroy()
+                raise
+            self._ready.append(box)
+
+        while (missing := self.size - len(self._ready)) > 0:
+            await run_all(add() for _ in range(min(missing, _AT_ONCE)))
+
+    async def _filled(self) -> None:
+        assert self._filling is not None
+        await shielded(self._filling)
+
+    async def _empty(self) -> None:
+        self._closed = True
+        if self._filling is not None:
+            self._filling.cancel()
+            await asyncio.wait([self._filling])
+        waiting, self._ready = self._ready, deque()
+        await destroy_all([box._keeper for box in waiting.copy()])

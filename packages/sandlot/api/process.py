@@ -1,0 +1,139 @@
+"""A command that is running in a box."""
+
+import codecs
+from collections.abc import AsyncIterator, Iterator
+from typing import Self
+
+from ..base import signals
+from ..base.errors import InvalidArgument
+from ..base.loop import caller, on_loop, run_sync
+from ..keeper.interface import Work
+from ..model import arguments
+from ..model.results import Chunk, Result, Stream
+
+_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+
+
+class AsyncProcess:
+    """Made by `AsyncSandbox.spawn`. Iterate over it for output. As a context manager, it kills on exit."""
+
+    def __init__(self, job: Work) -> None:
+        self._job = job
+        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
+
+    @property
+    def result(self) -> Result | None:
+        """The result, once the process has ended."""
+        return self._job.result
+
+    @property
+    def refusals(self) -> tuple[str, ...]:
+        """The last few things that the network policy has refused since the process began."""
+        return self._job.refusals
+
+    async def write(self, data: bytes | str) -> None:
+        """Write to stdin."""
+        await on_loop(self._job.write(arguments.encoded("data", data)))
+
+    async def close_stdin(self) -> None:
+        """End the input. On a terminal this types Ctrl-D."""
+        await on_loop(self._job.close_stdin())
+
+    async def send_signal(self, signal: int | str) -> None:
+        """Send a signal, such as `"SIGINT"`, to the process and its group."""
+        if (name := signals.name_of(signal)) is None:
+            raise InvalidArgument(f'signal={signal!r} is not a signal. Give one such as "SIGINT".')
+        await on_loop(self._job.signal(name))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Change the size of the process's terminal."""
+        await on_loop(self._job.resize(*arguments.terminal(rows, columns)))
+
+    async def kill(self) -> None:
+        """End the process and all that it started. Returns when they are gone."""
+        await on_loop(self._job.kill(), cancellable=False)
+
+    async def wait(self, timeout: arguments.Seconds | None = None) -> Result:
+        """Wait for the end. A timeout or a cancellation ends the process, as in `run`."""
+        return await on_loop(self._job.wait(arguments.timeout(timeout), caller()))
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        try:
+            while chunk := await self._next():
+                yield chunk
+        finally:
+            self._job.leave()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await on_loop(self._job.abandon(), cancellable=False)
+
+    async def _next(self) -> Chunk | None:
+        job = self._job
+        job.reader = caller()
+        while len(job.unread) or await on_loop(job.more()):
+            try:
+                stream, data = job.unread.popleft()
+            except IndexError:
+                continue
+            return Chunk(stream, data, self._decoders[stream].decode(data))
+        for stream, decoder in self._decoders.items():
+            if rest := decoder.decode(b"", final=True):
+                return Chunk(stream, b"", rest)
+        return None
+
+
+class Process:
+    """Made by `Sandbox.spawn`. Iterate over it for output. As a context manager, it kills on exit."""
+
+    def __init__(self, aio: AsyncProcess) -> None:
+        self.aio = aio
+
+    @property
+    def result(self) -> Result | None:
+        """The result, once the process has ended."""
+        return self.aio.result
+
+    @property
+    def refusals(self) -> tuple[str, ...]:
+        """The last few things that the network policy has refused since the process began."""
+        return self.aio.refusals
+
+    def write(self, data: bytes | str) -> None:
+        """Write to stdin."""
+        run_sync(self.aio.write(data))
+
+    def close_stdin(self) -> None:
+        """End the input. On a terminal this types Ctrl-D."""
+        run_sync(self.aio.close_stdin())
+
+    def send_signal(self, signal: int | str) -> None:
+        """Send a signal, such as `"SIGINT"`, to the process and its group."""
+        run_sync(self.aio.send_signal(signal))
+
+    def resize(self, rows: int, columns: int) -> None:
+        """Change the size of the process's terminal."""
+        run_sync(self.aio.resize(rows, columns))
+
+    def kill(self) -> None:
+        """End the process and all that it started. Returns when they are gone."""
+        run_sync(self.aio.kill())
+
+    def wait(self, timeout: arguments.Seconds | None = None) -> Result:
+        """Wait for the end. A timeout or Ctrl-C ends the process, as in `run`."""
+        return run_sync(self.aio.wait(timeout))
+
+    def __iter__(self) -> Iterator[Chunk]:
+        try:
+            while chunk := run_sync(self.aio._next()):
+                yield chunk
+        finally:
+            self.aio._job.leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        run_sync(self.aio.__aexit__())

@@ -1,0 +1,57 @@
+"""A box's files at one moment."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import dataclass
+from datetime import datetime
+
+from ..base.errors import InvalidArgument
+from ..base.loop import on_loop, run_sync
+from ..model.spec import unknown
+from ..providers import discovery
+from ..state import snapshot_records
+from ..state.snapshot_records import Record
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """Made by `Sandbox.snapshot`. It stays on disk until it is deleted."""
+
+    id: str
+    name: str | None
+    provider: str
+    created: datetime
+
+    @classmethod
+    def list(cls) -> builtins.list[Snapshot]:
+        """All of this user's snapshots, oldest first."""
+        return [from_record(record) for record in snapshot_records.records()]
+
+    @classmethod
+    def get(cls, id_or_name: str) -> Snapshot:
+        return from_record(look_up(id_or_name))
+
+    def delete(self) -> None:
+        """Boxes and snapshots that came from it are not affected. It may be called twice."""
+        provider = discovery.load(self.provider)
+        for record in (record for record in snapshot_records.records() if record["id"] == self.id):
+            run_sync(on_loop(provider.delete_snapshot(record["state"]), cancellable=False))
+        snapshot_records.forget(self.id)
+        run_sync(on_loop(provider.collect(), cancellable=False))
+
+
+def from_record(record: Record) -> Snapshot:
+    created = datetime.fromisoformat(record["created"])
+    return Snapshot(id=record["id"], name=record["name"], provider=record["provider"], created=created)
+
+
+def look_up(snapshot: object) -> Record:
+    key = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+    if not isinstance(key, str):
+        raise InvalidArgument(f"snapshot must be a Snapshot, or its id or name, not {snapshot!r:.80}.")
+    if record := snapshot_records.find(key):
+        return record
+    if isinstance(snapshot, Snapshot):
+        raise InvalidArgument(f"The snapshot {snapshot.name or snapshot.id} has been deleted.")
+    raise unknown("snapshot", key, [r["name"] for r in snapshot_records.records()[-20:] if r["name"]])

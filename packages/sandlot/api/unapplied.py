@@ -1,0 +1,262 @@
+"""Saving the work that a box still holds in its pushed folders, before the box is destroyed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import re
+import shlex
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..base.errors import SandboxGone, SandlotError, TooLarge
+from ..base.loop import on_loop, run_sync
+from ..base.sizes import format_size
+from ..providers import discovery
+from ..state.home import state_folder
+from ..transfer.changes import Changes
+from ..transfer.report import some
+from .sandbox import Sandbox
+from .snapshot import Snapshot
+
+_NAME = re.compile(r"unapplied-[0-9a-f]{8}")
+_DAYS = 7
+_PATCH_DAYS = 30
+_MOST_SAVED = 50
+# Naming the changes takes a download of them. Past this size, it is enough to know that there are some.
+_LARGEST_DIFF = 256 << 20
+_MOST_COMMANDS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedWork:
+    """What `save_unapplied` saved. It prints as a message for the user, with the box's names escaped."""
+
+    name: str
+    """Of the snapshot, or of the folder."""
+    folder: Path | None
+    """The copy on this machine, if there is no snapshot."""
+    left: list[str]
+    """What was not brought home, as a line for each reason."""
+    commands: list[tuple[str, str]]
+    """Shell commands that fetch it, each after its purpose."""
+
+    def __str__(self) -> str:
+        place = f"in {str(self.folder)!r}" if self.folder else f"as the snapshot {self.name}"
+        return "\n".join(
+            [
+                "The box had work that was not brought home.",
+                *(f"  {line}" for line in self.left),
+                f"It is saved {place} for {_DAYS} days, or until {_MOST_SAVED} newer ones are saved.",
+                *(f"  {purpose}: {command}" for purpose, command in self.commands),
+            ]
+        )
+
+
+def save_unapplied(box: Sandbox, *, has_patch: bool = False) -> SavedWork | None:
+    """Save a box's files if a pushed folder holds work that the host lacks. Call it before closing the box.
+
+    Returns None if nothing would be lost. With `has_patch`, the caller has kept the diff's patch, so only
+    what a patch leaves out counts. This blocks, and may make unreadable files in the box readable.
+    """
+    remotes = pushed_folders(box)
+    if not remotes:
+        return None
+    name = f"unapplied-{os.urandom(4).hex()}"
+    findings = [_Findings(box, name, remote, several=len(remotes) > 1) for remote in remotes]
+    for each in findings:
+        each.inspect(has_patch)
+    left = [line for each in findings for line in each.left]
+    folder, lost = _store(box, name, [each for each in findings if each.left]) if left else (None, [])
+    remove_expired()
+    if not left:
+        return None
+    commands = [command for each in findings for command in each.commands]
+    if folder:
+        commands = [("Copy it here", shlex.join(["cp", "-RP", str(folder), "."]))]
+    left += [f"Too large to save, and lost with the box: {some(lost)}"] if lost else []
+    return SavedWork(name=name, folder=folder, left=left, commands=commands)
+
+
+def pushed_folders(box: Sandbox) -> list[str]:
+    """Where in the box folders were pushed to."""
+    baselines = run_sync(on_loop(box.aio._keeper.transfers.state())).baselines
+    return [os.fsdecode(root) for root, baseline in baselines.items() if baseline.rules is not None]
+
+
+def remove_expired() -> None:
+    """Delete saved work and patches that are past their time, or past the most that are kept."""
+    saved: list[tuple[float, Snapshot | Path]] = [
+        (each.created.timestamp(), each) for each in Snapshot.list() if _NAME.fullmatch(each.name or "")
+    ]
+    for path in state_folder("unapplied").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if _NAME.fullmatch(path.name):
+                saved.append((path.stat().st_mtime, path))
+            elif path.suffix == ".patch" and path.stat().st_mtime < time.time() - _PATCH_DAYS * 86400:
+                path.unlink()
+    saved.sort(key=lambda each: each[0], reverse=True)
+    for index, (made, each) in enumerate(saved):
+        if index < _MOST_SAVED and made > time.time() - _DAYS * 86400:
+            continue
+        if isinstance(each, Path):
+            shutil.rmtree(each, ignore_errors=True)
+        else:
+            # Its engine or service may be out of reach now. The next call tries again.
+            with contextlib.suppress(SandlotError, ImportError):
+                each.delete()
+
+
+@dataclass
+class _Findings:
+    """What one pushed folder still holds, and the commands that fetch it from the snapshot `name`."""
+
+    box: Sandbox
+    name: str
+    remote: str
+    several: bool
+    left: list[str] = field(default_factory=list)
+    commands: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def _root(self) -> str:
+        return posixpath.normpath(posixpath.join(self.box.workdir, self.remote))
+
+    def inspect(self, has_patch: bool) -> None:
+        try:
+            self._describe(self._diff(), has_patch)
+        except SandboxGone:
+            raise
+        except TooLarge:
+            self._describe_large()
+        except FileNotFoundError:
+            self._add("Moved or deleted", "the pushed folder itself")
+            self._offer("Look around", "shell", "--snapshot", self.name)
+        except (SandlotError, OSError) as error:
+            self._add("Could not be compared", repr(str(error)))
+            self._offer_copy()
+
+    def large_files(self) -> list[str]:
+        with contextlib.suppress(SandlotError, OSError):
+            find = ["find", ".", "-type", "f", "-size", f"+{_LARGEST_DIFF >> 10}k", "-print0"]
+            return [path[2:] for path in self.box.run(find, cwd=self._root).stdout.split("\0")[:-1]][:20]
+        return []
+
+    def _diff(self) -> Changes:
+        with contextlib.suppress(PermissionError):
+            changes = self.box.diff(self.remote, max_size=_LARGEST_DIFF)
+            if not changes.refused:
+                return changes
+        # Or what is saved could not be fetched either.
+        self.box.run(["chmod", "-R", "u+rX", self._root], cwd="/")
+        return self.box.diff(self.remote, max_size=_LARGEST_DIFF)
+
+    def _describe(self, changes: Changes, has_patch: bool) -> None:
+        target = [self.name, *(["--remote", self.remote] if self.several else [])]
+        if changes and not has_patch:
+            flagged = changes.flagged
+            plain = {*changes.added, *changes.modified, *changes.deleted} - set(flagged)
+            self._offer("Review the changes", "diff", *target)
+            if plain:
+                self._add("Changed", some(plain))
+                self._offer("Apply them", "apply", *target)
+            if flagged:
+                self._add("Changed, and run by tools unprompted", some(flagged))
+                self._offer("Apply those that tools run", "apply", *target, *map(_as_argument, flagged[:20]))
+            self._offer_copy()
+        if ignored := [path for path in ignored_work(changes) if not self._was_pulled(changes, path)]:
+            self._add("Ignored", some(ignored))
+            if len(ignored) > _MOST_COMMANDS or not all(map(str.isprintable, ignored)):
+                self._offer_copy()
+            else:
+                for path in ignored:
+                    remote = _as_argument(posixpath.join(self.remote, path).removeprefix("./"))
+                    # Not into the project, where a path of the box's choosing would pass the guards.
+                    self._offer("Fetch an ignored path", "pull", self.name, remote, f"{self.name}/{path}")
+        if changes.refused:
+            self._add("Never written to this machine", some(changes.refused))
+            self._offer("Look around", "shell", "--snapshot", self.name)
+
+    def _describe_large(self) -> None:
+        self._add("Changed", f"more than {format_size(_LARGEST_DIFF)}, or too many files to list")
+        large = self.large_files()
+        unlimited = ["--max-size", "unlimited", "--max-files", str(10**7)]
+        if large:
+            self._add("Large files", some(large))
+            patterns = [f"--exclude={_as_pattern(path)}" for path in large]
+            self._offer("Copy all but the large files", "pull", self.name, self.remote, self.name, *patterns)
+        which = ["--remote", self.remote] if self.several else []
+        self._offer("Apply everything", "apply", self.name, *which, *unlimited)
+
+    def _was_pulled(self, changes: Changes, path: str) -> bool:
+        local = os.path.join(changes.local, path)
+        with contextlib.suppress(SandlotError, OSError):
+            if os.path.lexists(local):
+                report = self.box.pull(posixpath.join(self.remote, path), local, dry_run=True, progress=False)
+                return not (report.copied or report.flagged or report.refused)
+        return False
+
+    def _add(self, reason: str, what: str) -> None:
+        self.left.append(f"{reason}{f', in {some([self.remote])}' if self.several else ''}: {what}")
+
+    def _offer_copy(self) -> None:
+        self._offer("Copy the whole folder", "pull", self.name, self.remote, self.name)
+
+    def _offer(self, purpose: str, *words: str) -> None:
+        command = (purpose, shlex.join(["sandlot", *words]))
+        # A name with a control character can't be shown as it must be typed.
+        if command[1].isprintable() and command not in self.commands:
+            self.commands.append(command)
+
+
+def ignored_work(changes: Changes) -> list[str]:
+    """The new paths that ignore rules left out of a diff, but for caches."""
+    caches = set(changes.caches)
+    return [path for path in changes.ignored if path not in caches]
+
+
+def _as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+def _as_pattern(path: str) -> str:
+    return "/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", path)
+
+
+def _store(box: Sandbox, name: str, findings: list[_Findings]) -> tuple[Path | None, list[str]]:
+    """Save the files in the first way that works. Returns the folder if that is a copy, and what it lacks."""
+    remotes = [each.remote for each in findings]
+    has_snapshots = "snapshots" in box.info.capabilities
+    # A service would bill for a snapshot until sandlot next ran, and that may be never.
+    if has_snapshots and discovery.load(box.info.provider).billed:
+        with contextlib.suppress(SandlotError, OSError):
+            return _copy(box, name, remotes), []
+    if has_snapshots:
+        with contextlib.suppress(SandlotError, OSError):
+            box.snapshot(name=name)
+            return None, []
+    with contextlib.suppress(TooLarge):
+        return _copy(box, name, remotes), []
+    large = [path for each in findings for path in each.large_files()]
+    return _copy(box, name, remotes, [_as_pattern(path) for path in large]), large
+
+
+def _copy(box: Sandbox, name: str, remotes: list[str], exclude: Sequence[str] = ()) -> Path:
+    import tempfile
+
+    folder = state_folder("unapplied") / name
+    # A pull never writes in the state folder.
+    with tempfile.TemporaryDirectory(prefix="sandlot-") as scratch:
+        room = min(shutil.disk_usage(each).free for each in (scratch, folder.parent)) // 2
+        # A folder that is gone may have been renamed.
+        for remote in {each if box.files.exists(each) else "." for each in remotes}:
+            local = f"{Path(scratch, name, remote.lstrip('/'))}/"
+            room -= box.pull(remote, local, include="*", exclude=exclude, max_size=room, max_files=10**7).size
+        shutil.move(Path(scratch, name), folder)
+    # Its age is counted from now, and a pull keeps the box's times.
+    folder.touch()
+    return folder

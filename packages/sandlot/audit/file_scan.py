@@ -1,0 +1,140 @@
+"""A look from the host at what a box has written. This blocks.
+
+The tenant made these trees, and may be changing them. So no link is followed, no file is opened, and a
+look ends after so many entries or seconds.
+"""
+
+import contextlib
+import os
+import stat
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..boxes.written import Written
+
+MOST_ENTRIES = 200_000
+MOST_SECONDS = 5.0
+DEEPEST = 64
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+
+
+class Entry(NamedTuple):
+    type: str | None
+    """None if the box has deleted what the layers below have here."""
+    was: str | None
+    """What the layers below have here."""
+    size: int
+    changed: int
+    """The inode's ctime, which a box can't set as it can the mtime."""
+    inode: int
+
+
+class Look:
+    def __init__(self, trees: Sequence[Written], first: str) -> None:
+        """`first` is the path that matters most, should there be too much to look at."""
+        self.entries: dict[str, Entry] = {}
+        """By path in the box, parents first. The root is "", so that every path has a parent."""
+        self.unseen: dict[str, str] = {}
+        """The folders that were not looked at in full, and why."""
+        self._first = f"{first}/"
+        self._deadline = time.monotonic() + MOST_SECONDS
+        self._room = MOST_ENTRIES
+        for tree in trees:
+            path = tree.seen_at.rstrip("/")
+            with contextlib.suppress(OSError):
+                self.entries[path] = Entry("folder", "folder", 0, os.lstat(tree.folder).st_ctime_ns, 0)
+            self._enter(str(tree.folder), None, path, [str(layer) for layer in tree.below], 0, hidden=False)
+
+    def gaps(self) -> Iterator[str]:
+        """A sentence for each reason why something was not seen."""
+        for why, count in Counter(filter(None, self.unseen.values())).items():
+            first = next(path for path, reason in self.unseen.items() if reason == why)
+            others = f" and {count - 1:,} more" if count > 1 else ""
+            yield f"File changes may be missing in {first or '/'}{others}: {why}."
+
+    def _enter(
+        self, name: str, parent: int | None, path: str, below: list[str], depth: int, *, hidden: bool
+    ) -> None:
+        """`below` are the lower layers' folders for `path`. `hidden`: the box no longer sees them."""
+        if depth > DEEPEST:
+            self.unseen[path] = f"it is over {DEEPEST} folders deep"
+            return
+        try:
+            fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            try:
+                hidden = bool(below) and (hidden or _is_opaque(fd))
+                for child, lower in self._list(fd, path, below, hidden=hidden):
+                    self._enter(child, fd, f"{path}/{child}", lower, depth + 1, hidden=hidden)
+            finally:
+                os.close(fd)
+        except (FileNotFoundError, NotADirectoryError):
+            # Within a tree it has only just gone, and the next look will show that.
+            self.unseen[path] = "" if depth else "it was gone before the host could look"
+        except OSError as error:
+            self.unseen[path] = f"the host can't read it ({error.strerror})"
+
+    def _list(self, fd: int, path: str, below: list[str], *, hidden: bool) -> list[tuple[str, list[str]]]:
+        """Note a folder's entries, and give the folders among them."""
+        folders = []
+        with os.scandir(fd) as children:
+            for child in children:
+                if self._is_spent(path):
+                    return []
+                try:
+                    status = child.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                kind, (was, lower) = _type(status), _find(below, child.name)
+                if kind or was:
+                    entry = Entry(kind, was, status.st_size, status.st_ctime_ns, status.st_ino)
+                    self.entries[f"{path}/{child.name}"] = entry
+                if kind == "folder":
+                    folders.append((child.name, lower))
+        # A folder that was deleted and made again has no marks for what used to be in it.
+        for name in {name for layer in below for name in os.listdir(layer)} if hidden else ():
+            if self._is_spent(path):
+                return []
+            if f"{path}/{name}" not in self.entries and (was := _find(below, name)[0]):
+                self.entries[f"{path}/{name}"] = Entry(None, was, 0, 0, 0)
+        return sorted(folders, key=lambda folder: not self._first.startswith(f"{path}/{folder[0]}/"))
+
+    def _is_spent(self, path: str) -> bool:
+        # A long path counts for more, so that memory is bounded too.
+        self._room -= 1 + len(path) // 256
+        if self._room < 0:
+            self.unseen[path] = "the box has written too many files to look at"
+        elif time.monotonic() > self._deadline:
+            self.unseen[path] = f"looking took over {MOST_SECONDS:g} s"
+        return path in self.unseen
+
+
+def _type(status: os.stat_result) -> str | None:
+    if stat.S_ISCHR(status.st_mode) and not status.st_rdev:
+        # How an overlay marks a deletion.
+        return None
+    return _TYPES.get(stat.S_IFMT(status.st_mode), "special")
+
+
+def _is_opaque(folder: int | str) -> bool:
+    try:
+        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    except OSError:
+        return False
+
+
+def _find(layers: list[str], name: str) -> tuple[str | None, list[str]]:
+    """What an overlay of `layers` has under this name, and for a folder, the layers that it merges."""
+    folders: list[str] = []
+    for layer in layers:
+        try:
+            kind = _type(os.lstat(path := f"{layer}/{name}"))
+        except OSError:
+            continue
+        if kind != "folder":
+            return ("folder" if folders else kind), folders
+        folders.append(path)
+        if _is_opaque(path):
+            break
+    return ("folder" if folders else None), folders

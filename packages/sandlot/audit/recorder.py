@@ -1,0 +1,175 @@
+"""A keeper's audit trail: what goes into its log, and from where."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..base.errors import InvalidArgument, SandboxGone, Unavailable
+from ..model.spec import unknown
+from .file_changes import OPS
+from .file_watch import FileWatch
+from .log import Log
+from .redaction import Cleaner
+from .remote_file_watch import FileAsking
+
+if TYPE_CHECKING:
+    from ..keeper.local import Keeper
+
+LEVELS = ("default", "processes", "off")
+_QUIET = frozenset({"create", "gap", "snapshot", "fork", "destroy", "stop"})
+_log = logging.getLogger("sandlot")
+
+
+def check_level(value: object) -> str:
+    """The level that `create(audit=...)` asks for."""
+    if value is None or isinstance(value, bool):
+        return "off" if value is False else "default"
+    if not isinstance(value, str):
+        raise InvalidArgument(f'audit must be None, "processes" or "off", not {type(value).__name__}.')
+    if (level := value.strip().lower()) not in LEVELS:
+        raise unknown("audit level", value, LEVELS)
+    return level
+
+
+class Trail:
+    """All of it is called on the I/O thread."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._cleaner = Cleaner()
+        self._policy: object = None
+        self._log: Log | None = None
+        self._files: FileWatch | FileAsking | None = None
+
+    async def start(self) -> None:
+        """Raises `Unsupported` if the box can't be watched as closely as was asked."""
+        box, spec = self._keeper.box, self._keeper.spec
+        if spec.audit == "off":
+            return
+        if spec.audit == "processes":
+            await self._keeper.promptly(box.watch_programs(self._on_program))
+        try:
+            self._log = Log(box.id)
+        except OSError as error:
+            raise Unavailable(
+                f'The audit log could not be made: {error}. Make room in SANDLOT_HOME, or pass audit="off".'
+            ) from None
+        if box.written() is not None:
+            self._files = FileWatch(box, spec.mounts, self._observed)
+            await self._files.start(used=not self._log.is_new)
+        else:
+            self._files = FileAsking(box, functools.partial(self._write, "file", "box"), self._gap)
+            await self.settle()
+
+    def record(self, kind: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
+        """Returns `detail` as it is stored: cut to size, and without secrets.
+
+        `at` in it is when the event began, if not now. An event with `of` completes the one with that `ref`.
+        """
+        if kind == "create":
+            level, workdir = self._keeper.spec.audit, self._keeper.box.workdir
+            detail = {**detail, "workdir": workdir, "level": level, "unobserved": self._unobserved()}
+        # A transfer's end is soon enough: a look in the middle of a push would compete with it.
+        if self._files and kind not in _QUIET and not (kind == "transfer" and "ref" in detail):
+            self._files.stir()
+        return self._write(kind, "host", detail)
+
+    async def settle(self) -> None:
+        """Bring the log up to date. It is bounded and never raises, since the box may be dead or hostile."""
+        try:
+            if self._log and self._keeper.gate:
+                self._keeper.gate.report_traffic()
+            if self._files:
+                await self._files.look()
+        except SandboxGone:
+            self._gap("The last file changes may be missing: the box ended before it could be asked.")
+        except Exception as error:
+            _log.debug("The audit of %s failed to settle.", self._keeper.box.id, exc_info=True)
+            self._gap(f"File changes may be missing: looking raised {error!r}.")
+
+    async def resume(self) -> None:
+        """After a snapshot or a rollback. The provider has a new guest watched from its start."""
+        if self._files:
+            self._files.stir()
+
+    def stop_looking(self) -> None:
+        files, self._files = self._files, None
+        if files:
+            files.close()
+
+    def close(self) -> None:
+        self.stop_looking()
+        log, self._log = self._log, None
+        if log:
+            log.close()
+
+    def _write(self, kind: str, source: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
+        self._learn_secrets()
+        cleaned = self._cleaner.clean(detail)
+        if self._log:
+            at = cleaned.pop("at", None) or round(time.time(), 6)
+            record = {"time": at, "kind": kind, "source": source, "detail": cleaned}
+            self._log.write("box" if source == "box" else _lane(kind, detail), record)
+        return cleaned
+
+    def _learn_secrets(self) -> None:
+        gate, grant = self._keeper.gate, self._keeper.grant
+        policy = gate.policy if gate else grant
+        if policy is not self._policy:
+            self._policy = policy
+            self._cleaner.learn(
+                held.secret for holder in (policy, grant) if holder for held in holder.secrets
+            )
+
+    def _gap(self, why: str) -> None:
+        self._observed("gap", time.time(), why=why)
+
+    def _observed(self, kind: str, at: float, **detail: object) -> None:
+        self._write(kind, "host", {"at": at, **detail})
+
+    def _on_program(self, report: Mapping[str, object] | None) -> None:
+        if report is None:
+            self._gap("The box stopped reporting the programs that it starts.")
+            return
+        given = report.get("argv")
+        argv = [word for word in given if isinstance(word, str)] if isinstance(given, list) else []
+        if report.get("cut") and argv:
+            self._learn_secrets()
+            argv[-1] = self._cleaner.stump(argv[-1]) + "[...]"
+        detail: dict[str, object] = {"argv": argv}
+        for key, kind in (("program", str), ("cwd", str), ("pid", int), ("parent", int)):
+            value = report.get(key)
+            detail[key] = value if type(value) is kind and (kind is str or value in range(1 << 31)) else None
+        if self._files:
+            self._files.stir()
+        self._write("process", "box", detail)
+
+    def _unobserved(self) -> list[str]:
+        box, notes = self._keeper.box, []
+        if self._keeper.spec.audit != "processes":
+            notes.append(
+                'Programs that commands start are not listed. Create the box with audit="processes".'
+            )
+        if box.written() is None:
+            notes.append(
+                "File changes outside the working folder are not listed, and those in it are the box's word."
+            )
+        elif box.info.isolation == "process":
+            notes.append("File changes outside the box's own folders are not listed.")
+        if box.info.network != "none":
+            notes.append("Network requests that don't pass through sandlot's proxy are not listed.")
+        if box.info.isolation == "process":
+            notes.append("The box has no walls, so its commands could have altered this log.")
+        return notes
+
+
+def _lane(kind: str, detail: Mapping[str, Any]) -> str:
+    if kind == "file":
+        return "files" if detail.get("op") in OPS else "calls"
+    if kind in ("network", "traffic"):
+        return "refused" if detail.get("error") and "of" not in detail else "network"
+    return "main"

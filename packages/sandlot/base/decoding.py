@@ -1,0 +1,69 @@
+"""Turning bytes into text. `chardet` names the encoding of whatever is not UTF-8."""
+
+import codecs
+import contextlib
+import io
+
+from ..guest import text
+from ..guest.link import Refused
+from ..model.results import Text
+from .errors import InvalidArgument, NotText
+
+# With the rare code pages in the running too, short Windows text is taken for one of them.
+_CANDIDATES = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"),
+    *(f"cp{page}" for page in (874, *range(1250, 1259))),
+    *(f"iso8859-{part}" for part in (1, 2, 5, 6, 7, 8, 9, 10, 13, 14, 15)),
+    *("koi8-r", "koi8-u", "tis-620", "gb18030", "big5hkscs", "cp949", "euc_kr", "iso2022_kr"),
+    *("cp932", "shift_jis_2004", "euc_jis_2004", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext"),
+)
+
+
+def detect(sample: bytes) -> str | None:
+    """The encoding of a sample that `guest.text.sample` took, or None if it is not text."""
+    # It takes 150 ms to load, which a program that only meets UTF-8 never pays.
+    import chardet
+
+    found = chardet.detect(sample, include_encodings=_CANDIDATES, prefer_superset=True, compat_names=False)
+    return found["encoding"]
+
+
+def sample(data: bytes, path: str) -> bytes:
+    """What the guest would send of this file: nothing if it is UTF-8."""
+    try:
+        return text.sample(io.BytesIO(data))
+    except Refused:
+        raise not_text(path) from None
+
+
+def decode(data: bytes, encoding: str) -> Text:
+    """A file's text, without its BOM. Bytes that are not valid become U+FFFD."""
+    bom, codec = text.split_bom(data, encoding)
+    return Text(str(memoryview(data)[len(bom) :], codec, "replace"), encoding)
+
+
+def read_settings(data: bytes, path: str) -> str:
+    """The text of one of the user's own files, such as `sandlot.toml`, read as a box's file is."""
+    with contextlib.suppress(NotText):
+        found = sample(data, path)
+        if encoding := detect(found) if found else "utf-8":
+            return str(decode(data, encoding))
+    raise InvalidArgument(f"{path} is not text, or is UTF-16 without a BOM. Save it as UTF-8.")
+
+
+def not_text(path: str) -> NotText:
+    return NotText(
+        f"{path!r} is a binary file, not text. Read or write it as bytes. If it is text after all, such as "
+        'UTF-16 without a BOM, name its encoding, as in encoding="utf-16-le".'
+    )
+
+
+def checked(encoding: str | None) -> str | None:
+    """An `encoding` argument, under Python's own name for it."""
+    if encoding is None:
+        return None
+    try:
+        "a".encode(encoding).decode(encoding, "replace")
+    except (LookupError, TypeError, ValueError):
+        raise InvalidArgument(f'encoding={encoding!r:.80} is not known. Give one such as "cp1252".') from None
+    return codecs.lookup(encoding).name

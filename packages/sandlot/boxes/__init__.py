@@ -1,0 +1,1 @@
+"""The host's side of a box: the interface that providers implement, and ready-made implementations."""

@@ -1,0 +1,52 @@
+"""Rule 1 for limits: what the user asked for is enforced, or refused."""
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Mapping
+
+from ..base.errors import Unsupported
+from ..model.info import Limit
+from ..model.spec import LimitName, Spec, format_limit
+
+# What the guest and the host can do for a box that has no cgroup, and no disk of its own.
+APPROXIMATIONS: dict[LimitName, str] = {
+    "cpus": "pinned to whole cores, which a command can undo",
+    "memory": "polled, and the largest command is killed",
+    "disk": "no one file can be larger; the total is polled, and commands are killed",
+}
+_next_core = itertools.count()
+
+
+def settle(
+    name: LimitName, spec: Spec, *, default: float | None, enforced_by: str | None, remedy: str
+) -> Limit:
+    value = spec.limits.get(name, default)
+    if value is None:
+        return Limit()
+    if enforced_by:
+        return Limit(value=value, enforcement="enforced", how=enforced_by)
+    if name in APPROXIMATIONS and (name not in spec.limits or spec.approximate_limits):
+        return Limit(value=value, enforcement="approximate", how=APPROXIMATIONS[name])
+    other_way = " Or pass approximate_limits=True to accept a best effort." if name in APPROXIMATIONS else ""
+    raise Unsupported(f"The limit {name}={format_limit(name, value)} can't be enforced: {remedy}{other_way}")
+
+
+def guest_settings(limits: Mapping[LimitName, Limit]) -> dict[str, object]:
+    """The guest's part in holding these limits."""
+    approximate = {
+        name: limit.value for name, limit in limits.items() if limit.value and limit.enforcement != "enforced"
+    }
+    settings: dict[str, object] = {
+        "pids": limits["pids"].value,
+        "watch_memory": approximate.get("memory"),
+        "file_size": approximate.get("disk"),
+        "own_disk": limits["disk"].enforcement == "enforced",
+    }
+    if sys.platform == "linux" and "cpus" in approximate:
+        cores = sorted(os.sched_getaffinity(0))
+        # Taken in turn, so that boxes don't all crowd onto the first cores.
+        count = min(len(cores), math.ceil(approximate["cpus"]))
+        settings["cores"] = [cores[next(_next_core) % len(cores)] for _ in range(count)]
+    return settings

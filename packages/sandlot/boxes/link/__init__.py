@@ -1,0 +1,1 @@
+"""Talking to the guest, the program that stays running in a box."""

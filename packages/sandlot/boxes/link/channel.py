@@ -1,0 +1,221 @@
+"""The host's end of the link to a guest. The guest lives in the box, so nothing it sends is trusted."""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from ...base.errors import SandboxGone
+from ...guest import wire
+
+# Data waits for the guest to read, but short frames don't, so a guest that stops reading is cut off.
+_MOST_UNSENT = wire.MOST_FROM_HOST + (16 << 20)
+
+
+def encode(message: Mapping[str, object]) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode()
+
+
+def decode(body: bytes) -> dict[str, Any]:
+    try:
+        message = json.loads(body)
+    except (ValueError, RecursionError):
+        message = None
+    if not isinstance(message, dict):
+        raise wire.BadFrame("a message that is not a JSON object")
+    return message
+
+
+class Channel:
+    """One operation: data in each direction, under flow control, and then an outcome."""
+
+    def __init__(self, link: "Link", number: int) -> None:
+        self.number = number
+        self.outcome: dict[str, Any] | None = None
+        self.on_close: Callable[[], None] = lambda: None
+        self.standing = False
+        """It is open for as long as the guest runs, and so is no sign of work under way."""
+        self._link = link
+        self._inbox: deque[tuple[int, bytes]] = deque()
+        self._confirmed = False
+        self._ended = False
+        # Only a command's last output may overdraw, and the guest's own channels carry no commands.
+        self._most_unpaid = wire.WINDOW + (wire.OVERDRAFT if number % 2 else wire.CHUNK)
+        self._credit = wire.WINDOW
+        self._unpaid = 0
+        self._owed = 0
+        self._changed = asyncio.Event()
+
+    async def receive(self) -> tuple[int, bytes] | None:
+        """The next data frame's kind and body, or None once there will be no more."""
+        while not self._inbox:
+            if self.outcome is not None or self._ended:
+                return None
+            await self._wait()
+        kind, body = self._inbox.popleft()
+        self._owed += wire.cost(body)
+        if self._owed >= wire.WINDOW // 4 and self.outcome is None:
+            self._link.write(wire.credit_frame(self.number, self._owed))
+            self._unpaid -= self._owed
+            self._owed = 0
+        return kind, body
+
+    async def send(self, data: bytes) -> None:
+        """Send data as credit allows. What is left when the channel closes is dropped."""
+        for start in range(0, len(data), wire.CHUNK):
+            while (self._credit <= 0 or self._link.congested) and self.outcome is None:
+                await self._wait()
+            if self.outcome is not None:
+                return
+            body = data[start : start + wire.CHUNK]
+            self._credit -= wire.cost(body)
+            self.tell(wire.DATA, body)
+
+    def tell(self, kind: int, body: bytes = b"") -> None:
+        if self.outcome is None:
+            self._link.write(wire.frame(kind, self.number, body))
+
+    async def confirmed(self) -> bool:
+        while not self._confirmed and self.outcome is None:
+            await self._wait()
+        return self._confirmed
+
+    def hang_up(self) -> None:
+        """Close without waiting for the guest to agree."""
+        self.tell(wire.CLOSE)
+        self._inbox.clear()
+        self.outcome = self.outcome or {}
+        self._link.forget(self)
+        self.wake()
+
+    def deliver(self, kind: int, body: bytes) -> None:
+        if kind in (wire.DATA, wire.STDERR):
+            self._unpaid += wire.cost(body)
+            if self._unpaid > self._most_unpaid:
+                raise wire.BadFrame("more data than it had credit for")
+            self._inbox.append((kind, body))
+        elif kind == wire.CREDIT:
+            self._credit = min(wire.WINDOW, self._credit + int.from_bytes(body[:4]))
+        elif kind == wire.EOF:
+            self._ended = True
+        elif kind == wire.CONTROL:
+            self._confirmed = True
+        elif kind == wire.CLOSE:
+            self.outcome = decode(body)
+            self.on_close()
+        self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def _wait(self) -> None:
+        self._link.check()
+        self._changed.clear()
+        await self._changed.wait()
+
+
+class Link(asyncio.Protocol):
+    """Multiplexes channels over any two-way byte stream."""
+
+    def __init__(self, box_id: str, settings: Mapping[str, object], *, after: "Link | None" = None) -> None:
+        self.greeted = asyncio.Event()
+        """Set when the guest has answered, or the link is lost."""
+        self.lost = asyncio.Event()
+        self.why_lost = ""
+        self.on_lost: Callable[[], object] = lambda: None
+        self.on_open: Callable[[Channel], None] = Channel.hang_up
+        """Given each channel that the guest opens. All that a guest may ask for is the proxy."""
+        self.congested = False
+        self.may_be_silent = False
+        """A provider may freeze the whole box, guest and all, while it is paused."""
+        self._box_id = box_id
+        self._transport: asyncio.WriteTransport | None = None
+        self._decoder = wire.Decoder(wire.MOST_FROM_GUEST)
+        self._channels: dict[int, Channel] = {}
+        # Numbers go on after a restart, so that an old process's handle can't name a new process.
+        self._last_number: int = after._last_number if after else -1
+        self._outgoing = [wire.frame(wire.HELLO, 0, encode({**settings, "version": wire.VERSION}))]
+
+    def open(self, request: Mapping[str, object]) -> Channel:
+        self.check()
+        self._last_number += 2
+        channel = self._channels[self._last_number] = Channel(self, self._last_number)
+        self.write(wire.frame(wire.OPEN, channel.number, encode(request)))
+        return channel
+
+    def write(self, frame: bytes) -> None:
+        self._outgoing.append(frame)
+        self._flush()
+
+    @property
+    def open_channels(self) -> int:
+        return sum(not channel.standing for channel in self._channels.values())
+
+    def forget(self, channel: Channel) -> None:
+        self._channels.pop(channel.number, None)
+
+    def check(self) -> None:
+        if self.why_lost:
+            raise SandboxGone(f"The box {self._box_id} is gone: {self.why_lost}. Create a new one.")
+
+    def fail(self, why: str) -> None:
+        if self.why_lost:
+            return
+        self.why_lost = why
+        self.on_lost()
+        if self._transport:
+            self._transport.abort()
+        for channel in self._channels.values():
+            channel.wake()
+        self._channels.clear()
+        self.greeted.set()
+        self.lost.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.WriteTransport, transport)
+        self._transport.set_write_buffer_limits(2 * wire.WINDOW)
+        self._flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.fail("its guest process ended, most likely because something killed it")
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        for channel in self._channels.values():
+            channel.wake()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for kind, number, body in self._decoder.feed(data):
+                self._dispatch(kind, number, body)
+        except wire.BadFrame as error:
+            self.fail(f"its guest sent {error}")
+
+    def _flush(self) -> None:
+        if self._transport:
+            frames, self._outgoing = self._outgoing, []
+            if not self._transport.is_closing():
+                self._transport.write(b"".join(frames))
+            if self.congested and self._transport.get_write_buffer_size() > _MOST_UNSENT:
+                self.fail("its guest stopped reading")
+
+    def _dispatch(self, kind: int, number: int, body: bytes) -> None:
+        if not self.greeted.is_set():
+            if kind != wire.HELLO or decode(body).get("version") != wire.VERSION:
+                raise wire.BadFrame(f"something other than a greeting in version {wire.VERSION}")
+            self.greeted.set()
+        elif kind == wire.OPEN:
+            if number % 2 or number in self._channels or decode(body).get("op") != "proxy":
+                raise wire.BadFrame("a request that it has no right to make")
+            self._channels[number] = Channel(self, number)
+            self.on_open(self._channels[number])
+        elif channel := self._channels.get(number):
+            channel.deliver(kind, body)
+            if channel.outcome is not None:
+                del self._channels[number]
+        elif number % 2 and number > self._last_number:
+            raise wire.BadFrame("a frame for a channel that is not open")

@@ -1,0 +1,1 @@
+"""File operations for boxes that have no guest, built on a `Disk`."""

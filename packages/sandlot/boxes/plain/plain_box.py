@@ -1,0 +1,67 @@
+"""A box with no resident guest, for a provider that can only start a process and do a little to files."""
+
+import asyncio
+import threading
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from ...base.errors import SandboxGone
+from ...model.info import Info
+from ..interface import Box, Command, Running
+from .disk import Disk
+
+
+class PlainBox(Box):
+    """Every file call, and push, pull, diff and apply, are done on the host through `disk`.
+
+    So its `info` may declare the capability "sync". Implement `execute`, and extend `destroy`.
+    """
+
+    def __init__(self, box_id: str, info: Info, disk: Disk, *, workdir: str = "/workspace") -> None:
+        self.id = box_id
+        self.info = info
+        self.workdir = workdir
+        self.disk = disk
+        self._writing = threading.Lock()
+        self._why_ended = ""
+        self._over = asyncio.Event()
+
+    @abstractmethod
+    async def execute(self, command: Command) -> Running:
+        """Start a process. Its `read` and `started` raise `InvalidCwd` for a `cwd` that can't be entered."""
+
+    def check(self) -> None:
+        """Raise `SandboxGone` if the box has ended."""
+        if self._why_ended:
+            raise SandboxGone(f"The box {self.id} is gone: {self._why_ended}. Create a new one.")
+
+    def end(self, why: str) -> None:
+        """Call this if the box dies. Calls that are under way in `disk` and in processes must raise then."""
+        self._why_ended = self._why_ended or why
+        self._over.set()
+
+    async def start(self, command: Command, *, confirm: bool) -> Running:
+        self.check()
+        if not command.helper:
+            return await self.execute(command)
+        from .sync import SyncProcess
+
+        return SyncProcess(self.disk, self.workdir)
+
+    async def file_call(
+        self, op: str, arguments: Mapping[str, object], data: bytes | None, most: int
+    ) -> tuple[dict[str, Any], bytes]:
+        from .files import answer
+        from .os_adapter import View
+
+        self.check()
+        view, request = View(self.disk, "/"), {**arguments, "op": op, "workdir": self.workdir}
+        return await view.run(lambda: answer(view, request, data, most, self._writing))
+
+    async def ended(self) -> str:
+        await self._over.wait()
+        return self._why_ended
+
+    async def destroy(self, why: str) -> None:
+        self.end(why)

@@ -1,0 +1,104 @@
+"""The guest's glob and grep, run on the host.
+
+`re` holds the interpreter's lock and can't be interrupted. So a pattern that might take long is matched in a
+process of its own, which is killed when the search's time is up.
+"""
+
+import contextlib
+import io
+import marshal
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ...guest.search import OutOfTime, Search
+from .os_adapter import PIECE, View
+
+_MATCHER = """
+import marshal, re, signal, sys
+# In case its owner is killed while it is stuck.
+getattr(signal, "alarm", int)(int(sys.argv[1]))
+while True:
+    pattern, how, subjects = marshal.load(sys.stdin.buffer)
+    found = map(getattr(re.compile(pattern), how), subjects)
+    marshal.dump([match.start() if match else -1 for match in found], sys.stdout.buffer)
+    sys.stdout.buffer.flush()
+"""
+_QUICK_STEPS = 10**6
+
+
+class HostSearch(Search):
+    def __init__(self, root: str, request: dict[str, Any], view: View) -> None:
+        super().__init__(root, request, view)
+        self._view = view
+        self._deadline = time.monotonic() + request["seconds"]
+        self._matcher: subprocess.Popen[bytes] | None = None
+        self._over = threading.Event()
+        view.check = self._check
+
+    def close(self) -> None:
+        self._over.set()
+        if self._matcher:
+            with contextlib.suppress(OSError), self._matcher:
+                self._matcher.kill()
+            self._matcher.wait()
+        self._view.check = lambda: None
+
+    def set_alarm(self, seconds: float) -> None:
+        pass
+
+    def open(self, path: str) -> io.BufferedReader:
+        return self._view.open(path)[0]
+
+    def fits(self, pattern: re.Pattern[str], name: str) -> bool:
+        self._view.go_on()
+        # A glob becomes a pattern in which each repeat may try every length.
+        if (len(name) + 2) ** min(20, pattern.pattern.count("*") + pattern.pattern.count("+")) < _QUICK_STEPS:
+            return super().fits(pattern, name)
+        return self._match(pattern.pattern, "match", [name]) == [0]
+
+    def hits(self, pattern: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, int]]:
+        if not self._request["regex"]:
+            yield from super().hits(pattern, lines)
+            return
+        while batch := _some(lines):
+            starts = self._match(pattern, "search", [line for _, line in batch])
+            yield from ((*line, at) for line, at in zip(batch, starts, strict=True) if at >= 0)
+
+    def _check(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
+    def _match(self, pattern: str, how: str, subjects: list[str]) -> list[int]:
+        if self._matcher is None:
+            argv = [sys.executable, "-I", "-S", "-c", _MATCHER, str(int(self._request["seconds"]) + 5)]
+            pipe = subprocess.PIPE
+            self._matcher = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            threading.Thread(target=self._guard, args=[self._matcher], daemon=True).start()
+        assert self._matcher.stdin and self._matcher.stdout
+        try:
+            self._matcher.stdin.write(marshal.dumps((pattern, how, subjects)))
+            self._matcher.stdin.flush()
+            return list(marshal.load(self._matcher.stdout))
+        except (OSError, EOFError):
+            self._view.go_on()
+            raise MemoryError from None
+
+    def _guard(self, matcher: "subprocess.Popen[bytes]") -> None:
+        with contextlib.suppress(BaseException):
+            while not self._over.wait(0.05):
+                self._view.go_on()
+        matcher.kill()
+
+
+def _some(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
+    batch, room = [], PIECE
+    for line in lines:
+        batch.append(line)
+        if (room := room - len(line[1]) - 64) < 0:
+            break
+    return batch

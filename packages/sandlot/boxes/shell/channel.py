@@ -1,0 +1,164 @@
+"""The host's end of the stream to the shell. The shell lives in the box, so nothing it sends is trusted."""
+
+import asyncio
+import base64
+import binascii
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ...base.errors import SandlotError
+from ...base.loop import background, shielded
+from ..interface import Exit, Running
+
+# A shell reads a line a byte at a time, so longer code goes as bulk.
+LONGEST_INLINE = 6000
+MOST_ANSWER = 64 << 20
+PATIENCE = 120.0
+_LONGEST_LINE = 8192
+_LINE = re.compile(rb"(\d{1,9}) ([a-z]{1,10})(?: (.*))?")
+
+Reply = dict[bytes, list[bytes]]
+
+
+class Lost(Exception):
+    """The stream has ended."""
+
+
+def quoted(word: str) -> str:
+    return "'" + word.replace("'", "'\\''") + "'"
+
+
+def inline(text: str) -> str | None:
+    """`text` as one word on one line of ASCII, which any stream carries, if it is short and plain enough."""
+    if len(text) > LONGEST_INLINE or not text.isascii() or not text.replace("\n", "").isprintable():
+        return None
+    return quoted(text).replace("\n", "'\"$_s_newline\"'")
+
+
+def decoded(text: bytes) -> bytes:
+    try:
+        return binascii.a2b_base64(text, strict_mode=True)
+    except binascii.Error:
+        raise ValueError("output that is not base64") from None
+
+
+@functools.cache
+def script(name: str) -> str:
+    here = Path(__file__).parent
+    lines = "".join((here / f"{part}.sh").read_text() for part in ("common", name)).splitlines()
+    return "".join(f"{line.strip()}\n" for line in lines if line and not line.lstrip().startswith("#"))
+
+
+class Line:
+    """Requests go one at a time, which lets `head` take their bulk without reading past it."""
+
+    def __init__(self, process: Running, *, most_per_write: int, on_lost: Callable[[], None]) -> None:
+        self.process = process
+        self.why_lost = ""
+        self.was_killed = self.may_be_silent = False
+        self.listeners: dict[int, Callable[[bytes, bytes], None]] = {}
+        """For each command's number, what is told of its lines. It raises `ValueError` at nonsense."""
+        self._most = most_per_write
+        self._on_lost = on_lost
+        self._turn = asyncio.Lock()
+        self._reply: Reply = {}
+        self._room = 0
+        self._answered = asyncio.Event()
+        self._sending: asyncio.Task[None] | None = None
+        self._reading = background(self._read())
+
+    async def ask(self, code: str, bulk: bytes | None = None, *, errand: bool = False) -> Reply:
+        """Run a line of ASCII, in the server or as an errand. A cancellation leaves it to be finished."""
+        sign = "+" * errand
+        if bulk is None:
+            return await self.send(f"{sign}{code}\n".encode())
+        text = b"#" + base64.b64encode(bulk) + b"\n"
+        return await self.send(f"{sign}_s_take {len(text)} && {code}\n".encode() + text)
+
+    async def send(self, text: bytes) -> Reply:
+        await self._turn.acquire()
+        exchange = background(self._exchange(text))
+        exchange.add_done_callback(lambda _: self._turn.release())
+        return await shielded(exchange)
+
+    def fail(self, why: str) -> None:
+        if not self.why_lost:
+            self.why_lost = why
+            self._answered.set()
+            for task in filter(None, (self._reading, self._sending)):
+                task.cancel()
+            self._on_lost()
+
+    async def close(self, why: str) -> None:
+        self.fail(why)
+        await asyncio.wait([self._reading])
+        with contextlib.suppress(SandlotError, OSError, TimeoutError):
+            async with asyncio.timeout(5):
+                await self.process.close()
+
+    async def _exchange(self, text: bytes) -> Reply:
+        if not self.why_lost:
+            self._reply, self._room = {}, MOST_ANSWER
+            self._answered.clear()
+            self._sending = background(self._write(text))
+            await self._answer()
+            await asyncio.wait([self._sending])
+        if self.why_lost:
+            raise Lost
+        return self._reply
+
+    async def _answer(self) -> None:
+        while not self._answered.is_set():
+            excused = self.may_be_silent
+            try:
+                async with asyncio.timeout(PATIENCE):
+                    await self._answered.wait()
+            except TimeoutError:
+                if not excused and not self.may_be_silent:
+                    self.fail("its shell stopped answering")
+
+    async def _write(self, text: bytes) -> None:
+        try:
+            # Never repeated, since the shell could not tell a repeat from a new request.
+            for start in range(0, len(text), self._most):
+                await self.process.write(text[start : start + self._most])
+        except Exception as error:
+            self.fail(f"its stream broke ({str(error).rstrip('.'):.300})")
+
+    async def _read(self) -> None:
+        rest = b""
+        try:
+            while not isinstance(event := await self.process.read(), Exit):
+                if not event.data:
+                    return self.fail("a part of its stream may be missing")
+                if event.stream == "stdout":
+                    *lines, rest = (rest + event.data).split(b"\n")
+                    for line in lines:
+                        self._take(line)
+                    if len(rest) > _LONGEST_LINE:
+                        raise ValueError("an endless line")
+                await asyncio.sleep(0)
+        except ValueError as error:
+            return self.fail(f"its shell sent {error}")
+        except Exception as error:
+            return self.fail(f"its stream broke ({str(error).rstrip('.'):.300})")
+        self.was_killed = True
+        return self.fail("its shell ended")
+
+    def _take(self, line: bytes) -> None:
+        if not (found := _LINE.fullmatch(line)):
+            return
+        number, kind, text = int(found[1]), found[2], found[3] or b""
+        if number:
+            if listener := self.listeners.get(number):
+                listener(kind, text)
+        elif kind == b"done":
+            self._answered.set()
+        else:
+            self._room -= len(line) + 64
+            if self._room < 0:
+                raise ValueError("an endless answer")
+            self._reply.setdefault(kind, []).append(text)

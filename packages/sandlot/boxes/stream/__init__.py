@@ -1,0 +1,1 @@
+"""Talking to the guest over one process's stdin and stdout."""

@@ -1,0 +1,143 @@
+"""The link to a guest, carried by a provider's process: its input in batches, and its output as it comes."""
+
+import asyncio
+import contextlib
+import functools
+from typing import Any
+
+from ...base.errors import SandlotError
+from ...base.loop import background
+from ...base.printable import printable
+from ...base.retry import end_tasks, retry
+from ...guest import wire
+from ...guest.armour import Armour
+from ..interface import Exit, Running
+from ..link.channel import Link
+from . import loader
+
+# A silent stream is tried after this long, and given up after twice as long again.
+PULSE = 12.0
+_ROOM = 2 * wire.WINDOW
+_PARTING_TIME = 5.0
+
+
+class Stream(asyncio.WriteTransport):
+    def __init__(self, process: Running, link: Link, *, most_per_write: int) -> None:
+        super().__init__()
+        self.notes: dict[bytes, int] = {}
+        """The guest's latest word on its `pid`, and on memory `kills`."""
+        self.first_kills: int | None = None
+        self.exit: Exit | None = None
+        self.error: SandlotError | None = None
+        self.process = process
+        self._link = link
+        self._most = most_per_write * 3 // 4 - 4096
+        self._armour = Armour()
+        self._unsent = bytearray()
+        self._to_note: list[bytes] = []
+        self._more = asyncio.Event()
+        self._complaints = b""
+        self._silences = 0
+        self._closing = False
+        self._writing = background(self._guarded(self._write))
+        self._tasks = [self._writing, background(self._guarded(self._read)), background(self._feel())]
+        link.connection_made(self)
+
+    @property
+    def complaints(self) -> str:
+        return printable(self._complaints.decode(errors="replace").strip())
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self._unsent += data
+        self._more.set()
+        if len(self._unsent) > _ROOM:
+            self._link.pause_writing()
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        pass
+
+    def get_write_buffer_size(self) -> int:
+        return len(self._unsent)
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def abort(self) -> None:
+        self._closing = True
+        for task in self._tasks:
+            task.cancel()
+
+    async def close_down(self, *, bye: bool = False) -> None:
+        """With `bye`, the guest stays for as long as what it started does."""
+        if bye and not self._closing:
+            self._to_note.append(b"bye")
+            self._more.set()
+            await asyncio.wait([self._writing], timeout=_PARTING_TIME)
+        self.abort()
+        await end_tasks(self._tasks)
+        with contextlib.suppress(SandlotError, OSError, TimeoutError):
+            async with asyncio.timeout(_PARTING_TIME):
+                await self.process.close()
+
+    async def _guarded(self, work: Any) -> None:
+        try:
+            await work()
+        except wire.BadFrame as error:
+            self._link.fail(f"its guest sent {error}")
+        except Exception as error:
+            self.error = error if isinstance(error, SandlotError) else None
+            self._link.fail(f"its stream broke ({str(self.error or repr(error)).rstrip('.'):.300})")
+
+    async def _write(self) -> None:
+        text = loader.payload()
+        while await self._more.wait():
+            part = bytes(self._unsent[: self._most - len(text)])
+            del self._unsent[: len(part)]
+            if not self._unsent:
+                self._more.clear()
+            notes, self._to_note = self._to_note, []
+            text += self._armour.wrap(part) + b"".join(map(self._armour.note, notes))
+            # Safe to repeat, because the guest passes over what it has had.
+            await retry(functools.partial(self.process.write, text))
+            if b"bye" in notes:
+                return
+            text = b""
+            if self._link.congested and len(self._unsent) < _ROOM // 2:
+                self._link.resume_writing()
+
+    async def _read(self) -> None:
+        while not isinstance(event := await self.process.read(), Exit):
+            if not event.data:
+                # The provider has resumed its stream. The answer shows at once whether a part is missing.
+                self._ping()
+            if event.stream == "stderr":
+                self._complaints = (self._complaints + event.data)[-2000:]
+                continue
+            for name, number, data in self._armour.unwrap(event.data):
+                self._silences = 0
+                if data:
+                    self._link.data_received(data)
+                elif name in (b"pid", b"kills"):
+                    self.notes[name] = number
+                    if name == b"kills" and self.first_kills is None:
+                        self.first_kills = number
+            # A provider's read need not wait while data keeps coming, and other boxes share this thread.
+            await asyncio.sleep(0)
+        self.exit = event
+        self._link.fail("its guest process ended")
+
+    async def _feel(self) -> None:
+        await self._link.greeted.wait()
+        while self._silences < 3:
+            self._silences += 1
+            await asyncio.sleep(PULSE)
+            if self._link.may_be_silent:
+                self._silences = 0
+            else:
+                # Even while output comes, so that the guest knows that it still has a host.
+                self._ping()
+        self._link.fail("its guest stopped answering")
+
+    def _ping(self) -> None:
+        self._to_note.append(b"ping")
+        self._more.set()

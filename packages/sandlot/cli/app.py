@@ -1,0 +1,123 @@
+"""The list of commands, as typer has it."""
+
+import signal
+from collections.abc import Callable
+from importlib.metadata import EntryPoint, entry_points
+from typing import Annotated, Any
+
+import typer
+
+from ..base.errors import Unavailable
+from ..config.flags import expand, refuse_repeats
+from . import audit, boxes, doctor, snapshots, transfer
+from .choose import choose
+from .completion import completion
+from .output import one_line
+from .quick import Misuse
+from .undo import undo
+
+_Command = Callable[..., Any] | typer.Typer
+_COMMANDS: dict[str, _Command] = {
+    "run": boxes.run,
+    "create": boxes.create,
+    "ls": boxes.ls,
+    "exec": boxes.execute,
+    "shell": boxes.shell,
+    "push": transfer.push,
+    "pull": transfer.pull,
+    "diff": transfer.diff,
+    "apply": transfer.apply,
+    "undo": undo,
+    "snapshot": snapshots.snapshot,
+    "snapshots": snapshots.snapshots,
+    "rollback": snapshots.rollback,
+    "fork": boxes.fork,
+    "expose": boxes.expose,
+    "start": boxes.start,
+    "rm": boxes.rm,
+    "gc": boxes.gc,
+    "audit": audit.audit,
+    "choose": choose,
+    "doctor": doctor.doctor,
+    "setup": doctor.setup,
+    "completion": completion,
+}
+
+
+def run_app(arguments: list[str]) -> Any:
+    """Gives the exit code."""
+    try:
+        command = refuse_repeats(typer.main.get_command(make_app(arguments[0])))
+        return command(arguments, prog_name="sandlot", standalone_mode=False)
+    except typer.Abort:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        # A usage error. Its class is click's in some versions of typer, and private in others.
+        if not hasattr(error, "format_message"):
+            raise
+        message = error.format_message()
+        raise Misuse(message if message.endswith((".", "?", ")")) else f"{message}.") from None
+
+
+def make_app(wanted: str | None = None) -> typer.Typer:
+    """With only the command that is `wanted`, if there is such a one: each takes time to build."""
+    app = typer.Typer(
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    added = (
+        {} if wanted in _COMMANDS else {each.name: each for each in entry_points(group="sandlot.commands")}
+    )
+    names = list(dict.fromkeys([*_COMMANDS, *sorted(added)]))
+    for name in [wanted] if wanted in names else names:
+        if (command := _COMMANDS.get(name)) is None:
+            _add_plug_in(app, added[name])
+        else:
+            _add(app, name, command if isinstance(command, typer.Typer) else expand(command))
+    return app
+
+
+def _add(app: typer.Typer, name: str, command: _Command) -> None:
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=name)
+    else:
+        app.command(name)(command)
+
+
+def _add_plug_in(app: typer.Typer, entry: EntryPoint) -> None:
+    try:
+        command = entry.load()
+        # A signature that typer can't read would otherwise fail later, and take every command with it.
+        _add(trial := typer.Typer(add_completion=False), entry.name, command)
+        typer.main.get_command(trial)
+    except (Exception, SystemExit) as error:
+        why = str(error) if isinstance(error, ImportError) else repr(error)
+        problem = Unavailable(
+            one_line(f"The command {entry.name!r}, from {entry.module}, can't be loaded: {why}")
+        )
+
+        def broken() -> None:
+            raise problem
+
+        anything = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}
+        app.command(entry.name, help="Can't be loaded. Run it to see why.", context_settings=anything)(broken)
+    else:
+        _add(app, entry.name, command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from .. import __version__
+
+        print(f"sandlot {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """A disposable computer for an AI agent."""

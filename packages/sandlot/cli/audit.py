@@ -1,0 +1,74 @@
+"""`sandlot audit`: what a box did."""
+
+import itertools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..audit.report.describe import one_line
+from ..audit.report.timeline import find, openings, read
+from ..base.errors import InvalidArgument
+
+_LISTED = 20
+
+
+def audit(
+    box: Annotated[
+        str | None,
+        typer.Argument(metavar="[ID]", help="A box's id or name. It may have ended. Without one, list logs."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every event, as JSON.")] = False,
+    html: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write a self-contained page to this file.")
+    ] = None,
+) -> None:
+    """Show what a box did: commands, files, network requests and programs."""
+    if box is None:
+        if html:
+            raise InvalidArgument("--html needs a box's id or name. `sandlot audit` lists them.")
+        _list(as_json)
+        return
+    events = read(find(box))
+    if html:
+        _save(html, events.to_html())
+    if as_json:
+        print(events.to_json())
+    elif not html:
+        print(events.summary())
+
+
+def _save(path: Path, page: str) -> None:
+    try:
+        # As private as the log that it is made from.
+        with open(path.expanduser(), "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(page.encode())
+    except OSError as error:
+        raise InvalidArgument(f"--html: can't write {str(path)!r}: {error.strerror}.") from None
+    print(f"Wrote {one_line(path, 1000)}", file=sys.stderr)
+
+
+def _list(as_json: bool) -> None:
+    logs = [
+        {
+            "id": box_id,
+            "name": first and first.detail.get("name"),
+            "created": first and first.time.isoformat(),
+        }
+        for box_id, first in itertools.islice(openings(), None if as_json else _LISTED + 1)
+    ]
+    if as_json:
+        print(json.dumps(logs, indent=2))
+    elif not logs:
+        print("There are no audit logs yet.")
+    else:
+        width = max(len(str(log["id"])) for log in logs)
+        print(f"{'ID':{width}}  {'CREATED (UTC)':19}  NAME")
+        for log in logs[:_LISTED]:
+            created = str(log["created"] or "")[:19].replace("T", " ")
+            print(one_line(f"{log['id']:{width}}  {created:19}  {log['name'] or ''}", 200).rstrip())
+        if len(logs) > _LISTED:
+            print("There are older ones, which --json lists too.")

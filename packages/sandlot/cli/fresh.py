@@ -1,0 +1,148 @@
+"""What `--push` puts into a fresh box, and what becomes of the work on it when the command ends."""
+
+import contextlib
+import os
+import posixpath
+import shlex
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from ..api.sandbox import Sandbox
+from ..api.unapplied import pushed_folders, save_unapplied
+from ..base.errors import Conflict, InvalidArgument, SandlotError
+from ..state.home import state_folder
+from ..transfer.changes import Changes
+from ..transfer.report import some
+from .output import ENDING_SIGNALS, complain, note, undo_hint
+from .review import show_patch
+
+
+class Source(NamedTuple):
+    """One `--push LOCAL[:DIR]`."""
+
+    local: str
+    remote: str
+
+    @classmethod
+    def parse(cls, given: str) -> "Source":
+        local, _, remote = given.rpartition(":")
+        if not (local and remote) or os.path.lexists(os.path.expanduser(given)):
+            return cls(given, ".")
+        return cls(local, remote)
+
+
+def check_has_folder(given: Sequence[str]) -> None:
+    if all(os.path.isfile(os.path.expanduser(Source.parse(each).local)) for each in given):
+        raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
+
+
+def push_all(box: Sandbox, given: Sequence[str]) -> dict[str, str]:
+    """Push each source, and refuse one that replaces another's file. Returns the source of each path."""
+    origins: dict[str, str] = {}
+    folders: dict[str, str] = {}
+    for local, remote in dict.fromkeys(map(Source.parse, given)):
+        report = box.push(local, f"{remote}/")
+        if report.secrets or report.refused:
+            note(report)
+        if len(given) == 1:
+            break
+        paths = [_in_box(box, remote, path) for path in report.copied]
+        parents = {str(parent) for path in paths for parent in PurePosixPath(path).parents}
+        if clashes := (origins.keys() | folders.keys()) & set(paths) | origins.keys() & parents:
+            other = (folders | origins)[min(clashes)]
+            place = shlex.quote(f"{local}:{os.path.basename(os.path.abspath(local))}")
+            raise InvalidArgument(
+                f"--push {other} and --push {local} differ at {some(clashes)}. "
+                f"Give one a folder of its own, as in --push {place}."
+            )
+        origins |= dict.fromkeys(paths, local)
+        folders |= dict.fromkeys(parents, local)
+    return origins
+
+
+class Outcome:
+    """The end of a fresh box that was pushed to: its patch, its apply, and the saving of what is left."""
+
+    def __init__(self, box: Sandbox, origins: dict[str, str]) -> None:
+        self._box = box
+        self._origins = origins
+        self._has_patch = False
+
+    def deliver(self, *, show: bool, apply: bool, succeeded: bool) -> None:
+        diffs = [self._box.diff(remote) for remote in pushed_folders(self._box)]
+        if show:
+            for changes in diffs:
+                if changes and len(diffs) > 1:
+                    note(f"sandlot: In {some([changes.local])}:")
+                show_patch(changes)
+            # A terminal only shows it.
+            self._has_patch = not (apply or os.isatty(1))
+        if apply and succeeded:
+            for changes in diffs:
+                if changes or len(diffs) == 1 or changes is diffs[0]:
+                    self._apply(changes)
+        elif apply:
+            for changes in filter(None, diffs):
+                note(f"sandlot: The command failed, so nothing was applied. {self._save_patch(changes)}")
+
+    def save_the_rest(self) -> bool:
+        """Returns False, having said why, if work may have been lost."""
+        try:
+            with _one_signal_spared():
+                if saved := save_unapplied(self._box, has_patch=self._has_patch):
+                    note(f"sandlot: {saved}")
+        except (SandlotError, OSError) as error:
+            complain(f"The box's files could not be saved, so any work that it still held is lost. {error}")
+            return False
+        return True
+
+    def _apply(self, changes: Changes) -> None:
+        changed = {*changes.added, *changes.modified, *changes.deleted}
+        # Sources may share a folder in the box, and an edit to one's file does not belong in another.
+        sources = {path: self._origins.get(_in_box(self._box, changes.remote, path)) for path in changed}
+        foreign = {path for path, local in sources.items() if local and not _is_same(local, changes.local)}
+        try:
+            report = changes.apply(changed - foreign - set(changes.flagged) if foreign else None)
+        except (SandlotError, OSError) as error:
+            raise Conflict(f"{error} {self._save_patch(changes)}") from None
+        note(f"{report}{undo_hint(report)}")
+        if foreign:
+            note(f"sandlot: Not applied, since they came from another --push: {some(foreign)}")
+        if report.flagged:
+            note(f"sandlot: {self._save_patch(changes)}")
+
+    def _save_patch(self, changes: Changes) -> str:
+        file = state_folder("unapplied") / f"{os.urandom(16).hex()}.patch"
+        changes.write_patch(file)
+        return f"The box's changes are saved as a patch: {shlex.quote(str(file))}"
+
+
+def _in_box(box: Sandbox, remote: str, path: str) -> str:
+    return posixpath.normpath(posixpath.join(box.workdir, remote, path))
+
+
+def _is_same(given: str, folder: str) -> bool:
+    return os.path.realpath(os.path.expanduser(given)) == os.path.realpath(folder)
+
+
+@contextlib.contextmanager
+def _one_signal_spared() -> Iterator[None]:
+    """A Ctrl-C that was meant for the command must not cost its work. A second one does exit."""
+    received = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) > 1:
+            sys.exit(128 + number)
+        note("sandlot: Saving the box's work. Interrupt again to lose it.")
+
+    numbers = [each for each in (signal.SIGINT, *ENDING_SIGNALS) if signal.getsignal(each) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

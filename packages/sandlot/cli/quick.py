@@ -1,0 +1,85 @@
+"""Reading the arguments of `run` and `exec` without typer, which takes longer to load than they take to run.
+
+The flags are the ones that typer shows in `--help`, and completes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..base.errors import InvalidArgument
+from ..config.flags import flags_of, gather, given_twice, groups_of, spelling
+from . import run
+
+
+class Misuse(InvalidArgument):
+    """The command line is wrong."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"{message} See --help.")
+
+
+def with_typer(arguments: list[str]) -> int:
+    from .app import run_app
+
+    return run_app(arguments) or 0
+
+
+def parse(arguments: list[str]) -> Callable[[], int]:
+    """The call that `arguments` ask for. It gives the exit code."""
+    commands: dict[str, tuple[Callable[..., int], list[str]]] = {
+        "run": (run.run, []),
+        "exec": (run.execute, ["box"]),
+    }
+    if arguments[0] not in commands:
+        return functools.partial(with_typer, arguments)
+    command, missing = commands[arguments[0]]
+    groups = groups_of(command)
+    flags = {name: flag for group in groups.values() for name, flag in flags_of(group).items()}
+    names = {word: name for name, flag in flags.items() for word in (spelling(name), *flag.short)}
+    values: dict[str, Any] = {}
+    words = arguments[1:]
+    while words and (missing or words[0].startswith("-")):
+        word = words.pop(0)
+        if word == "--":
+            break
+        if not word.startswith("-"):
+            values[missing.pop(0)] = word
+            continue
+        option, attached = _split(word)
+        if option in ("-h", "--help"):
+            return functools.partial(with_typer, [arguments[0], "--help"])
+        if option not in names:
+            raise _no_such(option, list(names))
+        name = names[option]
+        if flags[name].metavar is None:
+            if attached is not None and option.startswith("--"):
+                raise Misuse(f"{option} takes no value.")
+            # The rest of a cluster, such as -it.
+            words[:0] = [f"-{attached}"] if attached else []
+            values[name] = True
+            continue
+        if attached is None and words[:1] in ([], ["--"]):
+            raise Misuse(f"{option} needs a value: {option} {flags[name].metavar}.")
+        if name in values and not flags[name].many:
+            raise Misuse(given_twice(spelling(name)))
+        value = words.pop(0) if attached is None else attached
+        values[name] = [*values.get(name, ()), value] if flags[name].many else value
+    if missing or not words:
+        form = "exec BOX -- CMD..." if arguments[0] == "exec" else "run -- CMD..."
+        raise Misuse(f"{'BOX' if missing else 'CMD'} is missing. The form is: sandlot {form}")
+    return functools.partial(command, command=words, **gather(groups, values))
+
+
+def _split(word: str) -> tuple[str, str | None]:
+    if not word.startswith("--"):
+        return word[:2], word[2:] or None
+    option, equals, value = word.partition("=")
+    return option, value if equals else None
+
+
+def _no_such(option: str, known: list[str]) -> Misuse:
+    import difflib
+
+    guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(option, known, 1, 0.7))
+    return Misuse(f"No such option: {option}.{guess}")

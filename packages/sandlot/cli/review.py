@@ -1,0 +1,123 @@
+"""Showing a box's changes, and seeing to it that `apply` writes what was shown."""
+
+import contextlib
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Sequence
+
+from ..api.sandbox import Sandbox
+from ..api.snapshot import Snapshot
+from ..api.unapplied import ignored_work
+from ..base.errors import Conflict
+from ..base.printable import printable
+from ..state.home import state_folder
+from ..transfer.changes import Changes
+from ..transfer.report import TransferReport, some
+from .output import note, one_line, write
+
+_FORMAT = 1
+_COLOURS = {"diff ": 1, "--- ": 1, "+++ ": 1, "@@": 36, "+": 32, "-": 31}
+
+
+def show_patch(changes: Changes) -> None:
+    """A pipe gets the exact bytes, and a terminal gets no escape but the colours."""
+    is_terminal = os.isatty(1)
+    for piece in changes.iter_patch():
+        write(1, _for_a_terminal(piece) if is_terminal else piece)
+    warn(changes)
+
+
+def warn(changes: Changes) -> None:
+    if changes.flagged:
+        note(f"sandlot: applied only when named, since tools run them unprompted: {some(changes.flagged)}")
+    if ignored := ignored_work(changes):
+        note(f"sandlot: left out by ignore rules, but `sandlot pull` fetches them: {some(ignored)}")
+    for path, why in list(changes.refused.items())[:20]:
+        note(one_line(f"sandlot: {some([path])} is left out, and is never applied: {why}"))
+
+
+class Review:
+    """The changes that `sandlot diff` last showed for one folder of a box or snapshot, by their hashes."""
+
+    def __init__(self, source: Sandbox | Snapshot, changes: Changes) -> None:
+        self._changes = changes
+        self._name = source.name or source.id
+        folder = _hash(changes.remote, changes.local)
+        self._file = state_folder("reviews") / f"{_hash(source.id)}-{folder}.json"
+        self._now = changes.fingerprints
+
+    def record(self, *, in_full: bool) -> None:
+        # A list of names does not vouch for content that changed after the patch was read.
+        if in_full or not self._file.exists():
+            self._save(self._now)
+
+    def apply(self, paths: Sequence[str], *, unreviewed: bool) -> TransferReport:
+        named = [posixpath.normpath(path) for path in paths] or ["."]
+
+        def is_chosen(path: str) -> bool:
+            return any(each == "." or f"{path}/".startswith(f"{each}/") for each in named)
+
+        seen = self._load(strictly=not unreviewed)
+        if seen is not None and not unreviewed:
+            moved = [p for p in {*seen, *self._now} if is_chosen(p) and seen.get(p) != self._now.get(p)]
+            if moved:
+                raise Conflict(
+                    f"The box has changed since your last diff, at {some(moved)}. Nothing was written. "
+                    f"Run `sandlot diff {self._name}` again, name the paths to apply, or pass --unreviewed."
+                )
+        report = self._changes.apply(paths or None)
+        held = set(report.flagged)
+        if left := {path: mark for path, mark in (seen or {}).items() if not is_chosen(path) or path in held}:
+            self._save(left)
+        elif seen is not None and paths:
+            # What was left out may be just what the user had not seen.
+            self._save({})
+        else:
+            self._file.unlink(missing_ok=True)
+        return report
+
+    def _load(self, *, strictly: bool) -> dict[str, str] | None:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            try:
+                stored = json.loads(self._file.read_bytes())
+            except FileNotFoundError:
+                return None
+            if stored["format"] == _FORMAT:
+                return dict(stored["changes"])
+        if strictly:
+            raise Conflict(
+                f"The record of your last diff can't be read. Run `sandlot diff {self._name}` again."
+            )
+        return None
+
+    def _save(self, changes: dict[str, str]) -> None:
+        draft = self._file.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps({"format": _FORMAT, "changes": changes}))
+        draft.replace(self._file)
+
+
+def forget_reviews() -> None:
+    """Delete the records of boxes and snapshots that are gone."""
+    files = list(state_folder("reviews").iterdir())
+    if not files:
+        return
+    live = {_hash(each.id) for each in Sandbox.list()} | {_hash(each.id) for each in Snapshot.list()}
+    for file in files:
+        if file.name.partition("-")[0] not in live:
+            file.unlink(missing_ok=True)
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _for_a_terminal(patch: bytes) -> bytes:
+    lines = map(printable, patch.decode(errors="backslashreplace").split("\n"))
+    return "\n".join(lines if os.environ.get("NO_COLOR") else map(_coloured, lines)).encode()
+
+
+def _coloured(line: str) -> str:
+    colour = next((colour for start, colour in _COLOURS.items() if line.startswith(start)), None)
+    return f"\x1b[{colour}m{line}\x1b[0m" if colour else line

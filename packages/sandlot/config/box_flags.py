@@ -1,0 +1,158 @@
+"""The flags that describe a box, defined once for every command that makes one."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import InvalidArgument
+from ..images.source import absolute
+from ..network.secret import Secret
+from .flags import as_table, expand, flag, spelling
+from .settings import Config, SecretReference, load
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxFlags:
+    """The box flags of one command line, as they were typed."""
+
+    config: str | None = flag("FILE", "Defaults. By default, sandlot.toml in your config folder.")
+    provider: str | None = flag("NAME", "By default, the best one here.")
+    min_isolation: str | None = flag("RUNG", "At least process, namespace, container, gvisor or vm.")
+    image: str | None = flag("IMAGE", "Such as python:3.12-slim, or the ./path of a layout or an archive.")
+    env: Sequence[str] = flag("NAME[=VALUE]", "Set a variable, or pass on yours.", "-e", many=True)
+    mount: Sequence[str] = flag("HOST:BOX", "Show a path in the box, read-only.", many=True)
+    allow: Sequence[str] = flag(
+        "HOST", "Let the box reach a host, a wildcard, @pip, @npm, @apt or public; or none.", many=True
+    )
+    secret: Sequence[str] = flag(
+        "NAME@HOST,...", "Let the box use your variable NAME at these hosts, without seeing it.", many=True
+    )
+    env_file: str | None = flag("FILE", "Take each --secret's value from this .env file.")
+    package: Sequence[str] = flag("NAME", "Install this with pip. It is done once, and cached.", many=True)
+    setup: str | None = flag("SCRIPT", "Run this with package access. It is done once, and cached.")
+    cpus: str | None = flag("CORES", "Such as 0.5, or unlimited.")
+    memory: str | None = flag("SIZE", "Such as 512MiB, or unlimited.")
+    disk: str | None = flag("SIZE", "Such as 2GiB, or unlimited.")
+    pids: str | None = flag("COUNT", "Processes and threads at once.")
+    approximate_limits: bool = flag(None, "Accept limits that can't be enforced exactly here.")
+    audit: str | None = flag("LEVEL", "With processes, record every program that starts. Or off.")
+
+    def create_arguments(self, config: Config | None = None) -> dict[str, Any]:
+        """Arguments for `Sandbox.create`: these flags over `config`, which is loaded if it is not given.
+
+        A flag replaces a single value, and adds to a list or a table. Secrets' values are read now.
+        """
+        config = load(self.config) if config is None else config
+        merged = dict(config.box)
+        for name in (
+            "provider",
+            "min_isolation",
+            "image",
+            "setup",
+            "cpus",
+            "memory",
+            "disk",
+            "pids",
+            "audit",
+        ):
+            if (value := getattr(self, name)) is not None:
+                merged[name] = value
+        for name in ("image", "setup"):
+            if not merged.get(name, "").strip():
+                merged.pop(name, None)
+        if self.approximate_limits:
+            merged["approximate_limits"] = True
+        merged["env"] = {**merged.get("env", {}), **as_table("--env", map(parse_variable, self.env))}
+        mounts = [(posixpath.normpath(box), host) for box, host in map(_mount, self.mount)]
+        merged["mounts"] = {posixpath.normpath(box): host for box, host in merged.get("mounts", {}).items()}
+        merged["mounts"] |= as_table("--mount", mounts)
+        merged["packages"] = [*merged.get("packages", ()), *self.package]
+        inherited = merged.get("network", ())
+        if self.allow and (_is_closed(self.allow) or _is_closed(inherited)):
+            inherited = ()
+        merged["network"] = [*inherited, *self.allow]
+        merged["secrets"] = self.secrets(config)
+        return {name: value for name, value in merged.items() if value not in ([], {})}
+
+    def secrets(self, config: Config) -> list[Secret]:
+        """The secrets of `config` and of `--secret`, with their values."""
+        return [reference.read() for reference in self.secret_references(config)]
+
+    def secret_references(self, config: Config) -> list[SecretReference]:
+        """The same without their values, which need not be set."""
+        if self.env_file and not self.secret:
+            raise InvalidArgument("--env-file holds the values for --secret. Add --secret NAME@HOST.")
+        known = {each.name: each for each in config.secrets}
+        given: dict[str, SecretReference] = {}
+        for text in self.secret:
+            reference = parse_secret(text, self.env_file, known=config.secrets)
+            hosts = (*given.get(reference.name, reference).hosts, *reference.hosts)
+            given[reference.name] = dataclasses.replace(reference, hosts=tuple(dict.fromkeys(hosts)))
+        # A secret opens its hosts, so `--allow none` leaves out the file's.
+        return list((given if _is_closed(self.allow) else known | given).values())
+
+    def argv(self) -> list[str]:
+        """These flags again, with absolute paths, for a command that will start in another folder."""
+        values = dataclasses.asdict(self)
+        values["mount"] = [f"{_absolute(host)}:{box}" for box, host in map(_mount, self.mount)]
+        values |= {name: _absolute(values[name]) for name in ("config", "env_file") if values[name]}
+        values["image"] = self.image and absolute(self.image)
+        words = []
+        for name, value in values.items():
+            if isinstance(value, bool):
+                words += [spelling(name)] * value
+            else:
+                for each in [value] if isinstance(value, str) else value or ():
+                    words += [spelling(name), each]
+        return words
+
+
+def with_box_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a typer command: its parameter of the type `BoxFlags` becomes those flags."""
+    return expand(command)
+
+
+def parse_secret(
+    given: str, env_file: str | None = None, *, known: Sequence[SecretReference] = ()
+) -> SecretReference:
+    """Read `NAME@host,host`. A bare `NAME` will do for a secret that is `known`."""
+    name, _, listed = given.partition("@")
+    hosts = tuple(host.strip() for host in listed.split(",") if host.strip())
+    reference = next((each for each in known if each.name == name), SecretReference(name, ()))
+    # What was given is not shown: it may be the value.
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not (hosts or reference.hosts):
+        raise InvalidArgument(
+            "--secret takes a variable's name and its hosts, as in GITHUB_TOKEN@api.github.com. "
+            "The value comes from that variable or from --env-file, never from the command line."
+        )
+    file = Path(_absolute(env_file)) if env_file else reference.file
+    return dataclasses.replace(reference, hosts=hosts or reference.hosts, file=file)
+
+
+def parse_variable(given: str) -> tuple[str, str]:
+    name, equals, value = given.partition("=")
+    if not equals and name not in os.environ:
+        raise InvalidArgument(f"--env {name}: that variable is not set here. Give a value, as {name}=VALUE.")
+    return name, value if equals else os.environ[name]
+
+
+def _mount(given: str) -> tuple[str, str]:
+    host, _, box = given.removesuffix(":ro").rpartition(":")
+    if not host or not box.startswith("/"):
+        raise InvalidArgument(f"--mount {given}: give HOST:BOX, such as ./data:/data. Mounts are read-only.")
+    return box, host
+
+
+def _is_closed(network: Sequence[str]) -> bool:
+    return any(entry.strip().lower() == "none" for entry in network)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(os.path.expanduser(path)).absolute())

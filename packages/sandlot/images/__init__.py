@@ -1,0 +1,1 @@
+"""Naming, unpacking and keeping images, for providers that have no container engine."""

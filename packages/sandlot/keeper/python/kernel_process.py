@@ -1,0 +1,131 @@
+"""One Python process in a box, from its start to its death, and what it sends meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...base.errors import SandboxGone
+from ...base.loop import background
+from ...boxes.interface import Command
+from ...model.results import Stream
+from ..job import Job
+from ..kernel import wire
+from .cell_run import Turn
+
+if TYPE_CHECKING:
+    from ..local import Keeper
+
+# In the order of their imports.
+_MODULES = ("wire", "displays", "cells", "main")
+_ROLLED_BACK = "rollback", "The box was rolled back, which ended Python."
+_LOADER = """
+sys.path[:] = filter(None, sys.path)
+sys.modules["_sandlot"] = type(sys)("_sandlot")
+for name, source in {sources!r}:
+    module = sys.modules["_sandlot." + name] = type(sys)("_sandlot." + name)
+    module.__package__ = "_sandlot"
+    exec(compile(source, "<sandlot " + name + ">", "exec"), vars(module))
+module.main({marker!r})
+"""
+
+
+class Kernel:
+    def __init__(self, keeper: Keeper, turn: Turn) -> None:
+        self.turn: Turn | None = turn
+        """The cell that output belongs to. Between cells it is dropped."""
+        self.ready = False
+        self.death: tuple[str, str] | None = None
+        """Once it has ended: a cell's `reason`, and a sentence."""
+        self._keeper = keeper
+        self._marker = b"\xff" + secrets.token_hex(wire.MARKER_SIZE).encode()[1 : wire.MARKER_SIZE]
+        self._program = _LOADER.format(sources=sources(), marker=self._marker).encode()
+        # From 3.13, `-c` itself would import a linecache.py from the working folder. `send` unsets this.
+        safe_path = {} if "PYTHONSAFEPATH" in keeper.spec.env else {"PYTHONSAFEPATH": "1"}
+        self._env: Mapping[str, str] = {**self._granted(), **safe_path}
+        # The source goes on stdin, since every command line is recorded.
+        start = f"import sys; exec(sys.stdin.buffer.read({len(self._program)}))  # box.python"
+        self._job = Job(keeper, Command(command=["python", "-u", "-c", start], env=safe_path, stdin=True), 0)
+        self._task = background(self._live())
+
+    @property
+    def ending(self) -> bool:
+        """It has exited, though `death` may not say so yet."""
+        return self._job.result is not None
+
+    async def send(self, turn: Turn) -> None:
+        before, self._env = self._env, self._granted()
+        changes = [f"{name}={value}" for name, value in self._env.items() if before.get(name) != value]
+        fields = [turn.code, str(turn.most_text), *changes, *(before.keys() - self._env.keys())]
+        request = wire.pack(*(field.encode(errors="surrogateescape") for field in fields))
+        await self._write(wire.pack(request))
+
+    async def interrupt(self) -> None:
+        await self._job.signal("SIGINT")
+
+    async def kill(self) -> None:
+        await self._job.abandon()
+        await self._keeper.promptly(asyncio.wait([self._task]))
+
+    def _granted(self) -> Mapping[str, str]:
+        gate, own = self._keeper.gate, self._keeper.spec.env
+        return {name: value for name, value in gate.env.items() if name not in own} if gate else {}
+
+    async def _write(self, data: bytes) -> None:
+        # If it has just died, `_live` is about to say why.
+        if self._job.result is None:
+            await self._job.write(data)
+
+    async def _live(self) -> None:
+        try:
+            death = await self._follow()
+        except SandboxGone:
+            # If the whole box has gone, the cell learns that from the keeper.
+            death = _ROLLED_BACK
+        except wire.BadMessage:
+            death = "crash", "Python sent something that made no sense, and was killed."
+        except Exception as error:
+            death = "crash", str(error)
+        try:
+            # Its children go with it.
+            await self._job.abandon()
+        finally:
+            self.death = death
+            if self.turn:
+                self.turn.wake()
+
+    async def _follow(self) -> tuple[str, str]:
+        job = self._job
+        await job.start(None, None)
+        await self._write(self._program)
+        streams: tuple[Stream, ...] = ("stdout", "stderr")
+        splitters = {stream: wire.Splitter(self._marker) for stream in streams}
+        while await job.more():
+            while job.unread:
+                stream, data = job.unread.popleft()
+                for part in splitters[stream].feed(data):
+                    if part == [b"ready"]:
+                        self.ready = True
+                    if self.turn:
+                        await self.turn.take(stream, part)
+            # Nothing here waits while output keeps coming, and other boxes share this thread.
+            await asyncio.sleep(0)
+        result = job.result
+        assert result is not None
+        if result.reason == "signal" and self._keeper.history.busy.locked():
+            return _ROLLED_BACK
+        what = result.explanation.replace("The command", "Python", 1)
+        if result.reason in ("memory", "disk"):
+            return result.reason, what
+        return "crash", what or f"Python exited with code {result.exit_code}."
+
+
+@functools.cache
+def sources() -> list[tuple[str, str]]:
+    """The name and the code of each module of the kernel."""
+    folder = Path(wire.__file__).parent
+    return [(name, (folder / f"{name}.py").read_text("utf-8")) for name in _MODULES]

@@ -1,0 +1,1 @@
+"""Reaching a keeper in another process, over a Unix socket."""

@@ -1,0 +1,159 @@
+"""Values and errors as they cross a keeper's socket: JSON, with bytes beside it.
+
+A kept box's keeper may be older than its client. So within one version of the protocol fields are only added,
+with defaults, and those that are not known are dropped.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...base import errors
+from ...boxes.interface import Command, Exit, Output
+from ...model.egress import Egress
+from ...model.info import Info, Limit
+from ...model.results import Result
+from ...model.spec import Spec
+from ...network.hosts import HostRule
+from ...network.policy import Access, HeldSecret
+from ...network.resolve import Grant
+from ...network.secret import Secret
+from ..interface import Origin
+
+# Tags are spelled out, so that renaming or moving a class does not change the protocol.
+_RECORDS: dict[str, Any] = {
+    "Access": Access,
+    "Command": Command,
+    "Egress": Egress,
+    "Exit": Exit,
+    "Grant": Grant,
+    "HeldSecret": HeldSecret,
+    "HostRule": HostRule,
+    "Info": Info,
+    "Limit": Limit,
+    "Origin": Origin,
+    "Result": Result,
+    "Spec": Spec,
+}
+_TAGS = {kind: tag for tag, kind in _RECORDS.items()}
+
+
+def encode(value: object) -> tuple[bytes, list[bytes]]:
+    blobs: list[bytes] = []
+
+    def pack(value: Any) -> object:
+        # Every JSON object is a tag, so that a mapping from a box can't pass for one.
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, list):
+            return list(map(pack, value))
+        if isinstance(value, bytes):
+            blobs.append(value)
+            return {"bytes": len(blobs) - 1}
+        tag, content = _take_apart(value)
+        return {tag: pack(content)}
+
+    return json.dumps([pack(value), list(map(len, blobs))], separators=(",", ":")).encode(), blobs
+
+
+def decode(head: bytes, body: bytes) -> Any:
+    packed, sizes = json.loads(head)
+    blobs, start = [], 0
+    for size in sizes:
+        blobs.append(body[start : (start := start + size)])
+
+    def unpack(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(unpack, value))
+        if not isinstance(value, dict):
+            return value
+        ((tag, content),) = value.items()
+        return blobs[content] if tag == "bytes" else _put_together(tag, unpack(content))
+
+    return unpack(packed)
+
+
+def _take_apart(value: Any) -> tuple[str, object]:
+    name = type(value).__name__
+    if isinstance(value, Mapping):
+        return "dict", [list(item) for item in value.items()]
+    if isinstance(value, Path):
+        return "path", str(value)
+    if isinstance(value, Output):
+        return "Output", list(value)
+    if isinstance(value, tuple | frozenset):
+        return "tuple" if isinstance(value, tuple) else "frozenset", list(value)
+    if isinstance(value, Secret):
+        return "Secret", {slot: getattr(value, slot) for slot in Secret.__slots__}
+    if tag := _TAGS.get(type(value)):
+        return tag, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if type(value) is errors.Unsupported and not vars(value):
+        # Every version must be able to read this form, in which a keeper refuses a client of another one.
+        return "error", ["Unsupported", str(value)]
+    if isinstance(value, Exception):
+        return "exception", _describe_error(value)
+    raise errors.InvalidArgument(f"A {name} can't be sent to a kept box's keeper. Use plain values.")
+
+
+def _put_together(tag: str, content: Any) -> object:
+    if tag in _RECORDS:
+        known = {field.name for field in dataclasses.fields(_RECORDS[tag])}
+        return _RECORDS[tag](**{name: value for name, value in content.items() if name in known})
+    if tag == "Secret":
+        secret = Secret.__new__(Secret)
+        for slot in Secret.__slots__:
+            setattr(secret, slot, content[slot])
+        return secret
+    if tag == "error":
+        return errors.Unsupported(content[1])
+    if tag == "exception":
+        return _rebuild_error(*content)
+    if tag == "Output":
+        return Output(*content)
+    return _WHOLE[tag](content)
+
+
+def _describe_error(error: Exception) -> list[object]:
+    """Its class and that one's bases, its message, and the arguments and attributes that can be sent."""
+    classes = [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__]
+    # An OSError leaves its file names out of `args`.
+    arguments = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
+    attributes = {name: value for name, value in vars(error).items() if _can_send(value)}
+    return [classes, str(error), arguments if _can_send(arguments) else (str(error),), attributes]
+
+
+def _rebuild_error(
+    classes: list[list[str]], message: str, arguments: tuple[object, ...], attributes: dict[str, object]
+) -> Exception:
+    """The error, as the most specific of its classes that this process has imported."""
+    for module, name in classes:
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            kind = functools.reduce(getattr, name.split("."), sys.modules[module])
+            if isinstance(kind, type) and issubclass(kind, Exception):
+                # A subclass's constructor may take anything, so only the builtin one is called.
+                builtin: Any = kind
+                while builtin.__module__ != "builtins":
+                    builtin = builtin.__base__
+                for attempt in (arguments, (message,)):
+                    error: Exception = builtin.__new__(kind, *attempt)
+                    builtin.__init__(error, *attempt)
+                    vars(error).update(attributes)
+                    if str(error) == message:
+                        return error
+    return errors.SandlotError(message)
+
+
+def _can_send(value: object) -> bool:
+    try:
+        encode(value)
+    except (errors.InvalidArgument, RecursionError):
+        return False
+    return True
+
+
+_WHOLE: dict[str, Any] = {"dict": dict, "path": Path, "tuple": tuple, "frozenset": frozenset}

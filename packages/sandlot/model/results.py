@@ -1,0 +1,159 @@
+"""What calls give back."""
+
+import posixpath
+import stat
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Self, TypeVar
+
+from ..base.errors import CommandFailed
+from ..base.printable import printable
+
+Stream = Literal["stdout", "stderr"]
+Reason = Literal["exited", "timeout", "memory", "disk", "signal"]
+Incomplete = Literal["limit", "time", "unreadable"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of output. `text` holds back the first bytes of a character until the rest arrive."""
+
+    stream: Stream
+    data: bytes
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    """How a command ended, and what it wrote."""
+
+    exit_code: int
+    reason: Reason
+    stdout: str
+    stderr: str
+    output: str
+    """Both streams, in the order they came."""
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    truncated: bool
+    duration: float
+    explanation: str = ""
+    """Unless the command simply exited: a sentence that says what ended it, and names the limit."""
+    refusals: tuple[str, ...] = ()
+    """What the proxy refused while it ran, with the remedy, and the answers in which it masked a secret."""
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0 and self.reason == "exited"
+
+    def check(self) -> Self:
+        """Return this result if the command succeeded, and raise `CommandFailed` if not."""
+        if self.ok:
+            return self
+        summary = self.explanation or f"The command exited with code {self.exit_code}."
+        summary = " ".join([summary, *self.refusals])
+        ending = printable((self.stderr.strip() or self.stdout.strip())[-2000:])
+        raise CommandFailed(f"{summary} Its output ends:\n{ending}" if ending else summary, self)
+
+    def __repr__(self) -> str:
+        output = self.output if len(self.output) <= 400 else f"{self.output[:200]}...{self.output[-200:]}"
+        why = f", explanation={self.explanation!r}" if self.explanation else ""
+        why += f", refusals={self.refusals!r}" if self.refusals else ""
+        return f"Result(exit_code={self.exit_code}, reason={self.reason!r}, output={output!r}{why})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    """A file or folder in a box. A link is described by what it points to, if that exists."""
+
+    path: str
+    size: int
+    mode: int
+    """As `st_mode`: the type and the permissions."""
+    mtime: float
+    link_target: str | None = None
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_symlink(self) -> bool:
+        return self.link_target is not None
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    """A line that grep found. `line` counts from 1."""
+
+    path: str
+    line: int
+    text: str
+    encoding: str = "utf-8"
+
+
+class Text(str):
+    """A file's text. It is a `str`, whose `encoding` is the one in which the file was read."""
+
+    encoding: str
+
+    def __new__(cls, text: str = "", encoding: str = "utf-8") -> Self:
+        self = super().__new__(cls, text)
+        self.encoding = encoding
+        return self
+
+
+class Replacements(int):
+    """How many replacements an edit made. It is an `int`, whose `encoding` is the file's."""
+
+    encoding: str
+
+    def __new__(cls, count: int = 0, encoding: str = "utf-8") -> Self:
+        self = super().__new__(cls, count)
+        self.encoding = encoding
+        return self
+
+
+class Found(list[T]):
+    """What a search found. `incomplete` says why there may be more, and is None if there isn't."""
+
+    def __init__(self, items: Iterable[T] = (), *, incomplete: Incomplete | None = None) -> None:
+        super().__init__(items)
+        self.incomplete = incomplete
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """Some lines of a text file, without their endings."""
+
+    lines: list[str] = field(default_factory=list)
+    total: int | None = None
+    """How many lines the file has. None if it goes on, and is too large to count."""
+    clipped: bool = False
+    """The page is a single line that was too long, and has been cut."""
+    encoding: str = "utf-8"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """One finding about this machine, for `sandlot doctor`."""
+
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    remedy: str = ""

@@ -1,0 +1,176 @@
+"""What a box should be: the arguments of `create`, checked and put in one form."""
+
+import difflib
+import math
+import posixpath
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ..base.errors import InvalidArgument
+from ..base.sizes import MIB, format_size, parse_size
+from . import arguments
+from .egress import Egress
+
+LimitName = Literal["cpus", "memory", "disk", "pids"]
+LIMIT_NAMES: tuple[LimitName, ...] = ("cpus", "memory", "disk", "pids")
+# Below these, the guest and a shell can't run.
+_LEAST: dict[LimitName, float] = {"cpus": 0.05, "memory": 32 * MIB, "disk": 8 * MIB, "pids": 8}
+_MOST: dict[LimitName, float] = {"cpus": 1 << 16, "memory": 1 << 60, "disk": 1 << 60, "pids": 4_000_000}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A request for a box, as a provider gets it."""
+
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    mounts: Mapping[str, Path] = field(default_factory=dict)
+    """Box path to host path. Both are absolute, and the host's exists."""
+    limits: Mapping[LimitName, float | None] = field(default_factory=dict)
+    """Only those that the user passed. None is "unlimited"."""
+    approximate_limits: bool = False
+    options: Mapping[str, object] = field(default_factory=dict, repr=False)
+    snapshot: Mapping[str, Any] | None = None
+    """Start from this, which is what `Box.capture` gave on the same provider."""
+    name: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    keep: bool = False
+    """The box must outlast a restart of its keeper, and of this machine. See `Provider.revive`."""
+    ttl: float | None = None
+    """Seconds until its keeper ends it."""
+    idle_timeout: float | None = None
+    """Seconds without use until its keeper stops it."""
+    audit: str = "default"
+    image: str | None = None
+    min_isolation: str | None = None
+    egress: Egress = field(default_factory=Egress)
+    """For a provider with `own_egress`. Any other gets an empty one, and closes the box's network."""
+
+
+def make_spec(
+    *, env: object, mounts: object, limits: Mapping[LimitName, object], approximate: object, options: object
+) -> Spec:
+    if not isinstance(options, Mapping | None):
+        raise InvalidArgument(f"options must be a mapping, not {type(options).__name__}.")
+    return Spec(
+        env=arguments.env(env),
+        mounts=_mounts(mounts),
+        limits={name: _limit(name, value) for name, value in limits.items() if value is not None},
+        approximate_limits=arguments.flag("approximate_limits", approximate),
+        options=dict(options or {}),
+    )
+
+
+def with_terms(
+    spec: Spec, *, name: object, labels: object, keep: object, ttl: object, idle_timeout: object = None
+) -> Spec:
+    """What each box has of its own, and a fork doesn't inherit."""
+    if idle_timeout is not None and not keep:
+        raise InvalidArgument("idle_timeout stops a box to start it again later, so it needs keep=True.")
+    return replace(
+        spec,
+        name=None if name is None else arguments.title("name", name),
+        labels=arguments.labels(labels),
+        keep=arguments.flag("keep", keep),
+        ttl=arguments.timeout(ttl, "ttl"),
+        idle_timeout=arguments.timeout(idle_timeout, "idle_timeout"),
+    )
+
+
+def store_spec(spec: Spec) -> dict[str, Any]:
+    """What a kept box's record needs, to start it again."""
+    return {
+        "env": dict(spec.env),
+        "mounts": {target: str(source) for target, source in spec.mounts.items()},
+        "limits": dict(spec.limits),
+        "approximate_limits": spec.approximate_limits,
+        "options": {k: str(v) if isinstance(v, Path) else v for k, v in spec.options.items()},
+        "audit": spec.audit,
+        "image": spec.image,
+        "min_isolation": spec.min_isolation,
+        "idle_timeout": spec.idle_timeout,
+    }
+
+
+def restore_spec(stored: Mapping[str, Any], *, name: str | None, labels: Mapping[str, str]) -> Spec:
+    return Spec(
+        env=stored["env"],
+        mounts=_mounts(stored["mounts"]),
+        limits=stored["limits"],
+        approximate_limits=stored["approximate_limits"],
+        options=stored["options"],
+        audit=stored["audit"],
+        image=stored.get("image"),
+        min_isolation=stored.get("min_isolation"),
+        idle_timeout=stored.get("idle_timeout"),
+        name=name,
+        labels=labels,
+        keep=True,
+    )
+
+
+def format_limit(name: LimitName, value: float) -> str:
+    return format_size(value) if name in ("memory", "disk") else f"{value:.10g}"
+
+
+def nearest(given: object, known: Collection[str]) -> str:
+    """A sentence to add to an error, if one of `known` may have been meant."""
+    found = difflib.get_close_matches(str(given), known, n=1)
+    return f" Did you mean {found[0]!r}?" if found else ""
+
+
+def unknown(what: str, given: object, known: Collection[str]) -> InvalidArgument:
+    guess = nearest(given, known)
+    choices = f"Choose from: {', '.join(sorted(known))}." if known else "There are none to choose from."
+    return InvalidArgument(f"Unknown {what} {given!r}.{guess} {choices}")
+
+
+def _limit(name: LimitName, value: object) -> float | None:
+    if isinstance(value, str) and value.strip().lower() == "unlimited":
+        return None
+    number = parse_size(name, value) if name in ("memory", "disk") else _number(name, value)
+    if not _LEAST[name] <= number <= _MOST[name]:
+        bound, edge = ("least", _LEAST[name]) if number < _LEAST[name] else ("most", _MOST[name])
+        unit = " A bare number counts bytes." if name in ("memory", "disk") and 0 < number < MIB else ""
+        raise InvalidArgument(
+            f'{name}={value!r} must be at {bound} {format_limit(name, edge)}, or "unlimited".{unit}'
+        )
+    return number
+
+
+def _number(name: LimitName, value: object) -> float:
+    try:
+        number = (
+            float(value) if isinstance(value, str | int | float) and not isinstance(value, bool) else None
+        )
+    except (ValueError, OverflowError):
+        number = None
+    if number is None or not math.isfinite(number) or (name == "pids" and not number.is_integer()):
+        kind = "a whole number" if name == "pids" else "a number"
+        raise InvalidArgument(f'{name}={value!r} must be {kind}, or "unlimited".')
+    return int(number) if name == "pids" else number
+
+
+def _mounts(value: object) -> dict[str, Path]:
+    if not isinstance(value, Mapping | None):
+        raise InvalidArgument(f"mounts must map box paths to host paths, but is a {type(value).__name__}.")
+    mounts: dict[str, Path] = {}
+    for given, source in (value or {}).items():
+        target = arguments.path("A box path in mounts", given)
+        if not target.startswith("/"):
+            raise InvalidArgument(f"mounts: the box path {target!r} must be absolute, such as '/data'.")
+        target = posixpath.normpath("/" + target.lstrip("/"))
+        if target in mounts:
+            raise InvalidArgument(f"mounts names the box path {target!r} twice.")
+        host = Path(arguments.path(f"mounts[{target!r}]", source))
+        try:
+            mounts[target] = host = host.expanduser().resolve(strict=True)
+        except (OSError, RuntimeError) as error:
+            why = getattr(error, "strerror", error)
+            raise InvalidArgument(
+                f"mounts: can't use the host path {str(host)!r}: {why}. The form is {{box path: host path}}."
+            ) from None
+        if not host.is_dir() and not host.is_file():
+            raise InvalidArgument(f"mounts: {str(host)!r} is neither a folder nor a regular file.")
+    return mounts

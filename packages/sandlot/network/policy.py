@@ -1,0 +1,232 @@
+"""The egress policy, as pure functions: what may be reached, and which requests get which secrets."""
+
+import base64
+import binascii
+import re
+import secrets as randomness
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..base.errors import InvalidArgument
+from ..model.spec import unknown
+from .hosts import PUBLIC, HostRule, Target, is_loopback, parse_rule
+from .secret import Secret
+
+PRESETS = ("@pip", "@npm", "@apt")
+Headers = list[tuple[bytes, bytes]]
+
+_CREDENTIAL_HEADERS = re.compile(rb"(?i)authorization|cookie|.*(api-?key|token)")
+_REJECTED_FOR = 60.0
+# A server may resolve these to a path other than the one that was checked.
+_SLIPPERY_PATH = re.compile(r"(^|/)\.\.?(/|;|$)|\\|%(2e|2f|5c|25)", re.IGNORECASE)
+
+
+class Refused(Exception):
+    """The policy does not allow this. The message is for the agent, and for its owner."""
+
+
+class NoCredential(Refused):
+    """Answered with a 401, since git sends its credential only when it is asked for one."""
+
+
+@dataclass(eq=False)
+class HeldSecret:
+    """A secret as one box has it."""
+
+    secret: Secret
+    placeholder: str = field(default_factory=lambda: f"sandlot-placeholder-{randomness.token_hex(16)}")
+    masked: bool = True
+    rejected_until: float = 0
+
+    def note_rejection(self) -> None:
+        if self.secret.exclusive:
+            self.rejected_until = time.monotonic() + _REJECTED_FOR
+
+    @property
+    def is_masked(self) -> bool:
+        # A local model server's key is often a plain word, which its answers must be free to use.
+        return self.masked and not (self.secret.exclusive and len(self.secret._value) < 12)
+
+    def rule_for(self, target: Target) -> HostRule | None:
+        return _best(self.secret._rules, target)
+
+    def covers(self, method: str, path: str) -> bool:
+        secret = self.secret
+        if secret.methods is not None and method not in secret.methods:
+            return False
+        return secret.paths is None or any(
+            path.startswith(allowed[:-1]) and not _SLIPPERY_PATH.search(path)
+            if allowed.endswith("*")
+            else path == allowed
+            for allowed in secret.paths
+        )
+
+
+@dataclass(frozen=True)
+class Access:
+    """The `network` and `secrets` of one create or one grant, checked."""
+
+    rules: tuple[HostRule, ...] = ()
+    presets: tuple[str, ...] = ()
+    secrets: tuple[Secret, ...] = ()
+    asked: bool = False
+    """Whether the user passed anything, `"none"` included."""
+
+
+def make_access(network: object, secrets: object) -> Access:
+    entries = [] if network is None else [network] if isinstance(network, str) else network
+    if not isinstance(entries, list | tuple | set | frozenset):
+        raise InvalidArgument(f'network must be "none", "public" or a list of hosts, not {network!r:.80}.')
+    held = (
+        (secrets,) if isinstance(secrets, Secret) else tuple(secrets) if isinstance(secrets, Iterable) else ()
+    )
+    if not isinstance(secrets, Secret | Iterable | None) or not all(isinstance(s, Secret) for s in held):
+        raise InvalidArgument("secrets must be a list of Secret(name, value, hosts=[...]).")
+    names = [secret.name for secret in held]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InvalidArgument(f"secrets has {twice[0]} twice. Give one Secret all of its hosts.")
+    rules, presets = [], []
+    for entry in entries:
+        word = entry.strip().lower() if isinstance(entry, str) else ""
+        if word == "none":
+            if len(entries) > 1 or held:
+                raise InvalidArgument(
+                    'network="none" can\'t go with hosts or secrets, which allow their hosts. Leave it out.'
+                )
+        elif word.startswith("@"):
+            if word not in PRESETS:
+                raise unknown("preset in network:", entry, PRESETS)
+            presets.append(word)
+        elif f"@{word}" in PRESETS:
+            raise InvalidArgument(
+                f"network: {entry!r} would be a host of that name. The preset is '@{word}'."
+            )
+        elif word in ("*", "all", "any", "open", "host", "true", "false", "on", "off"):
+            raise InvalidArgument(f'network={entry!r} is not known. Use "none", "public" or a list of hosts.')
+        else:
+            rules.append(PUBLIC if word == "public" else parse_rule("network", entry))
+    return Access(tuple(rules), tuple(dict.fromkeys(presets)), held, asked=network is not None or bool(held))
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How one allowed request goes out."""
+
+    rule: HostRule
+    headers: Headers
+    used: list[HeldSecret]
+    made: list[bytes]
+    """Encoded forms of secrets that are in `headers`, which an echo of them must not show."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    rules: Sequence[HostRule] = ()
+    secrets: Sequence[HeldSecret] = ()
+
+    def secrets_for(self, target: Target) -> list[HeldSecret]:
+        return [held for held in self.secrets if held.rule_for(target)]
+
+    def open_rules(self) -> list[HostRule]:
+        """The rules by which anything at all may be sent."""
+        secrets = [held.secret for held in self.secrets]
+        unrestricted = [s for s in secrets if s.paths is None and s.methods is None and not s.exclusive]
+        return [*self.rules, *(rule for secret in unrestricted for rule in secret._rules)]
+
+    def tunnel_rule(self, target: Target) -> HostRule | None:
+        return _best(self.open_rules(), target)
+
+    def decide(self, target: Target, method: str, path: str, headers: Headers, *, tls: bool) -> Decision:
+        """Raises `Refused`. The caller has checked that the Host header and any TLS name are `target`."""
+        for_host = self.secrets_for(target)
+        covering = [held for held in for_host if held.covers(method, path)]
+        rules = [self.tunnel_rule(target), *(held.rule_for(target) for held in covering)]
+        rule = _best([rule for rule in rules if rule], target)
+        if rule is None and for_host and _SLIPPERY_PATH.search(path):
+            raise Refused(
+                f"sandlot refused {path[:200]} on {target.short}: a secret's paths with a '*' don't cover "
+                "dot segments or encoded slashes. The box's owner can list that exact path."
+            )
+        if rule is None:
+            raise self.refusal(target, f"{method} {path[:200]}" if for_host else None)
+        used: list[HeldSecret] = []
+        made: list[bytes] = []
+        swapped = [(name, _swap(value, covering, used, made)) for name, value in headers]
+        if any(held.secret.exclusive for held in covering):
+            _require_only(covering, headers, target, bool(used))
+        for held in used:
+            name = held.secret.name
+            if not (tls or is_loopback(target.host) or _allows_plain(held.secret, target)):
+                raise Refused(
+                    f"sandlot refused to send the secret {name} to {target.short} without TLS. Use https, "
+                    f"or the box's owner can write the secret's host as \"http://{target.short}\"."
+                )
+            if held.rejected_until > time.monotonic():
+                raise Refused(
+                    f"{target.short} rejected the key in {name} with a 401 authentication error, so sandlot "
+                    "won't send it again. The box's owner must give a valid key."
+                )
+        return Decision(rule, swapped, used, made)
+
+    def refusal(self, target: Target, request: str | None = None) -> Refused:
+        what = f"{request} on {target.short}" if request else f"a connection to {target.short}"
+        return Refused(f"sandlot refused {what}: the box's network policy doesn't allow it. {remedy(target)}")
+
+
+def remedy(target: Target) -> str:
+    # The proxy can't tell who reads this: a kept box may serve the CLI and a program at once.
+    return (
+        f"The box's owner can allow it with the flag --allow {target.short}, "
+        f"or in Python with network=['{target.short}'] in Sandbox.create or box.grant."
+    )
+
+
+def _best(rules: Iterable[HostRule], target: Target) -> HostRule | None:
+    """A rule that names the host exactly is preferred, since only that may lead to a private address."""
+    return max((rule for rule in rules if rule.matches(target)), key=lambda rule: rule.exact, default=None)
+
+
+def _allows_plain(secret: Secret, target: Target) -> bool:
+    return any(rule.plain and rule.matches(target) for rule in secret._rules)
+
+
+def _swap(value: bytes, secrets: list[HeldSecret], used: list[HeldSecret], made: list[bytes]) -> bytes:
+    if not secrets:
+        return value
+    basic = _decode_basic(value)
+    text = swapped = value if basic is None else basic
+    for held in secrets:
+        if held.placeholder.encode() in text:
+            swapped = swapped.replace(held.placeholder.encode(), held.secret._value)
+            used.append(held)
+    if basic is None or swapped == basic:
+        return swapped if basic is None else value
+    made.append(base64.b64encode(swapped))
+    return b"Basic " + made[-1]
+
+
+def _decode_basic(value: bytes) -> bytes | None:
+    scheme, _, token = value.partition(b" ")
+    try:
+        return base64.b64decode(token.strip(), validate=True) if scheme.lower() == b"basic" else None
+    except binascii.Error:
+        return None
+
+
+def _require_only(secrets: list[HeldSecret], headers: Headers, target: Target, used: bool) -> None:
+    """Otherwise the box could send what it has read to someone else's account on an allowed host."""
+    placeholders = {held.placeholder.encode() for held in secrets}
+
+    def is_ours(value: bytes) -> bool:
+        basic = _decode_basic(value)
+        parts = [re.sub(rb"(?i)^(bearer|token) +", b"", value)] if basic is None else basic.split(b":", 1)
+        return not placeholders.isdisjoint(parts)
+
+    foreign = any(
+        value and _CREDENTIAL_HEADERS.fullmatch(name) and not is_ours(value) for name, value in headers
+    )
+    if foreign or not used:
+        names = " or ".join(sorted({held.secret.name for held in secrets}))
+        why = f"sandlot refused a request to {target.short}: its only credential must be {names}."
+        raise Refused(why) if foreign else NoCredential(why)

@@ -1,0 +1,180 @@
+"""Reaching a host that the policy allows: directly, or through the host's own proxy."""
+
+import asyncio
+import base64
+import contextlib
+import ipaddress
+import os
+import socket
+import ssl
+import urllib.request
+from typing import Any
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
+
+from ...base.loop import in_thread
+from ...boxes.interface import Connection
+from ...boxes.sockets import Socket
+from ..hosts import Address, HostRule, Target, address_of, is_loopback, is_public
+from ..policy import Refused, remedy
+from . import trust
+from .streams import Layer, Tls
+
+DIAL_TIME = 30.0
+# For an address that isn't the last, so that a dead IPv6 route doesn't use up all of the time.
+_ATTEMPT_TIME = 4.0
+_MOST_HEAD = 64 << 10
+
+Route = tuple[int, tuple[Any, ...]]
+
+
+class Unreachable(Exception):
+    """The host is allowed, but could not be reached."""
+
+
+def upstream_proxy(target: Target, rule: HostRule, *, tls: bool) -> SplitResult | None:
+    if is_loopback(target.host):
+        return None
+    proxies = urllib.request.getproxies_environment()
+    url = rule.proxy or proxies.get("https" if tls else "http") or proxies.get("all")
+    if not url or _bypasses(target, proxies):
+        return None
+    try:
+        proxy = urlsplit(url if "://" in url else f"http://{url}")
+        if proxy.scheme in ("http", "https") and proxy.hostname and proxy.port != 0:
+            return proxy
+    except ValueError:
+        pass
+    raise Unreachable(f"sandlot can't reach {target.short}: the host's proxy must be an http or https URL.")
+
+
+def proxy_credentials(proxy: SplitResult) -> list[tuple[bytes, bytes]]:
+    if proxy.username is None:
+        return []
+    pair = unquote_to_bytes(proxy.username) + b":" + unquote_to_bytes(proxy.password or "")
+    return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(pair))]
+
+
+async def dial(
+    target: Target,
+    rule: HostRule,
+    proxy: SplitResult | None,
+    trusted: bytes,
+    *,
+    tls: bool,
+    tunnel: bool = True,
+) -> Connection:
+    """With `tls`, the certificate is verified. Without `tunnel`, this stops at the upstream proxy."""
+    try:
+        async with asyncio.timeout(DIAL_TIME):
+            with contextlib.ExitStack() as on_failure:
+                connection = await _connect(
+                    await _routes(target, rule) if not proxy else await _resolve(_at(proxy))
+                )
+                on_failure.callback(connection.close)
+                if proxy and proxy.scheme == "https":
+                    connection = await _secure(connection, _at(proxy).host, trusted)
+                if proxy and tunnel:
+                    # By address unless the user named it: the proxy's own look-up might give a private one.
+                    via = (
+                        target if rule.exact else Target((await _routes(target, rule))[0][1][0], target.port)
+                    )
+                    connection = await _tunnel(connection, via, proxy)
+                if tls:
+                    connection = await _secure(connection, target.host, trusted)
+                on_failure.pop_all()
+                return connection
+    except ssl.SSLCertVerificationError as error:
+        why = f"its certificate is not trusted on the host ({error.verify_message})"
+    except TimeoutError:
+        why = "it did not answer in time"
+    except socket.gaierror as error:
+        why = f"the name could not be looked up on the host ({error.strerror})"
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno and not isinstance(error, ssl.SSLError) else str(error)
+    raise Unreachable(f"sandlot can't reach {target.short}{' through the proxy' * bool(proxy)}: {why}.")
+
+
+def _at(proxy: SplitResult) -> Target:
+    return Target(proxy.hostname or "", proxy.port or (443 if proxy.scheme == "https" else 80))
+
+
+async def _resolve(target: Target) -> list[Route]:
+    # Names under .localhost are loopback by definition, whatever a resolver says.
+    host = "localhost" if target.host.endswith(".localhost") else target.host
+    found = await asyncio.get_running_loop().getaddrinfo(host, target.port, type=socket.SOCK_STREAM)
+    return [(family, address) for family, _, _, _, address in found]
+
+
+async def _routes(target: Target, rule: HostRule) -> list[Route]:
+    """The addresses that may be dialled. They are judged after the look-up, and not looked up again."""
+    routes = await _resolve(target)
+    if is_loopback(target.host):
+        routes = [route for route in routes if ipaddress.ip_address(route[1][0]).is_loopback]
+    if not rule.exact:
+        judged = ((route, ipaddress.ip_address(route[1][0])) for route in routes)
+        routes = [route for route, address in judged if is_public(address) and not _is_own(address, route[0])]
+    if not routes:
+        raise Refused(
+            f"sandlot refused a connection to {target.short}: it is a private address, which only a host "
+            f"that is named exactly may be. {remedy(target)}"
+        )
+    return routes
+
+
+def _is_own(address: Address, family: int) -> bool:
+    """A server's own public address leads to services that its firewall hides from everyone else."""
+    # Connecting a UDP socket only picks the route: it sends nothing.
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((str(address), 9))
+        return bool(ipaddress.ip_address(probe.getsockname()[0]) == address)
+    return False
+
+
+async def _connect(routes: list[Route]) -> Connection:
+    for route in routes[:-1]:
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(_ATTEMPT_TIME):
+                return await _attempt(*route)
+    return await _attempt(*routes[-1])
+
+
+async def _attempt(family: int, address: tuple[Any, ...]) -> Connection:
+    connection = Socket(own := socket.socket(family))
+    try:
+        await asyncio.get_running_loop().sock_connect(own, address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+async def _secure(connection: Connection, name: str, trusted: bytes) -> Connection:
+    tls = Tls(connection, await in_thread(lambda: trust.client_context(trusted)), name)
+    await tls.handshake()
+    return tls
+
+
+async def _tunnel(connection: Connection, target: Target, proxy: SplitResult) -> Connection:
+    headers = [(b"Host", str(target).encode()), *proxy_credentials(proxy)]
+    lines = [f"CONNECT {target} HTTP/1.1".encode(), *(b": ".join(header) for header in headers), b"", b""]
+    await connection.write(b"\r\n".join(lines))
+    answer = b""
+    while b"\r\n\r\n" not in answer:
+        answer += (data := await connection.read())
+        if not data or len(answer) > _MOST_HEAD + len(data):
+            raise OSError("the proxy gave no answer")
+    head, _, early = answer.partition(b"\r\n\r\n")
+    status = head[9:12]
+    if not status.startswith(b"2"):
+        raise OSError(f"the proxy answered {int(status) if status.isdigit() else 'nonsense'}")
+    return Layer(connection, early)
+
+
+def _bypasses(target: Target, proxies: dict[str, str]) -> bool:
+    if address := address_of(target.host):
+        for entry in proxies.get("no", "").split(","):
+            with contextlib.suppress(ValueError):
+                if address in ipaddress.ip_network(entry.strip(), strict=False):
+                    return True
+    names = {"no": proxies.get("no", "").replace("*.", ".")}
+    return bool(urllib.request.proxy_bypass_environment(str(target), names))  # type: ignore[attr-defined]

@@ -1,0 +1,219 @@
+"""HTTP/1.1 over a connection. h11 parses each message and writes it anew, so none can hide in another."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import h11
+
+from ...boxes.interface import Connection
+from ..hosts import Target, split_authority
+from ..policy import Headers, Refused
+from .bodies import Body
+from .filter import Filter
+from .streams import QUIET_TIME, Layer, pour, together
+from .websocket import relay_frames
+
+MOST_HEAD = 64 << 10
+_LATE_BODY_TIME = 300.0
+_ABSOLUTE = re.compile(rb"(?i)(https?)://([^/?#]*)([^#]*)")
+_FOR_THE_PROXY = (b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host")
+
+
+class BadRequest(Exception):
+    def __init__(self, why: str, status: int = 400) -> None:
+        super().__init__(f"sandlot's proxy can't take this request: {why}.")
+        self.status = status
+
+
+class Origin(NamedTuple):
+    target: Target
+    tls: bool
+
+
+class Peer:
+    """One side of the proxy."""
+
+    def __init__(self, connection: Connection, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.connection = connection
+        self.http = h11.Connection(role, max_incomplete_event_size=MOST_HEAD)
+        self.hung_up = False
+
+    async def receive(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.connection.read())
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        if data := b"".join(self.http.send_with_data_passthrough(event) or ()):
+            with self.noting_hang_up():
+                await self.connection.write(data)
+
+    @contextlib.contextmanager
+    def noting_hang_up(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self.hung_up = True
+            raise
+
+    async def complain(self, status: int, message: str) -> None:
+        """Answer with an error, unless an answer has begun. Many clients show only the reason phrase."""
+        if self.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            await self.connection.write(error_response(status, message))
+            await self.connection.end()
+
+    def rest(self) -> Connection:
+        """The connection, once it no longer speaks HTTP."""
+        return Layer(self.connection, self.http.trailing_data[0])
+
+    def reuse(self) -> bool:
+        if self.http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return False
+        self.http.start_next_cycle()
+        return True
+
+
+def error_response(status: int, message: str) -> bytes:
+    line = re.sub(r"[^ -~]", "?", message)
+    challenge = 'WWW-Authenticate: Basic realm="sandlot"\r\n' * (status == 401)
+    headers = f"{challenge}Content-Type: text/plain\r\nContent-Length: {len(line) + 1}\r\nConnection: close"
+    return (
+        f"HTTP/1.1 {status} {line}\r\n{headers}\r\nX-Content-Type-Options: nosniff\r\n\r\n{line}\n".encode()
+    )
+
+
+def parse_target(authority: bytes, default_port: int | None) -> Target:
+    try:
+        host, port = split_authority(authority.decode("ascii"))
+    except ValueError as error:
+        raise BadRequest(f"{authority[:100].decode('latin-1')!r} is not a host: {error}") from None
+    if not (port := port or default_port):
+        raise BadRequest("CONNECT needs a port")
+    return Target(host, port)
+
+
+def understand(request: h11.Request, within: Origin | None) -> tuple[Origin, bytes, Headers]:
+    """Where a request goes, its path, and its headers. `within` is the tunnel that it came through."""
+    headers = [(name, value) for name, value in request.headers.raw_items()]
+    if len(request.target) + sum(len(name) + len(value) + 4 for name, value in headers) > MOST_HEAD:
+        raise BadRequest("its headers are over 64 KiB", 431)
+    named = dict(request.headers)
+    if b"content-length" in named and b"transfer-encoding" in named:
+        raise BadRequest("it has both Content-Length and Transfer-Encoding")
+    if absolute := _ABSOLUTE.fullmatch(request.target):
+        tls = absolute[1].lower() == b"https"
+        origin = Origin(parse_target(absolute[2], 443 if tls else 80), tls)
+        path = absolute[3] if absolute[3].startswith(b"/") else b"/" + absolute[3]
+    elif within and request.target.startswith(b"/"):
+        origin, path = within, request.target
+    else:
+        raise BadRequest("it must name a whole http URL, or be a CONNECT")
+    host = named.get(b"host", str(origin.target).encode())
+    claimed = parse_target(host, 443 if origin.tls else 80)
+    if claimed != origin.target or origin != (within or origin):
+        raise Refused(
+            f"sandlot refused a request to {(within or origin).target.short}: its URL or its Host header "
+            f"names another host, {(claimed if claimed != origin.target else origin.target).short}."
+        )
+    return origin, path, [(b"Host", host), *(h for h in headers if h[0].lower() not in _FOR_THE_PROXY)]
+
+
+async def exchange(
+    client: Peer, server: Peer, request: h11.Request, masking: Filter, on_status: Callable[[int], None]
+) -> None:
+    """Pass one request and its answer across, each as it comes."""
+
+    async def upload() -> None:
+        while True:
+            event = await client.receive()
+            # Trailers are dropped: they would be headers that the policy never saw.
+            last = not isinstance(event, h11.Data)
+            try:
+                await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
+            except OSError:
+                # It may have answered early, and that answer is worth more than this error.
+                return
+            if last:
+                break
+        answering = client.http.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY)
+        if (
+            answering
+            and client.http.their_state in (h11.DONE, h11.MUST_CLOSE)
+            and not client.http.trailing_data[0]
+        ):
+            with client.noting_hang_up():
+                data = await client.connection.read()
+            client.http.receive_data(data)
+            if not data:
+                # The client has gone, or half gone. A server that is told can stop its work.
+                with contextlib.suppress(OSError):
+                    await server.connection.end()
+
+    async def download() -> None:
+        try:
+            await _answer(client, server, request, masking, on_status)
+            if client.http.their_state is h11.SEND_BODY and b"expect" not in dict(request.headers):
+                # The answer came early. The server may still want the rest of the request.
+                await asyncio.wait([uploading], timeout=_LATE_BODY_TIME)
+        finally:
+            uploading.cancel()
+
+    await server.send(request)
+    try:
+        async with asyncio.TaskGroup() as group:
+            uploading = group.create_task(upload())
+            group.create_task(download())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    if server.http.their_state is h11.SWITCHED_PROTOCOL:
+        inside, outside = client.rest(), server.rest()
+        masker = masking.masker
+        answers = relay_frames(outside, inside, masker) if masker.reach else pour(outside, inside)
+        await together(pour(inside, outside), answers)
+
+
+async def _answer(
+    client: Peer, server: Peer, request: h11.Request, masking: Filter, on_status: Callable[[int], None]
+) -> None:
+    while isinstance(head := await server.receive(), h11.InformationalResponse | h11.Response):
+        on_status(head.status_code)
+        has_body = (
+            head.status_code >= 200 and head.status_code not in (204, 304) and request.method != b"HEAD"
+        )
+        status, headers, body = masking.answer(head.status_code, head.headers.raw_items(), has_body=has_body)
+        reason = masking.masker.mask(head.reason) if status == head.status_code else b""
+        await client.send(type(head)(status_code=status, headers=headers, reason=reason))
+        if status >= 200:
+            await _pass_body(client, server, body)
+        if status >= 200 or status == 101:
+            return
+    raise ConnectionResetError
+
+
+async def _pass_body(client: Peer, server: Peer, body: Body) -> None:
+    async def send(data: bytes) -> None:
+        if data:
+            await client.send(h11.Data(data))
+        # Nothing here waits while data keeps coming, and other boxes share this thread.
+        await asyncio.sleep(0)
+
+    while True:
+        try:
+            async with asyncio.timeout(QUIET_TIME if body.is_holding else None):
+                event = await server.receive()
+        except TimeoutError:
+            await send(body.pause())
+            event = await server.receive()
+        if not isinstance(event, h11.Data):
+            break
+        for data in body.feed(bytes(event.data)):
+            await send(data)
+    if not isinstance(event, h11.EndOfMessage):
+        raise ConnectionResetError
+    if data := body.finish():
+        await client.send(h11.Data(data))
+    # Without the server's trailers.
+    await client.send(h11.EndOfMessage())

@@ -1,0 +1,145 @@
+"""A value that a box may use but never see."""
+
+import io
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from ..base.errors import InvalidArgument, TooLarge
+from ..model import arguments
+from .hosts import parse_rule
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_LONGEST_VALUE = 16 << 10
+_LONGEST_DOTENV = 1 << 20
+
+Names = str | Iterable[str]
+
+
+class Secret:
+    """The box gets a placeholder in the variable `name`. On the way out, the host swaps in `value`.
+
+    Args:
+        name: The variable's name.
+        value: The real value. It is only ever put in request headers, Basic auth included.
+        hosts: The only hosts that get it. Naming a host here also lets the box reach it.
+        paths: If given, only these paths get it, and only these are opened. `/v1/*` is all below `/v1/`.
+        methods: The same for HTTP methods.
+        exclusive: Refuse requests there that carry any other credential, or none. Also, once the host
+            has rejected this one with a 401, refuse to send it again, which cuts short a client's retries.
+    """
+
+    __slots__ = ("_rules", "_value", "exclusive", "methods", "name", "paths")
+
+    def __init__(
+        self,
+        name: str,
+        value: str,
+        hosts: Names,
+        *,
+        paths: Names | None = None,
+        methods: Names | None = None,
+        exclusive: bool = False,
+    ) -> None:
+        _check_name(name)
+        if not isinstance(value, str) or not value.strip():
+            raise InvalidArgument(f"The value of the secret {name} must be a string that is not empty.")
+        self._value = arguments.encoded(f"The value of the secret {name}", value.strip())
+        if re.search(rb"[\x00-\x1f\x7f]", self._value) or len(self._value) > _LONGEST_VALUE:
+            raise InvalidArgument(
+                f"The value of the secret {name} must fit in a header: one line, of at most 16 KiB. "
+                "To give the box the value itself, use env."
+            )
+        self.name = name
+        self._rules = tuple(parse_rule(f"hosts of {name}", host) for host in _some(f"hosts of {name}", hosts))
+        if any(rule.host == "public" for rule in self._rules):
+            raise InvalidArgument(f"hosts of {name} can't be 'public'. Name the hosts that may have it.")
+        self.paths = None if paths is None else _some(f"paths of {name}", paths)
+        if not all(path.startswith("/") and "*" not in path[:-1] for path in self.paths or ()):
+            raise InvalidArgument(f"paths of {name} must start with '/', and may have a '*' only at the end.")
+        self.methods = (
+            None if methods is None else tuple(map(str.upper, _some(f"methods of {name}", methods)))
+        )
+        self.exclusive = bool(exclusive)
+
+    @classmethod
+    def from_env(
+        cls,
+        name: str,
+        hosts: Names,
+        *,
+        file: arguments.StrPath | None = None,
+        paths: Names | None = None,
+        methods: Names | None = None,
+        exclusive: bool = False,
+    ) -> Self:
+        """Take the value from this process's variable `name`, or from that line of a `.env` `file`."""
+        _check_name(name)
+        value = os.environ.get(name) if file is None else _from_dotenv(name, file)
+        if not value:
+            where = "this process's environment" if file is None else os.fspath(file)
+            raise InvalidArgument(f"The secret {name} is missing from {where}, or empty. Set it there.")
+        return cls(name, value, hosts, paths=paths, methods=methods, exclusive=exclusive)
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return tuple(map(str, self._rules))
+
+    def is_in(self, data: bytes) -> bool:
+        """Whether `data` holds the value. It is for checking what is about to go into a box."""
+        return self._value in data
+
+    def __repr__(self) -> str:
+        return f"Secret({self.name!r}, <hidden>, hosts={list(self.hosts)})"
+
+
+def _check_name(name: object) -> None:
+    # No error shows `name` until it is known to be one: it may be the value, in the wrong place.
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidArgument("A Secret's name must be a variable's name, such as 'GITHUB_TOKEN'.")
+
+
+def _some(name: str, given: Names) -> tuple[str, ...]:
+    items = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, Iterable) else ()
+    if not items or not all(isinstance(item, str) for item in items):
+        raise InvalidArgument(f"{name} must be a list of one or more strings.")
+    return items
+
+
+def _from_dotenv(name: str, file: arguments.StrPath) -> str | None:
+    from dotenv.parser import parse_stream
+
+    from ..base.decoding import read_settings
+
+    path = Path(arguments.path("file", file)).expanduser()
+    try:
+        with path.open("rb") as source:
+            data = source.read(_LONGEST_DOTENV + 1)
+    except OSError as error:
+        raise InvalidArgument(f"file={str(path)!r} can't be read: {error.strerror}.") from None
+    if len(data) > _LONGEST_DOTENV:
+        raise TooLarge(f"{path} is over 1 MiB, which is too large for a .env file.")
+    value, near, literal = None, None, False
+    for line in parse_stream(io.StringIO(read_settings(data, str(path)), newline=None)):
+        if line.key == name:
+            value, literal = line.value, line.original.string.partition("=")[2].lstrip().startswith("'")
+        elif line.key and line.key.lower() == name.lower():
+            near = line.key
+        elif line.error and re.match(rf"\s*(export\s+)?{re.escape(name)}\b", line.original.string):
+            blank = line.original.string.partition(name)[0].count("\n")
+            raise InvalidArgument(
+                f"Line {line.original.line + blank} of {path} should be {name}=value. Check its quotes."
+            )
+    if near and not value:
+        raise InvalidArgument(
+            f"{path} has {near!r}, but not {name!r}. Letter case counts in a variable's name."
+        )
+    if value and not literal and re.search(r"\$[{(]|^\$[A-Z_]+$", value):
+        raise InvalidArgument(
+            f"{name} in {path} refers to another variable or a command. Write it out, in single quotes."
+        )
+    if value and re.search("[\u2018-\u201f\u200b-\u200f\ufeff]", value):
+        raise InvalidArgument(f"{name} in {path} has a curly quote or an invisible character. Retype it.")
+    return value

@@ -1,0 +1,48 @@
+"""What it takes to start a kept box again: its layers, and any change to them that a crash cut short."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Literal
+
+from ...base.errors import Conflict, Unsupported
+from ...state import home
+
+FORMAT = 1
+Step = Literal["freeze", "discard"] | None
+"""What is yet to be done with the box's own changes: made into the top layer, or thrown away."""
+
+_NAME = "layers.json"
+_DYING_TIME = 30.0
+
+
+def write(folder: Path, layers: list[str], step: Step, guest: int | None) -> None:
+    entry = {"format": FORMAT, "layers": layers, "step": step, "guest": guest and [guest, _birth(guest)]}
+    home.save_json(folder / _NAME, entry)
+
+
+def read_when_still(folder: Path) -> tuple[list[str], Step]:
+    """Waits for the last guest's end, since two overlays must never share one folder of changes."""
+    try:
+        entry = json.loads((folder / _NAME).read_bytes())
+        if entry["format"] != FORMAT:
+            raise ValueError
+        layers, step, (pid, birth) = list(entry["layers"]), entry["step"], entry["guest"] or (0, None)
+    except (OSError, ValueError, TypeError, KeyError):
+        raise Unsupported(f"{folder / _NAME} is damaged, or was made by a later sandlot.") from None
+    deadline = time.monotonic() + _DYING_TIME
+    while birth and _birth(pid) == birth:
+        if time.monotonic() > deadline:
+            raise Conflict(f"The box's last guest, process {pid}, has not finished dying. Try again.")
+        time.sleep(0.01)
+    return layers, step
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a live process from any other that has its number, even after a reboot."""
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if fields[0] != b"Z":
+            return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {fields[19].decode()}"
+    return None

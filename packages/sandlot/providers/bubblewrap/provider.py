@@ -1,0 +1,196 @@
+"""Deciding how a box will be held on this machine."""
+
+import dataclasses
+import os
+import shutil
+
+from ...base.errors import InvalidArgument, SandlotError, Unavailable
+from ...base.loop import in_thread
+from ...base.sizes import GIB, MIB
+from ...boxes.interface import Box
+from ...boxes.limits import settle
+from ...boxes.link.guest_box import CAPABILITIES
+from ...images import store
+from ...model.info import Info, Limit
+from ...model.results import Check
+from ...model.spec import LIMIT_NAMES, LimitName, Spec
+from ...state import home
+from ..base import Provider
+from . import base_layer, host, layers, layout, seccomp
+from . import cgroups as _cgroups
+from . import disk as _disk
+from .box import Means, start_failure
+from .launcher import Launcher, LaunchFailed
+from .snapshots import LayeredBox
+
+_DEFAULT_MEMORY = 2 * GIB
+_DEFAULT_DISK = 10 * GIB
+_DEFAULT_PIDS = 1024
+_DEFAULT_SHARE_OF_CORES = 0.75
+_NO_CGROUP = (
+    "no cgroup with that controller is writable here. Under systemd, run from a login session (or after "
+    "`loginctl enable-linger`), with `Delegate=cpu memory pids` set for user@.service. Without systemd, "
+    "cgroup v2 needs root in the root group, and v1 a group that you may write to."
+)
+_NO_DISK = (
+    "without root, a disk limit is held in memory, so it can be at most half of the memory limit, and a "
+    "quarter of the host's memory. Ask for less disk or more memory."
+)
+_NO_KEPT_DISK = "without root, a disk limit is held in memory, where a kept box's files would not last."
+
+
+class BubblewrapProvider(Provider):
+    name = "bubblewrap"
+    isolation = "namespace"
+    options = frozenset({"bwrap", "cgroups", "pull"})
+    capabilities = CAPABILITIES | {"mounts", "limits", "egress", "share", "snapshots", "keep", "images"}
+    enforces = frozenset(LIMIT_NAMES)
+    tested_on = "the real thing"
+
+    def __init__(self) -> None:
+        self._launchers: dict[tuple[str, int], Launcher] = {}
+
+    async def create(self, spec: Spec) -> Box:
+        info, means = await self._prepare(spec, disk_images=True)
+        return await _boot(home.BoxFolder.create(self.name), info, spec, means)
+
+    async def revive(self, box_id: str, spec: Spec) -> Box:
+        image = _disk.image_of(home.state_folder("boxes") / box_id).exists()
+        # A rollback that was cut short leaves no image, but only an image can have enforced a disk limit.
+        info, means = await self._prepare(spec, disk_images=image or not spec.approximate_limits)
+        if image and means.disk != "image":
+            raise Unavailable(
+                f"The files of {box_id} are in a disk image, which needs root and loop devices."
+            )
+        return await _boot(await in_thread(lambda: home.BoxFolder.reopen(box_id)), info, spec, means)
+
+    async def _prepare(self, spec: Spec, *, disk_images: bool) -> tuple[Info, Means]:
+        host.require_linux()
+        seccomp.program()
+        layout.check_mounts(spec.mounts)
+        for name in ("cgroups", "pull"):
+            if not isinstance(value := spec.options.get(name, False), bool):
+                raise InvalidArgument(f"options[{name!r}] is {value!r}, and must be True or False.")
+        bwrap, uid = host.find_bwrap(spec.options.get("bwrap")), host.box_uid()
+        launcher = await self._launcher(bwrap, uid)
+        cgroups = launcher.cgroups if spec.options.get("cgroups", True) else _cgroups.Parents()
+        disk, limits = _plan_limits(spec, cgroups, privileged=disk_images and uid is not None)
+        info = Info(
+            provider=self.name,
+            isolation=self.isolation,
+            network="none",
+            capabilities=self.capabilities,
+            limits=limits,
+            waived={},
+        )
+        base = await base_layer.get(uid)
+        return info, Means(bwrap=bwrap, uid=uid, base=base, launcher=launcher, cgroups=cgroups, disk=disk)
+
+    async def collect(self) -> None:
+        await in_thread(layers.collect)
+
+    async def check(self) -> list[Check]:
+        try:
+            box = await self.create(Spec())
+        except SandlotError as error:
+            problem, _, remedy = str(error).partition(". ")
+            return [Check(name="box", status="failed", detail=problem, remedy=remedy)]
+        await box.destroy("it was only a check")
+        bwrap = host.find_bwrap()
+        version = await in_thread(lambda: host.version(bwrap))
+        checks = [Check(name="bwrap", status="ok", detail=f"{'.'.join(map(str, version))}, {bwrap}")]
+        for name in LIMIT_NAMES:
+            # The default disk limit is approximate everywhere, for the sake of a fast start.
+            weak = box.info.limits[name].enforcement != "enforced" and name != "disk"
+            remedy = f"This is because {_NO_CGROUP}" if weak else ""
+            detail = box.info.describe_limit(name)
+            checks.append(Check(name=name, status="warning" if weak else "ok", detail=detail, remedy=remedy))
+        if not layout.usr_can_be_overlaid():
+            detail = "read-only in boxes, because something is mounted below it"
+            checks.append(
+                Check(name="/usr", status="warning", detail=detail, remedy="Install tools in /opt.")
+            )
+        missing = " and ".join(tool for tool in store.TOOLS if not shutil.which(tool))
+        detail = f"for image=, install {missing}" if missing else "skopeo and umoci are installed"
+        return [*checks, Check(name="images", status="ok", detail=detail)]
+
+    async def setup(self) -> str | None:
+        host.require_linux()
+        try:
+            host.find_bwrap()
+        except Unavailable:
+            return await in_thread(host.install)
+        return None
+
+    async def _launcher(self, bwrap: str, uid: int | None) -> Launcher:
+        key = ("" if uid else bwrap, os.geteuid())
+        if key not in self._launchers:
+            self._launchers[key] = Launcher(bwrap, privileged=uid is not None)
+        try:
+            await self._launchers[key].ready()
+        except LaunchFailed as error:
+            raise start_failure(bwrap, str(error)) from None
+        return self._launchers[key]
+
+
+async def _boot(folder: home.BoxFolder, info: Info, spec: Spec, means: Means) -> Box:
+    try:
+        image = await _take_image(folder, spec, means.uid)
+        box = LayeredBox(folder, info, spec, dataclasses.replace(means, image=image))
+    except BaseException:
+        await in_thread(folder.remove)
+        raise
+    await box.boot()
+    return box
+
+
+async def _take_image(folder: home.BoxFolder, spec: Spec, uid: int | None) -> store.Image | None:
+    """A kept box or a snapshot stays on the image that it began with, wherever its name now leads."""
+    state = spec.snapshot or {}
+    key = next(iter(store.held(folder.path)), None) if folder.kept else state.get("image")
+    if spec.image is not None and not folder.kept and spec.image != state.get("image_name"):
+        image = await store.fetch(spec.image, folder.path, owner=uid, pull=bool(spec.options.get("pull")))
+        if state and image.key != key:
+            raise InvalidArgument(f"snapshot is not of a box with image={spec.image!r}. Leave out image.")
+        return image
+    if key is None and spec.image is None:
+        return None
+    return await in_thread(lambda: store.hold(str(key), folder.path))
+
+
+def _plan_limits(
+    spec: Spec, cgroups: _cgroups.Parents, *, privileged: bool
+) -> tuple[_disk.Kind, dict[LimitName, Limit]]:
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free_disk = shutil.disk_usage(home.state_folder("boxes")).free
+    defaults: dict[LimitName, float] = {
+        "cpus": max(1, len(os.sched_getaffinity(0)) * _DEFAULT_SHARE_OF_CORES),
+        "memory": min(_DEFAULT_MEMORY, host_memory // 2 // MIB * MIB),
+        "disk": max(64 * MIB, min(_DEFAULT_DISK, free_disk // 2 // MIB * MIB)),
+        "pids": _DEFAULT_PIDS,
+    }
+    disk: _disk.Kind = "folder"
+    if size := spec.limits.get("disk"):
+        # Files in memory can't be killed, so they must leave room for processes.
+        roomy = max(defaults["memory"] + size, 2 * size)
+        memory = spec.limits.get("memory", roomy)
+        if privileged and _disk.images_work():
+            disk = "image"
+        elif not spec.keep and size <= min((memory or host_memory) / 2, host_memory / 4):
+            disk, defaults["memory"] = "tmpfs", roomy
+    methods: dict[LimitName, str | None] = {
+        "cpus": cgroups.method("cpus"),
+        "memory": cgroups.method("memory"),
+        "disk": _disk.METHODS[disk],
+        "pids": cgroups.method("pids") or "RLIMIT_NPROC in the box's user namespace",
+    }
+    return disk, {
+        name: settle(
+            name,
+            spec,
+            default=defaults[name],
+            enforced_by=methods[name],
+            remedy=_NO_CGROUP if name != "disk" else _NO_KEPT_DISK if spec.keep else _NO_DISK,
+        )
+        for name in LIMIT_NAMES
+    }

@@ -1,0 +1,156 @@
+"""A box, which is one container at a time: a rollback puts another in its place."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ...base.errors import ProviderError, SandlotError, Unsupported
+from ...base.loop import background
+from ...base.sizes import MIB
+from ...boxes.interface import Running
+from ...boxes.stream.stream_box import StreamBox
+from ...model.info import Info
+from ...model.spec import Spec
+from . import snapshots, volumes
+from .container import Container, Runtime
+from .process import Process
+
+# About as fast as a disk can be filled. It sets how soon the next look must be.
+_BYTES_PER_SECOND = 400 * MIB
+# A box that has been stopped may still write this much, so that it can clear up.
+_GRACE = 4 * MIB
+_UNSEEN = "the runtime keeps the box's files to itself, so only the size of each file is limited"
+
+
+class ContainerBox(StreamBox):
+    """The guest is the container's first process, which nothing in the container can kill."""
+
+    def __init__(
+        self,
+        box_id: str,
+        info: Info,
+        spec: Spec,
+        container: Container,
+        config: Mapping[str, Any],
+        runtime: Runtime,
+        settings: Mapping[str, Any],
+    ) -> None:
+        super().__init__(box_id, info, spec, **settings)
+        self._config, self._runtime = config, runtime
+        self._container = container
+        self._first: Process | None = None
+        self._starved = 0
+        self._captured: dict[str, Any] | None = None
+        self._measuring: asyncio.Task[None] | None = None
+
+    async def boot(self) -> None:
+        await super().boot()
+        self.info = dataclasses.replace(self.info, native_id=self._container.id)
+        disk = self.info.limits["disk"]
+        if not self._container.shows_files:
+            if self.spec.keep:
+                raise Unsupported("gVisor's overlay can't keep a box's files. Give runsc `--overlay2=none`.")
+            limits = {**self.info.limits, "disk": dataclasses.replace(disk, how=_UNSEEN)}
+            self.info = dataclasses.replace(
+                self.info,
+                capabilities=self.info.capabilities - {"snapshots", "keep"},
+                limits=limits if disk.enforcement == "approximate" else self.info.limits,
+                waived={8: "gVisor's overlay loses the box's files if a command kills its first process"},
+            )
+        elif disk.value and disk.enforcement == "approximate":
+            self._measuring = background(self._watch_disk(disk.value))
+
+    async def execute(self, argv: list[str]) -> Running:
+        """`argv` is the container's own command already."""
+        if self._first is not None:
+            await self._first.close()
+            await self._container.halt()
+            if not self._container.shows_files:
+                raise ProviderError("its files went with gVisor's overlay")
+        self._first = await self._container.start(self._runtime)
+        return self._first
+
+    async def why_gone(self) -> str | None:
+        if (state := await self._container.state()) is None:
+            return "its container was deleted"
+        if state["Status"] == "running":
+            return None
+        # gVisor lets a command kill the first process, and a cgroup may. Then it is started again.
+        by_itself = self._runtime.kernel == "gvisor" or state.get("OOMKilled")
+        if by_itself and state["Status"] == "exited" and not await self._container.was_signalled(state):
+            self._starved += bool(state.get("OOMKilled"))
+            return None
+        why = f"its container was {'paused' if state['Status'] == 'paused' else 'stopped'}"
+        if self.spec.keep:
+            # To say that it is gone would cost it its files.
+            raise ProviderError(why)
+        return why
+
+    def memory_kills(self) -> int:
+        return super().memory_kills() + self._starved
+
+    def abandon(self) -> bool:
+        # Only looking up a name needs what an exiting interpreter no longer has.
+        return not self._container.engine.address.is_local and super().abandon()
+
+    async def capture(self) -> dict[str, Any]:
+        async with self.paused():
+            self._captured = await snapshots.commit(self._container, self.id)
+        return self._captured
+
+    async def make_durable(self, state: Mapping[str, Any]) -> None:
+        snapshots.retain(state)
+        self._captured = None
+
+    async def release(self) -> None:
+        if self._captured:
+            snapshots.discard(self._captured)
+            self._captured = None
+
+    async def restore(self, state: Mapping[str, Any]) -> None:
+        # The new one comes first, so that the box is as it was if the engine refuses.
+        engine = self._container.engine
+        image = await snapshots.image_of(engine, state)
+        config = {**self._config, "Image": image}
+        spare = await volumes.create_container(engine, self.id, config, state, self.spec.mounts)
+        try:
+            async with self.restart():
+                if self._first:
+                    await self._first.close()
+                self._container, spare = spare, self._container
+                self._first = None
+                self.info = dataclasses.replace(self.info, native_id=self._container.id)
+        finally:
+            await spare.delete()
+
+    async def free(self) -> None:
+        await self._container.delete()
+        await snapshots.collect()
+
+    async def disconnect(self) -> None:
+        if self._measuring:
+            self._measuring.cancel()
+            await asyncio.wait([self._measuring])
+        if self._first:
+            await self._first.close()
+
+    async def _watch_disk(self, limit: float) -> None:
+        allowed, used, took = limit, 0, 0.0
+        while True:
+            # The engine walks the box's files to answer, so it is given a rest.
+            await asyncio.sleep(
+                max(0.1, (allowed - used) / _BYTES_PER_SECOND, took if took < 1 else 10 * took)
+            )
+            began = time.monotonic()
+            with contextlib.suppress(SandlotError):
+                used = await self._container.size()
+            took = time.monotonic() - began
+            if used > allowed:
+                # Not every runtime tells who has written.
+                self._stop_writing(allowed > limit or self._runtime.kernel == "gvisor")
+                allowed = used + _GRACE
+            elif used <= limit:
+                allowed = limit

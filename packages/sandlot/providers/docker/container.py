@@ -1,0 +1,136 @@
+"""One container: making it, starting it under the right kernel, and deleting it."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from ...base.errors import ProviderError, Unavailable, Unsupported
+from ...base.printable import printable
+from ...base.retry import finish
+from ...boxes.interface import Exit
+from ...boxes.stream.loader import GUEST_ARGV
+from .engine import PATIENCE, Engine, Refused
+from .process import Process
+
+Kernel = Literal["host", "gvisor", "vm"]
+
+# The first process names its kernel, and waits to be let go on. If it is given a path, it leaves a mark
+# there for a moment, to show whether the engine can see the box's files. The engine has copied its host's
+# names and name servers in, which are none of the box's business.
+_ENTRY = r"""
+read -r kernel </proc/version; [ ! -e /proc/sentry-meminfo ] || kernel="$kernel gvisor"
+echo "$kernel"; read -r mark || exit
+[ -z "$mark" ] || { true >"$mark"; echo; read -r _; rm -f "$mark"; } 2>/dev/null
+{ printf '127.0.0.1 localhost box\n::1 localhost\n' >/etc/hosts; true >/etc/resolv.conf; } 2>/dev/null
+exec "$@"
+"""
+ARGV = ["sh", "-c", _ENTRY, "sandlot", *GUEST_ARGV]
+_GVISOR = ("gvisor", "#1 SMP Sun Jan 10 15:06:54 PST 2016")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    kernel: Kernel
+    hosts_release: str
+
+    def confirm(self, version: str) -> None:
+        """An engine runs whatever it was set up to run under that name, and Podman ignores the name."""
+        release = "".join(version.split()[2:3])
+        own = "vm" if release and release != self.hosts_release else "host"
+        if self.kernel not in ("host", "gvisor" if any(words in version for words in _GVISOR) else own):
+            wanted = "gVisor" if self.kernel == "gvisor" else "a virtual machine"
+            raise Unavailable(
+                f"The runtime {self.name!r} did not put the box in {wanted}: its kernel is {release!r:.80}. "
+                "See what the engine runs under that name, or name another in options['runtime']."
+            )
+
+
+class Container:
+    def __init__(self, engine: Engine, container_id: str) -> None:
+        self.engine, self.id = engine, container_id
+        self.shows_files = True
+        """False if the runtime keeps the box's writes to itself, so that they are in no commit or restart."""
+
+    @classmethod
+    async def create(cls, engine: Engine, box_id: str, config: Mapping[str, Any]) -> Self:
+        # During a rollback a box has two.
+        name = f"{box_id}-{os.urandom(2).hex()}"
+        return cls(engine, (await finish(engine.call("POST /containers/create", config, name=name)))["Id"])
+
+    async def start(self, runtime: Runtime) -> Process:
+        try:
+            process = await Process.attach(self.engine, self.id)
+        except Refused as error:
+            if '"sh"' in error.said or "`sh`" in error.said or "executable" in error.said:
+                raise Unsupported(f"The image has no `sh`, which a box needs. {error}") from None
+            raise
+        try:
+            runtime.confirm(await self._line(process))
+            if runtime.kernel == "gvisor":
+                mark = f"/.sandlot-{os.urandom(4).hex()}"
+                await process.write(f"{mark}\n".encode())
+                await self._line(process)
+                self.shows_files = await self._has(mark)
+            await process.write(b"\n")
+        except BaseException:
+            await process.close()
+            raise
+        return process
+
+    async def state(self) -> dict[str, Any] | None:
+        """None if it has been deleted."""
+        found = await self.engine.find(f"GET /containers/{self.id}/json")
+        return None if not found or found["State"]["Status"] in ("removing", "dead") else found["State"]
+
+    async def size(self) -> int:
+        """How much the box has written."""
+        found = await self.engine.call(f"GET /containers/{self.id}/json", size=True)
+        return int(found.get("SizeRw") or 0)
+
+    async def was_signalled(self, state: Mapping[str, Any]) -> bool:
+        """Whether the engine was asked to end it, since it last started."""
+        since, until = (datetime.fromisoformat(state[key]).timestamp() for key in ("StartedAt", "FinishedAt"))
+        filters = {"container": [self.id], "event": ["kill", "stop"]}
+        # The event may be logged after the end that it caused.
+        times = {"since": f"{since:.6f}", "until": f"{max(since, until) + 0.3:.6f}"}
+        return bool(await self.engine.follow("GET /events", None, {}, filters=filters, **times))
+
+    async def halt(self) -> None:
+        # It may have stopped already.
+        with contextlib.suppress(Refused):
+            await self.engine.call(f"POST /containers/{self.id}/kill")
+        await self.engine.call(f"POST /containers/{self.id}/wait")
+
+    async def delete(self) -> None:
+        for tries_left in reversed(range(50)):
+            try:
+                await self.engine.find(f"DELETE /containers/{self.id}", force=True, v=True)
+                return
+            except Refused:
+                # Somebody else may be deleting it, or it may be half way through starting or stopping.
+                if not tries_left:
+                    raise
+            await asyncio.sleep(0.1)
+
+    async def _has(self, path: str) -> bool:
+        changes = await self.engine.call(f"GET /containers/{self.id}/changes")
+        return any(change["Path"] == path for change in changes or ())
+
+    async def _line(self, process: Process) -> str:
+        line, complaints = b"", b""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE):
+                while len(line) < 4096 and not isinstance(event := await process.read(), Exit):
+                    if event.stream == "stderr":
+                        complaints = (complaints + event.data)[-500:]
+                    elif (line := line + event.data).endswith(b"\n"):
+                        return line.decode(errors="replace")
+        said = printable(complaints.decode(errors="replace").strip())
+        raise ProviderError(
+            f"The container's `sh` did not start. Is the image for this processor? {said}".strip()
+        )

@@ -1,0 +1,252 @@
+"""The providers: one engine's API, under four names."""
+
+import builtins
+import time
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from ...base.errors import Conflict, NotFound, SandlotError, Unavailable
+from ...boxes.link.guest_box import CAPABILITIES
+from ...boxes.stream.stream_box import StreamBox
+from ...images.source import identify
+from ...model import arguments
+from ...model.info import Info, Isolation
+from ...model.results import Check
+from ...model.spec import Spec
+from ...state import box_records, home
+from ..labels import Listed
+from ..stream_provider import StreamProvider
+from . import address, snapshots, volumes
+from . import images as _images
+from . import options as _terms
+from .box import ContainerBox
+from .container import Container, Kernel, Runtime
+from .engine import Engine, Refused
+from .options import Facts
+
+# A container that is this young, and has not started, may be about to.
+_TIME_TO_START = 600
+
+
+class _Known(NamedTuple):
+    facts: Facts
+    images: _images.Images
+
+
+class DockerProvider(StreamProvider):
+    name = "docker"
+    isolation: ClassVar[Isolation] = "container"
+    options = frozenset({"host", "pull"})
+    capabilities = CAPABILITIES | {"mounts", "limits", "egress", "snapshots", "keep", "images"}
+    # Not "disk": that takes XFS with quotas, which few engines have, and which has not been tried.
+    enforces = frozenset({"cpus", "memory", "pids"})
+    tested_on: ClassVar[Literal["the real thing", "a stand-in"] | None] = "the real thing"
+    family: ClassVar[address.Family] = "docker"
+    kernel: ClassVar[Kernel] = "host"
+    runtimes: ClassVar[tuple[str, ...]] = ()
+    """What its runtime is usually called."""
+
+    def __init__(self) -> None:
+        self._known: dict[address.Address, _Known] = {}
+
+    async def provision(self, box_id: str, spec: Spec) -> StreamBox:
+        engine = self._engine(spec)
+        try:
+            return await self._provision(engine, box_id, spec)
+        except Unavailable:
+            # It may come back set up differently.
+            self._known.pop(engine.address, None)
+            raise
+
+    async def _provision(self, engine: Engine, box_id: str, spec: Spec) -> StreamBox:
+        pull = arguments.flag("options['pull']", spec.options.get("pull", False))
+        source = None if spec.snapshot else identify(spec.image or _images.DEFAULT)
+        labels = _terms.labels(box_id, spec)
+        facts, images = await self._learn(engine)
+        runtime = self._runtime(engine, facts, spec)
+        mounts = _terms.mounts(spec, engine, facts, runtime)
+        terms = _terms.plan(spec, facts, runtime.kernel, quotas=facts.on_xfs)
+        if source:
+            image = await images.get(source, facts.architecture, pull=pull)
+        else:
+            image = await snapshots.image_of(engine, spec.snapshot or {})
+        if "StorageOpt" in terms.resources:
+            # A quota does not cover the volumes that an image asks for.
+            config = (await engine.call(f"GET /images/{image}/json")).get("Config") or {}
+            terms = _terms.plan(spec, facts, runtime.kernel, quotas=not config.get("Volumes"))
+        self.note(box_id, {"engine": engine.address})
+        while True:
+            config = {**_terms.container(labels, terms.resources | mounts, facts, runtime), "Image": image}
+            try:
+                container = await volumes.create_container(
+                    engine, box_id, config, spec.snapshot or {}, spec.mounts
+                )
+                return self._box(box_id, spec, container, config, runtime, terms)
+            except Refused as error:
+                # Only trying tells whether XFS was mounted with quotas.
+                if "StorageOpt" not in terms.resources or "storage-opt" not in error.said:
+                    raise
+                terms = _terms.plan(spec, facts, runtime.kernel, quotas=False)
+
+    async def connect(self, box_id: str, spec: Spec) -> StreamBox:
+        engine = self._engine(spec, box_id)
+        facts, _ = await self._learn(engine)
+        if not (found := await self._containers(engine, f"sandlot-id={box_id}")):
+            raise NotFound(f"There is no box {box_id}: its container has been deleted from {engine}.")
+        # A keeper that was killed in a rollback leaves two, and the older is as it was before.
+        entry, listed = min(found, key=lambda each: each[0]["Created"])
+        container = Container(engine, entry["Id"])
+        if listed.running and not self.noted(box_id):
+            raise Conflict(f"The box {box_id} is in use from another machine. Attach to it there.")
+        if listed.running:
+            await container.halt()
+        for other, _ in found if self.noted(box_id) else ():
+            # After a later rollback it would be the older one, and be taken for the box.
+            if other["Id"] != container.id:
+                await Container(engine, other["Id"]).delete()
+        stored = await engine.call(f"GET /containers/{container.id}/json")
+        spec, host = _terms.recall(spec, entry["Labels"]), stored["HostConfig"]
+        runtime = self._runtime(engine, facts, spec, host.get("Runtime"))
+        terms = _terms.plan(spec, facts, runtime.kernel, quotas=bool(host.get("StorageOpt")))
+        config = _terms.container(
+            entry["Labels"], terms.resources | _terms.mounts(spec, engine, facts, runtime), facts, runtime
+        )
+        return self._box(box_id, spec, container, config, runtime, terms)
+
+    async def remove(self, box_id: str) -> None:
+        if self._never_made(box_id):
+            return
+        engine = self._engine(Spec(), box_id)
+        for entry, _ in await self._containers(engine, f"sandlot-id={box_id}"):
+            await Container(engine, entry["Id"]).delete()
+        await snapshots.collect(abandoned=box_id)
+
+    async def list(self, labels: Mapping[str, str]) -> builtins.list[Listed]:
+        boxes = {box.id: box for _, box in await self._containers(self._engine(Spec()))}
+        return [box for box in boxes.values() if labels.items() <= box.labels.items()]
+
+    async def strays(self) -> builtins.list[str]:
+        found, now = await self._containers(self._engine(Spec())), time.time()
+        wanted = {
+            box.id
+            for entry, box in found
+            if box.running
+            # Its label can't be changed, so only its record knows of a ttl that was extended.
+            or box_records.is_kept(box.id)
+            or (box.keep and (box.expires is None or now < box.expires + _TIME_TO_START))
+            or (
+                entry["State"] not in ("exited", "stopped", "dead")
+                and now < entry["Created"] + _TIME_TO_START
+            )
+        }
+        return sorted({box.id for _, box in found} - wanted)
+
+    def snapshot_scope(self, spec: Spec) -> str:
+        return self._engine(spec).address.url
+
+    async def delete_snapshot(self, state: Mapping[str, Any]) -> None:
+        snapshots.discard(state)
+
+    async def collect(self) -> None:
+        await snapshots.collect()
+
+    async def check(self) -> builtins.list[Check]:
+        """It makes no box, which might mean pulling an image."""
+        try:
+            facts = await Facts.of(engine := self._engine(Spec()))
+            runtime = self._runtime(engine, facts, Spec())
+        except SandlotError as error:
+            problem, _, remedy = str(error).partition(". ")
+            return [Check(name="engine", status="failed", detail=problem, remedy=remedy)]
+        detail = f"{engine}, version {facts.version}, with the runtime {runtime.name}"
+        checks = [Check(name="engine", status="ok", detail=detail)]
+        if missing := [name for name in ("cpus", "memory", "pids") if name not in facts.cgroups]:
+            detail = f"no cgroup for {', '.join(missing)}"
+            checks.append(Check(name="limits", status="warning", detail=detail, remedy=_terms.DELEGATE))
+        if not facts.seccomp and runtime.kernel == "host":
+            detail, remedy = "the engine filters no system calls", "Turn its default seccomp profile on."
+            checks.append(Check(name="seccomp", status="warning", detail=detail, remedy=remedy))
+        return checks
+
+    def _engine(self, spec: Spec, box_id: str | None = None) -> Engine:
+        """A box stays with the engine that made it, whichever is chosen since."""
+        noted = self.noted(box_id).get("engine") if box_id else None
+        return Engine(
+            address.Address(*noted) if noted else address.find(self.family, spec.options.get("host"))
+        )
+
+    def _never_made(self, box_id: str) -> bool:
+        return (home.state_folder("claims") / box_id).is_dir() and not self.noted(box_id)
+
+    async def _learn(self, engine: Engine) -> _Known:
+        if engine.address not in self._known:
+            self._known.setdefault(engine.address, _Known(await Facts.of(engine), _images.Images(engine)))
+        return self._known[engine.address]
+
+    async def _containers(
+        self, engine: Engine, label: str = "sandlot-box=true"
+    ) -> builtins.list[tuple[dict[str, Any], Listed]]:
+        entries = await engine.call("GET /containers/json", all=True, filters={"label": [label]})
+        found = ((entry, _terms.listed(entry)) for entry in entries or ())
+        return [(entry, box) for entry, box in found if box and box.id.startswith(f"{self.name}-")]
+
+    def _runtime(self, engine: Engine, facts: Facts, spec: Spec, used: str | None = None) -> Runtime:
+        if not self.runtimes:
+            is_gvisor = any(name in facts.default_runtime for name in GvisorProvider.runtimes)
+            kernel: Kernel = "gvisor" if is_gvisor else "host"
+            return Runtime(facts.default_runtime, kernel, facts.kernel)
+        given = spec.options.get("runtime", used)
+        names = self.runtimes if given is None else [arguments.text("options['runtime']", given)]
+        for name in names:
+            # The engine finds a containerd shim by its name, and does not list it.
+            if name in facts.runtimes or (given and name.startswith("io.containerd.")):
+                return Runtime(name, self.kernel, facts.kernel)
+        raise Unavailable(
+            f"{engine} has no runtime {names[0]!r:.80}, only {', '.join(facts.runtimes)}. Install it, "
+            "or give its name in options['runtime']."
+        )
+
+    def _box(
+        self,
+        box_id: str,
+        spec: Spec,
+        container: Container,
+        config: Mapping[str, Any],
+        runtime: Runtime,
+        terms: _terms.Terms,
+    ) -> StreamBox:
+        can_mount = container.engine.address.is_local and runtime.kernel == "host"
+        info = Info(
+            provider=self.name,
+            isolation=self.isolation,
+            network="none",
+            capabilities=self.capabilities - (set() if can_mount else {"mounts"}),
+            limits=terms.limits,
+            waived=self.waived,
+        )
+        return ContainerBox(box_id, info, spec, container, config, runtime, terms.settings)
+
+
+class PodmanProvider(DockerProvider):
+    name = "podman"
+    family = "podman"
+
+
+class GvisorProvider(DockerProvider):
+    name = "gvisor"
+    isolation = "gvisor"
+    options = DockerProvider.options | {"runtime"}
+    capabilities = DockerProvider.capabilities - {"mounts"}
+    kernel = "gvisor"
+    runtimes = ("runsc", "gvisor")
+
+
+class KataProvider(DockerProvider):
+    name = "kata"
+    isolation = "vm"
+    options = GvisorProvider.options
+    capabilities = GvisorProvider.capabilities
+    enforces = frozenset({"cpus", "memory"})
+    tested_on = None
+    kernel = "vm"
+    runtimes = ("kata", "kata-runtime", "kata-qemu", "kata-clh", "kata-fc")

@@ -1,0 +1,1 @@
+"""What the providers on this machine share."""

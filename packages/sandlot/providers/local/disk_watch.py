@@ -1,0 +1,106 @@
+"""An approximate disk limit, for boxes that write to a folder on the host's own disk.
+
+Walking a box's files is slow, and asking how much of the disk is free is not. So a box is only
+measured once the disk has lost enough space that the box could be over its limit.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from ...base.loop import background, in_thread
+from ...base.sizes import MIB
+
+_INTERVAL = 0.1
+# What an empty file counts for, so that a flood of them is stopped too.
+_LEAST_FILE = 4096
+# A box that has been stopped may still write this much, so that it can clear up.
+_GRACE = 4 * MIB
+# Deleted files that are still open escape the walk. If the host's disk is this low and sinking this
+# fast, commands are stopped without it.
+_LOW = 512 * MIB
+_FAST = 16 * MIB
+
+
+class DiskWatch:
+    def __init__(self, folder: Path, limit: float, on_excess: Callable[[bool], None]) -> None:
+        """`on_excess` is told whether it is past time for half measures."""
+        self._folder = folder
+        self._limit = self._allowed = limit
+        self._on_excess = on_excess
+        self._at_most = 0.0
+        self._measuring = False
+        # Boxes' folders are siblings, and their parent outlasts them.
+        self._disk = folder.parent
+        if self._disk not in _watches:
+            _watches[self._disk] = set()
+            background(_poll(self._disk, _free(self._disk)))
+        _watches[self._disk].add(self)
+
+    def stop(self) -> None:
+        self._on_excess = lambda _: None
+        _watches.get(self._disk, set()).discard(self)
+
+    def notice(self, lost: int, free: int) -> None:
+        self._at_most += lost
+        if free < _LOW and lost > _FAST:
+            self._on_excess(True)
+        elif self._at_most > self._allowed and not self._measuring:
+            self._measuring = True
+            background(self._measure())
+
+    async def _measure(self) -> None:
+        self._at_most = 0
+        try:
+            used = await in_thread(lambda: _size(self._folder))
+        finally:
+            self._measuring = False
+        self._at_most += used
+        if used > self._allowed:
+            self._on_excess(self._allowed > self._limit)
+            self._allowed = used + _GRACE
+        elif used <= self._limit:
+            self._allowed = self._limit
+
+
+_watches: dict[Path, set[DiskWatch]] = {}
+
+
+async def _poll(disk: Path, before: tuple[int, int]) -> None:
+    while _watches[disk]:
+        await asyncio.sleep(_INTERVAL)
+        space, files = _free(disk)
+        lost = max(0, before[0] - space) + max(0, before[1] - files) * _LEAST_FILE
+        before = space, files
+        for watch in list(_watches[disk]) if lost else ():
+            watch.notice(lost, space)
+    del _watches[disk]
+
+
+def _free(disk: Path) -> tuple[int, int]:
+    try:
+        status = os.statvfs(disk)
+    except OSError:
+        return 0, 0
+    return status.f_bavail * status.f_frsize, status.f_favail
+
+
+def _size(top: Path) -> int:
+    total, folders = 0, [str(top)]
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    status = entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                        total += _LEAST_FILE
+                    else:
+                        total += max(_LEAST_FILE, status.st_blocks * 512 // max(1, status.st_nlink))
+    return total
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_watches.clear)

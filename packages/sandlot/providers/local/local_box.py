@@ -1,0 +1,143 @@
+"""What boxes on this machine share: a folder, a socket to the guest, and a process to wait for."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+from collections.abc import Mapping
+
+from ...base.errors import SandlotError
+from ...base.loop import in_thread, keep_private, readable, release_private
+from ...base.printable import printable
+from ...boxes.limits import guest_settings
+from ...boxes.link.guest_box import GuestBox
+from ...guest import linux
+from ...model.info import Info
+from ...state.home import BoxFolder
+from .disk_watch import DiskWatch
+from .lost_packages import warn_of_lost_packages
+
+_BOOT_TIME = 30.0
+_DYING_TIME = 30.0
+_log = logging.getLogger("sandlot")
+
+
+class Pidfd:
+    """A handle on a process that can never come to mean another process."""
+
+    def __init__(self, fd: int, pid: int = 0) -> None:
+        self.pid = pid
+        self._fd = fd
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            linux.pidfd_send_signal(self._fd, signal.SIGKILL)
+
+    async def exited(self, timeout: float | None = _DYING_TIME) -> None:
+        await readable(self._fd, timeout)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class LocalBox(GuestBox):
+    """Subclasses start the guest in `_launch`, and see to its end in `_stop`."""
+
+    venv: tuple[str, str] | None = None
+    """The path in the box of the virtual environment that sandlot made, and the version of its Python."""
+
+    def __init__(
+        self, folder: BoxFolder, info: Info, *, workdir: str, env: Mapping[str, str], **settings: object
+    ) -> None:
+        super().__init__(folder.id, info, workdir=workdir, env=env, **guest_settings(info.limits), **settings)
+        self._folder = folder
+        self._errors = -1
+        self._booted = False
+        self._disk_watch: DiskWatch | None = None
+
+    async def boot(self) -> None:
+        """Start the guest. If that fails or is cancelled, nothing is left."""
+        try:
+            await self._start()
+            if self._folder.kept and self.venv:
+                await warn_of_lost_packages(self, *self.venv)
+        except BaseException:
+            await self.destroy("it failed to start")
+            raise
+        self._folder.kept, self._booted = False, True
+        disk = self.info.limits["disk"]
+        if disk.value and disk.enforcement == "approximate":
+            self._disk_watch = DiskWatch(self._folder.path, disk.value, self._stop_writing)
+
+    async def stop(self, why: str) -> None:
+        self._folder.kept = True
+        await self.destroy(why)
+
+    async def destroy(self, why: str) -> None:
+        await super().destroy(why)
+        try:
+            if self._disk_watch:
+                self._disk_watch.stop()
+            await self._stop()
+        finally:
+            self._close_errors()
+            await in_thread(self._folder.remove)
+
+    async def _start(self) -> None:
+        await self._connect()
+        if not await self.greeting(_BOOT_TIME):
+            raise self._boot_failure(self._read_errors() or self._link.why_lost)
+
+    async def _halt(self) -> None:
+        """End the guest, with a view to `_start` again."""
+        self._replace_link()
+        await self._stop()
+        self._close_errors()
+
+    def _close_errors(self) -> None:
+        if self._errors >= 0:
+            # One whose start was cancelled has only that to complain of.
+            if self._booted and (errors := self._read_errors()):
+                _log.warning("The guest of %s reported: %s", self.id, errors)
+            os.close(self._errors)
+            self._errors = -1
+
+    async def _launch(self, link: int, errors: int) -> None:
+        """Start the guest, with `link` as its stdin and stdout, and `errors` as its stderr."""
+        raise NotImplementedError
+
+    async def _stop(self) -> None:
+        """End every process, and wait for that. `_launch` may have got only part of the way."""
+        raise NotImplementedError
+
+    def _boot_failure(self, errors: str) -> SandlotError:
+        raise NotImplementedError
+
+    async def _connect(self) -> None:
+        # A socket, because a pipe could be opened again through /proc by anything in the box.
+        ours, theirs = socket.socketpair()
+        with theirs:
+            fd = keep_private(ours.fileno())
+            self._link.on_lost = lambda: release_private(fd)
+            try:
+                await asyncio.get_running_loop().create_unix_connection(lambda: self.protocol, sock=ours)
+            except BaseException:
+                self._link.fail("it failed to start")
+                ours.close()
+                raise
+            self._errors, errors = os.pipe()
+            their_fd = keep_private(theirs.fileno())
+            try:
+                os.set_blocking(self._errors, False)
+                await self._launch(their_fd, errors)
+            finally:
+                release_private(their_fd)
+                os.close(errors)
+
+    def _read_errors(self) -> str:
+        try:
+            return printable(os.read(self._errors, 65536).decode(errors="replace").strip()[-2000:])
+        except BlockingIOError:
+            return ""

@@ -1,0 +1,188 @@
+"""One box, which is one VM at a time: a rollback boots another."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ...base.errors import InvalidArgument, ProviderError, SandlotError, Unavailable, Unsupported
+from ...base.loop import in_thread
+from ...boxes.interface import Running
+from ...boxes.stream.stream_box import StreamBox
+from ...images import store
+from ...model.info import Info
+from ...model.spec import Spec
+from ...state import home
+from . import disks
+from .host import Host
+from .machine import Machine, Plan
+
+DEFAULT_IMAGE = "python:3.12-slim"
+FORMAT = 1
+_RECORD = "vm.json"
+# From this depth on, a snapshot's top layer is copied to be the box's own disk, and not stacked on.
+_DEEP = 4
+# A microvm has slots for 24 devices.
+_MOST_LAYERS = 20
+_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
+
+
+class QemuBox(StreamBox):
+    def __init__(
+        self, folder: home.BoxFolder, spec: Spec, info: Info, host: Host, plan: Plan, disk_size: int
+    ) -> None:
+        super().__init__(folder.id, info, spec, own_disk=True)
+        self.claim = folder
+        self._path = folder.path
+        self._host = host
+        self._plan = plan
+        self._disk_size = disk_size
+        self._machine: Machine | None = None
+        self._layers: list[str] = []
+        self._own = "own"
+
+    async def furnish(self) -> None:
+        """Make a new box's disks."""
+        if self.spec.snapshot is not None:
+            await in_thread(lambda: self._adopt(*self._prepare(self.spec.snapshot or {})))
+            return
+        name, pull = self.spec.image or DEFAULT_IMAGE, self.spec.options.get("pull") is True
+        image = await store.fetch(name, self._path, pull=pull)
+        await in_thread(
+            lambda: self._adopt(*self._prepare({"format": FORMAT, "image": image.key, "layers": []}))
+        )
+
+    def reopen(self) -> None:
+        """Find a stopped box's disks. This blocks."""
+        try:
+            record = json.loads((self._path / _RECORD).read_bytes())
+            if record["format"] != FORMAT:
+                raise ValueError
+            key, self._layers, self._own = record["image"], record["layers"], record["own"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise Unsupported(f"The box {self.id} is damaged, or was made by a later sandlot.") from None
+        self._image = store.hold(key, self._path)
+        self._disk_size = (self._path / self._own).stat().st_size
+
+    async def execute(self, argv: list[str]) -> Running:
+        layers = {f"layer{n}": disks.held(self._path, layer) for n, layer in enumerate(self._layers)}
+        image = await in_thread(lambda: disks.of_image(self._image, self._path))
+        env = _ENV | self._image.env
+        plan = dataclasses.replace(
+            self._plan,
+            settings=dataclasses.replace(self._plan.settings, argv=argv, env=env, layers=list(layers)),
+            disks={"own": self._path / self._own, "image": image, **layers},
+        )
+        self._machine = machine = Machine()
+        try:
+            await machine.start(self._host, plan, self.boot_time)
+        except ProviderError as error:
+            raise Unavailable(f"The VM did not boot: {error}. `sandlot doctor` may say more.") from None
+        self.info = dataclasses.replace(self.info, native_id=str(machine.pid))
+        return machine
+
+    async def why_gone(self) -> str | None:
+        """A VM ends with its guest. To boot another would silently lose what that had not yet written out."""
+        said = self._machine and self._machine.last_words
+        return f"its VM stopped, or no longer answers{f' ({said[-300:]})' if said else ''}"
+
+    async def _has_vanished(self) -> bool:
+        gone = await super()._has_vanished()
+        # Its disks are still here, so a kept box can be started again.
+        self.vanished = False
+        return gone
+
+    def abandon(self) -> bool:
+        return False
+
+    async def stop(self, why: str) -> None:
+        # The folder must stay locked until the VM has let go of its disk.
+        folder, self.claim = self.claim, None
+        try:
+            await super().stop(why)
+        finally:
+            if folder:
+                folder.release()
+
+    async def destroy(self, why: str) -> None:
+        await super().destroy(why)
+        if self._layers:
+            await in_thread(disks.collect)
+
+    async def free(self) -> None:
+        if self._stream:
+            await self._stream.close_down()
+        if self._machine:
+            await self._machine.end()
+
+    async def disconnect(self) -> None:
+        if self._machine:
+            await self._machine.end(saving=True)
+
+    async def capture(self) -> dict[str, Any]:
+        layer, machine = os.urandom(12).hex(), self._machine
+        assert machine is not None
+        async with self.paused():
+            try:
+                if not await machine.order("freeze"):
+                    raise SandlotError("The box's disk could not be held still for a snapshot. Try again.")
+                await in_thread(lambda: disks.copy(self._path / self._own, disks.held(self._path, layer)))
+            finally:
+                if not await machine.order("unfreeze"):
+                    await machine.kill()
+        disks.publish(self._path, layer)
+        layers = [layer, *self._layers]
+        return {"format": FORMAT, "image": self._image.key, "layers": layers, "journal": self.spec.keep}
+
+    async def make_durable(self, state: Mapping[str, Any]) -> None:
+        for layer in state["layers"]:
+            await in_thread(lambda: disks.flush(disks.held(self._path, layer)))  # noqa: B023
+
+    async def release(self) -> None:
+        await in_thread(self._tidy)
+
+    async def restore(self, state: Mapping[str, Any]) -> None:
+        try:
+            # The new disk comes first, so that the box is as it was if that fails.
+            prepared = await in_thread(lambda: self._prepare(state))
+            async with self.restart():
+                await self.free()
+                await in_thread(lambda: self._adopt(*prepared))
+        finally:
+            await self.release()
+
+    def _prepare(self, state: Mapping[str, Any]) -> tuple[store.Image, list[str], str]:
+        """Make a disk for the box to write to, on top of `state`."""
+        if state.get("format") != FORMAT:
+            raise Unsupported("That snapshot was made by a later sandlot.")
+        image, layers = store.hold(state["image"], self._path), list(state["layers"])
+        disks.hold(self._path, layers)
+        own = self._path / f"own-{os.urandom(4).hex()}"
+        top = disks.held(self._path, layers[0]) if len(layers) >= _DEEP else None
+        if top and top.stat().st_size == self._disk_size and state.get("journal", False) >= self.spec.keep:
+            disks.copy(top, own)
+            del layers[0]
+        elif len(layers) > _MOST_LAYERS:
+            raise InvalidArgument(
+                "That snapshot has too many layers. Use the disk size that it was made with."
+            )
+        else:
+            disks.make_own(own, self._disk_size, journal=self.spec.keep)
+        return image, layers, own.name
+
+    def _adopt(self, image: store.Image, layers: list[str], own: str) -> None:
+        if self.spec.keep:
+            for path in (self._path / own, *(disks.held(self._path, layer) for layer in layers)):
+                disks.flush(path)
+            record = {"format": FORMAT, "image": image.key, "layers": layers, "own": own}
+            home.save_json(self._path / _RECORD, record)
+        self._image, self._layers, self._own = image, layers, own
+
+    def _tidy(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for path in set(self._path.glob("own-*")) - {self._path / self._own}:
+                path.unlink()
+            disks.hold_only(self._path, self._layers)
+        disks.collect()

@@ -1,0 +1,141 @@
+"""A VM's disks, which are raw ext4 files. The host never looks into one that a VM has written. This blocks.
+
+images/KEY/disk-1     the image, shared by all its boxes
+vm-layers/ID          a copy of a box's own disk, made for a snapshot or a fork
+boxes/ID/own-ID       what the box has changed, as the upper layer of an overlay
+boxes/ID/layer-ID     a hard link to each layer that the box uses, which keeps that from `collect`
+"""
+
+import contextlib
+import os
+import subprocess
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ...base.errors import Conflict, SandlotError
+from ...base.loop import keep_private, release_private
+from ...base.printable import printable
+from ...base.sizes import GIB, MIB
+from ...images.source import walk
+from ...images.store import Image
+from ...state import home, snapshot_records
+from .host import find_tool
+
+_LAYERS = "vm-layers"
+_BLOCK = 4096
+_FIRST_INODE = 11
+_LOCK_TIME = 60.0
+# Named in full, since this machine's defaults may be newer than the VM's kernel.
+_FEATURES = (
+    "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,huge_file,uninit_bg,dir_nlink"
+)
+
+
+def of_image(image: Image, scratch: Path) -> Path:
+    """Made on first use, in the folder `scratch`."""
+    import fcntl
+
+    disk = image.folder / "disk-1"
+    with (image.folder / "ref").open("rb") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        if not disk.exists():
+            sizes = [status.st_size for _, status in walk(image.root)]
+            room = sum(sizes) * 11 // 10 + 2 * _BLOCK * len(sizes) + 32 * MIB
+            draft, inodes = scratch / "image", _FIRST_INODE + len(sizes) + 1
+            _format(draft, room, _FEATURES, "-N", str(inodes + 1024), "-d", str(image.root))
+            script = "rmdir lost+found\n"
+            if os.geteuid() or os.getegid():
+                # The files were copied with their owner, who in the box must be root.
+                numbers = range(_FIRST_INODE, inodes)
+                script += "".join(f"sif <{n}> {field} 0\n" for n in numbers for field in ("uid", "gid"))
+            _run(find_tool("debugfs"), "-w", "-f", "-", str(draft), script=script)
+            flush(draft)
+            draft.rename(disk)
+    return disk
+
+
+def make_own(path: Path, size: int, *, journal: bool) -> None:
+    """Only a kept box's disk is used again after a crash."""
+    features = _FEATURES + (",has_journal" if journal else "")
+    # A small disk gets more inodes for its size, so that many small files don't fill it early.
+    _format(path, size, features, "-i", str(16384 if size >= GIB else 8192))
+
+
+def copy(source: Path, target: Path) -> None:
+    _run("cp", "--reflink=auto", "--", str(source), str(target))
+
+
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def opened(path: Path, *, writing: bool) -> Iterator[int]:
+    """A VM inherits the lock on its own disk. So this waits for one that is still saving its files."""
+    import fcntl
+
+    fd = keep_private(os.open(path, os.O_RDWR if writing else os.O_RDONLY))
+    try:
+        deadline = time.monotonic() + _LOCK_TIME
+        while writing:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise Conflict(f"Another VM still uses {path}. Try again.")
+            time.sleep(0.02)
+        yield fd
+    finally:
+        os.close(release_private(fd))
+
+
+def held(holder: Path, layer: str) -> Path:
+    return holder / f"layer-{layer}"
+
+
+def publish(holder: Path, layer: str) -> None:
+    os.link(held(holder, layer), home.state_folder(_LAYERS) / layer)
+
+
+def hold(holder: Path, layers: Collection[str]) -> None:
+    with home.locked(_LAYERS, shared=True) as folder:
+        for layer in layers:
+            if not layer.isalnum() or not (folder / layer).is_file():
+                raise SandlotError("That snapshot's files have been deleted from SANDLOT_HOME.")
+            with contextlib.suppress(FileExistsError):
+                os.link(folder / layer, held(holder, layer))
+
+
+def hold_only(holder: Path, layers: Collection[str]) -> None:
+    for path in set(holder.glob("layer-*")) - {held(holder, layer) for layer in layers}:
+        path.unlink()
+
+
+def collect() -> None:
+    """Delete the layers that no box or snapshot uses."""
+    if not (home.home() / _LAYERS).is_dir():
+        return
+    with home.locked(_LAYERS) as folder:
+        unheld = [path for path in folder.iterdir() if path.stat().st_nlink == 1]
+        # After the links: a box lets go of a layer only once the record that names it is written.
+        states = snapshot_records.states("qemu") if unheld else None
+        for path in () if states is None else unheld:
+            if not any(path.name in state.get("layers", ()) for state in states or ()):
+                path.unlink()
+
+
+def _format(path: Path, size: int, features: str, *options: str) -> None:
+    with path.open("wb") as file:
+        file.truncate(size)
+    extended = "lazy_itable_init=1,lazy_journal_init=1,nodiscard,root_owner=0:0"
+    shape = "-b", str(_BLOCK), "-I", "256", "-m", "0", "-O", features, "-E", extended
+    _run(find_tool("mke2fs"), "-q", "-F", *shape, *options, str(path))
+
+
+def _run(*command: str, script: str = "") -> None:
+    done = subprocess.run(command, input=script.encode(), capture_output=True, check=False)
+    if done.returncode:
+        said = printable(done.stderr.decode(errors="replace").strip()[-500:])
+        raise SandlotError(f"A VM's disk could not be made: {said}\nCheck for room in SANDLOT_HOME.")

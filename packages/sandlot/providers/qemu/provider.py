@@ -1,0 +1,170 @@
+"""Deciding what a box's VM will be on this machine."""
+
+import math
+import os
+import shutil
+
+from ...base.errors import InvalidArgument, SandlotError, Unavailable, Unsupported
+from ...base.loop import in_thread, uncancelled
+from ...base.sizes import GIB, MIB, format_size
+from ...boxes.interface import Box
+from ...boxes.limits import settle
+from ...boxes.link.guest_box import CAPABILITIES
+from ...model.info import Info, Limit
+from ...model.results import Check
+from ...model.spec import LIMIT_NAMES, LimitName, Spec
+from ...state import home
+from ..base import Provider
+from . import disks, initrd
+from . import host as _host
+from .accelerator import Accelerator, why_no_boot
+from .box import QemuBox
+from .machine import Plan
+
+_KERNELS_SHARE = 112 * MIB
+_MOST_PROCESSORS = 64
+_LARGEST_DISK = 4096 * GIB
+_PRIVILEGED = "root in a privileged box could lift it. Leave out options['privileged']."
+_GET_KVM = (
+    "VMs are many times slower, and QEMU does not count emulation as a security boundary. Turn on "
+    "virtualization, and join the group of /dev/kvm."
+)
+
+
+class QemuProvider(Provider):
+    name = "qemu"
+    isolation = "vm"
+    options = frozenset({"kernel", "kvm", "privileged", "pull"})
+    capabilities = CAPABILITIES | {"limits", "egress", "snapshots", "keep", "images"}
+    enforces = frozenset(LIMIT_NAMES)
+    tested_on = "the real thing"
+
+    def __init__(self) -> None:
+        self._accelerator = Accelerator()
+
+    async def create(self, spec: Spec) -> Box:
+        means = await self._prepare(spec)
+        box = QemuBox(home.BoxFolder.create(self.name), spec, *means)
+        try:
+            await box.furnish()
+            await box.boot()
+        except BaseException:
+            await uncancelled(box.destroy("it failed to start"))
+            raise
+        return box
+
+    async def revive(self, box_id: str, spec: Spec) -> Box:
+        means = await self._prepare(spec)
+        folder = await in_thread(lambda: home.BoxFolder.reopen(box_id))
+        box = QemuBox(folder, spec, *means)
+        try:
+            await in_thread(box.reopen)
+            await box.boot()
+        except BaseException:
+            await uncancelled(box.stop("it failed to start"))
+            raise
+        folder.kept = False
+        return box
+
+    async def collect(self) -> None:
+        await in_thread(disks.collect)
+
+    async def check(self) -> list[Check]:
+        try:
+            host = await in_thread(_host.find)
+            _host.find_tool("mke2fs")
+            why = await self._accelerator.why_no_kvm(host, again=True)
+            if why and (failure := await why_no_boot(host, kvm=False, patience=QemuBox.boot_time)):
+                raise Unavailable(f"No VM boots: {failure.replace('. ', '; ')}. Run `sandlot setup qemu`.")
+        except SandlotError as error:
+            problem, _, remedy = str(error).partition(". ")
+            return [Check(name="vm", status="failed", detail=problem, remedy=remedy)]
+        kvm = Check(name="kvm", status="ok", detail="a guest boots on it")
+        if why:
+            kvm = Check(name="kvm", status="warning", detail=f"emulated, since {why}", remedy=_GET_KVM)
+        jail = Check(name="jail", status="ok", detail="QEMU runs under seccomp, in bubblewrap")
+        if not host.jail:
+            detail = "QEMU runs under seccomp alone, with this machine's files and network in its reach"
+            jail = Check(name="jail", status="warning", detail=detail, remedy="Get bubblewrap to work.")
+        return [
+            Check(name="qemu", status="ok", detail=f"{host.version}, {host.qemu}"),
+            Check(name="kernel", status="ok", detail=f"{host.kernel.version}, {host.kernel.path}"),
+            kvm,
+            jail,
+        ]
+
+    async def setup(self) -> str | None:
+        from .setup import fetch_kernel
+
+        _host.require_platform()
+        return await in_thread(fetch_kernel)
+
+    async def _prepare(self, spec: Spec) -> tuple[Info, _host.Host, Plan, int]:
+        for name in self.options - {"kernel"}:
+            if not isinstance(value := spec.options.get(name, False), bool):
+                raise InvalidArgument(f"options[{name!r}] is {value!r:.80}, and must be True or False.")
+        if spec.mounts:
+            raise Unsupported("A VM shares no folder with the host, so it has no mounts. Use box.push().")
+        host = await in_thread(lambda: _host.find(spec.options.get("kernel")))
+        kvm = spec.options.get("kvm") is not False
+        if kvm and (why := await self._accelerator.why_no_kvm(host)):
+            if spec.options.get("kvm"):
+                raise Unsupported(f"options['kvm'] can't be met: {why}. Leave it out to accept emulation.")
+            if spec.min_isolation:
+                raise Unavailable(
+                    f"min_isolation={spec.min_isolation!r} needs KVM, but {why}. QEMU does not count "
+                    'emulation as a security boundary. To accept it, name "qemu" with options={"kvm": False}.'
+                )
+            kvm = False
+        limits, plan, disk = _plan(spec, kvm=kvm)
+        info = Info(
+            provider=self.name,
+            isolation=self.isolation,
+            network="none",
+            capabilities=self.capabilities | ({"kvm"} if kvm else set()),
+            limits=limits,
+            waived={8: "Root in a privileged box can stop its VM."} if plan.settings.privileged else {},
+        )
+        return info, host, plan, disk
+
+
+def _plan(spec: Spec, *, kvm: bool) -> tuple[dict[LimitName, Limit], Plan, int]:
+    """Memory, whole processors and the disk are the VM's hardware. The rest is a cgroup in it."""
+    privileged = spec.options.get("privileged") is True
+    cores = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free_disk = shutil.disk_usage(home.state_folder("boxes")).free
+    defaults: dict[LimitName, float | None] = {
+        # Emulated processors spend much of their time waiting for each other.
+        "cpus": min(2, cores) if kvm else 1,
+        "memory": min(2 * GIB, host_memory // 2 // MIB * MIB),
+        "disk": max(64 * MIB, min(10 * GIB, free_disk // 2 // MIB * MIB)),
+        "pids": None if privileged else 1024,
+    }
+    values = defaults | dict(spec.limits)
+    cpus, memory = values["cpus"] or cores, int(values["memory"] or host_memory * 3 // 4)
+    if memory > host_memory:
+        raise Unsupported(f"memory is more than the {format_size(host_memory)} that this machine has.")
+    processors = min(math.ceil(cpus), cores)
+    quota = cpus if cpus < processors else None
+    in_the_vm = None if privileged else "cgroup v2 in the VM"
+    methods: dict[LimitName, str | None] = {
+        "cpus": in_the_vm if quota else f"the VM's {'' if kvm else 'emulated '}processors",
+        "memory": "the VM's memory, with some more for its kernel",
+        "disk": "the size of the VM's disk",
+        "pids": in_the_vm,
+    }
+    limits = {
+        name: settle(name, spec, default=defaults[name], enforced_by=methods[name], remedy=_PRIVILEGED)
+        for name in LIMIT_NAMES
+    }
+    pids = int(values["pids"]) if values["pids"] else None
+    plan = Plan(
+        settings=initrd.Settings(memory=memory, pids=pids, cpus=quota, privileged=privileged),
+        kvm=kvm,
+        processors=processors,
+        # A fiftieth goes on keeping track of the rest.
+        ram=memory + memory // 50 + _KERNELS_SHARE + processors * 2 * MIB,
+        keep=spec.keep,
+    )
+    return limits, plan, min(int(values["disk"] or max(free_disk, 64 * MIB)), _LARGEST_DISK)

@@ -1,0 +1,139 @@
+"""One command. bashkit runs it on threads of its own, and calls back on sandlot's."""
+
+import asyncio
+import contextlib
+import functools
+import shlex
+from collections.abc import Callable, Mapping
+
+import bashkit
+
+from ...base.errors import InvalidArgument
+from ...base.loop import start_task
+from ...boxes.interface import Command, Exit, Output, Running
+from ...boxes.plain.os_adapter import apart
+from ...model.results import Stream
+from .disk import new_shell
+
+# These two bound what does not heed a cancellation: an empty loop in awk, and any filter in jq.
+MOST_TURNS = 1_000_000
+JQ_SECONDS = 10.0
+_NO_LIMIT = 10**8
+_TIME_TO_STOP = 1.0
+_UNREAD = 16
+
+
+class Script(Running):
+    def __init__(
+        self,
+        command: Command,
+        files: bashkit.FileSystem,
+        *,
+        cwd: str,
+        env: Mapping[str, str],
+        check: Callable[[], None],
+    ) -> None:
+        code = command.command if isinstance(command.command, str) else _words(command.command)
+        try:
+            "".join([code, *env, *env.values()]).encode()
+        except UnicodeEncodeError:
+            raise InvalidArgument("A simulated box takes only UTF-8 in a command and in env.") from None
+        limits = {"max_commands": _NO_LIMIT, "max_loop_iterations": MOST_TURNS, "timeout_seconds": _NO_LIMIT}
+        self._shell = new_shell(files, cwd=cwd, env=env, **limits)
+        self._shell.add_command("jq", functools.partial(_jq, files))
+        self._check = check
+        self._input: bytearray | None = None
+        self._input_ends = asyncio.Event()
+        self._unread: asyncio.Queue[Output | None] = asyncio.Queue()
+        self._room = asyncio.Semaphore(_UNREAD)
+        self._exit: Exit | None = None
+        self._begin = asyncio.Event()
+        self.task = start_task(self._run(code))
+        self.task.add_done_callback(lambda _: self._unread.put_nowait(None))
+
+    async def read(self) -> Output | Exit:
+        self._begin.set()
+        output = await self._unread.get()
+        self._check()
+        if output is not None:
+            self._room.release()
+            return output
+        self._unread.put_nowait(None)
+        return self._exit or self.task.result()
+
+    def on_exit(self, callback: Callable[[], None]) -> None:
+        self.task.add_done_callback(lambda _: callback())
+
+    async def write(self, data: bytes) -> None:
+        self._input = (self._input or bytearray()) + data
+
+    async def close_stdin(self) -> None:
+        self._input_ends.set()
+
+    async def kill(self) -> None:
+        if self.task.done():
+            return
+        self._exit = Exit(status=-9, stopped_for="asked")
+        self._shell.cancel()
+        self._begin.set()
+        self._input_ends.set()
+        self._room.release()
+        await asyncio.wait([self.task], timeout=_TIME_TO_STOP)
+        self.task.cancel()
+        await asyncio.wait([self.task])
+
+    async def _run(self, code: str) -> Exit:
+        await self._begin.wait()
+        # Input that was given with the command is on its way before the first `read`.
+        await asyncio.sleep(0)
+        if self._input is not None:
+            await self._input_ends.wait()
+            self._shell.add_command("sandlot-input", self._give_input)
+            code = f"sandlot-input | bash -c {shlex.quote(code)}"
+        sinks = [functools.partial(self._take, stream) for stream in ("stdout", "stderr")]
+        try:
+            result = await self._shell.execute(code, capture=0, stdout=sinks[0], stderr=sinks[1])
+            status, complaint = result.exit_code % 256, result.error
+        except Exception as error:
+            status, complaint = 1, str(error)
+        if complaint:
+            await self._take("stderr", f"bash: {complaint}\n".encode())
+        return Exit(status=status)
+
+    async def _take(self, stream: Stream, data: bytes) -> None:
+        if not self._exit:
+            await self._room.acquire()
+        if self._exit:
+            self._room.release()
+        else:
+            self._unread.put_nowait(Output(stream, data))
+
+    async def _give_input(self, context: bashkit.CommandContext) -> int:
+        # The command need not read it all.
+        with contextlib.suppress(OSError, RuntimeError):
+            await context.stdout.write(bytes(self._input or b""))
+        return 0
+
+
+async def _jq(files: bashkit.FileSystem, context: bashkit.CommandContext) -> int:
+    """In a thread of its own: a filter that never ends would take one of the few that all boxes share."""
+    given = b"".join([piece async for piece in context.stdin])
+    code = f"{_words(['jq', *context.argv])} </.jq/in >/.jq/out 2>/.jq/err"
+    cwd, env, scratch = context.cwd, context.env, bashkit.FileSystem()
+
+    def run() -> bashkit.ExecResult:
+        for name, content in {"/in": given, "/out": b"", "/err": b""}.items():
+            scratch.write_file(name, content)
+        shell = new_shell(files, cwd=cwd, env=env, timeout_seconds=JQ_SECONDS)
+        shell.mount("/.jq", scratch)
+        return shell.execute_sync(code)
+
+    result = await apart(run)
+    await context.stdout.write(scratch.read_file("/out"))
+    await context.stderr.write(scratch.read_file("/err") + (result.error or result.stderr).encode())
+    return result.exit_code
+
+
+def _words(argv: list[str]) -> str:
+    """Each is quoted, or the first might be taken for a keyword or an assignment."""
+    return " ".join("'" + word.replace("'", "'\\''") + "'" for word in argv)

@@ -1,0 +1,202 @@
+"""The records of boxes: one JSON file each, which says what the box is called, and who keeps it.
+
+A record comes after its box and goes before it. So whatever a crash leaves without one is a leftover.
+"""
+
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import Conflict, InvalidArgument, NotFound, Unsupported
+from ..model.spec import nearest
+from . import home as _state
+
+FORMAT = 1
+Record = dict[str, Any]
+_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,199}", re.ASCII)
+_FIELDS = {
+    "id": str,
+    "name": str | None,
+    "provider": str,
+    "labels": dict,
+    "secrets": dict,
+    "keep": bool,
+    "created": int | float,
+    "expires": int | float | None,
+    "keeper": str,
+    "pid": int,
+}
+
+
+def baselines_of(box_id: str) -> Path:
+    return _state.home() / "baselines" / box_id
+
+
+def desk_of(record: Record) -> Path:
+    """The folder that the box's keeper holds locked for as long as it lives."""
+    return _state.state_folder("keepers") / str(record["keeper"])
+
+
+def is_running(record: Record) -> bool:
+    return _state.is_locked(desk_of(record))
+
+
+def has_record(box_id: str) -> bool:
+    try:
+        os.stat(_state.home() / "records" / f"{box_id}.json")
+    except OSError as error:
+        # Any other error may pass, and must not cost a box.
+        return not isinstance(error, FileNotFoundError)
+    return True
+
+
+def is_kept(box_id: str) -> bool:
+    """Whether a record here says that the box is kept, and has time left."""
+    record = _read(_path(box_id)) if _ID.fullmatch(box_id) else None
+    return record is not None and _is_wanted(record)
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and any(name in (record["name"], record["id"]) for record in records()):
+        raise Conflict(f"There is a box named {name!r} already. Attach to it, or choose another name.")
+
+
+def add(record: Record) -> None:
+    if record["name"] is None:
+        save(record)
+        return
+    with _state.locked("records"):
+        check_name(record["name"])
+        save(record)
+
+
+def add_unless_there(record: Record) -> None:
+    with _state.locked("records"):
+        if not _path(record["id"]).exists():
+            save(record)
+
+
+def save(record: Record) -> None:
+    """For the box's keeper alone."""
+    _state.save_json(_path(record["id"]), {"format": FORMAT, **record}, durable=record["keep"])
+
+
+def take_over(box_id: str, desk: str) -> Record | None:
+    """Become the keeper of a stopped box. None if it has one."""
+    with _state.locked("records"):
+        if is_running(record := look_up(box_id)):
+            return None
+        save(record := record | {"keeper": desk, "pid": os.getpid()})
+    return record
+
+
+def forget(box_id: str, home: Path | None = None) -> None:
+    home = home or _state.home()
+    if (baselines := home / "baselines" / box_id).exists():
+        _state.remove_tree(baselines)
+    (home / "records" / f"{box_id}.json").unlink(missing_ok=True)
+
+
+def forget_stopped(box_id: str) -> bool:
+    """False if it has a keeper, which must be asked instead."""
+    with _state.locked("records"):
+        if (record := _read(_path(box_id))) and is_running(record):
+            return False
+        forget(box_id)
+    return True
+
+
+def look_up(key: object) -> Record:
+    if not isinstance(key, str):
+        raise InvalidArgument(f"id_or_name must be a box's id or name, not {key!r:.80}.")
+    # One that was read from a file or a pipe ends in a newline.
+    key = key.strip()
+    if _ID.fullmatch(key) and (path := _path(key)).exists():
+        if (record := _read(path)) is None and path.exists():
+            raise Unsupported(f"The box {key} is damaged, or was made by a later sandlot. See {path}.")
+        if record and _exists(record):
+            return record
+    known = records()
+    for record in known:
+        if record["name"] == key:
+            return record
+    guess = nearest(key, [record["name"] for record in known if record["name"]])
+    raise NotFound(f"There is no box {key!r:.210}. It may have ended.{guess} `sandlot ls` lists the boxes.")
+
+
+def records() -> list[Record]:
+    """Those that this version can read, oldest first."""
+    return sorted(filter(_exists, _read_all()), key=lambda record: record["created"])
+
+
+def leftovers() -> list[_state.BoxFolder]:
+    """What dead keepers left, now locked by this process, for `clear`. Kept boxes are not among it."""
+    return [*_state.unowned("keepers"), *unwanted("boxes")]
+
+
+def unwanted(among: str, prefix: str = "") -> list[_state.BoxFolder]:
+    found = []
+    for folder in _state.unowned(among, prefix):
+        record = _read(path := _path(folder.id))
+        if _is_wanted(record) if record else path.exists():
+            folder.release()
+        else:
+            found.append(folder)
+    return found
+
+
+def clear(folders: list[_state.BoxFolder]) -> list[str]:
+    """Delete those, and the records of boxes that are no more. Gives the boxes' ids. This blocks."""
+    ids = {folder.id for folder in folders if folder.path.parent.name == "boxes"}
+    desks = {folder.id for folder in folders} - ids
+    try:
+        for record in _read_all():
+            orphan = record["id"] in ids or record["keeper"] in desks or not is_running(record)
+            if orphan and not _is_wanted(record):
+                forget(record["id"])
+                ids.add(record["id"])
+        for box_id in ids:
+            _path(box_id).with_suffix(".json.draft").unlink(missing_ok=True)
+        for baselines in (_state.home() / "baselines").glob("*-*"):
+            # A client that attached just as the box ended may have made it anew.
+            if baselines.is_dir() and not has_record(baselines.name):
+                _state.remove_tree(baselines)
+    finally:
+        for folder in folders:
+            folder.remove()
+    return sorted(ids)
+
+
+def _is_wanted(record: Record) -> bool:
+    return bool(record["keep"]) and not _has_expired(record)
+
+
+def _exists(record: Record) -> bool:
+    return not _has_expired(record) and (record["keep"] or is_running(record))
+
+
+def _has_expired(record: Record) -> bool:
+    if record["expires"] is None or record["expires"] > time.time():
+        return False
+    # A keeper that is in use moves a sliding expiry on, but not while the machine sleeps.
+    return not (record.get("sliding") and is_running(record))
+
+
+def _path(box_id: str) -> Path:
+    return _state.state_folder("records") / f"{box_id}.json"
+
+
+def _read_all() -> list[Record]:
+    return [record for path in _state.state_folder("records").glob("*.json") if (record := _read(path))]
+
+
+def _read(path: Path) -> Record | None:
+    try:
+        record = dict(json.loads(path.read_bytes()))
+        whole = all(isinstance(record[name], kind) for name, kind in _FIELDS.items())
+        return record if whole and record["format"] == FORMAT and record["id"] == path.stem else None
+    except (OSError, ValueError, TypeError, KeyError):
+        return None

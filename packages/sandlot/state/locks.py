@@ -1,0 +1,86 @@
+"""Locks on the folders in SANDLOT_HOME, which the system drops when their holder dies, however it dies."""
+
+import contextlib
+import errno
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..base.loop import keep_private, release_private
+
+try:
+    import fcntl
+except ImportError:
+    _HAS_FLOCK = False
+else:
+    _HAS_FLOCK = True
+_stand_ins: dict[int, Callable[[], None]] = {}
+
+
+def take(folder: Path | str, *, shared: bool = False, wait: bool = False) -> int | None:
+    """Something to `release`. None if there is no such folder, or if another holds it and not `wait`."""
+    if sys.platform == "win32" or not _HAS_FLOCK:
+        return _take_stand_in(Path(folder), shared=shared, wait=wait)
+    try:
+        # A folder that is waited for is sandlot's own, which the user may have linked elsewhere.
+        fd = keep_private(os.open(folder, os.O_RDONLY | os.O_DIRECTORY | (0 if wait else os.O_NOFOLLOW)))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
+    held = False
+    try:
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            # Its last holder may have deleted it.
+            held = os.path.samestat(os.fstat(fd), os.stat(folder))
+    finally:
+        if not held:
+            release(fd)
+    return fd if held else None
+
+
+def release(lock: int) -> None:
+    if close := _stand_ins.pop(lock, None):
+        close()
+    os.close(release_private(lock))
+
+
+def _take_stand_in(folder: Path, *, shared: bool, wait: bool) -> int | None:
+    """Windows can't lock a folder, and Python has no shared lock there. An empty SQLite file has both."""
+    import sqlite3
+
+    from .home import state_folder
+
+    file = state_folder("locks") / f"{folder.parent.name}-{folder.name}"
+
+    def close() -> None:
+        connection.close()
+        if not folder.exists():
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+    while folder.is_dir():
+        try:
+            connection = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise OSError(errno.EIO, str(error), str(file)) from None
+        try:
+            connection.execute("PRAGMA journal_mode = OFF")
+            connection.execute("BEGIN" if shared else "BEGIN EXCLUSIVE")
+            connection.execute("SELECT * FROM sqlite_master").fetchall()
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                close()
+                raise OSError(errno.EIO, str(error), str(file)) from None
+        else:
+            if folder.is_dir():
+                _stand_ins[lock := os.open(os.devnull, os.O_RDONLY)] = close
+                return lock
+        close()
+        if not wait:
+            break
+        time.sleep(0.01)
+    return None

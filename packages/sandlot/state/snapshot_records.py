@@ -1,0 +1,98 @@
+"""The records of snapshots: one JSON file each. What a snapshot's files are is its provider's business."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import Conflict, Unsupported
+from ..model import arguments
+from . import home, locks
+
+FORMAT = 1
+BASELINES = "snapshot-baselines"
+Record = dict[str, Any]
+_ID = re.compile(r"[a-z]+-[0-9a-f]{12,64}")
+_FIELDS = {"id": str, "name": str | None, "provider": str, "created": str, "state": dict}
+
+
+def check_name(name: object) -> None:
+    if name is None:
+        return
+    arguments.title("name", name)
+    if any(name in (record["name"], record["id"]) for record in records()):
+        raise Conflict(f"There is a snapshot named {name!r} already. Delete it, or choose another name.")
+
+
+def save(snapshot_id: str, name: str | None, provider: str, state: Mapping[str, Any]) -> Record:
+    created = datetime.now(UTC).isoformat()
+    record = {"format": FORMAT, "id": snapshot_id, "name": name, "provider": provider, "created": created}
+    record["state"] = dict(state)
+    with home.locked("snapshots") as folder:
+        check_name(name)
+        home.save_json(folder / f"{snapshot_id}.json", record, draft="draft")
+    return record
+
+
+def baselines_of(snapshot_id: str) -> Path:
+    """Where a snapshot's baselines are, if it has any. Their writer holds `BASELINES` shared."""
+    return home.home() / BASELINES / snapshot_id
+
+
+def clear_draft() -> None:
+    """Delete what a writer that was killed has left: a record's draft, and baselines without a record."""
+    with home.locked("snapshots") as folder:
+        (folder / "draft").unlink(missing_ok=True)
+    if (lock := locks.take(parent := home.home() / BASELINES)) is not None:
+        try:
+            for baselines in parent.iterdir():
+                if not (folder / f"{baselines.name}.json").exists():
+                    home.remove_tree(baselines)
+        finally:
+            locks.release(lock)
+
+
+def find(id_or_name: str) -> Record | None:
+    if _ID.fullmatch(id_or_name) and (path := home.state_folder("snapshots") / f"{id_or_name}.json").exists():
+        if record := _read(path):
+            return record
+        raise Unsupported(
+            f"The snapshot {id_or_name} is damaged, or was made by a later sandlot. See {path}."
+        )
+    return next((record for record in records() if record["name"] == id_or_name), None)
+
+
+def records() -> list[Record]:
+    """Those that this version can read, oldest first."""
+    return sorted(filter(None, _read_all()), key=lambda record: record["created"])
+
+
+def states(provider: str) -> list[Record] | None:
+    """What a provider must keep. None if that can't be known, and so it must keep everything."""
+    found = _read_all()
+    return None if None in found else [r["state"] for r in found if r and r["provider"] == provider]
+
+
+def forget(snapshot_id: str) -> None:
+    if _ID.fullmatch(snapshot_id):
+        (home.state_folder("snapshots") / f"{snapshot_id}.json").unlink(missing_ok=True)
+        if baselines_of(snapshot_id).exists():
+            home.remove_tree(baselines_of(snapshot_id))
+
+
+def _read_all() -> list[Record | None]:
+    return [_read(path) for path in home.state_folder("snapshots").glob("*.json")]
+
+
+def _read(path: os.PathLike[str]) -> Record | None:
+    try:
+        with open(path, "rb") as file:
+            record = dict(json.load(file))
+        datetime.fromisoformat(record["created"])
+        whole = all(isinstance(record[name], kind) for name, kind in _FIELDS.items())
+        return record if whole and record["format"] == FORMAT else None
+    except (OSError, ValueError, TypeError, KeyError):
+        return None

@@ -1,0 +1,183 @@
+"""What a pushed folder holds in the box, divided as git would there: what counts, and what is ignored."""
+
+import errno
+import itertools
+import os
+import re
+from collections.abc import Container, Iterable, Mapping
+
+from ..guest import sync_wire as wire
+from ..guest.sync_ignore import Rules
+from . import box_queries
+from .baselines.baseline import Baseline, within
+from .box_queries import Limits, kind_of
+from .channel import Session
+from .nesting import Nesting
+
+# Tools make these on their own, and make them again. They are ignored unless a rule says otherwise.
+_CACHES = [
+    *(b"__pycache__/", b".pytest_cache/", b".mypy_cache/", b".ruff_cache/", b".hypothesis/", b".pytype/"),
+    *(b".ipynb_checkpoints/", b".tox/", b".nox/", b".parcel-cache/", b".sass-cache/", b".ccls-cache/"),
+    *(b".eslintcache", b".stylelintcache"),
+]
+_IN_CACHE = re.compile(
+    rb"(?:\A|/)(?:%s)" % b"|".join(re.escape(name) + rb"\Z" * (name[-1:] != b"/") for name in _CACHES)
+)
+_OWN_RULES = (b"include", b"exclude", b".sandlotignore", b"ignorecase")
+_RULE_FILES = {b".gitignore": b".gitignore", b"info/exclude": b".git/info/exclude"}
+# For each folder that is given: the files that git tracks there, and then an empty name.
+_LIST_TRACKED = """
+for folder do
+  git -C "./$folder" -c core.fsmonitor=false ls-files -z --cached 2>/dev/null
+  printf '\\0'
+done
+"""
+# Whoever owns the repository, it runs nothing that a command in the box could not.
+_GIT_ENV = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
+_REPOSITORIES_AT_ONCE = 100
+
+
+def is_cache(path: bytes) -> bool:
+    """A folder's path ends in "/"."""
+    return bool(_IN_CACHE.search(path))
+
+
+class BoxListing:
+    """Paths and their stamps. What belongs to another pushed folder is in neither part."""
+
+    def __init__(self, box: Session, root: bytes, baseline: Baseline, nesting: Nesting, limits: Limits):
+        self._box = box
+        self._baseline = baseline
+        self._is_foreign = nesting.foreign(baseline)
+        self._above_inner = {parent for path in nesting.inner for parent in wire.parents(path)}
+        if not box_queries.enter_folder(box, root):
+            raise FileNotFoundError(
+                errno.ENOENT, "The pushed folder was moved or deleted in the box", os.fsdecode(root)
+            )
+        most = limits.files + len(baseline.entries) + len(baseline.others)
+        assert baseline.rules is not None
+        # A baseline of format 1 has the rules of the pushed files too.
+        rules = Rules([(b"caches", b"", b"", _CACHES), *unpushed_rules(baseline.rules, baseline.entries)])
+        found = box_queries.scan(box, rules, most, live=True)
+        left_out = box_queries.left_out(box)
+        known = [path for path in baseline.entries if not (self._is_foreign(path) or _below_git(path))]
+        self.has_git = b".git" in found
+        self.stamps = {path: found.get(path) or left_out.get(path, b"") for path in known}
+        """All that was pushed, with "" if it has gone, and all else that counts."""
+        self.stamps |= box_queries.stat(box, [path for path, stamp in self.stamps.items() if not stamp])
+        # The user's own rules are the host's to enforce.
+        self._own_rules = Rules(source for source in baseline.rules.sources if source[0] in _OWN_RULES)
+        self.stamps |= box_queries.admitted(self._new(found), self._own_rules)
+        self.hidden = self._new(left_out)
+        """What is new and ignored. A folder stands for all in it that is not listed itself."""
+        self._opened: set[bytes] = set()
+        # An ignored folder that holds something known may hold something new too.
+        above = {
+            parent for path in self.stamps.keys() - baseline.entries.keys() for parent in wire.parents(path)
+        }
+        self.open({path: stamp for path, stamp in left_out.items() if path in self.stamps or path in above})
+        self.reveal(above)
+        self._follow_git(root, found)
+
+    def open(self, stamps: Mapping[bytes, bytes]) -> None:
+        """Add what these ignored folders hold to `hidden`."""
+        starts = [
+            path
+            for path, stamp in stamps.items()
+            if kind_of(stamp) == wire.FOLDER and not within(path, self._opened)
+        ]
+        self._opened.update(starts)
+        found = self._new(box_queries.walk(self._box, starts))
+        self.hidden |= {path: stamp for path, stamp in found.items() if path not in self.stamps}
+
+    def reveal(self, paths: Iterable[bytes]) -> dict[bytes, bytes]:
+        """Let those of `paths` that are ignored count, with the folders above them. Gives their stamps."""
+        revealed = {}
+        for path in paths:
+            for each in (path, *wire.parents(path)):
+                if each in self.hidden:
+                    revealed[each] = self.stamps[each] = self.hidden.pop(each)
+        return revealed
+
+    def ignored(self) -> tuple[dict[bytes, bool], set[bytes]]:
+        """The ignored paths, each with whether it is a cache, and the new folders that hold nothing else.
+
+        Such a folder stands for what it holds, unless that is one path. A folder's entry ends in "/".
+        """
+        leaves = {
+            path: is_cache(path + b"/" * (kind_of(stamp) == wire.FOLDER))
+            for path, stamp in self.hidden.items()
+            if path.rpartition(b"/")[0] not in self.hidden
+        }
+        above = {parent for path in leaves for parent in wire.parents(path)} - self._baseline.entries.keys()
+        in_use = {
+            parent
+            for path in self.stamps.keys() - self._baseline.entries.keys() - above
+            for parent in wire.parents(path)
+        }
+        hollow = (above - in_use) & self.stamps.keys()
+        groups: dict[bytes, list[bytes]] = {}
+        for path in leaves:
+            top = [path, *(parent for parent in wire.parents(path) if parent in hollow)][-1]
+            groups.setdefault(top, []).append(path)
+        ignored = {}
+        for top, paths in groups.items():
+            shown = top if len(paths) > 1 else paths[0]
+            stamp = self.hidden.get(shown) or self.stamps[shown]
+            if not (shown in self._baseline.others and self._baseline.others[shown].box == stamp):
+                ignored[shown + b"/" * (kind_of(stamp) == wire.FOLDER)] = all(leaves[path] for path in paths)
+        return ignored, hollow
+
+    def _new(self, found: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        entries = self._baseline.entries
+        return {
+            path: stamp
+            for path, stamp in found.items()
+            if path not in entries and path not in self._above_inner and not self._is_foreign(path)
+        }
+
+    def _follow_git(self, root: bytes, found: dict[bytes, bytes]) -> None:
+        """No rule hides what git tracks, and a pushed cache that it doesn't track may change freely."""
+        entries = self._baseline.entries
+        caches = {
+            path
+            for path in self.stamps.keys() - found.keys()
+            if is_cache(path)
+            and kind_of(self.stamps[path]) == wire.FILE
+            and self.stamps[path] != entries[path].box
+        }
+        doubtful = any(not (is_cache(path) or is_cache(path + b"/")) for path in self.hidden)
+        repositories = [path[:-4] for path in found if path == b".git" or path.endswith(b"/.git")]
+        tracked = _tracked(self._box, root, repositories) if caches or doubtful else set()
+        for path in caches - tracked:
+            del self.stamps[path]
+        forced = {path for path in tracked - self.stamps.keys() if not is_cache(path)}
+        above = {parent for path in forced for parent in wire.parents(path)}
+        self.open({path: self.hidden[path] for path in above & self.hidden.keys()})
+        listed = {path: self.hidden[path] for path in forced if path in self.hidden}
+        self.reveal(box_queries.admitted(listed, self._own_rules))
+
+
+def _below_git(path: bytes) -> bool:
+    return b"/.git/" in b"/" + path + b"/"
+
+
+def unpushed_rules(rules: Rules, pushed: Container[bytes]) -> list[tuple[bytes, bytes, bytes, list[bytes]]]:
+    """The sources of the host's rules, less the files that were pushed. The box reads those as they are."""
+    return [
+        (kind, folder, above, patterns)
+        for kind, folder, above, patterns in rules.sources
+        if above or kind not in _RULE_FILES or folder + _RULE_FILES[kind] not in pushed
+    ]
+
+
+def _tracked(box: Session, root: bytes, repositories: list[bytes]) -> set[bytes]:
+    """Nothing, if the box has no git."""
+    tracked = set()
+    for start in range(0, len(repositories), _REPOSITORIES_AT_ONCE):
+        folders = repositories[start : start + _REPOSITORIES_AT_ONCE]
+        command = ["sh", "-c", _LIST_TRACKED, "sh", *map(os.fsdecode, folders)]
+        names = iter(box.output_of(command, root, _GIT_ENV, box_queries.MOST_HIDDEN * 100).split(b"\0"))
+        for folder in folders:
+            tracked |= {folder + name for name in itertools.takewhile(bool, names)}
+    return tracked

@@ -1,0 +1,260 @@
+"""The questions that a transfer puts to the box. No answer is passed on unchecked."""
+
+import errno
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..base.errors import Conflict, TooLarge
+from ..base.sizes import format_size
+from ..guest import sync_wire as wire
+from ..guest.sync_ignore import Rules
+from .baselines.baseline import LONGEST_TEXT, Entry, is_text
+from .baselines.content_store import Pack
+from .channel import Session, nonsense
+
+_STAMP = re.compile(rb"(\d{1,6}) (\d{1,19}) (-?\d{1,28}) -?\d{1,28} \d{1,20}")
+_BAD_PATH = re.compile(rb"(?:\A|/)(?:\.{0,2}|[^/]{256,})(?:/|\Z)")
+_LATEST = 2**63 - 1
+_ROOM_FOR_A_PATH = 512
+# Judging a path costs the square of its depth.
+_DEEPEST = 128
+MOST_HIDDEN = 2_000_000
+_TOO_MANY_HIDDEN = "Those are ignored ones. Delete some in the box, or move them out of the pushed folder."
+
+
+class Status(NamedTuple):
+    mode: int
+    """The kind and the permissions, without setuid, setgid or sticky bits."""
+    size: int
+    mtime: int
+
+    @property
+    def kind(self) -> int:
+        return self.mode & wire.KIND
+
+
+class Limits(NamedTuple):
+    size: int
+    files: int
+
+    def check_size(self, size: int) -> None:
+        if size > self.size:
+            raise TooLarge(
+                f"The box has {format_size(size)} or more to send, and the limit is "
+                f"{format_size(self.size)}. Nothing was written. Ask for less, or raise max_size."
+            )
+
+
+def plain_mode(mode: int) -> int:
+    return wire.LINK | 0o777 if mode & wire.KIND == wire.LINK else mode & (wire.KIND | 0o777)
+
+
+def parse(stamp: bytes) -> Status:
+    if not (match := _STAMP.fullmatch(stamp)):
+        raise nonsense(f"{stamp!r:.60} for a file's status")
+    return Status(plain_mode(int(match[1])), int(match[2]), max(-_LATEST, min(_LATEST, int(match[3]))))
+
+
+def failed(stamp: bytes) -> bool:
+    return stamp.startswith(b"!")
+
+
+def kind_of(stamp: bytes) -> int:
+    """0 if there is nothing, or it can't be reached."""
+    return parse(stamp).kind if stamp and not failed(stamp) else 0
+
+
+def error_of(stamp: bytes, path: bytes) -> OSError:
+    name = stamp[1:].decode("latin-1")
+    code = next((code for code, known in errno.errorcode.items() if known == name), errno.EIO)
+    return OSError(code, f"{os.strerror(code)} in the box", os.fsdecode(path))
+
+
+def unreadable(stamp: bytes) -> str:
+    return f"it can't be read: {error_of(stamp, b'').strerror}"
+
+
+def enter(box: Session, path: bytes, *, make: bool = False) -> tuple[bytes, bytes]:
+    """Go to a folder, or to where a file is. Gives its stamp, and a file's name there."""
+    box.request(b"enter", [posixpath.join(box.workdir, path), b"make" if make else b""])
+    stamp, name = box.answer(2)
+    return stamp, name
+
+
+def enter_folder(box: Session, folder: bytes) -> bool:
+    """Go to a folder. False if there is nothing of that name."""
+    stamp = enter(box, folder)[0]
+    if stamp == b"!ENOENT":
+        return False
+    if failed(stamp):
+        raise error_of(stamp, folder)
+    if kind_of(stamp) != wire.FOLDER:
+        raise NotADirectoryError(errno.ENOTDIR, "Not a directory in the box", os.fsdecode(folder))
+    return True
+
+
+def clock(box: Session) -> int:
+    """The time in the box, in nanoseconds."""
+    box.request(b"clock", [])
+    (now,) = box.answer(1)
+    if not re.fullmatch(rb"\d{1,19}", now) or int(now) > _LATEST - 10**9:
+        raise nonsense(f"{now!r:.60} for the time")
+    return int(now)
+
+
+def scan(box: Session, rules: Rules, most: int, *, live: bool = False) -> dict[bytes, bytes]:
+    """The stamps of all that the rules let through. A `.git` is listed, but not what it holds.
+
+    With `live`, the box adds the rules of its own ignore files.
+    """
+    request = [b"%d" % most, b"live" if live else b""]
+    for kind, folder, above, patterns in rules.sources:
+        request += (kind, folder, above, b"%d" % len(patterns), *patterns)
+    box.request(b"scan", request)
+    return _listing(box, most, "Leave some out, or raise max_files.")
+
+
+def left_out(box: Session) -> dict[bytes, bytes]:
+    """The stamps of what the last scan did not let through."""
+    box.request(b"left", [])
+    return _listing(box, MOST_HIDDEN, _TOO_MANY_HIDDEN)
+
+
+def walk(box: Session, folders: list[bytes]) -> dict[bytes, bytes]:
+    """The stamps of all that these folders hold."""
+    if not folders:
+        return {}
+    box.request(b"walk", [b"%d" % MOST_HIDDEN, *folders])
+    return _listing(box, MOST_HIDDEN, _TOO_MANY_HIDDEN)
+
+
+def _listing(box: Session, most: int, advice: str) -> dict[bytes, bytes]:
+    fields: list[bytes] = []
+    room = most * _ROOM_FOR_A_PATH + wire.LONGEST_BLOCK
+    while body := box.block():
+        fields += body.split(b"\0")[:-1]
+        room -= len(body)
+        if len(fields) > 2 * most or room < 0:
+            raise TooLarge(
+                f"The folder in the box holds more than {most:,} files and folders. Nothing was written. "
+                + advice
+            )
+    if len(fields) % 2:
+        raise nonsense("a name without a status")
+    found = dict(zip(fields[::2], fields[1::2], strict=True))
+    if failed(found.get(b"", b"")):
+        raise error_of(found[b""], b".")
+    for path, stamp in found.items():
+        if _BAD_PATH.search(path) or len(path) > 2 * wire.LONGEST_PATH or (os.sep != "/" and b"\\" in path):
+            raise nonsense(f"the name {os.fsdecode(path)!r:.200}")
+        if path.count(b"/") > _DEEPEST:
+            raise TooLarge(
+                f"{os.fsdecode(path)!r:.100} is over {_DEEPEST} folders deep. Delete or exclude it."
+            )
+        if not stamp:
+            raise nonsense("a name without a status")
+    for folder in {path.rpartition(b"/")[0] for path in found}:
+        box.check()
+        for parent in (folder, *wire.parents(folder)):
+            if kind_of(found.get(parent, b"")) not in (0, wire.FOLDER):
+                raise nonsense(f"files inside {os.fsdecode(parent)!r:.200}, which is no folder")
+    return found
+
+
+def admitted(found: dict[bytes, bytes], rules: Rules) -> dict[bytes, bytes]:
+    """The rules are the host's to enforce. The box only uses them to save time."""
+    if not rules.sources:
+        return found
+    verdicts: dict[bytes, bool | None] = {b"": None}
+
+    def judge(path: bytes, slash: bytes) -> bool | None:
+        folder, separator, name = path.rpartition(b"/")
+        return rules.judge(folder + separator, name + slash, verdicts[folder])
+
+    kept = {}
+    for path, stamp in found.items():
+        if path.rpartition(b"/")[0] not in verdicts:
+            for parent in reversed(list(wire.parents(path))):
+                if parent not in verdicts:
+                    verdicts[parent] = judge(parent, b"/")
+        if judge(path, b"/" if kind_of(stamp) == wire.FOLDER else b"") is not False:
+            kept[path] = stamp
+    return kept
+
+
+def stat(box: Session, paths: list[bytes]) -> dict[bytes, bytes]:
+    if not paths:
+        return {}
+    box.request(b"stat", paths)
+    return dict(zip(paths, box.answer(len(paths)), strict=True))
+
+
+def digests(box: Session, paths: list[bytes]) -> dict[bytes, tuple[bytes, bytes]]:
+    """Each path's stamp and digest."""
+    if not paths:
+        return {}
+    box.request(b"hash", paths)
+    fields = box.answer(2 * len(paths))
+    return dict(zip(paths, zip(fields[::2], fields[1::2], strict=True), strict=True))
+
+
+def fetch(
+    box: Session, listed: dict[bytes, Status], limits: Limits, *, already: int = 0
+) -> Iterator[tuple[bytes, bytes, Iterable[bytes]]]:
+    """Each path, its stamp, and its content, which must be read to the end before the next is taken.
+
+    `already` is how many bytes count against the limit from an earlier call.
+    """
+    box.progress.total = sum(status.size for status in listed.values())
+    limits.check_size(already + box.progress.total)
+    if listed:
+        box.request(b"get", list(listed))
+    total = already
+    for path, before in listed.items():
+        stamp = box.block()
+        if failed(stamp):
+            yield path, stamp, ()
+            continue
+        status = parse(stamp)
+        if status.kind != before.kind or (status.kind == wire.LINK and status.size > wire.LONGEST_PATH):
+            raise unsteady(path)
+        total += status.size
+        limits.check_size(total)
+        yield path, stamp, _content(box, path, status.size)
+
+
+def keep(pack: Pack, stamp: bytes, content: Iterable[bytes], *, only_text: bool = False) -> Entry:
+    """The entry for what `fetch` gave, with its content in `pack`. A baseline needs only that of text."""
+    status, offset, stored = parse(stamp), pack.end, True
+    if only_text and status.size <= LONGEST_TEXT:
+        data = b"".join(content)
+        content, stored = [data], is_text(data)
+    elif only_text:
+        stored = False
+    state = wire.hasher(status.size)
+    for piece in content:
+        state.update(piece)
+        if stored:
+            pack.add(piece)
+    digest = state.hexdigest().encode()
+    return Entry(status.mode, status.size, digest, None, stamp, pack if stored else None, offset)
+
+
+def _content(box: Session, path: bytes, left: int) -> Iterator[bytes]:
+    while left:
+        piece = box.read_some(left)
+        left -= len(piece)
+        box.progress.advance(len(piece))
+        yield piece
+    if box.read(1) != b"+":
+        raise unsteady(path)
+
+
+def unsteady(path: bytes) -> Exception:
+    return Conflict(
+        f"{os.fsdecode(path)!r:.200} changed in the box while it was read. Nothing was written. "
+        "Stop what is writing to it, and try again."
+    )

@@ -1,0 +1,233 @@
+"""What a box changed in a pushed folder, held on the host."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import io
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, BinaryIO
+
+from ..base.errors import InvalidArgument
+from ..guest import sync_wire as wire
+from ..model import arguments
+from ..model.arguments import StrPath
+from .baselines.baseline import Baselines, within
+from .report import TransferReport, names, reasons, some
+
+if TYPE_CHECKING:
+    from .apply import Application, Change
+
+
+class Changes:
+    """What `diff` found. It stays as it is whatever the box does next, and outlives the box.
+
+    Paths are relative to the pushed folder, and sorted. It is false if there is nothing to apply.
+    """
+
+    def __init__(
+        self,
+        baselines: Baselines,
+        root: bytes,
+        local: bytes,
+        changes: Mapping[bytes, Change],
+        refused: Mapping[bytes, str],
+        *,
+        ignored: Mapping[bytes, bool],
+        moves: Mapping[bytes, bytes],
+    ) -> None:
+        """`ignored` says of each path whether it is a cache. `moves` has the new place of an old path."""
+        self._ignored = ignored
+        self._moves = moves
+        self._baselines = baselines
+        self._generation = baselines.generation
+        self._root = root
+        self._local = local
+        self._changes = dict(sorted(changes.items()))
+        self._refused = refused
+
+    @property
+    def local(self) -> str:
+        """The folder on the host that was pushed, to which `apply` writes."""
+        return os.fsdecode(self._local)
+
+    @property
+    def remote(self) -> str:
+        """The folder in the box that it was pushed to."""
+        return os.fsdecode(self._root)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """For each changed path, a hash that is the same in two diffs only if its change is."""
+        found = {}
+        for path, change in self._changes.items():
+            if _is_file(change):
+                sides = tuple(side and (side.mode, side.digest) for side in (change.before, change.after))
+                found[os.fsdecode(path)] = hashlib.sha256(ascii(sides).encode()).hexdigest()[:32]
+        return found
+
+    @property
+    def added(self) -> list[str]:
+        return self._where(lambda change: change.after and not change.before)
+
+    @property
+    def modified(self) -> list[str]:
+        """Files and links whose content, permissions or kind have changed."""
+        return self._where(lambda change: change.after and change.before)
+
+    @property
+    def deleted(self) -> list[str]:
+        return self._where(lambda change: change.before and not change.after)
+
+    @property
+    def flagged(self) -> list[str]:
+        """Those of the above that tools run unprompted. `apply` takes them only when they are named."""
+        from .protected_paths import Unprompted
+
+        unprompted = Unprompted(self._local)
+        return [path for path in self._where(_is_file) if unprompted.part(os.fsencode(path))]
+
+    @property
+    def refused(self) -> dict[str, str]:
+        """What will never be applied, and why. These are in no other list, and not in the patch."""
+        return reasons(self._refused)
+
+    @property
+    def ignored(self) -> list[str]:
+        """New paths that ignore rules leave in the box. A folder ends in "/", and stands for all it holds."""
+        return names(self._ignored)
+
+    @property
+    def caches(self) -> list[str]:
+        """Those of `ignored` that are well-known caches, such as `__pycache__/`."""
+        return names(path for path, cache in self._ignored.items() if cache)
+
+    @functools.cached_property
+    def patch(self) -> bytes:
+        """The changes, for `git apply`. It comes from the box, so escape it before a terminal shows it."""
+        whole = io.BytesIO()
+        self.write_patch(whole)
+        return whole.getvalue()
+
+    def iter_patch(self, *, binary: bool = True) -> Iterator[bytes]:
+        """The patch in pieces of whole lines, in flat memory. Without `binary`, such files are only named."""
+        from .patch import patch
+
+        for path, change in self._changes.items():
+            if _is_file(change):
+                yield from patch(path, change.before, change.after, binary=binary)
+
+    def write_patch(self, file: StrPath | BinaryIO, *, binary: bool = True) -> None:
+        """Write the patch, in flat memory, to a path or to a file that is open for bytes. This blocks."""
+        with open(file, "wb") if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as out:
+            for piece in self.iter_patch(binary=binary):
+                out.write(piece)
+
+    def apply(self, paths: StrPath | Iterable[StrPath] | None = None) -> TransferReport:
+        """Write all the changes, or those at or under `paths`, to the pushed folder. This blocks.
+
+        Raises `Conflict`, and writes nothing, if one of those files has changed on the host since the push.
+        """
+        from .apply import Application
+        from .protected_paths import Unprompted
+        from .rewind import rewind
+        from .tree import Tree
+
+        named = self._named(paths)
+        chosen = {
+            path: change
+            for path, change in self._changes.items()
+            if paths is None or b"." in named or within(path, named)
+        }
+        unprompted = Unprompted(self._local)
+        held = {
+            path for path in chosen if unprompted.holds_back(path, named, folder=not _is_file(chosen[path]))
+        }
+        # Half of a move would only delete.
+        held |= {path for path, target in self._moves.items() if target in held and path in chosen} - named
+        chosen = {path: change for path, change in chosen.items() if path not in held}
+        for parent in {parent for path in chosen if chosen[path].new for parent in wire.parents(path)}:
+            if (change := self._changes.get(parent)) and change.old is None:
+                chosen[parent] = change
+        with self._baselines.turn(), Tree(self._local) as tree:
+            rewind(self._baselines)
+            application = Application(tree, chosen)
+            update = application.update
+            try:
+                application.run()
+            finally:
+                self._move_baseline(application)
+                written, deleted = len(update.written), len(update.deleted)
+                self._baselines.on_apply(path=os.fsdecode(self._root), copied=written, deleted=deleted)
+        touched = {*update.written, *update.deleted}
+        return TransferReport(
+            copied=names(update.written),
+            deleted=names(update.deleted),
+            unchanged=sum(_is_file(change) and path not in touched for path, change in chosen.items()),
+            size=sum(entry.size for path in update.written if (entry := chosen[path].new)),
+            flagged=names(path for path in held if _is_file(self._changes[path])),
+            refused=self.refused,
+            ignored=self._left_behind(),
+            local=self.local,
+            undo_id=update.undo_id,
+        )
+
+    def __bool__(self) -> bool:
+        return any(map(_is_file, self._changes.values()))
+
+    def __repr__(self) -> str:
+        counts = {name: len(getattr(self, name)) for name in ("added", "modified", "deleted")}
+        counts |= {name: count for name in ("flagged", "refused") if (count := len(getattr(self, name)))}
+        counts |= {"ignored": len(left)} if (left := self._left_behind()) else {}
+        return f"<Changes: {', '.join(f'{count} {name}' for name, count in counts.items())}>"
+
+    def _left_behind(self) -> list[str]:
+        return names(path for path, cache in self._ignored.items() if not cache)
+
+    def _where(self, test: Callable[[Change], object]) -> list[str]:
+        return names(path for path, change in self._changes.items() if test(change))
+
+    def _named(self, paths: object) -> set[bytes]:
+        given = () if paths is None else [paths] if isinstance(paths, str | os.PathLike) else paths
+        if not isinstance(given, Iterable) or isinstance(given, bytes):
+            raise InvalidArgument(f"paths must be a path or a list of paths, not {paths!r:.80}.")
+        named = {os.fsencode(posixpath.normpath(arguments.path("A path in paths", path))) for path in given}
+        for path in named & self._refused.keys():
+            raise InvalidArgument(f"{some([path])} can't be applied: {self._refused[path]}. Leave it out.")
+        known = {b".", *self._changes, *(parent for path in self._changes for parent in wire.parents(path))}
+        if unknown := named - known:
+            raise InvalidArgument(
+                f"There is no change at {some(unknown)}. Give paths as added, modified and deleted list them."
+            )
+        return named
+
+    def _move_baseline(self, application: Application) -> None:
+        from .rewind import applies_after
+
+        baseline, done = self._baselines.all.get(self._root), application.done
+        if not done or baseline is None or baseline.local != self._local:
+            return
+        if self._generation != self._baselines.generation:
+            return
+        entries = dict(baseline.entries)
+        for path, entry in done.items():
+            if entry is None:
+                entries.pop(path, None)
+            elif (text := entry.text()) is None:
+                entries[path] = entry._replace(pack=None)
+            else:
+                # Copied, so that the rest of this diff's content can go when it does.
+                pack = self._baselines.pack
+                entries[path] = entry._replace(pack=pack, offset=pack.add(text))
+        others = {path: entry for path, entry in baseline.others.items() if path not in done}
+        applies = applies_after(baseline, application.update.undo_id, done, application.already)
+        moved = dataclasses.replace(baseline, entries=entries, others=others, applies=applies)
+        self._baselines.put(self._root, moved)
+
+
+def _is_file(change: Change) -> bool:
+    return bool(change.before or change.after)

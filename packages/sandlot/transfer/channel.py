@@ -1,0 +1,344 @@
+"""A byte stream to a transfer's process in the box, for blocking code in a thread of its own."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import errno
+import os
+import posixpath
+import select
+import socket
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..base.errors import SandboxGone, SandlotError
+from ..base.loop import background, clock, keep_private, release_private, shielded
+from ..base.progress import Progress
+from ..boxes.interface import Command, Exit, Running
+from ..guest import sync_wire as wire
+
+if TYPE_CHECKING:
+    from ..keeper.interface import Keeping
+
+T = TypeVar("T")
+
+# The box may be silent for this long. In all it gets that, and a second for every `_SLOWEST` bytes,
+# so that it can't hold the host for ever by a trickle.
+PATIENCE = 300.0
+_SLOWEST = 16 << 10
+_GLANCE = 0.05
+_TO_CLEAR_UP = 2.0
+_BATCH = 128 << 10
+
+
+class Abandoned(BaseException):
+    """Unwinds a transfer's thread once its caller has been cancelled."""
+
+
+def nonsense(what: str) -> SandlotError:
+    return SandlotError(f"The box sent {what}, so the transfer was stopped. Don't trust this box's files.")
+
+
+class Session:
+    def __init__(self, keeper: "Keeping", progress: Progress) -> None:
+        self.progress = progress
+        self.box_id = keeper.id
+        self.workdir = os.fsencode(keeper.workdir)
+        self.abandoned = False
+        self.writing = False
+        """Whether the box may have a file half written, which it removes if it is given a moment."""
+        self._keeper = keeper
+        self._loop = asyncio.get_running_loop()
+        self._running: Running | None = None
+        self._ended = False
+        self._complaint = b""
+        self._socket: socket.socket | None = None
+        self._outgoing = bytearray()
+        self._incoming = b""
+        self._taken = 0
+        self._allowance = PATIENCE
+        self._awaiting_outcome = False
+
+    def check(self) -> None:
+        if self.abandoned and not self._awaiting_outcome:
+            raise Abandoned
+        if self.abandoned:
+            self._allowance = min(self._allowance, _TO_CLEAR_UP)
+        self._keeper.check()
+
+    def request(self, op: bytes, arguments: list[bytes]) -> None:
+        for block in wire.blocks([op, *arguments]):
+            self.write(block)
+        self.flush()
+
+    def write(self, data: bytes) -> None:
+        if len(data) >= _BATCH:
+            self.flush()
+            self._send(data)
+            return
+        self._outgoing += data
+        if len(self._outgoing) >= _BATCH:
+            self.flush()
+
+    def write_file(self, fd: int, size: int) -> bool:
+        """Send a file's first `size` bytes. False if it hasn't that many."""
+        self.flush()
+        # What `sendfile` has queued still changes with the file. A socketful of copies pushes that through.
+        offset = 0
+        direct = size - self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) if self._socket else 0
+        while count := min(size - offset, 4 * wire.PIECE):
+            if offset < direct:
+                try:
+                    count = self._patiently(self._send_part, (fd, offset, min(count, direct - offset)))
+                except OSError as error:
+                    if error.errno not in (errno.EINVAL, errno.ENOSYS):
+                        raise
+                    # Not every file system can do it.
+                    direct = 0
+                    continue
+                self._allowance += count / _SLOWEST
+            else:
+                self._send(piece := os.pread(fd, min(count, wire.PIECE), offset))
+                count = len(piece)
+            if not count:
+                return False
+            offset += count
+            self.progress.advance(count)
+        return True
+
+    def flush(self) -> None:
+        if self._outgoing:
+            data, self._outgoing = bytes(self._outgoing), bytearray()
+            self._send(data)
+
+    def read_some(self, most: int) -> bytes:
+        if self._taken == len(self._incoming):
+            self._incoming, self._taken = self._receive(), 0
+        data = self._incoming[self._taken : self._taken + most]
+        self._taken += len(data)
+        return data
+
+    def read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            data += self.read_some(size - len(data))
+        return bytes(data)
+
+    def block(self) -> bytes:
+        size = int.from_bytes(self.read(4))
+        if size > wire.LONGEST_BLOCK:
+            raise nonsense(f"a block of {size} bytes")
+        return self.read(size)
+
+    def answer(self, count: int, *, exactly: bool = True) -> list[bytes]:
+        """A list of `count` short fields, or of at most that many."""
+        fields: list[bytes] = []
+        room = 100 * count + wire.LONGEST_PATH
+        while body := self.block():
+            room -= len(body)
+            if room < 0:
+                raise nonsense("more than was asked for")
+            fields += body.split(b"\0")[:-1]
+        if len(fields) > count or (exactly and len(fields) < count):
+            raise nonsense(f"{len(fields)} answers to {count} questions")
+        return fields
+
+    def finish_writing(self, count: int, *, exactly: bool = True) -> list[bytes]:
+        """The box's answer to `count` writes. It says what has landed, so a cancellation waits a moment."""
+        self._awaiting_outcome = True
+        stamps = self.answer(count, exactly=exactly)
+        self._awaiting_outcome = self.writing = False
+        return stamps
+
+    def stop_writing(self, count: int) -> list[bytes]:
+        """End the input early. Gives the answers to those writes that arrived: `count` and one, at most."""
+        self._awaiting_outcome, self._allowance = True, _TO_CLEAR_UP
+        if self._socket is None:
+            assert self._running is not None
+            self._wait(self._running.close_stdin())
+        else:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+        return self.finish_writing(count + 1, exactly=False)
+
+    def output_of(self, argv: list[str], folder: bytes, env: dict[str, str], most: int) -> bytes:
+        """Run a command in the box, and give its stdout, which may be at most `most` bytes."""
+        command = Command(command=argv, cwd=os.fsdecode(posixpath.join(self.workdir, folder)), env=env)
+
+        async def run() -> bytes:
+            output, running = bytearray(), await self._keeper.start(command, confirm=False)
+            try:
+                while not isinstance(event := await running.read(), Exit):
+                    output += event.data if event.stream == "stdout" else b""
+                    if len(output) > most:
+                        raise nonsense("more than was asked for")
+            except BaseException:
+                with contextlib.suppress(SandboxGone):
+                    await self._keeper.promptly(running.kill())
+                raise
+            return bytes(output)
+
+        return self._wait(run())
+
+    def connect(self) -> None:
+        """Start the box's end. On the same kernel, go round the link, through a socket."""
+        self._wait(self._start())
+        if (shared := self._keeper.shared_folder) and sys.platform == "linux":
+            self._meet(*shared)
+
+    def close(self) -> None:
+        if self._socket is not None:
+            release_private(self._socket.fileno())
+            self._socket.close()
+
+    async def finish(self) -> None:
+        if self._running is None or self._ended:
+            return
+        with contextlib.suppress(SandboxGone):
+            if self.writing:
+                await self._running.close_stdin()
+                with contextlib.suppress(TimeoutError, SandlotError):
+                    async with asyncio.timeout(_TO_CLEAR_UP):
+                        while await self._output():
+                            pass
+            if not self._ended:
+                await self._keeper.promptly(self._running.kill())
+
+    def _meet(self, here: Path, there: str) -> None:
+        name = f"sync-{os.urandom(8).hex()}"
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            try:
+                folder = os.open(here, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, folder)
+                # A socket's whole path may have only 108 bytes.
+                listener.bind(f"/proc/self/fd/{folder}/{name}")
+            except OSError:
+                # Not every file system can hold a socket, and the link does the same work.
+                return
+            stack.callback((here / name).unlink, missing_ok=True)
+            # The box may run as another user. Nobody else can get to this folder.
+            os.chmod(name, 0o666, dir_fd=folder)
+            listener.listen(1)
+            listener.setblocking(False)
+            self.request(b"connect", [os.fsencode(there), name.encode()])
+            if self.answer(1) == [b""]:
+                try:
+                    self._socket = listener.accept()[0]
+                except BlockingIOError:
+                    raise nonsense("word of a connection that it had not made") from None
+                keep_private(self._socket.fileno())
+                self._socket.settimeout(_GLANCE)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * wire.PIECE)
+
+    def _send(self, data: bytes) -> None:
+        self._allowance += len(data) / _SLOWEST
+        if self._socket is None:
+            assert self._running is not None
+            self._wait(self._running.write(data))
+            return
+        rest, send = memoryview(data), self._socket.send
+        while rest:
+            rest = rest[self._patiently(send, rest) :]
+
+    def _send_part(self, part: tuple[int, int, int]) -> int:
+        assert self._socket is not None
+        room = select.poll()
+        room.register(self._socket, select.POLLOUT)
+        if room.poll(_GLANCE * 1000):
+            with contextlib.suppress(BlockingIOError):
+                return os.sendfile(self._socket.fileno(), *part)
+        raise TimeoutError
+
+    def _receive(self) -> bytes:
+        if self._socket is None:
+            data = self._wait(self._output())
+        else:
+            data = self._patiently(self._socket.recv, wire.PIECE // 4)
+        if not data:
+            raise self._cut_short()
+        self._allowance += len(data) / _SLOWEST
+        return data
+
+    def _patiently(self, attempt: Callable[[Any], T], argument: object) -> T:
+        start = clock()
+        while clock() - start < min(PATIENCE, self._allowance):
+            self.check()
+            try:
+                result = attempt(argument)
+            except TimeoutError:
+                continue
+            except ConnectionError:
+                raise self._cut_short() from None
+            self._allowance -= clock() - start
+            return result
+        raise SandlotError("The box all but stopped answering, so the transfer was given up. Try it again.")
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return self._patiently(future.result, _GLANCE)
+        finally:
+            future.cancel()
+
+    def _cut_short(self) -> SandlotError:
+        while not self._ended and self._wait(self._output()):
+            self._allowance -= _GLANCE
+        why = repr(self._complaint.decode(errors="replace")) if self._complaint else "it was killed"
+        return SandlotError(f"The transfer's process in the box ended early: {why}. Try it again.")
+
+    async def _start(self) -> None:
+        command = Command(command="sync", helper=True, stdin=True)
+        self._running = await self._keeper.start(command, confirm=False)
+
+    async def _output(self) -> bytes:
+        assert self._running is not None
+        while not isinstance(event := await self._running.read(), Exit):
+            if event.stream == "stderr":
+                self._complaint = (self._complaint + event.data)[-300:]
+            elif event.data:
+                return event.data
+        if event.stopped_for in ("memory", "disk"):
+            self._complaint = f"the box ran out of {event.stopped_for}".encode()
+        self._ended = True
+        return b""
+
+
+async def in_session(keeper: "Keeping", op: str, work: Callable[[Session], T], bar: bool) -> T:
+    """From the I/O thread: run `work`, which blocks. A cancellation waits for it to clear up."""
+    keeper.check()
+    session = Session(keeper, Progress(op, enabled=bar))
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            with session.progress, contextlib.closing(session):
+                result = work(session)
+        except Abandoned:
+            outcome.set_exception(SandlotError("The transfer was cancelled."))
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(result)
+
+    async def supervise() -> T:
+        try:
+            return await asyncio.wrap_future(outcome)
+        finally:
+            await session.finish()
+
+    try:
+        # Not the loop's own pool: a few long transfers would fill it, and hold up every box's clearing up.
+        threading.Thread(target=run, name="sandlot-transfer", daemon=True).start()
+    except RuntimeError as error:
+        raise SandlotError(f"The {op} could not start: {error}.") from None
+    task = background(supervise())
+    try:
+        return await shielded(task)
+    except asyncio.CancelledError:
+        session.abandoned = True
+        await asyncio.wait([task])
+        raise

@@ -1,0 +1,172 @@
+"""Diff: find what differs from the baseline, and bring it to the host, where the box can't change it."""
+
+import dataclasses
+import stat
+from collections.abc import Mapping
+
+from ..guest import sync_wire as wire
+from . import box_queries, pending
+from .apply import Change
+from .baselines.baseline import Baseline, Baselines, Entry, same, within
+from .baselines.content_store import Pack
+from .box_listing import BoxListing
+from .box_queries import Limits, Status, error_of, failed, parse, unreadable
+from .changes import Changes
+from .channel import Session
+from .moves import MoveFinder
+from .nesting import Nesting
+from .protected_paths import SPECIAL, Guard, in_git
+from .rewind import rewind
+from .tree import Tree
+
+
+def diff(box: Session, baselines: Baselines, remote: bytes | None, limits: Limits) -> Changes:
+    with baselines.turn(box.check):
+        rewind(baselines)
+        root = baselines.choose(remote)
+        box.connect()
+        pending.resolve(box, baselines, root)
+        baseline = baselines.all[root]
+        listing = BoxListing(box, root, baseline, Nesting(baselines, root, baseline.local), limits)
+        with Tree(baseline.local) as tree:
+            comparison = _Comparison(box, baseline, limits, Guard(tree), has_git=listing.has_git)
+            comparison.add(listing.stamps)
+            moves = MoveFinder(box, listing, baseline.entries, comparison.changes).run()
+            comparison.add(listing.reveal(moves.values()))
+            ignored, ignored_folders = listing.ignored()
+            comparison.finish(moves, ignored_folders)
+        if comparison.fresh:
+            entries = {**baseline.entries, **comparison.fresh}
+            baselines.put(root, dataclasses.replace(baseline, entries=entries))
+        return Changes(
+            baselines,
+            root,
+            baseline.local,
+            comparison.changes,
+            comparison.refused,
+            ignored=ignored,
+            moves=moves,
+        )
+
+
+class _Comparison:
+    """Compares paths in the box with the baseline, and fetches those that differ."""
+
+    def __init__(
+        self, box: Session, baseline: Baseline, limits: Limits, guard: Guard, *, has_git: bool
+    ) -> None:
+        self.changes: dict[bytes, Change] = {}
+        self.refused: dict[bytes, str] = {}
+        self.fresh: dict[bytes, Entry] = {}
+        """Unchanged but for their stamps, as after a fork. Noting those saves reading them again."""
+        self._box = box
+        self._baseline = baseline
+        self._limits = limits
+        self._guard = guard
+        self._has_git = has_git
+        self._pack: Pack | None = None
+
+    def add(self, stamps: Mapping[bytes, bytes]) -> None:
+        entries, others = self._baseline.entries, self._baseline.others
+        wanted: dict[bytes, Status] = {}
+        for path, stamp in stamps.items():
+            old, other = entries.get(path), others.get(path)
+            if (old and old.box == stamp) or (other and other.box == stamp):
+                continue
+            status = parse(stamp) if stamp and not failed(stamp) else None
+            if status and status.kind == wire.FOLDER and same(old or other, Entry(status.mode)):
+                continue
+            self._box.check()
+            if why := self._guard.why_not(path):
+                # Git is at work in there all the time, and the whole of it is named once.
+                if not in_git(path.rpartition(b"/")[0]):
+                    self.refused[path] = why
+            elif failed(stamp):
+                self._fail(path, stamp)
+            elif status is None:
+                self.changes[path] = Change(old, None, 0)
+            elif status.kind == wire.FOLDER:
+                self.changes[path] = Change(old, Entry(status.mode), status.mtime)
+            elif status.kind in (wire.FILE, wire.LINK):
+                wanted[path] = status
+            else:
+                self.refused[path] = SPECIAL
+        self._drop_identical(wanted)
+        self._fetch(wanted)
+
+    def finish(self, moves: Mapping[bytes, bytes], ignored_folders: set[bytes]) -> None:
+        """Take out the changes that can't be applied, and those that only make sense with them."""
+        others = self._baseline.others
+        for path in ignored_folders:
+            self.changes.pop(path, None)
+        links = {
+            path: b"".join(change.new.pieces())
+            for path, change in self.changes.items()
+            if change.new and change.new.kind == wire.LINK
+        }
+        self.refused |= self._guard.bad_links(links, self._box.check)
+        for path in [path for path, change in self.changes.items() if change.before and path in others]:
+            if others[path].host and others[path].digest:
+                self.refused[path] = "a file from elsewhere was pushed in its place"
+        barred = set(self.refused)
+        for path, target in moves.items():
+            if within(target, barred):
+                self.refused.setdefault(path, "it was moved to a path that is refused")
+        # A folder that something refused has replaced is not simply deleted.
+        barred = set(self.refused)
+        self.changes = {path: change for path, change in self.changes.items() if not within(path, barred)}
+
+    def _fail(self, path: bytes, stamp: bytes) -> None:
+        """What can't be read may be changed, unchanged or gone, so there is no true diff."""
+        if stamp == b"!ENAMETOOLONG":
+            self.refused[path] = unreadable(stamp)
+        elif stamp != b"!ENOENT":
+            raise error_of(stamp, path)
+        elif path in self._baseline.entries:
+            raise box_queries.unsteady(path)
+
+    def _versions(self, path: bytes) -> list[Entry]:
+        return [
+            entry for entry in (self._baseline.entries.get(path), self._baseline.others.get(path)) if entry
+        ]
+
+    def _drop_identical(self, wanted: dict[bytes, Status]) -> None:
+        alike = [
+            path
+            for path, status in wanted.items()
+            if any(old.size == status.size or old.equivalent for old in self._versions(path))
+        ]
+        for path, (stamp, digest) in box_queries.digests(self._box, alike).items():
+            if failed(stamp):
+                continue
+            status, old = parse(stamp), self._baseline.entries.get(path)
+            now = Entry(self._mode(status, old), digest=digest)
+            if old and (same(now, old) or old.is_checkout(status.mode, digest, status.mtime)):
+                self.fresh[path] = old._replace(box=stamp)
+                del wanted[path]
+            elif same(now, self._baseline.others.get(path)):
+                del wanted[path]
+
+    def _fetch(self, wanted: dict[bytes, Status]) -> None:
+        if not wanted:
+            return
+        pack = self._pack = self._pack or Pack()
+        for path, stamp, content in box_queries.fetch(self._box, wanted, self._limits, already=pack.end):
+            if failed(stamp):
+                self._fail(path, stamp)
+                continue
+            old, status = self._baseline.entries.get(path), parse(stamp)
+            new = box_queries.keep(pack, stamp, content)._replace(mode=self._mode(status, old))
+            if not same(old, new):
+                self.changes[path] = Change(old, new, status.mtime)
+        pack.flush()
+
+    def _mode(self, status: Status, old: Entry | None) -> int:
+        """The mode for the host. Git writes files anew as 644 or 755, and that is no edit."""
+        if old is None or old.kind != status.kind or status.kind != wire.FILE:
+            return status.mode
+        if old.mode == status.mode | stat.S_IWGRP:
+            return old.mode
+        gits = wire.FILE | (0o755 if old.mode & stat.S_IXUSR else 0o644)
+        by_git = self._has_git and status.mode == gits and not old.is_chmod(status.mode, status.mtime)
+        return old.mode if by_git else status.mode

@@ -1,0 +1,293 @@
+"""The `.git` folders that a push with `git=True` makes in the box, for the repository and its submodules.
+
+They are built from what git reports, since the host's own can hold credentials, hooks and lost objects.
+"""
+
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...base.errors import InvalidArgument
+from ...guest import sync_wire as wire
+from ...guest.sync_ignore import lines
+from ..baselines.baseline import within
+from ..box_queries import kind_of, parse
+from ..source import LONGEST_SECRET, Source, add_parents, has_secret_name, holds_secret
+from ..spelling import folded
+from ..tree import Tree
+from . import checkout, objects
+from . import config as _git_config
+from . import repository as _git
+from .index import (
+    ASSUME_UNCHANGED,
+    INTENT_TO_ADD,
+    SKIP_WORKTREE,
+    IndexEntry,
+    index_file,
+    read_index,
+    read_tree,
+)
+from .refs import read_refs
+
+_NEW_FOLDER = b"%d 0 0 0 0" % (wire.FOLDER | 0o755)
+_SHALLOW_FILES = (b"shallow", b"info/grafts")
+
+
+def add_history(source: Source, local: bytes, check: Callable[[], None], in_box: list[bytes]) -> None:
+    """Add the history to what a push sends. `in_box` are paths that an earlier push left in the box."""
+    repository = _git.find(local)
+    if repository is None or repository.top != local:
+        hint = f"Push {os.fsdecode(repository.top)!r}" if repository else "Run `git init` there"
+        raise InvalidArgument(
+            f"git=True, but {os.fsdecode(local)!r} is not the top of a repository. {hint}, or leave out git."
+        )
+    mirrored = set()
+    for mirror in _mirrors(source, repository, check):
+        mirror.add(in_box)
+        mirrored.add(mirror.prefix + b".git")
+    source.ignored = [path for path in source.ignored if path.rstrip(b"/") not in mirrored]
+    add_parents(source, lambda _: _NEW_FOLDER)
+
+
+def add_equivalents(source: Source, local: bytes, check: Callable[[], None]) -> None:
+    """Note what git may write for each file, when a push has no history but the box does."""
+    repository = _git.find(local)
+    if repository and repository.top == local:
+        probe = Source(source.rules, dict(source.stamps), ignored=source.ignored)
+        with probe.scratch:
+            _mirrors(probe, repository, check)
+        source.equivalents = probe.equivalents
+
+
+def _mirrors(source: Source, top: _git.Repository, check: Callable[[], None]) -> list["_Mirror"]:
+    """Examine the files of a repository, and of each submodule that is checked out and sent."""
+    nested = {path.rstrip(b"/")[:-5] for path in source.ignored if path.rstrip(b"/").endswith(b"/.git")}
+    with Tree(top.top) as tree:
+        mirrors = [_Mirror(source, b"", _git.Git(top, check))]
+        for mirror in mirrors:
+            mirror.examine(tree, {folder for folder in nested if not mirror.prefix.startswith(folder + b"/")})
+            for path in nested & mirror.submodules:
+                inner = _git.find(os.path.join(top.top, path))
+                if inner and inner.top == os.path.join(top.top, path):
+                    mirrors.append(_Mirror(source, path + b"/", _git.Git(inner, check)))
+    return mirrors
+
+
+class _Mirror:
+    """Adds one repository's `.git` to a source. `prefix` is its folder there: "", or ending in "/"."""
+
+    def __init__(self, source: Source, prefix: bytes, git: _git.Git) -> None:
+        assert git.repository is not None
+        self._source = source
+        self.prefix = prefix
+        self._git = git
+        self._repository = git.repository
+        self._config = git.config()
+        self._algorithm = _git_config.algorithm(self._config)
+        self._global_attributes = self._config.global_file(b"core.attributesfile", b"attributes")
+        self._filters: set[bytes] = set()
+        self._entries = read_index(git)
+        self._scratch = self._scratch_repository(self._entries)
+        self.submodules = {prefix + entry.path for entry in self._entries if entry.mode == _git.GITLINK}
+
+    def add(self, in_box: list[bytes]) -> None:
+        """Add the files of `.git`. This comes after `examine`, which may find more to leave out."""
+        refs = read_refs(self._git)
+        entries = self._without_withheld(self._entries, refs.head)
+        self._make(b"index", index_file(entries, self._algorithm))
+        for name, content in refs.made.items():
+            self._make(name, content)
+        for name, path in refs.copied.items():
+            self._copy(name, path)
+        if refs.has_stash:
+            self._note(b"refs/stash", "the stash stays on the host, as it does in a clone")
+        self._add_objects(refs.tips, entries, in_box)
+        self._add_settings()
+
+    def _scratch_repository(self, entries: list[IndexEntry]) -> _git.Git:
+        """Git as the box will have it, on the host's files and objects. It may write, and can run nothing."""
+        folder = os.fsencode(
+            self._source.scratch.enter_context(tempfile.TemporaryDirectory("", "sandlot-git-"))
+        )
+        attributes = os.path.join(folder, _git_config.ATTRIBUTES)
+        files = {
+            b"HEAD": b"ref: refs/heads/none\n",
+            b"config": _git_config.main_file(self._config),
+            b"index": index_file((entry._replace(flags=0) for entry in entries), self._algorithm),
+            b"objects/info/alternates": os.path.join(self._repository.common, b"objects\n"),
+            b"info/attributes": _git.info_file(self._repository, b"attributes"),
+            _git_config.SETTINGS: _git_config.settings_file(self._config, attributes),
+            _git_config.ATTRIBUTES: self._global_attributes,
+        }
+        for name in _SHALLOW_FILES:
+            if content := _git.read(os.path.join(self._repository.common, name)):
+                files[name] = content
+        os.mkdir(os.path.join(folder, b"refs"))
+        for name, content in files.items():
+            path = os.path.join(folder, name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(content)
+        git = _git.Git(_git.Repository(self._repository.top, folder, folder), self._git.check)
+        git.ignore_user_config()
+        return git
+
+    def examine(self, tree: Tree, nested: set[bytes]) -> None:
+        """Find the secrets among the files, and what git in the box would write for each of the others.
+
+        `nested` are the folders of other repositories, whose files are not this one's.
+        """
+        source, scratch, entries = self._source, self._scratch, self._entries
+        files = {
+            path[len(self.prefix) :]: stamp
+            for path, stamp in source.stamps.items()
+            if path.startswith(self.prefix)
+            and kind_of(stamp) == wire.FILE
+            and path not in source.elsewhere
+            and not within(path, nested)
+        }
+        self._note_spellings(entries, files)
+        attributes = checkout.attributes(scratch, files)
+        staged = {entry.path: entry for entry in entries if not entry.stage and stat.S_ISREG(entry.mode)}
+        from_files, from_index, modes = [], [], {}
+        for path, stamp in files.items():
+            self._git.check()
+            whole, status, entry = self.prefix + path, parse(stamp), staged.get(path)
+            # What can't be opened is reported when it is to be sent.
+            with suppress(FileNotFoundError, PermissionError), open(tree.open(whole), "rb", 0) as file:
+                start = file.read(LONGEST_SECRET)
+                if self._is_secret(whole, start):
+                    source.secrets.append(whole)
+                    del source.stamps[whole]
+                    continue
+                mode = modes[path] = self._git_mode(status.mode, entry)
+                given = attributes.get(path, {})
+                # Even if the filter is unknown here, since the repository's owner may have it.
+                filtered = given.get(b"filter", b"unset") not in (b"set", b"unset")
+                self._filters |= {given[b"filter"]} if filtered else set()
+                restored = filtered and entry and self._keep_filtered(entry, stamp)
+                if entry and not restored and (filtered or entry.flags & ASSUME_UNCHANGED):
+                    # Git takes the index's version for the whole file, though the host has more.
+                    from_index.append(path)
+                elif not restored and checkout.may_convert(self._config, given, start, status.size):
+                    from_files.append(path)
+                elif status.mode & 0o777 not in (mode, mode | stat.S_IWGRP):
+                    file.seek(0)
+                    digest = wire.digest_file(file.fileno(), status.size, self._git.check)
+                    source.equivalents[whole] = b"%o %s" % (mode, digest)
+        for path, digest in checkout.checkout_digests(scratch, from_files, from_index).items():
+            source.equivalents[self.prefix + path] = b"%o %s" % (modes[path], digest)
+
+    def _is_secret(self, path: bytes, start: bytes) -> bool:
+        """Sending would find it too, but the index must know of it before that."""
+        included = self._source.rules.include.verdict(path, os.path.basename(path))
+        return len(start) < LONGEST_SECRET and holds_secret(path, start) and not included
+
+    def _git_mode(self, mode: int, entry: IndexEntry | None) -> int:
+        if not self._config.is_true(b"core.filemode", default=True):
+            mode = entry.mode if entry else 0
+        return 0o755 if mode & stat.S_IXUSR else 0o644
+
+    def _keep_filtered(self, entry: IndexEntry, stamp: bytes) -> bool:
+        """Give the filter's stand-in a copy of a file, if it is as git last saw it."""
+        status = parse(stamp)
+        # Some builds of git keep only whole seconds, and all only 32 bits of a size.
+        same_size = entry.size == status.size % 2**32
+        if same_size and entry.mtime in (status.mtime, status.mtime - status.mtime % 10**9):
+            name = b"/".join((_git_config.FILTERED, entry.oid, entry.path))
+            self._copy(name, os.path.join(self._repository.top, entry.path))
+            return True
+        if same_size or not (entry.size or entry.flags & INTENT_TO_ADD):
+            why = (
+                "a filtered file was touched since git last read it, so the box may show it as modified. "
+                "If it is not, run `git status` here and push again"
+            )
+            self._note(_git_config.FILTERED + b"/" + entry.path, why)
+        return False
+
+    def _without_withheld(self, entries: list[IndexEntry], head: bytes) -> list[IndexEntry]:
+        """Put what the push leaves out back to its committed version, which git is told not to look for.
+
+        Otherwise its staged content would go in, and `git commit -a` in the box would delete it.
+        """
+        source, prefix = self._source, self.prefix
+        left_out = {path.rstrip(b"/") for path in (*source.ignored, *source.secrets, *source.refused)}
+        absent = {entry.path for entry in entries if prefix + entry.path not in source.stamps}
+        on_host = {path for path in absent if within(prefix + path, left_out)}
+        withheld = on_host | {path for path in absent if has_secret_name(prefix + path)}
+        if not withheld:
+            return entries
+        secrets = {path.rstrip(b"/") for path in source.secrets}
+        skipped = on_host | {entry.path for entry in entries if entry.flags & SKIP_WORKTREE}
+        kept = [entry for entry in entries if entry.path not in withheld]
+        for entry in read_tree(self._git, head) if head else ():
+            if entry.path in withheld:
+                kept.append(entry._replace(flags=SKIP_WORKTREE if entry.path in skipped else 0))
+                if within(prefix + entry.path, secrets):
+                    source.refused[prefix + entry.path] = (
+                        "it stays behind, but the history has what was committed"
+                    )
+        return kept
+
+    def _note_spellings(self, entries: list[IndexEntry], files: dict[bytes, bytes]) -> None:
+        """The host's disk may take two names for one, and the box's does not."""
+        if self._config.is_true(b"core.ignorecase") or self._config.is_true(b"core.precomposeunicode"):
+            names = {entry.path for entry in entries}
+            untracked = {folded(path) for path in files.keys() - names}
+            for path in names - files.keys():
+                if folded(path) in untracked:
+                    why = "the disk and git spell this name differently, so the box shows it as deleted"
+                    self._note(b"index/" + path, why)
+
+    def _add_objects(self, tips: set[bytes], entries: list[IndexEntry], in_box: list[bytes]) -> None:
+        scratch, partial = self._scratch, _git_config.is_partial(self._config)
+        wanted, missing = objects.reachable(scratch, tips, partial=partial)
+        wanted |= {entry.oid for entry in entries if entry.mode != _git.GITLINK}
+        folder = self.prefix + b".git/objects/"
+        present = {path[len(folder) :] for path in in_box if path.startswith(folder)}
+        store = os.path.join(self._repository.common, b"objects")
+        for name, path in objects.object_files(scratch, store, wanted, present).items():
+            self._copy(b"objects/" + name, path)
+            if partial and name.endswith(b".pack"):
+                self._make(b"objects/" + name[:-4] + b"promisor", b"\n")
+        if missing:
+            why = f"this partial clone lacks {missing:,} objects, which git in the box can't fetch"
+            self._note(b"objects", why)
+
+    def _add_settings(self) -> None:
+        config, repository = self._config, self._repository
+        self._make(b"config", _git_config.main_file(config))
+        settings = _git_config.settings_file(config, b".git/" + _git_config.ATTRIBUTES, self._filters)
+        promisor = _git_config.promisor_setting() if _git_config.is_partial(config) else b""
+        self._make(_git_config.SETTINGS, settings + promisor)
+        self._make(_git_config.FILTER, _git_config.FILTER_SCRIPT if self._filters else b"")
+        self._make(_git_config.ATTRIBUTES, self._global_attributes)
+        self._make(b"info/attributes", _git.info_file(repository, b"attributes"))
+        # The later pattern wins, so in this order they rank as on the host.
+        patterns = lines(config.global_file(b"core.excludesfile", b"ignore"))
+        patterns += lines(_git.info_file(repository, b"exclude"))
+        self._make(b"info/exclude", b"".join(pattern + b"\n" for pattern in patterns))
+        self._make(b"info/sparse-checkout", _git.read(os.path.join(repository.own, b"info/sparse-checkout")))
+        for name in _SHALLOW_FILES:
+            self._make(name, _git.read(os.path.join(repository.common, name)))
+        # Git wants the first two even if they are empty, and people expect the others.
+        for name in (b"objects", b"refs", b"info", b"hooks"):
+            self._source.stamps[self.prefix + b".git/" + name] = _NEW_FOLDER
+
+    def _make(self, name: bytes, content: bytes) -> None:
+        """Add a file, unless it is empty. Its stamp has a digest for an inode, and so changes with it."""
+        if content:
+            path, inode = self.prefix + b".git/" + name, int(wire.digest(content)[:15], 16)
+            self._source.made[path] = content
+            self._source.stamps[path] = b"%d %d 0 0 %d" % (wire.FILE | 0o644, len(content), inode)
+
+    def _copy(self, name: bytes, place: bytes) -> None:
+        path = self.prefix + b".git/" + name
+        self._source.elsewhere[path] = place
+        self._source.stamps[path] = wire.stamp(os.lstat(place))
+
+    def _note(self, name: bytes, why: str) -> None:
+        """Say in the report why git in the box will differ from the host's."""
+        self._source.refused[self.prefix + b".git/" + name] = why

@@ -1,0 +1,101 @@
+"""The files that the host's git runs or obeys unprompted, given a repository's config."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from ...base.errors import InvalidArgument
+from . import repository as _git
+
+_COMMAND = re.compile(
+    rb"""(?sx)
+    core\.(?:fsmonitor|editor|pager|sshcommand|askpass|gitproxy|alternaterefscommand)
+    | filter\..*\.(?:clean|smudge|process) | diff\.(?:external|.*\.(?:textconv|command))
+    | merge\..*\.driver | (?:diff|merge)tool\..*\.(?:cmd|path) | hook\..*\.command
+    | credential\.(?:.*\.)?helper | gpg\.(?:.*\.)?(?:program|defaultkeycommand)
+    | remote\..*\.(?:uploadpack|receivepack) | submodule\..*\.update | trailer\..*\.(?:cmd|command)
+    | sequence\.editor | interactive\.difffilter | pager\..* | alias\..*
+    """
+)
+_INCLUDE = re.compile(rb"(?s)include(?:if\..*)?\.path")
+_HOOKS = b"""applypatch-msg commit-msg fsmonitor-watchman post-applypatch post-checkout post-commit
+    post-index-change post-merge post-receive post-rewrite post-update pre-applypatch pre-auto-gc pre-commit
+    pre-merge-commit pre-push pre-rebase pre-receive prepare-commit-msg proc-receive push-to-checkout
+    reference-transaction sendemail-validate update""".split()
+_WORD = re.compile(rb""""([^"]*)"|'([^']*)'|((?:\\.|[^\s"';&|()<>=!`])+)""")
+_MOST_LINKS = 40
+
+
+def paths_git_runs(repository: _git.Repository | None) -> set[bytes]:
+    """Absolute paths, which need not exist yet, and the links on the way. A folder stands for all in it."""
+    # What a repository's config would run once it is repaired can't be known, but the user's own can.
+    try:
+        config = _git.Git(repository).config()
+    except InvalidArgument:
+        config = _git.Git(None).config()
+    top = repository.top if repository else b"/"
+    paths = [*repository[1:], *_hooks(os.path.join(repository.common, b"hooks"), top)] if repository else []
+    for key, value, origin in config.settings:
+        paths += [origin] if origin else []
+        if key in (b"core.hookspath", b"init.templatedir") and value:
+            paths += _hooks(os.path.join(top, os.path.expanduser(value)), top)
+        elif _INCLUDE.fullmatch(key):
+            # Even if its condition is false today.
+            paths.append(os.path.join(os.path.dirname(origin), os.path.expanduser(value)))
+        elif _COMMAND.fullmatch(key) and (value.startswith(b"!") or not key.startswith(b"alias.")):
+            paths += _scripts(value, top)
+    return {each for path in paths for each in with_links(path)}
+
+
+def submodules(repository: _git.Repository) -> Iterator[_git.Repository]:
+    """The submodules that are checked out."""
+    if not os.path.exists(os.path.join(repository.top, b".gitmodules")):
+        return
+    with contextlib.suppress(InvalidArgument):
+        for path, mode in _git.Git(repository).tracked().items():
+            if mode == _git.GITLINK and (inner := _git.find(os.path.join(repository.top, path))):
+                yield inner
+
+
+def with_links(path: bytes) -> set[bytes]:
+    """Where an absolute path leads, and each link that it passes through."""
+    links: set[bytes] = set()
+    place, ahead, hops = b"/", path.split(b"/")[::-1], 0
+    while ahead and hops <= _MOST_LINKS:
+        step = os.path.normpath(os.path.join(place, ahead.pop()))
+        if os.path.islink(step):
+            target = os.readlink(step)
+            links.add(step)
+            ahead += target.split(b"/")[::-1]
+            place = b"/" if os.path.isabs(target) else place
+            hops += 1
+        else:
+            place = step
+    return links | {place}
+
+
+def _hooks(folder: bytes, top: bytes) -> list[bytes]:
+    """A folder of hooks and what is in it, since any hook can be a link to a script in the working tree."""
+    paths = [os.path.join(folder, name) for name in _HOOKS]
+    if os.path.realpath(folder) == top:
+        return paths
+    with contextlib.suppress(OSError):
+        paths += [os.path.join(folder, name) for name in os.listdir(folder)]
+    return [folder, *paths]
+
+
+def _scripts(command: bytes, top: bytes) -> Iterator[bytes]:
+    """The files that a shell command names. Git runs it at the top of the working tree."""
+    command = re.sub(rb"\$\(git rev-parse --show-toplevel\)|\$PWD\b|\$\{PWD\}", b".", command)
+    for match in _WORD.finditer(command):
+        word = re.sub(rb"\\(.)", rb"\1", match[match.lastindex or 0])
+        path = os.path.join(top, os.path.expanduser(os.path.expandvars(word)))
+        if os.path.isfile(path) or (not os.path.isdir(path) and re.search(rb"/|\w\.\w", word)):
+            yield path
+        if match[3] is None:
+            # As in `sh -c 'tools/clean %f'`.
+            yield from _scripts(word, top)
+        elif re.fullmatch(rb"[\w.]+", word) and command[: match.start()].rstrip().endswith(b" -m"):
+            module = os.path.join(top, *word.split(b"."))
+            yield from (module + b".py", os.path.join(module, b"__main__.py"))

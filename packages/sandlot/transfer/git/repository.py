@@ -1,0 +1,193 @@
+"""Reading a git repository on the host, whoever owns it, without running what its config names."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ...base.errors import InvalidArgument, Unsupported
+
+GITLINK = 0o160000
+# Of git's variables, only these are the user's settings. The others point it at some repository.
+_USER_VARIABLES = re.compile(r"GIT_(CONFIG_(GLOBAL|SYSTEM|NOSYSTEM|COUNT|KEY_\d+|VALUE_\d+)|EXEC_PATH)")
+# A partial clone would fetch what it lacks, through whatever transport its config names.
+_OFFLINE = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1", "GIT_TERMINAL_PROMPT": "0"}
+_FATAL = 128
+_TIMEOUT = 600
+
+
+class Repository(NamedTuple):
+    """Where the parts of a repository are."""
+
+    top: bytes
+    own: bytes
+    """Where this working tree's HEAD and index are."""
+    common: bytes
+    """Where the objects and refs are. It differs from `own` in a linked working tree."""
+
+
+class Setting(NamedTuple):
+    """One line of git's config. Its key is in lower case, except for a subsection."""
+
+    key: bytes
+    value: bytes
+    origin: bytes
+    """The file that it stands in, if any."""
+
+
+def read(path: bytes) -> bytes:
+    """A small file of settings. Nothing, if it is missing, a link or no regular file."""
+    if not is_file(path):
+        return b""
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def find(folder: bytes) -> Repository | None:
+    while True:
+        own = os.path.join(folder, b".git")
+        with contextlib.suppress(PermissionError):
+            if (pointer := read(own)).startswith(b"gitdir:"):
+                own = os.path.join(folder, pointer[7:].strip())
+            if os.path.isfile(os.path.join(own, b"HEAD")):
+                common = os.path.join(own, read(os.path.join(own, b"commondir")).strip())
+                return Repository(folder, os.path.realpath(own), os.path.realpath(common))
+        if folder == (folder := os.path.dirname(folder)):
+            return None
+
+
+class Git:
+    """Runs git's plumbing on a repository, or on none for the user's own config.
+
+    Naming the repository bypasses git's `safe.directory` check. So on a user's repository, give only
+    commands that start no hook, filter or driver: no `status` or `diff`, and nothing that writes.
+    """
+
+    def __init__(self, repository: Repository | None, check: Callable[[], None] = lambda: None) -> None:
+        self.repository = repository
+        self.check = check
+        self.env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("GIT_") or _USER_VARIABLES.fullmatch(name)
+        }
+        self.env |= _OFFLINE | {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", "GIT_NO_REPLACE_OBJECTS": "1"}
+
+    def ignore_user_config(self) -> None:
+        """From now on, read no settings but the repository's."""
+        self.env = {name: value for name, value in self.env.items() if not name.startswith("GIT_CONFIG")}
+        self.env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
+        self.env |= dict.fromkeys(("HOME", "XDG_CONFIG_HOME"), os.devnull)
+
+    def run(self, *arguments: str | bytes, stdin: bytes = b"", allow: int = 0) -> bytes:
+        """The command's output. `allow` is an exit code that is no failure.
+
+        Raises `InvalidArgument` if git refuses, and `Unsupported` if there is no git that works.
+        """
+        if (program := shutil.which("git")) is None:
+            raise Unsupported("git is not installed on this machine. Install it, or leave out git=True.")
+        top, own, _ = self.repository or (b"/", os.fsencode(os.devnull), b"")
+        command: list[str | bytes] = [os.path.abspath(program), b"--git-dir=" + own]
+        command += [b"--work-tree=" + top] if self.repository else []
+        # Reading the index would start the monitor.
+        command += [] if arguments[0] == "config" else ["-c", "core.fsmonitor="]
+        place = f"the repository at {os.fsdecode(top)!r}" if self.repository else "its own config"
+        pipe, deadline = subprocess.PIPE, time.monotonic() + _TIMEOUT
+        with (
+            # Unlike a pipe, a file needs no feeding between two waits.
+            tempfile.TemporaryFile() as given,
+            contextlib.ExitStack() as stack,
+        ):
+            given.write(stdin)
+            given.seek(0)
+            process = stack.enter_context(
+                subprocess.Popen(
+                    [*command, *arguments], cwd=top, env=self.env, stdin=given, stdout=pipe, stderr=pipe
+                )
+            )
+            stack.callback(process.kill)
+            while True:
+                try:
+                    output, errors = process.communicate(timeout=0.1)
+                    break
+                except subprocess.TimeoutExpired:
+                    self.check()
+                    if time.monotonic() > deadline:
+                        raise InvalidArgument(f"git took over {_TIMEOUT} s to read {place}.") from None
+        if process.returncode in (0, allow):
+            return output
+        said = errors.decode("utf-8", "replace").strip()[-300:]
+        if process.returncode == _FATAL:
+            raise InvalidArgument(f"git can't read {place}: {said!r}. Repair it, or exclude that folder.")
+        raise Unsupported(f"git exited with {process.returncode} on {place}: {said!r}.")
+
+    def config(self) -> "Config":
+        """The settings in force, with those that are included. Without git there are none."""
+        try:
+            fields = self.run("config", "--list", "--show-origin", "-z").split(b"\0")[:-1]
+        except Unsupported:
+            fields = []
+        top = self.repository.top if self.repository else b"/"
+        settings = []
+        for origin, line in zip(fields[::2], fields[1::2], strict=True):
+            key, has_value, value = line.partition(b"\n")
+            file = os.path.join(top, origin[5:]) if origin.startswith(b"file:") else b""
+            settings.append(Setting(key, value if has_value else b"true", file))
+        return Config(top, settings)
+
+    def tracked(self) -> Mapping[bytes, int]:
+        """The mode of each path in the index. Without git, nothing is known to be tracked."""
+        try:
+            listing = self.run("ls-files", "--stage", "-z")
+        except Unsupported:
+            return {}
+        return {line.partition(b"\t")[2]: int(line[:6], 8) for line in listing.split(b"\0")[:-1]}
+
+
+class Config:
+    """Git's settings for one working tree, in the order in which it reads them."""
+
+    def __init__(self, top: bytes, settings: list[Setting]) -> None:
+        self.settings = settings
+        self._top = top
+        self._last = {setting.key: setting for setting in settings}
+
+    def get(self, key: bytes, default: bytes = b"") -> bytes:
+        return self._last[key].value if key in self._last else default
+
+    def is_true(self, key: bytes, default: bool = False) -> bool:
+        value = self.get(key, b"true" if default else b"").lower()
+        return value in (b"true", b"yes", b"on") or (value.isdigit() and int(value) > 0)
+
+    def global_file(self, key: bytes, default_name: bytes) -> bytes:
+        """The content of the file that `key` names, or else of its default in `~/.config/git`."""
+        if setting := self._last.get(key):
+            return read_named(os.path.join(self._top, os.path.expanduser(setting.value)), setting.origin)
+        home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        return read(os.path.realpath(os.path.join(os.fsencode(home), b"git", default_name)))
+
+
+def read_named(path: bytes, origin: bytes) -> bytes:
+    """Read, through links, a file that `origin` names or holds. Another user may name only their own."""
+    path = os.path.realpath(path)
+    if sys.platform != "win32" and origin and os.path.exists(path):
+        trusted = (0, os.geteuid(), os.stat(path).st_uid)
+        if os.stat(origin).st_uid not in trusted:
+            return b""
+    return read(path)
+
+
+def info_file(repository: Repository, name: bytes) -> bytes:
+    """The content of a file in `.git/info`."""
+    return read_named(os.path.join(repository.common, b"info", name), repository.common)
+
+
+def is_file(path: bytes) -> bool:
+    """Whether it is a regular file, and no link to one."""
+    return os.path.isfile(path) and not os.path.islink(path)

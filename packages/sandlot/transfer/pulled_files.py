@@ -1,0 +1,53 @@
+"""Which files in a folder a pull wrote, so that a later one, from any box, may replace them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+
+from ..state import home
+
+_FORMAT = 1
+_KEPT_FOR = 30 * 86400
+
+
+class Ledger:
+    """A record that is lost or damaged only makes a pull ask for `overwrite`."""
+
+    def __init__(self, root: bytes) -> None:
+        self._path = home.state_folder("pulled") / f"{hashlib.sha256(root).hexdigest()[:32]}.json"
+        self._files = self._read()
+        self._news: dict[str, list[str]] = {}
+
+    def wrote(self, path: bytes, stamp: bytes) -> bool:
+        return self._files.get(os.fsdecode(path), [])[:1] == [stamp.decode()]
+
+    def is_current(self, path: bytes, stamp: bytes, origin: str) -> bool:
+        return self._files.get(os.fsdecode(path)) == [stamp.decode(), origin]
+
+    def note(self, path: bytes, stamp: bytes, origin: str) -> None:
+        self._news[os.fsdecode(path)] = [stamp.decode(), origin]
+
+    def save(self) -> None:
+        if not self._news:
+            return
+        # Many boxes may pull into one folder at once.
+        with home.locked("pulled"):
+            if not self._path.exists():
+                self._prune()
+            draft = self._path.with_suffix(".draft")
+            draft.write_text(json.dumps({"format": _FORMAT, "files": self._read() | self._news}))
+            draft.replace(self._path)
+
+    def _read(self) -> dict[str, list[str]]:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            record = json.loads(self._path.read_bytes())
+            if record["format"] == _FORMAT:
+                return {path: list(facts) for path, facts in record["files"].items()}
+        return {}
+
+    def _prune(self) -> None:
+        for path in self._path.parent.iterdir():
+            if path.stat().st_mtime < time.time() - _KEPT_FOR:
+                path.unlink()

@@ -1,0 +1,206 @@
+"""Carrying out a push's plan. What goes to the box is what the baseline records."""
+
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+
+from ..base.errors import SandlotError
+from ..guest import sync_wire as wire
+from . import box_queries
+from .baselines.baseline import LONGEST_TEXT, Entry, Intent, is_text
+from .baselines.content_store import Pack
+from .box_queries import failed, kind_of, plain_mode
+from .channel import Abandoned, Session
+from .plan import Plan
+from .protected_paths import in_git
+from .source import LONGEST_SECRET, holds_secret
+from .stable_read import read_whole, unsteady, wait_for_writer
+
+
+class Sender:
+    """Sends what a plan says, and puts what has landed in its `entries`. Without a pack it is a dry run."""
+
+    def __init__(self, box: Session, plan: Plan, pack: Pack | None) -> None:
+        self.copied: list[bytes] = []
+        self.deleted: list[bytes] = []
+        self.size = 0
+        self.failures: dict[bytes, bytes] = {}
+        self.pending: dict[bytes, Intent] = {}
+        """What the box may have written without saying so."""
+        self.unfinished: set[bytes] = set()
+        """What was to be written, and is not known to have been."""
+        self._box = box
+        self._plan = plan
+        self._source = plan.source
+        self._pack = pack
+        self._mtimes: dict[bytes, int] = {}
+        self._records: list[tuple[bytes, Entry | None]] = []
+
+    def run(self, before_writing: Callable[[], None]) -> None:
+        box, plan = self._box, self._plan
+        for path in plan.adopt:
+            if entry := self._take(path, send=False):
+                plan.entries[path] = entry._replace(box=plan.stamps[path])
+        if not (plan.send or plan.remove):
+            return
+        intents = self._intents()
+        box.progress.total = sum(intent.size for intent in intents.values())
+        if not self._pack:
+            self._send_all()
+            return
+        self.pending, self.unfinished = intents, set(plan.send)
+        before_writing()
+        box.writing = True
+        box.request(b"put", [])
+        try:
+            self._send_all()
+            box.write(wire.block(b""))
+            box.flush()
+        except BaseException:
+            # If the box can't say how far it got, the next push or diff finds out from `pending`.
+            with contextlib.suppress(SandlotError, Abandoned):
+                self._note(box.stop_writing(len(self._records)))
+            raise
+        self._note(box.finish_writing(len(self._records)))
+
+    def _intents(self) -> dict[bytes, Intent]:
+        plan, intents = self._plan, dict.fromkeys(self._plan.remove, Intent(0))
+        for path in plan.send:
+            mode, size, mtime, _ = self._source.stamps[path].split(b" ", 3)
+            intents[path] = Intent(plain_mode(int(mode)), int(size), int(mtime))
+        # Build tools go by times, and the box may have built from the old content after the host's edit.
+        newer = [path for path in plan.send if (plan.related or plan.stamps.get(path)) and not in_git(path)]
+        if newer and self._pack:
+            now = box_queries.clock(self._box)
+            # Among themselves they stay in order, so that nothing is rebuilt that is up to date on the host.
+            ranks = {
+                mtime: rank for rank, mtime in enumerate(sorted({intents[path].mtime for path in newer}))
+            }
+            intents |= {
+                path: intents[path]._replace(mtime=now + ranks[intents[path].mtime]) for path in newer
+            }
+        self._mtimes = {path: intent.mtime for path, intent in intents.items()}
+        return intents
+
+    def _send_all(self) -> None:
+        plan = self._plan
+        for path in sorted(plan.remove, reverse=True):
+            self._announce(path, 0, 0)
+            self._records.append((path, None))
+            if kind_of(plan.stamps.pop(path)) != wire.FOLDER:
+                self.deleted.append(path)
+        for path in sorted(plan.send):
+            if entry := self._take(path, send=True):
+                self._records.append((path, entry))
+                if entry.digest:
+                    self.copied.append(path)
+                    self.size += entry.size
+            else:
+                self.unfinished.discard(path)
+
+    def _note(self, stamps: list[bytes]) -> None:
+        """Record the box's answers, which are for the first of the records if it was stopped."""
+        entries = self._plan.entries
+        for (path, entry), stamp in zip(self._records, stamps, strict=False):
+            if failed(stamp):
+                self.failures[path] = stamp
+            elif entry is None:
+                entries.pop(path, None)
+            else:
+                entries[path] = Entry(*entry[:4], stamp, *entry[5:])
+                self.unfinished.discard(path)
+        # The last byte of one more may have gone out just before the interruption.
+        unrecorded = len(stamps) > len(self._records)
+        self.pending = {path: self.pending[path] for path in self.unfinished if unrecorded}
+        assert self._pack is not None
+        self._pack.flush()
+
+    def _announce(self, path: bytes, mode: int, size: int, data: bytes = b"") -> None:
+        if self._pack:
+            expected = self._plan.stamps.get(path, b"")
+            record = b"%s\0%d\0%d\0%d\0%s" % (path, mode, size, self._mtimes[path], expected)
+            self._box.write(wire.block(record) + data)
+        else:
+            self._box.check()
+
+    def _take(self, path: bytes, *, send: bool) -> Entry | None:
+        source, tree = self._source, self._plan.tree
+        stamp = source.stamps[path]
+        mode, _, _, ctime, _ = stamp.split()
+        kind = int(mode) & wire.KIND
+        if kind == wire.FOLDER:
+            if send:
+                self._announce(path, plain_mode(int(mode)), 0)
+            return Entry(plain_mode(int(mode)), host=stamp)
+        if kind == wire.LINK or path in source.made:
+            wire.settle(int(ctime))
+            data = source.made[path] if path in source.made else tree.read_link(path)
+            return self._whole(path, plain_mode(int(mode)), stamp, data, send)
+        try:
+            fd = (
+                os.open(source.elsewhere[path], wire.READING) if path in source.elsewhere else tree.open(path)
+            )
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            if len(source.stamps) == 1:
+                raise
+            source.refused[path] = "it can't be read: Permission denied"
+            return None
+        try:
+            status = os.fstat(fd)
+            if status.st_mode & wire.KIND != wire.FILE:
+                raise unsteady(path)
+            if status.st_size > LONGEST_TEXT:
+                return self._large(path, fd, status, send)
+            status, data = read_whole(path, fd, status)
+            stamp = wire.stamp_of_open(fd, status)
+        finally:
+            os.close(fd)
+        if len(data) < LONGEST_SECRET and holds_secret(path, data) and not self._asked_for(path):
+            source.secrets.append(path)
+            return None
+        return self._whole(path, plain_mode(status.st_mode), stamp, data, send)
+
+    def _asked_for(self, path: bytes) -> bool:
+        source = self._source
+        return path in source.elsewhere or bool(source.rules.include.verdict(path, os.path.basename(path)))
+
+    def _whole(self, path: bytes, mode: int, stamp: bytes, data: bytes, send: bool) -> Entry:
+        if send:
+            self._announce(path, mode, len(data), data)
+            self._box.progress.advance(len(data))
+        pack, equivalent = self._pack if is_text(data) else None, self._source.equivalents.get(path, b"")
+        offset = pack.add(data) if pack else 0
+        return Entry(mode, len(data), wire.digest(data), stamp, None, pack, offset, equivalent)
+
+    def _large(self, path: bytes, fd: int, status: os.stat_result, send: bool) -> Entry:
+        """Hashing takes longer than sending, so it has a thread of its own."""
+        box, mode, size = self._box, plain_mode(status.st_mode), status.st_size
+        if not self._pack:
+            return Entry(mode, size, b"not read")
+        wait_for_writer(fd, status)
+        stamp, given_up = wire.stamp_of_open(fd, status), threading.Event()
+
+        def check() -> None:
+            box.check()
+            if given_up.is_set():
+                raise Abandoned
+
+        with concurrent.futures.ThreadPoolExecutor(1, "sandlot-digest") as pool:
+            hashing = pool.submit(wire.digest_file, fd, size, check)
+            try:
+                if send:
+                    self._announce(path, mode, size)
+                whole = not send or box.write_file(fd, size - 1)
+                digest, last = hashing.result(), os.pread(fd, 1, size - 1)
+            finally:
+                given_up.set()
+        # The two reads must have seen the same content. Without its last byte, the box drops the file.
+        if not whole or wire.stamp(os.fstat(fd)) != wire.stamp(status):
+            raise unsteady(path)
+        if send:
+            box.write(last)
+        return Entry(mode, size, digest, stamp, equivalent=self._source.equivalents.get(path, b""))

@@ -1,0 +1,258 @@
+"""Deciding what on the host a push takes."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ..base.errors import InvalidArgument
+from ..guest import sync_wire as wire
+from ..guest import text
+from ..guest.sync_ignore import Patterns, Rules, lines
+from .git import repository as _git
+from .protected_paths import SPECIAL, own_folders
+
+LONGEST_SECRET = 64 << 10
+_IGNORE_FILES = (b".gitignore", b".sandlotignore")
+_SECRET_NAME = re.compile(
+    rb"""(?isx)
+    \.env (?: [._-] (?! (?:.*[._-])? (?:example|sample|template|dist|defaults) \Z ) .* )?
+    | \.envrc | [._]netrc | \.pgpass | \.pypirc | \.git-credentials | \.s3cfg | \.boto | \.vault-token
+    | \.?credentials\.json | application_default_credentials\.json | client_secret.*\.json | kubeconfig
+    | \.dev\.vars | \.dockercfg | terraform\.tfvars
+    | id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)? | \.(?:ssh|aws|azure|kube|gnupg)/
+    """
+)
+_SECRET_ENDINGS = (b".env", b".p12", b".pfx", b".jks", b".keystore", b".ppk", b".tfstate", b".tfstate.backup")
+_SECRET_PATHS = (
+    b".docker/config.json",
+    b".config/gcloud/",
+    b".config/gh/",
+    b".streamlit/secrets.toml",
+    b".cargo/credentials.toml",
+    b".cargo/credentials",
+)
+_BACKUP_ENDINGS = (b"~", b"#", b".bak", b".old", b".orig", b".swp")
+_SECRET_TAILS = _SECRET_ENDINGS + _SECRET_PATHS
+_PRIVATE_KEY = re.compile(rb'(?m)(?:^|\xef\xbb\xbf|"private_key": *")-----BEGIN [A-Z0-9 ]*PRIVATE KEY')
+_REGISTRY_LOGIN = re.compile(
+    rb"(?m)^[^#;\n]*(?:_authToken|_auth|_password|npmAuthToken) *[=:] *(?![\"']?\$)\S"
+)
+_KEY_FILES = (b".pem", b".key", b".json", b".p8", b".asc", b".txt", b".crt", b".cer")
+
+
+def holds_secret(path: bytes, data: bytes) -> bool:
+    """Code that merely quotes a key, as tests do, is no key file."""
+    if path.endswith((b".npmrc", b".yarnrc.yml")):
+        return bool(_REGISTRY_LOGIN.search(data))
+    if path.endswith(b"credentials") and b"aws_secret_access_key" in data:
+        return True
+    if path.endswith(_KEY_FILES):
+        return b"PRIVATE KEY" in data and bool(_PRIVATE_KEY.search(data))
+    return bool(_PRIVATE_KEY.match(data))
+
+
+def named_secret(path: bytes, name: bytes) -> bool:
+    if name.endswith(_BACKUP_ENDINGS):
+        path = name = re.sub(rb"\A#|[~#]\Z|\.(bak|old|orig|swp)\Z", b"", name)
+    return path.endswith(_SECRET_TAILS) or bool(_SECRET_NAME.fullmatch(name))
+
+
+def has_secret_name(path: bytes) -> bool:
+    """Whether a path, or a folder above it, is a likely secret by its name."""
+    spelled = [path, *(parent + b"/" for parent in (path, *wire.parents(path)))]
+    return any(named_secret(each, each[each.rfind(b"/", 0, -1) + 1 :]) for each in spelled)
+
+
+@dataclass
+class Source:
+    rules: Rules = field(default_factory=Rules)
+    stamps: dict[bytes, bytes] = field(default_factory=dict)
+    """What is to be in the box. A folder comes before what it holds."""
+    elsewhere: dict[bytes, bytes] = field(default_factory=dict)
+    """Where on the host a file is, if that isn't at its own path."""
+    made: dict[bytes, bytes] = field(default_factory=dict)
+    """The content of files that exist only for the box."""
+    equivalents: dict[bytes, bytes] = field(default_factory=dict)
+    """For a file, the permissions and digest that git in the box may give it without an edit."""
+    ignored: list[bytes] = field(default_factory=list)
+    secrets: list[bytes] = field(default_factory=list)
+    refused: dict[bytes, str] = field(default_factory=dict)
+    scratch: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """Holds the temporary files among `elsewhere`. Close it once they are sent."""
+
+
+def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callable[[], None]) -> Source:
+    source = Source()
+    rules, stamps = source.rules, source.stamps
+    rules.add(b"include", b"", b"", include)
+    rules.add(b"exclude", b"", b"", exclude)
+    tracked = _inherit(root, source, check)
+    own = own_folders() + _git_folders(root)
+    # The last item says that the folder is a likely secret, entered only for what `include` names in it.
+    pending: list[tuple[bytes, bool | None, bool]] = [(b"", None, False)]
+    while pending:
+        check()
+        folder, inherited, secret = pending.pop()
+        place = os.path.join(root, folder)
+        try:
+            with os.scandir(place) as listing:
+                entries = {entry.name: entry for entry in listing}
+        except (PermissionError, FileNotFoundError) as error:
+            if not folder:
+                raise
+            source.refused[folder[:-1]] = f"it can't be read: {error.strerror}"
+            continue
+        if folder and b".git" in entries:
+            try:
+                tracked |= _nested(place[:-1], folder, source, check)
+                own += _git_folders(place[:-1])
+            except InvalidArgument as error:
+                # Without its rules, there is no telling what was meant to stay.
+                source.refused[folder[:-1]] = str(error)
+                stamps.pop(folder[:-1], None)
+                continue
+        for name in _IGNORE_FILES:
+            if name in entries and entries[name].is_file(follow_symlinks=False):
+                rules.add(name, folder, b"", _patterns(place + name))
+        if folder and inherited is None and _ignores_itself(folder, entries, rules, tracked):
+            source.ignored.append(folder)
+            stamps.pop(folder[:-1], None)
+            continue
+        for name, entry in entries.items():
+            try:
+                status = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            kind, path = status.st_mode & wire.KIND, folder + name
+            shown, spelled = (path + b"/", name + b"/") if kind == wire.FOLDER else (path, name)
+            if name == b".git" or name.startswith(wire.DRAFT) or (kind == wire.FOLDER and entry.path in own):
+                source.ignored.append(shown)
+                continue
+            verdict = rules.judge(folder, spelled, inherited)
+            wanted = verdict is not False or (shown in tracked and not rules.bars(folder, spelled))
+            withheld = (secret or named_secret(shown, spelled)) and not rules.include.verdict(shown, spelled)
+            if withheld or not wanted:
+                if kind == wire.FOLDER and rules.reaches_into(shown, spelled):
+                    pending.append((shown, verdict, withheld))
+                else:
+                    (source.secrets if withheld else source.ignored).append(shown)
+            elif kind in (wire.FILE, wire.LINK, wire.FOLDER):
+                stamps[path] = wire.stamp(status)
+                if kind == wire.FOLDER:
+                    pending.append((shown, verdict, False))
+            else:
+                source.refused[path] = SPECIAL
+    if include:
+        add_parents(source, lambda path: wire.stamp(os.lstat(os.path.join(root, path))))
+    return source
+
+
+def add_parents(source: Source, stamp: Callable[[bytes], bytes]) -> None:
+    folders = {path.rpartition(b"/")[0] for path in source.stamps} - {b""}
+    missing = {
+        parent for folder in folders for parent in (folder, *wire.parents(folder))
+    } - source.stamps.keys()
+    source.stamps.update({path: stamp(path) for path in missing})
+
+
+def _git_folders(place: bytes) -> list[bytes]:
+    """Where a repository keeps its config and objects. A `.git` file can point to a folder of any name."""
+    repository = _git.find(place)
+    return [repository.own, repository.common] if repository else []
+
+
+def _ignores_itself(
+    folder: bytes, entries: Mapping[bytes, os.DirEntry[bytes]], rules: Rules, tracked: set[bytes]
+) -> bool:
+    """Whether a folder has a `.gitignore` and nothing to send, not even that, as with a `.venv`."""
+    if b".gitignore" not in entries or folder in tracked:
+        return False
+    names = (name + b"/" * entry.is_dir(follow_symlinks=False) for name, entry in entries.items())
+    return all(
+        rules.judge(folder, name, None) is False and not rules.reaches_into(folder + name, name)
+        for name in names
+    )
+
+
+def _inherit(root: bytes, source: Source, check: Callable[[], None]) -> set[bytes]:
+    """Add the user's rules, and those of the repository that `root` is in. Gives what git tracks."""
+    rules, repository = source.rules, _git.find(root)
+    git = _git.Git(repository, check)
+    config = git.config()
+    ignore_case = config.is_true(b"core.ignorecase")
+    if ignore_case:
+        rules.add(b"ignorecase", b"", b"", [b"true"])
+    users = lines(config.global_file(b"core.excludesfile", b"ignore"))
+    if repository is None:
+        rules.add(b"excludesFile", b"", b"", users)
+        return set()
+    steps = [name + b"/" for name in root[len(repository.top) :].split(b"/") if name]
+    found = [(b"excludesFile", 0, users), (b"info/exclude", 0, lines(_git.info_file(repository, b"exclude")))]
+    for depth in range(len(steps)):
+        folder = os.path.join(repository.top, *steps[:depth])
+        found += [(name, depth, _patterns(os.path.join(folder, name))) for name in _IGNORE_FILES]
+    above = b"".join(steps)
+    if steps and _is_ignored(steps, found, ignore_case):
+        # A folder that git ignores is no part of the repository, and was asked for by name.
+        found, steps = found[:1], []
+    for kind, depth, patterns in found:
+        rules.add(kind, b"", b"".join(steps[depth:]), patterns)
+    return _tracked(git, source, b"", above)
+
+
+def _patterns(file: bytes) -> list[bytes]:
+    """The patterns of an ignore file. A `.sandlotignore` that would not match what was typed is refused."""
+    content = _git.read(file)
+    patterns = lines(content)
+    if file.endswith(b".sandlotignore"):
+        # Not detected: a wrong guess from a few letters would send what was meant to stay.
+        wrong = [each for each in patterns if each.decode(errors="ignore").encode() != each]
+        if wrong or text.is_binary(content):
+            what = f"The pattern {wrong[0]!r:.80} in" if wrong else "The text of"
+            raise InvalidArgument(
+                f"{what} {os.fsdecode(file)!r} is not UTF-8, so files that it names would be sent. "
+                "Save the file as UTF-8, and write ? for a byte of a name that is not."
+            )
+    return patterns
+
+
+def _is_ignored(steps: list[bytes], found: list[tuple[bytes, int, list[bytes]]], ignore_case: bool) -> bool:
+    """Whether the rules found on the way down to a folder ignore it, or one above it."""
+    compiled = [(depth, Patterns(patterns, ignore_case=ignore_case)) for _, depth, patterns in found[::-1]]
+    for end, step in enumerate(steps, 1):
+        verdicts = (rule.verdict(b"".join(steps[depth:end]), step) for depth, rule in compiled if depth < end)
+        if next((verdict for verdict in verdicts if verdict is not None), False):
+            return True
+    return False
+
+
+def _nested(place: bytes, folder: bytes, source: Source, check: Callable[[], None]) -> set[bytes]:
+    """Add the rules of a repository inside the pushed folder. Gives what it tracks."""
+    repository = _git.find(place)
+    if repository is None or repository.top != place:
+        return set()
+    rules, git = source.rules, _git.Git(repository, check)
+    config = git.config()
+    rules.add(b"ignorecase", folder, b"", [b"true" if config.is_true(b"core.ignorecase") else b"false"])
+    rules.add(b"excludesFile", folder, b"", lines(config.global_file(b"core.excludesfile", b"ignore")))
+    rules.add(b"info/exclude", folder, b"", lines(_git.info_file(repository, b"exclude")))
+    return _tracked(git, source, folder, b"")
+
+
+def _tracked(git: _git.Git, source: Source, folder: bytes, above: bytes) -> set[bytes]:
+    """What git tracks below `above`, as paths in `folder`, and the folders on the way, which end in "/"."""
+    try:
+        index = git.tracked()
+    except InvalidArgument as error:
+        # Nothing goes in that should not, so the rest of the push can go ahead.
+        source.refused[folder + b".git/index"] = f"tracked files that are also ignored stay behind: {error}"
+        return set()
+    paths = {
+        folder + path[len(above) :] + b"/" * (mode == _git.GITLINK)
+        for path, mode in index.items()
+        if path.startswith(above)
+    }
+    folders = {path.rpartition(b"/")[0] for path in paths} - {b""}
+    return paths | {each + b"/" for inner in folders for each in (inner, *wire.parents(inner))}

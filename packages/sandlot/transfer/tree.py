@@ -1,0 +1,287 @@
+"""A folder on the host, reached one name at a time so that no link in it is ever followed."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self
+
+from ..guest import sync_wire as wire
+from .attributes import Attributes, attributes_of, inherited_from
+from .baselines.baseline import Entry
+from .box_queries import plain_mode
+
+_BLOCKED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class Tree:
+    """Leaving the `with` block removes every draft that has not landed."""
+
+    def __init__(self, root: bytes) -> None:
+        self.root = root
+        self.draft_prefix = wire.draft_name()
+        """How the name of each of this tree's drafts begins."""
+        self._flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        self._top: int | None = None
+        self._last: tuple[bytes, int] | None = None
+        self._drafts: dict[bytes, bytes] = {}
+        self._drafted = 0
+        self._latest = 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for draft in self._drafts.values():
+            with contextlib.suppress(OSError):
+                self.remove(draft, wire.FILE)
+        self._forget()
+        if self._top is not None:
+            os.close(self._top)
+        wire.settle(self._latest)
+
+    def status(self, path: bytes) -> os.stat_result | None:
+        """None if it isn't there, or only behind a link."""
+        try:
+            folder, name = self._reach(path)
+            return os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except OSError as error:
+            if error.errno in _BLOCKED:
+                return None
+            raise self._named(error, path) from None
+
+    def stamp(self, path: bytes) -> bytes:
+        status = self.status(path)
+        return wire.stamp(status) if status else b""
+
+    def open(self, path: bytes) -> int:
+        try:
+            folder, name = self._reach(path)
+            return os.open(name, wire.READING, dir_fd=folder)
+        except OSError as error:
+            raise self._named(error, path) from None
+
+    def read_link(self, path: bytes) -> bytes:
+        folder, name = self._reach(path)
+        return os.readlink(name, dir_fd=folder)
+
+    def entry(self, path: bytes, check: Callable[[], None] = lambda: None) -> Entry | None:
+        """What is there now, with its digest."""
+        if (status := self.status(path)) is None:
+            return None
+        mode, digest, stamp = plain_mode(status.st_mode), b"", wire.stamp(status)
+        wire.settle(status.st_ctime_ns)
+        if mode & wire.KIND == wire.LINK:
+            digest = wire.digest(self.read_link(path))
+        elif mode & wire.KIND == wire.FILE:
+            fd = self.open(path)
+            try:
+                stamp = wire.stamp_of_open(fd, status)
+                digest = wire.digest_file(fd, status.st_size, check)
+            finally:
+                os.close(fd)
+        return Entry(mode, status.st_size, digest, stamp)
+
+    def attributes(self, path: bytes) -> Attributes | None:
+        """The owner and extended attributes of what is there now."""
+        if (status := self.status(path)) is None:
+            return None
+        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+            fd = self.open(path)
+            try:
+                return attributes_of(fd)
+            finally:
+                os.close(fd)
+        return Attributes(status.st_uid, status.st_gid)
+
+    def names(self, folder: bytes) -> list[bytes]:
+        with self._naming(folder):
+            return [os.fsencode(name) for name in os.listdir(self._folder(folder))]
+
+    def children(self, path: bytes) -> list[bytes]:
+        return [os.path.join(path, name) for name in self.names(path)]
+
+    def missing_folders(self) -> list[bytes]:
+        """The root and the folders above it that don't exist, deepest first."""
+        return [folder for folder in (self.root, *wire.parents(self.root)) if not os.path.lexists(folder)]
+
+    def make_root(self) -> None:
+        for folder in reversed(self.missing_folders()):
+            above, name = os.path.split(folder)
+            with Tree(above) as tree, tree._naming(name):
+                tree._folder(name, make=True)
+
+    def tells_apart(self, folder: bytes, names: list[bytes]) -> bool:
+        """Whether these names would be different files in `folder`. It tries them in a scratch folder."""
+        if missing := self.missing_folders():
+            with Tree(os.path.dirname(missing[-1])) as nearest:
+                return nearest.tells_apart(b"", names)
+        with self._naming(folder), contextlib.ExitStack() as made:
+            scratch = self._draft_path(os.path.join(folder, names[0]))
+            for path in (scratch, *(os.path.join(scratch, name) for name in names)):
+                above, name = self._reach(path)
+                try:
+                    os.mkdir(name, 0o700, dir_fd=above)
+                except FileExistsError:
+                    return False
+                made.callback(self.remove, path, wire.FOLDER)
+        return True
+
+    def obstacle(self, path: bytes) -> bytes | None:
+        """The file or link that stands where a folder above `path` should be."""
+        with contextlib.suppress(OSError):
+            self._reach(path)
+            return None
+        for parent in reversed(list(wire.parents(path))):
+            if (status := self.status(parent)) is None:
+                break
+            if status.st_mode & wire.KIND != wire.FOLDER:
+                return parent
+        return None
+
+    def draft(
+        self,
+        path: bytes,
+        mode: int,
+        content: Iterable[bytes],
+        *,
+        attributes: Attributes | None,
+        durable: bool,
+        beside: bytes | None = None,
+    ) -> int:
+        """Write what `land` will put at `path`, in the nearest folder above it or `beside` that exists.
+
+        Gives the mode that it has, since not every disk keeps the one that was asked for.
+        """
+        with self._naming(path):
+            self._drafts[path] = self._draft_path(beside or path)
+            folder, name = self._reach(self._drafts[path])
+            attributes = attributes or inherited_from(folder)
+            if mode & wire.KIND == wire.LINK:
+                os.symlink(b"".join(content), name, dir_fd=folder)
+                with contextlib.suppress(OSError):
+                    os.chown(name, attributes.user, attributes.group, dir_fd=folder, follow_symlinks=False)
+                return plain_mode(mode)
+            with open(os.open(name, wire.CREATING, 0o600, dir_fd=folder), "wb", 8192) as file:
+                file.writelines(content)
+                file.flush()
+                attributes.give_to(file.fileno())
+                status = os.fstat(file.fileno())
+                # A setuid or setgid bit must not come to stand for someone else.
+                same_owner = (status.st_uid, status.st_gid) == (attributes.user, attributes.group)
+                os.chmod(file.fileno(), mode & (0o7777 if same_owner else 0o777))
+                if durable:
+                    os.fsync(file.fileno())
+                return plain_mode(os.fstat(file.fileno()).st_mode)
+
+    def land(self, path: bytes, mtime: int) -> bytes:
+        """Put a draft in its place, and give its stamp."""
+        self.set_time(self._drafts[path], mtime)
+        with self._naming(path):
+            folder, draft = self._reach(self._drafts[path])
+            source = os.dup(folder)
+            try:
+                folder, name = self._reach(path, make=True)
+                os.rename(draft, name, src_dir_fd=source, dst_dir_fd=folder)
+            finally:
+                os.close(source)
+            del self._drafts[path]
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        self._latest = max(self._latest, status.st_ctime_ns)
+        return wire.stamp(status)
+
+    def make_folder(self, path: bytes, mode: int, attributes: Attributes | None) -> None:
+        with self._naming(path):
+            fd = self._folder(path, make=True)
+            inherited = os.fstat(fd).st_mode & stat.S_ISGID
+            if attributes:
+                attributes.give_to(fd)
+            # Its owner must be able to write to it, and to delete it.
+            os.chmod(fd, stat.S_IMODE(mode) | inherited | 0o700)
+
+    def set_time(self, path: bytes, mtime: int) -> None:
+        with self._naming(path):
+            folder, name = self._reach(path)
+            os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
+
+    def respell(self, path: bytes, name: bytes) -> None:
+        """Rename `path` to a `name` that the disk takes for the one it has."""
+        with self._naming(path):
+            folder, old = self._reach(path)
+            # Linux does nothing if both names lead to one file. This is no draft: it holds the user's files.
+            between = b"sandlot-renaming-" + os.urandom(8).hex().encode()
+            os.rename(old, between, src_dir_fd=folder, dst_dir_fd=folder)
+            try:
+                os.rename(between, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except BaseException:
+                os.rename(between, old, src_dir_fd=folder, dst_dir_fd=folder)
+                raise
+
+    def remove(self, path: bytes, kind: int) -> None:
+        with self._naming(path):
+            folder, name = self._reach(path)
+            (os.rmdir if kind == wire.FOLDER else os.unlink)(name, dir_fd=folder)
+
+    def _draft_path(self, path: bytes) -> bytes:
+        self._drafted += 1
+        folder = next((parent for parent in wire.parents(path) if self._is_folder(parent)), b"")
+        return os.path.join(folder, b"%s%x" % (self.draft_prefix, self._drafted))
+
+    def _is_folder(self, path: bytes) -> bool:
+        try:
+            self._folder(path)
+        except OSError as error:
+            if error.errno not in _BLOCKED:
+                raise
+            return False
+        return True
+
+    def _reach(self, path: bytes, *, make: bool = False) -> tuple[int, bytes]:
+        folder, _, name = path.rpartition(b"/")
+        return self._folder(folder, make=make), name
+
+    def _folder(self, path: bytes, *, make: bool = False) -> int:
+        """A descriptor that is good until the next call."""
+        if self._top is None:
+            self._top = os.open(self.root, self._flags)
+        if not path:
+            return self._top
+        if self._last is None or self._last[0] != path:
+            self._forget()
+            fd = os.dup(self._top)
+            for name in path.split(b"/"):
+                above = fd
+                try:
+                    made = make and _make_folder(above, name)
+                    fd = os.open(name, self._flags, dir_fd=above)
+                    if made:
+                        inherited_from(above).give_to(fd)
+                finally:
+                    os.close(above)
+            self._last = path, fd
+        return self._last[1]
+
+    def _forget(self) -> None:
+        last, self._last = self._last, None
+        if last is not None:
+            os.close(last[1])
+
+    def _named(self, error: OSError, path: bytes) -> OSError:
+        return OSError(error.errno, error.strerror, os.fsdecode(os.path.join(self.root, path)))
+
+    @contextlib.contextmanager
+    def _naming(self, path: bytes) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._named(error, path) from None
+
+
+def _make_folder(above: int, name: bytes) -> bool:
+    """False if something has that name already."""
+    try:
+        os.mkdir(name, dir_fd=above)
+    except FileExistsError:
+        return False
+    return True

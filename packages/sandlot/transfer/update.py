@@ -1,0 +1,204 @@
+"""The one way that apply, pull and undo write to the host: draft, back up, and only then replace."""
+
+import contextlib
+import errno
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from ..base.errors import Conflict
+from ..guest import sync_wire as wire
+from .attributes import Attributes
+from .backup import Backup, Record, Step
+from .baselines.baseline import Entry, same
+from .box_queries import plain_mode
+from .report import some
+from .spelling import Spelling
+from .tree import Tree
+
+_UNTOUCHED = "Nothing was written."
+_PARTLY = "Only some changes were made. `sandlot undo` takes those back."
+# The finest step in time that NTFS keeps, in nanoseconds.
+_TICK = 100
+_LARGE = 8 << 20
+_PIECES_AHEAD = 8
+
+
+class _Planned(NamedTuple):
+    entry: Entry
+    mode: int
+    mtime: int
+    attributes: Attributes | None
+
+
+class Update:
+    """One transfer's writes to a folder. Inside `begin`, name each path's new state, and then `commit`."""
+
+    def __init__(
+        self, op: str, tree: Tree, spelling: Spelling, check: Callable[[], None] = lambda: None
+    ) -> None:
+        self.done: dict[bytes, Entry | None] = {}
+        """The paths that have their new state, even if the rest is interrupted."""
+        self.written: list[bytes] = []
+        self.deleted: list[bytes] = []
+        self.undo_id: str | None = None
+        """The backup's id, from the first change on."""
+        self._tree = tree
+        self._spelling = spelling
+        self._check = check
+        self._record = Record(op, tree.root, tree.draft_prefix, tree.missing_folders())
+        self._files: dict[bytes, _Planned] = {}
+        self._folders: dict[bytes, _Planned] = {}
+
+    @contextlib.contextmanager
+    def begin(self, paths: Iterable[bytes]) -> Iterator[None]:
+        """Note which paths may change, so that an undo finds the drafts of a transfer that was killed."""
+        with Backup.create(self._tree.root) as self._backup:
+            try:
+                self._record.steps = dict.fromkeys(paths, Step())
+                self._backup.write(self._record)
+                self._tree.make_root()
+                yield
+            finally:
+                if self.undo_id is None:
+                    self._backup.delete()
+
+    def put_file(
+        self,
+        path: bytes,
+        mode: int,
+        size: int,
+        mtime: int,
+        content: Iterable[bytes],
+        *,
+        durable: bool,
+        attributes: Attributes | None = None,
+    ) -> Entry:
+        """Draft a file or a link. It has the `attributes` of the one it replaces, unless others are given."""
+        state = wire.hasher(size)
+        hashed = _passing(content, state.update, in_background=size > _LARGE)
+        alias = self._spelling.first_alias(path)
+        status = None if attributes or alias else self._tree.status(path)
+        if status and status.st_mode & wire.KIND != wire.FOLDER:
+            attributes = self._tree.attributes(path)
+        # Not inside a folder that is about to be renamed.
+        kept = self._tree.draft(path, mode, hashed, attributes=attributes, durable=durable, beside=alias)
+        entry = Entry(kept, size, state.hexdigest().encode())
+        self._files[path] = _Planned(entry, mode, mtime, attributes)
+        return entry
+
+    def put_folder(self, path: bytes, mode: int, mtime: int, attributes: Attributes | None = None) -> None:
+        self._folders[path] = _Planned(Entry(plain_mode(mode)), mode, mtime, attributes)
+
+    def commit(
+        self,
+        found: Mapping[bytes, Entry | None],
+        *,
+        keep_times: bool = False,
+        pulled: Collection[bytes] = (),
+        before_writing: Callable[[str], None] = lambda backup_id: None,
+    ) -> None:
+        """Make the changes. `found` has what is at each path now. One that was given no new state is deleted.
+
+        With `keep_times`, a new file keeps its time unless one that is replaced was older.
+        """
+        self._found = dict(found)
+        if not found:
+            return
+        self._back_up(pulled)
+        for path in found:
+            if self._found[path] or not self._spelling.first_alias(path):
+                self._check_again(path, _UNTOUCHED)
+        self._check()
+        before_writing(self._backup.id)
+        self.undo_id = self._backup.id
+        times = self._times(keep_times)
+        respelled = {self._spelling.on_disk(path): path for path in self._folders}
+        for path in sorted(found, reverse=True):
+            old = found[path]
+            if old and (old.kind == wire.FOLDER or path not in self._files):
+                self._remove(path, old, respelled.get(path))
+        # First, so that a private folder's files are never in an open one.
+        for path, planned in sorted(self._folders.items()):
+            self._tree.make_folder(path, planned.mode, planned.attributes)
+            self.done[path] = planned.entry
+        for path, planned in sorted(self._files.items()):
+            self._check_again(path, _PARTLY)
+            self.done[path] = planned.entry._replace(host=self._tree.land(path, times[path]))
+            self.written.append(path)
+        for path, planned in self._folders.items():
+            self._tree.set_time(path, planned.mtime)
+
+    def _back_up(self, pulled: Collection[bytes]) -> None:
+        steps, planned = {}, self._files | self._folders
+        try:
+            for path, found in self._found.items():
+                old = self._backup.save(self._tree, path, found, self._check) if found else None
+                steps[path] = Step(old, planned[path].entry if path in planned else None, path in pulled)
+            for parent in {parent for path in planned for parent in wire.parents(path)} - steps.keys():
+                if self._tree.status(parent) is None:
+                    steps[parent] = Step(None, Entry(wire.FOLDER))
+            self._record.steps = steps
+            self._backup.write(self._record)
+        except OSError as error:
+            why = f"{error.strerror}, so no copy could be kept for undo, and nothing was written"
+            raise OSError(error.errno, why, error.filename or os.fspath(self._backup.folder)) from None
+
+    def _times(self, keep: bool) -> dict[bytes, int]:
+        """The present, so that `make` sees new content. Their order stays, so that it sees what was stale."""
+        times = {path: planned.mtime for path, planned in self._files.items()}
+        renewed = {mtime for path, mtime in times.items() if self._found[path] or not keep}
+        oldest = min(renewed, default=None)
+        moved = sorted({mtime for mtime in times.values() if oldest is not None and mtime >= oldest})
+        now = time.time_ns()
+        later = {mtime: now + rank * _TICK for rank, mtime in enumerate(moved)}
+        return {path: later.get(mtime, mtime) for path, mtime in times.items()}
+
+    def _check_again(self, path: bytes, outcome: str) -> None:
+        found = self._found[path]
+        if found and found.kind == wire.FOLDER:
+            return
+        # The stamp alone also moves when another hard link to the file is replaced.
+        stamp = self._tree.stamp(path)
+        if stamp != (found.host if found else b"") and not same(self._tree.entry(path), found):
+            raise Conflict(
+                f"{some([path])} changed here during the {self._record.op}, and was kept. {outcome}"
+            )
+
+    def _remove(self, path: bytes, old: Entry, respelled: bytes | None) -> None:
+        self._check_again(path, _PARTLY)
+        try:
+            self._tree.remove(path, old.kind)
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY or path in self._files:
+                raise
+            # A deleted folder stays for as long as it holds something of the user's.
+            if respelled is None:
+                return
+            self._tree.respell(path, os.path.basename(respelled))
+        self._found[path] = self.done[path] = None
+        if old.kind != wire.FOLDER:
+            self.deleted.append(path)
+
+
+def _passing(
+    content: Iterable[bytes], use: Callable[[bytes], None], *, in_background: bool
+) -> Iterator[bytes]:
+    """Yield each piece, and give it to `use` too. Hashing a large file takes longer than writing it."""
+    if not in_background:
+        for piece in content:
+            use(piece)
+            yield piece
+        return
+    waiting: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(1) as worker:
+        for piece in content:
+            waiting.append(worker.submit(use, piece))
+            if len(waiting) > _PIECES_AHEAD:
+                waiting.popleft().result()
+            yield piece
+    for future in waiting:
+        future.result()

@@ -1,0 +1,210 @@
+"""A box's policy and secrets, as E2B's firewall and header rules."""
+
+import contextlib
+import ipaddress
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+import e2b
+
+from sandlot import InvalidArgument, Unsupported
+from sandlot.providers import Credential, Route, Spec, finish
+
+from .sdk import Refused, call, defaults, every
+
+LABEL = "sandlot-network"
+NAME_SERVER = "8.8.8.8"
+
+_ON_THE_HOST = 'With options={"egress": "host"}, sandlot does that on this machine.'
+# A rule is for one exact value of one header, and only a request that has just that gets the secret.
+_HEADERS = {"Authorization": "Bearer {}", "X-Api-Key": "{}", "Api-Key": "{}", "X-Goog-Api-Key": "{}"}
+# E2B dials the name in a request, so any address will do. This one is reserved for examples.
+_ANY_ADDRESS = "198.51.100.1"
+_ID = "sandlot-id"
+# Another machine may have stored a secret, and still be building its box's template.
+_UNUSED_FOR = timedelta(hours=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """It has no secret's value, and goes on the box as a label, so that any machine can roll the box back."""
+
+    hosts: list[str] = field(default_factory=list)
+    secrets: dict[str, list[str]] = field(default_factory=dict)
+    """Each one's name, and its hosts."""
+    dns: bool = False
+    public: bool = False
+
+    @classmethod
+    def plan(cls, spec: Spec) -> Self:
+        dns, public = _flag(spec, "dns"), _flag(spec, "public")
+        everywhere = any(route.host == "*" for route in spec.egress.routes)
+        for route in spec.egress.routes:
+            _check_route(route, everywhere=everywhere, dns=dns)
+        secrets: dict[str, list[str]] = {}
+        for credential in spec.egress.credentials:
+            _check_credential(credential, secrets)
+            secrets[credential.name] = list(dict.fromkeys(route.host for route in credential.routes))
+        hosts = ["*"] if everywhere else list(dict.fromkeys(route.host for route in spec.egress.routes))
+        return cls(hosts=hosts, secrets=secrets, dns=dns, public=public)
+
+    @classmethod
+    def from_labels(cls, labels: Mapping[str, str]) -> Self:
+        stored = json.loads(labels.get(LABEL, "{}"))
+        if stored.pop("format", None) != 1:
+            raise Unsupported("That box was made by another version of sandlot. Attach with that one.")
+        return cls(**stored)
+
+    @property
+    def label(self) -> dict[str, str]:
+        return {LABEL: json.dumps({"format": 1, **asdict(self)}, separators=(",", ":"))}
+
+    @property
+    def names(self) -> list[str]:
+        return [host for host in self.hosts if host != "*" and _address(host) is None]
+
+    @property
+    def shown(self) -> str | tuple[str, ...]:
+        if self.hosts == ["*"]:
+            return "public"
+        return (*self.hosts, *([NAME_SERVER] if self.dns and self.names else [])) or "none"
+
+    def options(self, placeholders: Mapping[str, str]) -> e2b.SandboxNetworkOpts:
+        # Unless it is told otherwise, E2B puts every port of a sandbox on the Internet.
+        options: e2b.SandboxNetworkOpts = {"allow_public_traffic": self.public}
+        if self.public:
+            # The relay to the proxy on the host listens there.
+            options["expose_localhost_ports"] = False
+        if self.hosts != ["*"]:
+            options |= {"allow_out": self.hosts, "deny_out": [e2b.ALL_TRAFFIC]}
+        if self.names:
+            options["dns_servers"] = [NAME_SERVER] if self.dns else []
+        if self.secrets:
+            options["rules"] = {
+                host: [
+                    {"transform": {"headers": {k: v.format(placeholders[name]) for k, v in _HEADERS.items()}}}
+                ]
+                for name, hosts in self.secrets.items()
+                for host in hosts
+            }
+        return options
+
+    @property
+    def hosts_script(self) -> str:
+        """Lets names be looked up with no name server, and drops those that a snapshot brought along."""
+        lines = "".join(f"{_ANY_ADDRESS} {name} # sandlot\n" for name in self.names if not self.dns)
+        # Written in place, since the file may be a mount. A host name has no character that a shell reads.
+        return f"""kept=$(grep -v '# sandlot$' /etc/hosts); printf '%s\\n%s' "$kept" '{lines}' > /etc/hosts"""
+
+
+async def store_secret(box_id: str, index: int, credential: Credential) -> str:
+    """Gives its placeholder."""
+    name, value = _name(box_id, index), credential.value
+    try:
+        # A plain placeholder would let any sandbox of the account use the secret by its name.
+        stored = await finish(
+            call(
+                lambda: e2b.AsyncSecret.create(
+                    name, value, {_ID: box_id}, randomized_placeholder=True, **defaults()
+                ),
+                hide=value,
+            )
+        )
+    except Refused as refusal:
+        if refusal.status != 409:
+            raise Unsupported(f"E2B won't hold {credential.name} ({refusal.said}). {_ON_THE_HOST}") from None
+        # An earlier try had worked, and its answer was lost.
+        return await placeholder(box_id, index)
+    with _usable():
+        return e2b.AsyncSecret.fill(stored)
+
+
+async def placeholder(box_id: str, index: int) -> str:
+    found = await call(lambda: e2b.AsyncSecret.get_info(_name(box_id, index), **defaults()))
+    with _usable():
+        return e2b.AsyncSecret.fill(found)
+
+
+async def delete_secrets(box_id: str, count: int | None = None) -> None:
+    """Without `count`, they are searched for."""
+    if count is None:
+        names = [each.name for each in await _secrets() if each.metadata[_ID] == box_id]
+    else:
+        names = [_name(box_id, index) for index in range(count)]
+    for name in names:
+        await call(lambda: e2b.AsyncSecret.destroy(name, **defaults()))  # noqa: B023
+
+
+async def boxes_with_old_secrets() -> set[str]:
+    before = datetime.now(UTC) - _UNUSED_FOR
+    return {each.metadata[_ID] for each in await _secrets() if each.created_at < before}
+
+
+async def _secrets() -> list[e2b.SecretInfo]:
+    try:
+        found = await every(e2b.AsyncSecret.list(**defaults()))
+    except Refused as refusal:
+        # Not every account has secrets.
+        if refusal.status not in (403, 404):
+            raise
+        return []
+    return [each for each in found if each.name.startswith(f"sandlot-{each.metadata.get(_ID)}-")]
+
+
+@contextlib.contextmanager
+def _usable() -> Iterator[None]:
+    try:
+        yield
+    except e2b.InvalidArgumentException:
+        raise Unsupported(f"E2B gave no placeholder for a secret. {_ON_THE_HOST}") from None
+
+
+def _name(box_id: str, index: int) -> str:
+    return f"sandlot-{box_id}-{index}"
+
+
+def _flag(spec: Spec, name: str) -> bool:
+    if not isinstance(value := spec.options.get(name, False), bool):
+        raise InvalidArgument(f"options[{name!r}] must be True or False, not {value!r:.80}.")
+    return value
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _check_route(route: Route, *, everywhere: bool, dns: bool) -> None:
+    address = _address(route.host)
+    if route.host.rpartition(".")[2] == "localhost" or (address and not address.is_global):
+        raise Unsupported(f"network: a box at E2B can't reach the private {route.shown}. {_ON_THE_HOST}")
+    if everywhere:
+        return
+    if route.ports and (address or route.ports != {80, 443}):
+        raise Unsupported(
+            f"network: E2B can't limit {route.host} to a port. A name opens 80 and 443, and an address all. "
+            + _ON_THE_HOST
+        )
+    if route.host.startswith("*") and not dns:
+        raise Unsupported(
+            f"network: on E2B, {route.host} needs a name server, through which data can leave the box. "
+            f'Accept that with options={{"dns": True}}, or list the names. {_ON_THE_HOST}'
+        )
+
+
+def _check_credential(credential: Credential, others: Mapping[str, list[str]]) -> None:
+    name = credential.name
+    if credential.restricted:
+        raise Unsupported(f"E2B can't hold {name} to its paths, methods or exclusive. {_ON_THE_HOST}")
+    for route in credential.routes:
+        if _address(route.host) or (route.ports and route.ports != {80, 443}):
+            raise Unsupported(
+                f"E2B only sends {name} to a name's port 443, not {route.shown}. {_ON_THE_HOST}"
+            )
+        if rivals := [other for other, hosts in others.items() if route.host in hosts]:
+            raise Unsupported(f"E2B can't send both {rivals[0]} and {name} to {route.host}. {_ON_THE_HOST}")

@@ -1,0 +1,97 @@
+"""A running pod, as a box."""
+
+import asyncio
+import contextlib
+import json
+
+from sandlot import Info, NotFound, ProviderError, SandlotError
+from sandlot.providers import GUEST_CAPABILITIES, Running, Spec, StreamBox, retry
+
+from . import life
+from . import pod as _pod
+from .api import Api, Json
+from .exec import CONTAINER, Exec, run_script
+
+CAPABILITIES = GUEST_CAPABILITIES | {"egress", "images", "keep"}
+_PARTING_TIME = 5.0
+_SHARE_OF_MEMORY = 0.9
+
+_SURVEY = """
+read -r whole </sys/fs/cgroup/memory.oom.group
+read -r kernel </proc/version
+echo "$whole:$(command -v python3 || command -v python):$kernel"
+"""
+_GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
+# dash calls the limit -p, and other shells -u. The shell stays, to hold stderr open: containerd ends a
+# process's input when that is closed.
+_ENTER = f"""
+[ -z "$0" ] || ulimit -u "$0" 2>/dev/null || ulimit -p "$0" || exit 126
+PATH=$PATH:{_pod.HOME}/.local/bin
+"$@"
+exit
+"""
+
+
+async def survey(api: Api, name: str) -> Json:
+    """What only the pod can tell. It is asked once, before a tenant could change the answer."""
+    whole, python, kernel = (await retry(lambda: run_script(api, name, _SURVEY)) + "::").split(":", 2)
+    return {"dies_whole": whole == "1", "python": bool(python), "gvisor": _GVISOR in kernel}
+
+
+def findings(pod: Json) -> Json:
+    return dict(json.loads(_pod.annotations(pod).get("sandlot-findings", "{}")))
+
+
+class PodBox(StreamBox):
+    most_per_write = 1 << 20
+
+    def __init__(self, api: Api, pod: Json, spec: Spec, *, closed: bool) -> None:
+        limits, found, name = _pod.limits_of(pod), findings(pod), pod["metadata"]["name"]
+        self._api, self._pids = api, limits["pids"].value
+        # These only soften limits that hold without them, so an image with no guest loses no limit.
+        settings: Json = {"pids": self._pids}
+        waived = {8: "past its disk limit the pod is evicted"} if limits["disk"].value else {}
+        if found.get("dies_whole") and (memory := limits["memory"].value):
+            # With cgroup v2 the kubelet has the kernel kill the whole container, so the guest must be first.
+            settings["watch_memory"] = int(memory * _SHARE_OF_MEMORY)
+            waived[7] = "a command that takes memory faster than it is polled ends the whole pod"
+        info = Info(
+            provider="kubernetes",
+            isolation="gvisor" if found.get("gvisor") else "container",
+            network="none" if closed else "unknown",
+            # A policy in sandlot's proxy is no policy while there may be a way round it.
+            capabilities=CAPABILITIES if closed else CAPABILITIES - {"egress"},
+            limits=limits,
+            waived=waived,
+            native_id=f"{api.address.namespace}/{name}",
+        )
+        super().__init__(name, info, spec, **(settings if found.get("python") else {}))
+
+    async def execute(self, argv: list[str]) -> Running:
+        argv = ["sh", "-c", _ENTER, str(self._pids or ""), *argv]
+        return Exec(await retry(lambda: self._api.open_exec(self.id, CONTAINER, argv)))
+
+    async def why_gone(self) -> str | None:
+        return life.why_over(await life.find(self._api, self.id))
+
+    async def renew(self, seconds: float) -> None:
+        try:
+            await self._api.call(
+                "PATCH", f"pods/{self.id}", {"metadata": {"annotations": _pod.lease(seconds)}}
+            )
+        except NotFound:
+            raise ProviderError(f"The pod {self.id} has been deleted. Create a new box.") from None
+
+    async def extend(self, ttl: float | None) -> None:
+        await super().extend(ttl)
+        if self.spec.keep and not ttl:
+            await retry(lambda: self.renew(0))
+
+    async def free(self) -> None:
+        with contextlib.suppress(SandlotError, TimeoutError):
+            async with asyncio.timeout(_PARTING_TIME):
+                await run_script(self._api, self.id, _pod.END)
+        await life.delete(self._api, self.id)
+
+    async def disconnect(self) -> None:
+        await self._api.close()

@@ -1,0 +1,121 @@
+"""A pod's life: starting one, saying why it is stuck or over, and deleting it."""
+
+import asyncio
+import contextlib
+import time
+
+from sandlot import Conflict, NotFound, ProviderError, Unavailable, printable
+from sandlot.providers import finish, retry
+
+from .api import Api, Json
+from .exec import CONTAINER
+from .pod import LEASE_ENDED
+
+_NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_BETWEEN_LOOKS = 5
+
+
+async def submit(api: Api, manifest: Json) -> Json:
+    """The pod, as the cluster admitted it."""
+    try:
+        return await retry(lambda: finish(api.call("POST", "pods", manifest)))
+    except Conflict:
+        # The answer to an earlier try was lost.
+        return await retry(lambda: api.call("GET", f"pods/{manifest['metadata']['name']}"))
+    except NotFound as error:
+        raise Unavailable(f"{error} Create it, or name another in options['namespace'].") from None
+
+
+async def running(api: Api, name: str, patience: float) -> Json:
+    """Wait for a pod to run. What will not mend by itself is raised at once."""
+    deadline = time.monotonic() + patience
+
+    async def follow() -> Json | None:
+        seconds = int(min(_BETWEEN_LOOKS, max(1, deadline - time.monotonic())))
+        async with contextlib.aclosing(api.watch(name, seconds)) as changes:
+            async for pod in changes:
+                if _is_running(pod):
+                    return pod
+        return None
+
+    while (pod := await retry(follow)) is None:
+        if (pod := await retry(lambda: find(api, name))) is None:
+            raise ProviderError(f"The pod {name} was deleted before it started. Try again.")
+        if _is_running(pod):
+            break
+        warning = await _last_warning(api, name)
+        if "no runtime for" in warning or "failed to find runtime handler" in warning:
+            raise Unavailable(f"The pod's node lacks its runtime: {warning}. Check options['runtime_class'].")
+        if time.monotonic() > deadline:
+            reasons = [each["message"] for each in pod["status"].get("conditions", ()) if "message" in each]
+            why = warning or _shown(next(iter(reasons), "it is still pending"))
+            raise ProviderError(
+                f"The pod {name} did not start in {patience:g} s: {why}. If the cluster is only slow, "
+                "raise options['start_timeout']."
+            )
+        # A proxy may end every watch at once.
+        await asyncio.sleep(0.2)
+    return pod
+
+
+async def find(api: Api, name: str) -> Json | None:
+    try:
+        return await api.call("GET", f"pods/{name}")
+    except NotFound:
+        return None
+
+
+async def delete(api: Api, name: str) -> None:
+    with contextlib.suppress(NotFound):
+        await api.call("DELETE", f"pods/{name}")
+
+
+def why_over(pod: Json | None) -> str | None:
+    if pod is None or "deletionTimestamp" in pod["metadata"]:
+        return "its pod was deleted"
+    status, ended = pod["status"], _state(pod).get("terminated")
+    if status.get("reason") == "DeadlineExceeded":
+        return f"it reached its deadline of {pod['spec']['activeDeadlineSeconds']} s (options['deadline'])"
+    if status.get("phase") == "Failed" and "reason" in status:
+        return f"its node ended it ({_shown(status['reason'])}: {_shown(status.get('message', ''))})"
+    if ended is None:
+        return "its pod has ended" if status.get("phase") in ("Failed", "Succeeded") else None
+    if ended.get("exitCode") == LEASE_ENDED:
+        return "its lease ran out, since nobody renewed it"
+    if ended.get("reason") == "OOMKilled":
+        return "its pod was killed for lack of memory"
+    return f"its container ended ({_shown(ended.get('message') or ended.get('reason', ''))})"
+
+
+def _is_running(pod: Json) -> bool:
+    """Raises if it never will be."""
+    waiting = _state(pod).get("waiting", {})
+    reason, message = waiting.get("reason"), _shown(waiting.get("message", ""))
+    image = next(each["image"] for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
+    # A node that is asked for many pods at once puts some of their pulls off.
+    if reason in _NO_IMAGE and "QPS exceeded" not in message:
+        raise ProviderError(
+            f"The cluster can't pull the image {image!r}: {message}. Check its name. A private one needs "
+            "options={'pod': {'imagePullSecrets': [{'name': ...}]}}."
+        )
+    if why := message if reason in _NO_CONTAINER else why_over(pod):
+        remedy = "An image needs `sh` and `sleep`." if '"sh"' in why else "Try again."
+        raise ProviderError(f"The pod {pod['metadata']['name']} could not start: {why}. {remedy}")
+    return "running" in _state(pod)
+
+
+def _state(pod: Json) -> Json:
+    statuses = pod["status"].get("containerStatuses", ())
+    return next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
+
+
+async def _last_warning(api: Api, name: str) -> str:
+    with contextlib.suppress(ProviderError):
+        if events := await api.items("events", fieldSelector=f"involvedObject.name={name},type=Warning"):
+            return _shown(events[-1].get("message", ""))
+    return ""
+
+
+def _shown(text: str) -> str:
+    return printable(text).strip().rstrip(".")[:600]
