@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandlot import InvalidArgument, Sandbox, Secret, TooLarge
+from sandlot.boxes.interface import Connection
 from sandlot.network.hosts import PUBLIC, Target, is_public, parse_rule, split_authority
 from sandlot.network.policy import HeldSecret, Policy, Refused, make_access
 from sandlot.network.proxy import connection, dialer, http
 from sandlot.network.proxy.masking import Masker, spellings
 from sandlot.network.proxy.traffic import Passage
-from sandlot.providers import Connection
 
 VALUE = "s3cr3t/value+0123456789"
 

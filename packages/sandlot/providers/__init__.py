@@ -7,12 +7,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ..base.retry import delete_each, finish, retry
-from ..boxes.interface import Box, Command, Connection, Exit, Output, Running
+from ..boxes.interface import Box, Command, Exit, Output, Running
 from ..boxes.limits import settle as settle_limit
 from ..boxes.link.guest_box import CAPABILITIES as GUEST_CAPABILITIES
 from ..boxes.link.guest_box import GuestBox
-from ..boxes.stream.loader import GUEST_ARGV
-from ..boxes.written import Written
 from ..model.egress import Credential, Egress, Route
 from ..model.results import Check
 from ..model.spec import Spec
@@ -23,47 +21,81 @@ if TYPE_CHECKING:
     from ..boxes.plain.disk import Disk, Entry
     from ..boxes.plain.plain_box import PlainBox
     from ..boxes.stream.stream_box import StreamBox
+    from .error_mapping import ErrorMapper, RequestRefused, ResourceMissing
+    from .hosted.box import HostedBox
+    from .hosted.provider import HostedProvider
+    from .hosted.service import (
+        Machine,
+        MachineDetails,
+        MachineRequest,
+        Service,
+        SnapshotSource,
+        StoredSecret,
+        SupportsPublicUrl,
+        SupportsRenewal,
+        SupportsSecrets,
+        SupportsSnapshots,
+        SupportsWrap,
+    )
     from .stream_provider import StreamProvider
 else:
 
     def __getattr__(name: str) -> object:
-        """The default provider needs none of these, and every program would wait for them."""
-        if name not in _LATE:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LATE[name]), name)
+        """Import a name on first use. The default provider needs none of these, and should start fast."""
+        for module, names in _LATE.items():
+            if name in names.split():
+                return getattr(importlib.import_module(module), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 _LATE = {
-    "Disk": "sandlot.boxes.plain.disk",
-    "Entry": "sandlot.boxes.plain.disk",
-    "PlainBox": "sandlot.boxes.plain.plain_box",
-    "StreamBox": "sandlot.boxes.stream.stream_box",
-    "StreamProvider": "sandlot.providers.stream_provider",
+    "sandlot.boxes.plain.disk": "Disk Entry",
+    "sandlot.boxes.plain.plain_box": "PlainBox",
+    "sandlot.boxes.stream.stream_box": "StreamBox",
+    "sandlot.providers.error_mapping": "ErrorMapper RequestRefused ResourceMissing",
+    "sandlot.providers.hosted.box": "HostedBox",
+    "sandlot.providers.hosted.provider": "HostedProvider",
+    "sandlot.providers.hosted.service": """Machine MachineDetails MachineRequest Service SnapshotSource
+        StoredSecret SupportsPublicUrl SupportsRenewal SupportsSecrets SupportsSnapshots SupportsWrap""",
+    "sandlot.providers.stream_provider": "StreamProvider",
 }
 
 __all__ = [
-    "GUEST_ARGV",
     "GUEST_CAPABILITIES",
     "Box",
     "Check",
     "Command",
-    "Connection",
     "Credential",
     "Disk",
     "Egress",
     "Entry",
+    "ErrorMapper",
     "Exit",
     "GuestBox",
+    "HostedBox",
+    "HostedProvider",
     "Listed",
+    "Machine",
+    "MachineDetails",
+    "MachineRequest",
     "Output",
     "PlainBox",
     "Provider",
+    "RequestRefused",
+    "ResourceMissing",
     "Route",
     "Running",
+    "Service",
+    "SnapshotSource",
     "Spec",
+    "StoredSecret",
     "StreamBox",
     "StreamProvider",
-    "Written",
+    "SupportsPublicUrl",
+    "SupportsRenewal",
+    "SupportsSecrets",
+    "SupportsSnapshots",
+    "SupportsWrap",
     "delete_each",
     "finish",
     "retry",
