@@ -19,7 +19,6 @@ from .api.unapplied import SavedWork, save_unapplied
 from .audit.event import Audit, Event
 from .base.errors import (
     AuthFailed,
-    CommandFailed,
     Conflict,
     EditFailed,
     InvalidArgument,
@@ -38,7 +37,7 @@ from .base.errors import (
 from .base.loop import run_sync
 from .base.printable import printable
 from .model.info import Info, Limit
-from .model.results import Chunk, FileInfo, Found, Match, Page, Replacements, Result, Text
+from .model.results import Chunk, CommandFailed, FileInfo, Found, Match, Page, Replacements, Result, Text
 from .network.secret import Secret
 from .state.home import state_folder
 from .transfer.changes import Changes

@@ -168,7 +168,7 @@ for name in ("fcntl", "resource", "termios", "pwd"):
 for module, names in {select: "epoll EPOLLIN EPOLLOUT", os: "O_NONBLOCK", signal: "SIGALRM"}.items():
     for name in names.split():
         delattr(module, name)
-from sandlot.providers import _plain_files, _plain_sync
+from sandlot.boxes.plain import files, sync
 from sandlot.boxes.shell import executor
 from sandlot.providers.simulated import box
 """

@@ -20,7 +20,7 @@ def test_every_module_for_the_host_can_be_imported(system):
             name = ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
             if not re.search(r"\\.guest\\.|\\.kernel\\.|_main|\\.tty", name):
                 importlib.import_module(name)
-        print(sandlot.state.home.sys.platform, hasattr(sandlot.state.home.os, "memfd_create"))
+        print(sandlot.state.home.sys.platform, hasattr(sandlot.state.locks.os, "memfd_create"))
     """
     assert run(system, program) == [f"{system} False"]
 

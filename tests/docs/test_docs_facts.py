@@ -47,6 +47,6 @@ def test_troubleshooting_quotes_real_messages(source):
 
 
 def test_every_state_folder_is_described(source):
-    folders = set(re.findall(r'(?:state_folder\(|locked\(|among=)"([\w-]+)"', source))
+    folders = set(re.findall(r'(?:state_folder\(|locked\(|parent=)"([\w-]+)"', source))
     assert len(folders) > 20
     assert folders - set(re.findall(r"`([\w-]+)/", PAGES["stored.md"].read_text())) == set()

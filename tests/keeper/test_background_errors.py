@@ -223,13 +223,14 @@ def test_a_suspended_owner_takes_no_box_for_hung():
         import os, signal
         from sandlot import Sandbox
         from sandlot.base import loop
-        from sandlot.providers import _guest_box, _local_box
+        from sandlot.boxes.link import guest_box
+        from sandlot.providers.local import local_box
 
         loop._TICK = 0.05
         box = Sandbox.create()
         box.files.write("a", "mine")
-        _local_box._BOOT_TIME = 3
-        greeting = _guest_box.GuestBox.greeting
+        local_box._BOOT_TIME = 3
+        greeting = guest_box.GuestBox.greeting
 
         def suspending(self, timeout):
             loop.soon(lambda: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP)))
@@ -239,7 +240,7 @@ def test_a_suspended_owner_takes_no_box_for_hung():
             loop.soon(lambda: _loop.soon(lambda: _loop._loop.call_later(0.1, transport.resume_reading)))
             return greeting(self, timeout)
 
-        _guest_box.GuestBox.greeting = suspending
+        guest_box.GuestBox.greeting = suspending
         box.snapshot().delete()
         print(box.files.read_text("a"))
     """

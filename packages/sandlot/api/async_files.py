@@ -9,12 +9,11 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, get_args
 
-from ..base import decoding
 from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import in_thread, on_loop
 from ..base.sizes import MIB, format_size
 from ..keeper.interface import Keeping
-from ..model import arguments, globs
+from ..model import arguments, decoding, globs
 from ..model import file_replies as answers
 from ..model.arguments import StrPath
 from ..model.results import FileInfo, Found, Incomplete, Match, Page, Replacements, Text

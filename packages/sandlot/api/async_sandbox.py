@@ -23,7 +23,7 @@ from ..model import arguments as _arguments
 from ..model.arguments import CommandLike, Seconds, StrPath
 from ..model.info import Info
 from ..model.results import Chunk, Result
-from ..model.spec import Spec, make_spec, unknown, with_terms
+from ..model.spec import Spec, make_spec, unknown, with_identity
 from ..network.policy import make_access
 from ..network.secret import Secret
 from ..providers import discovery
@@ -94,10 +94,12 @@ class AsyncSandbox:
             approximate=approximate_limits,
             options=options,
         )
-        spec = dataclasses.replace(
-            spec, audit=check_level(audit), image=_arguments.image(image), min_isolation=min_isolation
-        )
-        spec = with_terms(spec, name=name, labels=labels, keep=keep, ttl=ttl, idle_timeout=idle_timeout)
+        spec = dataclasses.replace(spec, audit=check_level(audit), min_isolation=min_isolation)
+        if image is not None:
+            from ..images.source import absolute
+
+            spec = dataclasses.replace(spec, image=absolute(image))
+        spec = with_identity(spec, name=name, labels=labels, keep=keep, ttl=ttl, idle_timeout=idle_timeout)
         access = make_access(network, secrets)
         recipe = _setup.make_recipe(packages, setup, access)
         if clash := [secret.name for secret in access.secrets if secret.name in spec.env]:
@@ -354,7 +356,7 @@ class AsyncSandbox:
     ) -> Forks[Self]:
         """`n` new boxes with this one's files. See `Sandbox.fork`."""
         access = None if network is None else make_access(network, ())
-        terms = functools.partial(with_terms, name=None, labels=labels, keep=keep, ttl=ttl)
+        terms = functools.partial(with_identity, name=None, labels=labels, keep=keep, ttl=ttl)
         kept = terms(Spec()).keep
         keepers = [
             create_request.new_keeper(keep=kept) for _ in range(_arguments.count("n", n, 1, _MOST_FORKS))

@@ -78,7 +78,7 @@ async def run(
 ) -> Cell:
     if not isinstance(code, str):
         raise InvalidArgument(f"code must be a string, not {type(code).__name__}.")
-    if len(code) > arguments.LONGEST_COMMAND:
+    if len(code) > arguments.MAX_COMMAND_SIZE:
         raise TooLarge("code is over 16 MiB. Write the data in it to a file in the box, and read that.")
     arguments.text("code", code)
     for name, callback, takes in (("on_output", on_output, "Chunk"), ("on_display", on_display, "Display")):

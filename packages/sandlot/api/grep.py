@@ -4,8 +4,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..base import decoding
 from ..base.loop import in_thread, on_loop
+from ..model import decoding
 from ..model import file_replies as answers
 from ..model.results import Match
 

@@ -14,7 +14,8 @@ from ..model import arguments
 from ..providers import discovery
 from ..providers.base import Provider
 from ..providers.labels import Listed
-from ..state import box_records, home, snapshot_records
+from ..state import box_records, snapshot_records
+from ..state.home import state_folder, state_home
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +89,8 @@ async def _collect(named: list[Provider]) -> list[str]:
 
 def _providers_with_work() -> set[str]:
     """Those that have a box, or a note of something to delete. Any other's SDK would be loaded in vain."""
-    claimed = {path.name.rpartition("-")[0] for path in home.state_folder("claims").iterdir()}
-    noting = {name for name in discovery.installed() if any(home.home().glob(f"{name}-*/*"))}
+    claimed = {path.name.rpartition("-")[0] for path in state_folder("claims").iterdir()}
+    noting = {name for name in discovery.installed() if any(state_home().glob(f"{name}-*/*"))}
     return claimed | noting
 
 

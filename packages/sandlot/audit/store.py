@@ -15,7 +15,8 @@ from pathlib import Path
 
 from ..base.errors import SandlotError
 from ..base.sizes import MIB
-from ..state import home, locks
+from ..state import locks
+from ..state.home import state_folder, state_home
 
 KEPT_DAYS = 30
 MOST_BYTES = 512 * MIB
@@ -27,7 +28,7 @@ _ID = re.compile(r"[A-Za-z0-9][\w.:@=+-]{0,200}", re.ASCII)
 
 
 def folder_of(box_id: str) -> Path | None:
-    path = home.home() / "audit" / box_id
+    path = state_home() / "audit" / box_id
     return path if _ID.fullmatch(box_id) and path.is_dir() else None
 
 
@@ -38,7 +39,7 @@ def newest_first() -> list[Path]:
 
 def claim(box_id: str) -> tuple[Path, int]:
     """A box's folder, and a descriptor that marks it as being written until `let_go`."""
-    path = home.state_folder("audit") / box_id
+    path = state_folder("audit") / box_id
     while True:
         path.mkdir(0o700, exist_ok=True)
         # A sweep may have been deleting it just then.
@@ -61,7 +62,7 @@ def collect() -> None:
     for count, (written, size, path) in enumerate(_weighed()):
         room -= size
         unwanted = written < oldest or room < 0 or count >= MOST_LOGS
-        if unwanted and not (home.home() / "boxes" / path.name).exists():
+        if unwanted and not (state_home() / "boxes" / path.name).exists():
             with _if_unused(path) as unused:
                 if unused:
                     shutil.rmtree(path, ignore_errors=True)
@@ -90,7 +91,7 @@ def sweep_if_due(parent: Path, added: int) -> None:
 
 def _weighed() -> list[tuple[float, int, Path]]:
     found = []
-    for path in (home.home() / "audit").glob("[!.]*"):
+    for path in (state_home() / "audit").glob("[!.]*"):
         with contextlib.suppress(OSError):
             files = [file.stat() for file in path.iterdir()] or [path.stat()]
             found.append((max(file.st_mtime for file in files), sum(file.st_size for file in files), path))

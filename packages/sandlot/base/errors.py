@@ -20,13 +20,6 @@
 File calls also raise the builtin errors: FileNotFoundError, IsADirectoryError and so on.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ..model.results import Result
-
 
 class SandlotError(Exception):
     """The root of sandlot's errors."""
@@ -98,14 +91,3 @@ class NotText(SandlotError, ValueError):
 
 class TooLarge(SandlotError, ValueError):
     """An input or an answer is past a stated limit."""
-
-
-class CommandFailed(SandlotError):
-    """A command did not succeed. `result` has its output."""
-
-    def __init__(self, message: str, result: Result) -> None:
-        super().__init__(message)
-        self.result = result
-
-    def __reduce__(self) -> tuple[type[CommandFailed], tuple[str, Result]]:
-        return type(self), (str(self), self.result)

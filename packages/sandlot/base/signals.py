@@ -6,14 +6,14 @@ _NAMES = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN "
     "TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
-IN_A_BOX = {number: f"SIG{name}" for number, name in enumerate(_NAMES.split(), 1)}
+LINUX_NAMES = {number: f"SIG{name}" for number, name in enumerate(_NAMES.split(), 1)}
 
 
 def name_of(given: object) -> str | None:
     """A number is this machine's, as `signal.SIGUSR1` is, if this machine has it."""
     here = {each.value: each.name for each in signal.Signals}
     if isinstance(given, int):
-        return here.get(given) or IN_A_BOX.get(given)
+        return here.get(given) or LINUX_NAMES.get(given)
     if isinstance(given, str) and given in signal.Signals.__members__:
         return signal.Signals[given].name
-    return str(given) if given in IN_A_BOX.values() else None
+    return str(given) if given in LINUX_NAMES.values() else None

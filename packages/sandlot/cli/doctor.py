@@ -14,7 +14,7 @@ from ..base.loop import in_thread, on_loop, run_sync
 from ..base.printable import printable
 from ..model.results import Check
 from ..providers import discovery
-from ..state import home
+from ..state.home import state_home
 from .quick import Misuse
 
 _EXTRAS = {
@@ -114,7 +114,7 @@ def _failed(checks: list[Check]) -> list[Check]:
 def _machine() -> list[Check]:
     system = f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
     checks = [Check(name="system", status="ok", detail=system)]
-    checks.append(Check(name="state", status="ok", detail=str(home.home())))
+    checks.append(Check(name="state", status="ok", detail=str(state_home())))
     for extra, module in _EXTRAS.items():
         missing = f"extra not installed; in your sandlot clone: pip install '.[{extra}]'"
         checks.append(

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base import decoding
 from ..base.durations import parse_duration
 from ..base.errors import InvalidArgument
 from ..images.source import absolute
-from ..model import arguments
+from ..model import arguments, decoding
 from ..model.spec import LIMIT_NAMES, make_spec, unknown
 from ..network.policy import make_access
 from ..network.secret import Secret

@@ -23,7 +23,11 @@ from typing import Any
 
 from ..base.errors import SandlotError, Unsupported
 from ..base.loop import background, in_thread, shielded
-from ..state import home, snapshot_records
+from ..state import snapshot_records
+from ..state.files import save_json
+from ..state.home import state_folder, state_home
+from ..state.locks import locked
+from ..state.owned_folder import OwnedFolder, unowned
 from .source import Source, identify
 
 __all__ = ["TOOLS", "Image", "Source", "collect", "fetch", "held", "hold", "identify"]
@@ -92,9 +96,9 @@ def held(holder: Path) -> list[str]:
 
 def collect() -> None:
     """Delete the images that no box or snapshot uses. This blocks."""
-    if not (home.home() / "image-names").is_dir():
+    if not (state_home() / "image-names").is_dir():
         return
-    with _draft() as trash, home.locked("images") as folder:
+    with _draft() as trash, locked("images") as folder:
         unheld = [path for path in folder.iterdir() if not _is_held(path)]
         # After the links: a box lets go of an image only once the record that names it is written.
         kept = [snapshot_records.states(provider) for provider in _USERS]
@@ -103,13 +107,13 @@ def collect() -> None:
             if path.name not in named:
                 path.rename(trash / path.name)
         left = {path.name[:64] for path in folder.iterdir()}
-        for note in home.state_folder("image-names").iterdir():
+        for note in state_folder("image-names").iterdir():
             if not note.suffix and _noted(note) not in left:
                 note.unlink()
 
 
 def _fetch(source: Source, holder: Path, owner: int | None, pull: bool, stop: threading.Event) -> Image:
-    note = home.state_folder("image-names") / source.stamp()
+    note = state_folder("image-names") / source.stamp()
     suffix = "" if owner is None else f"-{owner}"
 
     def known() -> Image | None:
@@ -129,22 +133,22 @@ def _fetch(source: Source, holder: Path, owner: int | None, pull: bool, stop: th
         if (image := _hold(key, holder)) is None:
             (made := draft / "image").mkdir()
             made.chmod(0o755)
-            home.save_json(made / "image.json", {"format": FORMAT, "digest": digest, "config": config})
+            save_json(made / "image.json", {"format": FORMAT, "digest": digest, "config": config})
             (made / "ref").touch()
             unpacking.unpack(made / "root", owner)
-            with home.locked("images") as folder:
+            with locked("images") as folder:
                 # Another name may have led to the same image meanwhile.
                 if not (folder / key).exists():
                     made.rename(folder / key)
                 _link(key, holder)
             image = hold(key, holder)
-        with home.locked("images"):
-            home.save_json(note, {"format": FORMAT, "digest": digest}, durable=False)
+        with locked("images"):
+            save_json(note, {"format": FORMAT, "digest": digest}, durable=False)
         return image
 
 
 def _hold(key: str, holder: Path) -> Image | None:
-    with home.locked("images", shared=True) as folder:
+    with locked("images", shared=True) as folder:
         if not (folder / key).is_dir():
             return None
         try:
@@ -162,7 +166,7 @@ def _hold(key: str, holder: Path) -> Image | None:
 
 def _link(key: str, holder: Path) -> None:
     with contextlib.suppress(FileExistsError):
-        os.link(home.state_folder("images") / key / "ref", holder / f"{_HELD}{key}")
+        os.link(state_folder("images") / key / "ref", holder / f"{_HELD}{key}")
 
 
 def _is_held(image: Path) -> bool:
@@ -181,7 +185,7 @@ def _noted(note: Path) -> str | None:
 @contextlib.contextmanager
 def _turn(stamp: str, stop: threading.Event) -> Iterator[None]:
     """So that processes which want one image at once fetch it once."""
-    while (turn := home.BoxFolder.claim(f"turn-{stamp}", among="image-work")) is None:
+    while (turn := OwnedFolder.claim(f"turn-{stamp}", parent="image-work")) is None:
         if stop.wait(0.05):
             raise SandlotError("Getting the image was cancelled.")
     try:
@@ -193,9 +197,9 @@ def _turn(stamp: str, stop: threading.Event) -> Iterator[None]:
 @contextlib.contextmanager
 def _draft() -> Iterator[Path]:
     """A folder that goes afterwards, or after a crash with the next use of this."""
-    for leftover in home.unowned("image-work"):
+    for leftover in unowned("image-work"):
         leftover.remove()
-    draft = home.BoxFolder.create("draft", among="image-work")
+    draft = OwnedFolder.create("draft", parent="image-work")
     try:
         yield draft.path
     finally:

@@ -41,4 +41,4 @@ def _limit(info: Info, name: LimitName) -> str:
 
 
 def _signal_name(number: int) -> str:
-    return signals.IN_A_BOX.get(number, f"signal {number}")
+    return signals.LINUX_NAMES.get(number, f"signal {number}")

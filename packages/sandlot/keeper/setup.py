@@ -13,10 +13,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..base.errors import CommandFailed, InvalidArgument, SandlotError, Unavailable, Unsupported
+from ..base.errors import InvalidArgument, SandlotError, Unavailable, Unsupported
 from ..base.loop import in_thread, uncancelled
 from ..images import store
 from ..model import arguments
+from ..model.results import CommandFailed
 from ..model.spec import Spec
 from ..network.policy import Access
 from ..network.resolve import Grant

@@ -22,8 +22,11 @@ from ..base.errors import SandlotError
 from ..network import stored
 from ..network.policy import Access
 from ..network.secret import Secret
-from ..state import home as _state
 from ..state import snapshot_records
+from ..state.files import save_json
+from ..state.home import state_folder, state_home
+from ..state.locks import locked
+from ..state.owned_folder import OwnedFolder, unowned
 
 _SHORTEST_UNGUESSABLE = 20
 _KEY_SIZE = 32
@@ -45,7 +48,7 @@ def private_key(secrets: Iterable[Secret]) -> bytes | None:
     if all(len(secret._value) >= _SHORTEST_UNGUESSABLE for secret in secrets):
         return None
     with _making:
-        return _key_of_process(os.getpid(), _state.home())
+        return _key_of_process(os.getpid(), state_home())
 
 
 def snapshot_id(inputs: object, access: Access, key: bytes | None) -> str:
@@ -59,11 +62,11 @@ def snapshot_id(inputs: object, access: Access, key: bytes | None) -> str:
 
 def delete_unreachable(provider: str) -> None:
     """Delete the provider's set-ups whose key ended with its process. This blocks."""
-    for folder in _state.unowned(_OWNERS):
+    for folder in unowned(_OWNERS):
         folder.remove()
     for record in snapshot_records.records():
         match = _PRIVATE_ID.fullmatch(record["id"]) if record["provider"] == provider else None
-        if match and not (_state.state_folder(_OWNERS) / f"setup-{match[1]}").exists():
+        if match and not (state_folder(_OWNERS) / f"setup-{match[1]}").exists():
             try:
                 from_record(record).delete()
             except SandlotError as error:
@@ -73,17 +76,17 @@ def delete_unreachable(provider: str) -> None:
 @functools.cache
 def _key_of_process(pid: int, home: Path) -> bytes:
     """It begins with the name of a folder that stays locked for as long as this process lives."""
-    owner = _state.BoxFolder.create("setup", among=_OWNERS)
+    owner = OwnedFolder.create("setup", parent=_OWNERS)
     return bytes.fromhex(owner.id.removeprefix("setup-")) + os.urandom(_KEY_SIZE)
 
 
 def _stored_key() -> bytes:
-    with _state.locked("setup-key-1") as folder:
+    with locked("setup-key-1") as folder:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             if len(key := bytes.fromhex(json.loads((folder / "key.json").read_bytes()))) == _KEY_SIZE:
                 return key
         key = os.urandom(_KEY_SIZE)
-        _state.save_json(folder / "key.json", key.hex())
+        save_json(folder / "key.json", key.hex())
         return key
 
 

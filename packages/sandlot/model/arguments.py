@@ -11,7 +11,7 @@ StrPath = str | os.PathLike[str]
 CommandLike = str | Sequence[StrPath]
 Seconds = float | timedelta
 
-LONGEST_COMMAND = 16 << 20
+MAX_COMMAND_SIZE = 16 << 20
 # Linux refuses to start a program that has a longer variable.
 _LONGEST_VARIABLE = (128 << 10) - 2
 _LONGEST_PATH = 4096
@@ -65,7 +65,7 @@ def command(value: object) -> str | list[str]:
             raise InvalidArgument("command[0] is empty. It must name a program.")
     else:
         raise InvalidArgument(f"command must be a string or a non-empty list of strings, not {value!r:.80}.")
-    if size > LONGEST_COMMAND:
+    if size > MAX_COMMAND_SIZE:
         raise TooLarge("command is over 16 MiB. Write it to a file in the box, and run that.")
     return checked
 
@@ -97,12 +97,6 @@ def title(name: str, value: object) -> str:
             f"{name}={value!r:.100} must be a line of up to 200 characters, with no outer spaces."
         )
     return value
-
-
-def image(value: object) -> str | None:
-    from ..images.source import absolute
-
-    return None if value is None else absolute(value)
 
 
 def labels(value: object) -> dict[str, str]:

@@ -6,11 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ..base.decoding import not_text
 from ..base.errors import EditFailed, InvalidArgument, SandlotError, TooLarge
 from ..base.sizes import format_size
-from ..boxes.link.guest_box import os_error
 from ..guest.editing import MOST_REPLACEMENTS
+from .decoding import not_text
 from .results import FileInfo, Match
 
 T = TypeVar("T")
@@ -79,6 +78,14 @@ def raise_for(op: str, arguments: Mapping[str, Any], outcome: Mapping[str, Any])
             raise OSError(errno.ECANCELED, "The operation was killed in the box, perhaps for memory", path)
         case _:
             raise SandlotError(f"The box failed to {op} {path!r}: {outcome.get('detail')!r:.500}")
+
+
+def os_error(outcome: Mapping[str, Any]) -> int | None:
+    """The errno that an outcome names. It comes by name, because numbers differ between systems."""
+    name = outcome.get("errno")
+    if name is None:
+        return None
+    return next((code for code, known in errno.errorcode.items() if known == name), errno.EIO)
 
 
 def expect(value: object, kind: type[T]) -> T:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Self, TypeVar
 
-from ..base.errors import CommandFailed
+from ..base.errors import SandlotError
 from ..base.printable import printable
 
 Stream = Literal["stdout", "stderr"]
@@ -61,6 +61,17 @@ class Result:
         why = f", explanation={self.explanation!r}" if self.explanation else ""
         why += f", refusals={self.refusals!r}" if self.refusals else ""
         return f"Result(exit_code={self.exit_code}, reason={self.reason!r}, output={output!r}{why})"
+
+
+class CommandFailed(SandlotError):
+    """A command did not succeed. `result` has its output."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, Result]]:
+        return type(self), (str(self), self.result)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,7 +62,7 @@ def make_spec(
     )
 
 
-def with_terms(
+def with_identity(
     spec: Spec, *, name: object, labels: object, keep: object, ttl: object, idle_timeout: object = None
 ) -> Spec:
     """What each box has of its own, and a fork doesn't inherit."""
@@ -101,8 +101,8 @@ def restore_spec(stored: Mapping[str, Any], *, name: str | None, labels: Mapping
         approximate_limits=stored["approximate_limits"],
         options=stored["options"],
         audit=stored["audit"],
-        image=stored.get("image"),
-        min_isolation=stored.get("min_isolation"),
+        image=stored["image"],
+        min_isolation=stored["min_isolation"],
         idle_timeout=stored.get("idle_timeout"),
         name=name,
         labels=labels,
@@ -114,14 +114,14 @@ def format_limit(name: LimitName, value: float) -> str:
     return format_size(value) if name in ("memory", "disk") else f"{value:.10g}"
 
 
-def nearest(given: object, known: Collection[str]) -> str:
+def did_you_mean(given: object, known: Collection[str]) -> str:
     """A sentence to add to an error, if one of `known` may have been meant."""
     found = difflib.get_close_matches(str(given), known, n=1)
     return f" Did you mean {found[0]!r}?" if found else ""
 
 
 def unknown(what: str, given: object, known: Collection[str]) -> InvalidArgument:
-    guess = nearest(given, known)
+    guess = did_you_mean(given, known)
     choices = f"Choose from: {', '.join(sorted(known))}." if known else "There are none to choose from."
     return InvalidArgument(f"Unknown {what} {given!r}.{guess} {choices}")
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ..base.decoding import read_settings
 from ..base.errors import Unsupported
+from ..model.decoding import read_settings
 from .hosts import HostRule, parse_rule
 from .policy import HeldSecret
 from .secret import Secret

@@ -111,7 +111,7 @@ def _some(name: str, given: Names) -> tuple[str, ...]:
 def _from_dotenv(name: str, file: arguments.StrPath) -> str | None:
     from dotenv.parser import parse_stream
 
-    from ..base.decoding import read_settings
+    from ..model.decoding import read_settings
 
     path = Path(arguments.path("file", file)).expanduser()
     try:

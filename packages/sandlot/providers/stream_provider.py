@@ -17,7 +17,9 @@ from ..boxes.stream.stream_box import StreamBox
 from ..model import arguments
 from ..model.spec import Spec
 from ..state import box_records
-from ..state.home import BoxFolder, save_json, state_folder
+from ..state.files import save_json
+from ..state.home import state_folder
+from ..state.owned_folder import OwnedFolder
 from .base import Provider
 
 LEASE = 300.0
@@ -75,7 +77,7 @@ class StreamProvider(Provider):
         if spec.keep and self.billed and not spec.ttl:
             raise InvalidArgument(f"A kept {self.name} box costs money until it ends. Give it a ttl.")
         lease, box = self.lease(spec), None
-        claim = BoxFolder.create(self.name, among="claims")
+        claim = OwnedFolder.create(self.name, parent="claims")
         try:
             box = await self.provision(claim.id, spec)
             box.claim = claim
@@ -92,7 +94,7 @@ class StreamProvider(Provider):
             box = await self.connect(box_id, spec)
         except NotFound:
             # The key may be another account's. A later sweep must not delete the box, which its ttl ends.
-            if self.billed and (claim := BoxFolder.claim(box_id, among="claims")):
+            if self.billed and (claim := OwnedFolder.claim(box_id, parent="claims")):
                 await in_thread(claim.remove)
             raise
         return await self._booted(box)
@@ -129,7 +131,7 @@ class StreamProvider(Provider):
             raise
         return box
 
-    async def _undo(self, claim: BoxFolder, box: StreamBox | None, error: BaseException) -> None:
+    async def _undo(self, claim: OwnedFolder, box: StreamBox | None, error: BaseException) -> None:
         if box is not None:
             try:
                 await box.destroy("it failed to start")

@@ -16,7 +16,7 @@ from ..guest import linux
 from ..model.info import Info
 from ..model.results import Check
 from ..model.spec import LIMIT_NAMES, Spec
-from ..state.home import BoxFolder
+from ..state.owned_folder import OwnedFolder
 from .base import Provider
 from .local import python_runtime
 from .local.local_box import LocalBox, Pidfd
@@ -64,7 +64,7 @@ class SubprocessProvider(Provider):
         )
         runtime = await python_runtime.cached("runtime", lambda: None, python_runtime.install)
         folder = (
-            await in_thread(lambda: BoxFolder.reopen(stopped)) if stopped else BoxFolder.create(self.name)
+            await in_thread(lambda: OwnedFolder.reopen(stopped)) if stopped else OwnedFolder.create(self.name)
         )
         box = _SubprocessBox(folder, info, spec, runtime)
         await box.boot()
@@ -75,7 +75,7 @@ class SubprocessProvider(Provider):
 
 
 class _SubprocessBox(LocalBox):
-    def __init__(self, folder: BoxFolder, info: Info, spec: Spec, runtime: Path) -> None:
+    def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, runtime: Path) -> None:
         path = folder.path.resolve()
         env = python_runtime.environment(home=f"{path}/home", venv=f"{path}/venv", path=_SYSTEM_PATH)
         env.update(TMPDIR=f"{path}/tmp", SHELL=shutil.which("bash", path=_SYSTEM_PATH) or "/bin/sh")

@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import Conflict, InvalidArgument, NotFound, Unsupported
-from ..model.spec import nearest
-from . import home as _state
+from ..model.spec import did_you_mean
+from .files import remove_tree, save_json
+from .home import state_folder, state_home
+from .locks import is_locked, locked
+from .owned_folder import OwnedFolder, unowned
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -32,21 +35,21 @@ _FIELDS = {
 
 
 def baselines_of(box_id: str) -> Path:
-    return _state.home() / "baselines" / box_id
+    return state_home() / "baselines" / box_id
 
 
-def desk_of(record: Record) -> Path:
+def keeper_folder(record: Record) -> Path:
     """The folder that the box's keeper holds locked for as long as it lives."""
-    return _state.state_folder("keepers") / str(record["keeper"])
+    return state_folder("keepers") / str(record["keeper"])
 
 
 def is_running(record: Record) -> bool:
-    return _state.is_locked(desk_of(record))
+    return is_locked(keeper_folder(record))
 
 
 def has_record(box_id: str) -> bool:
     try:
-        os.stat(_state.home() / "records" / f"{box_id}.json")
+        os.stat(state_home() / "records" / f"{box_id}.json")
     except OSError as error:
         # Any other error may pass, and must not cost a box.
         return not isinstance(error, FileNotFoundError)
@@ -68,25 +71,25 @@ def add(record: Record) -> None:
     if record["name"] is None:
         save(record)
         return
-    with _state.locked("records"):
+    with locked("records"):
         check_name(record["name"])
         save(record)
 
 
 def add_unless_there(record: Record) -> None:
-    with _state.locked("records"):
+    with locked("records"):
         if not _path(record["id"]).exists():
             save(record)
 
 
 def save(record: Record) -> None:
     """For the box's keeper alone."""
-    _state.save_json(_path(record["id"]), {"format": FORMAT, **record}, durable=record["keep"])
+    save_json(_path(record["id"]), {"format": FORMAT, **record}, durable=record["keep"])
 
 
 def take_over(box_id: str, desk: str) -> Record | None:
     """Become the keeper of a stopped box. None if it has one."""
-    with _state.locked("records"):
+    with locked("records"):
         if is_running(record := look_up(box_id)):
             return None
         save(record := record | {"keeper": desk, "pid": os.getpid()})
@@ -94,15 +97,15 @@ def take_over(box_id: str, desk: str) -> Record | None:
 
 
 def forget(box_id: str, home: Path | None = None) -> None:
-    home = home or _state.home()
+    home = home or state_home()
     if (baselines := home / "baselines" / box_id).exists():
-        _state.remove_tree(baselines)
+        remove_tree(baselines)
     (home / "records" / f"{box_id}.json").unlink(missing_ok=True)
 
 
 def forget_stopped(box_id: str) -> bool:
     """False if it has a keeper, which must be asked instead."""
-    with _state.locked("records"):
+    with locked("records"):
         if (record := _read(_path(box_id))) and is_running(record):
             return False
         forget(box_id)
@@ -123,7 +126,7 @@ def look_up(key: object) -> Record:
     for record in known:
         if record["name"] == key:
             return record
-    guess = nearest(key, [record["name"] for record in known if record["name"]])
+    guess = did_you_mean(key, [record["name"] for record in known if record["name"]])
     raise NotFound(f"There is no box {key!r:.210}. It may have ended.{guess} `sandlot ls` lists the boxes.")
 
 
@@ -132,14 +135,14 @@ def records() -> list[Record]:
     return sorted(filter(_exists, _read_all()), key=lambda record: record["created"])
 
 
-def leftovers() -> list[_state.BoxFolder]:
+def leftovers() -> list[OwnedFolder]:
     """What dead keepers left, now locked by this process, for `clear`. Kept boxes are not among it."""
-    return [*_state.unowned("keepers"), *unwanted("boxes")]
+    return [*unowned("keepers"), *unwanted("boxes")]
 
 
-def unwanted(among: str, prefix: str = "") -> list[_state.BoxFolder]:
+def unwanted(parent: str, prefix: str = "") -> list[OwnedFolder]:
     found = []
-    for folder in _state.unowned(among, prefix):
+    for folder in unowned(parent, prefix):
         record = _read(path := _path(folder.id))
         if _is_wanted(record) if record else path.exists():
             folder.release()
@@ -148,7 +151,7 @@ def unwanted(among: str, prefix: str = "") -> list[_state.BoxFolder]:
     return found
 
 
-def clear(folders: list[_state.BoxFolder]) -> list[str]:
+def clear(folders: list[OwnedFolder]) -> list[str]:
     """Delete those, and the records of boxes that are no more. Gives the boxes' ids. This blocks."""
     ids = {folder.id for folder in folders if folder.path.parent.name == "boxes"}
     desks = {folder.id for folder in folders} - ids
@@ -160,10 +163,10 @@ def clear(folders: list[_state.BoxFolder]) -> list[str]:
                 ids.add(record["id"])
         for box_id in ids:
             _path(box_id).with_suffix(".json.draft").unlink(missing_ok=True)
-        for baselines in (_state.home() / "baselines").glob("*-*"):
+        for baselines in (state_home() / "baselines").glob("*-*"):
             # A client that attached just as the box ended may have made it anew.
             if baselines.is_dir() and not has_record(baselines.name):
-                _state.remove_tree(baselines)
+                remove_tree(baselines)
     finally:
         for folder in folders:
             folder.remove()
@@ -186,11 +189,11 @@ def _has_expired(record: Record) -> bool:
 
 
 def _path(box_id: str) -> Path:
-    return _state.state_folder("records") / f"{box_id}.json"
+    return state_folder("records") / f"{box_id}.json"
 
 
 def _read_all() -> list[Record]:
-    return [record for path in _state.state_folder("records").glob("*.json") if (record := _read(path))]
+    return [record for path in state_folder("records").glob("*.json") if (record := _read(path))]
 
 
 def _read(path: Path) -> Record | None:

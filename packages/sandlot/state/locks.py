@@ -5,10 +5,11 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..base.loop import keep_private, release_private
+from .home import state_folder
 
 try:
     import fcntl
@@ -52,8 +53,6 @@ def _take_stand_in(folder: Path, *, shared: bool, wait: bool) -> int | None:
     """Windows can't lock a folder, and Python has no shared lock there. An empty SQLite file has both."""
     import sqlite3
 
-    from .home import state_folder
-
     file = state_folder("locks") / f"{folder.parent.name}-{folder.name}"
 
     def close() -> None:
@@ -84,3 +83,22 @@ def _take_stand_in(folder: Path, *, shared: bool, wait: bool) -> int | None:
             break
         time.sleep(0.01)
     return None
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a live process holds this folder."""
+    if (fd := take(path, shared=True)) is None:
+        return path.is_dir()
+    release(fd)
+    return False
+
+
+@contextlib.contextmanager
+def locked(name: str, *, shared: bool = False) -> Iterator[Path]:
+    """A state folder, for a moment's work that other threads and processes must not meet half done."""
+    while (fd := take(path := state_folder(name), shared=shared, wait=True)) is None:
+        pass
+    try:
+        yield path
+    finally:
+        release(fd)

@@ -10,7 +10,9 @@ from typing import Any
 
 from ..base.errors import Conflict, Unsupported
 from ..model import arguments
-from . import home, locks
+from . import locks
+from .files import remove_tree, save_json
+from .home import state_folder, state_home
 
 FORMAT = 1
 BASELINES = "snapshot-baselines"
@@ -31,32 +33,32 @@ def save(snapshot_id: str, name: str | None, provider: str, state: Mapping[str, 
     created = datetime.now(UTC).isoformat()
     record = {"format": FORMAT, "id": snapshot_id, "name": name, "provider": provider, "created": created}
     record["state"] = dict(state)
-    with home.locked("snapshots") as folder:
+    with locks.locked("snapshots") as folder:
         check_name(name)
-        home.save_json(folder / f"{snapshot_id}.json", record, draft="draft")
+        save_json(folder / f"{snapshot_id}.json", record, draft="draft")
     return record
 
 
 def baselines_of(snapshot_id: str) -> Path:
     """Where a snapshot's baselines are, if it has any. Their writer holds `BASELINES` shared."""
-    return home.home() / BASELINES / snapshot_id
+    return state_home() / BASELINES / snapshot_id
 
 
 def clear_draft() -> None:
     """Delete what a writer that was killed has left: a record's draft, and baselines without a record."""
-    with home.locked("snapshots") as folder:
+    with locks.locked("snapshots") as folder:
         (folder / "draft").unlink(missing_ok=True)
-    if (lock := locks.take(parent := home.home() / BASELINES)) is not None:
+    if (lock := locks.take(parent := state_home() / BASELINES)) is not None:
         try:
             for baselines in parent.iterdir():
                 if not (folder / f"{baselines.name}.json").exists():
-                    home.remove_tree(baselines)
+                    remove_tree(baselines)
         finally:
             locks.release(lock)
 
 
 def find(id_or_name: str) -> Record | None:
-    if _ID.fullmatch(id_or_name) and (path := home.state_folder("snapshots") / f"{id_or_name}.json").exists():
+    if _ID.fullmatch(id_or_name) and (path := state_folder("snapshots") / f"{id_or_name}.json").exists():
         if record := _read(path):
             return record
         raise Unsupported(
@@ -78,13 +80,13 @@ def states(provider: str) -> list[Record] | None:
 
 def forget(snapshot_id: str) -> None:
     if _ID.fullmatch(snapshot_id):
-        (home.state_folder("snapshots") / f"{snapshot_id}.json").unlink(missing_ok=True)
+        (state_folder("snapshots") / f"{snapshot_id}.json").unlink(missing_ok=True)
         if baselines_of(snapshot_id).exists():
-            home.remove_tree(baselines_of(snapshot_id))
+            remove_tree(baselines_of(snapshot_id))
 
 
 def _read_all() -> list[Record | None]:
-    return [_read(path) for path in home.state_folder("snapshots").glob("*.json")]
+    return [_read(path) for path in state_folder("snapshots").glob("*.json")]
 
 
 def _read(path: os.PathLike[str]) -> Record | None:

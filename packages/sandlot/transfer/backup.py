@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, Self
 
 from ..base.errors import Conflict, Unsupported
 from ..guest import sync_wire as wire
-from ..state import home, locks
+from ..state import locks
+from ..state.files import remove_tree, save_json
+from ..state.home import state_folder, state_home
 from .attributes import Attributes
 from .baselines.baseline import Entry
 from .baselines.content_store import Pack
@@ -67,7 +69,7 @@ class Backup:
 
     def __init__(self, backup_id: str) -> None:
         self.id = backup_id
-        self.folder = home.home() / _STORE / backup_id
+        self.folder = state_home() / _STORE / backup_id
         self._content = self.folder / "content"
         self._record = self.folder / "record.json"
         self._pack: Pack | None = None
@@ -76,7 +78,7 @@ class Backup:
     @contextlib.contextmanager
     def create(cls, root: bytes) -> Iterator[Self]:
         """A new backup, which no sweep or undo touches until the block ends."""
-        store, lock = home.state_folder(_STORE), None
+        store, lock = state_folder(_STORE), None
         while lock is None:
             backup = cls(f"{time.time_ns():016x}-{_hash(root)}-{os.urandom(2).hex()}")
             backup.folder.mkdir(0o700)
@@ -160,7 +162,7 @@ class Backup:
             "made": [os.fsdecode(folder) for folder in record.made],
             "steps": {os.fsdecode(path): _stored(step) for path, step in record.steps.items()},
         }
-        home.save_json(self._record, stored, durable=self._pack is not None)
+        save_json(self._record, stored, durable=self._pack is not None)
         for folder in self.folder.parents[:2] if self._pack else ():
             fd = os.open(folder, os.O_RDONLY)
             try:
@@ -188,7 +190,7 @@ class Backup:
     def delete(self) -> None:
         # First, so that no record is left without its content.
         self._record.unlink(missing_ok=True)
-        home.remove_tree(self.folder)
+        remove_tree(self.folder)
 
     def _size(self) -> int:
         with contextlib.suppress(FileNotFoundError):
@@ -202,7 +204,7 @@ class Backup:
 
 def backups(root: bytes | None = None) -> list[Backup]:
     """All of them, or those of transfers to `root`. The latest is first."""
-    names: Iterable[str] = filter(_ID.fullmatch, os.listdir(home.state_folder(_STORE)))
+    names: Iterable[str] = filter(_ID.fullmatch, os.listdir(state_folder(_STORE)))
     if root is not None:
         mark = f"-{_hash(root)}-"
         names = (name for name in names if mark in name)
@@ -214,7 +216,7 @@ def sweep() -> None:
 
     One that is over the size limit by itself is not counted, and stays until there is another such.
     """
-    (home.state_folder(_STORE) / "swept").touch(0o600)
+    (state_folder(_STORE) / "swept").touch(0o600)
     total = oversized = 0
     # What has been put back is the first to go.
     for backup in sorted(backups(), key=lambda backup: backup.undone):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import platformdirs
 
 from ..guest import sync_wire as wire
-from ..state import home
+from ..state.home import state_home
 from .git import repository as _git
 from .git.hooks import paths_git_runs, submodules, with_links
 from .spelling import folded
@@ -131,7 +131,7 @@ class Unprompted:
 
 
 def own_folders() -> list[bytes]:
-    folders = home.home(), platformdirs.user_data_path("sandlot"), platformdirs.user_config_path("sandlot")
+    folders = state_home(), platformdirs.user_data_path("sandlot"), platformdirs.user_config_path("sandlot")
     return [os.path.realpath(os.fsencode(folder)) for folder in folders]
 
 

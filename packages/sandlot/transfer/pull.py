@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..base.errors import Conflict, InvalidArgument
 from ..guest import sync_wire as wire
 from ..guest.sync_ignore import Rules
-from ..state import home
+from ..state.locks import locked
 from . import box_queries
 from .baselines.baseline import within
 from .box_queries import Limits, Status, error_of, failed, kind_of, parse, plain_mode, unreadable
@@ -205,7 +205,7 @@ class _Landing:
         with update.begin(map(self._spelling.on_disk, (*self._wanted, *self._folders))):
             self._draft(update, links)
             # Pulls that may overwrite take turns, or each would take the other's file for an edit.
-            with home.locked("overwriting") if self._pull.overwrite else contextlib.nullcontext():
+            with locked("overwriting") if self._pull.overwrite else contextlib.nullcontext():
                 self._land(update)
         return update.undo_id
 

@@ -6,7 +6,8 @@ import json
 import os
 import time
 
-from ..state import home
+from ..state.home import state_folder
+from ..state.locks import locked
 
 _FORMAT = 1
 _KEPT_FOR = 30 * 86400
@@ -16,7 +17,7 @@ class Ledger:
     """A record that is lost or damaged only makes a pull ask for `overwrite`."""
 
     def __init__(self, root: bytes) -> None:
-        self._path = home.state_folder("pulled") / f"{hashlib.sha256(root).hexdigest()[:32]}.json"
+        self._path = state_folder("pulled") / f"{hashlib.sha256(root).hexdigest()[:32]}.json"
         self._files = self._read()
         self._news: dict[str, list[str]] = {}
 
@@ -33,7 +34,7 @@ class Ledger:
         if not self._news:
             return
         # Many boxes may pull into one folder at once.
-        with home.locked("pulled"):
+        with locked("pulled"):
             if not self._path.exists():
                 self._prune()
             draft = self._path.with_suffix(".draft")

@@ -14,7 +14,8 @@ from ..base.loop import clock, in_thread, on_loop, soon
 from ..base.sizes import GIB, parse_size
 from ..model import arguments
 from ..model.arguments import StrPath
-from ..state import box_records, home
+from ..state import box_records
+from ..state.home import state_folder
 from ..state.snapshot_records import Record
 from .baselines import snapshots
 from .baselines.baseline import All, Baselines
@@ -163,7 +164,7 @@ class Transfers:
 
     async def shelve(self) -> None:
         """Keep the baselines on disk from now on, where every handle on this box finds them."""
-        home.state_folder("baselines")
+        state_folder("baselines")
         folder, check = box_records.baselines_of(self._keeper.id), self._patience()
         await in_thread(lambda: self._baselines.shelve(folder, check))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import InvalidArgument, SandlotError, Unsupported
-from ...model.spec import nearest
+from ...model.spec import did_you_mean
 from .. import log, store
 from ..event import Audit, Event
 
@@ -49,7 +49,7 @@ def find(wanted: str) -> str:
         if name == wanted:
             return box_id
         known += [box_id, name] if isinstance(name, str) else [box_id]
-    guess = nearest(wanted, known) or " `sandlot audit` lists the logs."
+    guess = did_you_mean(wanted, known) or " `sandlot audit` lists the logs."
     raise InvalidArgument(f"No box with the id or name {wanted!r} has an audit log.{guess}")
 
 

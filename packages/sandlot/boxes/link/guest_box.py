@@ -14,6 +14,7 @@ from ...base.loop import background
 from ...base.printable import printable
 from ...base.sizes import format_size
 from ...guest import wire
+from ...model.file_replies import os_error
 from ...model.info import Info
 from ..interface import Box, Command, Connection, Exit, Output, Running
 from ..written import OnProgram
@@ -25,14 +26,6 @@ _PROXY_PORT = 61080
 _PATIENCE = 30.0
 _SIGKILL = 9
 _SIGXFSZ = 25
-
-
-def os_error(outcome: Mapping[str, Any]) -> int | None:
-    """The errno that an outcome names. It comes by name, because numbers differ between systems."""
-    name = outcome.get("errno")
-    if name is None:
-        return None
-    return next((code for code, known in errno.errorcode.items() if known == name), errno.EIO)
 
 
 def cwd_error(cwd: str | None, workdir: str, why: str) -> InvalidCwd:

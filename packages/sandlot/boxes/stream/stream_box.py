@@ -17,7 +17,7 @@ from ...base.loop import background, in_thread
 from ...base.retry import end_tasks, retry
 from ...model.info import Info
 from ...model.spec import Spec
-from ...state.home import BoxFolder
+from ...state.owned_folder import OwnedFolder
 from ..interface import Command, Exit, Output, Running
 from ..limits import guest_settings
 from ..link.channel import Channel
@@ -60,7 +60,7 @@ class StreamBox(GuestBox):
             settings["proxy_port"] = random.randrange(61081, 65000)
         super().__init__(box_id, info, workdir=workdir, env=dict(spec.env), **settings)
         self.spec = spec
-        self.claim: BoxFolder | None = None
+        self.claim: OwnedFolder | None = None
         self._stream: Stream | None = None
         self._shell: ShellBox | None = None
         self._booted = False

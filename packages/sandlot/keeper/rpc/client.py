@@ -269,7 +269,7 @@ async def _greet(
     own = socket.socket(server.require_sockets())
     own.setblocking(False)
     try:
-        with server.address(box_records.desk_of(record)) as path:
+        with server.address(box_records.keeper_folder(record)) as path:
             own.connect(path)
     except (FileNotFoundError, ConnectionError, BlockingIOError):
         own.close()

@@ -23,7 +23,8 @@ from ...network.policy import Access
 from ...network.resolve import Grant
 from ...network.secret import Secret
 from ...providers import discovery
-from ...state import box_records, home
+from ...state import box_records
+from ...state.home import state_home
 from ...transfer.transfers import Transfers
 from .. import create as starting
 from ..create_request import Order, fulfil
@@ -76,7 +77,7 @@ async def _new_keeper(secrets: Iterable[Secret]) -> AsyncIterator[Caller]:
     # It needs this process's proxies, certificates and mirrors. It must not show a secret in /proc.
     values = {secret._value for secret in secrets}
     env = {name: value for name, value in os.environ.items() if os.fsencode(value.strip()) not in values}
-    env["SANDLOT_HOME"] = str(home.home())
+    env["SANDLOT_HOME"] = str(state_home())
     ours, theirs = socket.socketpair()
     with theirs, tempfile.TemporaryFile() as errors:
         caller = await Caller.over(ours)
@@ -153,7 +154,7 @@ async def _keep(own: socket.socket) -> None:
 
 def _set_up_log() -> None:
     """Nobody reads this process's stderr, so its warnings go to its clients, and to a file."""
-    path = home.home() / "keepers.log"
+    path = state_home() / "keepers.log"
     file = logging.handlers.RotatingFileHandler(
         path, maxBytes=_LOG_SIZE, backupCount=1, encoding="utf-8", delay=True
     )

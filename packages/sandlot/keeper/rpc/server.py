@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 from ...base.errors import Unsupported
 from ...base.loop import background
 from ...boxes.sockets import Listener
-from ...state import home as _state
+from ...state.home import state_home
+from ...state.owned_folder import OwnedFolder
 
 if TYPE_CHECKING:
     from ..local import Keeper
@@ -32,8 +33,8 @@ class Desk:
         self.visits: set[asyncio.Task[None]] = set()
         self.fault: OSError | None = None
         """Why there is no socket. Not every file system can hold one."""
-        self.home = _state.home()
-        self._folder = _state.BoxFolder.create("keeper", among="keepers")
+        self.home = state_home()
+        self._folder = OwnedFolder.create("keeper", parent="keepers")
         self.name = self._folder.id
         self._listener: Listener | None = None
         if _UNIX_SOCKET is not None:
@@ -52,7 +53,7 @@ class Desk:
 
     @classmethod
     def seat(cls, keeper: Keeper) -> Desk:
-        home = _state.home()
+        home = state_home()
         desk = _desks[home] = _desks.get(home) or cls()
         desk.keepers.add(keeper)
         return desk

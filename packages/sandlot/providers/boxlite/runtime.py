@@ -21,7 +21,7 @@ from ...base.errors import (
 )
 from ...base.loop import in_thread
 from ...base.printable import printable
-from ...state import home as _state
+from ...state.owned_folder import OwnedFolder
 
 _TRANSIENT = ("network_unavailable", "upstream_unavailable")
 
@@ -109,7 +109,7 @@ class Runtimes:
 
 async def _open_local(boxlite: Any) -> Any:
     """BoxLite lets one process use a home at a time. So each takes the first that is free, for good."""
-    homes = (_state.BoxFolder.claim(str(number), among="boxlite") for number in itertools.count())
+    homes = (OwnedFolder.claim(str(number), parent="boxlite") for number in itertools.count())
     home = next(filter(None, homes))
     try:
         runtime = await in_thread(lambda: boxlite.Boxlite(boxlite.Options(home_dir=str(home.path))))

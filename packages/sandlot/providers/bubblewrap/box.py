@@ -18,7 +18,7 @@ from ...guest import linux
 from ...images.store import Image
 from ...model.info import Info
 from ...model.spec import Spec
-from ...state.home import BoxFolder
+from ...state.owned_folder import OwnedFolder
 from ..local import python_runtime
 from ..local.local_box import LocalBox, Pidfd
 from . import base_layer, host, image_overlays, layers, layout, shared
@@ -46,7 +46,7 @@ def start_failure(bwrap: str, errors: str) -> Unavailable:
 
 
 class BubblewrapBox(LocalBox):
-    def __init__(self, folder: BoxFolder, info: Info, spec: Spec, means: Means) -> None:
+    def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, means: Means) -> None:
         env = {"USER": "root", "LOGNAME": "root"}
         if means.image:
             env |= image_overlays.environment(means.image)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...base.errors import InvalidArgument, Unavailable
 from ...base.printable import printable
-from ...state import home
+from ...state.home import state_folder, state_home
 
 OLDEST = (0, 8)
 # Before this, RLIMIT_NPROC was counted across all of a user's namespaces.
@@ -49,7 +49,7 @@ def find_bwrap(chosen: object = None) -> str:
             raise InvalidArgument(f"{source} is {chosen!r}, which is not a program. Give the path of bwrap.")
         return os.path.abspath(found)
     # One that `setup` fetched is only a stand-by: the system's own gets security updates.
-    found = shutil.which("bwrap") or shutil.which("bwrap", path=f"{os.defpath}:{home.home() / 'bin'}")
+    found = shutil.which("bwrap") or shutil.which("bwrap", path=f"{os.defpath}:{state_home() / 'bin'}")
     if not found:
         raise Unavailable(f"bubblewrap is not installed. Run `sandlot setup`, or {install_command()}.")
     return os.path.abspath(found)
@@ -110,7 +110,7 @@ def remedy(bwrap: str, errors: str) -> str:
         return "User namespaces are turned off. Run `sudo sysctl user.max_user_namespaces=15000`."
     if "mounting overlay" in errors:
         return (
-            f"The file system of {home.home()} can't hold an overlay's changes, as NFS and a "
+            f"The file system of {state_home()} can't hold an overlay's changes, as NFS and a "
             "container's own root can't. Set SANDLOT_HOME to a folder on a local disk, or on a volume."
         )
     if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
@@ -142,7 +142,7 @@ def install() -> str:
 
 
 def _unpack_debian_package() -> Path:
-    target = home.state_folder("bin") / "bwrap"
+    target = state_folder("bin") / "bwrap"
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         if not _run(["apt-get", "download", "bubblewrap"], cwd=scratch, check=False):
             # The system's package lists are missing or stale, and only root may update those.

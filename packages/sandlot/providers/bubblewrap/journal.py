@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...base.errors import Conflict, Unsupported
-from ...state import home
+from ...state.files import save_json
 
 FORMAT = 1
 Step = Literal["freeze", "discard"] | None
@@ -19,7 +19,7 @@ _DYING_TIME = 30.0
 
 def write(folder: Path, layers: list[str], step: Step, guest: int | None) -> None:
     entry = {"format": FORMAT, "layers": layers, "step": step, "guest": guest and [guest, _birth(guest)]}
-    home.save_json(folder / _NAME, entry)
+    save_json(folder / _NAME, entry)
 
 
 def read_when_still(folder: Path) -> tuple[list[str], Step]:

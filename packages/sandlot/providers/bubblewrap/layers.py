@@ -16,11 +16,14 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ...base.errors import SandlotError
-from ...state import home, snapshot_records
+from ...state import snapshot_records
+from ...state.home import state_folder, state_home
+from ...state.locks import locked
+from ...state.owned_folder import OwnedFolder
 
 
 def path_of(layer: str) -> Path:
-    return home.state_folder("layers") / layer
+    return state_folder("layers") / layer
 
 
 def draft(box_folder: Path, name: str | None = None) -> Path:
@@ -49,7 +52,7 @@ def store(box_folder: Path, finished: Path, layer: str) -> str:
 
 def hold(box_folder: Path, layers: Iterable[str]) -> None:
     (box_folder / "refs").mkdir(exist_ok=True)
-    with home.locked("layers", shared=True):
+    with locked("layers", shared=True):
         for layer in layers:
             try:
                 os.link(path_of(layer) / "ref", box_folder / "refs" / layer)
@@ -68,7 +71,7 @@ def hold_only(box_folder: Path, layers: Collection[str]) -> None:
 
 def flush() -> None:
     """Boxes' overlays never sync, so what must survive a crash of the host is synced here."""
-    command = ["sync", "-f", str(home.state_folder("layers"))]
+    command = ["sync", "-f", str(state_folder("layers"))]
     # In its own session, so that Ctrl-C at a terminal doesn't turn into a failed write.
     if subprocess.run(command, env={"PATH": os.defpath}, start_new_session=True, check=False).returncode:
         raise OSError(errno.EIO, "the disk could not be synced")
@@ -76,10 +79,10 @@ def flush() -> None:
 
 def collect() -> None:
     """Delete the layers that nothing uses."""
-    if not (home.home() / "layers").is_dir():
+    if not (state_home() / "layers").is_dir():
         return
     trash = None
-    with home.locked("layers") as folder:
+    with locked("layers") as folder:
         unheld = [path for path in folder.iterdir() if not _is_held(path)]
         # After the links: a box lets go of a layer only once the record that names it is written.
         states = snapshot_records.states("bubblewrap") if unheld else []
@@ -88,7 +91,7 @@ def collect() -> None:
         named = {layer for state in states for layer in state.get("layers", ())}
         for path in (path for path in unheld if path.name not in named):
             # Deleting is slow, so it is done after the lock, in a folder that a crash can't leak.
-            trash = trash or home.BoxFolder.create("trash")
+            trash = trash or OwnedFolder.create("trash")
             path.rename(trash.path / path.name)
     if trash:
         trash.remove()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...base.errors import InvalidArgument
 from ...base.sizes import GIB
-from ...state import home
+from ...state.home import state_home
 from . import base_layer, shared
 from . import python as _python
 
@@ -109,7 +109,7 @@ def _private_folders() -> list[str]:
 
 
 def _users_folders() -> Iterator[str | Path]:
-    yield from (*_NOT_SYSTEM, os.path.expanduser("~"), home.home(), sys.prefix)
+    yield from (*_NOT_SYSTEM, os.path.expanduser("~"), state_home(), sys.prefix)
     with contextlib.suppress(FileNotFoundError):
         here = Path.cwd()
         if here.is_relative_to("/usr"):

@@ -14,7 +14,8 @@ from ...images import store
 from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, LimitName, Spec
-from ...state import home
+from ...state.home import state_folder
+from ...state.owned_folder import OwnedFolder
 from ..base import Provider
 from . import base_layer, host, layers, layout, seccomp
 from . import cgroups as _cgroups
@@ -52,17 +53,17 @@ class BubblewrapProvider(Provider):
 
     async def create(self, spec: Spec) -> Box:
         info, means = await self._prepare(spec, disk_images=True)
-        return await _boot(home.BoxFolder.create(self.name), info, spec, means)
+        return await _boot(OwnedFolder.create(self.name), info, spec, means)
 
     async def revive(self, box_id: str, spec: Spec) -> Box:
-        image = _disk.image_of(home.state_folder("boxes") / box_id).exists()
+        image = _disk.image_of(state_folder("boxes") / box_id).exists()
         # A rollback that was cut short leaves no image, but only an image can have enforced a disk limit.
         info, means = await self._prepare(spec, disk_images=image or not spec.approximate_limits)
         if image and means.disk != "image":
             raise Unavailable(
                 f"The files of {box_id} are in a disk image, which needs root and loop devices."
             )
-        return await _boot(await in_thread(lambda: home.BoxFolder.reopen(box_id)), info, spec, means)
+        return await _boot(await in_thread(lambda: OwnedFolder.reopen(box_id)), info, spec, means)
 
     async def _prepare(self, spec: Spec, *, disk_images: bool) -> tuple[Info, Means]:
         host.require_linux()
@@ -133,7 +134,7 @@ class BubblewrapProvider(Provider):
         return self._launchers[key]
 
 
-async def _boot(folder: home.BoxFolder, info: Info, spec: Spec, means: Means) -> Box:
+async def _boot(folder: OwnedFolder, info: Info, spec: Spec, means: Means) -> Box:
     try:
         image = await _take_image(folder, spec, means.uid)
         box = LayeredBox(folder, info, spec, dataclasses.replace(means, image=image))
@@ -144,7 +145,7 @@ async def _boot(folder: home.BoxFolder, info: Info, spec: Spec, means: Means) ->
     return box
 
 
-async def _take_image(folder: home.BoxFolder, spec: Spec, uid: int | None) -> store.Image | None:
+async def _take_image(folder: OwnedFolder, spec: Spec, uid: int | None) -> store.Image | None:
     """A kept box or a snapshot stays on the image that it began with, wherever its name now leads."""
     state = spec.snapshot or {}
     key = next(iter(store.held(folder.path)), None) if folder.kept else state.get("image")
@@ -162,7 +163,7 @@ def _plan_limits(
     spec: Spec, cgroups: _cgroups.Parents, *, privileged: bool
 ) -> tuple[_disk.Kind, dict[LimitName, Limit]]:
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    free_disk = shutil.disk_usage(home.state_folder("boxes")).free
+    free_disk = shutil.disk_usage(state_folder("boxes")).free
     defaults: dict[LimitName, float] = {
         "cpus": max(1, len(os.sched_getaffinity(0)) * _DEFAULT_SHARE_OF_CORES),
         "memory": min(_DEFAULT_MEMORY, host_memory // 2 // MIB * MIB),

@@ -11,7 +11,8 @@ import stat
 from pathlib import Path
 
 from ...base.errors import InvalidArgument
-from ...state import home
+from ...state.cache import cached
+from ...state.files import remove_tree
 from . import python
 
 IN_THE_BOX = f"{python.RUNTIME}/shared"
@@ -46,7 +47,7 @@ def share(box_folder: Path, source: Path) -> str:
             try:
                 draft.rename(target.parent)
             except OSError:
-                home.remove_tree(draft)
+                remove_tree(draft)
     except OSError as error:
         raise InvalidArgument(
             f"path: {error.filename or source} can't be shared: {error.strerror}."
@@ -91,6 +92,6 @@ def _link_copy(source: Path, target: Path, status: os.stat_result) -> None:
         copy(target)
     else:
         os.link(
-            home.cached(f"file-{_stamp(source, status)}", lambda folder: copy(folder / "file")) / "file",
+            cached(f"file-{_stamp(source, status)}", lambda folder: copy(folder / "file")) / "file",
             target,
         )

@@ -18,7 +18,7 @@ from ...base.loop import background, in_thread
 from ...base.printable import printable
 from ...boxes.written import Written, overlays
 from ...guest import linux
-from ...state import home
+from ...state.files import remove_tree
 from ..local import python_runtime
 from . import disk, journal
 from . import layers as _layers
@@ -185,7 +185,7 @@ class LayeredBox(BubblewrapBox):
 
     def _remove_drafts(self) -> None:
         for draft in list(self._folder.path.glob("draft-*")):
-            home.remove_tree(draft)
+            remove_tree(draft)
 
     def _set_aside(self) -> None:
         old = _layers.draft(self._folder.path)
@@ -228,7 +228,7 @@ class LayeredBox(BubblewrapBox):
             except LaunchFailed as error:
                 said = str(error)
         if said != "done":
-            await in_thread(lambda: home.remove_tree(target))
+            await in_thread(lambda: remove_tree(target))
             raise SandlotError(
                 f"The snapshot could not be made: {said or 'it was killed'}. The box is unchanged."
             )

@@ -13,7 +13,8 @@ from ...model import arguments
 from ...model.info import Info, Isolation
 from ...model.results import Check
 from ...model.spec import Spec
-from ...state import box_records, home
+from ...state import box_records
+from ...state.home import state_folder
 from ..labels import Listed
 from ..stream_provider import StreamProvider
 from . import address, snapshots, volumes
@@ -176,7 +177,7 @@ class DockerProvider(StreamProvider):
         )
 
     def _never_made(self, box_id: str) -> bool:
-        return (home.state_folder("claims") / box_id).is_dir() and not self.noted(box_id)
+        return (state_folder("claims") / box_id).is_dir() and not self.noted(box_id)
 
     async def _learn(self, engine: Engine) -> _Known:
         if engine.address not in self._known:

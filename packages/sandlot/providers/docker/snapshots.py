@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import ProviderError, SandlotError
-from ...state import home
+from ...state.files import save_json
+from ...state.home import state_folder
 from . import volumes
 from .address import Address
 from .container import Container
@@ -46,7 +47,7 @@ async def image_of(engine: Engine, state: Mapping[str, Any]) -> str:
 
 
 def discard(state: Mapping[str, Any], *, after: float = 0) -> None:
-    home.save_json(note := _note(state), dict(state), durable=False)
+    save_json(note := _note(state), dict(state), durable=False)
     os.utime(note, (time.time() + after,) * 2)
 
 
@@ -81,4 +82,4 @@ def _note(state: Mapping[str, Any]) -> Path:
 
 
 def _notes() -> Path:
-    return home.state_folder("docker-unwanted-1")
+    return state_folder("docker-unwanted-1")

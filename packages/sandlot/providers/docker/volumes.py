@@ -10,7 +10,8 @@ from typing import Any
 
 from ...base.errors import ProviderError, Unsupported
 from ...base.loop import in_thread, uncancelled
-from ...state import home
+from ...state.files import remove_tree
+from ...state.home import state_folder, state_home
 from .container import Container
 from .engine import Engine
 from .options import Facts
@@ -25,7 +26,7 @@ async def save(container: Container, tag: str) -> list[str]:
     paths = sorted(each["Destination"] for each in mounts if each["Type"] == "volume")
     _check_apart(paths, [each["Destination"] for each in mounts if each["Type"] == "bind"])
     for number, path in enumerate(paths):
-        (home.state_folder(_FOLDER) / tag).mkdir(exist_ok=True)
+        (state_folder(_FOLDER) / tag).mkdir(exist_ok=True)
         source, _ = await _ends(engine, path)
         with _archive(tag, number).open("wb") as archive:
             await engine.download(f"GET /containers/{container.id}/archive", archive, path=source)
@@ -60,7 +61,7 @@ async def create_container(
 async def delete(tag: str) -> None:
     folder = _archive(tag, 0).parent
     if folder.exists():
-        await in_thread(lambda: home.remove_tree(folder))
+        await in_thread(lambda: remove_tree(folder))
 
 
 async def _fill(container: Container, path: str, source: Path) -> None:
@@ -90,4 +91,4 @@ def _check_apart(volumes: Collection[str], mounts: Collection[str]) -> None:
 
 
 def _archive(tag: str, number: int) -> Path:
-    return home.home() / _FOLDER / Path(tag).name / f"{number}.tar"
+    return state_home() / _FOLDER / Path(tag).name / f"{number}.tar"

@@ -15,7 +15,7 @@ from ...boxes.limits import guest_settings
 from ...boxes.link.guest_box import GuestBox
 from ...guest import linux
 from ...model.info import Info
-from ...state.home import BoxFolder
+from ...state.owned_folder import OwnedFolder
 from .disk_watch import DiskWatch
 from .lost_packages import warn_of_lost_packages
 
@@ -49,7 +49,7 @@ class LocalBox(GuestBox):
     """The path in the box of the virtual environment that sandlot made, and the version of its Python."""
 
     def __init__(
-        self, folder: BoxFolder, info: Info, *, workdir: str, env: Mapping[str, str], **settings: object
+        self, folder: OwnedFolder, info: Info, *, workdir: str, env: Mapping[str, str], **settings: object
     ) -> None:
         super().__init__(folder.id, info, workdir=workdir, env=env, **guest_settings(info.limits), **settings)
         self._folder = folder

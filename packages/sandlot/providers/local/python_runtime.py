@@ -14,7 +14,8 @@ from pathlib import Path
 from ... import guest
 from ...base.errors import Unavailable
 from ...base.loop import in_thread
-from ...state import home as _state
+from ...state import cache
+from ...state.home import state_home
 
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 EXECUTABLE = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
@@ -79,12 +80,12 @@ def make_venv(folder: Path, *, seen_at: str, python: str, runtime: str) -> None:
 
 async def cached(kind: str, ingredients: Callable[[], object], build: Callable[[Path], None]) -> Path:
     """A folder that holds the runtime, built again when the runtime or `ingredients` has changed."""
-    key = (_state.home(), f"{kind}:{(made_from := ingredients())!r}")
+    key = (state_home(), f"{kind}:{(made_from := ingredients())!r}")
     if key not in _built or not _built[key].is_dir():
 
         def find() -> Path:
             digest = hashlib.sha256(repr((made_from, _fingerprint())).encode()).hexdigest()
-            return _state.cached(f"{kind}-{digest[:16]}", build)
+            return cache.cached(f"{kind}-{digest[:16]}", build)
 
         _built[key] = await in_thread(find)
     return _built[key]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ...base.errors import ProviderError
 from ...base.loop import uncancelled
-from ...state import home
+from ...state.files import save_json
+from ...state.home import state_folder
 from .host import Host
 from .machine import Machine, Plan
 
@@ -36,7 +37,7 @@ class Accelerator:
         """The answer is remembered until this machine restarts, or QEMU or the kernel changes."""
         if why := host.why_no_kvm():
             return why
-        note, stamp = home.state_folder("vm") / "kvm.json", _stamp(host)
+        note, stamp = state_folder("vm") / "kvm.json", _stamp(host)
         async with self._turn:
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 known = json.loads(note.read_bytes())
@@ -45,7 +46,7 @@ class Accelerator:
             why = await why_no_boot(host, kvm=True, patience=TRIAL_TIME)
             why = why and f"no guest boots on KVM here ({why[-300:]})"
             answer = {"format": FORMAT, "stamp": stamp, "why_not": why}
-            home.save_json(note, answer, durable=False, draft=f"draft-{os.getpid()}")
+            save_json(note, answer, durable=False, draft=f"draft-{os.getpid()}")
             return why
 
 

@@ -14,7 +14,8 @@ from ...boxes.stream.stream_box import StreamBox
 from ...images import store
 from ...model.info import Info
 from ...model.spec import Spec
-from ...state import home
+from ...state.files import save_json
+from ...state.owned_folder import OwnedFolder
 from . import disks
 from .host import Host
 from .machine import Machine, Plan
@@ -31,7 +32,7 @@ _ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", 
 
 class QemuBox(StreamBox):
     def __init__(
-        self, folder: home.BoxFolder, spec: Spec, info: Info, host: Host, plan: Plan, disk_size: int
+        self, folder: OwnedFolder, spec: Spec, info: Info, host: Host, plan: Plan, disk_size: int
     ) -> None:
         super().__init__(folder.id, info, spec, own_disk=True)
         self.claim = folder
@@ -177,7 +178,7 @@ class QemuBox(StreamBox):
             for path in (self._path / own, *(disks.held(self._path, layer) for layer in layers)):
                 disks.flush(path)
             record = {"format": FORMAT, "image": image.key, "layers": layers, "own": own}
-            home.save_json(self._path / _RECORD, record)
+            save_json(self._path / _RECORD, record)
         self._image, self._layers, self._own = image, layers, own
 
     def _tidy(self) -> None:

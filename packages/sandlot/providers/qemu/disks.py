@@ -19,7 +19,9 @@ from ...base.printable import printable
 from ...base.sizes import GIB, MIB
 from ...images.source import walk
 from ...images.store import Image
-from ...state import home, snapshot_records
+from ...state import snapshot_records
+from ...state.home import state_folder, state_home
+from ...state.locks import locked
 from .host import find_tool
 
 _LAYERS = "vm-layers"
@@ -96,11 +98,11 @@ def held(holder: Path, layer: str) -> Path:
 
 
 def publish(holder: Path, layer: str) -> None:
-    os.link(held(holder, layer), home.state_folder(_LAYERS) / layer)
+    os.link(held(holder, layer), state_folder(_LAYERS) / layer)
 
 
 def hold(holder: Path, layers: Collection[str]) -> None:
-    with home.locked(_LAYERS, shared=True) as folder:
+    with locked(_LAYERS, shared=True) as folder:
         for layer in layers:
             if not layer.isalnum() or not (folder / layer).is_file():
                 raise SandlotError("That snapshot's files have been deleted from SANDLOT_HOME.")
@@ -115,9 +117,9 @@ def hold_only(holder: Path, layers: Collection[str]) -> None:
 
 def collect() -> None:
     """Delete the layers that no box or snapshot uses."""
-    if not (home.home() / _LAYERS).is_dir():
+    if not (state_home() / _LAYERS).is_dir():
         return
-    with home.locked(_LAYERS) as folder:
+    with locked(_LAYERS) as folder:
         unheld = [path for path in folder.iterdir() if path.stat().st_nlink == 1]
         # After the links: a box lets go of a layer only once the record that names it is written.
         states = snapshot_records.states("qemu") if unheld else None

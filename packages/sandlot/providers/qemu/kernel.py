@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...base.errors import InvalidArgument, Unavailable
-from ...state import home
+from ...state.home import state_home
 
 FOLDER = "vm-kernel-1"
 SETUP = "Run `sandlot setup qemu`"
@@ -65,7 +65,7 @@ def find(chosen: object = None) -> Kernel:
             f"{source} is {chosen!r:.200}, which is not a Linux kernel that can be read. Give the path of a "
             "vmlinuz for x86-64."
         )
-    for path in (home.home() / FOLDER / "boot/vmlinuz", Path(f"/boot/vmlinuz-{platform.release()}")):
+    for path in (state_home() / FOLDER / "boot/vmlinuz", Path(f"/boot/vmlinuz-{platform.release()}")):
         if kernel := read(path):
             return kernel
     raise Unavailable(f"There is no kernel for a VM to boot. {SETUP}, or name a vmlinuz in SANDLOT_KERNEL.")
@@ -88,7 +88,7 @@ def _read(path: Path, _stamp: int) -> Kernel | None:
 
 
 def find_busybox(kernel: Kernel) -> Path:
-    places = [kernel.path.parent.parent / "bin/busybox", home.home() / FOLDER / "bin/busybox"]
+    places = [kernel.path.parent.parent / "bin/busybox", state_home() / FOLDER / "bin/busybox"]
     for path in (*places, *map(Path, filter(None, map(shutil.which, ("busybox", "busybox.static"))))):
         if _is_static(path):
             return path

@@ -13,7 +13,8 @@ from ...boxes.link.guest_box import CAPABILITIES
 from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, LimitName, Spec
-from ...state import home
+from ...state.home import state_folder
+from ...state.owned_folder import OwnedFolder
 from ..base import Provider
 from . import disks, initrd
 from . import host as _host
@@ -44,7 +45,7 @@ class QemuProvider(Provider):
 
     async def create(self, spec: Spec) -> Box:
         means = await self._prepare(spec)
-        box = QemuBox(home.BoxFolder.create(self.name), spec, *means)
+        box = QemuBox(OwnedFolder.create(self.name), spec, *means)
         try:
             await box.furnish()
             await box.boot()
@@ -55,7 +56,7 @@ class QemuProvider(Provider):
 
     async def revive(self, box_id: str, spec: Spec) -> Box:
         means = await self._prepare(spec)
-        folder = await in_thread(lambda: home.BoxFolder.reopen(box_id))
+        folder = await in_thread(lambda: OwnedFolder.reopen(box_id))
         box = QemuBox(folder, spec, *means)
         try:
             await in_thread(box.reopen)
@@ -133,7 +134,7 @@ def _plan(spec: Spec, *, kvm: bool) -> tuple[dict[LimitName, Limit], Plan, int]:
     privileged = spec.options.get("privileged") is True
     cores = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    free_disk = shutil.disk_usage(home.state_folder("boxes")).free
+    free_disk = shutil.disk_usage(state_folder("boxes")).free
     defaults: dict[LimitName, float | None] = {
         # Emulated processors spend much of their time waiting for each other.
         "cpus": min(2, cores) if kvm else 1,

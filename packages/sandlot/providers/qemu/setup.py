@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ...base.errors import Unavailable
 from ...base.printable import printable
-from ...state import home
+from ...state.home import state_home
+from ...state.owned_folder import OwnedFolder, unowned
 from . import kernel as _kernel
 
 # Debian's and Ubuntu's kernels for VMs. Each name stands for the latest.
@@ -21,12 +22,12 @@ def fetch_kernel() -> str:
     """It needs no root, and replaces what it fetched before. This blocks."""
     if not shutil.which("apt-get") or not shutil.which("dpkg-deb"):
         raise Unavailable(f"A kernel can be fetched only where there is apt. {_ELSEWHERE}")
-    for leftover in home.unowned("vm-setup"):
+    for leftover in unowned("vm-setup"):
         leftover.remove()
-    scratch = home.BoxFolder.create("draft", among="vm-setup")
+    scratch = OwnedFolder.create("draft", parent="vm-setup")
     try:
         kernel = _keep_what_is_needed(_download(scratch.path), scratch.path / "kept")
-        target = home.home() / _kernel.FOLDER
+        target = state_home() / _kernel.FOLDER
         if target.exists():
             target.rename(scratch.path / "old")
         (scratch.path / "kept").rename(target)

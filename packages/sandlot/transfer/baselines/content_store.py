@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...guest import sync_wire as wire
-from ...state import home
+from ...state.home import state_folder
 
 
 class Pack:
@@ -20,7 +20,7 @@ class Pack:
         else:
             import tempfile
 
-            with tempfile.TemporaryFile(dir=home.state_folder("baselines"), buffering=0) as file:
+            with tempfile.TemporaryFile(dir=state_folder("baselines"), buffering=0) as file:
                 self._fd = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._fd).atexit = False
         self._written = os.fstat(self._fd).st_size

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from ...state import home, snapshot_records
+from ...state import snapshot_records
+from ...state.files import remove_tree
+from ...state.locks import locked
 from .baseline import All
 from .store import Shelf
 
@@ -33,7 +35,7 @@ def store(
     """Store them, and only then `register` the snapshot. If they are `last` again, its files are shared."""
     if not baselines:
         return register()
-    with home.locked(snapshot_records.BASELINES, shared=True):
+    with locked(snapshot_records.BASELINES, shared=True):
         folder = snapshot_records.baselines_of(snapshot_id)
         folder.mkdir(0o700, exist_ok=True)
         try:
@@ -48,7 +50,7 @@ def store(
                 Shelf(folder).save(baselines, 0)
             return register()
         except BaseException:
-            home.remove_tree(folder)
+            remove_tree(folder)
             raise
 
 

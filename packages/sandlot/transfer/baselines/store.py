@@ -11,7 +11,8 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ...base.errors import Unsupported
-from ...state import home, locks
+from ...state import locks
+from ...state.files import save_json
 from . import serialization
 from .baseline import All, Entry
 from .content_store import Pack
@@ -125,7 +126,7 @@ class Shelf:
     def _rewrite(self, revision: str, pack: Pack, baselines: All, generation: int) -> None:
         assert pack.path is not None
         head = {"format": FORMAT, "revision": revision, "content": pack.path.name, "generation": generation}
-        home.save_json(self._index, {**head, "baselines": serialization.encode({}, baselines)})
+        save_json(self._index, {**head, "baselines": serialization.encode({}, baselines)})
         self._head, self._read_to = json.dumps(head).encode()[:_HEAD], self._index.stat().st_size
         self._index_limit = 2 * self._read_to + _SLACK
         for old in {self._first_format, *self._folder.glob(f"{_FIRST}*")} - {pack.path}:

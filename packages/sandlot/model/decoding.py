@@ -4,10 +4,10 @@ import codecs
 import contextlib
 import io
 
+from ..base.errors import InvalidArgument, NotText
 from ..guest import text
 from ..guest.link import Refused
-from ..model.results import Text
-from .errors import InvalidArgument, NotText
+from .results import Text
 
 # With the rare code pages in the running too, short Windows text is taken for one of them.
 _CANDIDATES = (

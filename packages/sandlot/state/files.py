@@ -1,0 +1,54 @@
+"""Writing and deleting files in sandlot's folder, safely."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+_UNIX = sys.platform != "win32"
+
+
+def remove_tree(path: Path) -> None:
+    """Delete a tree that a tenant has had its way with."""
+    try:
+        shutil.rmtree(path, ignore_errors=not _UNIX)
+    except (OSError, RecursionError):
+        # Folders without permissions, or nested thousands deep. Neither tool follows links, and
+        # hard links to the host's own files are gone before chmod could change those.
+        for command in (["rm", "-rf"], ["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            subprocess.run([*command, "--", path], env={"PATH": os.defpath}, capture_output=True, check=False)
+
+
+def save_json(path: Path, value: object, *, durable: bool = True, draft: str | None = None) -> None:
+    """Replace a file whole. `durable` makes it last through a crash of the host. Writers must take turns."""
+    temporary = path.with_name(draft or f"{path.name}.draft")
+    try:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(json.dumps(value).encode())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        _replace(temporary, path)
+    except OSError:
+        temporary.unlink(missing_ok=True)
+        raise
+    if durable and _UNIX:
+        fd = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    # Windows refuses while another process is reading the old file.
+    for _ in range(0 if _UNIX else 100):
+        with contextlib.suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(0.01)
+    draft.replace(path)

@@ -1,0 +1,118 @@
+"""Folders that a process holds locked while it lives, so that an unlocked one is known to be a leftover."""
+
+import errno
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..base.errors import Conflict, SandboxGone
+from . import locks
+from .files import remove_tree
+from .home import state_folder
+
+FORMAT = 1
+_RECORD = "box.json"
+_DYING_TIME = 30.0
+_held: set[str] = set()
+
+
+class OwnedFolder:
+    """A box's files on the host. Its owner holds it locked, so an unlocked one is a leftover."""
+
+    def __init__(self, path: Path, lock: int) -> None:
+        self.path = path
+        self.id = path.name
+        self.kept = False
+        """`remove` leaves the files, for `reopen`."""
+        self._lock = lock
+        _held.add(self.id)
+
+    @classmethod
+    def create(cls, provider: str, parent: str = "boxes") -> "OwnedFolder":
+        while True:
+            path = state_folder(parent) / f"{provider}-{secrets.token_hex(6)}"
+            path.mkdir(0o700)
+            # Another process may take it for a leftover before it is locked.
+            if (lock := locks.take(path)) is not None:
+                return cls(path, lock)
+
+    @classmethod
+    def claim(cls, name: str, parent: str) -> "OwnedFolder | None":
+        """The folder of that name, which is made if need be. None while another holds it."""
+        (path := state_folder(parent) / name).mkdir(0o700, exist_ok=True)
+        return None if (lock := locks.take(path)) is None else cls(path, lock)
+
+    @classmethod
+    def reopen(cls, box_id: str) -> "OwnedFolder":
+        """A stopped box's folder, once its last run is cleared away. This blocks."""
+        path, deadline = state_folder("boxes") / box_id, time.monotonic() + _DYING_TIME
+        while (lock := locks.take(path)) is None:
+            if not path.is_dir():
+                raise SandboxGone(f"The files of the box {box_id} have been deleted. Remove it.")
+            if time.monotonic() > deadline:
+                raise Conflict(f"Another process holds the files of the box {box_id}. Try again.")
+            time.sleep(0.01)
+        folder = cls(path, lock)
+        folder.kept = True
+        if not folder._remove_cgroups(folder._read_record().get("cgroups"), _DYING_TIME):
+            folder.release()
+            raise Conflict(f"The processes of the box {box_id} have not finished dying. Try again.")
+        return folder
+
+    def record(self, *, cgroups: Sequence[Path] = ()) -> None:
+        """Note what else must go with the box, before that is made."""
+        record = {"format": FORMAT, "cgroups": [str(path) for path in cgroups]}
+        (self.path / _RECORD).write_text(json.dumps(record))
+
+    def remove(self) -> None:
+        try:
+            record = self._read_record()
+            ours = record.get("format", FORMAT) == FORMAT
+            if ours and self._remove_cgroups(record.get("cgroups"), 2) and not self.kept:
+                remove_tree(self.path)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        locks.release(self._lock)
+        _held.discard(self.id)
+
+    def _read_record(self) -> dict[str, object]:
+        try:
+            return dict(json.loads((self.path / _RECORD).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def _remove_cgroups(self, paths: object, patience: float) -> bool:
+        """False while processes are still dying. The folder then stays for the next sweep."""
+        deadline = time.monotonic() + patience
+        for path in paths if isinstance(paths, list) else ():
+            while str(path).endswith(self.id):
+                try:
+                    os.rmdir(path)
+                except OSError as error:
+                    if error.errno != errno.EBUSY:
+                        break
+                    if time.monotonic() > deadline:
+                        return False
+                    time.sleep(0.005)
+        return True
+
+
+def unowned(parent: str, prefix: str = "") -> Iterator[OwnedFolder]:
+    """The folders whose owners have died, now locked by this process. `remove` or `release` each."""
+    folder = state_folder(parent)
+    for name in os.listdir(folder):
+        if (
+            name.startswith(prefix)
+            and name not in _held
+            and (lock := locks.take(f"{folder}/{name}")) is not None
+        ):
+            yield OwnedFolder(folder / name, lock)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_held.clear)
