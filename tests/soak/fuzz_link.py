@@ -27,7 +27,7 @@ def one_input(data):
     if source.ConsumeBool():
         link.data_received(wire.frame(wire.HELLO, 0, encode({"version": wire.VERSION})))
     armour = Armour()
-    while source.remaining_bytes() and not link.why_lost:
+    while source.remaining_bytes() and not link.end_state.ended:
         how, body = source.ConsumeIntInRange(0, 2), source.ConsumeBytes(source.ConsumeIntInRange(0, 200))
         if how == 0:
             link.data_received(body)

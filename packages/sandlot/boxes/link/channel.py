@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from ...base.errors import SandboxGone
 from ...guest import wire
+from ..end_state import EndState
 
 # Data waits for the guest to read, but short frames don't, so a guest that stops reading is cut off.
 _MOST_UNSENT = wire.MOST_FROM_HOST + (16 << 20)
@@ -110,7 +110,7 @@ class Channel:
         self._changed.set()
 
     async def _wait(self) -> None:
-        self._link.check()
+        self._link.end_state.check()
         self._changed.clear()
         await self._changed.wait()
 
@@ -121,8 +121,7 @@ class Link(asyncio.Protocol):
     def __init__(self, box_id: str, settings: Mapping[str, object], *, after: "Link | None" = None) -> None:
         self.greeted = asyncio.Event()
         """Set when the guest has answered, or the link is lost."""
-        self.lost = asyncio.Event()
-        self.why_lost = ""
+        self.end_state = EndState()
         self.on_lost: Callable[[], object] = lambda: None
         self.on_open: Callable[[Channel], None] = Channel.hang_up
         """Given each channel that the guest opens. All that a guest may ask for is the proxy."""
@@ -138,7 +137,7 @@ class Link(asyncio.Protocol):
         self._outgoing = [wire.frame(wire.HELLO, 0, encode({**settings, "version": wire.VERSION}))]
 
     def open(self, request: Mapping[str, object]) -> Channel:
-        self.check()
+        self.end_state.check()
         self._last_number += 2
         channel = self._channels[self._last_number] = Channel(self, self._last_number)
         self.write(wire.frame(wire.OPEN, channel.number, encode(request)))
@@ -155,14 +154,10 @@ class Link(asyncio.Protocol):
     def forget(self, channel: Channel) -> None:
         self._channels.pop(channel.number, None)
 
-    def check(self) -> None:
-        if self.why_lost:
-            raise SandboxGone(f"The box {self._box_id} is gone: {self.why_lost}. Create a new one.")
-
     def fail(self, why: str) -> None:
-        if self.why_lost:
+        if self.end_state.ended:
             return
-        self.why_lost = why
+        self.end_state.end(self._box_id, why)
         self.on_lost()
         if self._transport:
             self._transport.abort()
@@ -170,7 +165,6 @@ class Link(asyncio.Protocol):
             channel.wake()
         self._channels.clear()
         self.greeted.set()
-        self.lost.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.WriteTransport, transport)

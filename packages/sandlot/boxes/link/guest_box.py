@@ -69,7 +69,7 @@ class GuestBox(Box):
             await self._link.greeted.wait()
         finally:
             timer.cancel()
-        return not self._link.why_lost
+        return not self._link.end_state.ended
 
     def memory_kills(self) -> int:
         """How many processes the kernel has killed in this box for lack of memory, if that is known."""
@@ -127,9 +127,9 @@ class GuestBox(Box):
         self._on_program = on_program
 
     async def ended(self) -> str:
-        while not self._link.why_lost:
-            await self._link.lost.wait()
-        return self._link.why_lost
+        while not self._link.end_state.ended:
+            await self._link.end_state.wait()
+        return self._link.end_state.reason
 
     async def destroy(self, why: str) -> None:
         """Hang up, at which the guest ends what it started, and exits. Subclasses make sure of it."""

@@ -1,13 +1,12 @@
 """A box with no resident guest, for a provider that can only start a process and do a little to files."""
 
-import asyncio
 import threading
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from ...base.errors import SandboxGone
 from ...model.info import Info
+from ..end_state import EndState
 from ..interface import Box, Command, Running
 from .disk import Disk
 
@@ -24,8 +23,7 @@ class PlainBox(Box):
         self.workdir = workdir
         self.disk = disk
         self._writing = threading.Lock()
-        self._why_ended = ""
-        self._over = asyncio.Event()
+        self._end_state = EndState()
 
     @abstractmethod
     async def execute(self, command: Command) -> Running:
@@ -33,13 +31,11 @@ class PlainBox(Box):
 
     def check(self) -> None:
         """Raise `SandboxGone` if the box has ended."""
-        if self._why_ended:
-            raise SandboxGone(f"The box {self.id} is gone: {self._why_ended}. Create a new one.")
+        self._end_state.check()
 
     def end(self, why: str) -> None:
         """Call this if the box dies. Calls that are under way in `disk` and in processes must raise then."""
-        self._why_ended = self._why_ended or why
-        self._over.set()
+        self._end_state.end(self.id, why)
 
     async def start(self, command: Command, *, confirm: bool) -> Running:
         self.check()
@@ -60,8 +56,7 @@ class PlainBox(Box):
         return await view.run(lambda: answer(view, request, data, most, self._writing))
 
     async def ended(self) -> str:
-        await self._over.wait()
-        return self._why_ended
+        return await self._end_state.wait()
 
     async def destroy(self, why: str) -> None:
         self.end(why)

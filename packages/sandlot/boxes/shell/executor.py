@@ -92,7 +92,7 @@ class ShellBox(PlainBox):
         def lost() -> None:
             for each in self.running:
                 each.lose()
-            if self._up.is_set() and not self._why_ended:
+            if self._up.is_set() and not self._end_state.ended:
                 self._up.clear()
                 on_lost(line.why_lost)
 
@@ -122,7 +122,7 @@ class ShellBox(PlainBox):
                     await self.line.ask(process.parting())
 
     async def disconnect(self, why: str) -> None:
-        if not self._why_ended:
+        if not self._end_state.ended:
             self._up.clear()
         if self.line:
             await self.line.close(why)

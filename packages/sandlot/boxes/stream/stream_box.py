@@ -18,6 +18,7 @@ from ...base.retry import end_tasks, retry
 from ...model.info import Info
 from ...model.spec import Spec
 from ...state.owned_folder import OwnedFolder
+from ..end_state import EndState
 from ..interface import Command, Exit, Output, Running
 from ..limits import guest_settings
 from ..link.channel import Channel
@@ -73,8 +74,7 @@ class StreamBox(GuestBox):
         self._was_killed = False
         self._abandoned = False
         self._put: dict[str, bytes] = {}
-        self._why_ended = ""
-        self._over = asyncio.Event()
+        self._end_state = EndState()
 
     @abstractmethod
     async def execute(self, argv: list[str]) -> Running:
@@ -106,7 +106,7 @@ class StreamBox(GuestBox):
         async def renew_for_ever() -> None:
             while True:
                 await _sleep_by_the_wall_clock(seconds / 5)
-                if self._why_ended:
+                if self._end_state.ended:
                     return
                 try:
                     async with asyncio.timeout(seconds / 5):
@@ -191,8 +191,7 @@ class StreamBox(GuestBox):
             raise self._interruption("It is not known whether this call took effect. Try it again.") from None
 
     async def ended(self) -> str:
-        await self._over.wait()
-        return self._why_ended
+        return await self._end_state.wait()
 
     def abandon(self) -> bool:
         self._abandoned = True
@@ -249,7 +248,7 @@ class StreamBox(GuestBox):
             if process.is_shell:
                 return await self._connect_shell(process)
             raise stream.error or ProviderError(
-                f"The box's guest did not start: {link.why_lost}. {stream.complaints}".strip()
+                f"The box's guest did not start: {link.end_state.reason}. {stream.complaints}".strip()
             )
         process.watching = False
         if self._shell:
@@ -290,7 +289,7 @@ class StreamBox(GuestBox):
             super()._stop_writing(everyone)
 
     def _on_lost(self) -> None:
-        stream, self._why_lost = self._stream, self._link.why_lost
+        stream, self._why_lost = self._stream, self._link.end_state.reason
         assert stream is not None
         self._was_killed = stream.exit is not None
         self._settings["predecessor"] = stream.notes.get(b"pid")
@@ -327,20 +326,18 @@ class StreamBox(GuestBox):
         """Wait out a restart of the guest. Raises if the box is gone."""
         while self._mending and not self._mending.done():
             await asyncio.wait([self._mending])
-        if self._why_ended:
-            raise SandboxGone(f"The box {self.id} is gone: {self._why_ended}. Create a new one.")
+        self._end_state.check()
 
     def _interruption(self, consequence: str) -> ProviderError:
         why = self._why_lost or "it was rolled back"
         return ProviderError(f"The connection to {self.id} was lost, since {why}, and is back. {consequence}")
 
     def _end(self, why: str) -> None:
-        self._why_ended = self._why_ended or why
+        self._end_state.end(self.id, why)
         self._link.on_lost = lambda: None
         self._link.fail(why)
         if self._shell:
             self._shell.end(why)
-        self._over.set()
 
 
 async def _sleep_by_the_wall_clock(seconds: float) -> None:

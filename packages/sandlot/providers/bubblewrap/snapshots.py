@@ -139,7 +139,7 @@ class LayeredBox(BubblewrapBox):
     async def _settled(self) -> None:
         if self._restarting:
             await self._restarting
-        self._link.check()
+        self._link.end_state.check()
 
     async def _start_again(self) -> None:
         try:

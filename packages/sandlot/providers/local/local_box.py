@@ -88,7 +88,7 @@ class LocalBox(GuestBox):
     async def _start(self) -> None:
         await self._connect()
         if not await self.greeting(_BOOT_TIME):
-            raise self._boot_failure(self._read_errors() or self._link.why_lost)
+            raise self._boot_failure(self._read_errors() or self._link.end_state.reason)
 
     async def _halt(self) -> None:
         """End the guest, with a view to `_start` again."""

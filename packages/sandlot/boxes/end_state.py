@@ -1,0 +1,42 @@
+"""Whether a box has ended, and why."""
+
+import asyncio
+
+from ..base.errors import SandboxGone
+
+
+class EndState:
+    """Records the end of a box, for calls to check and for tasks to wait on. The first reason stays."""
+
+    def __init__(self) -> None:
+        self.reason = ""
+        """A clause, such as "it was deleted". Empty while the box lives."""
+        self.message = ""
+        """What `SandboxGone` says. Empty while the box lives."""
+        self._event = asyncio.Event()
+
+    @property
+    def ended(self) -> bool:
+        return self._event.is_set()
+
+    def end(self, box_id: str, reason: str, *, restartable: bool = False) -> None:
+        """Record the end. `restartable` is for a kept box that has only stopped, and still has its files."""
+        if self.ended:
+            return
+        self.reason = reason
+        self.message = (
+            f"The box {box_id} has stopped: {reason}. Attach to it again, which starts it with its files."
+            if restartable
+            else f"The box {box_id} is gone: {reason}. Create a new one."
+        )
+        self._event.set()
+
+    def check(self) -> None:
+        """Raise `SandboxGone` if the box has ended."""
+        if self.ended:
+            raise SandboxGone(self.message)
+
+    async def wait(self) -> str:
+        """Wait until the box has ended, and return the reason."""
+        await self._event.wait()
+        return self.reason
