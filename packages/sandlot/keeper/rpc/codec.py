@@ -89,7 +89,7 @@ def _take_apart(value: Any) -> tuple[str, object]:
     if isinstance(value, tuple | frozenset):
         return "tuple" if isinstance(value, tuple) else "frozenset", list(value)
     if isinstance(value, Secret):
-        return "Secret", {slot: getattr(value, slot) for slot in Secret.__slots__}
+        return "Secret", [value.name, value._value, value._rules, value.paths, value.methods, value.exclusive]
     if tag := _TAGS.get(type(value)):
         return tag, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if type(value) is errors.Unsupported and not vars(value):
@@ -106,8 +106,7 @@ def _put_together(tag: str, content: Any) -> object:
         return _RECORDS[tag](**{name: value for name, value in content.items() if name in known})
     if tag == "Secret":
         secret = Secret.__new__(Secret)
-        for slot in Secret.__slots__:
-            setattr(secret, slot, content[slot])
+        secret.name, secret._value, secret._rules, secret.paths, secret.methods, secret.exclusive = content
         return secret
     if tag == "error":
         return errors.Unsupported(content[1])
@@ -120,11 +119,17 @@ def _put_together(tag: str, content: Any) -> object:
 
 def _describe_error(error: Exception) -> list[object]:
     """Its class and that one's bases, its message, and the arguments and attributes that can be sent."""
-    classes = [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__]
+    classes = [_import_path(kind) for kind in type(error).__mro__]
     # An OSError leaves its file names out of `args`.
     arguments = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
     attributes = {name: value for name, value in vars(error).items() if _can_send(value)}
     return [classes, str(error), arguments if _can_send(arguments) else (str(error),), attributes]
+
+
+def _import_path(kind: type) -> list[str]:
+    """A class's module and name. sandlot's own errors go by their public names, which never move."""
+    is_public = vars(sys.modules["sandlot"]).get(kind.__name__) is kind
+    return ["sandlot" if is_public else kind.__module__, kind.__qualname__]
 
 
 def _rebuild_error(

@@ -24,9 +24,6 @@ if TYPE_CHECKING:
     from ..local import Keeper
     from .server import Desk
 
-_FOR_KEEPERS = ("file_call", "share", "expose", "settle")
-_FOR_JOBS = ("kill", "write", "close_stdin", "signal", "resize")
-_FOR_HELPERS = ("read", "write", "close_stdin")
 # How long a box that is ending waits for a client's forks to start.
 _TIME_TO_FORK = 10.0
 
@@ -35,6 +32,7 @@ class Visit(Answerer):
     """The client numbers what it starts, so that it can clear up after a call whose answer it missed."""
 
     def __init__(self, desk: Desk) -> None:
+        self.handlers = {"hello": self.do_hello}
         self._desk = desk
         self._keeper: Keeper
         self._jobs: dict[int, Job] = {}
@@ -46,6 +44,39 @@ class Visit(Answerer):
         self._origins: dict[int, contextlib.AsyncExitStack] = {}
         self._use = contextlib.ExitStack()
         self._reporting: list[asyncio.Task[None]] = []
+
+    def _box_handlers(self, keeper: Keeper) -> dict[str, Any]:
+        return {
+            "file_call": keeper.file_call,
+            "share": keeper.share,
+            "expose": keeper.expose,
+            "settle": keeper.settle,
+            "enter": self.do_enter,
+            "destroy": self.do_destroy,
+            "extend": self.do_extend,
+            "stop": self.do_stop,
+            "event": self.do_event,
+            "run": self.do_run,
+            "spawn": self.do_spawn,
+            "job": self.do_job,
+            "more": self.do_more,
+            "leave": self.do_leave,
+            "result": self.do_result,
+            "wait": self.do_wait,
+            "forget": self.do_forget,
+            "start_helper": self.do_start_helper,
+            "helper": self.do_helper,
+            "end_helper": self.do_end_helper,
+            "widen": self.do_widen,
+            "narrow": self.do_narrow,
+            "begin_cell": self.do_begin_cell,
+            "next_of_cell": self.do_next_of_cell,
+            "cancel_cell": self.do_cancel_cell,
+            "snapshot": self.do_snapshot,
+            "rollback": self.do_rollback,
+            "origin": self.do_origin,
+            "release": self.do_release,
+        }
 
     async def serve(self, own: socket.socket) -> None:
         try:
@@ -67,8 +98,6 @@ class Visit(Answerer):
 
     async def dispatch(self, name: str, arguments: list[Any]) -> object:
         try:
-            if name in _FOR_KEEPERS:
-                return await getattr(self._keeper, name)(*arguments)
             return await super().dispatch(name, arguments)
         except Lost:
             raise
@@ -84,6 +113,7 @@ class Visit(Answerer):
         for keeper in self._desk.keepers:
             if keeper.id == box_id:
                 self._keeper = keeper
+                self.handlers |= self._box_handlers(keeper)
                 return True
         return False
 
@@ -123,8 +153,10 @@ class Visit(Answerer):
         await job.start(timeout, stdin)
 
     async def do_job(self, number: int, name: str, *arguments: object) -> None:
-        if name in _FOR_JOBS and (job := self._jobs.get(number)):
-            await getattr(job, name)(*arguments)
+        if job := self._jobs.get(number):
+            calls: dict[str, Any] = {"kill": job.kill, "write": job.write, "close_stdin": job.close_stdin}
+            calls |= {"signal": job.signal, "resize": job.resize}
+            await calls[name](*arguments)
 
     async def do_more(self, number: int, reader: int | None) -> tuple[list[Output], tuple[str, ...]]:
         job = self._jobs[number]
@@ -153,8 +185,13 @@ class Visit(Answerer):
         self._helpers[number] = await self._keeper.start(command, confirm=False)
 
     async def do_helper(self, number: int, name: str, *arguments: object) -> object:
-        assert name in _FOR_HELPERS
-        value = await getattr(self._helpers[number], name)(*arguments)
+        helper = self._helpers[number]
+        calls: dict[str, Any] = {
+            "read": helper.read,
+            "write": helper.write,
+            "close_stdin": helper.close_stdin,
+        }
+        value = await calls[name](*arguments)
         if isinstance(value, Exit):
             del self._helpers[number]
         return value

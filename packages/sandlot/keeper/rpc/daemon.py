@@ -106,6 +106,7 @@ class _Start(Answerer):
 
     def __init__(self) -> None:
         self.keeper = Keeper(Transfers)
+        self.handlers = {"create": self.do_create, "abort": self.do_abort, "revive": self.do_revive}
 
     async def do_create(
         self,

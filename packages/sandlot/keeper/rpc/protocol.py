@@ -182,7 +182,9 @@ class LogToClients(logging.Handler):
 
 
 class Answerer:
-    """The keeper's end. A call named NAME goes to the coroutine `do_NAME`."""
+    """The keeper's end. `handlers` has the coroutine for each call's name."""
+
+    handlers: dict[str, Callable[..., Awaitable[object]]]
 
     async def serve(self, own: socket.socket) -> None:
         """Until the client has gone, and its calls, which that cancels, have cleared up."""
@@ -215,7 +217,7 @@ class Answerer:
         self._line.send(0, name, value)
 
     async def dispatch(self, name: str, arguments: list[Any]) -> object:
-        handler: Callable[..., Awaitable[object]] | None = getattr(self, f"do_{name}", None)
+        handler = self.handlers.get(name)
         if handler is None:
             raise SandlotError(
                 f"The box's keeper is from an older sandlot, and has no {name}. Make a new box."
