@@ -493,14 +493,14 @@ class TestStartingAgain:
         program = """
             import os
             from sandlot.keeper import create_request
-            from sandlot.keeper.local import Keeper
+            from sandlot.keeper.local import LocalKeeper
             from sandlot.transfer.transfers import Transfers
             from sandlot.providers.bubblewrap.snapshots import LayeredBox
 
             def full(box):
                 raise OSError(28, "No space left on device")
 
-            create_request.new_keeper = lambda keep: Keeper(Transfers)
+            create_request.new_keeper = lambda keep: LocalKeeper(Transfers)
             LayeredBox._set_aside = full
             box = Sandbox.create(keep=True, name="mine")
             box.files.write("a", "one")

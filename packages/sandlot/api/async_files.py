@@ -12,7 +12,7 @@ from typing import Any, TypeVar, get_args
 from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import in_thread, on_loop
 from ..base.sizes import MIB, format_size
-from ..keeper.interface import Keeping
+from ..keeper.interface import Keeper
 from ..model import arguments, decoding, globs
 from ..model import file_replies as answers
 from ..model.arguments import StrPath
@@ -57,7 +57,7 @@ def _encoded(content: bytes | str, encoding: str | None) -> bytes:
 class AsyncFiles:
     """`AsyncSandbox.files`. A relative path starts at the box's working folder."""
 
-    def __init__(self, keeper: Keeping, apart: tuple[str, ...] | None = None) -> None:
+    def __init__(self, keeper: Keeper, apart: tuple[str, ...] | None = None) -> None:
         self._keeper = keeper
         self._apart = apart
 

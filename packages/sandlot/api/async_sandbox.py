@@ -17,7 +17,7 @@ from ..base.loop import in_thread, on_loop
 from ..boxes.interface import Command
 from ..keeper import create_request
 from ..keeper import setup as _setup
-from ..keeper.interface import Keeping, Work
+from ..keeper.interface import JobHandle, Keeper
 from ..keeper.local import destroy_all
 from ..model import arguments as _arguments
 from ..model.arguments import CommandLike, Seconds, StrPath
@@ -51,7 +51,7 @@ class AsyncSandbox:
     It may be used from any event loop, and from several at once.
     """
 
-    def __init__(self, keeper: Keeping) -> None:
+    def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self.files = AsyncFiles(keeper)
 
@@ -402,7 +402,7 @@ class AsyncSandbox:
 
     def _job(
         self, command: object, cwd: object, env: object, most: object, *, stdin: bool, pty: object
-    ) -> Work:
+    ) -> JobHandle:
         checked = Command(
             command=_arguments.command(command),
             cwd=None if cwd is None else _arguments.path("cwd", cwd),

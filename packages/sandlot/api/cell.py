@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import on_loop
-from ..keeper.interface import Cells
+from ..keeper.interface import InterpreterHandle
 from ..model import arguments
 from ..model.results import Chunk, Stream
 
@@ -68,7 +68,7 @@ class Cell:
 
 
 async def run(
-    interpreter: Cells,
+    interpreter: InterpreterHandle,
     code: str,
     *,
     timeout: arguments.Seconds | None,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Generic, Self, TypeVar
 
 from ..base.loop import on_loop, run_sync
-from ..keeper.interface import Keeping
+from ..keeper.interface import Keeper
 from ..keeper.local import close_all
 
 B = TypeVar("B")
@@ -13,9 +13,9 @@ B = TypeVar("B")
 class Forks(tuple[B, ...], Generic[B]):
     """A sequence of boxes. With `with` or `async with`, all of them are closed at the end."""
 
-    _keepers: Sequence[Keeping]
+    _keepers: Sequence[Keeper]
 
-    def __new__(cls, boxes: Sequence[B], keepers: Sequence[Keeping]) -> Self:
+    def __new__(cls, boxes: Sequence[B], keepers: Sequence[Keeper]) -> Self:
         forks = super().__new__(cls, boxes)
         forks._keepers = keepers
         return forks

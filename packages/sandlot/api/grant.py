@@ -1,7 +1,7 @@
 """The block for which a box's policy is wider."""
 
 from ..base.loop import on_loop, run_sync
-from ..keeper.interface import Keeping
+from ..keeper.interface import Keeper
 from ..network.policy import Access
 from ..network.resolve import Grant
 
@@ -9,7 +9,7 @@ from ..network.resolve import Grant
 class Granted:
     """Made by `grant`. It works with `with` and with `async with`, and gives the variables to use."""
 
-    def __init__(self, keeper: Keeping, access: Access) -> None:
+    def __init__(self, keeper: Keeper, access: Access) -> None:
         self._keeper = keeper
         self._access = access
         self._grants: list[Grant] = []

@@ -7,7 +7,7 @@ from typing import Self
 from ..base import signals
 from ..base.errors import InvalidArgument
 from ..base.loop import caller, on_loop, run_sync
-from ..keeper.interface import Work
+from ..keeper.interface import JobHandle
 from ..model import arguments
 from ..model.results import Chunk, Result, Stream
 
@@ -17,7 +17,7 @@ _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 class AsyncProcess:
     """Made by `AsyncSandbox.spawn`. Iterate over it for output. As a context manager, it kills on exit."""
 
-    def __init__(self, job: Work) -> None:
+    def __init__(self, job: JobHandle) -> None:
         self._job = job
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
 

@@ -17,7 +17,7 @@ from .redaction import Cleaner
 from .remote_file_watch import FileAsking
 
 if TYPE_CHECKING:
-    from ..keeper.local import Keeper
+    from ..keeper.local import LocalKeeper
 
 LEVELS = ("default", "processes", "off")
 _QUIET = frozenset({"create", "gap", "snapshot", "fork", "destroy", "stop"})
@@ -38,7 +38,7 @@ def check_level(value: object) -> str:
 class Trail:
     """All of it is called on the I/O thread."""
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: LocalKeeper) -> None:
         self._keeper = keeper
         self._cleaner = Cleaner()
         self._policy: object = None
@@ -51,7 +51,7 @@ class Trail:
         if spec.audit == "off":
             return
         if spec.audit == "processes":
-            await self._keeper.promptly(box.watch_programs(self._on_program))
+            await self._keeper.with_watchdog(box.watch_programs(self._on_program))
         try:
             self._log = Log(box.id)
         except OSError as error:

@@ -16,9 +16,9 @@ from ..base.loop import log_error, on_loop, run_all, run_sync
 from .descriptors import make_room
 
 if TYPE_CHECKING:
-    from .local import Keeper
+    from .local import LocalKeeper
 
-alive: set[Keeper] = set()
+alive: set[LocalKeeper] = set()
 _starting: set[asyncio.Task[Any]] = set()
 _TIME_TO_GIVE_UP = 5.0
 _log = logging.getLogger("sandlot")

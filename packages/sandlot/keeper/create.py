@@ -15,12 +15,16 @@ from ..providers import discovery
 from ..providers.base import Provider
 from ..state import box_records
 from . import at_exit
-from .local import Keeper
+from .local import LocalKeeper
 from .registration import Tenancy
 
 
 async def create(
-    keeper: Keeper, providers: list[Provider], spec: Spec, grant: Grant | None, access: Access | None = None
+    keeper: LocalKeeper,
+    providers: list[Provider],
+    spec: Spec,
+    grant: Grant | None,
+    access: Access | None = None,
 ) -> None:
     """The box gets `grant`, after `access` is added to it. Call `confirm` next, or else destroy it."""
     if spec.name is not None:
@@ -38,7 +42,7 @@ async def create(
         await _register(keeper)
 
 
-async def wrap(keeper: Keeper, provider: Provider, native: object) -> None:
+async def wrap(keeper: LocalKeeper, provider: Provider, native: object) -> None:
     """If this fails, close the keeper."""
     keeper.borrowed = True
     await keeper.take(await provider.wrap(native), Spec(), None, None)
@@ -46,7 +50,7 @@ async def wrap(keeper: Keeper, provider: Provider, native: object) -> None:
     await confirm(keeper)
 
 
-async def confirm(keeper: Keeper) -> None:
+async def confirm(keeper: LocalKeeper) -> None:
     """The box is as it was ordered. From now on it is kept, if it is to be, and its `ttl` runs."""
     assert keeper.tenancy is not None
     if keeper.spec.keep:
@@ -57,7 +61,7 @@ async def confirm(keeper: Keeper) -> None:
     keeper.open()
 
 
-async def revive(keeper: Keeper, box_id: str, secrets: Sequence[Secret]) -> bool:
+async def revive(keeper: LocalKeeper, box_id: str, secrets: Sequence[Secret]) -> bool:
     """Start a stopped box again. False if another process was first. Unless it is true, close the keeper."""
     keeper.id, keeper.tenancy = box_id, Tenancy(keeper)
     if (record := await keeper.tenancy.take_over(box_id)) is None:
@@ -86,7 +90,7 @@ def _divide(provider: Provider, spec: Spec, grant: Grant | None) -> tuple[Spec, 
     return dataclasses.replace(spec, egress=egress), rest
 
 
-async def _register(keeper: Keeper) -> None:
+async def _register(keeper: LocalKeeper) -> None:
     try:
         keeper.tenancy = Tenancy(keeper)
         await keeper.tenancy.claim()

@@ -18,8 +18,8 @@ from ..providers.base import Provider
 from ..transfer.transfers import Transfers
 from . import create as starting
 from . import setup
-from .interface import Keeping
-from .local import Keeper
+from .interface import Keeper
+from .local import LocalKeeper
 
 _FORKS_AT_ONCE = 16
 
@@ -34,17 +34,17 @@ class Order:
     recipe: setup.Recipe | None = None
 
 
-def new_keeper(*, keep: bool) -> Keeping:
+def new_keeper(*, keep: bool) -> Keeper:
     if not keep:
-        return Keeper(Transfers)
+        return LocalKeeper(Transfers)
     from .rpc.client import RemoteKeeper
 
     return RemoteKeeper(Transfers)
 
 
-async def fulfil(keeper: Keeping, order: Order) -> None:
+async def fulfil(keeper: Keeper, order: Order) -> None:
     """On the I/O thread. If this fails or is cancelled, the caller destroys `keeper`."""
-    if not isinstance(keeper, Keeper):
+    if not isinstance(keeper, LocalKeeper):
         from .rpc import daemon
 
         await daemon.create(keeper, order)
@@ -58,18 +58,18 @@ async def fulfil(keeper: Keeping, order: Order) -> None:
     await starting.confirm(keeper)
 
 
-async def wrap(keeper: Keeping, provider: Provider, native: object) -> None:
-    assert isinstance(keeper, Keeper)
+async def wrap(keeper: Keeper, provider: Provider, native: object) -> None:
+    assert isinstance(keeper, LocalKeeper)
     await starting.wrap(keeper, provider, native)
 
 
 async def fork(
-    parent: Keeping, children: list[Keeping], access: Access | None, terms: Callable[[Spec], Spec]
+    parent: Keeper, children: list[Keeper], access: Access | None, terms: Callable[[Spec], Spec]
 ) -> None:
     """On the I/O thread, and not to be cancelled. If this fails, the caller destroys `children`."""
     turns = asyncio.Semaphore(_FORKS_AT_ONCE)
 
-    async def create(child: Keeping) -> None:
+    async def create(child: Keeper) -> None:
         async with turns:
             await fulfil(child, dataclasses.replace(order, grant=origin.grant and origin.grant.copy()))
             await child.transfers.inherit(baselines)

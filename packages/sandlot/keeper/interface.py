@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from ..transfer.transfers import Transfers
 
 T = TypeVar("T")
-MakeTransfers = Callable[["Keeping"], "Transfers"]
+MakeTransfers = Callable[["Keeper"], "Transfers"]
 
 
-class Work(Protocol):
+class JobHandle(Protocol):
     """A command, as a handle sees it. `Job` says what each of these does."""
 
     unread: deque[Output]
@@ -48,7 +48,7 @@ class Work(Protocol):
     async def resize(self, rows: int, columns: int) -> None: ...
 
 
-class Cells(Protocol):
+class InterpreterHandle(Protocol):
     """A box's Python, as a handle sees it. `Interpreter` says what each of these does."""
 
     async def begin(self, code: str, timeout: float | None, max_output: int, live: bool) -> int: ...
@@ -66,10 +66,10 @@ class Origin:
     shared: list[Path]
 
 
-class Keeping(ABC):
+class Keeper(ABC):
     """The coroutines, and `event`, are for the I/O thread."""
 
-    interpreter: Cells
+    interpreter: InterpreterHandle
 
     def __init__(self, make_transfers: MakeTransfers) -> None:
         self.id = ""
@@ -106,13 +106,13 @@ class Keeping(ABC):
         """Every operation passes here. Environments, input and file content never do."""
 
     @abstractmethod
-    def job(self, command: Command, max_output: int) -> Work: ...
+    def job(self, command: Command, max_output: int) -> JobHandle: ...
 
     @abstractmethod
     async def start(self, command: Command, *, confirm: bool) -> Running: ...
 
     @abstractmethod
-    async def promptly(self, work: Awaitable[T]) -> T:
+    async def with_watchdog(self, work: Awaitable[T]) -> T:
         """Await what a healthy box does in good time. If it doesn't, the box is ended."""
 
     @abstractmethod

@@ -17,7 +17,7 @@ from .capture import Capture
 from .exit_reason import verdict
 
 if TYPE_CHECKING:
-    from .local import Keeper
+    from .local import LocalKeeper
 
 # Unread output past this holds the command up.
 _BACKLOG = 2 << 20
@@ -32,7 +32,7 @@ _refs = itertools.count(1)
 
 
 class Job:
-    def __init__(self, keeper: Keeper, command: Command, max_output: int) -> None:
+    def __init__(self, keeper: LocalKeeper, command: Command, max_output: int) -> None:
         self.unread: deque[Output] = deque()
         """Live output. The reader takes it from here in its own thread, so a cancelled wait loses none."""
         self.reader: object = None
@@ -83,7 +83,7 @@ class Job:
         self._task = start_task(self._pump(running, timeout, live=True))
         self._task.add_done_callback(lambda _: self._changed.set())
         try:
-            await self._keeper.promptly(running.started())
+            await self._keeper.with_watchdog(running.started())
         except Exception:
             # Reading fails for the same cause, which the caller gets here.
             self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -132,7 +132,7 @@ class Job:
             return
         for tries_left in reversed(range(_KILL_TRIES)):
             try:
-                await self._keeper.promptly(self._running.kill())
+                await self._keeper.with_watchdog(self._running.kill())
                 break
             except (ProviderError, OSError):
                 if not tries_left:
@@ -247,7 +247,7 @@ class Job:
                 self._fail(error)
                 return
             # The kill was acknowledged, so the exit is due. A guest that withholds it is broken.
-            await self._keeper.promptly(self._ended())
+            await self._keeper.with_watchdog(self._ended())
 
         if timeout is None:
             return None

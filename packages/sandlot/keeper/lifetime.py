@@ -17,7 +17,7 @@ from ..providers import discovery
 from ..state import box_records
 
 if TYPE_CHECKING:
-    from .local import Keeper
+    from .local import LocalKeeper
 
 # A timer stands still while a laptop sleeps, and the clock that `ttl` goes by does not.
 _LONGEST_NAP = 10.0
@@ -49,7 +49,7 @@ class _Work(NamedTuple):
 class Lifetime:
     """A box is in use while a handle on it is open, or an exposed port has a request."""
 
-    def __init__(self, keeper: Keeper, end: Callable[..., object]) -> None:
+    def __init__(self, keeper: LocalKeeper, end: Callable[..., object]) -> None:
         self._keeper = keeper
         self._end = end
         self._handles = 0
@@ -171,7 +171,7 @@ class Lifetime:
         # Without isolation, /proc is the host's.
         if keeper.info.isolation != "process":
             with contextlib.suppress(SandlotError):
-                await keeper.promptly(read_stats())
+                await keeper.with_watchdog(read_stats())
         ticks = sum(int(number) for times in _CPU_TIMES.findall(stats) for number in times)
         return _Work(time.time(), ticks, keeper.gate.traffic if keeper.gate else 0)
 

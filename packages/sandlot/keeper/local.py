@@ -22,7 +22,7 @@ from ..network.policy import Access
 from ..network.resolve import Grant
 from ..state import box_records
 from .at_exit import alive
-from .interface import Keeping, MakeTransfers, Origin
+from .interface import Keeper, MakeTransfers, Origin
 from .job import Job
 from .lifetime import Lifetime
 from .python.interpreter import Interpreter
@@ -43,7 +43,7 @@ _RECORD_CHECK = 5.0
 _events = logging.getLogger("sandlot.events")
 
 
-class Keeper(Keeping):
+class LocalKeeper(Keeper):
     def __init__(self, make_transfers: MakeTransfers) -> None:
         super().__init__(make_transfers)
         self.gate: Gate | None = None
@@ -175,7 +175,7 @@ class Keeper(Keeping):
     ) -> tuple[dict[str, Any], bytes]:
         self.check()
         self.event("file", op=op, path=arguments["path"])
-        return await self.promptly(self.box.file_call(op, arguments, data, most), FILE_PATIENCE)
+        return await self.with_watchdog(self.box.file_call(op, arguments, data, most), FILE_PATIENCE)
 
     async def settle(self) -> None:
         if not self.closed and self._pid == os.getpid():
@@ -190,7 +190,7 @@ class Keeper(Keeping):
     def origin(self, count: int, access: Access | None) -> AbstractAsyncContextManager[Origin]:
         return self.history.origin(count, access)
 
-    async def promptly(self, work: Awaitable[T], patience: float | None = None) -> T:
+    async def with_watchdog(self, work: Awaitable[T], patience: float | None = None) -> T:
         patience = patience or PATIENCE
         later = asyncio.get_running_loop().call_later
         timer: asyncio.TimerHandle
@@ -300,9 +300,9 @@ def stopped(box_id: str, why: str) -> str:
     return f"The box {box_id} has stopped: {why}. Attach to it again, which starts it with its files."
 
 
-async def close_all(keepers: Iterable[Keeping]) -> None:
+async def close_all(keepers: Iterable[Keeper]) -> None:
     await run_all(keeper.close() for keeper in keepers)
 
 
-async def destroy_all(keepers: Iterable[Keeping]) -> None:
+async def destroy_all(keepers: Iterable[Keeper]) -> None:
     await run_all(keeper.destroy() for keeper in keepers)

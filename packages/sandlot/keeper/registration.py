@@ -15,11 +15,11 @@ from ..state import box_records
 from .rpc.server import Desk
 
 if TYPE_CHECKING:
-    from .local import Keeper
+    from .local import LocalKeeper
 
 
 class Tenancy:
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: LocalKeeper) -> None:
         self.desk = Desk.seat(keeper)
         self.record: box_records.Record | None = None
         self._keeper = keeper

@@ -25,7 +25,7 @@ from ..providers import discovery
 from ..state import snapshot_records
 from . import create as starting
 from . import setup_cache
-from .local import Keeper
+from .local import LocalKeeper
 
 if TYPE_CHECKING:
     from ..api.async_sandbox import AsyncSandbox
@@ -80,7 +80,7 @@ def make_recipe(packages: object, setup: object, access: Access) -> Recipe | Non
 
 
 async def create(
-    keeper: Keeper, providers: list[Provider], spec: Spec, access: Access, recipe: Recipe
+    keeper: LocalKeeper, providers: list[Provider], spec: Spec, access: Access, recipe: Recipe
 ) -> None:
     """On the I/O thread: start a box from the recipe's snapshot, making that first if need be."""
 
@@ -96,7 +96,9 @@ async def create(
     await discovery.first(providers, spec, attempt)
 
 
-async def _create(keeper: Keeper, provider: Provider, spec: Spec, access: Access, recipe: Recipe) -> None:
+async def _create(
+    keeper: LocalKeeper, provider: Provider, spec: Spec, access: Access, recipe: Recipe
+) -> None:
     from ..api.async_sandbox import AsyncSandbox
 
     snapshot_id = await in_thread(lambda: recipe.snapshot_id(provider, spec, access))

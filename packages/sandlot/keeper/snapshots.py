@@ -17,13 +17,13 @@ from ..state.snapshot_records import Record
 from .interface import Origin
 
 if TYPE_CHECKING:
-    from .local import Keeper
+    from .local import LocalKeeper
 
 
 class History:
     """None of these may be cancelled: each leaves the box stopped or paused half way through."""
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: LocalKeeper) -> None:
         self.busy = asyncio.Lock()
         self._keeper = keeper
 

@@ -21,7 +21,7 @@ from ..boxes.interface import Command, Exit, Running
 from ..guest import sync_wire as wire
 
 if TYPE_CHECKING:
-    from ..keeper.interface import Keeping
+    from ..keeper.interface import Keeper
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def nonsense(what: str) -> SandlotError:
 
 
 class Session:
-    def __init__(self, keeper: "Keeping", progress: Progress) -> None:
+    def __init__(self, keeper: "Keeper", progress: Progress) -> None:
         self.progress = progress
         self.box_id = keeper.id
         self.workdir = os.fsencode(keeper.workdir)
@@ -177,7 +177,7 @@ class Session:
                         raise nonsense("more than was asked for")
             except BaseException:
                 with contextlib.suppress(SandboxGone):
-                    await self._keeper.promptly(running.kill())
+                    await self._keeper.with_watchdog(running.kill())
                 raise
             return bytes(output)
 
@@ -205,7 +205,7 @@ class Session:
                         while await self._output():
                             pass
             if not self._ended:
-                await self._keeper.promptly(self._running.kill())
+                await self._keeper.with_watchdog(self._running.kill())
 
     def _meet(self, here: Path, there: str) -> None:
         name = f"sync-{os.urandom(8).hex()}"
@@ -307,7 +307,7 @@ class Session:
         return b""
 
 
-async def in_session(keeper: "Keeping", op: str, work: Callable[[Session], T], bar: bool) -> T:
+async def in_session(keeper: "Keeper", op: str, work: Callable[[Session], T], bar: bool) -> T:
     """From the I/O thread: run `work`, which blocks. A cancellation waits for it to clear up."""
     keeper.check()
     session = Session(keeper, Progress(op, enabled=bar))

@@ -26,7 +26,7 @@ from .channel import Session, in_session
 from .report import TransferReport
 
 if TYPE_CHECKING:
-    from ..keeper.interface import Keeping
+    from ..keeper.interface import Keeper
 
 MAX_SIZE = 4 * GIB
 MAX_FILES = 200_000
@@ -37,7 +37,7 @@ T = TypeVar("T")
 class Transfers:
     """One box's transfers, and the baselines that its diffs start from."""
 
-    def __init__(self, keeper: "Keeping") -> None:
+    def __init__(self, keeper: "Keeper") -> None:
         self._keeper = keeper
         self._baselines = Baselines(self._note_apply)
         # Those that the box started from, or that were last stored with a snapshot.

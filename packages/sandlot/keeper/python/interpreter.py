@@ -17,7 +17,7 @@ from ...base.errors import Conflict
 from ...base.loop import start_task
 
 if TYPE_CHECKING:
-    from ..local import Keeper
+    from ..local import LocalKeeper
     from .cell_run import Turn
     from .kernel_process import Kernel
 
@@ -31,7 +31,7 @@ _LOST = "Earlier variables and imports are gone."
 class Interpreter:
     """Most boxes never run a cell, so what that needs is imported late."""
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: LocalKeeper) -> None:
         self._keeper = keeper
         self._kernel: Kernel | None = None
         self._turns: dict[int, Turn] = {}

@@ -18,7 +18,7 @@ from ..kernel import wire
 from .cell_run import Turn
 
 if TYPE_CHECKING:
-    from ..local import Keeper
+    from ..local import LocalKeeper
 
 # In the order of their imports.
 _MODULES = ("wire", "displays", "cells", "main")
@@ -35,7 +35,7 @@ module.main({marker!r})
 
 
 class Kernel:
-    def __init__(self, keeper: Keeper, turn: Turn) -> None:
+    def __init__(self, keeper: LocalKeeper, turn: Turn) -> None:
         self.turn: Turn | None = turn
         """The cell that output belongs to. Between cells it is dropped."""
         self.ready = False
@@ -69,7 +69,7 @@ class Kernel:
 
     async def kill(self) -> None:
         await self._job.abandon()
-        await self._keeper.promptly(asyncio.wait([self._task]))
+        await self._keeper.with_watchdog(asyncio.wait([self._task]))
 
     def _granted(self) -> Mapping[str, str]:
         gate, own = self._keeper.gate, self._keeper.spec.env

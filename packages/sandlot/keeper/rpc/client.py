@@ -26,7 +26,7 @@ from ...network.resolve import Grant
 from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
-from ..interface import Keeping, MakeTransfers, Origin
+from ..interface import Keeper, MakeTransfers, Origin
 from ..local import stopped
 from . import server
 from .client_job import RemoteCells, RemoteHelper, RemoteJob
@@ -40,7 +40,7 @@ _LIMBO = 40.0
 _BETWEEN_TRIES = 0.02
 
 
-class RemoteKeeper(Keeping):
+class RemoteKeeper(Keeper):
     def __init__(self, make_transfers: MakeTransfers) -> None:
         super().__init__(make_transfers)
         self.interpreter = RemoteCells(self)
@@ -104,7 +104,7 @@ class RemoteKeeper(Keeping):
         await self.call("start_helper", number := self.new_number(), command)
         return RemoteHelper(self, number)
 
-    async def promptly(self, work: Awaitable[T]) -> T:
+    async def with_watchdog(self, work: Awaitable[T]) -> T:
         return await work
 
     async def file_call(

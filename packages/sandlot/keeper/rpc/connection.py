@@ -21,7 +21,7 @@ from ..job import Job
 from .protocol import VERSION, Answerer, Lost
 
 if TYPE_CHECKING:
-    from ..local import Keeper
+    from ..local import LocalKeeper
     from .server import Desk
 
 # How long a box that is ending waits for a client's forks to start.
@@ -34,7 +34,7 @@ class Visit(Answerer):
     def __init__(self, desk: Desk) -> None:
         self.handlers = {"hello": self.do_hello}
         self._desk = desk
-        self._keeper: Keeper
+        self._keeper: LocalKeeper
         self._jobs: dict[int, Job] = {}
         self._runs: set[int] = set()
         """Those of the jobs that are a `run` with live output."""
@@ -45,7 +45,7 @@ class Visit(Answerer):
         self._use = contextlib.ExitStack()
         self._reporting: list[asyncio.Task[None]] = []
 
-    def _box_handlers(self, keeper: Keeper) -> dict[str, Any]:
+    def _box_handlers(self, keeper: LocalKeeper) -> dict[str, Any]:
         return {
             "file_call": keeper.file_call,
             "share": keeper.share,
@@ -198,7 +198,7 @@ class Visit(Answerer):
 
     async def do_end_helper(self, number: int) -> None:
         if helper := self._helpers.pop(number, None):
-            await self._keeper.promptly(helper.kill())
+            await self._keeper.with_watchdog(helper.kill())
 
     async def do_widen(self, number: int, access: Access) -> tuple[dict[str, str], Info]:
         self._grants[number] = Grant()

@@ -28,8 +28,8 @@ from ...state.home import state_home
 from ...transfer.transfers import Transfers
 from .. import create as starting
 from ..create_request import Order, fulfil
-from ..interface import Keeping
-from ..local import Keeper
+from ..interface import Keeper
+from ..local import LocalKeeper
 from ..setup import Recipe
 from .client import RemoteKeeper
 from .preload import preload
@@ -45,7 +45,7 @@ _GOODBYE_TIME = 5.0
 _LOG_SIZE = 1 << 20
 
 
-async def create(keeper: Keeping, order: Order) -> None:
+async def create(keeper: Keeper, order: Order) -> None:
     assert isinstance(keeper, RemoteKeeper)
     names = [provider.name for provider in order.providers]
     recipe = order.recipe and dataclasses.astuple(order.recipe)
@@ -60,7 +60,7 @@ async def create(keeper: Keeping, order: Order) -> None:
             raise
 
 
-async def attach(keeper: Keeping, key: object, secrets: Sequence[Secret]) -> None:
+async def attach(keeper: Keeper, key: object, secrets: Sequence[Secret]) -> None:
     async def revive(record: box_records.Record) -> None:
         if record["keep"]:
             stored.check(record["access"], secrets, complete=True)
@@ -105,7 +105,7 @@ class _Start(Answerer):
     """What the process that started this one asks of it."""
 
     def __init__(self) -> None:
-        self.keeper = Keeper(Transfers)
+        self.keeper = LocalKeeper(Transfers)
         self.handlers = {"create": self.do_create, "abort": self.do_abort, "revive": self.do_revive}
 
     async def do_create(

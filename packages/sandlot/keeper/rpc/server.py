@@ -19,7 +19,7 @@ from ...state.home import state_home
 from ...state.owned_folder import OwnedFolder
 
 if TYPE_CHECKING:
-    from ..local import Keeper
+    from ..local import LocalKeeper
 
 _UNIX_SOCKET = getattr(socket, "AF_UNIX", None)
 _desks: dict[Path, Desk] = {}
@@ -29,7 +29,7 @@ class Desk:
     """It lasts for as long as it has a keeper."""
 
     def __init__(self) -> None:
-        self.keepers: set[Keeper] = set()
+        self.keepers: set[LocalKeeper] = set()
         self.visits: set[asyncio.Task[None]] = set()
         self.fault: OSError | None = None
         """Why there is no socket. Not every file system can hold one."""
@@ -52,13 +52,13 @@ class Desk:
             self._listener.serve_sockets(self._receive)
 
     @classmethod
-    def seat(cls, keeper: Keeper) -> Desk:
+    def seat(cls, keeper: LocalKeeper) -> Desk:
         home = state_home()
         desk = _desks[home] = _desks.get(home) or cls()
         desk.keepers.add(keeper)
         return desk
 
-    def leave(self, keeper: Keeper) -> None:
+    def leave(self, keeper: LocalKeeper) -> None:
         self.keepers.discard(keeper)
         if not self.keepers:
             del _desks[self.home]
