@@ -494,13 +494,12 @@ class TestStartingAgain:
             import os
             from sandlot.keeper import create_request
             from sandlot.keeper.local import LocalKeeper
-            from sandlot.transfer.transfers import Transfers
             from sandlot.providers.bubblewrap.snapshots import LayeredBox
 
             def full(box):
                 raise OSError(28, "No space left on device")
 
-            create_request.new_keeper = lambda keep: LocalKeeper(Transfers)
+            create_request.new_keeper = lambda keep: LocalKeeper()
             LayeredBox._set_aside = full
             box = Sandbox.create(keep=True, name="mine")
             box.files.write("a", "one")

@@ -15,7 +15,6 @@ from ..network.policy import Access
 from ..network.resolve import Grant
 from ..providers import discovery
 from ..providers.base import Provider
-from ..transfer.transfers import Transfers
 from . import create as starting
 from . import setup
 from .interface import Keeper
@@ -36,10 +35,10 @@ class Order:
 
 def new_keeper(*, keep: bool) -> Keeper:
     if not keep:
-        return LocalKeeper(Transfers)
+        return LocalKeeper()
     from .rpc.client import RemoteKeeper
 
-    return RemoteKeeper(Transfers)
+    return RemoteKeeper()
 
 
 async def fulfil(keeper: Keeper, order: Order) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..base.errors import SandboxGone, Unsupported
 from ..boxes.interface import Command, Output, Running
@@ -18,12 +18,9 @@ from ..model.results import Result
 from ..model.spec import Spec
 from ..network.policy import Access
 from ..network.resolve import Grant
-
-if TYPE_CHECKING:
-    from ..transfer.transfers import Transfers
+from ..transfer.transfers import Transfers
 
 T = TypeVar("T")
-MakeTransfers = Callable[["Keeper"], "Transfers"]
 
 
 class JobHandle(Protocol):
@@ -71,12 +68,12 @@ class Keeper(ABC):
 
     interpreter: InterpreterHandle
 
-    def __init__(self, make_transfers: MakeTransfers) -> None:
+    def __init__(self) -> None:
         self.id = ""
         self.workdir = ""
         self.name: str | None = None
         self.labels: Mapping[str, str] = {}
-        self.transfers = make_transfers(self)
+        self.transfers = Transfers(self)
         self._pid = os.getpid()
         self._obituary = ""
 

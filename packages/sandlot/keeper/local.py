@@ -22,7 +22,7 @@ from ..network.policy import Access
 from ..network.resolve import Grant
 from ..state import box_records
 from .at_exit import alive
-from .interface import Keeper, MakeTransfers, Origin
+from .interface import Keeper, Origin
 from .job import Job
 from .lifetime import Lifetime
 from .python.interpreter import Interpreter
@@ -44,8 +44,8 @@ _events = logging.getLogger("sandlot.events")
 
 
 class LocalKeeper(Keeper):
-    def __init__(self, make_transfers: MakeTransfers) -> None:
-        super().__init__(make_transfers)
+    def __init__(self) -> None:
+        super().__init__()
         self.gate: Gate | None = None
         self.history = History(self)
         self.interpreter = Interpreter(self)

@@ -1,7 +1,6 @@
 """A byte stream to a transfer's process in the box, for blocking code in a thread of its own."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import errno
 import os
@@ -9,19 +8,16 @@ import posixpath
 import select
 import socket
 import sys
-import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..base.errors import SandboxGone, SandlotError
-from ..base.loop import background, clock, keep_private, release_private, shielded
+from ..base.loop import background, clock, keep_private, release_private
 from ..base.progress import Progress
+from ..base.threads import run_in_own_thread, wait_or_stop
 from ..boxes.interface import Command, Exit, Running
 from ..guest import sync_wire as wire
-
-if TYPE_CHECKING:
-    from ..keeper.interface import Keeper
 
 T = TypeVar("T")
 
@@ -34,6 +30,21 @@ _TO_CLEAR_UP = 2.0
 _BATCH = 128 << 10
 
 
+class SupportsTransfers(Protocol):
+    """What transfers need from a box's keeper, whose interface describes each member."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def workdir(self) -> str: ...
+    @property
+    def shared_folder(self) -> tuple[Path, str] | None: ...
+    def check(self) -> None: ...
+    def event(self, kind: str, **detail: object) -> None: ...
+    async def start(self, command: Command, *, confirm: bool) -> Running: ...
+    async def with_watchdog(self, work: Awaitable[T]) -> T: ...
+
+
 class Abandoned(BaseException):
     """Unwinds a transfer's thread once its caller has been cancelled."""
 
@@ -43,7 +54,7 @@ def nonsense(what: str) -> SandlotError:
 
 
 class Session:
-    def __init__(self, keeper: "Keeper", progress: Progress) -> None:
+    def __init__(self, keeper: SupportsTransfers, progress: Progress) -> None:
         self.progress = progress
         self.box_id = keeper.id
         self.workdir = os.fsencode(keeper.workdir)
@@ -68,6 +79,9 @@ class Session:
         if self.abandoned:
             self._allowance = min(self._allowance, _TO_CLEAR_UP)
         self._keeper.check()
+
+    def cancel(self) -> None:
+        self.abandoned = True
 
     def request(self, op: bytes, arguments: list[bytes]) -> None:
         for block in wire.blocks([op, *arguments]):
@@ -307,38 +321,23 @@ class Session:
         return b""
 
 
-async def in_session(keeper: "Keeper", op: str, work: Callable[[Session], T], bar: bool) -> T:
+async def in_session(keeper: SupportsTransfers, op: str, work: Callable[[Session], T], bar: bool) -> T:
     """From the I/O thread: run `work`, which blocks. A cancellation waits for it to clear up."""
     keeper.check()
     session = Session(keeper, Progress(op, enabled=bar))
-    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
-    def run() -> None:
+    def run() -> T:
         try:
             with session.progress, contextlib.closing(session):
-                result = work(session)
+                return work(session)
         except Abandoned:
-            outcome.set_exception(SandlotError("The transfer was cancelled."))
-        except BaseException as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(result)
+            raise SandlotError("The transfer was cancelled.") from None
 
-    async def supervise() -> T:
+    async def supervise(running: Awaitable[T]) -> T:
         try:
-            return await asyncio.wrap_future(outcome)
+            return await running
         finally:
             await session.finish()
 
-    try:
-        # Not the loop's own pool: a few long transfers would fill it, and hold up every box's clearing up.
-        threading.Thread(target=run, name="sandlot-transfer", daemon=True).start()
-    except RuntimeError as error:
-        raise SandlotError(f"The {op} could not start: {error}.") from None
-    task = background(supervise())
-    try:
-        return await shielded(task)
-    except asyncio.CancelledError:
-        session.abandoned = True
-        await asyncio.wait([task])
-        raise
+    running = run_in_own_thread(run, "sandlot-transfer")
+    return await wait_or_stop(background(supervise(running)), session.cancel)

@@ -7,7 +7,7 @@ import posixpath
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from ..base.errors import Conflict, InvalidArgument, Unsupported
 from ..base.loop import clock, in_thread, on_loop, soon
@@ -22,11 +22,8 @@ from .baselines.baseline import All, Baselines
 from .baselines.snapshots import State
 from .box_queries import Limits
 from .changes import Changes
-from .channel import Session, in_session
+from .channel import Session, SupportsTransfers, in_session
 from .report import TransferReport
-
-if TYPE_CHECKING:
-    from ..keeper.interface import Keeper
 
 MAX_SIZE = 4 * GIB
 MAX_FILES = 200_000
@@ -37,7 +34,7 @@ T = TypeVar("T")
 class Transfers:
     """One box's transfers, and the baselines that its diffs start from."""
 
-    def __init__(self, keeper: "Keeper") -> None:
+    def __init__(self, keeper: SupportsTransfers) -> None:
         self._keeper = keeper
         self._baselines = Baselines(self._note_apply)
         # Those that the box started from, or that were last stored with a snapshot.

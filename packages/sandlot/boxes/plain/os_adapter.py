@@ -4,19 +4,16 @@ Links and `..` are resolved here, so that errors are Linux's whatever the provid
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import errno
 import io
 import posixpath
 import stat
-import threading
 from collections.abc import Callable, Coroutine, Iterator
 from types import SimpleNamespace
 from typing import Any, AnyStr, Generic, NamedTuple, TypeVar
 
-from ...base.errors import SandlotError
-from ...base.loop import shielded
+from ...base.threads import run_in_own_thread, wait_or_stop
 from ...guest.files import require_regular
 from .disk import Disk, Entry
 
@@ -52,24 +49,6 @@ def _like(model: AnyStr, text: str) -> AnyStr:
     return text if isinstance(model, str) else as_bytes(text)
 
 
-def apart(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Not in the loop's own pool, which a few long searches would fill."""
-    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    try:
-        threading.Thread(target=run, name="sandlot-files", daemon=True).start()
-    except RuntimeError as error:
-        raise SandlotError(f"The call could not start: {error}.") from None
-    return asyncio.wrap_future(outcome)
-
-
 class View:
     def __init__(self, disk: Disk, cwd: str) -> None:
         """Made on the I/O thread."""
@@ -91,13 +70,7 @@ class View:
 
     async def run(self, work: Callable[[], T]) -> T:
         """From the I/O thread. A cancellation waits for `work` to clear up."""
-        done = apart(work)
-        try:
-            return await shielded(done)
-        except asyncio.CancelledError:
-            self.cancel()
-            await asyncio.gather(done, return_exceptions=True)
-            raise
+        return await wait_or_stop(run_in_own_thread(work, "sandlot-files"), self.cancel)
 
     def cancel(self) -> None:
         self._cancelled = True

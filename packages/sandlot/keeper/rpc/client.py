@@ -26,7 +26,7 @@ from ...network.resolve import Grant
 from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
-from ..interface import Keeper, MakeTransfers, Origin
+from ..interface import Keeper, Origin
 from ..local import stopped
 from . import server
 from .client_job import RemoteCells, RemoteHelper, RemoteJob
@@ -41,8 +41,8 @@ _BETWEEN_TRIES = 0.02
 
 
 class RemoteKeeper(Keeper):
-    def __init__(self, make_transfers: MakeTransfers) -> None:
-        super().__init__(make_transfers)
+    def __init__(self) -> None:
+        super().__init__()
         self.interpreter = RemoteCells(self)
         self.new_number = itertools.count(1).__next__
         self._caller: Caller | None = None

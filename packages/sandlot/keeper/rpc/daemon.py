@@ -25,7 +25,6 @@ from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
 from ...state.home import state_home
-from ...transfer.transfers import Transfers
 from .. import create as starting
 from ..create_request import Order, fulfil
 from ..interface import Keeper
@@ -105,7 +104,7 @@ class _Start(Answerer):
     """What the process that started this one asks of it."""
 
     def __init__(self) -> None:
-        self.keeper = LocalKeeper(Transfers)
+        self.keeper = LocalKeeper()
         self.handlers = {"create": self.do_create, "abort": self.do_abort, "revive": self.do_revive}
 
     async def do_create(

@@ -10,8 +10,8 @@ import bashkit
 
 from ...base.errors import InvalidArgument
 from ...base.loop import start_task
+from ...base.threads import run_in_own_thread
 from ...boxes.interface import Command, Exit, Output, Running
-from ...boxes.plain.os_adapter import apart
 from ...model.results import Stream
 from .disk import new_shell
 
@@ -128,7 +128,7 @@ async def _jq(files: bashkit.FileSystem, context: bashkit.CommandContext) -> int
         shell.mount("/.jq", scratch)
         return shell.execute_sync(code)
 
-    result = await apart(run)
+    result = await run_in_own_thread(run, "sandlot-files")
     await context.stdout.write(scratch.read_file("/out"))
     await context.stderr.write(scratch.read_file("/err") + (result.error or result.stderr).encode())
     return result.exit_code
