@@ -19,8 +19,7 @@ import pytest
 import sandlot
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxGone, Secret, Snapshot
 from sandlot.keeper.rpc.protocol import Caller
-from sandlot.network.policy import make_access
-from sandlot.network.resolve import Grant
+from sandlot.network.access import ResolvedAccess, make_access
 from sandlot.transfer.baselines.store import Shelf
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.kept import elsewhere, keeper_of, kill_keeper
@@ -267,7 +266,7 @@ class TestAttachingToAnUnkeptBox:
         async def slow_to_resume(caller, name, *arguments):
             answer = await call(caller, name, *arguments)
             if name == "widen":
-                await box.aio._keeper.widen(Grant(), make_access(["b.test"], ()))
+                await box.aio._keeper.widen(ResolvedAccess(), make_access(["b.test"], ()))
                 await call(caller, "settle")
             return answer
 

@@ -13,7 +13,7 @@ import pytest
 
 from sandlot import CommandFailed, Conflict, InvalidArgument, Sandbox, Secret, Snapshot, Unsupported
 from sandlot.keeper import setup as _setup
-from sandlot.network.policy import Access
+from sandlot.network.access import AccessRequest
 from sandlot.providers import Spec, discovery
 from sandlot.providers.bubblewrap import snapshots as _snapshots
 from sandlot_testing.conformance._base import Sleep, eventually
@@ -351,7 +351,7 @@ class TestSetUp:
     def test_it_is_not_shared_between_engines_accounts_or_mirrors(self, monkeypatch):
         def identify(provider, **options):
             recipe = _setup.Recipe((), "true")
-            return recipe.snapshot_id(discovery.load(provider), Spec(options=options), Access())
+            return recipe.snapshot_id(discovery.load(provider), Spec(options=options), AccessRequest())
 
         assert identify("docker") == identify("docker", pull=True) != identify("docker", host="unix:///b")
         for provider, name in [
@@ -382,7 +382,9 @@ for keep in (False, True) if sys.argv[1] == "postgres" else (False,):
     def test_an_id_is_of_no_use_without_the_state_folder(self, tmp_path, monkeypatch):
         def identify(home):
             monkeypatch.setenv("SANDLOT_HOME", str(tmp_path / home))
-            return _setup.Recipe((), "true").snapshot_id(discovery.load("bubblewrap"), Spec(), Access())
+            return _setup.Recipe((), "true").snapshot_id(
+                discovery.load("bubblewrap"), Spec(), AccessRequest()
+            )
 
         assert identify("a") == identify("a") != identify("b")
 

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from sandlot import InvalidArgument, Sandbox, Secret, TooLarge
 from sandlot.boxes.interface import Connection
+from sandlot.network.access import make_access
 from sandlot.network.hosts import PUBLIC, Target, is_public, parse_rule, split_authority
-from sandlot.network.policy import HeldSecret, Policy, Refused, make_access
+from sandlot.network.policy import BoxSecret, Policy, Refused
 from sandlot.network.proxy import connection, dialer, http
 from sandlot.network.proxy.masking import Masker, spellings
 from sandlot.network.proxy.traffic import Passage
@@ -184,7 +185,7 @@ class TestDecisions:
     def decide(
         self, secret, path="/", *, host="a.com", method="GET", tls=True, network=(), header="Bearer {}"
     ):
-        held = HeldSecret(secret)
+        held = BoxSecret(secret)
         headers = [(b"Authorization", header.format(held.placeholder).encode())]
         policy = Policy(make_access(list(network), ()).rules, [held])
         return (
@@ -284,11 +285,11 @@ class Answering(Wire):
 def through_the_proxy(held, *pieces):
     dialled = []
 
-    class Gate:
+    class EgressController:
         policy = Policy(make_access(["b.com"], ()).rules, [held])
         traffic = 0
         refused = failed = masked = staticmethod(lambda *_, **__: None)
-        passing = staticmethod(lambda *about: Passage(Gate.refused, *about))
+        passing = staticmethod(lambda *about: Passage(EgressController.refused, *about))
 
     class Session(connection.Session):
         async def _dial(self, target, *_, **__):
@@ -296,7 +297,7 @@ def through_the_proxy(held, *pieces):
             return dialled[-1][1]
 
     async def run():
-        await asyncio.wait_for(Session(Gate(), client).run(), 10)
+        await asyncio.wait_for(Session(EgressController(), client).run(), 10)
 
     client = Wire(*pieces)
     asyncio.run(run())
@@ -330,7 +331,7 @@ REQUESTS = st.builds(
 
 @given(st.lists(REQUESTS, min_size=1, max_size=3), st.integers(1, 400))
 def test_whatever_is_sent_only_the_secrets_host_gets_it_and_the_box_never(requests, step):
-    held = HeldSecret(Secret("KEY", VALUE, ["http://a.com"]))
+    held = BoxSecret(Secret("KEY", VALUE, ["http://a.com"]))
     sent = "".join(requests).replace("PLACEHOLDER", held.placeholder).encode()
     answer, dialled = through_the_proxy(held, *(sent[at : at + step] for at in range(0, len(sent), step)))
     assert VALUE.encode() not in answer
@@ -352,7 +353,7 @@ def test_bodies_arrive_exact_on_one_connection(parts, chunked, step):
         else b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
     )
     sent = (b"POST http://b.com/ HTTP/1.1\r\nHost: b.com\r\n" + framing) * 2
-    held = HeldSecret(Secret("KEY", VALUE, ["a.com"]))
+    held = BoxSecret(Secret("KEY", VALUE, ["a.com"]))
     answer, ((_, server),) = through_the_proxy(
         held, *(sent[at : at + step] for at in range(0, len(sent), step))
     )
@@ -365,7 +366,7 @@ def test_bodies_arrive_exact_on_one_connection(parts, chunked, step):
 )
 def test_noise_gets_an_error_in_plain_text(noise, start):
     answer, dialled = through_the_proxy(
-        HeldSecret(Secret("KEY", VALUE, ["z.com"])), start + noise + b"\r\n\r\n"
+        BoxSecret(Secret("KEY", VALUE, ["z.com"])), start + noise + b"\r\n\r\n"
     )
     assert (dialled, answer[:10], answer.isascii()) == ([], b"HTTP/1.1 4", True)
     assert answer.count(b"\n") == 7
@@ -375,5 +376,5 @@ def test_noise_gets_an_error_in_plain_text(noise, start):
 def test_headers_past_the_limit_are_refused(step):
     sent = b"GET http://b.com/ HTTP/1.1\r\nHost: b.com\r\nX: " + b"x" * 70_000 + b"\r\n\r\n"
     pieces = (sent[at : at + step] for at in range(0, len(sent), step))
-    answer, dialled = through_the_proxy(HeldSecret(Secret("KEY", VALUE, ["a.com"])), *pieces)
+    answer, dialled = through_the_proxy(BoxSecret(Secret("KEY", VALUE, ["a.com"])), *pieces)
     assert (answer[9:12], b"64 KiB" in answer, dialled) == (b"431", True, [])

@@ -24,7 +24,7 @@ from ..model.arguments import CommandLike, Seconds, StrPath
 from ..model.info import Info
 from ..model.results import Chunk, Result
 from ..model.spec import Spec, make_spec, unknown, with_identity
-from ..network.policy import make_access
+from ..network.access import make_access
 from ..network.secret import Secret
 from ..providers import discovery
 from ..transfer.changes import Changes

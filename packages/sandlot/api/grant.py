@@ -2,20 +2,19 @@
 
 from ..base.loop import on_loop, run_sync
 from ..keeper.interface import Keeper
-from ..network.policy import Access
-from ..network.resolve import Grant
+from ..network.access import AccessRequest, ResolvedAccess
 
 
 class Granted:
     """Made by `grant`. It works with `with` and with `async with`, and gives the variables to use."""
 
-    def __init__(self, keeper: Keeper, access: Access) -> None:
+    def __init__(self, keeper: Keeper, access: AccessRequest) -> None:
         self._keeper = keeper
         self._access = access
-        self._grants: list[Grant] = []
+        self._grants: list[ResolvedAccess] = []
 
     async def __aenter__(self) -> dict[str, str]:
-        self._grants.append(grant := Grant())
+        self._grants.append(grant := ResolvedAccess())
         try:
             return await on_loop(self._keeper.widen(grant, self._access))
         except BaseException:

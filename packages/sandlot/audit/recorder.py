@@ -1,23 +1,20 @@
 """A keeper's audit trail: what goes into its log, and from where."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
 
 from ..base.errors import InvalidArgument, SandboxGone, Unavailable
-from ..model.spec import unknown
+from ..boxes.interface import Box
+from ..model.spec import Spec, unknown
+from ..network.secret import Secret
 from .file_changes import OPS
 from .file_watch import FileWatch
 from .log import Log
 from .redaction import Cleaner
 from .remote_file_watch import FileAsking
-
-if TYPE_CHECKING:
-    from ..keeper.local import LocalKeeper
 
 LEVELS = ("default", "processes", "off")
 _QUIET = frozenset({"create", "gap", "snapshot", "fork", "destroy", "stop"})
@@ -35,23 +32,40 @@ def check_level(value: object) -> str:
     return level
 
 
-class Trail:
-    """All of it is called on the I/O thread."""
+class AuditRecorder:
+    """Writes one box's events to its audit log, and watches its files. Call it only on the I/O thread.
 
-    def __init__(self, keeper: LocalKeeper) -> None:
-        self._keeper = keeper
+    Args:
+        secrets: Gives the box's present secrets, whose values are kept out of the log.
+        report_traffic: Has the proxy record how far its open connections have got.
+        with_watchdog: Awaits a call to the box, and ends the box if it does not answer.
+    """
+
+    def __init__(
+        self,
+        box: Box,
+        spec: Spec,
+        *,
+        secrets: Callable[[], Iterable[Secret]],
+        report_traffic: Callable[[], None],
+        with_watchdog: Callable[[Awaitable[None]], Awaitable[None]],
+    ) -> None:
+        self._box = box
+        self._spec = spec
+        self._secrets = secrets
+        self._report_traffic = report_traffic
+        self._with_watchdog = with_watchdog
         self._cleaner = Cleaner()
-        self._policy: object = None
         self._log: Log | None = None
         self._files: FileWatch | FileAsking | None = None
 
     async def start(self) -> None:
         """Raises `Unsupported` if the box can't be watched as closely as was asked."""
-        box, spec = self._keeper.box, self._keeper.spec
+        box, spec = self._box, self._spec
         if spec.audit == "off":
             return
         if spec.audit == "processes":
-            await self._keeper.with_watchdog(box.watch_programs(self._on_program))
+            await self._with_watchdog(box.watch_programs(self._on_program))
         try:
             self._log = Log(box.id)
         except OSError as error:
@@ -63,7 +77,7 @@ class Trail:
             await self._files.start(used=not self._log.is_new)
         else:
             self._files = FileAsking(box, functools.partial(self._write, "file", "box"), self._gap)
-            await self.settle()
+            await self.flush()
 
     def record(self, kind: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
         """Returns `detail` as it is stored: cut to size, and without secrets.
@@ -71,59 +85,50 @@ class Trail:
         `at` in it is when the event began, if not now. An event with `of` completes the one with that `ref`.
         """
         if kind == "create":
-            level, workdir = self._keeper.spec.audit, self._keeper.box.workdir
+            level, workdir = self._spec.audit, self._box.workdir
             detail = {**detail, "workdir": workdir, "level": level, "unobserved": self._unobserved()}
         # A transfer's end is soon enough: a look in the middle of a push would compete with it.
         if self._files and kind not in _QUIET and not (kind == "transfer" and "ref" in detail):
             self._files.stir()
         return self._write(kind, "host", detail)
 
-    async def settle(self) -> None:
+    async def flush(self) -> None:
         """Bring the log up to date. It is bounded and never raises, since the box may be dead or hostile."""
         try:
-            if self._log and self._keeper.gate:
-                self._keeper.gate.report_traffic()
+            if self._log:
+                self._report_traffic()
             if self._files:
                 await self._files.look()
         except SandboxGone:
             self._gap("The last file changes may be missing: the box ended before it could be asked.")
         except Exception as error:
-            _log.debug("The audit of %s failed to settle.", self._keeper.box.id, exc_info=True)
+            _log.debug("The audit of %s failed to settle.", self._box.id, exc_info=True)
             self._gap(f"File changes may be missing: looking raised {error!r}.")
 
-    async def resume(self) -> None:
-        """After a snapshot or a rollback. The provider has a new guest watched from its start."""
+    def schedule_scan(self) -> None:
+        """Scan for file changes soon, since something may have written files."""
         if self._files:
             self._files.stir()
 
-    def stop_looking(self) -> None:
+    def stop_scanning(self) -> None:
         files, self._files = self._files, None
         if files:
             files.close()
 
     def close(self) -> None:
-        self.stop_looking()
+        self.stop_scanning()
         log, self._log = self._log, None
         if log:
             log.close()
 
     def _write(self, kind: str, source: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
-        self._learn_secrets()
+        self._cleaner.learn(self._secrets())
         cleaned = self._cleaner.clean(detail)
         if self._log:
             at = cleaned.pop("at", None) or round(time.time(), 6)
             record = {"time": at, "kind": kind, "source": source, "detail": cleaned}
             self._log.write("box" if source == "box" else _lane(kind, detail), record)
         return cleaned
-
-    def _learn_secrets(self) -> None:
-        gate, grant = self._keeper.gate, self._keeper.grant
-        policy = gate.policy if gate else grant
-        if policy is not self._policy:
-            self._policy = policy
-            self._cleaner.learn(
-                held.secret for holder in (policy, grant) if holder for held in holder.secrets
-            )
 
     def _gap(self, why: str) -> None:
         self._observed("gap", time.time(), why=why)
@@ -138,7 +143,7 @@ class Trail:
         given = report.get("argv")
         argv = [word for word in given if isinstance(word, str)] if isinstance(given, list) else []
         if report.get("cut") and argv:
-            self._learn_secrets()
+            self._cleaner.learn(self._secrets())
             argv[-1] = self._cleaner.stump(argv[-1]) + "[...]"
         detail: dict[str, object] = {"argv": argv}
         for key, kind in (("program", str), ("cwd", str), ("pid", int), ("parent", int)):
@@ -149,8 +154,8 @@ class Trail:
         self._write("process", "box", detail)
 
     def _unobserved(self) -> list[str]:
-        box, notes = self._keeper.box, []
-        if self._keeper.spec.audit != "processes":
+        box, notes = self._box, []
+        if self._spec.audit != "processes":
             notes.append(
                 'Programs that commands start are not listed. Create the box with audit="processes".'
             )

@@ -26,16 +26,20 @@ def shorten(text: str, most: int) -> str:
 class Cleaner:
     def __init__(self) -> None:
         self._marks: dict[str, str] = {}
+        self._known: set[tuple[str, bytes]] = set()
 
     def learn(self, secrets: Iterable[Secret]) -> None:
         """They are never forgotten: a key is no less secret once its grant has ended."""
         for secret in secrets:
+            if (secret.name, secret._value) in self._known:
+                continue
+            self._known.add((secret.name, secret._value))
             value = secret._value.decode(errors="surrogateescape")
             forms = {form.decode(errors="surrogateescape") for form in spellings(secret._value)}
             # As a host's name, in a repr, and as a shell must be given it.
             forms |= {value.lower(), repr(value)[1:-1], *(value.replace("'", quote) for quote in _QUOTES)}
             self._marks |= dict.fromkeys(forms, f"[secret {secret.name}]")
-        self._marks = dict(sorted(self._marks.items(), key=lambda item: -len(item[0])))
+            self._marks = dict(sorted(self._marks.items(), key=lambda item: -len(item[0])))
 
     def clean(self, detail: Mapping[str, object]) -> dict[str, object]:
         cleaned: dict[str, object] = {}

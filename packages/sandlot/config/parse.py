@@ -12,7 +12,7 @@ from ..base.errors import InvalidArgument
 from ..images.source import absolute
 from ..model import arguments, decoding
 from ..model.spec import LIMIT_NAMES, make_spec, unknown
-from ..network.policy import make_access
+from ..network.access import make_access
 from ..network.secret import Secret
 from ..providers.discovery import check_isolation
 from .settings import Config, McpSettings, SecretReference

@@ -47,7 +47,7 @@ async def _close_all() -> bool:
     for keeper in alive:
         # It would have to be asked, through an SDK that no longer works.
         if keeper.box.written() is None:
-            keeper.trail.stop_looking()
+            keeper.trail.stop_scanning()
     try:
         await run_all(keeper.close() for keeper in list(alive))
     except Exception as error:

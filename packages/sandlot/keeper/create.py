@@ -8,8 +8,7 @@ from ..base.errors import InvalidArgument, NotFound, ProviderError
 from ..base.loop import in_thread
 from ..model.spec import Spec, restore_spec
 from ..network import provider_egress, stored
-from ..network.policy import Access
-from ..network.resolve import Grant
+from ..network.access import AccessRequest, ResolvedAccess
 from ..network.secret import Secret
 from ..providers import discovery
 from ..providers.base import Provider
@@ -23,8 +22,8 @@ async def create(
     keeper: LocalKeeper,
     providers: list[Provider],
     spec: Spec,
-    grant: Grant | None,
-    access: Access | None = None,
+    grant: ResolvedAccess | None,
+    access: AccessRequest | None = None,
 ) -> None:
     """The box gets `grant`, after `access` is added to it. Call `confirm` next, or else destroy it."""
     if spec.name is not None:
@@ -80,13 +79,15 @@ async def revive(keeper: LocalKeeper, box_id: str, secrets: Sequence[Secret]) ->
     return True
 
 
-def _divide(provider: Provider, spec: Spec, grant: Grant | None) -> tuple[Spec, Grant | None]:
+def _divide(
+    provider: Provider, spec: Spec, grant: ResolvedAccess | None
+) -> tuple[Spec, ResolvedAccess | None]:
     """What of a box's access the provider must enforce, and what the proxy on the host must."""
     if (where := spec.options.get("egress", "service")) not in ("service", "host"):
         raise InvalidArgument(f'options["egress"] is {where!r:.80}, and must be "service" or "host".')
     if grant is None or not provider.own_egress or where == "host":
         return spec, grant
-    egress, rest = provider_egress.hand_over(grant)
+    egress, rest = provider_egress.split(grant)
     return dataclasses.replace(spec, egress=egress), rest
 
 

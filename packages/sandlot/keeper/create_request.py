@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from ..base.errors import InvalidArgument
 from ..base.loop import run_all
 from ..model.spec import Spec
-from ..network.policy import Access
-from ..network.resolve import Grant
+from ..network.access import AccessRequest, ResolvedAccess
 from ..providers import discovery
 from ..providers.base import Provider
 from . import create as starting
@@ -27,8 +26,8 @@ _FORKS_AT_ONCE = 16
 class Order:
     providers: list[Provider]
     spec: Spec
-    access: Access | None = None
-    grant: Grant | None = None
+    access: AccessRequest | None = None
+    grant: ResolvedAccess | None = None
     """A fork's, which is worked out already."""
     recipe: setup.Recipe | None = None
 
@@ -52,7 +51,7 @@ async def fulfil(keeper: Keeper, order: Order) -> None:
         assert order.access is not None
         await setup.create(keeper, order.providers, order.spec, order.access, order.recipe)
     else:
-        grant = order.grant or (Grant() if order.access and order.access.asked else None)
+        grant = order.grant or (ResolvedAccess() if order.access and order.access.asked else None)
         await starting.create(keeper, order.providers, order.spec, grant, order.access)
     await starting.confirm(keeper)
 
@@ -63,7 +62,7 @@ async def wrap(keeper: Keeper, provider: Provider, native: object) -> None:
 
 
 async def fork(
-    parent: Keeper, children: list[Keeper], access: Access | None, terms: Callable[[Spec], Spec]
+    parent: Keeper, children: list[Keeper], access: AccessRequest | None, terms: Callable[[Spec], Spec]
 ) -> None:
     """On the I/O thread, and not to be cancelled. If this fails, the caller destroys `children`."""
     turns = asyncio.Semaphore(_FORKS_AT_ONCE)

@@ -16,8 +16,7 @@ from ..boxes.interface import Command, Output, Running
 from ..model.info import Info
 from ..model.results import Result
 from ..model.spec import Spec
-from ..network.policy import Access
-from ..network.resolve import Grant
+from ..network.access import AccessRequest, ResolvedAccess
 from ..transfer.transfers import Transfers
 
 T = TypeVar("T")
@@ -59,7 +58,7 @@ class Origin:
 
     provider: str
     spec: Spec
-    grant: Grant | None
+    grant: ResolvedAccess | None
     shared: list[Path]
 
 
@@ -118,10 +117,10 @@ class Keeper(ABC):
     ) -> tuple[dict[str, Any], bytes]: ...
 
     @abstractmethod
-    async def widen(self, grant: Grant, access: Access | None = None) -> dict[str, str]: ...
+    async def widen(self, grant: ResolvedAccess, access: AccessRequest | None = None) -> dict[str, str]: ...
 
     @abstractmethod
-    async def narrow(self, grant: Grant) -> None: ...
+    async def narrow(self, grant: ResolvedAccess) -> None: ...
 
     @abstractmethod
     async def share(self, source: Path) -> str: ...
@@ -140,7 +139,7 @@ class Keeper(ABC):
     async def rollback(self, record: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def origin(self, count: int, access: Access | None) -> AbstractAsyncContextManager[Origin]:
+    def origin(self, count: int, access: AccessRequest | None) -> AbstractAsyncContextManager[Origin]:
         """The box's files at one moment, which `count` forks may start from during the block."""
 
     @abstractmethod

@@ -10,16 +10,16 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..audit.recorder import Trail
+from ..audit.recorder import AuditRecorder
 from ..base.errors import Unsupported
 from ..base.loop import background, in_thread, run_all, shielded
 from ..boxes.interface import Box, Command, Running
 from ..model.info import Info
 from ..model.spec import Spec
 from ..network import provider_egress
-from ..network.egress import Gate
-from ..network.policy import Access
-from ..network.resolve import Grant
+from ..network.access import AccessRequest, ResolvedAccess
+from ..network.egress import EgressController
+from ..network.secret import Secret
 from ..state import box_records
 from .at_exit import alive
 from .interface import Keeper, Origin
@@ -30,7 +30,7 @@ from .registration import Tenancy
 from .snapshots import History
 
 if TYPE_CHECKING:
-    from ..network.ports.forwarder import Ports
+    from ..network.ports.forwarder import PortForwarder
 
 T = TypeVar("T")
 
@@ -46,13 +46,13 @@ _events = logging.getLogger("sandlot.events")
 class LocalKeeper(Keeper):
     def __init__(self) -> None:
         super().__init__()
-        self.gate: Gate | None = None
+        self.gate: EgressController | None = None
         self.history = History(self)
         self.interpreter = Interpreter(self)
-        self.trail = Trail(self)
+        self.trail: AuditRecorder
         self.lifetime = Lifetime(self, self._end)
         self.spec = Spec()
-        self.grant: Grant | None = None
+        self.grant: ResolvedAccess | None = None
         """The access that it was created with, which is all that a fork inherits."""
         self.shared: list[Path] = []
         self.tenancy: Tenancy | None = None
@@ -63,7 +63,7 @@ class LocalKeeper(Keeper):
         self.freed = asyncio.Event()
         self.on_policy_change: list[asyncio.Event] = []
         self._box: Box | None = None
-        self.ports: Ports | None = None
+        self.ports: PortForwarder | None = None
         self._ending: asyncio.Task[None] | None = None
         self._sleepers: list[asyncio.Event] = []
 
@@ -83,14 +83,23 @@ class LocalKeeper(Keeper):
     def shared_folder(self) -> tuple[Path, str] | None:
         return self.box.shared_folder
 
-    async def take(self, box: Box, spec: Spec, grant: Grant | None, for_the_gate: Grant | None) -> None:
+    async def take(
+        self, box: Box, spec: Spec, grant: ResolvedAccess | None, for_the_gate: ResolvedAccess | None
+    ) -> None:
         """From now on the box ends with this keeper, even if this fails."""
         self._box, self.id, self.workdir = box, box.id, box.workdir
         self.spec, self.grant, self.name, self.labels = spec, grant, spec.name, spec.labels
+        self.trail = AuditRecorder(
+            box,
+            spec,
+            secrets=self._secrets,
+            report_traffic=self._report_traffic,
+            with_watchdog=self.with_watchdog,
+        )
         alive.add(self)
         background(self._watch())
         if "egress" in box.info.capabilities:
-            self.gate = (Gate if box.info.network == "none" else provider_egress.GateBeside)(box, self.event)
+            self.gate = provider_egress.controller_for(box, self.event)
         await self.trail.start()
         self.event(
             "create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=self._is_kept
@@ -121,7 +130,7 @@ class LocalKeeper(Keeper):
     async def destroy(self) -> None:
         await self._finish(self._end, "it was closed")
 
-    async def widen(self, grant: Grant, access: Access | None = None) -> dict[str, str]:
+    async def widen(self, grant: ResolvedAccess, access: AccessRequest | None = None) -> dict[str, str]:
         self.require(
             "egress",
             "can't enforce a network policy, or keep secrets from its commands. "
@@ -130,13 +139,13 @@ class LocalKeeper(Keeper):
         assert self.gate is not None
         if access is not None:
             await grant.fill(access)
-        env = await self.gate.widen(grant)
+        env = await self.gate.grant(grant)
         self._wake(self.on_policy_change)
         return env
 
-    async def narrow(self, grant: Grant) -> None:
+    async def narrow(self, grant: ResolvedAccess) -> None:
         if self.gate is not None and self._pid == os.getpid():
-            self.gate.narrow(grant)
+            self.gate.revoke(grant)
             self._wake(self.on_policy_change)
 
     async def share(self, source: Path) -> str:
@@ -147,7 +156,7 @@ class LocalKeeper(Keeper):
         return path
 
     async def expose(self, port: int, public: bool) -> str:
-        from ..network.ports.forwarder import Ports
+        from ..network.ports.forwarder import PortForwarder
 
         self.check()
         if public:
@@ -155,7 +164,7 @@ class LocalKeeper(Keeper):
             self.event("expose", port=port, public=True)
             return url
         self.require("ports", "can't expose a port. That takes a box with Python 3.9 or later.")
-        self.ports = self.ports or Ports(self.box, self.event)
+        self.ports = self.ports or PortForwarder(self.box, self.event)
         return await self.ports.expose(port)
 
     def job(self, command: Command, max_output: int) -> Job:
@@ -179,7 +188,7 @@ class LocalKeeper(Keeper):
 
     async def settle(self) -> None:
         if not self.closed and self._pid == os.getpid():
-            await self.trail.settle()
+            await self.trail.flush()
 
     async def snapshot(self, snapshot_id: str, name: str | None) -> dict[str, Any]:
         return await self.history.snapshot(snapshot_id, name)
@@ -187,7 +196,7 @@ class LocalKeeper(Keeper):
     async def rollback(self, record: dict[str, Any]) -> None:
         await self.history.rollback(record)
 
-    def origin(self, count: int, access: Access | None) -> AbstractAsyncContextManager[Origin]:
+    def origin(self, count: int, access: AccessRequest | None) -> AbstractAsyncContextManager[Origin]:
         return self.history.origin(count, access)
 
     async def with_watchdog(self, work: Awaitable[T], patience: float | None = None) -> T:
@@ -225,6 +234,14 @@ class LocalKeeper(Keeper):
             yield
         finally:
             self._sleepers.remove(event)
+
+    def _secrets(self) -> list[Secret]:
+        holders = (self.gate and self.gate.policy, self.grant)
+        return [held.secret for holder in holders if holder for held in holder.secrets]
+
+    def _report_traffic(self) -> None:
+        if self.gate:
+            self.gate.report_traffic()
 
     @property
     def _is_kept(self) -> bool:
@@ -286,7 +303,7 @@ class LocalKeeper(Keeper):
 
     async def _free_box(self, why: str, stop: bool) -> None:
         async with self.history.busy:
-            await self.trail.settle()
+            await self.trail.flush()
             self.event("stop" if stop else "destroy", why=why)
             await (self.box.stop if stop else self.box.destroy)(why)
 

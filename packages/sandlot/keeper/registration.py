@@ -41,7 +41,7 @@ class Tenancy:
             "name": keeper.name,
             "provider": keeper.info.provider,
             "labels": dict(keeper.labels),
-            "secrets": stored.hosts_of_secrets(stored.store(keeper.grant) if keeper.grant else None),
+            "secrets": stored.hosts_of_secrets(keeper.grant),
             "keep": False,
             "created": time.time(),
             "expires": None,

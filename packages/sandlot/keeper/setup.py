@@ -19,8 +19,7 @@ from ..images import store
 from ..model import arguments
 from ..model.results import CommandFailed
 from ..model.spec import Spec
-from ..network.policy import Access
-from ..network.resolve import Grant
+from ..network.access import AccessRequest, ResolvedAccess
 from ..providers import discovery
 from ..state import snapshot_records
 from . import create as starting
@@ -42,7 +41,7 @@ class Recipe:
     key: bytes | None = field(default=None, repr=False)
     """The caller's own key for the cache, which a kept box's keeper must use too."""
 
-    def snapshot_id(self, provider: Provider, spec: Spec, access: Access) -> str:
+    def snapshot_id(self, provider: Provider, spec: Spec, access: AccessRequest) -> str:
         """This blocks."""
         inputs: dict[str, object] = {
             "packages": sorted(self.packages),
@@ -65,7 +64,7 @@ class Recipe:
         return setup_cache.snapshot_id(inputs, access, self.key)
 
 
-def make_recipe(packages: object, setup: object, access: Access) -> Recipe | None:
+def make_recipe(packages: object, setup: object, access: AccessRequest) -> Recipe | None:
     given = [packages] if isinstance(packages, str) else [] if packages is None else packages
     if not isinstance(given, Iterable):
         raise InvalidArgument(f"packages must be a list of names, not {packages!r:.80}.")
@@ -80,7 +79,7 @@ def make_recipe(packages: object, setup: object, access: Access) -> Recipe | Non
 
 
 async def create(
-    keeper: LocalKeeper, providers: list[Provider], spec: Spec, access: Access, recipe: Recipe
+    keeper: LocalKeeper, providers: list[Provider], spec: Spec, access: AccessRequest, recipe: Recipe
 ) -> None:
     """On the I/O thread: start a box from the recipe's snapshot, making that first if need be."""
 
@@ -97,12 +96,12 @@ async def create(
 
 
 async def _create(
-    keeper: LocalKeeper, provider: Provider, spec: Spec, access: Access, recipe: Recipe
+    keeper: LocalKeeper, provider: Provider, spec: Spec, access: AccessRequest, recipe: Recipe
 ) -> None:
     from ..api.async_sandbox import AsyncSandbox
 
     snapshot_id = await in_thread(lambda: recipe.snapshot_id(provider, spec, access))
-    grant = Grant(seed=snapshot_id) if access.asked else None
+    grant = ResolvedAccess(seed=snapshot_id) if access.asked else None
     # So that twenty boxes that are asked for at once install once.
     async with _turns.setdefault(snapshot_id, asyncio.Lock()):
         # A name that is pulled again may lead to another image.

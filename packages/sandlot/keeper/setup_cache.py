@@ -20,7 +20,7 @@ from pathlib import Path
 from ..api.snapshot import from_record
 from ..base.errors import SandlotError
 from ..network import stored
-from ..network.policy import Access
+from ..network.access import AccessRequest
 from ..network.secret import Secret
 from ..state import snapshot_records
 from ..state.files import save_json
@@ -51,9 +51,11 @@ def private_key(secrets: Iterable[Secret]) -> bytes | None:
         return _key_of_process(os.getpid(), state_home())
 
 
-def snapshot_id(inputs: object, access: Access, key: bytes | None) -> str:
+def snapshot_id(inputs: object, access: AccessRequest, key: bytes | None) -> str:
     """`key` is from `private_key`. This blocks."""
-    facts = json.dumps([inputs, stored.describe(access), _mirrors()], sort_keys=True, default=repr).encode()
+    facts = json.dumps(
+        [inputs, stored.fingerprint(access), _mirrors()], sort_keys=True, default=repr
+    ).encode()
     values = [secret._value for secret in sorted(access.secrets, key=lambda secret: secret.name)]
     rounds = _ROUNDS if values else 1
     digest = hashlib.pbkdf2_hmac("sha256", b"\n".join([facts, *values]), key or _stored_key(), rounds)

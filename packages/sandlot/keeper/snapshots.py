@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.errors import InvalidArgument, SandlotError
 from ..base.loop import in_thread
-from ..network.policy import Access
-from ..network.resolve import Grant
+from ..network.access import AccessRequest, ResolvedAccess
 from ..state import snapshot_records
 from ..state.snapshot_records import Record
 from .interface import Origin
@@ -51,10 +50,10 @@ class History:
             keeper.event("rollback", id=record["id"])
 
     @contextlib.asynccontextmanager
-    async def origin(self, count: int, access: Access | None) -> AsyncIterator[Origin]:
+    async def origin(self, count: int, access: AccessRequest | None) -> AsyncIterator[Origin]:
         keeper = self._keeper
         self.require()
-        grant = keeper.grant if access is None else await (keeper.grant or Grant()).narrowed(access)
+        grant = keeper.grant if access is None else await (keeper.grant or ResolvedAccess()).narrowed(access)
         async with self._captured() as state:
             keeper.event("fork", count=count)
             spec = dataclasses.replace(keeper.spec, snapshot=state)
@@ -69,13 +68,13 @@ class History:
     async def _turn(self) -> AsyncIterator[None]:
         async with self._keeper.transfers.paused(), self.busy:
             self._keeper.check()
-            await self._keeper.trail.settle()
+            await self._keeper.trail.flush()
             try:
                 yield
             except OSError as error:
                 raise SandlotError(f"The box's files could not be saved or started from: {error}.") from None
             finally:
-                await self._keeper.trail.resume()
+                self._keeper.trail.schedule_scan()
 
     @contextlib.asynccontextmanager
     async def _captured(self) -> AsyncIterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A network policy and secrets, as a provider that enforces them itself gets them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -34,5 +35,10 @@ class Egress:
     @property
     def shown(self) -> str | tuple[str, ...]:
         """For `Info.network`."""
-        hosts = tuple(dict.fromkeys(route.shown for route in self.routes))
-        return "public" if hosts == ("public",) else hosts or "none"
+        return summarize_hosts(route.shown for route in self.routes)
+
+
+def summarize_hosts(hosts: Iterable[str]) -> str | tuple[str, ...]:
+    """The value of `Info.network` for a box that can reach `hosts`."""
+    unique = tuple(dict.fromkeys(hosts))
+    return "public" if unique == ("public",) else unique or "none"

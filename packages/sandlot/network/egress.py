@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 from ..base.loop import background, in_thread
 from ..boxes.interface import Box, Connection
+from ..model.egress import summarize_hosts
+from .access import ResolvedAccess
 from .hosts import HostRule, Target, is_loopback
 from .policy import Policy
 from .proxy.traffic import Asked, Passage
-from .resolve import Grant
 
 if TYPE_CHECKING:
     from .proxy.authority import Authority
@@ -30,7 +31,7 @@ _BUNDLE_VARIABLES = (
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
-class Gate:
+class EgressController:
     """The proxy's modules are slow to import, and most boxes never need them. So they come in late."""
 
     def __init__(self, box: Box, event: Callable[..., None]) -> None:
@@ -43,7 +44,7 @@ class Gate:
         self.traffic = 0
         """How many bytes have passed, either way."""
         self._event = event
-        self._grants: list[Grant] = []
+        self._grants: list[ResolvedAccess] = []
         self._sessions: dict[asyncio.Task[None], Session] = {}
         self._turning_away = 0
         self._closed = False
@@ -53,7 +54,7 @@ class Gate:
         self._bundle = self._wgetrc = ""
         self._changing = asyncio.Lock()
         self._url = box.relay(self._accept)
-        self._apply()
+        self._update_policy()
 
     @property
     def authority(self) -> Authority:
@@ -62,11 +63,10 @@ class Gate:
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
         """The hosts that can be reached, and where each secret is held."""
-        hosts = tuple(dict.fromkeys(map(str, self._all_rules())))
         secrets = {held.secret.name: "host" for held in self.policy.secrets}
-        return "public" if hosts == ("public",) else hosts or "none", secrets
+        return summarize_hosts(map(str, self._all_rules())), secrets
 
-    async def widen(self, grant: Grant) -> dict[str, str]:
+    async def grant(self, grant: ResolvedAccess) -> dict[str, str]:
         async with self._changing:
             if grant.rules or grant.secrets:
                 await self._share_trust([*self._grants, grant])
@@ -74,7 +74,7 @@ class Gate:
                 filled = Template(content).safe_substitute(grant.env, SSL_CERT_FILE=self._bundle)
                 grant.env[variable] = await self._put(filled.encode(), ".conf")
             self._grants.append(grant)
-            self._apply()
+            self._update_policy()
             self._cut_what_is_not_allowed()
         self._event(
             "grant",
@@ -83,17 +83,17 @@ class Gate:
         )
         return self.env | grant.env
 
-    def narrow(self, grant: Grant) -> None:
+    def revoke(self, grant: ResolvedAccess) -> None:
         if grant in self._grants:
             self._grants.remove(grant)
-            self._apply()
+            self._update_policy()
             self._event("revoke")
             self._cut_what_is_not_allowed()
 
     async def close(self) -> None:
         self._closed = True
         self._grants.clear()
-        self._apply()
+        self._update_policy()
         for task in (tasks := list(self._sessions)):
             task.cancel()
         if tasks:
@@ -138,7 +138,7 @@ class Gate:
             if not session.is_allowed_by(self.policy):
                 task.cancel()
 
-    async def _share_trust(self, grants: list[Grant]) -> None:
+    async def _share_trust(self, grants: list[ResolvedAccess]) -> None:
         def gather() -> bytes:
             from .proxy import connection as _proxy  # noqa: F401
             from .proxy import trust
@@ -161,7 +161,7 @@ class Gate:
     def _all_rules(self) -> list[HostRule]:
         return [*self.policy.rules, *(rule for held in self.policy.secrets for rule in held.secret._rules)]
 
-    def _apply(self) -> None:
+    def _update_policy(self) -> None:
         self.policy = Policy(
             [rule for grant in self._grants for rule in grant.rules],
             [held for grant in self._grants for held in grant.secrets],

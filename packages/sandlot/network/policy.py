@@ -8,12 +8,9 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..base.errors import InvalidArgument
-from ..model.spec import unknown
-from .hosts import PUBLIC, HostRule, Target, is_loopback, parse_rule
+from .hosts import HostRule, Target, is_loopback
 from .secret import Secret
 
-PRESETS = ("@pip", "@npm", "@apt")
 Headers = list[tuple[bytes, bytes]]
 
 _CREDENTIAL_HEADERS = re.compile(rb"(?i)authorization|cookie|.*(api-?key|token)")
@@ -31,7 +28,7 @@ class NoCredential(Refused):
 
 
 @dataclass(eq=False)
-class HeldSecret:
+class BoxSecret:
     """A secret as one box has it."""
 
     secret: Secret
@@ -64,58 +61,12 @@ class HeldSecret:
 
 
 @dataclass(frozen=True)
-class Access:
-    """The `network` and `secrets` of one create or one grant, checked."""
-
-    rules: tuple[HostRule, ...] = ()
-    presets: tuple[str, ...] = ()
-    secrets: tuple[Secret, ...] = ()
-    asked: bool = False
-    """Whether the user passed anything, `"none"` included."""
-
-
-def make_access(network: object, secrets: object) -> Access:
-    entries = [] if network is None else [network] if isinstance(network, str) else network
-    if not isinstance(entries, list | tuple | set | frozenset):
-        raise InvalidArgument(f'network must be "none", "public" or a list of hosts, not {network!r:.80}.')
-    held = (
-        (secrets,) if isinstance(secrets, Secret) else tuple(secrets) if isinstance(secrets, Iterable) else ()
-    )
-    if not isinstance(secrets, Secret | Iterable | None) or not all(isinstance(s, Secret) for s in held):
-        raise InvalidArgument("secrets must be a list of Secret(name, value, hosts=[...]).")
-    names = [secret.name for secret in held]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InvalidArgument(f"secrets has {twice[0]} twice. Give one Secret all of its hosts.")
-    rules, presets = [], []
-    for entry in entries:
-        word = entry.strip().lower() if isinstance(entry, str) else ""
-        if word == "none":
-            if len(entries) > 1 or held:
-                raise InvalidArgument(
-                    'network="none" can\'t go with hosts or secrets, which allow their hosts. Leave it out.'
-                )
-        elif word.startswith("@"):
-            if word not in PRESETS:
-                raise unknown("preset in network:", entry, PRESETS)
-            presets.append(word)
-        elif f"@{word}" in PRESETS:
-            raise InvalidArgument(
-                f"network: {entry!r} would be a host of that name. The preset is '@{word}'."
-            )
-        elif word in ("*", "all", "any", "open", "host", "true", "false", "on", "off"):
-            raise InvalidArgument(f'network={entry!r} is not known. Use "none", "public" or a list of hosts.')
-        else:
-            rules.append(PUBLIC if word == "public" else parse_rule("network", entry))
-    return Access(tuple(rules), tuple(dict.fromkeys(presets)), held, asked=network is not None or bool(held))
-
-
-@dataclass(frozen=True)
 class Decision:
     """How one allowed request goes out."""
 
     rule: HostRule
     headers: Headers
-    used: list[HeldSecret]
+    used: list[BoxSecret]
     made: list[bytes]
     """Encoded forms of secrets that are in `headers`, which an echo of them must not show."""
 
@@ -123,9 +74,9 @@ class Decision:
 @dataclass(frozen=True)
 class Policy:
     rules: Sequence[HostRule] = ()
-    secrets: Sequence[HeldSecret] = ()
+    secrets: Sequence[BoxSecret] = ()
 
-    def secrets_for(self, target: Target) -> list[HeldSecret]:
+    def secrets_for(self, target: Target) -> list[BoxSecret]:
         return [held for held in self.secrets if held.rule_for(target)]
 
     def open_rules(self) -> list[HostRule]:
@@ -150,7 +101,7 @@ class Policy:
             )
         if rule is None:
             raise self.refusal(target, f"{method} {path[:200]}" if for_host else None)
-        used: list[HeldSecret] = []
+        used: list[BoxSecret] = []
         made: list[bytes] = []
         swapped = [(name, _swap(value, covering, used, made)) for name, value in headers]
         if any(held.secret.exclusive for held in covering):
@@ -191,7 +142,7 @@ def _allows_plain(secret: Secret, target: Target) -> bool:
     return any(rule.plain and rule.matches(target) for rule in secret._rules)
 
 
-def _swap(value: bytes, secrets: list[HeldSecret], used: list[HeldSecret], made: list[bytes]) -> bytes:
+def _swap(value: bytes, secrets: list[BoxSecret], used: list[BoxSecret], made: list[bytes]) -> bytes:
     if not secrets:
         return value
     basic = _decode_basic(value)
@@ -214,7 +165,7 @@ def _decode_basic(value: bytes) -> bytes | None:
         return None
 
 
-def _require_only(secrets: list[HeldSecret], headers: Headers, target: Target, used: bool) -> None:
+def _require_only(secrets: list[BoxSecret], headers: Headers, target: Target, used: bool) -> None:
     """Otherwise the box could send what it has read to someone else's account on an allowed host."""
     placeholders = {held.placeholder.encode() for held in secrets}
 

@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 from ..base.errors import Unsupported
 from ..model.decoding import read_settings
 from .hosts import HostRule, parse_rule
-from .policy import HeldSecret
+from .policy import BoxSecret
 from .secret import Secret
 
 # pip has no public way to give its settings together with its defaults.
@@ -42,7 +42,7 @@ _NPM_CREDENTIAL = re.compile(r"(//.+):(_authToken|_auth|_password|username)")
 class Preset:
     name: str
     rules: list[HostRule] = field(default_factory=list)
-    secrets: list[HeldSecret] = field(default_factory=list)
+    secrets: list[BoxSecret] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     """A variable that must name a file in the box, and its content, where `$NAME` is an earlier one."""
@@ -66,7 +66,7 @@ class Preset:
     def hide(self, value: str, url: str, *, masked: bool = True) -> str:
         # For reading only: a token that can install can often publish too.
         name = f"{self.name[1:].upper()}_CREDENTIAL_{len(self.secrets) + 1}"
-        self.secrets.append(HeldSecret(Secret(name, value, [url], methods=["GET", "HEAD"]), masked=masked))
+        self.secrets.append(BoxSecret(Secret(name, value, [url], methods=["GET", "HEAD"]), masked=masked))
         return self.secrets[-1].placeholder
 
 

@@ -1,18 +1,20 @@
-"""A box whose provider has a network policy of its own. The host's proxy carries only what is granted."""
+"""Network access for a box whose provider enforces a policy itself, such as a hosted service.
 
-import dataclasses
+The provider enforces what the box was created with. The proxy on the host carries only later grants.
+"""
+
 from collections.abc import Callable
 
 from ..boxes.interface import Box
-from ..model.egress import Credential, Egress, Route
-from .egress import Gate
-from .hosts import PUBLIC, HostRule, parse_rule
+from ..model.egress import Credential, Egress, Route, summarize_hosts
+from .access import ResolvedAccess
+from .egress import EgressController
+from .hosts import PUBLIC, HostRule
 from .policy import Policy
-from .resolve import Grant
 
 
-def hand_over(grant: Grant) -> tuple[Egress, Grant]:
-    """What the provider must enforce, and the settings for package clients that are left for the gate."""
+def split(access: ResolvedAccess) -> tuple[Egress, ResolvedAccess]:
+    """Divide `access` into what the provider must enforce, and what is left for the proxy on the host."""
     credentials = tuple(
         Credential(
             name=held.secret.name,
@@ -21,50 +23,46 @@ def hand_over(grant: Grant) -> tuple[Egress, Grant]:
             routes=tuple(map(_route, held.secret._rules)),
             restricted=bool(held.secret.paths or held.secret.methods or held.secret.exclusive),
         )
-        for held in grant.secrets
+        for held in access.secrets
     )
-    routes = [*map(_route, grant.rules), *(route for each in credentials for route in each.routes)]
+    routes = [*map(_route, access.rules), *(route for each in credentials for route in each.routes)]
+    egress = Egress(routes=tuple(dict.fromkeys(routes)), credentials=credentials)
     names = {each.name for each in credentials}
-    rest = Grant(env={k: v for k, v in grant.env.items() if k not in names}, files=grant.files)
-    return Egress(routes=tuple(dict.fromkeys(routes)), credentials=credentials), rest
+    env = {name: value for name, value in access.env.items() if name not in names}
+    return egress, ResolvedAccess(env=env, files=access.files, provider_routes=egress.routes)
 
 
-class GateBeside(Gate):
-    def __init__(self, box: Box, event: Callable[..., None]) -> None:
-        network = box.info.network
-        self._direct = (network,) if isinstance(network, str) else network
-        super().__init__(box, event)
+def controller_for(box: Box, event: Callable[..., None]) -> EgressController:
+    """The controller that suits `box`, which may or may not have a network of its own."""
+    return (EgressController if box.info.network == "none" else ProviderEgress)(box, event)
+
+
+class ProviderEgress(EgressController):
+    """Controls a box that has a network of its own. Programs use the proxy only while a grant lasts."""
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
-        hosts, secrets = super().describe()
-        both = tuple(dict.fromkeys([*self._direct, *([hosts] if isinstance(hosts, str) else hosts)]))
-        return "public" if both == ("public",) else both, {**self.box.info.secrets, **secrets}
+        own, secrets = self.box.info.network, super().describe()[1]
+        hosts = [*([own] if isinstance(own, str) else own), *map(str, self._all_rules())]
+        return summarize_hosts(hosts), {**self.box.info.secrets, **secrets}
 
-    def _apply(self) -> None:
-        super()._apply()
-        granted = self._all_rules()
-        if not granted:
+    def _update_policy(self) -> None:
+        super()._update_policy()
+        if not self._all_rules():
             self.env = {name: value for grant in self._grants for name, value in grant.env.items()}
             return
-        # A variable can name the hosts that go round the proxy, but can't say "all the others".
-        direct = [_rule(entry) for entry in self._direct if entry != "unknown"]
+        # NO_PROXY can name hosts, but can't say "all the others", so the proxy must allow them too.
+        direct = [_rule(route) for grant in self._grants for route in grant.provider_routes]
         self.policy = Policy([*self.policy.rules, *direct], self.policy.secrets)
-        held = [rule for each in self.policy.secrets for rule in each.secret._rules]
-        around = [
-            rule.host.removeprefix("*")
-            for rule in direct
-            if rule.host != "*"
-            and not any(other.host.endswith(rule.host.removeprefix("*")) for other in held)
-        ]
+        secret_hosts = [rule.host for held in self.policy.secrets for rule in held.secret._rules]
+        suffixes = dict.fromkeys(rule.host.removeprefix("*") for rule in direct if rule.host != "*")
+        bypass = [suffix for suffix in suffixes if not any(host.endswith(suffix) for host in secret_hosts)]
         for name in ("NO_PROXY", "no_proxy"):
-            self.env[name] = ",".join(filter(None, [self.env[name], *around]))
+            self.env[name] = ",".join(filter(None, [self.env[name], *bypass]))
 
 
-def _rule(entry: str) -> HostRule:
+def _rule(route: Route) -> HostRule:
     # What the box reaches from a service's network must not open the host's private one to it.
-    return (
-        PUBLIC if entry == "public" else dataclasses.replace(parse_rule("network", entry), public_only=True)
-    )
+    return PUBLIC if route.host == "*" else HostRule(route.host, route.ports, public_only=True)
 
 
 def _route(rule: HostRule) -> Route:

@@ -5,24 +5,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base.errors import InvalidArgument, Unsupported
+from .access import AccessRequest, ResolvedAccess, overlap
 from .hosts import HostRule
-from .policy import Access, HeldSecret
-from .resolve import Grant, overlap
+from .policy import BoxSecret
 from .secret import Secret
 
 Stored = dict[str, Any]
 _RESTRICTIONS = ("paths", "methods", "exclusive")
 
 
-def store(grant: Grant) -> Stored:
+def store(grant: ResolvedAccess) -> Stored:
     secrets = [
         {"name": held.secret.name, "placeholder": held.placeholder, **_terms(held.secret)}
-        for held in grant.own_secrets()
+        for held in grant.user_secrets()
     ]
     return {"rules": list(map(_stored_rule, grant.rules)), "presets": list(grant.presets), "secrets": secrets}
 
 
-def describe(access: Access) -> list[list[str]]:
+def fingerprint(access: AccessRequest) -> list[list[str]]:
     """All that `access` allows, less its secrets' values, in a form that their order doesn't change."""
 
     def rules(given: Sequence[HostRule]) -> list[str]:
@@ -32,15 +32,15 @@ def describe(access: Access) -> list[list[str]]:
     return [rules(access.rules), sorted(access.presets), sorted(secrets)]
 
 
-def hosts_of_secrets(stored: Stored | None) -> dict[str, list[str]]:
-    """As they would be typed."""
-    return {each["name"]: _hosts(each) for each in stored["secrets"]} if stored else {}
+def hosts_of_secrets(access: ResolvedAccess | None) -> dict[str, list[str]]:
+    """The hosts of each secret that the user gave, as they would be typed."""
+    return {each["name"]: _hosts(each) for each in store(access)["secrets"]} if access else {}
 
 
-async def restore(stored: Stored, secrets: Sequence[Secret]) -> Grant:
-    check(stored, secrets, complete=True)
-    grant, given = Grant(), {secret.name: secret for secret in secrets}
-    await grant.fill(Access(presets=tuple(stored["presets"])))
+async def restore(stored: Stored, secrets: Sequence[Secret]) -> ResolvedAccess:
+    check_secrets(stored, secrets, complete=True)
+    given = {secret.name: secret for secret in secrets}
+    grant = await AccessRequest(presets=tuple(stored["presets"])).resolve()
     proxies = {rule.host: rule.proxy for rule in grant.rules}
     rules = [_rule(each, proxies.get(each["host"])) for each in stored["rules"]]
     # A preset may have come to mean another mirror.
@@ -49,16 +49,18 @@ async def restore(stored: Stored, secrets: Sequence[Secret]) -> Grant:
         secret = copy.copy(given[each["name"]])
         secret._rules, secret.exclusive = tuple(map(_rule, each["rules"])), each["exclusive"]
         secret.paths, secret.methods = (each[key] and tuple(each[key]) for key in ("paths", "methods"))
-        grant.secrets.append(HeldSecret(secret, each["placeholder"]))
+        grant.secrets.append(BoxSecret(secret, each["placeholder"]))
         grant.env[secret.name] = each["placeholder"]
     return grant
 
 
-def renew(grant: Grant | None, secrets: Sequence[Secret], holders: Mapping[str, str]) -> None:
+def rotate_secrets(
+    grant: ResolvedAccess | None, secrets: Sequence[Secret], holders: Mapping[str, str]
+) -> None:
     """Have a live box use these values in place of its present ones. `holders` are services that have one."""
-    check(store(grant) if grant else None, secrets, complete=False)
+    check_secrets(store(grant) if grant else None, secrets, complete=False)
     values = {secret.name: secret._value for secret in secrets}
-    own = grant.own_secrets() if grant else []
+    own = grant.user_secrets() if grant else []
     changed = [held for held in own if values.get(held.secret.name, held.secret._value) != held.secret._value]
     if name := next((held.secret.name for held in changed if held.secret.name in holders), None):
         raise Unsupported(
@@ -70,7 +72,7 @@ def renew(grant: Grant | None, secrets: Sequence[Secret], holders: Mapping[str, 
         held.secret._value = values[held.secret.name]
 
 
-def check(stored: Stored | None, given: Sequence[Secret], *, complete: bool) -> None:
+def check_secrets(stored: Stored | None, given: Sequence[Secret], *, complete: bool) -> None:
     """A box's policy is fixed when it is made, so a secret that is given again must allow what it did."""
     had = {each["name"]: each for each in stored["secrets"]} if stored else {}
     for secret in given:

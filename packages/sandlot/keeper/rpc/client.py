@@ -21,8 +21,7 @@ from ...base.retry import retry
 from ...boxes.interface import Command, Running
 from ...model.info import Info
 from ...model.spec import Spec, store_spec
-from ...network.policy import Access
-from ...network.resolve import Grant
+from ...network.access import AccessRequest, ResolvedAccess
 from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
@@ -47,7 +46,7 @@ class RemoteKeeper(Keeper):
         self.new_number = itertools.count(1).__next__
         self._caller: Caller | None = None
         self._about: dict[str, Any] = {}
-        self._grants: dict[Grant, int] = {}
+        self._grants: dict[ResolvedAccess, int] = {}
 
     @property
     def info(self) -> Info:
@@ -113,12 +112,12 @@ class RemoteKeeper(Keeper):
         outcome, payload = await self.call("file_call", op, arguments, data, most)
         return outcome, payload
 
-    async def widen(self, grant: Grant, access: Access | None = None) -> dict[str, str]:
+    async def widen(self, grant: ResolvedAccess, access: AccessRequest | None = None) -> dict[str, str]:
         self._grants[grant] = number = self.new_number()
         env, _ = await self.call("widen", number, access)
         return dict(env)
 
-    async def narrow(self, grant: Grant) -> None:
+    async def narrow(self, grant: ResolvedAccess) -> None:
         if (number := self._grants.pop(grant, None)) and self._pid == os.getpid():
             # A keeper takes back the grants of a client that it has lost.
             with contextlib.suppress(SandboxGone):
@@ -141,7 +140,7 @@ class RemoteKeeper(Keeper):
         await self.call("rollback", record)
 
     @contextlib.asynccontextmanager
-    async def origin(self, count: int, access: Access | None) -> AsyncIterator[Origin]:
+    async def origin(self, count: int, access: AccessRequest | None) -> AsyncIterator[Origin]:
         number = self.new_number()
         try:
             yield await self.call("origin", number, count, access)

@@ -19,20 +19,20 @@ from ...model.egress import Egress
 from ...model.info import Info, Limit
 from ...model.results import Result
 from ...model.spec import Spec
+from ...network.access import AccessRequest, ResolvedAccess
 from ...network.hosts import HostRule
-from ...network.policy import Access, HeldSecret
-from ...network.resolve import Grant
+from ...network.policy import BoxSecret
 from ...network.secret import Secret
 from ..interface import Origin
 
 # Tags are spelled out, so that renaming or moving a class does not change the protocol.
 _RECORDS: dict[str, Any] = {
-    "Access": Access,
+    "Access": AccessRequest,
     "Command": Command,
     "Egress": Egress,
     "Exit": Exit,
-    "Grant": Grant,
-    "HeldSecret": HeldSecret,
+    "Grant": ResolvedAccess,
+    "HeldSecret": BoxSecret,
     "HostRule": HostRule,
     "Info": Info,
     "Limit": Limit,

@@ -13,8 +13,7 @@ from ...boxes.interface import Command, Exit, Output, Running
 from ...model.info import Info
 from ...model.results import Result
 from ...network import stored
-from ...network.policy import Access
-from ...network.resolve import Grant
+from ...network.access import AccessRequest, ResolvedAccess
 from ...network.secret import Secret
 from ..interface import Origin
 from ..job import Job
@@ -39,7 +38,7 @@ class Visit(Answerer):
         self._runs: set[int] = set()
         """Those of the jobs that are a `run` with live output."""
         self._helpers: dict[int, Running] = {}
-        self._grants: dict[int, Grant] = {}
+        self._grants: dict[int, ResolvedAccess] = {}
         self._cells: dict[int, int] = {}
         self._origins: dict[int, contextlib.AsyncExitStack] = {}
         self._use = contextlib.ExitStack()
@@ -122,7 +121,7 @@ class Visit(Answerer):
         await keeper.opened.wait()
         keeper.check()
         self._use.enter_context(keeper.lifetime.in_use())
-        stored.renew(keeper.grant, secrets, keeper.box.info.secrets)
+        stored.rotate_secrets(keeper.grant, secrets, keeper.box.info.secrets)
         await keeper.transfers.shelve()
         self._reporting = [background(self._report_policy()), background(self._report_end())]
         names = ("id", "workdir", "name", "labels", "info", "shared_folder")
@@ -200,8 +199,8 @@ class Visit(Answerer):
         if helper := self._helpers.pop(number, None):
             await self._keeper.with_watchdog(helper.kill())
 
-    async def do_widen(self, number: int, access: Access) -> tuple[dict[str, str], Info]:
-        self._grants[number] = Grant()
+    async def do_widen(self, number: int, access: AccessRequest) -> tuple[dict[str, str], Info]:
+        self._grants[number] = ResolvedAccess()
         return await self._keeper.widen(self._grants[number], access), self._announce_info()
 
     async def do_narrow(self, number: int) -> Info:
@@ -228,7 +227,7 @@ class Visit(Answerer):
     async def do_rollback(self, record: dict[str, Any]) -> None:
         await uncancelled(self._keeper.rollback(record))
 
-    async def do_origin(self, number: int, count: int, access: Access | None) -> Origin:
+    async def do_origin(self, number: int, count: int, access: AccessRequest | None) -> Origin:
         self._origins[number] = held = contextlib.AsyncExitStack()
 
         async def hold() -> Origin:

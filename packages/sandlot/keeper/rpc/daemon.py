@@ -19,8 +19,7 @@ from ...base.loop import in_thread, on_loop, run_sync, uncancelled
 from ...base.printable import printable
 from ...model.spec import Spec
 from ...network import stored
-from ...network.policy import Access
-from ...network.resolve import Grant
+from ...network.access import AccessRequest, ResolvedAccess
 from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
@@ -48,7 +47,7 @@ async def create(keeper: Keeper, order: Order) -> None:
     assert isinstance(keeper, RemoteKeeper)
     names = [provider.name for provider in order.providers]
     recipe = order.recipe and dataclasses.astuple(order.recipe)
-    inherited = [held.secret for held in order.grant.own_secrets()] if order.grant else []
+    inherited = [held.secret for held in order.grant.user_secrets()] if order.grant else []
     async with _new_keeper(order.access.secrets if order.access else inherited) as caller:
         try:
             box_id = await caller.call("create", names, order.spec, order.access, order.grant, recipe)
@@ -62,7 +61,7 @@ async def create(keeper: Keeper, order: Order) -> None:
 async def attach(keeper: Keeper, key: object, secrets: Sequence[Secret]) -> None:
     async def revive(record: box_records.Record) -> None:
         if record["keep"]:
-            stored.check(record["access"], secrets, complete=True)
+            stored.check_secrets(record["access"], secrets, complete=True)
             async with _new_keeper(secrets) as caller:
                 await caller.call("revive", record["id"], list(secrets))
 
@@ -111,8 +110,8 @@ class _Start(Answerer):
         self,
         providers: list[str],
         spec: Spec,
-        access: Access | None,
-        grant: Grant | None,
+        access: AccessRequest | None,
+        grant: ResolvedAccess | None,
         recipe: tuple[Any, ...] | None,
     ) -> str:
         chosen = discovery.in_order(providers)

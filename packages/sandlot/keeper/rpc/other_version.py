@@ -32,7 +32,7 @@ async def stop_keeper(record: box_records.Record, secrets: Sequence[Secret] | No
                 f"{what}, and must be restarted. Secrets are never stored, so attach it with "
                 f"secrets=[...] for {', '.join(missing)}. Until then it goes on as it is."
             )
-        stored.check(record["access"], secrets, complete=True)
+        stored.check_secrets(record["access"], secrets, complete=True)
         _log.warning("%s, so it is restarted. It keeps its files, but its processes end.", what)
     # At this signal a keeper of any version stops its box, and leaves the files.
     with contextlib.suppress(ProcessLookupError):

@@ -25,7 +25,7 @@ _IDLE_TIME = 120.0
 _DRAIN_TIME = 2.0
 
 
-class Ports:
+class PortForwarder:
     def __init__(self, box: Box, event: Callable[..., None]) -> None:
         self._box = box
         self._event = event

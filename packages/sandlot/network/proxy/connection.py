@@ -12,7 +12,7 @@ import h11
 
 from ...boxes.interface import Connection
 from ..hosts import HostRule, Target, address_of, is_loopback, split_authority
-from ..policy import Decision, HeldSecret, NoCredential, Policy, Refused
+from ..policy import BoxSecret, Decision, NoCredential, Policy, Refused
 from . import dialer
 from .dialer import Unreachable
 from .filter import Filter
@@ -22,7 +22,7 @@ from .streams import Counted, Layer, Masked, Tls, Watched, peek_tls_name, pour, 
 from .traffic import Asked, Passage
 
 if TYPE_CHECKING:
-    from ..egress import Gate
+    from ..egress import EgressController
 
 IDLE_TIME = 120.0
 # How long a tunnel to a secret's host waits for TLS or HTTP, before it is taken for something else.
@@ -34,7 +34,7 @@ _IN_THE_BOX = HostRule("the box's own loopback")
 
 
 class Session:
-    def __init__(self, gate: Gate, connection: Connection) -> None:
+    def __init__(self, gate: EgressController, connection: Connection) -> None:
         self._gate = gate
         self.abandoned = False
         """The client has ended its side, and has most likely gone."""
@@ -45,7 +45,7 @@ class Session:
         self._server: tuple[Origin, HostRule, Peer] | None = None
         # What this connection is relying on now, so that it can be cut when that is withdrawn.
         self._open_to: tuple[Target, HostRule] | None = None
-        self._using: list[HeldSecret] = []
+        self._using: list[BoxSecret] = []
 
     def is_allowed_by(self, policy: Policy) -> bool:
         if any(held not in policy.secrets for held in self._using):

@@ -1,0 +1,178 @@
+"""A box's network access: what the user asks for, and what that resolves to.
+
+`make_access` checks `network` and `secrets`, and `AccessRequest.resolve` expands presets and makes
+placeholders. The keeper holds the resulting `ResolvedAccess`, and all else is derived from it: the proxy's
+rules (`egress`), a provider's (`provider_egress`) and a kept box's record (`stored`).
+"""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..base.errors import InvalidArgument
+from ..base.loop import in_thread
+from ..model.egress import Route
+from ..model.spec import unknown
+from .hosts import PUBLIC, HostRule, Target, parse_rule
+from .policy import BoxSecret, Policy
+from .secret import Secret
+
+PRESETS = ("@pip", "@npm", "@apt")
+
+
+@dataclass(frozen=True)
+class AccessRequest:
+    """The checked `network` and `secrets` arguments of one `create`, `fork` or `grant`."""
+
+    rules: tuple[HostRule, ...] = ()
+    presets: tuple[str, ...] = ()
+    secrets: tuple[Secret, ...] = ()
+    asked: bool = False
+    """Whether the user passed anything, `"none"` included."""
+
+    async def resolve(self, seed: str | None = None) -> "ResolvedAccess":
+        """Expand the presets, and give each secret a placeholder.
+
+        Placeholders are random, unless `seed` fixes them. A box that starts from a cached setup needs
+        that, since the setup may have saved them in its files.
+        """
+        access = ResolvedAccess(seed=seed)
+        await access.fill(self)
+        return access
+
+
+@dataclass(eq=False)
+class ResolvedAccess:
+    """The hosts and secrets that a box may use, and the settings that its programs need to use them."""
+
+    rules: list[HostRule] = field(default_factory=list)
+    secrets: list[BoxSecret] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """Maps a variable to the content of the file that it must name. `$NAME` there is an earlier variable."""
+    certificates: list[str] = field(default_factory=list)
+    """Paths on the host of further CA certificates to trust."""
+    presets: tuple[str, ...] = ()
+    provider_routes: tuple[Route, ...] = ()
+    """What the box reaches without the proxy, because its provider enforces that part."""
+    seed: str | None = None
+    """Fixes the placeholders, for boxes that start from files in which they may have been saved."""
+
+    async def fill(self, access: AccessRequest) -> None:
+        self.rules += access.rules
+        self.secrets += [BoxSecret(secret) for secret in access.secrets]
+        for held in self.secrets if self.seed else ():
+            digest = hashlib.sha256(f"{self.seed} {held.secret.name}".encode()).hexdigest()
+            held.placeholder = held.placeholder[:-32] + digest[:32]
+        self.env |= {held.secret.name: held.placeholder for held in self.secrets}
+        self.presets = access.presets
+        for name in access.presets:
+            await self._add_preset(name)
+
+    def user_secrets(self) -> list[BoxSecret]:
+        """Those that the user gave, and not a preset."""
+        return [held for held in self.secrets if held.secret.name in self.env]
+
+    def copy(self) -> "ResolvedAccess":
+        """Placeholders stay as they are, since the box may have saved them in its files."""
+        return dataclasses.replace(
+            self, secrets=list(map(dataclasses.replace, self.secrets)), env=dict(self.env)
+        )
+
+    async def narrowed(self, access: AccessRequest) -> "ResolvedAccess":
+        """Only `access`, which must lie within this, and this one's secrets for the hosts that are left."""
+        child = await access.resolve()
+        if any(name not in self.presets for name in access.presets) and child.secrets:
+            raise InvalidArgument("network: a fork can't have a mirror's credentials that its parent lacks.")
+        open_rules = Policy(self.rules, self.secrets).open_rules()
+        child.rules = [_within(rule, open_rules) for rule in child.rules]
+        for held in self.user_secrets():
+            secret = copy.copy(held.secret)
+            secret._rules = tuple(filter(None, (overlap(a, b) for a in secret._rules for b in child.rules)))
+            if secret._rules:
+                child.secrets.append(BoxSecret(secret, held.placeholder))
+                child.env[secret.name] = held.placeholder
+        return child
+
+    async def _add_preset(self, name: str) -> None:
+        from . import presets as _presets
+
+        preset = await in_thread(lambda: _presets.resolve(name))
+        self.rules += preset.rules
+        self.secrets += preset.secrets
+        self.certificates += preset.certificates
+        self.env |= preset.env
+        self.files |= preset.files
+
+
+def make_access(network: object, secrets: object) -> AccessRequest:
+    entries = [] if network is None else [network] if isinstance(network, str) else network
+    if not isinstance(entries, list | tuple | set | frozenset):
+        raise InvalidArgument(f'network must be "none", "public" or a list of hosts, not {network!r:.80}.')
+    held = (
+        (secrets,) if isinstance(secrets, Secret) else tuple(secrets) if isinstance(secrets, Iterable) else ()
+    )
+    if not isinstance(secrets, Secret | Iterable | None) or not all(isinstance(s, Secret) for s in held):
+        raise InvalidArgument("secrets must be a list of Secret(name, value, hosts=[...]).")
+    names = [secret.name for secret in held]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InvalidArgument(f"secrets has {twice[0]} twice. Give one Secret all of its hosts.")
+    rules, presets = [], []
+    for entry in entries:
+        word = entry.strip().lower() if isinstance(entry, str) else ""
+        if word == "none":
+            if len(entries) > 1 or held:
+                raise InvalidArgument(
+                    'network="none" can\'t go with hosts or secrets, which allow their hosts. Leave it out.'
+                )
+        elif word.startswith("@"):
+            if word not in PRESETS:
+                raise unknown("preset in network:", entry, PRESETS)
+            presets.append(word)
+        elif f"@{word}" in PRESETS:
+            raise InvalidArgument(
+                f"network: {entry!r} would be a host of that name. The preset is '@{word}'."
+            )
+        elif word in ("*", "all", "any", "open", "host", "true", "false", "on", "off"):
+            raise InvalidArgument(f'network={entry!r} is not known. Use "none", "public" or a list of hosts.')
+        else:
+            rules.append(PUBLIC if word == "public" else parse_rule("network", entry))
+    return AccessRequest(
+        tuple(rules), tuple(dict.fromkeys(presets)), held, asked=network is not None or bool(held)
+    )
+
+
+def _covers_host(outer: HostRule, inner: HostRule) -> bool:
+    # To a wildcard, a narrower wildcard looks like any other name below it.
+    anywhere = dataclasses.replace(outer, ports=None)
+    return anywhere.matches(Target(inner.host, 0))
+
+
+def _within(rule: HostRule, parents: list[HostRule]) -> HostRule:
+    covering = [
+        parent
+        for parent in parents
+        if _covers_host(parent, rule)
+        and (parent.ports is None or (rule.ports and rule.ports <= parent.ports))
+    ]
+    if not covering:
+        raise InvalidArgument(
+            "network: a fork may narrow its parent's policy but not widen it, and the parent can't reach "
+            f"all of {str(rule)!r}. To give it more, use grant, or create a box from a snapshot."
+        )
+    # Naming a host must not win it the private addresses that the parent's wildcard lacks.
+    return dataclasses.replace(rule, public_only=not any(parent.exact for parent in covering))
+
+
+def overlap(secrets: HostRule, allowed: HostRule) -> HostRule | None:
+    inner = allowed if _covers_host(secrets, allowed) else secrets if _covers_host(allowed, secrets) else None
+    ports = (
+        secrets.ports & allowed.ports if secrets.ports and allowed.ports else secrets.ports or allowed.ports
+    )
+    if inner is None or ports == frozenset():
+        return None
+    return dataclasses.replace(
+        secrets, host=inner.host, ports=ports, public_only=not (secrets.exact and allowed.exact)
+    )
