@@ -32,13 +32,9 @@ class AccessRequest:
     asked: bool = False
     """Whether the user passed anything, `"none"` included."""
 
-    async def resolve(self, seed: str | None = None) -> "ResolvedAccess":
-        """Expand the presets, and give each secret a placeholder.
-
-        Placeholders are random, unless `seed` fixes them. A box that starts from a cached setup needs
-        that, since the setup may have saved them in its files.
-        """
-        access = ResolvedAccess(seed=seed)
+    async def resolve(self) -> "ResolvedAccess":
+        """Expand the presets, and give each secret a random placeholder."""
+        access = ResolvedAccess()
         await access.fill(self)
         return access
 
@@ -80,6 +76,17 @@ class ResolvedAccess:
         return dataclasses.replace(
             self, secrets=list(map(dataclasses.replace, self.secrets)), env=dict(self.env)
         )
+
+    def with_seed(self, seed: str) -> "ResolvedAccess":
+        """A copy in which the placeholders of the user's secrets are derived from `seed`.
+
+        A box that starts from a cached setup needs this, since the setup may have saved them in its files.
+        """
+        seeded = self.copy()
+        for held in seeded.user_secrets():
+            digest = hashlib.sha256(f"{seed} {held.secret.name}".encode()).hexdigest()
+            held.placeholder = seeded.env[held.secret.name] = held.placeholder[:-32] + digest[:32]
+        return seeded
 
     async def narrowed(self, access: AccessRequest) -> "ResolvedAccess":
         """Only `access`, which must lie within this, and this one's secrets for the hosts that are left."""
