@@ -170,7 +170,7 @@ class TestSearch:
         assert (tree.grep("hit", limit=6).incomplete, tree.grep("hit", limit=5).incomplete) == (None, "limit")
         box.run("chmod 0 s/t").check()
         assert tree.glob("**/*").incomplete == "unreadable"
-        monkeypatch.setattr(async_files, "MOST_ENTRIES", 2)
+        monkeypatch.setattr(async_files, "MAX_ENTRIES", 2)
         for call in (lambda: tree.grep("hit"), tree.list):
             with pytest.raises(TooLarge):
                 call()

@@ -176,7 +176,7 @@ class TestSaving:
         assert all(line.isprintable() for line in str(save_unapplied(worked)).split("\n"))
 
     def test_it_does_not_pile_up(self, worked, own_state, monkeypatch):
-        monkeypatch.setattr(unapplied, "_MOST_SAVED", 2)
+        monkeypatch.setattr(unapplied, "_MAX_SAVED", 2)
         own = worked.snapshot(name="unapplied-of-my-own").name
         names = [save_unapplied(worked).name for _ in range(3)]
         assert [each.name for each in Snapshot.list()] == [own, *names[1:]]

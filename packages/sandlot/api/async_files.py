@@ -1,4 +1,4 @@
-"""A box's files. A call is one round trip, and more for text that is not UTF-8."""
+"""`AsyncFiles`: a box's files. A call is one round trip, and more for text that is not UTF-8."""
 
 from __future__ import annotations
 
@@ -13,31 +13,30 @@ from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import in_thread, on_loop
 from ..base.sizes import MIB, format_size
 from ..keeper.interface import Keeper
-from ..model import arguments, decoding, globs
-from ..model import file_replies as answers
+from ..model import arguments, decoding, file_replies, globs
 from ..model.arguments import StrPath
 from ..model.results import FileInfo, Found, Incomplete, Match, Page, Replacements, Text
 from .grep import Call, grep_files
 
 T = TypeVar("T")
 
-MOST_READ = 256 * MIB
-MOST_EDITED = 16 * MIB
-MOST_AFTER_EDIT = 64 * MIB
-MOST_ENTRIES = 100_000
+MAX_READ = 256 * MIB
+MAX_EDITED = 16 * MIB
+MAX_AFTER_EDIT = 64 * MIB
+MAX_ENTRIES = 100_000
 PAGE_SIZE = 500 * 1024
 SEARCH_SECONDS = 20.0
-_MOST_ANSWER = 32 * MIB
+_MAX_REPLY = 32 * MIB
 
 
 def _below(root: str, pattern: str) -> str:
-    """A leading slash anchors a pattern at the root of the search, which it may also spell out."""
+    """Remove `root` from the start of an absolute pattern, which may or may not spell it out."""
     return pattern[len(root) :] if pattern.startswith(root + "/") else pattern
 
 
 async def _glob(call: Call, request: dict[str, Any]) -> tuple[list[FileInfo], object]:
     outcome, payload = await call("glob", **request)
-    return [answers.file_info(item) for item in answers.items(payload)], outcome.get("incomplete")
+    return [file_replies.file_info(item) for item in file_replies.items(payload)], outcome.get("incomplete")
 
 
 def _encoded(content: bytes | str, encoding: str | None) -> bytes:
@@ -55,21 +54,21 @@ def _encoded(content: bytes | str, encoding: str | None) -> bytes:
 
 
 class AsyncFiles:
-    """`AsyncSandbox.files`. A relative path starts at the box's working folder."""
+    """A box's files, as `box.files` of an `AsyncSandbox`. It has the calls and errors of `Files`."""
 
     def __init__(self, keeper: Keeper, apart: tuple[str, ...] | None = None) -> None:
         self._keeper = keeper
         self._apart = apart
 
     async def read(self, path: StrPath, *, offset: int = 0, length: int | None = None) -> bytes:
-        """Read up to 256 MiB. A larger file is read in parts."""
+        """Read a file's bytes, from `offset` for `length`. Over 256 MiB at once raises `TooLarge`."""
         arguments.count("offset", offset)
         if length is not None:
             arguments.count("length", length)
-        return (await self._call("read", path, MOST_READ, offset=offset, length=length, most=MOST_READ))[1]
+        return (await self._call("read", path, MAX_READ, offset=offset, length=length, most=MAX_READ))[1]
 
     async def read_text(self, path: StrPath, *, encoding: str | None = None) -> Text:
-        """Read a text file. Its encoding is detected unless it is given, and the result names it."""
+        """Read a text file. The result is a `str` that also names the `encoding`."""
         encoding, data = decoding.checked(encoding), await self.read(path)
         name = arguments.path("path", path)
         if encoding is None and (sample := decoding.sample(data, name)):
@@ -79,7 +78,7 @@ class AsyncFiles:
     async def read_lines(
         self, path: StrPath, *, offset: int = 0, limit: int = 2000, encoding: str | None = None
     ) -> Page:
-        """Skip `offset` lines of a text file of any size, and give `limit` more, or 512,000 characters."""
+        """Skip `offset` lines of a text file, and read `limit` more, or at most 512,000 characters."""
         arguments.count("offset", offset)
         arguments.count("limit", limit)
         outcome, payload, encoding = await self._text_call(
@@ -87,21 +86,24 @@ class AsyncFiles:
         )
         total = outcome.get("total")
         return Page(
-            lines=[answers.expect(line, str) for line in answers.items(payload)],
-            total=None if total is None else answers.expect(total, int),
+            lines=[file_replies.expect(line, str) for line in file_replies.items(payload)],
+            total=None if total is None else file_replies.expect(total, int),
             clipped=outcome.get("clipped") is True,
             encoding=encoding,
         )
 
     async def write(self, path: StrPath, content: bytes | str, *, encoding: str | None = None) -> str:
-        """Write a file, and its parent folders. Text is UTF-8 by default. Returns the absolute path."""
+        """Write `content`, making parent folders. The default `encoding` is UTF-8. Returns the full path."""
         outcome, _ = await self._call("write", path, data=_encoded(content, decoding.checked(encoding)))
-        return answers.expect(outcome.get("path"), str)
+        return file_replies.expect(outcome.get("path"), str)
 
     async def edit(
         self, path: StrPath, old: str, new: str, *, replace_all: bool = False, encoding: str | None = None
     ) -> Replacements:
-        """Replace text, and change no byte outside it. Returns how many times."""
+        """Replace the text `old` with `new`, and return the count. The rest and the `encoding` stay.
+
+        Raises `EditFailed` if `old` is not there, or is there several times without `replace_all`.
+        """
         if old == "":
             raise InvalidArgument("old is empty. Give the exact text to replace.")
         return await self._change("edit", path, encoding, {"old": old, "new": new}, all=bool(replace_all))
@@ -111,16 +113,17 @@ class AsyncFiles:
         return await self._change("insert", path, None, {"new": new}, line=line)
 
     async def list(self, path: StrPath = ".") -> builtins.list[FileInfo]:
-        """A folder's entries, by name."""
-        _, payload = await self._call("list", path, most=MOST_ENTRIES)
-        return [answers.file_info(item) for item in answers.items(payload)]
+        """List a folder's entries, sorted by name."""
+        _, payload = await self._call("list", path, most=MAX_ENTRIES)
+        return [file_replies.file_info(item) for item in file_replies.items(payload)]
 
     async def stat(self, path: StrPath) -> FileInfo:
+        """Return the size, type, permissions and time of a file or folder."""
         _, payload = await self._call("stat", path)
-        return answers.file_info(next(iter(answers.items(payload)), None))
+        return file_replies.file_info(next(iter(file_replies.items(payload)), None))
 
     async def exists(self, path: StrPath) -> bool:
-        """True of a link too, even a broken one."""
+        """Whether `path` exists. A broken symlink does."""
         try:
             await self.stat(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -128,23 +131,24 @@ class AsyncFiles:
         return True
 
     async def mkdir(self, path: StrPath) -> None:
-        """Make a folder and its parents, unless it is there."""
+        """Make a folder and its parents. It may exist already."""
         await self._call("mkdir", path)
 
     async def move(self, source: StrPath, target: StrPath) -> None:
-        """Rename. `target` is the new path: its parents are made, and a file there is replaced."""
+        """Rename `source`. `target` is the new path: its parents are made, and a file there is replaced."""
         await self._call("move", arguments.path("source", source), to=arguments.path("target", target))
 
     async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
-        """Delete a file, a link or an empty folder; with `recursive`, any folder."""
+        """Delete a file, a symlink or an empty folder. With `recursive`, delete any folder."""
         await self._call("remove", path, recursive=bool(recursive))
 
     async def glob(
         self, pattern: str, path: StrPath = ".", *, any_depth: bool = False, limit: int | None = None
     ) -> Found[FileInfo]:
-        """What matches `pattern` below `path`, with `*`, `**`, `?`, `[...]` and `{a,b}`.
+        """Find paths below `path` that match `pattern`, with `*`, `**`, `?`, `[...]` and `{a,b}`.
 
-        With `any_depth`, a pattern without a slash matches names in subfolders too.
+        With `any_depth`, `*.py` matches in subfolders too. With `limit`, the search may stop early, and sets
+        `incomplete`. Without it, a search that is too large raises `TooLarge`.
         """
         if isinstance(pattern, str) and pattern.startswith("/"):
             root = arguments.path("path", path).rstrip("/")
@@ -162,7 +166,11 @@ class AsyncFiles:
         limit: int | None = None,
         encoding: str | None = None,
     ) -> Found[Match]:
-        """The lines that hold `pattern`, in a file or in the text files below a folder."""
+        """Find the lines that contain `pattern`, in the file `path` or the text files below it.
+
+        The pattern is plain text unless `regex` is set. `glob`, such as `"*.py"`, selects files, and
+        `encoding` overrides detection. `limit` is as in the `glob` call.
+        """
         if not isinstance(pattern, str) or len(pattern) > MIB:
             raise InvalidArgument("pattern must be a string of at most 1 MiB.")
         try:
@@ -174,11 +182,10 @@ class AsyncFiles:
         return await self._search("grep", path, limit, grep_files, request)
 
     def rerooted(self, *, apart: Iterable[str] = ()) -> AsyncFiles:
-        """A view for frameworks that turn `a.py` into `/a.py`.
+        """Return a view in which `/a.py` means `a.py`, for frameworks that make every path absolute.
 
-        A path whose first name is not in `/` means that name in the working folder. Where the box has
-        a root of its own, a link there gives the shell the same file by both names. Names in `apart`
-        stay out of the working folder, and off the host's root.
+        This applies to a path whose first name does not exist in `/`. Where the box has a root of its own, a
+        symlink there gives the shell both names. Names in `apart` are kept out of the working folder.
         """
         return AsyncFiles(self._keeper, tuple(apart))
 
@@ -190,16 +197,16 @@ class AsyncFiles:
         search: Callable[[Call, dict[str, Any]], Awaitable[tuple[builtins.list[T], object]]],
         request: dict[str, Any],
     ) -> Found[T]:
-        """With a `limit`, a search may stop early and say so. Without one it is complete, or an error."""
-        wanted = MOST_ENTRIES if limit is None else min(MOST_ENTRIES, arguments.count("limit", limit))
-        request.update(limit=wanted, seconds=SEARCH_SECONDS, most=_MOST_ANSWER // 2)
+        """Run a glob or a grep. Only with a `limit` may it stop early without an error."""
+        wanted = MAX_ENTRIES if limit is None else min(MAX_ENTRIES, arguments.count("limit", limit))
+        request.update(limit=wanted, seconds=SEARCH_SECONDS, most=_MAX_REPLY // 2)
         try:
             found, why = await search(lambda op, **more: self._call(op, path, **more), request)
         except FileNotFoundError as error:
             error.filename = posixpath.join(error.filename, *request["fixed"])
             raise
         if limit is None and why in ("limit", "time"):
-            past = f"{MOST_ENTRIES:,} results or 16 MiB" if why == "limit" else f"{SEARCH_SECONDS:g} s"
+            past = f"{MAX_ENTRIES:,} results or 16 MiB" if why == "limit" else f"{SEARCH_SECONDS:g} s"
             raise TooLarge(f"This {op} went past {past}. Narrow it, or pass limit= to get what was found.")
         incomplete = next((known for known in get_args(Incomplete) if known == why), None)
         return Found(found, incomplete=incomplete)
@@ -212,25 +219,25 @@ class AsyncFiles:
         for name, value in texts.items():
             if not isinstance(value, str):
                 raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}.")
-            if len(arguments.encoded(name, value)) > MOST_EDITED // 2:
+            if len(arguments.encoded(name, value)) > MAX_EDITED // 2:
                 raise TooLarge(f"{name} is over 8 MiB. Write the whole file instead.")
         if len(json.dumps(texts)) > share:
             raise TooLarge(
                 f"The texts of this edit take over {format_size(share)}, which is too much for the box's "
                 "memory. Write the whole file instead."
             )
-        request.update(texts, most=min(MOST_EDITED, share), most_result=min(MOST_AFTER_EDIT, share))
+        request.update(texts, most=min(MAX_EDITED, share), most_result=min(MAX_AFTER_EDIT, share))
         outcome, _, encoding = await self._text_call(op, path, encoding, **request)
-        return Replacements(answers.expect(outcome.get("count"), int), encoding)
+        return Replacements(file_replies.expect(outcome.get("count"), int), encoding)
 
     async def _text_call(
         self, op: str, path: StrPath, encoding: str | None, **request: Any
     ) -> tuple[dict[str, Any], bytes, str]:
-        """A call that decodes in the box, and the encoding that it used."""
+        """Make a call that decodes text in the box. Also returns the encoding that was used."""
         encoding = decoding.checked(encoding)
         try:
             return *await self._call(op, path, encoding=encoding, **request), encoding or "utf-8"
-        except answers.NotUtf8 as refusal:
+        except file_replies.NotUtf8 as refusal:
             sample = refusal.sample
         encoding = await self._detect(sample, arguments.path("path", path))
         return *await self._call(op, path, encoding=encoding, **request), encoding
@@ -243,9 +250,15 @@ class AsyncFiles:
         return encoding
 
     async def _call(
-        self, op: str, path: StrPath, answer: int = _MOST_ANSWER, /, data: bytes | None = None, **request: Any
+        self,
+        op: str,
+        path: StrPath,
+        max_reply: int = _MAX_REPLY,
+        /,
+        data: bytes | None = None,
+        **request: Any,
     ) -> tuple[dict[str, Any], bytes]:
         request.update(path=arguments.path("path", path), apart=self._apart)
-        outcome, payload = await on_loop(self._keeper.file_call(op, request, data, answer))
-        answers.raise_for(op, request, outcome)
+        outcome, payload = await on_loop(self._keeper.file_call(op, request, data, max_reply))
+        file_replies.raise_for(op, request, outcome)
         return outcome, payload

@@ -1,4 +1,4 @@
-"""The handle on a box. `Sandbox` is a facade over this."""
+"""`AsyncSandbox`: the one implementation of a box's API. It checks arguments, and calls the keeper."""
 
 import builtins
 import dataclasses
@@ -19,7 +19,7 @@ from ..keeper import create_request
 from ..keeper import setup as _setup
 from ..keeper.interface import JobHandle, Keeper
 from ..keeper.local import destroy_all
-from ..model import arguments as _arguments
+from ..model import arguments
 from ..model.arguments import CommandLike, Seconds, StrPath
 from ..model.info import Info
 from ..model.results import Chunk, Result
@@ -42,13 +42,14 @@ from .snapshot import Snapshot, from_record, look_up
 TIMEOUT = 600
 MAX_OUTPUT = 2**20
 _TERMINAL_SIZE = (24, 80)
-_MOST_FORKS = 1000
+_MAX_FORKS = 1000
 
 
 class AsyncSandbox:
-    """A disposable computer: `async with await AsyncSandbox.create() as box`.
+    """A disposable computer, for async code: `async with await AsyncSandbox.create() as box`.
 
-    It may be used from any event loop, and from several at once.
+    It has the calls of `Sandbox`, with the same arguments, results and errors. It works from any event
+    loop, and from several at once.
     """
 
     def __init__(self, keeper: Keeper) -> None:
@@ -82,7 +83,11 @@ class AsyncSandbox:
         audit: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> Self:
-        """Start a box. See `Sandbox.create`."""
+        """Start a box. Use it in an `async with` block, or await `close` when you are done.
+
+        With no arguments it is local, has bash, Python and pip, and has no network. `Sandbox.create`
+        describes each argument.
+        """
         record = None if snapshot is None else look_up(snapshot)
         providers = discovery.choose(
             record["provider"] if record and provider in (None, "auto") else provider, min_isolation
@@ -125,7 +130,7 @@ class AsyncSandbox:
 
     @classmethod
     async def attach(cls, id_or_name: str, *, secrets: Iterable[Secret] = ()) -> Self:
-        """A handle on a box that is there already. See `Sandbox.attach`."""
+        """Open a box by `id_or_name`. A stopped one starts again, and needs its `secrets`."""
         from ..keeper.rpc import daemon
 
         given = make_access(None, secrets).secrets
@@ -139,7 +144,7 @@ class AsyncSandbox:
 
     @classmethod
     async def wrap(cls, native: object) -> Self:
-        """Use a sandbox that you made with its provider's own SDK. See `Sandbox.wrap`."""
+        """Use `native`, a sandbox that you made with its provider's SDK. `close` leaves it running."""
         box = cls(keeper := create_request.new_keeper(keep=False))
         try:
             await on_loop(create_request.wrap(keeper, discovery.owner_of(native), native))
@@ -152,41 +157,44 @@ class AsyncSandbox:
     async def list(
         cls, *, provider: str | None = None, labels: Mapping[str, str] | None = None
     ) -> builtins.list[SandboxRecord]:
-        """This user's boxes that have all of `labels`, oldest first."""
+        """List your boxes that have all of `labels`, oldest first. Name a `provider` to ask it too."""
         return await on_loop(listing.find(provider, labels))
 
     @classmethod
     async def remove(cls, id_or_name: str) -> None:
-        """Destroy a box without attaching, so that a stopped one needs no secrets."""
+        """Destroy the box `id_or_name` without attaching, so that a stopped one needs no secrets."""
         from ..keeper.rpc.client import remove
 
         await on_loop(remove(id_or_name), cancellable=False)
 
     @property
     def id(self) -> str:
+        """The box's unique id, for `attach` and the command line."""
         return self._keeper.id
 
     @property
     def name(self) -> str | None:
+        """The name that the box was created with, if any."""
         return self._keeper.name
 
     @property
     def labels(self) -> Mapping[str, str]:
+        """A copy of the labels that the box was created with."""
         return dict(self._keeper.labels)
 
     @property
     def workdir(self) -> str:
-        """Where commands start, and relative paths too."""
+        """The folder in the box where commands and relative paths start."""
         return self._keeper.workdir
 
     @property
     def info(self) -> Info:
-        """The provider, the isolation, and how each limit is enforced."""
+        """The box's provider, isolation level, network policy and limits."""
         return self._keeper.info
 
     @property
     def closed(self) -> bool:
-        """Whether this handle is of no more use: it was closed, or the box has ended."""
+        """Whether this handle was closed, or the box has ended."""
         return self._keeper.closed
 
     @property
@@ -205,9 +213,12 @@ class AsyncSandbox:
         max_output: int = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
     ) -> Result:
-        """Run a command to its end. See `Sandbox.run`. Here `on_output` may also be async."""
-        seconds = _arguments.timeout(timeout)
-        data = None if stdin is None else _arguments.encoded("stdin", stdin)
+        """Run a bash script or a list of arguments. A failure or a timeout is a `Result`.
+
+        Cancelling kills the command. `on_output` may be async. `Sandbox.run` describes each argument.
+        """
+        seconds = arguments.timeout(timeout)
+        data = None if stdin is None else arguments.encoded("stdin", stdin)
         if on_output is not None and not callable(on_output):
             raise InvalidArgument(f"on_output must be a function that takes a Chunk, not {on_output!r:.80}.")
         job = self._job(command, cwd, env, max_output, stdin=bool(data), pty=False)
@@ -235,8 +246,8 @@ class AsyncSandbox:
         timeout: Seconds | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> AsyncProcess:
-        """Start a command, and return at once. See `Sandbox.spawn`."""
-        seconds = _arguments.timeout(timeout)
+        """Start a command, and return at once. Read its output with `async for`. See `Sandbox.spawn`."""
+        seconds = arguments.timeout(timeout)
         job = self._job(command, cwd, env, max_output, stdin=True, pty=pty)
         try:
             await on_loop(job.start(seconds, None))
@@ -254,7 +265,10 @@ class AsyncSandbox:
         on_output: Callable[[Chunk], object] | None = None,
         on_display: Callable[[Display], object] | None = None,
     ) -> Cell:
-        """Run Python code, whose state lasts. See `Sandbox.python`. Here the callbacks may also be async."""
+        """Run Python code whose variables last between calls. An exception is reported in the `Cell`.
+
+        The callbacks may be async. `Sandbox.python` describes each argument.
+        """
         return await cell.run(
             self._keeper.interpreter,
             code,
@@ -265,17 +279,17 @@ class AsyncSandbox:
         )
 
     def grant(self, *, network: str | Sequence[str] | None = None, secrets: Iterable[Secret] = ()) -> Granted:
-        """Widen the policy for a block: `async with box.grant(...) as env`. See `Sandbox.grant`."""
+        """Allow more `network` and `secrets` for one block: `async with box.grant(...) as env`."""
         return Granted(self._keeper, make_access(network, secrets))
 
     async def expose(self, port: int, *, public: bool = False) -> str:
-        """A URL on the host for a server in the box. See `Sandbox.expose`."""
-        checked = _arguments.count("port", port, 1, 65535), _arguments.flag("public", public)
+        """Return a secret loopback URL for the HTTP server on `port`, or a `public` one if hosted."""
+        checked = arguments.count("port", port, 1, 65535), arguments.flag("public", public)
         return await on_loop(self._keeper.expose(*checked))
 
     async def share(self, path: StrPath) -> str:
-        """Show a host file or folder in the running box, read-only. See `Sandbox.share`."""
-        source = Path(_arguments.path("path", path)).expanduser().resolve()  # noqa: ASYNC240
+        """Show the host file or folder `path` in the box, read-only. Returns its path there."""
+        source = Path(arguments.path("path", path)).expanduser().resolve()  # noqa: ASYNC240
         return await on_loop(self._keeper.share(source))
 
     async def push(
@@ -291,7 +305,10 @@ class AsyncSandbox:
         dry_run: bool = False,
         progress: bool = True,
     ) -> TransferReport:
-        """Copy a file, or a folder's contents, into the box. See `Sandbox.push`."""
+        """Copy `local`, a file or a folder's contents, to `remote` in the box.
+
+        Ignored files and likely secrets are left out. `Sandbox.push` describes each argument.
+        """
         return await self._keeper.transfers.push(
             local,
             remote,
@@ -317,7 +334,10 @@ class AsyncSandbox:
         dry_run: bool = False,
         progress: bool = True,
     ) -> TransferReport:
-        """Copy a file, or a folder's contents, out of the box. See `Sandbox.pull`."""
+        """Copy `remote`, a file or a folder's contents, to `local` on the host.
+
+        A local file that is in the way raises `Conflict`. `Sandbox.pull` describes each argument.
+        """
         return await self._keeper.transfers.pull(
             remote,
             local,
@@ -333,16 +353,16 @@ class AsyncSandbox:
     async def diff(
         self, remote: StrPath | None = None, *, max_size: int | str = MAX_SIZE, max_files: int = MAX_FILES
     ) -> Changes:
-        """What has changed in a pushed folder since the push."""
+        """Return what the box has changed in a pushed folder, to review and apply. See `Sandbox.diff`."""
         return await self._keeper.transfers.diff(remote, max_size=max_size, max_files=max_files)
 
     async def snapshot(self, *, name: str | None = None) -> Snapshot:
-        """Save the box's files. See `Sandbox.snapshot`."""
+        """Save the box's files, under a unique `name` if you give one. Processes are not saved."""
         saving = self._keeper.snapshot(f"snapshot-{os.urandom(6).hex()}", name)
         return from_record(await on_loop(saving, cancellable=False))
 
     async def rollback(self, snapshot: Snapshot | str) -> None:
-        """End every process, and put the files back as they are in `snapshot`."""
+        """End every process, and restore the files of `snapshot`: a `Snapshot`, or its id or name."""
         await on_loop(self._keeper.rollback(look_up(snapshot)), cancellable=False)
 
     async def fork(
@@ -354,12 +374,12 @@ class AsyncSandbox:
         keep: bool = False,
         ttl: Seconds | None = None,
     ) -> Forks[Self]:
-        """`n` new boxes with this one's files. See `Sandbox.fork`."""
+        """Make `n` copies of this box: `async with await box.fork(3) as forks`. See `Sandbox.fork`."""
         access = None if network is None else make_access(network, ())
         terms = functools.partial(with_identity, name=None, labels=labels, keep=keep, ttl=ttl)
         kept = terms(Spec()).keep
         keepers = [
-            create_request.new_keeper(keep=kept) for _ in range(_arguments.count("n", n, 1, _MOST_FORKS))
+            create_request.new_keeper(keep=kept) for _ in range(arguments.count("n", n, 1, _MAX_FORKS))
         ]
         try:
             await on_loop(create_request.fork(self._keeper, keepers, access, terms), cancellable=False)
@@ -369,26 +389,24 @@ class AsyncSandbox:
         return Forks([type(self)(keeper) for keeper in keepers], keepers)
 
     async def audit(self) -> Audit:
-        """What the box has done, as one timeline. See `Sandbox.audit`."""
+        """Return what the box has done, as a timeline of `Event`s. It works after the box has ended."""
         await on_loop(self._keeper.settle())
         return await on_loop(in_thread(lambda: read_audit(self.id)))
 
     async def extend(self, ttl: Seconds | None, *, sliding: bool = False) -> None:
-        """Have the box end `ttl` from now. See `Sandbox.extend`."""
-        await on_loop(
-            self._keeper.extend(_arguments.timeout(ttl, "ttl"), _arguments.flag("sliding", sliding))
-        )
+        """Set the box to end `ttl` from now, or with `sliding` from its last use. None is never."""
+        await on_loop(self._keeper.extend(arguments.timeout(ttl, "ttl"), arguments.flag("sliding", sliding)))
 
     async def stop(self, *, if_unused: bool = False) -> None:
-        """End a kept box's processes, and keep its files. See `Sandbox.stop`."""
-        await on_loop(self._keeper.stop(_arguments.flag("if_unused", if_unused)), cancellable=False)
+        """Stop a kept box, and keep its files. With `if_unused`, another handle raises `Conflict`."""
+        await on_loop(self._keeper.stop(arguments.flag("if_unused", if_unused)), cancellable=False)
 
     async def close(self) -> None:
-        """Be done with this handle, which ends an unkept box that it created. It may be called twice."""
+        """Destroy the box, unless it is kept or this handle only attached to it. Safe to call twice."""
         await on_loop(self._keeper.close(), cancellable=False)
 
     async def destroy(self) -> None:
-        """End the box's processes, and delete its files. It may be called twice."""
+        """End the box's processes and delete its files, even if it is kept. Safe to call twice."""
         await on_loop(self._keeper.destroy(), cancellable=False)
 
     async def __aenter__(self) -> Self:
@@ -401,19 +419,20 @@ class AsyncSandbox:
         return f"<AsyncSandbox {self.id}{' (gone)' if self._keeper.closed else ''}>"
 
     def _job(
-        self, command: object, cwd: object, env: object, most: object, *, stdin: bool, pty: object
+        self, command: object, cwd: object, env: object, max_output: object, *, stdin: bool, pty: object
     ) -> JobHandle:
         checked = Command(
-            command=_arguments.command(command),
-            cwd=None if cwd is None else _arguments.path("cwd", cwd),
-            env=({"TERM": "xterm-256color"} if pty else {}) | _arguments.env(env),
+            command=arguments.command(command),
+            cwd=None if cwd is None else arguments.path("cwd", cwd),
+            env=({"TERM": "xterm-256color"} if pty else {}) | arguments.env(env),
             stdin=stdin,
-            pty=_arguments.terminal(*pty) if isinstance(pty, tuple) else _TERMINAL_SIZE if pty else None,
+            pty=arguments.terminal(*pty) if isinstance(pty, tuple) else _TERMINAL_SIZE if pty else None,
         )
-        return self._keeper.job(checked, _arguments.count("max_output", most))
+        return self._keeper.job(checked, arguments.count("max_output", max_output))
 
 
-def check_create_arguments(arguments: Mapping[str, object]) -> None:
+def check_create_arguments(given: Mapping[str, object]) -> None:
+    """Refuse a name that `create` does not take, before any box is started."""
     known = inspect.signature(AsyncSandbox.create).parameters
-    for name in arguments.keys() - known:
+    for name in given.keys() - known:
         raise unknown("argument for Sandbox.create:", name, known)

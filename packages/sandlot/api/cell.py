@@ -1,4 +1,4 @@
-"""`box.python` on the caller's side, and what it gives back."""
+"""The caller's side of `box.python`, and its results."""
 
 import codecs
 import inspect
@@ -22,7 +22,7 @@ class Display:
     data: dict[str, str | bytes]
     """Each form of it, by MIME type. PDF and images other than SVG are bytes, and the rest is text."""
     is_value: bool = False
-    """It is the rich form of the cell's `value`."""
+    """Whether this is the rich form of the cell's `value`."""
 
     def __repr__(self) -> str:
         return f"<Display {', '.join(self.data)}>"
@@ -30,7 +30,7 @@ class Display:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Cell:
-    """How a piece of Python ended, and what it wrote and showed."""
+    """The result of `box.python`: how the code ended, and what it printed and displayed."""
 
     value: str | None = None
     """The `repr` of the last expression. None if there is none, or it was None."""
@@ -42,9 +42,9 @@ class Cell:
     """None if all went well. Otherwise the traceback or, failing that, the explanation."""
     displays: list[Display] = field(default_factory=list)
     reason: Literal["finished", "timeout", "memory", "disk", "crash", "rollback"] = "finished"
-    """A cell that raised an exception has "finished" too."""
+    """Why it ended. A cell that raised an exception has `"finished"` too."""
     restarted: bool = False
-    """What earlier cells defined is gone. It was lost during this cell, or since the last one."""
+    """Whether earlier cells' variables were lost, during this cell or since the last one."""
     explanation: str = ""
     """After a restart, or for any reason but "finished": what happened, and what is left."""
     refusals: tuple[str, ...] = ()
@@ -54,6 +54,7 @@ class Cell:
 
     @property
     def ok(self) -> bool:
+        """Whether the code ran to its end without an exception."""
         return self.error is None
 
     def __repr__(self) -> str:
@@ -76,6 +77,7 @@ async def run(
     on_output: Callable[[Chunk], object] | None = None,
     on_display: Callable[[Display], object] | None = None,
 ) -> Cell:
+    """Run one cell, and call the callbacks in the caller's thread or task as its output arrives."""
     if not isinstance(code, str):
         raise InvalidArgument(f"code must be a string, not {type(code).__name__}.")
     if len(code) > arguments.MAX_COMMAND_SIZE:
@@ -84,28 +86,28 @@ async def run(
     for name, callback, takes in (("on_output", on_output, "Chunk"), ("on_display", on_display, "Display")):
         if callback is not None and not callable(callback):
             raise InvalidArgument(f"{name} must be a function that takes a {takes}, not {callback!r:.80}.")
-    seconds, most = arguments.timeout(timeout), arguments.count("max_output", max_output)
+    seconds, max_bytes = arguments.timeout(timeout), arguments.count("max_output", max_output)
     decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
     live = on_output is not None or on_display is not None
-    number = await on_loop(interpreter.begin(code, seconds, most, live))
+    number = await on_loop(interpreter.begin(code, seconds, max_bytes, live))
     try:
-        while "cell" not in (news := await on_loop(interpreter.next(number))):
-            for kind, content in news["output"]:
+        while "cell" not in (update := await on_loop(interpreter.next(number))):
+            for kind, content in update["output"]:
                 if kind == "display":
-                    await _tell(on_display, Display(**content))
+                    await _notify(on_display, Display(**content))
                 else:
-                    await _tell(on_output, Chunk(kind, content, decoders[kind].decode(content)))
+                    await _notify(on_output, Chunk(kind, content, decoders[kind].decode(content)))
     except BaseException:
         await on_loop(interpreter.cancel(number), cancellable=False)
         raise
     for stream, decoder in decoders.items():
         if rest := decoder.decode(b"", final=True):
-            await _tell(on_output, Chunk(stream, b"", rest))
-    fields = news["cell"]
+            await _notify(on_output, Chunk(stream, b"", rest))
+    fields = update["cell"]
     displays = [Display(**display) for display in fields["displays"]]
     return Cell(**fields | {"displays": displays, "refusals": tuple(fields["refusals"])})
 
 
-async def _tell(callback: Callable[[Any], object] | None, news: object) -> None:
-    if callback is not None and inspect.isawaitable(handled := callback(news)):
+async def _notify(callback: Callable[[Any], object] | None, update: object) -> None:
+    if callback is not None and inspect.isawaitable(handled := callback(update)):
         await handled

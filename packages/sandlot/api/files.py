@@ -1,4 +1,4 @@
-"""The blocking face of `AsyncFiles`."""
+"""`Files`: the blocking API for a box's files. It only runs the calls of `AsyncFiles`."""
 
 from __future__ import annotations
 
@@ -12,62 +12,74 @@ from .async_files import AsyncFiles
 
 
 class Files:
-    """`Sandbox.files`. A relative path starts at the box's working folder."""
+    """A box's files, as `box.files`. A relative path starts at the box's working folder.
+
+    The calls raise the builtin errors, such as `FileNotFoundError`. Those for text detect the encoding unless
+    you give one, and raise `NotText` for a binary file.
+    """
 
     def __init__(self, aio: AsyncFiles) -> None:
         self.aio = aio
 
     def read(self, path: StrPath, *, offset: int = 0, length: int | None = None) -> bytes:
-        """Read up to 256 MiB. A larger file is read in parts."""
+        """Read a file's bytes, from `offset` for `length`. Over 256 MiB at once raises `TooLarge`."""
         return run_sync(self.aio.read(path, offset=offset, length=length))
 
     def read_text(self, path: StrPath, *, encoding: str | None = None) -> Text:
-        """Read a text file. Its encoding is detected unless it is given, and the result names it."""
+        """Read a text file. The result is a `str` that also names the `encoding`."""
         return run_sync(self.aio.read_text(path, encoding=encoding))
 
     def read_lines(
         self, path: StrPath, *, offset: int = 0, limit: int = 2000, encoding: str | None = None
     ) -> Page:
-        """Skip `offset` lines of a text file of any size, and give `limit` more, or 512,000 characters."""
+        """Skip `offset` lines of a text file, and read `limit` more, or at most 512,000 characters."""
         return run_sync(self.aio.read_lines(path, offset=offset, limit=limit, encoding=encoding))
 
     def write(self, path: StrPath, content: bytes | str, *, encoding: str | None = None) -> str:
-        """Write a file, and its parent folders. Text is UTF-8 by default. Returns the absolute path."""
+        """Write `content`, making parent folders. The default `encoding` is UTF-8. Returns the full path."""
         return run_sync(self.aio.write(path, content, encoding=encoding))
 
     def edit(
         self, path: StrPath, old: str, new: str, *, replace_all: bool = False, encoding: str | None = None
     ) -> Replacements:
-        """Replace text, and change no byte outside it. Returns how many times."""
+        """Replace the text `old` with `new`, and return the count. The rest and the `encoding` stay.
+
+        Raises `EditFailed` if `old` is not there, or is there several times without `replace_all`.
+        """
         return run_sync(self.aio.edit(path, old, new, replace_all=replace_all, encoding=encoding))
 
     def list(self, path: StrPath = ".") -> builtins.list[FileInfo]:
-        """A folder's entries, by name."""
+        """List a folder's entries, sorted by name."""
         return run_sync(self.aio.list(path))
 
     def stat(self, path: StrPath) -> FileInfo:
+        """Return the size, type, permissions and time of a file or folder."""
         return run_sync(self.aio.stat(path))
 
     def exists(self, path: StrPath) -> bool:
-        """True of a link too, even a broken one."""
+        """Whether `path` exists. A broken symlink does."""
         return run_sync(self.aio.exists(path))
 
     def mkdir(self, path: StrPath) -> None:
-        """Make a folder and its parents, unless it is there."""
+        """Make a folder and its parents. It may exist already."""
         run_sync(self.aio.mkdir(path))
 
     def move(self, source: StrPath, target: StrPath) -> None:
-        """Rename. `target` is the new path: its parents are made, and a file there is replaced."""
+        """Rename `source`. `target` is the new path: its parents are made, and a file there is replaced."""
         run_sync(self.aio.move(source, target))
 
     def remove(self, path: StrPath, *, recursive: bool = False) -> None:
-        """Delete a file, a link or an empty folder; with `recursive`, any folder."""
+        """Delete a file, a symlink or an empty folder. With `recursive`, delete any folder."""
         run_sync(self.aio.remove(path, recursive=recursive))
 
     def glob(
         self, pattern: str, path: StrPath = ".", *, any_depth: bool = False, limit: int | None = None
     ) -> Found[FileInfo]:
-        """What matches `pattern` below `path`. See `AsyncFiles.glob`."""
+        """Find paths below `path` that match `pattern`, with `*`, `**`, `?`, `[...]` and `{a,b}`.
+
+        With `any_depth`, `*.py` matches in subfolders too. With `limit`, the search may stop early, and sets
+        `incomplete`. Without it, a search that is too large raises `TooLarge`.
+        """
         return run_sync(self.aio.glob(pattern, path, any_depth=any_depth, limit=limit))
 
     def grep(
@@ -80,9 +92,17 @@ class Files:
         limit: int | None = None,
         encoding: str | None = None,
     ) -> Found[Match]:
-        """The lines that hold `pattern`, in a file or in the text files below a folder."""
+        """Find the lines that contain `pattern`, in the file `path` or the text files below it.
+
+        The pattern is plain text unless `regex` is set. `glob`, such as `"*.py"`, selects files, and
+        `encoding` overrides detection. `limit` is as in the `glob` call.
+        """
         return run_sync(self.aio.grep(pattern, path, regex=regex, glob=glob, limit=limit, encoding=encoding))
 
     def rerooted(self, *, apart: Iterable[str] = ()) -> Files:
-        """A view for frameworks that turn `a.py` into `/a.py`. See `AsyncFiles.rerooted`."""
+        """Return a view in which `/a.py` means `a.py`, for frameworks that make every path absolute.
+
+        This applies to a path whose first name does not exist in `/`. Where the box has a root of its own, a
+        symlink there gives the shell both names. Names in `apart` are kept out of the working folder.
+        """
         return Files(self.aio.rerooted(apart=apart))

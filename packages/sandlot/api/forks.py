@@ -11,7 +11,7 @@ B = TypeVar("B")
 
 
 class Forks(tuple[B, ...], Generic[B]):
-    """A sequence of boxes. With `with` or `async with`, all of them are closed at the end."""
+    """The boxes that `fork` made, as a tuple. A `with` or `async with` block closes them all at its end."""
 
     _keepers: Sequence[Keeper]
 

@@ -1,4 +1,4 @@
-"""The block for which a box's policy is wider."""
+"""The context manager that `box.grant` returns."""
 
 from ..base.loop import on_loop, run_sync
 from ..keeper.interface import Keeper
@@ -6,7 +6,7 @@ from ..network.access import AccessRequest, ResolvedAccess
 
 
 class Granted:
-    """Made by `grant`. It works with `with` and with `async with`, and gives the variables to use."""
+    """Widens a box's network policy for a `with` or `async with` block, and gives the variables."""
 
     def __init__(self, keeper: Keeper, access: AccessRequest) -> None:
         self._keeper = keeper

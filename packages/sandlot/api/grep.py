@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..base.loop import in_thread, on_loop
-from ..model import decoding
-from ..model import file_replies as answers
+from ..model import decoding, file_replies
 from ..model.results import Match
 
 Call = Callable[..., Awaitable[tuple[dict[str, Any], bytes]]]
@@ -17,14 +16,15 @@ _BOUNDS = ("limit", "seconds", "most")
 
 
 async def grep_files(call: Call, request: dict[str, Any]) -> tuple[list[Match], object]:
-    """The matches in the order of their files, and why there may be more. `call` takes an op and a request.
+    """Return the matches in the order of their files, and the reason why there may be more.
 
-    The box searches what is UTF-8, and in place of any other file's matches it gives the path.
+    The box searches UTF-8 files, and returns only the paths of the others. Those are searched again once the
+    host has detected their encodings. `call` takes an operation and a request.
     """
     deadline, limit = time.monotonic() + request["seconds"], request["limit"]
     outcome, payload = await call("grep", **request)
     why, room = outcome.get("incomplete"), request["most"] - len(payload)
-    items = answers.items(payload)
+    items = file_replies.items(payload)
     pending = [item for item in items if isinstance(item, str)]
     later: dict[str, list[Match]] = {}
     for start in range(0, len(pending), _BATCH):
@@ -37,8 +37,8 @@ async def grep_files(call: Call, request: dict[str, Any]) -> tuple[list[Match], 
             continue
         outcome, payload = await call("grep", **{**request, "files": files, "seconds": seconds, "most": room})
         room -= len(payload)
-        for item in answers.items(payload):
-            match = answers.grep_match(item, files)
+        for item in file_replies.items(payload):
+            match = file_replies.grep_match(item, files)
             later.setdefault(match.path, []).append(match)
         stopped = outcome.get("incomplete")
         if room < 0 or sum(map(len, later.values())) > limit:
@@ -52,14 +52,14 @@ async def grep_files(call: Call, request: dict[str, Any]) -> tuple[list[Match], 
         if isinstance(item, str):
             found += later.pop(item, ())
         else:
-            found.append(answers.grep_match(item, {}, request["encoding"] or "utf-8"))
+            found.append(file_replies.grep_match(item, {}, request["encoding"] or "utf-8"))
     return found[:limit], "limit" if len(found) > limit else why
 
 
 async def _with_encodings(call: Call, request: dict[str, Any], paths: list[str]) -> dict[str, str]:
     """The encoding of each of these files that is text."""
     _, payload = await call("sample", files=paths, **{key: request[key] for key in _BOUNDS})
-    samples = [answers.sample(item) for item in answers.items(payload)]
+    samples = [file_replies.sample(item) for item in file_replies.items(payload)]
 
     def name() -> dict[str, str]:
         # One that has no sample has changed or gone meanwhile, which the search will find out.

@@ -1,4 +1,4 @@
-"""This user's boxes, as any process sees them."""
+"""Listing a user's boxes, and deleting what ended boxes left behind."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ class SandboxRecord:
 
 
 async def find(provider: object, labels: object) -> list[SandboxRecord]:
-    """On the I/O thread."""
+    """List the boxes in the records, and those that a named provider reports. Call it on the I/O thread."""
     wanted = arguments.labels(labels).items()
     names = [each.name for each in _named(provider)]
     found = await in_thread(lambda: list(map(_from_record, box_records.records())))
@@ -50,17 +50,16 @@ async def find(provider: object, labels: object) -> list[SandboxRecord]:
 
 
 def gc(provider: str | None = None) -> list[str]:
-    """Delete what boxes have left behind, as when their owners were killed or their time ran out.
+    """Delete what expired boxes and killed programs left behind, and return those boxes' ids.
 
-    Gives those boxes' ids. Live and kept boxes, snapshots, and the images that those use, stay. A
-    `provider` that is named is also searched for sandlot's strays from other machines. This blocks.
-    What can't be deleted is named in an error, which is raised once all the rest has gone.
+    Running and kept boxes stay, as do snapshots and their images. If you name a `provider`, it is also
+    searched for boxes that other machines abandoned. A failure is raised once all the rest is deleted.
     """
     return run_sync(on_loop(_collect(_named(provider or None)), cancellable=False))
 
 
 def _named(provider: object) -> list[Provider]:
-    """The boxes that "auto" makes are local, and so known without asking any engine."""
+    """The providers that must be asked. "auto" makes only local boxes, which the records know."""
     return [] if provider is None or str(provider).strip().lower() == "auto" else discovery.choose(provider)
 
 
@@ -76,9 +75,9 @@ async def _collect(named: list[Provider]) -> list[str]:
     await in_thread(store.collect)
     failures: list[SandlotError] = []
     for name in sorted(await in_thread(_providers_with_work) | {each.name for each in named}):
-        with _keeping_failure(failures):
+        with _collecting_failure(failures):
             provider = discovery.load(name)
-            with _keeping_failure(failures):
+            with _collecting_failure(failures):
                 cleared += await provider.sweep(everywhere=provider in named)
             await provider.collect()
     if failures:
@@ -88,14 +87,14 @@ async def _collect(named: list[Provider]) -> list[str]:
 
 
 def _providers_with_work() -> set[str]:
-    """Those that have a box, or a note of something to delete. Any other's SDK would be loaded in vain."""
+    """Name the providers that have a box or a pending delete. Others' SDKs need not load."""
     claimed = {path.name.rpartition("-")[0] for path in state_folder("claims").iterdir()}
-    noting = {name for name in discovery.installed() if any(state_home().glob(f"{name}-*/*"))}
-    return claimed | noting
+    pending = {name for name in discovery.installed() if any(state_home().glob(f"{name}-*/*"))}
+    return claimed | pending
 
 
 @contextlib.contextmanager
-def _keeping_failure(failures: list[SandlotError]) -> Iterator[None]:
+def _collecting_failure(failures: list[SandlotError]) -> Iterator[None]:
     try:
         yield
     except SandlotError as error:

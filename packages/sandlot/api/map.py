@@ -23,7 +23,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome(Generic[Item, Value]):
-    """What came of one item: its `value`, or the `error` that was raised instead."""
+    """The result of `map` for one `item`: the function's `value`, or the `error` that it raised."""
 
     item: Item
     value: Value | None = None
@@ -31,6 +31,7 @@ class Outcome(Generic[Item, Value]):
 
     @property
     def ok(self) -> bool:
+        """Whether the function returned without an error."""
         return self.error is None
 
 
@@ -40,7 +41,7 @@ def _is_being_cancelled() -> bool:
 
 
 class _Batch(Generic[Item, Value]):
-    """What the workers share. They are threads for `map`, and tasks for `amap`."""
+    """The state that one call's workers share. They are threads for `map`, and tasks for `amap`."""
 
     def __init__(
         self, items: Iterable[Item], concurrency: int | None, progress: bool, create: dict[str, Any]
@@ -56,24 +57,26 @@ class _Batch(Generic[Item, Value]):
         self.live: set[AsyncSandbox] = set()
         self._create = create
         self._items = enumerate(items)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._outcomes: dict[int, Outcome[Item, Value]] = {}
         self._spare: list[AsyncSandbox] = []
 
     async def prepare(self) -> None:
         """Make the first box alone, so that a wrong argument or a failing set-up is one error."""
-        self._spare.append(box := await AsyncSandbox.create(**self._create))
+        box = await AsyncSandbox.create(**self._create)
+        self._spare.append(box)
         self.live.add(box)
 
     async def work(self, call: Callable[[AsyncSandbox, Item], Awaitable[Value]]) -> None:
         while not self.stopped:
-            with self._turn:
+            with self._lock:
                 index, item = next(self._items, (None, cast(Item, None)))
                 box = self._spare.pop() if self._spare and index is not None else None
             if index is None:
                 return
             try:
-                async with (box := box or await AsyncSandbox.create(**self._create)):
+                box = box or await AsyncSandbox.create(**self._create)
+                async with box:
                     self.live.add(box)
                     if not self.stopped:
                         self._outcomes[index] = Outcome(item=item, value=await call(box, item))
@@ -87,7 +90,7 @@ class _Batch(Generic[Item, Value]):
             self.progress.advance(1)
 
     async def stop(self) -> None:
-        """Ending the boxes also ends the calls that threads are blocked in."""
+        """Destroy the live boxes, which also ends the calls that threads are blocked in."""
         self.stopped = True
         await on_loop(destroy_all([box._keeper for box in self.live.copy()]), cancellable=False)
 
@@ -103,14 +106,14 @@ def map(
     progress: bool = True,
     **create_args: Any,
 ) -> list[Outcome[Item, Value]]:
-    """Call `fn(box, item)` for each item, in threads, with a new box each time. Outcomes keep their order.
+    """Call `fn(box, item)` for each item, in threads and each in a new box. Returns outcomes in order.
 
     Args:
-        fn: What it raises becomes that item's `error`, and the others go on.
-        items: They are taken as they are needed.
-        concurrency: The most boxes at once. By default twice the number of cores.
-        progress: Show a bar, if stderr is a terminal.
-        create_args: For `Sandbox.create`.
+        fn: What it raises becomes that item's `error`, and the other items go on.
+        items: Any iterable. It is read as boxes become free.
+        concurrency: The maximum number of boxes at once. By default twice the number of cores.
+        progress: Show a progress bar, if stderr is a terminal.
+        **create_args: Arguments for `Sandbox.create`.
     """
     if inspect.iscoroutinefunction(fn) or not callable(fn):
         raise InvalidArgument("fn must be a plain function of a box and an item. For an async one, use amap.")
@@ -144,7 +147,10 @@ async def amap(
     progress: bool = True,
     **create_args: Any,
 ) -> list[Outcome[Item, Value]]:
-    """`map` for an async `fn`, which gets an `AsyncSandbox`."""
+    """Await `fn(box, item)` for each of `items`, each in a new `AsyncSandbox`. Returns outcomes in order.
+
+    `concurrency`, `progress` and `create_args` are as in `map`.
+    """
     if not callable(fn):
         raise InvalidArgument("fn must be an async function of a box and an item.")
     batch: _Batch[Item, Value] = _Batch(items, concurrency, progress, create_args)

@@ -18,9 +18,10 @@ _AT_ONCE = 4
 
 
 class Pool:
-    """Keeps `size` boxes ready: `with pool.take() as box`. A box is never given out twice.
+    """Keeps `size` boxes started, so that `with pool.take() as box` does not wait.
 
-    Entering it, with `with` or `async with`, waits until it is full. `create_args` are for `Sandbox.create`.
+    A box is given out only once. Entering the pool, with `with` or `async with`, waits until it is full, and
+    leaving closes it. `create_args` are arguments for `Sandbox.create`.
     """
 
     def __init__(self, size: int, **create_args: Any) -> None:
@@ -45,11 +46,11 @@ class Pool:
         return len(self._ready)
 
     def take(self) -> Sandbox:
-        """A box of your own, to close when you are done. If none is waiting, one is made now."""
+        """Take a box, which you must close. If none is ready, one is started now."""
         return Sandbox(run_sync(self.atake()))
 
     async def atake(self) -> AsyncSandbox:
-        """`take`, for async code."""
+        """Take an `AsyncSandbox`, which you must close. If none is ready, one is started now."""
         if self._pid != os.getpid():
             raise Unsupported("This pool belongs to the process that this one was forked from. Make another.")
         if self._closed:
@@ -67,10 +68,11 @@ class Pool:
             self._loop.call_soon_threadsafe(self._loop.call_later, _REFILL_DELAY, self._refill)
 
     def close(self) -> None:
-        """End the boxes that are waiting. Those that were taken are not affected."""
+        """Destroy the boxes that are waiting. Those that were taken are not affected."""
         run_sync(self.aclose())
 
     async def aclose(self) -> None:
+        """Destroy the boxes that are waiting, from async code."""
         if self._pid == os.getpid():
             await on_loop(self._empty(), cancellable=False)
 
@@ -100,7 +102,7 @@ class Pool:
             self._filling = background(self._fill())
 
     async def _fill(self) -> None:
-        """An error ends it until the next `take`, which meets that error itself if it lasts."""
+        """Start boxes until the pool is full. After an error, the next `take` tries again."""
 
         async def add() -> None:
             box = await AsyncSandbox.create(**self._create)

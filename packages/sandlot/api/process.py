@@ -15,7 +15,10 @@ _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
 
 class AsyncProcess:
-    """Made by `AsyncSandbox.spawn`. Iterate over it for output. As a context manager, it kills on exit."""
+    """A running command, from `AsyncSandbox.spawn`.
+
+    `async for` gives each `Chunk` of output. At the end of an `async with` block, the process is killed.
+    """
 
     def __init__(self, job: JobHandle) -> None:
         self._job = job
@@ -23,16 +26,16 @@ class AsyncProcess:
 
     @property
     def result(self) -> Result | None:
-        """The result, once the process has ended."""
+        """The result, or None while the process is running."""
         return self._job.result
 
     @property
     def refusals(self) -> tuple[str, ...]:
-        """The last few things that the network policy has refused since the process began."""
+        """The last few requests that the network policy has refused since the process began."""
         return self._job.refusals
 
     async def write(self, data: bytes | str) -> None:
-        """Write to stdin."""
+        """Write `data` to the process's stdin."""
         await on_loop(self._job.write(arguments.encoded("data", data)))
 
     async def close_stdin(self) -> None:
@@ -40,21 +43,21 @@ class AsyncProcess:
         await on_loop(self._job.close_stdin())
 
     async def send_signal(self, signal: int | str) -> None:
-        """Send a signal, such as `"SIGINT"`, to the process and its group."""
+        """Send a `signal`, such as `"SIGINT"`, to the process and its group."""
         if (name := signals.name_of(signal)) is None:
             raise InvalidArgument(f'signal={signal!r} is not a signal. Give one such as "SIGINT".')
         await on_loop(self._job.signal(name))
 
     async def resize(self, rows: int, columns: int) -> None:
-        """Change the size of the process's terminal."""
+        """Set the `rows` and `columns` of the process's terminal."""
         await on_loop(self._job.resize(*arguments.terminal(rows, columns)))
 
     async def kill(self) -> None:
-        """End the process and all that it started. Returns when they are gone."""
+        """Kill the process and its children. Returns when they are gone."""
         await on_loop(self._job.kill(), cancellable=False)
 
     async def wait(self, timeout: arguments.Seconds | None = None) -> Result:
-        """Wait for the end. A timeout or a cancellation ends the process, as in `run`."""
+        """Wait for the process to end. A `timeout`, Ctrl-C or a cancellation kills it, as in `run`."""
         return await on_loop(self._job.wait(arguments.timeout(timeout), caller()))
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
@@ -86,23 +89,26 @@ class AsyncProcess:
 
 
 class Process:
-    """Made by `Sandbox.spawn`. Iterate over it for output. As a context manager, it kills on exit."""
+    """A running command, from `Sandbox.spawn`.
+
+    Iterating gives each `Chunk` of output. At the end of a `with` block, the process is killed.
+    """
 
     def __init__(self, aio: AsyncProcess) -> None:
         self.aio = aio
 
     @property
     def result(self) -> Result | None:
-        """The result, once the process has ended."""
+        """The result, or None while the process is running."""
         return self.aio.result
 
     @property
     def refusals(self) -> tuple[str, ...]:
-        """The last few things that the network policy has refused since the process began."""
+        """The last few requests that the network policy has refused since the process began."""
         return self.aio.refusals
 
     def write(self, data: bytes | str) -> None:
-        """Write to stdin."""
+        """Write `data` to the process's stdin."""
         run_sync(self.aio.write(data))
 
     def close_stdin(self) -> None:
@@ -110,19 +116,19 @@ class Process:
         run_sync(self.aio.close_stdin())
 
     def send_signal(self, signal: int | str) -> None:
-        """Send a signal, such as `"SIGINT"`, to the process and its group."""
+        """Send a `signal`, such as `"SIGINT"`, to the process and its group."""
         run_sync(self.aio.send_signal(signal))
 
     def resize(self, rows: int, columns: int) -> None:
-        """Change the size of the process's terminal."""
+        """Set the `rows` and `columns` of the process's terminal."""
         run_sync(self.aio.resize(rows, columns))
 
     def kill(self) -> None:
-        """End the process and all that it started. Returns when they are gone."""
+        """Kill the process and its children. Returns when they are gone."""
         run_sync(self.aio.kill())
 
     def wait(self, timeout: arguments.Seconds | None = None) -> Result:
-        """Wait for the end. A timeout or Ctrl-C ends the process, as in `run`."""
+        """Wait for the process to end. A `timeout`, Ctrl-C or a cancellation kills it, as in `run`."""
         return run_sync(self.aio.wait(timeout))
 
     def __iter__(self) -> Iterator[Chunk]:

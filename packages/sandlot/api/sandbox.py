@@ -1,4 +1,4 @@
-"""The blocking face of `AsyncSandbox`."""
+"""`Sandbox`: the blocking API. It has no logic, and only runs the calls of `AsyncSandbox`."""
 
 import builtins
 import inspect
@@ -26,9 +26,16 @@ from .snapshot import Snapshot
 
 
 class Sandbox:
-    """A disposable computer: `with Sandbox.create() as box`.
+    """A disposable computer, called a box. Start one with `Sandbox.create`.
 
-    It may be used from any thread, also while an event loop is running there.
+    It works from any thread, also while an event loop runs there. Once the box has ended, calls raise
+    `SandboxGone`.
+
+    Example:
+        ```python
+        with Sandbox.create() as box:
+            print(box.run("echo hello").stdout)
+        ```
     """
 
     def __init__(self, aio: AsyncSandbox) -> None:
@@ -37,6 +44,7 @@ class Sandbox:
         self.aio = aio
         """The same box, for async code."""
         self.files = Files(aio.files)
+        """Calls that read, write, edit and search the box's files."""
 
     @classmethod
     def create(
@@ -65,35 +73,39 @@ class Sandbox:
         audit: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> Self:
-        """Start a box.
+        """Start a box. Use it in a `with` block, or call `close` when you are done.
 
         Args:
-            provider: A provider's name. By default `SANDLOT_PROVIDER`, or else `"auto"`.
+            provider: Where it runs, such as `"docker"`. By default `SANDLOT_PROVIDER`, or else `"auto"`.
             image: Such as `"python:3.12-slim"`. By default, one that has bash, Python and pip.
-            packages: Packages for pip. They are installed once, and kept as a snapshot for next time.
-            setup: A command that is run after that, with package access, and kept in the same way.
-            env: Variables for every command. None of the host's go in.
-            mounts: `{box path: host path}`, read-only.
-            cpus: Cores, or `"unlimited"`. None, here and below, is the provider's default.
+            packages: Packages for pip. They are installed once, and cached for the next box.
+            setup: A command to run after that. It can reach package registries, and is cached too.
+            env: Environment variables for every command. The host's are not passed in.
+            mounts: Host files or folders to show read-only, as `{box path: host path}`.
+            cpus: The number of cores, or `"unlimited"`. For every limit, None is the provider's default.
             memory: Bytes, a size such as `"512MiB"`, or `"unlimited"`.
-            disk: The same, for what the box writes.
-            pids: The most processes and threads at once, or `"unlimited"`.
-            approximate_limits: Accept a limit that can only be approximated here, where the default
-                is to raise `Unsupported`. `box.info` says how each is held.
+            disk: How much the box may write, in the same forms as `memory`.
+            pids: The maximum number of processes and threads, or `"unlimited"`.
+            approximate_limits: Accept a limit that this machine can only approximate. See `info`.
             network: `"none"`, `"public"`, or a list such as `["*.example.com", "127.0.0.1:8000", "@pip"]`.
-                By default the box reaches only its secrets' hosts.
-            secrets: Values that the box may send to certain hosts, but never see.
-            snapshot: Start with the files of a `Snapshot`, or of the one with this id or name.
-            name: What `attach` may call it. If another box has that name, this raises `Conflict`.
-            labels: What `list` may find it by.
-            keep: Let it outlive this process, until it is destroyed or its `ttl` runs out.
-            ttl: Seconds, or a timedelta, from its creation until it is destroyed.
-            idle_timeout: Stop a kept box that has had no open handle and no work for this long. It keeps
-                its files, and `attach` starts it again.
-            min_isolation: `"process"`, `"namespace"`, `"container"`, `"gvisor"` or `"vm"`. `"auto"` passes
-                over weaker providers, and a weaker one that is named is refused.
-            audit: `"processes"` also records every program that is started, and `"off"` nothing.
+                By default the box reaches only the hosts of its secrets.
+            secrets: Keys that the box can send to certain hosts, but cannot read.
+            snapshot: Start with the files of this `Snapshot`, or of the one with this id or name.
+            name: A unique name, for `attach`.
+            labels: Names and values, for `list`.
+            keep: Let the box outlive this process, until it is destroyed or its `ttl` runs out.
+            ttl: Seconds, or a timedelta, until the box is destroyed.
+            idle_timeout: Stop a kept box that has been unused this long. `attach` starts it again.
+            min_isolation: The weakest isolation level to accept: `"process"`, `"namespace"`,
+                `"container"`, `"gvisor"` or `"vm"`.
+            audit: `"processes"` also records every program that starts, and `"off"` records nothing.
             options: The provider's own settings.
+
+        Raises:
+            Unavailable: The provider does not work on this machine. `sandlot doctor` says why.
+            Unsupported: The provider can't enforce something that you asked for.
+            Conflict: Another box has that name.
+            CommandFailed: `packages` or `setup` failed.
         """
         creating = AsyncSandbox.create(
             provider,
@@ -123,55 +135,61 @@ class Sandbox:
 
     @classmethod
     def attach(cls, id_or_name: str, *, secrets: Iterable[Secret] = ()) -> Self:
-        """A handle on one of this user's boxes, from any process. Closing it only detaches.
+        """Open one of your boxes by `id_or_name`, from any process. `close` then leaves it running.
 
-        A kept box that has stopped, as after a reboot, is started again with its files. That takes its
-        `secrets`, which are never stored. A running box takes their values in place of the old ones.
+        A kept box that has stopped starts again with its files. Secrets are never stored, so it needs its
+        `secrets` again. A running box takes them as new values. An unknown box raises `NotFound`.
         """
         return cls(run_sync(AsyncSandbox.attach(id_or_name, secrets=secrets)))
 
     @classmethod
     def wrap(cls, native: object) -> Self:
-        """Use a sandbox that you made with its provider's own SDK. `close` leaves it running."""
+        """Use `native`, a sandbox that you made with its provider's SDK. `close` leaves it running."""
         return cls(run_sync(AsyncSandbox.wrap(native)))
 
     @classmethod
     def list(
         cls, *, provider: str | None = None, labels: Mapping[str, str] | None = None
     ) -> builtins.list[SandboxRecord]:
-        """This user's boxes that have all of `labels`, oldest first."""
+        """List your boxes that have all of `labels`, oldest first.
+
+        An engine or a service is asked only if you name it as `provider`.
+        """
         return run_sync(AsyncSandbox.list(provider=provider, labels=labels))
 
     @classmethod
     def remove(cls, id_or_name: str) -> None:
-        """Destroy a box without attaching, so that a stopped one needs no secrets."""
+        """Destroy the box `id_or_name` without attaching, so that a stopped one needs no secrets."""
         run_sync(AsyncSandbox.remove(id_or_name))
 
     @property
     def id(self) -> str:
+        """The box's unique id, for `attach` and the command line."""
         return self.aio.id
 
     @property
     def name(self) -> str | None:
+        """The name that the box was created with, if any."""
         return self.aio.name
 
     @property
     def labels(self) -> Mapping[str, str]:
+        """A copy of the labels that the box was created with."""
         return self.aio.labels
 
     @property
     def workdir(self) -> str:
-        """Where commands start, and relative paths too."""
+        """The folder in the box where commands and relative paths start."""
         return self.aio.workdir
 
     @property
     def info(self) -> Info:
-        """The provider, the isolation, and how each limit is enforced."""
+        """The box's provider, isolation level, network policy and limits."""
         return self.aio.info
 
     @property
     def closed(self) -> bool:
-        """Whether this handle is of no more use: it was closed, or the box has ended."""
+        """Whether this handle was closed, or the box has ended."""
         return self.aio.closed
 
     def run(
@@ -185,16 +203,18 @@ class Sandbox:
         max_output: int = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
     ) -> Result:
-        """Run a command to its end. A failure or a timeout is a `Result`, not an exception.
+        """Run a command, and wait for it. A failure or a timeout is a `Result`, not an exception.
+
+        Each command gets a new shell, so `cd` and `export` do not carry over to the next.
 
         Args:
-            command: A script for bash, or a list of arguments.
-            timeout: Seconds until the command and all that it started are killed. None is for ever.
-            cwd: Where it starts. By default `workdir`.
-            env: Added to the box's variables.
-            stdin: Its whole input. By default it has none.
-            max_output: The most bytes kept of each stream. Past that, the head and the tail are kept.
-            on_output: Called in this thread with every `Chunk`, however much there is.
+            command: A bash script, or a list of arguments.
+            timeout: Seconds until the command and its children are killed. None is no limit.
+            cwd: The folder to start in. By default `workdir`.
+            env: Variables to add to the box's own.
+            stdin: The command's whole input. By default it has none.
+            max_output: Bytes to keep of each stream. Of longer output, the start and the end are kept.
+            on_output: Called in this thread with every `Chunk` of output, as it arrives.
         """
         if inspect.iscoroutinefunction(on_output):
             raise InvalidArgument("on_output is async. Use a plain function, or await box.aio.run(...).")
@@ -219,9 +239,11 @@ class Sandbox:
         timeout: Seconds | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> Process:
-        """Start a command, and return at once. With `pty` it gets a terminal: 24 by 80, or `(rows, columns)`.
+        """Start a command in the background, and return its `Process` at once.
 
-        A process is held up once a few MiB of its output are neither read nor waited for.
+        `command`, `cwd`, `env`, `timeout` and `max_output` are as in `run`. With `pty`, the command gets a
+        terminal: 24 by 80, or `(rows, columns)`. It blocks once about 3 MiB of its output are unread, until
+        you read them or call `wait`.
         """
         return Process(
             run_sync(
@@ -238,10 +260,11 @@ class Sandbox:
         on_output: Callable[[Chunk], object] | None = None,
         on_display: Callable[[Display], object] | None = None,
     ) -> Cell:
-        """Run Python code in the box. Variables and imports last between calls, and calls take turns.
+        """Run Python `code` in the box, as in a notebook: variables and imports last between calls.
 
-        An exception, a timeout and a crash are each a `Cell`. A timeout or Ctrl-C interrupts the code and
-        keeps the state. `on_output` gets every `Chunk`, and `on_display` every `Display`, as they come.
+        An exception, a timeout or a crash is reported in the `Cell`. A `timeout` or Ctrl-C interrupts the
+        code and keeps the variables. `max_output` and `on_output` are as in `run`, and `on_display` is called
+        with every figure or table, as a `Display`. Calls run one at a time.
         """
         if inspect.iscoroutinefunction(on_output) or inspect.iscoroutinefunction(on_display):
             raise InvalidArgument("A callback is async. Use a plain function, or await box.aio.python(...).")
@@ -252,22 +275,26 @@ class Sandbox:
         )
 
     def grant(self, *, network: str | Sequence[str] | None = None, secrets: Iterable[Secret] = ()) -> Granted:
-        """Widen the policy for a block: `with box.grant(network=["@pip"]) as env`.
+        """Allow more for one block: `with box.grant(network=["@pip"]) as env`.
 
-        Commands that start in the block get `env`, which has the placeholders, by themselves. All that
-        runs in the box has the wider access meanwhile. At the end, connections that need it are cut.
+        `network` and `secrets` are as in `create`. Every process in the box has the access while the block
+        lasts, and connections that need it are closed at the end. `env` holds the secrets' placeholders.
+        Commands that start in the block get those variables automatically.
         """
         return self.aio.grant(network=network, secrets=secrets)
 
     def expose(self, port: int, *, public: bool = False) -> str:
-        """A secret URL on this machine's loopback for the web server on that port of the box."""
+        """Return a secret URL on this machine's loopback for the HTTP server on the box's `port`.
+
+        With `public`, a hosted provider gives a URL that anyone can reach instead.
+        """
         return run_sync(self.aio.expose(port, public=public))
 
     def share(self, path: StrPath) -> str:
-        """Show a host file or folder in the running box, read-only, and return its path there.
+        """Show the host file or folder `path` in the running box, read-only. Returns its path there.
 
-        It is for large things that don't change, such as a program: nothing is copied, where hard
-        links are possible. For a view that follows changes, use `mounts`.
+        It uses hard links where it can, so it suits large files that don't change. For a view that follows
+        changes, use `mounts`.
         """
         return run_sync(self.aio.share(path))
 
@@ -284,9 +311,23 @@ class Sandbox:
         dry_run: bool = False,
         progress: bool = True,
     ) -> TransferReport:
-        """Copy a file, or a folder's contents, into the box. Only what has changed is sent.
+        """Copy a file, or a folder's contents, into the box. A later push sends only what changed.
 
-        Ignored files and likely secrets stay behind, and the report says which. See docs/transfer.md.
+        Files that git ignores and likely secrets, such as `.env`, are left out. The report lists them.
+
+        Args:
+            local: The file or folder on the host.
+            remote: Where it goes in the box.
+            include: Patterns, as in `.gitignore`, for files to send that would be left out.
+            exclude: Patterns for more files to leave out.
+            git: Also send the git history, so that `git status` and `git log` work in the box.
+            delete: Make the box match the host: delete files that the host lacks, and undo the box's edits.
+            overwrite: Replace files that the box changed too.
+            dry_run: Report what would be sent, and send nothing.
+            progress: Show a progress bar for a long transfer, if stderr is a terminal.
+
+        Raises:
+            Conflict: A file changed on both sides. Nothing was sent.
         """
         return run_sync(
             self.aio.push(
@@ -315,7 +356,23 @@ class Sandbox:
         dry_run: bool = False,
         progress: bool = True,
     ) -> TransferReport:
-        """Copy a file, or a folder's contents, out of the box. Nothing outside `local` is touched."""
+        """Copy a file, or a folder's contents, out of the box. The report's `undo` takes it back.
+
+        Args:
+            remote: The file or folder in the box.
+            local: Where it goes on the host. Nothing is written outside it.
+            include: Patterns for files that are otherwise held back because tools run them unprompted.
+            exclude: Patterns, as in `.gitignore`, for files to leave out.
+            overwrite: Replace local files even if they have changed since a pull wrote them.
+            max_size: The maximum total size, in bytes or as text such as `"1GiB"`.
+            max_files: The maximum number of files.
+            dry_run: Report what would be written, and write nothing.
+            progress: Show a progress bar for a long transfer, if stderr is a terminal.
+
+        Raises:
+            Conflict: A local file is in the way. Nothing was written.
+            TooLarge: There is more than `max_size` or `max_files`.
+        """
         return run_sync(
             self.aio.pull(
                 remote,
@@ -333,15 +390,22 @@ class Sandbox:
     def diff(
         self, remote: StrPath | None = None, *, max_size: int | str = MAX_SIZE, max_files: int = MAX_FILES
     ) -> Changes:
-        """What has changed in a pushed folder since the push. Review it, then call its `apply`."""
+        """Return what the box has changed in a pushed folder. Review it, then call its `apply`.
+
+        `remote` is the folder, and may be left out if only one was pushed. The changes are copied to the
+        host, so they outlive the box. More than `max_size` or `max_files` raises `TooLarge`.
+        """
         return run_sync(self.aio.diff(remote, max_size=max_size, max_files=max_files))
 
     def snapshot(self, *, name: str | None = None) -> Snapshot:
-        """Save the box's files as they are at one moment. Its processes go on, and are not saved."""
+        """Save the box's files as they are now. Processes go on running, and are not saved.
+
+        The snapshot lasts until you delete it. Its `name`, if it has one, must be unique.
+        """
         return run_sync(self.aio.snapshot(name=name))
 
     def rollback(self, snapshot: Snapshot | str) -> None:
-        """End every process, and put the files back as they are in `snapshot`."""
+        """End every process, and restore the files of `snapshot`: a `Snapshot`, or its id or name."""
         run_sync(self.aio.rollback(snapshot))
 
     def fork(
@@ -353,38 +417,38 @@ class Sandbox:
         keep: bool = False,
         ttl: Seconds | None = None,
     ) -> Forks[Self]:
-        """`n` new boxes with this one's files, settings and diff baselines: `with box.fork(3) as forks`.
+        """Make `n` copies of this box, with its files and settings: `with box.fork(3) as forks`.
 
-        They outlive this box. `network` may narrow the policy that it was created with. They have no name,
-        and `labels`, `keep` and `ttl` are as in `create`, whatever this box has.
+        Processes are not copied. The copies outlive this box, and `diff` works in each. `network` may narrow
+        this box's policy. `labels`, `keep` and `ttl` are as in `create`, and are not inherited.
         """
         forks = run_sync(self.aio.fork(n, network=network, labels=labels, keep=keep, ttl=ttl))
         return Forks([type(self)(fork) for fork in forks], forks._keepers)
 
     def audit(self) -> Audit:
-        """What the box has done, as one timeline of `Event`s. It also works once the box has ended."""
+        """Return what the box has done, as a timeline of `Event`s. It works after the box has ended."""
         return run_sync(self.aio.audit())
 
     def extend(self, ttl: Seconds | None, *, sliding: bool = False) -> None:
-        """Have the box end `ttl` from now, in place of its present end. None is never.
+        """Set the box to be destroyed `ttl` seconds from now, or never if that is None.
 
         With `sliding`, a kept box ends `ttl` after its last use instead, and never while a handle is open.
         """
         run_sync(self.aio.extend(ttl, sliding=sliding))
 
     def stop(self, *, if_unused: bool = False) -> None:
-        """End a kept box's processes and handles, and keep its files. `attach` starts it again.
+        """Stop a kept box: its processes end, and its files stay. `attach` starts it again.
 
-        With `if_unused`, this raises `Conflict` instead if another handle is open.
+        With `if_unused`, this raises `Conflict` if another handle is open.
         """
         run_sync(self.aio.stop(if_unused=if_unused))
 
     def close(self) -> None:
-        """Be done with this handle, which ends an unkept box that it created. It may be called twice."""
+        """Destroy the box, unless it is kept or this handle only attached to it. Safe to call twice."""
         run_sync(self.aio.close())
 
     def destroy(self) -> None:
-        """End the box's processes, and delete its files. It may be called twice."""
+        """End the box's processes and delete its files, even if it is kept. Safe to call twice."""
         run_sync(self.aio.destroy())
 
     def __enter__(self) -> Self:

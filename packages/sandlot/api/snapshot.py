@@ -1,4 +1,4 @@
-"""A box's files at one moment."""
+"""`Snapshot`: a box's files, saved at one moment."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from ..state.snapshot_records import Record
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    """Made by `Sandbox.snapshot`. It stays on disk until it is deleted."""
+    """A box's saved files, from `box.snapshot()`. It lasts until you delete it.
+
+    Pass it, or its id or name, to `box.rollback` or to `Sandbox.create(snapshot=...)`.
+    """
 
     id: str
     name: str | None
@@ -25,15 +28,16 @@ class Snapshot:
 
     @classmethod
     def list(cls) -> builtins.list[Snapshot]:
-        """All of this user's snapshots, oldest first."""
+        """List all your snapshots, oldest first."""
         return [from_record(record) for record in snapshot_records.records()]
 
     @classmethod
     def get(cls, id_or_name: str) -> Snapshot:
+        """Find a snapshot by `id_or_name`. An unknown one raises `InvalidArgument`."""
         return from_record(look_up(id_or_name))
 
     def delete(self) -> None:
-        """Boxes and snapshots that came from it are not affected. It may be called twice."""
+        """Delete the snapshot. Boxes and snapshots made from it are not affected. Safe to call twice."""
         provider = discovery.load(self.provider)
         for record in (record for record in snapshot_records.records() if record["id"] == self.id):
             run_sync(on_loop(provider.delete_snapshot(record["state"]), cancellable=False))
@@ -47,6 +51,7 @@ def from_record(record: Record) -> Snapshot:
 
 
 def look_up(snapshot: object) -> Record:
+    """Find the record for a `snapshot` argument: a `Snapshot`, an id or a name."""
     key = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
     if not isinstance(key, str):
         raise InvalidArgument(f"snapshot must be a Snapshot, or its id or name, not {snapshot!r:.80}.")

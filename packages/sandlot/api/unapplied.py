@@ -26,10 +26,10 @@ from .snapshot import Snapshot
 _NAME = re.compile(r"unapplied-[0-9a-f]{8}")
 _DAYS = 7
 _PATCH_DAYS = 30
-_MOST_SAVED = 50
+_MAX_SAVED = 50
 # Naming the changes takes a download of them. Past this size, it is enough to know that there are some.
-_LARGEST_DIFF = 256 << 20
-_MOST_COMMANDS = 3
+_MAX_DIFF = 256 << 20
+_MAX_COMMANDS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +37,13 @@ class SavedWork:
     """What `save_unapplied` saved. It prints as a message for the user, with the box's names escaped."""
 
     name: str
-    """Of the snapshot, or of the folder."""
+    """The name of the snapshot, or of the folder."""
     folder: Path | None
     """The copy on this machine, if there is no snapshot."""
     left: list[str]
-    """What was not brought home, as a line for each reason."""
+    """What the host lacks, as one line for each reason."""
     commands: list[tuple[str, str]]
-    """Shell commands that fetch it, each after its purpose."""
+    """Shell commands that fetch the work, as `(purpose, command)`."""
 
     def __str__(self) -> str:
         place = f"in {str(self.folder)!r}" if self.folder else f"as the snapshot {self.name}"
@@ -51,7 +51,7 @@ class SavedWork:
             [
                 "The box had work that was not brought home.",
                 *(f"  {line}" for line in self.left),
-                f"It is saved {place} for {_DAYS} days, or until {_MOST_SAVED} newer ones are saved.",
+                f"It is saved {place} for {_DAYS} days, or until {_MAX_SAVED} newer ones are saved.",
                 *(f"  {purpose}: {command}" for purpose, command in self.commands),
             ]
         )
@@ -83,13 +83,13 @@ def save_unapplied(box: Sandbox, *, has_patch: bool = False) -> SavedWork | None
 
 
 def pushed_folders(box: Sandbox) -> list[str]:
-    """Where in the box folders were pushed to."""
+    """Return the paths in the box to which folders were pushed."""
     baselines = run_sync(on_loop(box.aio._keeper.transfers.state())).baselines
     return [os.fsdecode(root) for root, baseline in baselines.items() if baseline.rules is not None]
 
 
 def remove_expired() -> None:
-    """Delete saved work and patches that are past their time, or past the most that are kept."""
+    """Delete saved work and patches that are too old, or beyond the maximum number."""
     saved: list[tuple[float, Snapshot | Path]] = [
         (each.created.timestamp(), each) for each in Snapshot.list() if _NAME.fullmatch(each.name or "")
     ]
@@ -101,7 +101,7 @@ def remove_expired() -> None:
                 path.unlink()
     saved.sort(key=lambda each: each[0], reverse=True)
     for index, (made, each) in enumerate(saved):
-        if index < _MOST_SAVED and made > time.time() - _DAYS * 86400:
+        if index < _MAX_SAVED and made > time.time() - _DAYS * 86400:
             continue
         if isinstance(each, Path):
             shutil.rmtree(each, ignore_errors=True)
@@ -113,7 +113,7 @@ def remove_expired() -> None:
 
 @dataclass
 class _Findings:
-    """What one pushed folder still holds, and the commands that fetch it from the snapshot `name`."""
+    """The unapplied work in one pushed folder, and the commands that fetch it from the snapshot."""
 
     box: Sandbox
     name: str
@@ -142,18 +142,18 @@ class _Findings:
 
     def large_files(self) -> list[str]:
         with contextlib.suppress(SandlotError, OSError):
-            find = ["find", ".", "-type", "f", "-size", f"+{_LARGEST_DIFF >> 10}k", "-print0"]
+            find = ["find", ".", "-type", "f", "-size", f"+{_MAX_DIFF >> 10}k", "-print0"]
             return [path[2:] for path in self.box.run(find, cwd=self._root).stdout.split("\0")[:-1]][:20]
         return []
 
     def _diff(self) -> Changes:
         with contextlib.suppress(PermissionError):
-            changes = self.box.diff(self.remote, max_size=_LARGEST_DIFF)
+            changes = self.box.diff(self.remote, max_size=_MAX_DIFF)
             if not changes.refused:
                 return changes
         # Or what is saved could not be fetched either.
         self.box.run(["chmod", "-R", "u+rX", self._root], cwd="/")
-        return self.box.diff(self.remote, max_size=_LARGEST_DIFF)
+        return self.box.diff(self.remote, max_size=_MAX_DIFF)
 
     def _describe(self, changes: Changes, has_patch: bool) -> None:
         target = [self.name, *(["--remote", self.remote] if self.several else [])]
@@ -170,7 +170,7 @@ class _Findings:
             self._offer_copy()
         if ignored := [path for path in ignored_work(changes) if not self._was_pulled(changes, path)]:
             self._add("Ignored", some(ignored))
-            if len(ignored) > _MOST_COMMANDS or not all(map(str.isprintable, ignored)):
+            if len(ignored) > _MAX_COMMANDS or not all(map(str.isprintable, ignored)):
                 self._offer_copy()
             else:
                 for path in ignored:
@@ -182,7 +182,7 @@ class _Findings:
             self._offer("Look around", "shell", "--snapshot", self.name)
 
     def _describe_large(self) -> None:
-        self._add("Changed", f"more than {format_size(_LARGEST_DIFF)}, or too many files to list")
+        self._add("Changed", f"more than {format_size(_MAX_DIFF)}, or too many files to list")
         large = self.large_files()
         unlimited = ["--max-size", "unlimited", "--max-files", str(10**7)]
         if large:

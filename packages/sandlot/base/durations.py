@@ -17,11 +17,14 @@ _UNITS = {
     for word in words.split()
 }
 _PART = re.compile(r"(\d+(?:\.\d+)?|\.\d+) *([a-z]+) *", re.ASCII)
-_LONGEST = 100
+_MAX_LENGTH = 100
 
 
 def parse_duration(name: str, value: object) -> float:
-    """Seconds, from a number of them or from text such as `90s` or `1h30m`. `unlimited` is `math.inf`."""
+    """Return the seconds in `value`: a number, or text such as `90s` or `1h30m`.
+
+    `unlimited` gives `math.inf`. Anything else raises `InvalidArgument`, which calls the value `name`.
+    """
     seconds = math.nan
     if isinstance(value, int | float | str) and not isinstance(value, bool):
         text = " ".join(str(value).lower().split())
@@ -30,7 +33,7 @@ def parse_duration(name: str, value: object) -> float:
         try:
             seconds = float(text)
         except ValueError:
-            parts = _PART.findall(text) if len(text) <= _LONGEST and not _PART.sub("", text) else ()
+            parts = _PART.findall(text) if len(text) <= _MAX_LENGTH and not _PART.sub("", text) else ()
             seconds = sum(float(number) * _UNITS.get(unit, math.nan) for number, unit in parts)
     if not seconds > 0:
         raise InvalidArgument(

@@ -22,7 +22,7 @@ File calls also raise the builtin errors: FileNotFoundError, IsADirectoryError a
 
 
 class SandlotError(Exception):
-    """The root of sandlot's errors."""
+    """The base class of sandlot's errors."""
 
 
 class InvalidArgument(SandlotError, ValueError):
@@ -59,7 +59,7 @@ class ProviderError(SandlotError):
 
 
 class AuthFailed(ProviderError, Unavailable):
-    """A provider's key is missing, wrong, or not allowed to do that."""
+    """A provider's key is missing, wrong, or lacks a permission."""
 
 
 class QuotaExceeded(ProviderError):
@@ -90,4 +90,4 @@ class NotText(SandlotError, ValueError):
 
 
 class TooLarge(SandlotError, ValueError):
-    """An input or an answer is past a stated limit."""
+    """An input or a result is over a stated limit."""

@@ -62,14 +62,14 @@ class _Clock:
 
 
 def clock() -> float:
-    """From any thread: the seconds for a deadline on a box. They stand still while this process does."""
+    """Return the time for deadlines, in seconds. It stands still while this process is suspended."""
     return (_loop or _io_loop()).time()
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine that awaits only sandlot's own calls, in this thread, without an event loop.
+    """Run a `coroutine` that awaits only sandlot's calls, in this thread, and return its result.
 
-    It lets code that serves both sync and async callers be written once.
+    It needs no event loop, so code that serves both sync and async callers can be written once.
     """
     outer, _thread.stepping = _thread.stepping, asyncio._get_running_loop()
     try:
@@ -84,7 +84,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def caller() -> object:
-    """Identifies the thread or task that is calling."""
+    """Identify the calling thread or task."""
     return threading.get_ident() if _is_stepping() else asyncio.current_task()
 
 
@@ -99,17 +99,14 @@ async def on_loop(work: Coroutine[Any, Any, T], *, cancellable: bool = True) -> 
 
 
 def background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """From the I/O thread: start a task. Its failure is logged, unless `shielded` gives it to a caller."""
+    """Start a task on the I/O thread. Its failure is logged, unless `shielded` gives it to a caller."""
     task = start_task(work)
     task.add_done_callback(_log_failure)
     return task
 
 
 def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """From the I/O thread: start a task whose result will be collected later.
-
-    If nobody does collect a failure, it is logged when the task is freed.
-    """
+    """Start a task on the I/O thread, to be awaited later. A failure that nobody collects is logged."""
     task = asyncio.get_running_loop().create_task(work)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
@@ -117,7 +114,7 @@ def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def run_all(works: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """From the I/O thread: run them all to the end, then raise the first failure, with the rest as notes."""
+    """Run coroutines to their ends, then raise the first failure, with the others as notes."""
     tasks = [start_task(work) for work in works]
     try:
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)
@@ -133,13 +130,13 @@ async def run_all(works: Iterable[Coroutine[Any, Any, object]]) -> None:
 
 
 def soon(callback: Callable[[], object]) -> None:
-    """From any thread: have the I/O thread call this, before any work that is handed to it later."""
+    """Schedule `callback` on the I/O thread, from any thread. It runs before work that is sent later."""
     (_loop or _io_loop()).call_soon_threadsafe(callback)
 
 
 def log_error(error: BaseException, level: int = logging.ERROR) -> None:
     """Log a failure that no caller will get."""
-    # The end of a box is no news: every later call on it raises the same.
+    # The end of a box needs no log, since every later call on it raises the same error.
     level = logging.DEBUG if isinstance(error, SandboxGone) else level
     # sandlot's own errors say what happened. Any other needs its traceback.
     trace = None if isinstance(error, SandlotError) else error
@@ -179,7 +176,7 @@ async def shielded(future: asyncio.Future[T]) -> T:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """From the I/O thread: run blocking work elsewhere. It is finished even if the task is cancelled."""
+    """Run blocking work off the I/O thread. A cancellation waits until the work has finished."""
     try:
         future = asyncio.get_running_loop().run_in_executor(None, work)
     except RuntimeError:
@@ -194,12 +191,12 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 
 async def uncancelled(work: Coroutine[Any, Any, T]) -> T:
-    """From the I/O thread: see `work` through before a cancellation is let pass."""
+    """Run `work` to its end, and delay any cancellation until then."""
     return await on_loop(work, cancellable=False)
 
 
 async def readable(fd: int, timeout: float | None) -> None:
-    """From the I/O thread: wait until `fd` can be read, or the time is up."""
+    """Wait on the I/O thread until `fd` can be read, or the time is up."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(fd, ready.set)
     try:
@@ -211,7 +208,7 @@ async def readable(fd: int, timeout: float | None) -> None:
 
 
 def keep_private(fd: int) -> int:
-    """Keep `fd` from forked children, in which it would keep a box or a lock alive after its owner."""
+    """Close `fd` in forked children, where it would keep a box or a lock alive after its owner."""
     _private_fds.add(fd)
     return fd
 
@@ -225,6 +222,7 @@ def release_private(fd: int) -> int:
 def _allow_blocking() -> None:
     # `langgraph dev`, which deepagents-code runs, makes file system calls raise on any event loop, to
     # protect its own. This thread holds up no loop of theirs. The flag is private, and for one thread.
+    # This can go once blockbuster has a public way to exempt a thread.
     if flag := getattr(sys.modules.get("blockbuster.blockbuster"), "_skip", None):
         flag.value = True
 
@@ -248,6 +246,8 @@ def _io_loop() -> asyncio.AbstractEventLoop:
 
 
 class _Call(Generic[T]):
+    """One piece of work that is handed to the I/O thread, and that a thread or a task waits for."""
+
     def __init__(self, work: Coroutine[Any, Any, T], cancellable: bool) -> None:
         self._work = work
         self._cancellable = cancellable
@@ -271,13 +271,13 @@ class _Call(Generic[T]):
         return self._result()
 
     async def wait(self) -> T:
-        home = asyncio.get_running_loop()
+        caller_loop = asyncio.get_running_loop()
         done = asyncio.Event()
 
         def notify() -> None:
             # The caller's loop may have been closed meanwhile.
             with contextlib.suppress(RuntimeError):
-                home.call_soon_threadsafe(done.set)
+                caller_loop.call_soon_threadsafe(done.set)
 
         self._loop.call_soon_threadsafe(self._start, notify)
         try:

@@ -1,4 +1,4 @@
-"""Keeping text from a box harmless where a terminal may show it."""
+"""Making text from a box safe to show on a terminal."""
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0)]
 _REORDERING = [*range(0x202A, 0x202F), *range(0x2066, 0x206A)]
@@ -11,5 +11,5 @@ _ESCAPES = {
 
 
 def printable(text: str) -> str:
-    """`text` with every control character but newline and tab spelled out, as in `\\x1b`."""
+    """Make `text` safe to print: control characters but newline and tab become escapes, like `\\x1b`."""
     return text.replace("\r\n", "\n").translate(_ESCAPES)

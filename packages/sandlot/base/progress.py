@@ -1,4 +1,4 @@
-"""A progress bar that only shows on a terminal, and only for work that lasts."""
+"""A progress bar that shows only on a terminal, and only after half a second."""
 
 import sys
 import threading
@@ -13,7 +13,7 @@ _screen = threading.Lock()
 
 
 class Progress:
-    """`with Progress("push", total) as bar: bar.advance(n)`, from any thread. `total` may be set later."""
+    """A progress bar that any thread can advance. `total` may be set later."""
 
     def __init__(
         self,

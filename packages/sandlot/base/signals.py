@@ -1,4 +1,4 @@
-"""A box is Linux, whose signals macOS numbers otherwise and Windows mostly lacks."""
+"""Linux's signal names, which a box uses. macOS numbers signals differently, and Windows lacks most."""
 
 import signal
 
@@ -10,7 +10,7 @@ LINUX_NAMES = {number: f"SIG{name}" for number, name in enumerate(_NAMES.split()
 
 
 def name_of(given: object) -> str | None:
-    """A number is this machine's, as `signal.SIGUSR1` is, if this machine has it."""
+    """Return a signal's name, or None. A number is read as this machine's, if it has that signal."""
     here = {each.value: each.name for each in signal.Signals}
     if isinstance(given, int):
         return here.get(given) or LINUX_NAMES.get(given)

@@ -9,7 +9,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})\s*(?:([kmgt])(i?b|i)?|
 
 
 def parse_size(name: str, value: object) -> int:
-    """`GB` is decimal. `GiB` is binary, and so is a bare `g`, as in Docker."""
+    """Return the bytes in a size. `GB` is decimal. `GiB` is binary, and so is a bare `g`, as in Docker."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, int) and not isinstance(value, bool):

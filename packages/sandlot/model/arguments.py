@@ -1,4 +1,4 @@
-"""Checks on what callers pass. Each error names the argument."""
+"""Validation of what callers pass. Each function returns the value, or raises an error that names it."""
 
 import math
 import os
@@ -13,15 +13,15 @@ Seconds = float | timedelta
 
 MAX_COMMAND_SIZE = 16 << 20
 # Linux refuses to start a program that has a longer variable.
-_LONGEST_VARIABLE = (128 << 10) - 2
-_LONGEST_PATH = 4096
-_LARGEST_TERMINAL = 65535
-_MOST_LABELS = 64
-_LONGEST_LABEL = 4096
+_MAX_VARIABLE = (128 << 10) - 2
+_MAX_PATH = 4096
+_MAX_TERMINAL = 65535
+_MAX_LABELS = 64
+_MAX_LABEL_LENGTH = 4096
 
 
 def text(name: str, value: object) -> str:
-    """A string that can be handed to the operating system."""
+    """Check a string that will be passed to the operating system."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str):
@@ -48,8 +48,8 @@ def path(name: str, value: object) -> str:
     checked = text(name, value)
     if not checked:
         raise InvalidArgument(f'{name} is empty. Use "." for the working folder.')
-    if len(checked) > _LONGEST_PATH:
-        raise TooLarge(f"{name} has {len(checked)} characters, and a path may have {_LONGEST_PATH}.")
+    if len(checked) > _MAX_PATH:
+        raise TooLarge(f"{name} has {len(checked)} characters, and a path may have {_MAX_PATH}.")
     return checked
 
 
@@ -71,7 +71,7 @@ def command(value: object) -> str | list[str]:
 
 
 def env(value: object) -> dict[str, str]:
-    """Errors never show a value, which may be a key."""
+    """Check environment variables. Errors never show a value, which may be a key."""
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -81,13 +81,13 @@ def env(value: object) -> dict[str, str]:
         if not text("A name in env", name) or "=" in name:
             raise InvalidArgument(f"env has a name that is empty or contains '=': {name.split('=')[0]!r}.")
         checked[name] = text(f"env[{name!r}]", content)
-        if len(encoded("env", name + checked[name])) > _LONGEST_VARIABLE:
+        if len(encoded("env", name + checked[name])) > _MAX_VARIABLE:
             raise TooLarge(f"env[{name!r}] is over 128 KiB, which Linux refuses. Put it in a file.")
     return checked
 
 
 def title(name: str, value: object) -> str:
-    """What a user calls a box or a snapshot."""
+    """Check a name that a user gives to a box, a snapshot or a label."""
     if (
         not isinstance(value, str)
         or not value.isprintable()
@@ -102,11 +102,11 @@ def title(name: str, value: object) -> str:
 def labels(value: object) -> dict[str, str]:
     if not isinstance(value, Mapping | None):
         raise InvalidArgument(f"labels must map names to strings, but is a {type(value).__name__}.")
-    if len(value or ()) > _MOST_LABELS:
-        raise TooLarge(f"labels may have {_MOST_LABELS} entries.")
+    if len(value or ()) > _MAX_LABELS:
+        raise TooLarge(f"labels may have {_MAX_LABELS} entries.")
     for key, content in (value or {}).items():
-        if len(text(f"labels[{title('A name in labels', key)!r}]", content)) > _LONGEST_LABEL:
-            raise TooLarge(f"labels[{key!r}] may have {_LONGEST_LABEL:,} characters.")
+        if len(text(f"labels[{title('A name in labels', key)!r}]", content)) > _MAX_LABEL_LENGTH:
+            raise TooLarge(f"labels[{key!r}] may have {_MAX_LABEL_LENGTH:,} characters.")
     return {key: os.fspath(content) for key, content in (value or {}).items()}
 
 
@@ -128,12 +128,12 @@ def timeout(value: object, name: str = "timeout") -> float | None:
 def terminal(*size: object) -> tuple[int, int]:
     if len(size) != 2:
         raise InvalidArgument(f"pty={size!r:.80} must be True, False, or rows and columns.")
-    return count("rows", size[0], 1, _LARGEST_TERMINAL), count("columns", size[1], 1, _LARGEST_TERMINAL)
+    return count("rows", size[0], 1, _MAX_TERMINAL), count("columns", size[1], 1, _MAX_TERMINAL)
 
 
-def count(name: str, value: object, least: int = 0, most: int = 2**62) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InvalidArgument(f"{name}={value!r} must be a whole number, {least} or more.")
-    if value > most:
-        raise InvalidArgument(f"{name}={value!r} must be at most {most}.")
+def count(name: str, value: object, minimum: int = 0, maximum: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise InvalidArgument(f"{name}={value!r} must be a whole number, {minimum} or more.")
+    if value > maximum:
+        raise InvalidArgument(f"{name}={value!r} must be at most {maximum}.")
     return value

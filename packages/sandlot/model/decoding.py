@@ -20,7 +20,7 @@ _CANDIDATES = (
 
 
 def detect(sample: bytes) -> str | None:
-    """The encoding of a sample that `guest.text.sample` took, or None if it is not text."""
+    """Return the encoding of a sample from `guest.text.sample`, or None if it is not text."""
     # It takes 150 ms to load, which a program that only meets UTF-8 never pays.
     import chardet
 
@@ -29,7 +29,7 @@ def detect(sample: bytes) -> str | None:
 
 
 def sample(data: bytes, path: str) -> bytes:
-    """What the guest would send of this file: nothing if it is UTF-8."""
+    """Return the sample that the guest would send of this file. It is empty for UTF-8."""
     try:
         return text.sample(io.BytesIO(data))
     except Refused:
@@ -37,13 +37,13 @@ def sample(data: bytes, path: str) -> bytes:
 
 
 def decode(data: bytes, encoding: str) -> Text:
-    """A file's text, without its BOM. Bytes that are not valid become U+FFFD."""
+    """Decode a file, and drop its BOM. Invalid bytes become U+FFFD."""
     bom, codec = text.split_bom(data, encoding)
     return Text(str(memoryview(data)[len(bom) :], codec, "replace"), encoding)
 
 
 def read_settings(data: bytes, path: str) -> str:
-    """The text of one of the user's own files, such as `sandlot.toml`, read as a box's file is."""
+    """Decode one of the user's own files, such as `sandlot.toml`, as a box's file is decoded."""
     with contextlib.suppress(NotText):
         found = sample(data, path)
         if encoding := detect(found) if found else "utf-8":
@@ -59,7 +59,7 @@ def not_text(path: str) -> NotText:
 
 
 def checked(encoding: str | None) -> str | None:
-    """An `encoding` argument, under Python's own name for it."""
+    """Check an `encoding` argument, and return Python's own name for it."""
     if encoding is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Turning what a box says about a file call into values and errors. A box can say anything."""
+"""Turning a box's reply to a file call into values and errors. Replies are untrusted."""
 
 import errno
 import json
@@ -25,6 +25,7 @@ class NotUtf8(Exception):
 
 
 def raise_for(op: str, arguments: Mapping[str, Any], outcome: Mapping[str, Any]) -> None:
+    """Raise the error that a reply reports, if any."""
     path, encoding = arguments["path"], arguments.get("encoding") or "utf-8"
     if code := os_error(outcome):
         raise OSError(code, os.strerror(code), path, None, arguments.get("to"))

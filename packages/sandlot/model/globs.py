@@ -9,7 +9,7 @@ EVERYTHING: dict[str, object] = {"patterns": [], "by_name": False, "fixed": [], 
 
 
 def translate(name: str, pattern: object, *, any_depth: bool) -> dict[str, object]:
-    """With `any_depth`, a pattern without a slash matches a name anywhere below, as in .gitignore."""
+    """Compile a glob for the guest. With `any_depth`, one without a slash matches in subfolders too."""
     # Slow to import, and most programs never search.
     from wcmatch import glob
 

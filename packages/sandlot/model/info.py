@@ -1,4 +1,4 @@
-"""What a box is, and what really holds it in."""
+"""What a running box really has: its isolation, network policy and limits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ Enforcement = Literal["enforced", "approximate", "none"]
 
 @dataclass(frozen=True, kw_only=True)
 class Limit:
-    """One resource limit. `value` is in bytes, cores or processes, and None if there is no limit."""
+    """One resource limit, and how it is enforced. `value` is bytes, cores or processes, or None."""
 
     value: float | None = None
     enforcement: Enforcement = "none"
@@ -21,7 +21,7 @@ class Limit:
 
 @dataclass(frozen=True, kw_only=True)
 class Info:
-    """A box's provider and walls."""
+    """What a box really has, as `box.info`: its provider, isolation level, network policy and limits."""
 
     provider: str
     isolation: Isolation
@@ -38,7 +38,7 @@ class Info:
     """What the box's engine or service calls it."""
 
     def describe_limit(self, name: LimitName) -> str:
-        """Such as `2 GiB (enforced: cgroup v2)`."""
+        """Describe the limit `name` in words, such as `2 GiB (enforced: cgroup v2)`."""
         limit = self.limits[name]
         if limit.value is None:
             return limit.how

@@ -1,4 +1,4 @@
-"""What calls give back."""
+"""The results of commands and file calls."""
 
 import posixpath
 import stat
@@ -26,9 +26,10 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Result:
-    """How a command ended, and what it wrote."""
+    """The result of a command: how it ended, and what it wrote."""
 
     exit_code: int
+    """124 after a timeout, 128 + n after signal n, and 127 if the program was not found."""
     reason: Reason
     stdout: str
     stderr: str
@@ -37,14 +38,16 @@ class Result:
     stdout_bytes: bytes
     stderr_bytes: bytes
     truncated: bool
+    """Whether output is missing, as when it went over `max_output`."""
     duration: float
     explanation: str = ""
-    """Unless the command simply exited: a sentence that says what ended it, and names the limit."""
+    """A sentence that says what ended the command, if it did not simply exit."""
     refusals: tuple[str, ...] = ()
-    """What the proxy refused while it ran, with the remedy, and the answers in which it masked a secret."""
+    """What the network policy refused meanwhile, with remedies, and where a secret was masked."""
 
     @property
     def ok(self) -> bool:
+        """Whether the command exited by itself, with code 0."""
         return self.exit_code == 0 and self.reason == "exited"
 
     def check(self) -> Self:
@@ -76,7 +79,7 @@ class CommandFailed(SandlotError):
 
 @dataclass(frozen=True, kw_only=True)
 class FileInfo:
-    """A file or folder in a box. A link is described by what it points to, if that exists."""
+    """A file or folder in a box. A symlink is described by its target, if that exists."""
 
     path: str
     size: int
@@ -87,18 +90,22 @@ class FileInfo:
 
     @property
     def name(self) -> str:
+        """The last part of `path`."""
         return posixpath.basename(self.path)
 
     @property
     def is_dir(self) -> bool:
+        """Whether it is a folder."""
         return stat.S_ISDIR(self.mode)
 
     @property
     def is_file(self) -> bool:
+        """Whether it is a regular file."""
         return stat.S_ISREG(self.mode)
 
     @property
     def is_symlink(self) -> bool:
+        """Whether it is a symlink. `link_target` says to what."""
         return self.link_target is not None
 
     def __fspath__(self) -> str:
@@ -141,7 +148,7 @@ class Replacements(int):
 
 
 class Found(list[T]):
-    """What a search found. `incomplete` says why there may be more, and is None if there isn't."""
+    """A list of search results. `incomplete` says why there may be more, or is None."""
 
     def __init__(self, items: Iterable[T] = (), *, incomplete: Incomplete | None = None) -> None:
         super().__init__(items)
@@ -156,7 +163,7 @@ class Page:
     total: int | None = None
     """How many lines the file has. None if it goes on, and is too large to count."""
     clipped: bool = False
-    """The page is a single line that was too long, and has been cut."""
+    """Whether the page is a single line that was too long, and has been cut."""
     encoding: str = "utf-8"
 
 

@@ -1,4 +1,4 @@
-"""What a box should be: the arguments of `create`, checked and put in one form."""
+"""`Spec`: the arguments of `create`, checked and normalised."""
 
 import difflib
 import math
@@ -16,8 +16,8 @@ from .egress import Egress
 LimitName = Literal["cpus", "memory", "disk", "pids"]
 LIMIT_NAMES: tuple[LimitName, ...] = ("cpus", "memory", "disk", "pids")
 # Below these, the guest and a shell can't run.
-_LEAST: dict[LimitName, float] = {"cpus": 0.05, "memory": 32 * MIB, "disk": 8 * MIB, "pids": 8}
-_MOST: dict[LimitName, float] = {"cpus": 1 << 16, "memory": 1 << 60, "disk": 1 << 60, "pids": 4_000_000}
+_MIN: dict[LimitName, float] = {"cpus": 0.05, "memory": 32 * MIB, "disk": 8 * MIB, "pids": 8}
+_MAX: dict[LimitName, float] = {"cpus": 1 << 16, "memory": 1 << 60, "disk": 1 << 60, "pids": 4_000_000}
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def make_spec(
 def with_identity(
     spec: Spec, *, name: object, labels: object, keep: object, ttl: object, idle_timeout: object = None
 ) -> Spec:
-    """What each box has of its own, and a fork doesn't inherit."""
+    """Add the settings that are each box's own, and that a fork does not inherit."""
     if idle_timeout is not None and not keep:
         raise InvalidArgument("idle_timeout stops a box to start it again later, so it needs keep=True.")
     return replace(
@@ -79,7 +79,7 @@ def with_identity(
 
 
 def store_spec(spec: Spec) -> dict[str, Any]:
-    """What a kept box's record needs, to start it again."""
+    """Convert to JSON values what a kept box needs to start again."""
     return {
         "env": dict(spec.env),
         "mounts": {target: str(source) for target, source in spec.mounts.items()},
@@ -115,12 +115,13 @@ def format_limit(name: LimitName, value: float) -> str:
 
 
 def did_you_mean(given: object, known: Collection[str]) -> str:
-    """A sentence to add to an error, if one of `known` may have been meant."""
+    """Return a sentence to add to an error, if one of `known` may have been meant."""
     found = difflib.get_close_matches(str(given), known, n=1)
     return f" Did you mean {found[0]!r}?" if found else ""
 
 
 def unknown(what: str, given: object, known: Collection[str]) -> InvalidArgument:
+    """Make the error for a name that is not among `known`."""
     guess = did_you_mean(given, known)
     choices = f"Choose from: {', '.join(sorted(known))}." if known else "There are none to choose from."
     return InvalidArgument(f"Unknown {what} {given!r}.{guess} {choices}")
@@ -130,8 +131,8 @@ def _limit(name: LimitName, value: object) -> float | None:
     if isinstance(value, str) and value.strip().lower() == "unlimited":
         return None
     number = parse_size(name, value) if name in ("memory", "disk") else _number(name, value)
-    if not _LEAST[name] <= number <= _MOST[name]:
-        bound, edge = ("least", _LEAST[name]) if number < _LEAST[name] else ("most", _MOST[name])
+    if not _MIN[name] <= number <= _MAX[name]:
+        bound, edge = ("least", _MIN[name]) if number < _MIN[name] else ("most", _MAX[name])
         unit = " A bare number counts bytes." if name in ("memory", "disk") and 0 < number < MIB else ""
         raise InvalidArgument(
             f'{name}={value!r} must be at {bound} {format_limit(name, edge)}, or "unlimited".{unit}'

@@ -1,6 +1,6 @@
-"""The records of boxes: one JSON file each, which says what the box is called, and who keeps it.
+"""The records of boxes: one JSON file each, with the box's name and its keeper.
 
-A record comes after its box and goes before it. So whatever a crash leaves without one is a leftover.
+A record is written after its box is made, and deleted before it. So a box without one is a leftover.
 """
 
 import json
@@ -83,16 +83,18 @@ def add_unless_there(record: Record) -> None:
 
 
 def save(record: Record) -> None:
-    """For the box's keeper alone."""
+    """Replace a record. Only the box's keeper may call this."""
     save_json(_path(record["id"]), {"format": FORMAT, **record}, durable=record["keep"])
 
 
-def take_over(box_id: str, desk: str) -> Record | None:
-    """Become the keeper of a stopped box. None if it has one."""
+def take_over(box_id: str, keeper: str) -> Record | None:
+    """Become the keeper of a stopped box, and return its record. Returns None if it has a keeper."""
     with locked("records"):
-        if is_running(record := look_up(box_id)):
+        record = look_up(box_id)
+        if is_running(record):
             return None
-        save(record := record | {"keeper": desk, "pid": os.getpid()})
+        record |= {"keeper": keeper, "pid": os.getpid()}
+        save(record)
     return record
 
 
@@ -104,7 +106,7 @@ def forget(box_id: str, home: Path | None = None) -> None:
 
 
 def forget_stopped(box_id: str) -> bool:
-    """False if it has a keeper, which must be asked instead."""
+    """Delete a stopped box's record. Returns False if it has a keeper, which must be asked."""
     with locked("records"):
         if (record := _read(_path(box_id))) and is_running(record):
             return False
@@ -131,19 +133,21 @@ def look_up(key: object) -> Record:
 
 
 def records() -> list[Record]:
-    """Those that this version can read, oldest first."""
+    """Return the records that this version can read, oldest first."""
     return sorted(filter(_exists, _read_all()), key=lambda record: record["created"])
 
 
 def leftovers() -> list[OwnedFolder]:
-    """What dead keepers left, now locked by this process, for `clear`. Kept boxes are not among it."""
+    """Lock and return the folders that dead keepers left, for `clear`. Kept boxes are not included."""
     return [*unowned("keepers"), *unwanted("boxes")]
 
 
 def unwanted(parent: str, prefix: str = "") -> list[OwnedFolder]:
+    """Lock and return the unowned folders in `parent` that belong to no kept box."""
     found = []
     for folder in unowned(parent, prefix):
-        record = _read(path := _path(folder.id))
+        path = _path(folder.id)
+        record = _read(path)
         if _is_wanted(record) if record else path.exists():
             folder.release()
         else:
@@ -152,12 +156,12 @@ def unwanted(parent: str, prefix: str = "") -> list[OwnedFolder]:
 
 
 def clear(folders: list[OwnedFolder]) -> list[str]:
-    """Delete those, and the records of boxes that are no more. Gives the boxes' ids. This blocks."""
+    """Delete these folders and the records of ended boxes, and return the boxes' ids. This blocks."""
     ids = {folder.id for folder in folders if folder.path.parent.name == "boxes"}
-    desks = {folder.id for folder in folders} - ids
+    keepers = {folder.id for folder in folders} - ids
     try:
         for record in _read_all():
-            orphan = record["id"] in ids or record["keeper"] in desks or not is_running(record)
+            orphan = record["id"] in ids or record["keeper"] in keepers or not is_running(record)
             if orphan and not _is_wanted(record):
                 forget(record["id"])
                 ids.add(record["id"])

@@ -16,7 +16,7 @@ _UNUSED_FOR = 30 * 86400
 
 
 def cached(name: str, build: Callable[[Path], None]) -> Path:
-    """A folder that is built once, appears whole, and is kept for as long as this process lives."""
+    """Return the folder `name`, built once and atomically. It stays for as long as this process lives."""
     cache = state_folder("cache")
     path = cache / name
     while locks.take(path, shared=True) is None:

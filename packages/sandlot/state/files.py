@@ -13,7 +13,7 @@ _UNIX = sys.platform != "win32"
 
 
 def remove_tree(path: Path) -> None:
-    """Delete a tree that a tenant has had its way with."""
+    """Delete a folder, whatever a box did to its permissions or depth."""
     try:
         shutil.rmtree(path, ignore_errors=not _UNIX)
     except (OSError, RecursionError):
@@ -24,7 +24,7 @@ def remove_tree(path: Path) -> None:
 
 
 def save_json(path: Path, value: object, *, durable: bool = True, draft: str | None = None) -> None:
-    """Replace a file whole. `durable` makes it last through a crash of the host. Writers must take turns."""
+    """Replace a file atomically. With `durable` it survives a power cut. Writers must hold a lock."""
     temporary = path.with_name(draft or f"{path.name}.draft")
     try:
         with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

@@ -16,7 +16,7 @@ def state_home() -> Path:
 
 
 def state_folder(name: str) -> Path:
-    """The folder `name` in SANDLOT_HOME, which is made if need be. Only this user can enter it."""
+    """Return the private folder `name` in sandlot's state folder, and make it if it is missing."""
     path = state_home() / name
     try:
         if not path.is_dir():
@@ -34,5 +34,5 @@ def state_folder(name: str) -> Path:
 
 
 def is_ours(status: os.stat_result) -> bool:
-    """Windows has no owners by number. There, the user's data folder is private already."""
+    """Whether this user owns a file. Always true on Windows, where the data folder is private."""
     return not hasattr(os, "geteuid") or bool(status.st_uid == os.geteuid())

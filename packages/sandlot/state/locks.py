@@ -17,13 +17,13 @@ except ImportError:
     _HAS_FLOCK = False
 else:
     _HAS_FLOCK = True
-_stand_ins: dict[int, Callable[[], None]] = {}
+_sqlite_locks: dict[int, Callable[[], None]] = {}
 
 
 def take(folder: Path | str, *, shared: bool = False, wait: bool = False) -> int | None:
-    """Something to `release`. None if there is no such folder, or if another holds it and not `wait`."""
+    """Lock a folder, and return a handle for `release`. None if it is missing, or held and not `wait`."""
     if sys.platform == "win32" or not _HAS_FLOCK:
-        return _take_stand_in(Path(folder), shared=shared, wait=wait)
+        return _take_with_sqlite(Path(folder), shared=shared, wait=wait)
     try:
         # A folder that is waited for is sandlot's own, which the user may have linked elsewhere.
         fd = keep_private(os.open(folder, os.O_RDONLY | os.O_DIRECTORY | (0 if wait else os.O_NOFOLLOW)))
@@ -44,13 +44,13 @@ def take(folder: Path | str, *, shared: bool = False, wait: bool = False) -> int
 
 
 def release(lock: int) -> None:
-    if close := _stand_ins.pop(lock, None):
+    if close := _sqlite_locks.pop(lock, None):
         close()
     os.close(release_private(lock))
 
 
-def _take_stand_in(folder: Path, *, shared: bool, wait: bool) -> int | None:
-    """Windows can't lock a folder, and Python has no shared lock there. An empty SQLite file has both."""
+def _take_with_sqlite(folder: Path, *, shared: bool, wait: bool) -> int | None:
+    """Lock an empty SQLite file in the folder's place, since Windows can't lock a folder."""
     import sqlite3
 
     file = state_folder("locks") / f"{folder.parent.name}-{folder.name}"
@@ -76,7 +76,8 @@ def _take_stand_in(folder: Path, *, shared: bool, wait: bool) -> int | None:
                 raise OSError(errno.EIO, str(error), str(file)) from None
         else:
             if folder.is_dir():
-                _stand_ins[lock := os.open(os.devnull, os.O_RDONLY)] = close
+                lock = os.open(os.devnull, os.O_RDONLY)
+                _sqlite_locks[lock] = close
                 return lock
         close()
         if not wait:
@@ -95,9 +96,11 @@ def is_locked(path: Path) -> bool:
 
 @contextlib.contextmanager
 def locked(name: str, *, shared: bool = False) -> Iterator[Path]:
-    """A state folder, for a moment's work that other threads and processes must not meet half done."""
-    while (fd := take(path := state_folder(name), shared=shared, wait=True)) is None:
-        pass
+    """Lock a state folder for a short block that other threads and processes must not see half done."""
+    fd = None
+    while fd is None:
+        path = state_folder(name)
+        fd = take(path, shared=shared, wait=True)
     try:
         yield path
     finally:

@@ -15,23 +15,24 @@ from .home import state_folder
 
 FORMAT = 1
 _RECORD = "box.json"
-_DYING_TIME = 30.0
+_EXIT_TIMEOUT = 30.0
 _held: set[str] = set()
 
 
 class OwnedFolder:
-    """A box's files on the host. Its owner holds it locked, so an unlocked one is a leftover."""
+    """A folder that this process holds locked, such as a box's files or a keeper's socket."""
 
     def __init__(self, path: Path, lock: int) -> None:
         self.path = path
         self.id = path.name
         self.kept = False
-        """`remove` leaves the files, for `reopen`."""
+        """If set, `remove` leaves the files, for `reopen`."""
         self._lock = lock
         _held.add(self.id)
 
     @classmethod
     def create(cls, provider: str, parent: str = "boxes") -> "OwnedFolder":
+        """Make a new folder in `parent`, with a random name that starts with `provider`."""
         while True:
             path = state_folder(parent) / f"{provider}-{secrets.token_hex(6)}"
             path.mkdir(0o700)
@@ -41,14 +42,14 @@ class OwnedFolder:
 
     @classmethod
     def claim(cls, name: str, parent: str) -> "OwnedFolder | None":
-        """The folder of that name, which is made if need be. None while another holds it."""
+        """Lock the folder `name`, and make it if it is missing. None while another holds it."""
         (path := state_folder(parent) / name).mkdir(0o700, exist_ok=True)
         return None if (lock := locks.take(path)) is None else cls(path, lock)
 
     @classmethod
     def reopen(cls, box_id: str) -> "OwnedFolder":
-        """A stopped box's folder, once its last run is cleared away. This blocks."""
-        path, deadline = state_folder("boxes") / box_id, time.monotonic() + _DYING_TIME
+        """Lock a stopped box's folder, once the processes of its last run are gone. This blocks."""
+        path, deadline = state_folder("boxes") / box_id, time.monotonic() + _EXIT_TIMEOUT
         while (lock := locks.take(path)) is None:
             if not path.is_dir():
                 raise SandboxGone(f"The files of the box {box_id} have been deleted. Remove it.")
@@ -57,13 +58,13 @@ class OwnedFolder:
             time.sleep(0.01)
         folder = cls(path, lock)
         folder.kept = True
-        if not folder._remove_cgroups(folder._read_record().get("cgroups"), _DYING_TIME):
+        if not folder._remove_cgroups(folder._read_record().get("cgroups"), _EXIT_TIMEOUT):
             folder.release()
             raise Conflict(f"The processes of the box {box_id} have not finished dying. Try again.")
         return folder
 
     def record(self, *, cgroups: Sequence[Path] = ()) -> None:
-        """Note what else must go with the box, before that is made."""
+        """Note the cgroups to delete with the folder. Call it before they are made."""
         record = {"format": FORMAT, "cgroups": [str(path) for path in cgroups]}
         (self.path / _RECORD).write_text(json.dumps(record))
 
@@ -86,9 +87,9 @@ class OwnedFolder:
         except (OSError, ValueError, TypeError):
             return {}
 
-    def _remove_cgroups(self, paths: object, patience: float) -> bool:
-        """False while processes are still dying. The folder then stays for the next sweep."""
-        deadline = time.monotonic() + patience
+    def _remove_cgroups(self, paths: object, timeout: float) -> bool:
+        """Returns False if processes are still dying. The folder then stays for later."""
+        deadline = time.monotonic() + timeout
         for path in paths if isinstance(paths, list) else ():
             while str(path).endswith(self.id):
                 try:
@@ -103,7 +104,7 @@ class OwnedFolder:
 
 
 def unowned(parent: str, prefix: str = "") -> Iterator[OwnedFolder]:
-    """The folders whose owners have died, now locked by this process. `remove` or `release` each."""
+    """Lock and yield the folders whose owners have died. Call `remove` or `release` on each."""
     folder = state_folder(parent)
     for name in os.listdir(folder):
         if (

@@ -1,4 +1,4 @@
-"""The records of snapshots: one JSON file each. What a snapshot's files are is its provider's business."""
+"""The records of snapshots: one JSON file each. The provider stores the snapshot's files."""
 
 import json
 import os
@@ -40,7 +40,7 @@ def save(snapshot_id: str, name: str | None, provider: str, state: Mapping[str, 
 
 
 def baselines_of(snapshot_id: str) -> Path:
-    """Where a snapshot's baselines are, if it has any. Their writer holds `BASELINES` shared."""
+    """Return the folder for a snapshot's baselines. Their writer holds `BASELINES` locked, shared."""
     return state_home() / BASELINES / snapshot_id
 
 
@@ -48,7 +48,8 @@ def clear_draft() -> None:
     """Delete what a writer that was killed has left: a record's draft, and baselines without a record."""
     with locks.locked("snapshots") as folder:
         (folder / "draft").unlink(missing_ok=True)
-    if (lock := locks.take(parent := state_home() / BASELINES)) is not None:
+    parent = state_home() / BASELINES
+    if (lock := locks.take(parent)) is not None:
         try:
             for baselines in parent.iterdir():
                 if not (folder / f"{baselines.name}.json").exists():
@@ -68,12 +69,12 @@ def find(id_or_name: str) -> Record | None:
 
 
 def records() -> list[Record]:
-    """Those that this version can read, oldest first."""
+    """Return the records that this version can read, oldest first."""
     return sorted(filter(None, _read_all()), key=lambda record: record["created"])
 
 
 def states(provider: str) -> list[Record] | None:
-    """What a provider must keep. None if that can't be known, and so it must keep everything."""
+    """Return the states that a provider must keep. None means all, since a record is unreadable."""
     found = _read_all()
     return None if None in found else [r["state"] for r in found if r and r["provider"] == provider]
 
