@@ -20,7 +20,7 @@ _UNIX = (
     *("sandlot.keeper.rpc.protocol", "sandlot.cli.tty"),
     *(
         "sandlot.images.unpack",
-        "sandlot_mcp._serve",
+        "sandlot_mcp._server",
         "sandlot_mcp._snapshots",
         "sandlot_mcp._stdio",
     ),

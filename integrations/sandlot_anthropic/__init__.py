@@ -1,8 +1,4 @@
-"""Claude's own bash and text editor tools, run in a sandlot box, for the anthropic SDK's tool runner.
-
-with Sandbox.create() as box:
-    client.beta.messages.tool_runner(..., tools=sandlot_anthropic.tools(box)).until_done()
-"""
+"""Claude's own bash and text editor tools, run in a sandlot box, for the anthropic SDK's tool runner."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""The shell and the editor in the anthropic SDK's terms. The sync tools run the async ones in place."""
+"""Adapts sandlot's shell and editor to the anthropic SDK's tool classes."""
 
 import base64
 from collections.abc import Awaitable, Callable
@@ -17,13 +17,19 @@ Content = str | list[Any]
 
 
 def tools(sandbox: Sandbox | AsyncSandbox, *, timeout: float | None = 600) -> list[BetaBuiltinFunctionTool]:
-    """The bash tool and the text editor tool, for `Anthropic().beta.messages.tool_runner`.
-
-    Each call of this gives a new shell. The box stays the caller's to close.
+    """Return the bash tool and the text editor tool, for `Anthropic().beta.messages.tool_runner`.
 
     Args:
-        sandbox: A `Sandbox` or an `AsyncSandbox`.
-        timeout: Seconds that each command gets. None is for ever.
+        sandbox: The box to work in. You still have to close it.
+        timeout: Seconds that each command may take. None means no limit.
+
+    Returns:
+        The two tools. Each call of this function starts a new shell session.
+
+    Example:
+        ```python
+        client.beta.messages.tool_runner(..., tools=sandlot_anthropic.tools(box)).until_done()
+        ```
     """
     return [SyncTool(tool) for tool in async_tools(sandbox, timeout=timeout)]
 
@@ -31,7 +37,7 @@ def tools(sandbox: Sandbox | AsyncSandbox, *, timeout: float | None = 600) -> li
 def async_tools(
     sandbox: Sandbox | AsyncSandbox, *, timeout: float | None = 600
 ) -> list[BetaAsyncBuiltinFunctionTool]:
-    """`tools`, for the tool runner of `AsyncAnthropic`."""
+    """Return the same tools as `tools`, for the tool runner of `AsyncAnthropic`."""
     return [
         AsyncTool({"type": "bash_20250124", "name": "bash"}, Shell(sandbox, timeout=timeout).call),
         AsyncTool(
@@ -42,6 +48,8 @@ def async_tools(
 
 
 class AsyncTool(BetaAsyncBuiltinFunctionTool):
+    """One of Claude's built-in tools, run by `call`. A failed result raises `ToolError`."""
+
     def __init__(self, definition: BetaToolUnionParam, call: Callable[[Any], Awaitable[ToolResult]]) -> None:
         self._definition = definition
         self._call = call
@@ -57,6 +65,8 @@ class AsyncTool(BetaAsyncBuiltinFunctionTool):
 
 
 class SyncTool(BetaBuiltinFunctionTool):
+    """Runs an async tool for the sync tool runner."""
+
     def __init__(self, tool: BetaAsyncBuiltinFunctionTool) -> None:
         self._tool = tool
 

@@ -1,8 +1,4 @@
-"""The Claude Agent SDK with a sandlot box: the agent in the box, or just its tools.
-
-async for message in sandlot_claude.query(prompt="Print the first 50 primes."):
-    print(message)
-"""
+"""Runs a Claude Agent SDK agent in a sandlot box, or only its tools."""
 
 from importlib.util import find_spec
 

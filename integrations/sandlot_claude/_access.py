@@ -1,43 +1,74 @@
-"""The model API, as a box gets it: the Messages paths, a placeholder for the key, and nothing else."""
+"""What Claude's CLI needs of a box: enough memory, and the Messages API with a placeholder for the key."""
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sandlot import AsyncSandbox, InvalidArgument, Sandbox, Secret, Unavailable, Unsupported
 
-from ._headers import VARIABLE as _HEADERS
-from ._headers import Header, parse_headers
-
 MEMORY = "4GiB"
-_LEAST_MEMORY = 256 << 20
-# A shorter one is a word that a local server takes, such as "test", and turns up in other text.
-_SHORTEST_KEY = 12
+_MIN_MEMORY = 256 << 20
+# A shorter key is a dummy for a local server, such as "test", which also occurs in ordinary text.
+_MIN_KEY_LENGTH = 12
 _API = "https://api.anthropic.com"
 _KEY, _TOKEN, _LOGIN = "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"
-_URL = "ANTHROPIC_BASE_URL"
-_ABOUT_THE_API = (_KEY, _TOKEN, _LOGIN, _URL, _HEADERS)
+_URL, _HEADERS = "ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS"
+_API_VARIABLES = (_KEY, _TOKEN, _LOGIN, _URL, _HEADERS)
 _CLOUDS = {"BEDROCK": "Bedrock", "VERTEX": "Vertex", "FOUNDRY": "Foundry"}
-_WAY_ROUND = "or keep the agent on the host and only its tools in the box, with with_sandbox_tools"
-_ALWAYS = {
+_ALTERNATIVE = "or keep the agent on the host and only its tools in the box, with with_sandbox_tools"
+_FIXED_ENV = {
     # Updates and telemetry would only be refused.
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    # Or the CLI refuses bypassPermissions to uid 0, which is what a box's user is.
+    # Otherwise the CLI refuses bypassPermissions to uid 0, which is what a box's user is.
     "IS_SANDBOX": "1",
 }
+_LINE = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*:\s*((?:bearer|token) +)?(.*)", re.ASCII | re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|pass|cred|cookie|signature|jwt", re.IGNORECASE)
+_CREDENTIAL_VALUE = re.compile(r"(?i:^basic )|(?=[\w+/=.-]*\d)[\w+/=.-]{16}|[A-Za-z]{24}")
+
+
+class Header(NamedTuple):
+    """One of the headers for a gateway that `ANTHROPIC_CUSTOM_HEADERS` lists."""
+
+    name: str
+    scheme: str
+    """Such as `"Bearer "`, or empty."""
+    value: str
+
+    @property
+    def is_credential(self) -> bool:
+        """Whether to hide the value. Hiding all would mask a project's name in the model's answers."""
+        if not self.value or self.name.lower() in ("anthropic-beta", "anthropic-version", "user-agent"):
+            return False
+        return bool(self.scheme or _CREDENTIAL_NAME.search(self.name) or _CREDENTIAL_VALUE.search(self.value))
+
+
+def _parse_headers(text: str) -> list[Header]:
+    headers = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if match := _LINE.fullmatch(line.strip()):
+            headers.append(Header(*match.groups("")))
+        elif line.strip():
+            # The line is not shown, since it may be a key.
+            raise InvalidArgument(f"Line {number} of {_HEADERS} must be like 'Name: value'.")
+    return headers
 
 
 @dataclass(frozen=True)
 class ModelAccess:
+    """The secrets and variables with which an agent in a box reaches the model."""
+
     secrets: list[Secret]
     _env: dict[str, str] = field(repr=False)
     _headers: dict[str, Header] = field(repr=False)
     """A gateway's headers, each under the name that its secret has if it is a credential."""
 
     def env(self, granted: Mapping[str, str]) -> dict[str, str]:
-        """The agent's variables."""
+        """Return the agent's environment, with the `granted` placeholders in place of the keys."""
         env = {name: self.scrub(text, granted) for name, text in self._env.items()}
         if self._headers:
             lines = (
@@ -48,20 +79,20 @@ class ModelAccess:
         return env
 
     def scrub(self, text: str, granted: Mapping[str, str]) -> str:
-        """A key is replaced wherever it stands, as in a header, the settings or an MCP server's variables."""
+        """Replace every key in `text` with its placeholder."""
         for secret in sorted(self.secrets, key=lambda secret: -len(self._env[secret.name])):
             value = self._env[secret.name]
-            if text == value or len(value) >= _SHORTEST_KEY:
+            if text == value or len(value) >= _MIN_KEY_LENGTH:
                 text = text.replace(value, granted[secret.name])
         return text
 
     @property
     def real_keys(self) -> list[Secret]:
-        return [secret for secret in self.secrets if len(self._env[secret.name]) >= _SHORTEST_KEY]
+        return [secret for secret in self.secrets if len(self._env[secret.name]) >= _MIN_KEY_LENGTH]
 
 
 def model_access(env: Mapping[str, str], api_key: str | None, base_url: str | None) -> ModelAccess:
-    """An argument comes before `env`, which is the options', and that before this process's variables."""
+    """Find the key and URL: in the arguments, else the options' `env`, else this process's environment."""
     for switch, cloud in _CLOUDS.items():
         name = f"CLAUDE_CODE_USE_{switch}"
         # An explicit key overrides the host's choice of cloud, but not the options'.
@@ -69,7 +100,7 @@ def model_access(env: Mapping[str, str], api_key: str | None, base_url: str | No
         if chosen.strip().lower() in ("1", "true", "yes", "on"):
             raise Unsupported(
                 f"{name} is set, but {cloud}'s credentials can't be kept out of a box. Pass api_key= and "
-                f"base_url= for a gateway that speaks the Messages API, {_WAY_ROUND}."
+                f"base_url= for a gateway that speaks the Messages API, {_ALTERNATIVE}."
             )
     if api_key is not None and not (isinstance(api_key, str) and api_key.strip()):
         raise InvalidArgument("api_key must be a string that is not empty, or None.")
@@ -77,12 +108,12 @@ def model_access(env: Mapping[str, str], api_key: str | None, base_url: str | No
     if not (credentials := given or _credentials(os.environ)):
         raise Unsupported(
             f"No API key was found. Pass api_key=, or set {_KEY} or {_TOKEN}. A subscription login can't be "
-            f"used in a box: set {_LOGIN} to a token from `claude setup-token`, {_WAY_ROUND}."
+            f"used in a box: set {_LOGIN} to a token from `claude setup-token`, {_ALTERNATIVE}."
         )
     url = _checked_url(base_url or env.get(_URL) or os.environ.get(_URL) or _API)
     # The host's headers are for the host's gateway, and must not go to another.
-    is_hosts = url == (os.environ.get(_URL) or _API).strip().rstrip("/")
-    listed = parse_headers(env.get(_HEADERS, os.environ.get(_HEADERS, "") if is_hosts else ""))
+    is_host_gateway = url == (os.environ.get(_URL) or _API).strip().rstrip("/")
+    listed = _parse_headers(env.get(_HEADERS, os.environ.get(_HEADERS, "") if is_host_gateway else ""))
     headers = {f"SANDLOT_GATEWAY_HEADER_{number}": header for number, header in enumerate(listed, 1)}
     credentials |= {name: header.value for name, header in headers.items() if header.is_credential}
     root = urlsplit(url).path
@@ -91,33 +122,33 @@ def model_access(env: Mapping[str, str], api_key: str | None, base_url: str | No
         Secret(name, value, [url], paths=paths, methods=["POST"], exclusive=True)
         for name, value in credentials.items()
     ]
-    return ModelAccess(secrets, {**_ALWAYS, **env, **credentials, _URL: url}, headers)
+    return ModelAccess(secrets, {**_FIXED_ENV, **env, **credentials, _URL: url}, headers)
 
 
 def split_settings(settings: str | None) -> tuple[str | None, dict[str, str]]:
-    """Settings that are given as JSON, less their variables about the model API; and those variables."""
+    """Take the model API's variables out of JSON settings. Returns what is left, and those variables."""
     try:
         parsed = json.loads(settings or "")
-        taken = {name: parsed["env"].pop(name) for name in _ABOUT_THE_API if name in parsed["env"]}
+        taken = {name: parsed["env"].pop(name) for name in _API_VARIABLES if name in parsed["env"]}
     except (ValueError, LookupError, TypeError, AttributeError):
         # A path in the box, or something for the CLI to complain of.
         return settings, {}
     return json.dumps(parsed), {name: str(value) for name, value in taken.items()}
 
 
-async def own_box() -> AsyncSandbox:
+async def create_default_box() -> AsyncSandbox:
     # The limit is sandlot's choice and not the user's, so like a default it may be approximate.
     return await AsyncSandbox.create(memory=MEMORY, approximate_limits=True)
 
 
-def usable(sandbox: object) -> AsyncSandbox:
+def as_async(sandbox: object) -> AsyncSandbox:
     if not isinstance(sandbox, Sandbox | AsyncSandbox):
         raise InvalidArgument(f"sandbox must be a Sandbox or an AsyncSandbox, not {type(sandbox).__name__}.")
     return sandbox.aio
 
 
-def require_room(box: AsyncSandbox) -> None:
-    if (box.info.limits["memory"].value or _LEAST_MEMORY) < _LEAST_MEMORY:
+def require_memory(box: AsyncSandbox) -> None:
+    if (box.info.limits["memory"].value or _MIN_MEMORY) < _MIN_MEMORY:
         raise Unavailable(
             f"This box's memory limit is {box.info.describe_limit('memory')}, and Claude's CLI needs 256 MiB "
             f'just to start. Create it with memory="{MEMORY}".'
@@ -133,12 +164,6 @@ def _checked_url(url: object) -> str:
         parts = urlsplit(url.strip()) if isinstance(url, str) else None
     except ValueError:
         parts = None
-    if (
-        not parts
-        or parts.scheme not in ("http", "https")
-        or not parts.hostname
-        or parts.username
-        or parts.query
-    ):
-        raise InvalidArgument(f"base_url (or {_URL}) must be like {_API}, with no user, password or query.")
-    return parts.geturl().rstrip("/")
+    if parts and parts.scheme in ("http", "https") and parts.hostname and not (parts.username or parts.query):
+        return parts.geturl().rstrip("/")
+    raise InvalidArgument(f"base_url (or {_URL}) must be like {_API}, with no user, password or query.")

@@ -9,7 +9,9 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 import claude_agent_sdk
 from packaging.requirements import Requirement
@@ -26,37 +28,37 @@ _HOST_CLI = Path(claude_agent_sdk.__file__).parent.parent / _CLI
 SETTINGS = json.dumps({"skipWebFetchPreflight": True})
 # The CLI reads this whatever `settings` and `setting_sources` say, and so in a user's own script too.
 _SETTINGS_FILE = "/etc/claude-code/managed-settings.d/sandlot.json"
-_INSTALL_TIME = 1800
+_INSTALL_TIMEOUT = 1800
 _GLIBC_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
-_ABOUT_PYTHON = """
+_PYTHON_INFO = """
 import json, sysconfig
 print(json.dumps([sysconfig.get_config_var("SOABI"), sysconfig.get_path("purelib")]))
 """
 
 
-def show(chunk: Chunk) -> None:
-    stream = sys.stdout if chunk.stream == "stdout" else sys.stderr
-    print(printable(chunk.text), end="", file=stream, flush=True)
+def print_chunk(chunk: Chunk, file: TextIO | None = None) -> None:
+    print(printable(chunk.text), end="", file=file or getattr(sys, chunk.stream), flush=True)
 
 
-async def cli(box: AsyncSandbox, home: str) -> str:
-    """The path, in the box, of the CLI that goes with the host's SDK."""
+async def provide_cli(box: AsyncSandbox, home: str) -> str:
+    """Make the CLI that matches the host's SDK available in the box, and return its path there."""
     await _require_glibc(box)
     if _can_share(box):
         return await box.share(_HOST_CLI)
     folder = f"{home}/.cache/sandlot/claude-{_VERSION}"
     if not await box.files.exists(f"{folder}/{_CLI}"):
-        _, packages = await _about_python(box)
+        _, packages = await _python_info(box)
         # An image, or `create(packages=...)`, may have brought it, which saves 158 MB in each box.
         if await _has_sdk(box, packages) and await box.files.exists(f"{packages}/{_CLI}"):
             return f"{packages}/{_CLI}"
         # pip fills a --target only once it has everything.
-        await _pip(box, ["--no-deps", "--upgrade", "--target", folder, _PINNED], _progress)
+        arguments = ["--no-deps", "--upgrade", "--target", folder, _PINNED]
+        await _pip(box, arguments, partial(print_chunk, file=sys.stderr))
     return f"{folder}/{_CLI}"
 
 
-async def configure(box: AsyncSandbox) -> bool:
-    """Give `SETTINGS` to every CLI in the box. False if the box's user may not write them."""
+async def write_settings(box: AsyncSandbox) -> bool:
+    """Apply `SETTINGS` to every CLI in the box. Returns False if they can't be written there."""
     if box.info.isolation == "process":
         # Its /etc is the host's.
         return False
@@ -67,10 +69,10 @@ async def configure(box: AsyncSandbox) -> bool:
     return True
 
 
-async def sdk(box: AsyncSandbox, requirements: Sequence[str], on_output: OnOutput) -> None:
-    """Let the box's Python import the SDK, and `requirements`, which are arguments for pip."""
+async def provide_sdk(box: AsyncSandbox, requirements: Sequence[str], on_output: OnOutput) -> None:
+    """Make the SDK importable in the box, and install `requirements`, which are arguments for pip."""
     await _require_glibc(box)
-    abi, packages = await _about_python(box)
+    abi, packages = await _python_info(box)
     if _can_share(box) and abi == sysconfig.get_config_var("SOABI") and (bundle := _bundle()):
         await box.files.write(f"{packages}/sandlot-claude.pth", f"{await box.share(bundle)}\n")
         if not requirements:
@@ -80,10 +82,10 @@ async def sdk(box: AsyncSandbox, requirements: Sequence[str], on_output: OnOutpu
     await _pip(box, [_PINNED, *requirements], on_output)
 
 
-async def _about_python(box: AsyncSandbox) -> tuple[str, str]:
-    """Its ABI, and the folder of its packages."""
+async def _python_info(box: AsyncSandbox) -> tuple[str, str]:
+    """Return the ABI and the site-packages folder of the box's Python."""
     try:
-        abi, packages = json.loads((await box.run(["python", "-I", "-c", _ABOUT_PYTHON])).check().stdout)
+        abi, packages = json.loads((await box.run(["python", "-I", "-c", _PYTHON_INFO])).check().stdout)
     except (CommandFailed, ValueError, TypeError):
         raise Unsupported(
             "The box needs a `python`, with pip, to install Claude's SDK. Choose an image that has both. "
@@ -110,14 +112,10 @@ async def _require_glibc(box: AsyncSandbox) -> None:
     )
 
 
-def _progress(chunk: Chunk) -> None:
-    print(printable(chunk.text), end="", file=sys.stderr, flush=True)
-
-
 async def _pip(box: AsyncSandbox, arguments: Sequence[str], on_output: OnOutput) -> None:
     command = ["python", "-I", "-m", "pip", "install", "--no-cache-dir", *arguments]
     async with box.grant(network=["@pip"]):
-        result = await box.run(command, timeout=_INSTALL_TIME, on_output=on_output)
+        result = await box.run(command, timeout=_INSTALL_TIMEOUT, on_output=on_output)
     try:
         result.check()
     except CommandFailed as error:
@@ -125,17 +123,17 @@ async def _pip(box: AsyncSandbox, arguments: Sequence[str], on_output: OnOutput)
 
 
 def _bundle() -> Path | None:
-    """A folder with the SDK and what it imports, and nothing else of the host's environment."""
-    needed = _closure("claude-agent-sdk")
+    """Return a cached folder with the SDK and its dependencies, and none of the host's other packages."""
+    needed = _with_dependencies("claude-agent-sdk")
     if any(not each.files or each.read_text("direct_url.json") for each in needed):
         # An editable or a system package, whose files can't be listed.
         return None
-    facts = sorted((each.name, each.version, str(each.locate_file(""))) for each in needed)
-    bundle = state_folder("cache") / f"claude-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+    versions = sorted((each.name, each.version, str(each.locate_file(""))) for each in needed)
+    bundle = state_folder("cache") / f"claude-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}"
     if not bundle.is_dir():
         with tempfile.TemporaryDirectory(dir=bundle.parent, ignore_cleanup_errors=True) as draft:
             for each in needed:
-                _gather(each, Path(draft, "packages"))
+                _link_files(each, Path(draft, "packages"))
             try:
                 os.rename(draft, bundle)
             except OSError:
@@ -147,7 +145,7 @@ def _bundle() -> Path | None:
     return bundle / "packages"
 
 
-def _gather(distribution: importlib.metadata.Distribution, folder: Path) -> None:
+def _link_files(distribution: importlib.metadata.Distribution, folder: Path) -> None:
     for file in distribution.files or ():
         source, target = Path(str(file.locate())), folder / file
         if ".." not in file.parts and source.is_file() and not target.exists():
@@ -158,7 +156,7 @@ def _gather(distribution: importlib.metadata.Distribution, folder: Path) -> None
                 shutil.copy2(source, target)
 
 
-def _closure(name: str) -> list[importlib.metadata.Distribution]:
+def _with_dependencies(name: str) -> list[importlib.metadata.Distribution]:
     found: dict[str, importlib.metadata.Distribution] = {}
     wanted = [(name, "")]
     for name, extra in wanted:

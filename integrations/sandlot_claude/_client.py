@@ -8,7 +8,7 @@ from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, Message
 
 from sandlot import AsyncSandbox, Conflict, Sandbox
 
-from ._private import InternalClient
+from ._sdk_internals import InternalClient
 from ._start import start
 
 Prompt = str | AsyncIterable[dict[str, Any]]
@@ -22,15 +22,25 @@ async def query(
     api_key: str | None = None,
     base_url: str | None = None,
 ) -> AsyncGenerator[Message, None]:
-    """Like the SDK's `query`, with the agent in a box. It yields the SDK's own messages as they happen.
+    """Run an agent in a box, and yield the SDK's messages as they happen. Use it like the SDK's `query`.
 
     Args:
-        prompt: As for the SDK.
-        sandbox: By default a box with 4 GiB of memory is made, and destroyed afterwards.
-        options: As for the SDK. Paths and stdio MCP servers are the box's. Hooks, `can_use_tool` and
+        prompt: A string, or an async iterable of user messages.
+        sandbox: The box to run in. By default one with 4 GiB of memory is created, and destroyed afterwards.
+        options: The SDK's options. Paths and stdio MCP servers are in the box. Hooks, `can_use_tool` and
             in-process MCP servers run on the host, with arguments that the box controls.
-        api_key: By default from `options.env`, or else this process's variables. The box never has it.
-        base_url: The same.
+        api_key: By default from `options.env`, or else the environment. The box gets only a placeholder.
+        base_url: The API's or a gateway's URL. By default `ANTHROPIC_BASE_URL`, or else Anthropic's.
+
+    Raises:
+        Unsupported: There is no key, or the box or the options don't allow the CLI to run.
+        Unavailable: The box has less than 256 MiB of memory.
+
+    Example:
+        ```python
+        async for message in sandlot_claude.query(prompt="Print the first 50 primes."):
+            print(message)
+        ```
     """
     async with AsyncExitStack() as stack:
         options, transport = await start(stack, sandbox, options, api_key, base_url)
@@ -44,7 +54,10 @@ async def query(
 
 
 class SandboxClient(ClaudeSDKClient):
-    """A `ClaudeSDKClient` whose agent is in a box. The arguments are as for `query`."""
+    """A `ClaudeSDKClient`, for conversations of several turns, whose agent runs in a box.
+
+    The arguments and errors are those of `query`.
+    """
 
     def __init__(
         self,
@@ -58,12 +71,13 @@ class SandboxClient(ClaudeSDKClient):
         self._sandbox = sandbox
         self._api_key = api_key
         self._base_url = base_url
-        self._held: AsyncExitStack | None = None
+        self._cleanup: AsyncExitStack | None = None
 
     async def connect(self, prompt: Prompt | None = None) -> None:
-        if self._held is not None:
+        """Start the agent in the box, and send `prompt` if there is one."""
+        if self._cleanup is not None:
             raise Conflict("This client is connected already. Call disconnect() first.")
-        self._held = stack = AsyncExitStack()
+        self._cleanup = stack = AsyncExitStack()
         stack.callback(setattr, self, "options", self.options)
         try:
             starting = start(stack, self._sandbox, self.options, self._api_key, self._base_url)
@@ -74,8 +88,9 @@ class SandboxClient(ClaudeSDKClient):
             raise
 
     async def disconnect(self) -> None:
-        held, self._held = self._held, None
-        async with held or AsyncExitStack():
+        """End the agent and all that it started. Destroy the box too, if this client created it."""
+        cleanup, self._cleanup = self._cleanup, None
+        async with cleanup or AsyncExitStack():
             await super().disconnect()
 
     async def __aenter__(self) -> "SandboxClient":

@@ -12,20 +12,22 @@ from pathlib import Path
 from sandlot import AsyncSandbox, CommandFailed, InvalidArgument, Result, Sandbox, Secret, TooLarge, run_sync
 
 from . import _bootstrap
-from ._access import model_access, own_box, require_room, usable
+from ._access import as_async, create_default_box, model_access, require_memory
 from ._bootstrap import OnOutput
 
 StrPath = str | os.PathLike[str]
 
 _ENTRY_POINTS = ("__main__.py", "main.py", "agent.py")
 # Built for the host, and large. They are not always in a .gitignore.
-_LEFT_OUT = (".venv/", "venv/", "node_modules/", "__pycache__/")
-_MOST_BYTES = 256 << 20
-_MOST_FILES = 10_000
+_EXCLUDED = (".venv/", "venv/", "node_modules/", "__pycache__/")
+_MAX_BYTES = 256 << 20
+_MAX_FILES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class LaunchResult(Result):
+    """The `Result` of a launched script, with the files that it produced."""
+
     outputs: Mapping[str, bytes] = field(default_factory=dict)
     """The content of each file that was asked for, by its path. Nothing is written on the host."""
 
@@ -43,31 +45,31 @@ async def alaunch(
     api_key: str | None = None,
     base_url: str | None = None,
 ) -> LaunchResult:
-    """`launch`, for async code. Here `on_output` may also be async."""
-    top, entry = _find(script)
-    own = [name for name in ["requirements.txt"] if (top / name).is_file()]
+    """The async form of `launch`. Here `on_output` may also be async."""
+    root, entry = _find_script(script)
+    requirement_files = [name for name in ["requirements.txt"] if (root / name).is_file()]
     if isinstance(args, str):
         raise InvalidArgument("args must be a list of strings, not one string.")
     access = model_access({}, api_key, base_url)
     others = [secrets] if isinstance(secrets, Secret) else list(secrets)
-    wanted_back = [outputs] if isinstance(outputs, str | os.PathLike) else list(outputs or ())
-    on_output = on_output or _bootstrap.show
+    output_paths = [outputs] if isinstance(outputs, str | os.PathLike) else list(outputs or ())
+    on_output = on_output or _bootstrap.print_chunk
     async with AsyncExitStack() as stack:
-        box = usable(sandbox or await stack.enter_async_context(await own_box()))
-        require_room(box)
+        box = as_async(sandbox or await stack.enter_async_context(await create_default_box()))
+        require_memory(box)
         # Made now, so that a mistake in them is found before the slow part.
         granting = box.grant(secrets=[*access.secrets, *others])
-        await _send(box, top, [*access.real_keys, *others])
-        wanted = await _pip_arguments(box, requirements, own)
+        await _push_script(box, root, [*access.real_keys, *others])
+        wanted = await _pip_arguments(box, requirements, requirement_files)
         # Before the secrets are granted: what pip runs gets neither them nor the model.
-        await _bootstrap.sdk(box, wanted, on_output)
-        await _bootstrap.configure(box)
+        await _bootstrap.provide_sdk(box, wanted, on_output)
+        await _bootstrap.write_settings(box)
         async with granting as granted:
             command = ["python", f"./{entry}", *(access.scrub(str(word), granted) for word in args)]
             result = await box.run(command, env=access.env(granted), timeout=timeout, on_output=on_output)
-        brought, missing = await _bring_back(box, wanted_back)
+        contents, missing = await _read_outputs(box, output_paths)
     launched = LaunchResult(
-        **{f.name: getattr(result, f.name) for f in dataclasses.fields(result)}, outputs=brought
+        **{f.name: getattr(result, f.name) for f in dataclasses.fields(result)}, outputs=contents
     )
     if missing and result.ok:
         raise CommandFailed(
@@ -89,61 +91,59 @@ def launch(
     api_key: str | None = None,
     base_url: str | None = None,
 ) -> LaunchResult:
-    """Run a script that uses the Claude Agent SDK in a box, which gets a placeholder for the key.
+    """Run your own Claude Agent SDK script in a box, which gets only a placeholder for the key.
 
     Args:
-        script: A Python file, or a folder with a `__main__.py`, `main.py` or `agent.py`. It lands in
-            the box's working folder. As with `push`, ignored files and likely secrets stay behind.
-        sandbox: By default a box with 4 GiB of memory is made, and destroyed afterwards.
+        script: A Python file, or a folder with a `__main__.py`, `main.py` or `agent.py`. It is pushed to
+            the box's working folder, without ignored files and likely secrets.
+        sandbox: The box to run in. By default one with 4 GiB of memory is created, and destroyed afterwards.
         args: The script's arguments.
         requirements: Packages for pip, or the path of a requirements file. A folder's own
             `requirements.txt` is used too. The box can reach `"@pip"` only while they are installed.
-        secrets: More secrets, for as long as the script runs.
-        outputs: Files or folders to bring back, in the result's `outputs`.
-        timeout: Seconds for the script. By default it has no limit.
-        on_output: Gets every `Chunk`, pip's too. By default they are printed.
-        api_key: By default from this process's variables.
-        base_url: The same.
+        secrets: More secrets, granted while the script runs.
+        outputs: Files or folders in the box to return in the result's `outputs`.
+        timeout: Seconds that the script may take. By default there is no limit.
+        on_output: Called with every `Chunk` of output, pip's too. By default they are printed.
+        api_key: By default from the environment.
+        base_url: The API's or a gateway's URL. By default `ANTHROPIC_BASE_URL`, or else Anthropic's.
+
+    Returns:
+        How the script ended, and its outputs. A script that fails does not raise.
+
+    Raises:
+        CommandFailed: pip failed, or the script succeeded without creating one of `outputs`.
+        InvalidArgument: `script` does not exist, or contains the value of a secret.
+        TooLarge: `script` or `outputs` is over 256 MiB.
     """
-    launching = alaunch(
-        script,
-        sandbox=sandbox,
-        args=args,
-        requirements=requirements,
-        secrets=secrets,
-        outputs=outputs,
-        timeout=timeout,
-        on_output=on_output,
-        api_key=api_key,
-        base_url=base_url,
-    )
-    return run_sync(launching)
+    # The parameters are the same, and there are no other locals.
+    return run_sync(alaunch(**locals()))
 
 
-def _find(script: StrPath) -> tuple[Path, str]:
-    """What to send, and the name of the file to run."""
-    top = Path(script).expanduser()
-    if os.path.isfile(top):
-        return top, top.name
-    if not os.path.isdir(top):
+def _find_script(script: StrPath) -> tuple[Path, str]:
+    """Return the file or folder to push, and the name of the file to run."""
+    root = Path(script).expanduser()
+    if os.path.isfile(root):
+        return root, root.name
+    if not os.path.isdir(root):
         raise InvalidArgument(f"script={str(script)[:200]!r} is not a file or a folder on the host.")
-    if entry := next((name for name in _ENTRY_POINTS if os.path.isfile(top / name)), None):
-        return top, entry
-    raise InvalidArgument(f"script={str(top)!r} has none of {', '.join(_ENTRY_POINTS)}. Add one.")
+    if entry := next((name for name in _ENTRY_POINTS if os.path.isfile(root / name)), None):
+        return root, entry
+    raise InvalidArgument(f"script={str(root)!r} has none of {', '.join(_ENTRY_POINTS)}. Add one.")
 
 
-async def _send(box: AsyncSandbox, top: Path, secrets: Sequence[Secret]) -> None:
-    planned = await box.push(top, exclude=_LEFT_OUT, overwrite=True, dry_run=True)
-    if planned.size > _MOST_BYTES:
-        raise TooLarge(f"{top} holds over 256 MiB. Give the box large data with mounts or push.")
-    _require_no_secret(top, planned.copied, secrets)
-    await box.push(top, exclude=_LEFT_OUT, overwrite=True)
+async def _push_script(box: AsyncSandbox, root: Path, secrets: Sequence[Secret]) -> None:
+    planned = await box.push(root, exclude=_EXCLUDED, overwrite=True, dry_run=True)
+    if planned.size > _MAX_BYTES:
+        raise TooLarge(f"{root} holds over 256 MiB. Give the box large data with mounts or push.")
+    _require_no_secret(root, planned.copied, secrets)
+    await box.push(root, exclude=_EXCLUDED, overwrite=True)
 
 
-def _require_no_secret(top: Path, names: list[str], secrets: Sequence[Secret]) -> None:
-    for path in [top / name for name in names if not (top / name).is_symlink()] if top.is_dir() else [top]:
+def _require_no_secret(root: Path, names: list[str], secrets: Sequence[Secret]) -> None:
+    paths = [root / name for name in names if not (root / name).is_symlink()] if root.is_dir() else [root]
+    for path in paths:
         content = path.read_bytes()
-        for secret in (secret for secret in secrets if secret.is_in(content)):
+        if secret := next((each for each in secrets if each.is_in(content)), None):
             raise InvalidArgument(
                 f"{path} holds the value of {secret.name}, which must not enter the box. "
                 "Take it out, and read that variable instead."
@@ -151,20 +151,21 @@ def _require_no_secret(top: Path, names: list[str], secrets: Sequence[Secret]) -
 
 
 async def _pip_arguments(
-    box: AsyncSandbox, requirements: Sequence[str] | StrPath, own: list[str]
+    box: AsyncSandbox, requirements: Sequence[str] | StrPath, requirement_files: list[str]
 ) -> list[str]:
-    """Requirements files are left for pip, which knows how to read one in any encoding."""
+    """Return pip's arguments. Requirements files are passed whole, since pip reads any encoding."""
     if isinstance(requirements, str) and not requirements.endswith(".txt"):
         requirements = [requirements]
     if isinstance(requirements, str | os.PathLike):
-        await box.push(requirements, name := "/tmp/sandlot-requirements.txt")
-        own, requirements = [*own, name], []
-    return [*(f"--requirement={name}" for name in own), *requirements]
+        name = "/tmp/sandlot-requirements.txt"
+        await box.push(requirements, name)
+        requirement_files, requirements = [*requirement_files, name], []
+    return [*(f"--requirement={name}" for name in requirement_files), *requirements]
 
 
-async def _bring_back(box: AsyncSandbox, names: Sequence[str]) -> tuple[dict[str, bytes], list[str]]:
-    brought: dict[str, bytes] = {}
-    missing, room = [], _MOST_BYTES
+async def _read_outputs(box: AsyncSandbox, names: Sequence[str]) -> tuple[dict[str, bytes], list[str]]:
+    contents: dict[str, bytes] = {}
+    missing, bytes_left = [], _MAX_BYTES
     wanted = [(os.fspath(name), True) for name in names]
     for name, named in wanted:
         if not await box.files.exists(name):
@@ -178,10 +179,10 @@ async def _bring_back(box: AsyncSandbox, names: Sequence[str]) -> tuple[dict[str
             ]
             wanted += [(posixpath.join(name, entry), False) for entry in entries]
         elif info.is_file:
-            brought[name] = await box.files.read(name, length=room) if info.size <= room else b""
-            room -= max(info.size, len(brought[name]))
-        if room < 0 or len(wanted) > _MOST_FILES:
+            contents[name] = await box.files.read(name, length=bytes_left) if info.size <= bytes_left else b""
+            bytes_left -= max(info.size, len(contents[name]))
+        if bytes_left < 0 or len(wanted) > _MAX_FILES:
             raise TooLarge(
-                f"outputs come to over {_MOST_FILES:,} files or 256 MiB. Pass a sandbox, and use its files."
+                f"outputs come to over {_MAX_FILES:,} files or 256 MiB. Pass a sandbox, and use its files."
             )
-    return brought, missing
+    return contents, missing

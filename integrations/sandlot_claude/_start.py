@@ -1,4 +1,4 @@
-"""Setting up one run of the CLI in a box. All that it takes is given back when the stack closes."""
+"""Starts Claude's CLI in a box."""
 
 import dataclasses
 import posixpath
@@ -11,50 +11,50 @@ from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
 from sandlot import AsyncProcess, AsyncSandbox, InvalidArgument, InvalidCwd, Unsupported
 
 from . import _bootstrap
-from ._access import model_access, own_box, require_room, split_settings, usable
-from ._private import command_line
-from ._sessions import Sessions
+from ._access import as_async, create_default_box, model_access, require_memory, split_settings
+from ._sdk_internals import command_line
+from ._transcripts import Transcripts
 from ._transport import BoxTransport
 
 
 async def start(
     stack: AsyncExitStack, sandbox: object, options: object, api_key: str | None, base_url: str | None
 ) -> tuple[ClaudeAgentOptions, BoxTransport]:
-    """Returns the options for the SDK's half, which is on the host, and the transport to the other."""
+    """Start the CLI, and return the options and transport for the host's SDK. Closing `stack` cleans up."""
     given = _checked(options)
     settings, from_settings = split_settings(given.settings)
     access = model_access(given.env | from_settings, api_key, base_url)
     if sandbox is None:
-        sandbox = await stack.enter_async_context(await own_box())
-    box = usable(sandbox)
-    require_room(box)
-    home, cwd = await _places(box, given)
-    cli = str(given.cli_path or await _bootstrap.cli(box, home))
-    if not await _bootstrap.configure(box):
+        sandbox = await stack.enter_async_context(await create_default_box())
+    box = as_async(sandbox)
+    require_memory(box)
+    home, cwd = await _home_and_cwd(box, given)
+    cli = str(given.cli_path or await _bootstrap.provide_cli(box, home))
+    if not await _bootstrap.write_settings(box):
         settings = settings or _bootstrap.SETTINGS
     granted = await stack.enter_async_context(box.grant(secrets=access.secrets))
     env = access.env(granted)
     env["CLAUDE_CONFIG_DIR"] = posixpath.join(cwd, env.get("CLAUDE_CONFIG_DIR") or f"{home}/.claude")
 
-    sessions = Sessions(box, env["CLAUDE_CONFIG_DIR"], cwd)
-    boxed = await sessions.restore(
+    transcripts = Transcripts(box, env["CLAUDE_CONFIG_DIR"], cwd)
+    box_options = await transcripts.restore(
         dataclasses.replace(given, cwd=cwd, env=env, settings=settings, sandbox=None)
     )
     command = [
-        access.scrub(word, granted) for word in command_line(boxed, cli, bundled=given.cli_path is None)
+        access.scrub(word, granted) for word in command_line(box_options, cli, bundled=given.cli_path is None)
     ]
-    if boxed.session_store is None:
+    if box_options.session_store is None:
         command.append("--session-mirror")
-    process = await box.spawn(command, cwd=cwd, env=_sdk_variables(boxed) | env, max_output=1 << 16)
+    process = await box.spawn(command, cwd=cwd, env=_sdk_variables(box_options) | env, max_output=1 << 16)
     await stack.enter_async_context(process)
     transport = BoxTransport(
         process,
-        sessions,
-        user_has_store=boxed.session_store is not None,
-        most=boxed.max_buffer_size,
-        on_stderr=boxed.stderr,
+        transcripts,
+        user_has_store=box_options.session_store is not None,
+        max_message_size=box_options.max_buffer_size,
+        on_stderr=box_options.stderr,
     )
-    return _telling_of_refusals(boxed, process), transport
+    return _with_refusal_hooks(box_options, process), transport
 
 
 def _checked(options: object) -> ClaudeAgentOptions:
@@ -72,8 +72,8 @@ def _checked(options: object) -> ClaudeAgentOptions:
     return options
 
 
-async def _places(box: AsyncSandbox, options: ClaudeAgentOptions) -> tuple[str, str]:
-    """The home folder, and the working folder with its links resolved, as the CLI will see them."""
+async def _home_and_cwd(box: AsyncSandbox, options: ClaudeAgentOptions) -> tuple[str, str]:
+    """Return the home folder and the working folder, with symlinks resolved, as the CLI will see them."""
     try:
         result = await box.run('printf "%s\\0" "$HOME" "$(pwd -P)"', cwd=options.cwd or None, timeout=60)
     except InvalidCwd as error:
@@ -83,7 +83,7 @@ async def _places(box: AsyncSandbox, options: ClaudeAgentOptions) -> tuple[str, 
 
 
 def _sdk_variables(options: ClaudeAgentOptions) -> dict[str, str]:
-    """What the SDK's own transport sets."""
+    """Return the variables that the SDK's own transport would set."""
     variables = {
         "CLAUDE_CODE_ENTRYPOINT": "sdk-py",
         "CLAUDE_AGENT_SDK_VERSION": claude_agent_sdk.__version__,
@@ -94,17 +94,17 @@ def _sdk_variables(options: ClaudeAgentOptions) -> dict[str, str]:
     return {name: value for name, value in variables.items() if value is not None}
 
 
-def _telling_of_refusals(options: ClaudeAgentOptions, process: AsyncProcess) -> ClaudeAgentOptions:
-    """curl and git hide why a proxy refused them, so the agent would learn only that it was a 403."""
-    told: set[str] = set()
+def _with_refusal_hooks(options: ClaudeAgentOptions, process: AsyncProcess) -> ClaudeAgentOptions:
+    """Add hooks that tell the agent why the proxy refused a request. curl and git show only the 403."""
+    reported: set[str] = set()
 
-    async def tell(event: Any, *_: object) -> Any:
-        fresh = [refusal for refusal in process.refusals if refusal not in told]
-        told.update(fresh)
+    async def report_refusals(event: Any, *_: object) -> Any:
+        fresh = [refusal for refusal in process.refusals if refusal not in reported]
+        reported.update(fresh)
         context = {"hookEventName": event["hook_event_name"], "additionalContext": "\n".join(fresh)}
         return {"hookSpecificOutput": context} if fresh else {}
 
     hooks = dict(options.hooks or {})
     for name in cast(Any, ("PostToolUse", "PostToolUseFailure")):
-        hooks[name] = [*hooks.get(name, ()), HookMatcher(matcher="Bash|WebFetch", hooks=[tell])]
+        hooks[name] = [*hooks.get(name, ()), HookMatcher(matcher="Bash|WebFetch", hooks=[report_refusals])]
     return dataclasses.replace(options, hooks=hooks)

@@ -1,4 +1,4 @@
-"""The reverse wiring: the agent's loop on the host, and its tools in the box."""
+"""`with_sandbox_tools`: the agent's loop runs on the host, and its tools run in the box."""
 
 import base64
 import dataclasses
@@ -9,8 +9,8 @@ from claude_agent_sdk import ClaudeAgentOptions, SdkMcpTool, ToolAnnotations, cr
 from sandlot import AsyncSandbox, InvalidArgument, Sandbox, state_folder
 from sandlot.tools import TOOLS, Tool
 
-from ._access import usable
-from ._transport import MOST_MESSAGE
+from ._access import as_async
+from ._transport import MAX_MESSAGE_SIZE
 
 _SERVER = "sandbox"
 
@@ -18,13 +18,19 @@ _SERVER = "sandbox"
 def with_sandbox_tools(
     options: ClaudeAgentOptions | None, sandbox: Sandbox | AsyncSandbox
 ) -> ClaudeAgentOptions:
-    """A copy of `options`, for the SDK's own `query` or client, whose only built-in tools are the box's.
+    """Return a copy of `options` whose built-in tools are replaced by tools that work in a box.
 
-    No file of the host's reaches the model: settings, CLAUDE.md, memory, skills, plugins and `@path`
-    in prompts are turned off, and the CLI runs in an empty folder. MCP servers and hooks that are in
-    `options` stay, and run on the host.
+    No host file reaches the model: settings, CLAUDE.md, memory, skills, plugins and `@path` in prompts are
+    turned off, and the CLI runs in an empty folder. Your MCP servers and hooks stay, and run on the host.
+
+    Args:
+        options: Options for the SDK's own `query` or `ClaudeSDKClient`, or None for the defaults.
+        sandbox: The box to work in. You still have to close it.
+
+    Raises:
+        InvalidArgument: `options.mcp_servers` is not a dict, or already has a server named "sandbox".
     """
-    box, options = usable(sandbox), options or ClaudeAgentOptions()
+    box, options = as_async(sandbox), options or ClaudeAgentOptions()
     if not isinstance(options.mcp_servers, dict) or _SERVER in options.mcp_servers:
         raise InvalidArgument(f"options.mcp_servers must be a dict that has no {_SERVER!r} of its own.")
     server = create_sdk_mcp_server(_SERVER, tools=[_adapt(tool, box) for tool in TOOLS])
@@ -43,7 +49,7 @@ def with_sandbox_tools(
         plugins=[],
         add_dirs=[],
         cwd=empty,
-        max_buffer_size=options.max_buffer_size or MOST_MESSAGE,
+        max_buffer_size=options.max_buffer_size or MAX_MESSAGE_SIZE,
         env={
             **options.env,
             "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",

@@ -11,36 +11,36 @@ from claude_agent_sdk import CLIConnectionError, CLIJSONDecodeError, ProcessErro
 from sandlot import AsyncProcess, Result, SandboxGone, printable
 
 from ._access import MEMORY
-from ._sessions import Sessions
+from ._transcripts import Transcripts
 
 # The SDK's own 1 MiB ends a run at the first large tool result.
-MOST_MESSAGE = 64 << 20
-_TIME_TO_FINISH = 2.0
-_LONGEST_ERROR_LINE = 1 << 16
+MAX_MESSAGE_SIZE = 64 << 20
+_EXIT_TIMEOUT = 2.0
+_MAX_STDERR_LINE = 1 << 16
 _log = logging.getLogger("sandlot")
 
 
 class BoxTransport(Transport):
-    """It takes a process that has been started. Closing it ends the CLI, and all that it started."""
+    """Carries the SDK's messages to and from a running CLI. Closing it ends the CLI and its children."""
 
     def __init__(
         self,
         process: AsyncProcess,
-        sessions: Sessions,
+        transcripts: Transcripts,
         *,
         user_has_store: bool,
-        most: int | None,
+        max_message_size: int | None,
         on_stderr: Callable[[str], None] | None,
     ) -> None:
         self._process = process
-        self._sessions = sessions
+        self._transcripts = transcripts
         self._user_has_store = user_has_store
-        self._most = most or MOST_MESSAGE
+        self._max_message_size = max_message_size or MAX_MESSAGE_SIZE
         self._on_stderr = on_stderr
         self._open = True
         self._mid_turn = False
         self._line = bytearray()
-        self._errors = ""
+        self._stderr_line = ""
 
     async def connect(self) -> None:
         pass
@@ -63,11 +63,11 @@ class BoxTransport(Transport):
     async def read_messages(self) -> AsyncIterator[dict[str, Any]]:
         async for chunk in self._process:
             if chunk.stream == "stderr":
-                self._pass_errors(chunk.text)
+                self._forward_stderr(chunk.text)
                 continue
             for message in self._messages(chunk.data):
                 yield message
-        self._pass_errors("\n")
+        self._forward_stderr("\n")
         result = await self._process.wait()
         # A tool's process may have been killed for memory, and the agent have carried on.
         if result.exit_code != 0:
@@ -79,7 +79,7 @@ class BoxTransport(Transport):
                 if self._process.result is None and not self._mid_turn:
                     # An idle CLI exits at the end of its input, and reports its last lines first.
                     await self.end_input()
-                    await self._process.wait(_TIME_TO_FINISH)
+                    await self._process.wait(_EXIT_TIMEOUT)
                     async for chunk in self._process:
                         self._messages(chunk.data if chunk.stream == "stdout" else b"")
             finally:
@@ -91,7 +91,7 @@ class BoxTransport(Transport):
         messages = []
         for line in lines:
             whole, self._line = self._line + line, bytearray()
-            if whole.lstrip().startswith(b"{") and (message := self._take(self._parse(whole))):
+            if whole.lstrip().startswith(b"{") and (message := self._filter(self._parse(whole))):
                 messages.append(message)
         self._line += rest
         self._check_size(self._line)
@@ -105,24 +105,25 @@ class BoxTransport(Transport):
             raise CLIJSONDecodeError(printable(line[:200].decode(errors="replace")), error) from None
 
     def _check_size(self, line: bytearray) -> None:
-        if len(line) > self._most:
-            why = f"A message is over {self._most} bytes. Raise max_buffer_size."
+        if len(line) > self._max_message_size:
+            why = f"A message is over {self._max_message_size} bytes. Raise max_buffer_size."
             raise CLIJSONDecodeError(why, ValueError(why))
 
-    def _take(self, message: dict[str, Any]) -> dict[str, Any] | None:
+    def _filter(self, message: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the message if it is for the SDK. Transcript reports are stored instead."""
         kind = message.get("type")
         if kind == "transcript_mirror":
             if self._user_has_store:
-                return message if self._sessions.is_ours(message) else None
-            self._sessions.keep(message)
+                return message if self._transcripts.is_for_this_project(message) else None
+            self._transcripts.append(message)
             return None
         if kind == "result" or (kind, message.get("subtype")) == ("system", "init"):
             self._mid_turn = kind != "result"
         return message
 
-    def _pass_errors(self, text: str) -> None:
-        *lines, self._errors = (self._errors + text).split("\n")
-        self._errors = self._errors[:_LONGEST_ERROR_LINE]
+    def _forward_stderr(self, text: str) -> None:
+        *lines, self._stderr_line = (self._stderr_line + text).split("\n")
+        self._stderr_line = self._stderr_line[:_MAX_STDERR_LINE]
         for line in filter(str.strip, lines):
             try:
                 if self._on_stderr:

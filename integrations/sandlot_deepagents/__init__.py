@@ -1,8 +1,4 @@
-"""A sandlot box as the backend of a deep agent: the loop stays here, and the tools run in the box.
-
-with Sandbox.create() as box:
-    agent = create_deep_agent(model, backend=SandlotBackend(box))
-"""
+"""A sandlot box as the backend of a deep agent: its loop runs on the host, and its tools in the box."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,17 +13,12 @@ __all__ = ["ForkMiddleware", "SandlotBackend", "ThreadBackend"]
 _MODULES = {"ForkMiddleware": "._forks", "SandlotBackend": "._backend", "ThreadBackend": "._threads"}
 
 
-class MissingExtra(ImportError):
-    def __init__(self) -> None:
-        super().__init__(
-            "This needs sandlot's deepagents extra. In your sandlot clone: pip install '.[deepagents]'"
-        )
-
-
 def __getattr__(name: str) -> object:
     # deepagents takes seconds to import, and the CLI loads this package just to list `demo`.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if find_spec("deepagents") is None:
-        raise MissingExtra
+        raise ImportError(
+            "This needs sandlot's deepagents extra. In your sandlot clone: pip install '.[deepagents]'"
+        )
     return getattr(import_module(_MODULES[name], __name__), name)

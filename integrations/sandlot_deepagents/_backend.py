@@ -15,13 +15,13 @@ from deepagents.backends.utils import _get_backend_read_file_type
 import sandlot
 from sandlot import AsyncSandbox, Sandbox, SandboxGone, SandlotError
 
-from ._hints import Hints
-from ._twins import Twins
+from ._hints import PathHints
+from ._sync_methods import SyncMethods
 
 # Where deepagents keeps its own files, which are no part of the agent's work.
 _ARTIFACTS = ("large_tool_results", "conversation_history", "blobs")
-_MOST_BINARY = 500 * 1024
-_MOST_FOUND = 10_000
+_MAX_BINARY = 500 * 1024
+_MAX_FOUND = 10_000
 _FAILURES = (OSError, SandlotError)
 _TRANSFER_ERRORS: dict[type[Exception], da.FileOperationError] = {
     FileNotFoundError: "file_not_found",
@@ -36,20 +36,26 @@ _GLOB_REASONS: dict[str | None, Literal["budget", "unreadable"]] = {
     "unreadable": "unreadable",
 }
 
-# While a sub-agent works in a fork: the agent's backend, and the one that stands in for it.
-STAND_INS: ContextVar[Mapping[object, "SandlotBackend"]] = ContextVar(
-    "stand_ins", default=MappingProxyType({})
+# While a sub-agent works in a fork: maps the agent's backend to the fork's, which gets its calls.
+FORK_BACKENDS: ContextVar[Mapping[object, "SandlotBackend"]] = ContextVar(
+    "fork_backends", default=MappingProxyType({})
 )
 
 
-class SandlotBackend(Twins):
-    """Runs a deep agent's shell and file tools in a box, which stays the caller's to close.
+class SandlotBackend(SyncMethods):
+    """A deepagents backend that runs the agent's shell and file tools in one box.
 
-    Only a dead box or a cancellation raises. Every other failure is a result that the model can read.
+    A method raises only if the box has ended or the call is cancelled. Any other failure is returned as a
+    result that the model can read.
 
     Args:
-        sandbox: A `Sandbox` or an `AsyncSandbox`. Either serves both sync and async agents.
-        timeout: Seconds that a command gets when the model names none. None is for ever.
+        sandbox: The box to work in. Either kind serves sync and async agents. You still have to close it.
+        timeout: Seconds that a command may take if the model gives no timeout. None means no limit.
+
+    Example:
+        ```python
+        agent = create_deep_agent(model, backend=SandlotBackend(box))
+        ```
     """
 
     def __init__(self, sandbox: Sandbox | AsyncSandbox, *, timeout: float | None = 600) -> None:
@@ -61,37 +67,37 @@ class SandlotBackend(Twins):
         self._box = sandbox.aio
         self._files = self._box.files.rerooted(apart=_ARTIFACTS)
         self._timeout = checked_timeout(timeout)
-        self._hints = Hints(sandbox.workdir, links=sandbox.info.isolation != "process")
+        self._hints = PathHints(sandbox.workdir, symlinks=sandbox.info.isolation != "process")
 
     @property
-    def _here(self) -> "SandlotBackend":
-        return STAND_INS.get().get(self, self)
+    def _active(self) -> "SandlotBackend":
+        return FORK_BACKENDS.get().get(self, self)
 
     @property
     def id(self) -> str:
-        return self._here._box.id
+        return self._active._box.id
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> da.ExecuteResponse:
         # To deepagents, 0 means no limit.
         seconds = self._timeout if timeout is None else timeout or None
         try:
-            result = await self._here._box.run(command, timeout=seconds)
+            result = await self._active._box.run(command, timeout=seconds)
         except _FAILURES as error:
             return da.ExecuteResponse(
                 output=f"Error: the command was not run. {_explain(error)}", exit_code=126
             )
         notes = list(filter(None, [*result.refusals, result.explanation]))
         if not result.ok:
-            notes += self._here._hints.after_failure(command, result.output)
-        notes += self._here._hints.about_links(command)
+            notes += self._active._hints.after_failure(command, result.output)
+        notes += self._active._hints.about_symlinks(command)
         output = "\n".join(filter(None, [result.output, *(f"[{note}]" for note in notes)]))
         return da.ExecuteResponse(output=output, exit_code=result.exit_code, truncated=result.truncated)
 
     async def als(self, path: str) -> da.LsResult:
         try:
-            return da.LsResult(entries=[_entry(info) for info in await self._here._files.list(_folder(path))])
+            return da.LsResult(entries=list(map(_entry, await self._active._files.list(_folder(path)))))
         except _FAILURES as error:
-            return da.LsResult(error=f"Path '{path}': {await self._explain(error, path)}")
+            return da.LsResult(error=f"Path '{path}': {await self._explain_path(error, path)}")
 
     async def aread(self, file_path: str, offset: int = 0, limit: int = 2000) -> da.ReadResult:
         try:
@@ -100,61 +106,61 @@ class SandlotBackend(Twins):
                     return await self._read_text(file_path, max(0, int(offset)), max(0, int(limit)))
                 except sandlot.NotText:
                     pass
-            data = await self._here._files.read(file_path, length=_MOST_BINARY + 1)
+            data = await self._active._files.read(file_path, length=_MAX_BINARY + 1)
         except _FAILURES as error:
-            return da.ReadResult(error=f"File '{file_path}': {await self._explain(error, file_path)}")
-        if len(data) > _MOST_BINARY:
-            too_big = f"Binary file exceeds maximum preview size of {_MOST_BINARY} bytes"
+            return da.ReadResult(error=f"File '{file_path}': {await self._explain_path(error, file_path)}")
+        if len(data) > _MAX_BINARY:
+            too_big = f"Binary file exceeds maximum preview size of {_MAX_BINARY} bytes"
             return da.ReadResult(error=f"File '{file_path}': {too_big}")
         return da.ReadResult(file_data={"content": base64.b64encode(data).decode(), "encoding": "base64"})
 
     async def awrite(self, file_path: str, content: str) -> da.WriteResult:
         try:
-            actual = await self._here._files.write(file_path, content)
+            actual = await self._active._files.write(file_path, content)
         except _FAILURES as error:
             return da.WriteResult(error=f"Error: could not write '{file_path}': {_explain(error)}")
-        self._here._hints.wrote(file_path, actual)
-        return da.WriteResult(path=_shown(actual))
+        self._active._hints.record_write(file_path, actual)
+        return da.WriteResult(path=_sendable(actual))
 
     async def aedit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> da.EditResult:
         try:
-            count = await self._here._files.edit(file_path, old_string, new_string, replace_all=replace_all)
+            count = await self._active._files.edit(file_path, old_string, new_string, replace_all=replace_all)
         except _FAILURES as error:
-            why = await self._explain(error, file_path)
+            why = await self._explain_path(error, file_path)
             return da.EditResult(error=f"Error: could not edit '{file_path}': {why}")
         return da.EditResult(path=file_path, occurrences=count)
 
     async def adelete(self, file_path: str) -> da.DeleteResult:
         try:
-            await self._here._files.remove(file_path, recursive=True)
+            await self._active._files.remove(file_path, recursive=True)
         except _FAILURES as error:
-            why = await self._explain(error, file_path)
+            why = await self._explain_path(error, file_path)
             return da.DeleteResult(error=f"Error: could not delete '{file_path}': {why}")
         return da.DeleteResult(path=file_path)
 
     async def agrep(
         self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
     ) -> da.GrepResult:
-        limit = _MOST_FOUND if max_count is None else max(0, max_count)
+        limit = _MAX_FOUND if max_count is None else max(0, max_count)
         try:
-            found = await self._here._files.grep(pattern, _folder(path), glob=glob or None, limit=limit)
+            found = await self._active._files.grep(pattern, _folder(path), glob=glob or None, limit=limit)
         except _FAILURES as error:
-            return da.GrepResult(error=f"Path '{path or '.'}': {await self._explain(error, path)}")
+            return da.GrepResult(error=f"Path '{path or '.'}': {await self._explain_path(error, path)}")
         return da.GrepResult(
-            matches=[{"path": _shown(match.path), "line": match.line, "text": match.text} for match in found],
+            matches=[{"path": _sendable(hit.path), "line": hit.line, "text": hit.text} for hit in found],
             truncated=found.incomplete is not None,
         )
 
     async def aglob(self, pattern: str, path: str | None = None) -> da.GlobResult:
         # A leading slash anchors a pattern at the search's root, but models also write whole paths.
         whole = re.match(r"/[^/*?[{]+(?=/)", pattern) if path is None else None
-        root = whole[0] if whole else self._here._box.workdir if _folder(path) == "." else _folder(path)
+        root = whole[0] if whole else self._active._box.workdir if _folder(path) == "." else _folder(path)
         try:
-            found = await self._here._files.glob(pattern, root, any_depth=True, limit=_MOST_FOUND)
+            found = await self._active._files.glob(pattern, root, any_depth=True, limit=_MAX_FOUND)
         except _FAILURES as error:
-            return da.GlobResult(error=f"Path '{root}': {await self._explain(error, path)}")
+            return da.GlobResult(error=f"Path '{root}': {await self._explain_path(error, path)}")
         return da.GlobResult(
             matches=[_entry(info) for info in found if info.is_file],
             truncated=found.incomplete is not None,
@@ -164,25 +170,25 @@ class SandlotBackend(Twins):
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[da.FileUploadResponse]:
         responses = []
         for path, content in files:
-            responses.append(response := da.FileUploadResponse(path=path))
             try:
-                await self._here._files.write(_absolute(path), content)
+                await self._active._files.write(_absolute(path), content)
+                responses.append(da.FileUploadResponse(path=path))
             except _FAILURES as error:
-                response.error = _TRANSFER_ERRORS.get(type(error)) or _explain(error)
+                responses.append(da.FileUploadResponse(path=path, error=_transfer_error(error)))
         return responses
 
     async def adownload_files(self, paths: list[str]) -> list[da.FileDownloadResponse]:
         responses = []
         for path in paths:
-            responses.append(response := da.FileDownloadResponse(path=path))
             try:
-                response.content = await self._here._files.read(_absolute(path))
+                content = await self._active._files.read(_absolute(path))
+                responses.append(da.FileDownloadResponse(path=path, content=content))
             except _FAILURES as error:
-                response.error = _TRANSFER_ERRORS.get(type(error)) or _explain(error)
+                responses.append(da.FileDownloadResponse(path=path, error=_transfer_error(error)))
         return responses
 
     async def _read_text(self, path: str, offset: int, limit: int) -> da.ReadResult:
-        page = await self._here._files.read_lines(path, offset=offset, limit=limit)
+        page = await self._active._files.read_lines(path, offset=offset, limit=limit)
         if page.total == 0 or limit == 0:
             empty: da.FileData = {"content": "", "encoding": "utf-8"}
             return da.ReadResult(file_data=empty, no_lines_requested=page.total != 0)
@@ -205,13 +211,13 @@ class SandlotBackend(Twins):
             next_offset=None if total == end else end,
         )
 
-    async def _explain(self, error: Exception, path: str | None) -> str:
+    async def _explain_path(self, error: Exception, path: str | None) -> str:
         explanation = _explain(error)
         if isinstance(error, FileNotFoundError) and path:
-            meant = posixpath.join(self._here._box.workdir, path.lstrip("/"))
+            intended = posixpath.join(self._active._box.workdir, path.lstrip("/"))
             try:
-                if meant != path and await self._here._box.files.exists(meant):
-                    return f"{explanation}. Did you mean '{meant}'?"
+                if intended != path and await self._active._box.files.exists(intended):
+                    return f"{explanation}. Did you mean '{intended}'?"
             except _FAILURES as further:
                 _explain(further)
         return explanation
@@ -224,7 +230,7 @@ def checked_timeout(timeout: float | None) -> float | None:
 
 
 def _explain(error: Exception) -> str:
-    """Words for the model. A dead box is past its help, so that is raised again."""
+    """Describe an error for the model. `SandboxGone` is raised again, since the model can't fix that."""
     if isinstance(error, SandboxGone):
         raise error
     if isinstance(error, SandlotError) or not isinstance(error, OSError):
@@ -233,8 +239,12 @@ def _explain(error: Exception) -> str:
     return "not found" if isinstance(error, FileNotFoundError) else why[:1].lower() + why[1:]
 
 
-def _shown(name: str) -> str:
-    """A name that isn't UTF-8 can't be sent to a model as it is."""
+def _transfer_error(error: Exception) -> str:
+    return _TRANSFER_ERRORS.get(type(error)) or _explain(error)
+
+
+def _sendable(name: str) -> str:
+    """Escape the bytes of a name that aren't UTF-8, which can't be sent to a model."""
     return name.encode(errors="backslashreplace").decode()
 
 
@@ -250,7 +260,7 @@ def _absolute(path: str) -> str:
 
 
 def _entry(info: sandlot.FileInfo) -> da.FileInfo:
-    entry: da.FileInfo = {"path": _shown(info.path), "is_dir": info.is_dir, "size": info.size}
+    entry: da.FileInfo = {"path": _sendable(info.path), "is_dir": info.is_dir, "size": info.size}
     # A box can give a file any time at all.
     if 0 <= info.mtime < 2**37:
         entry["modified_at"] = datetime.fromtimestamp(info.mtime, UTC).isoformat()

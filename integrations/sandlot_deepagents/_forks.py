@@ -13,13 +13,13 @@ from langgraph.types import Command
 
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxRecord
 
-from ._backend import STAND_INS, SandlotBackend
+from ._backend import FORK_BACKENDS, SandlotBackend
 from ._settings import DAY, digest
-from ._thread_boxes import FORK_OF, SETTINGS, save_files
+from ._sync_methods import run_blocking, run_in_this_thread
+from ._thread_boxes import FORK_OF_LABEL, SETTINGS_LABEL, save_files
 from ._threads import ThreadBackend, current_thread
-from ._twins import blocking, in_place
 
-Answer = ToolMessage | Command[Any]
+ToolOutput = ToolMessage | Command[Any]
 
 _TASK = "deepagents.task"
 _FOR_SUBAGENT = (
@@ -30,16 +30,19 @@ _FOR_PARENT = "The sub-agent worked in a copy of the sandbox. Its changes to fil
 
 
 class ForkMiddleware(AgentMiddleware):
-    """Runs each `task` call in a fork of the agent's box, which is destroyed when the sub-agent has finished.
-
-        create_deep_agent(model, backend=backend, middleware=[ForkMiddleware(backend)])
+    """Runs each sub-agent (`task` call) in a fork of the agent's box, and destroys the fork afterwards.
 
     Args:
-        backend: The very one that the agent was given.
-        subagents: The names of those that get a fork. The others share the box. None is all of them.
-        network: A narrower policy for the forks, as in `Sandbox.fork`.
-        on_finish: A plain function of the fork and the tool call. It runs when a sub-agent has answered,
-            and may pull or diff what it made. If it returns text, the parent's model is told that.
+        backend: The same backend object that the agent was given.
+        subagents: The names of the sub-agents that get a fork. The others share the box. None means all.
+        network: A narrower network policy for the forks, as in `Sandbox.fork`.
+        on_finish: A sync function, called with the fork and the tool call when a sub-agent has answered.
+            It may pull or diff the sub-agent's work. Text that it returns is passed to the parent's model.
+
+    Example:
+        ```python
+        agent = create_deep_agent(model, backend=backend, middleware=[ForkMiddleware(backend)])
+        ```
     """
 
     def __init__(
@@ -62,25 +65,25 @@ class ForkMiddleware(AgentMiddleware):
         self._on_finish = on_finish
 
     def wrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]
-    ) -> Answer:
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], ToolOutput]
+    ) -> ToolOutput:
         if not self._gets_a_fork(request.tool_call):
             return handler(request)
-        task = _Task(self, request)
+        task = _ForkedTask(self, request)
         try:
-            in_place(task.begin())
+            run_in_this_thread(task.begin())
             with task.in_fork():
                 answer = handler(task.request)
-            return in_place(task.finish(answer))
+            return run_in_this_thread(task.finish(answer))
         finally:
-            in_place(task.end())
+            run_in_this_thread(task.end())
 
     async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Answer]]
-    ) -> Answer:
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolOutput]]
+    ) -> ToolOutput:
         if not self._gets_a_fork(request.tool_call):
             return await handler(request)
-        task = _Task(self, request)
+        task = _ForkedTask(self, request)
         try:
             await task.begin()
             with task.in_fork():
@@ -94,17 +97,19 @@ class ForkMiddleware(AgentMiddleware):
         return call["name"] == "task" and chosen
 
 
-class _Task:
-    """One sub-agent's fork. An interrupt ends the call, and LangGraph makes it again on resuming."""
+class _ForkedTask:
+    """One `task` call and its fork. An interrupt ends the call, and LangGraph repeats it on resuming."""
 
-    def __init__(self, settings: ForkMiddleware, request: ToolCallRequest) -> None:
-        self._settings = settings
-        self._backend = settings._backend
+    def __init__(self, middleware: ForkMiddleware, request: ToolCallRequest) -> None:
+        self._middleware = middleware
+        self._backend = middleware._backend
+        self._boxes = self._backend._boxes if isinstance(self._backend, ThreadBackend) else None
         self._call = call = request.tool_call
         self._fork: AsyncSandbox | None = None
         self._parent: AsyncSandbox | None = None
         self._resumed = self._interrupted = False
-        if isinstance(description := call["args"].get("description"), str):
+        description = call["args"].get("description")
+        if isinstance(description, str):
             call = call.copy()
             call["args"] = {**call["args"], "description": f"{description}\n\n[{_FOR_SUBAGENT}]"}
         self.request = request.override(tool_call=call)
@@ -113,7 +118,7 @@ class _Task:
         else:
             owner = self._backend.sandbox.id
         where = request.runtime.config.get("configurable", {})
-        self._labels = {FORK_OF: owner, _TASK: digest(where.get("thread_id"), call["id"])}
+        self._labels = {FORK_OF_LABEL: owner, _TASK: digest(where.get("thread_id"), call["id"])}
 
     async def begin(self) -> None:
         backend = self._backend
@@ -121,58 +126,55 @@ class _Task:
             # Held to the end, since the thread is in use for as long as its sub-agent works.
             parent = self._parent = await backend.aget()
         else:
-            parent = backend._here._box
-        waiting = next(iter(await AsyncSandbox.list(labels=self._labels)), None)
-        if waiting and waiting.labels.get(SETTINGS) == self._fingerprint():
+            parent = backend._active._box
+        paused = next(iter(await AsyncSandbox.list(labels=self._labels)), None)
+        if paused and paused.labels.get(SETTINGS_LABEL) == self._fingerprint():
             with contextlib.suppress(NotFound, InvalidArgument):
-                await self._resume(waiting)
+                await self._resume(paused)
                 return
-        (self._fork,) = await parent.fork(1, network=self._settings._network)
-        if waiting:
-            # It was made with other settings, so only its files go on.
+        (self._fork,) = await parent.fork(1, network=self._middleware._network)
+        if paused:
+            # It was created with other settings, so only its files are carried over.
             with contextlib.suppress(NotFound):
-                files = await blocking(lambda: save_files(waiting))
+                files = await run_blocking(lambda: save_files(paused))
                 try:
                     await self._fork.rollback(files)
                 finally:
-                    await blocking(files.delete)
-                await AsyncSandbox.remove(waiting.id)
+                    await run_blocking(files.delete)
+                await AsyncSandbox.remove(paused.id)
 
     def _fingerprint(self) -> str:
-        backend = self._backend
-        own = backend._boxes.settings.fingerprint if isinstance(backend, ThreadBackend) else ""
-        return digest(own, self._settings._network)
+        return digest(self._boxes.settings.fingerprint if self._boxes else "", self._middleware._network)
 
-    async def _resume(self, waiting: SandboxRecord) -> None:
-        backend = self._backend
-        if isinstance(backend, ThreadBackend):
-            self._fork = (await blocking(lambda: backend._boxes.attach(waiting))).aio
-            await self._fork.extend(backend._boxes.settings.ttl, sliding=True)
+    async def _resume(self, paused: SandboxRecord) -> None:
+        if boxes := self._boxes:
+            self._fork = (await run_blocking(lambda: boxes.attach(paused))).aio
+            await self._fork.extend(boxes.settings.ttl, sliding=True)
         else:
-            self._fork = await AsyncSandbox.attach(waiting.id)
+            self._fork = await AsyncSandbox.attach(paused.id)
         self._resumed = True
 
     @contextlib.contextmanager
     def in_fork(self) -> Iterator[None]:
         assert self._fork is not None
-        stand_in = SandlotBackend(self._fork, timeout=self._backend._timeout)
-        token = STAND_INS.set({**STAND_INS.get(), self._backend: stand_in})
+        fork_backend = SandlotBackend(self._fork, timeout=self._backend._timeout)
+        token = FORK_BACKENDS.set({**FORK_BACKENDS.get(), self._backend: fork_backend})
         try:
             yield
         except GraphInterrupt:
             self._interrupted = True
             raise
         finally:
-            STAND_INS.reset(token)
+            FORK_BACKENDS.reset(token)
 
-    async def finish(self, answer: Answer) -> Answer:
+    async def finish(self, answer: ToolOutput) -> ToolOutput:
         # Anything else says why no sub-agent ran.
         if not isinstance(answer, Command) or not isinstance(answer.update, dict):
             return answer
-        said, fork = None, self._fork
-        if fork and (on_finish := self._settings._on_finish):
-            said = await blocking(lambda: on_finish(Sandbox(fork), self._call))
-        note = said if isinstance(said, str) else _FOR_PARENT
+        returned, fork = None, self._fork
+        if fork and (on_finish := self._middleware._on_finish):
+            returned = await run_blocking(lambda: on_finish(Sandbox(fork), self._call))
+        note = returned if isinstance(returned, str) else _FOR_PARENT
         messages = [
             message.model_copy(update={"content": f"{message.text}\n\n[{note}]"})
             if note and isinstance(message, ToolMessage)
@@ -186,19 +188,19 @@ class _Task:
             for box in filter(None, [self._parent, self._fork]):
                 await handles.enter_async_context(box)
             if self._fork:
-                await (self._set_aside(self._fork) if self._interrupted else self._fork.destroy())
+                await (self._keep_for_resume(self._fork) if self._interrupted else self._fork.destroy())
 
-    async def _set_aside(self, fork: AsyncSandbox) -> None:
-        """Hold the fork's files until the interrupt is answered."""
-        labels = self._labels | {SETTINGS: self._fingerprint()}
-        if not isinstance(self._backend, ThreadBackend):
+    async def _keep_for_resume(self, fork: AsyncSandbox) -> None:
+        """Keep the fork's files until the interrupt is answered."""
+        labels = self._labels | {SETTINGS_LABEL: self._fingerprint()}
+        if self._boxes is None:
             if not self._resumed:
                 await fork.fork(1, labels=labels, ttl=DAY)
             return
-        settings = self._backend._boxes.settings
+        settings = self._boxes.settings
         if not self._resumed:
             # Only now is it kept, so that a crash in the midst of a task leaves nothing.
-            (fork,) = await fork.fork(1, labels=labels, keep=True, ttl=settings.first_ttl)
+            (fork,) = await fork.fork(1, labels=labels, keep=True, ttl=settings.initial_ttl)
         async with fork:
             await fork.extend(settings.ttl, sliding=True)
             if settings.idle_timeout:

@@ -1,4 +1,4 @@
-"""What a `ThreadBackend` asks of its boxes, in a form that can be compared with what a box was made with."""
+"""The settings of a `ThreadBackend`'s boxes, and the fingerprint that tells whether a box has them."""
 
 import functools
 import hashlib
@@ -14,23 +14,22 @@ from typing import Any, Literal
 
 from sandlot import InvalidArgument, Sandbox, Secret, Snapshot
 
-Time = float | timedelta | Literal["auto"] | None
+Duration = float | timedelta | Literal["auto"] | None
 
 DAY = 86400.0
-_IDLE_TIME = 900.0
+_IDLE_TIMEOUT = 900.0
 # These only say which files a new box starts with.
-_ABOUT_FILES = ("image", "packages", "setup", "snapshot")
-_LISTS = ("network", "secrets", "env", "mounts")
+_INITIAL_FILES = ("image", "packages", "setup", "snapshot")
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(list(map(str, parts))).encode()).hexdigest()[:32]
 
 
-class Settings:
+class BoxSettings:
     """The arguments for a thread's box, with the defaults that depend on its provider."""
 
-    def __init__(self, create_args: Mapping[str, Any], ttl: Time, idle_timeout: Time) -> None:
+    def __init__(self, create_args: Mapping[str, Any], ttl: Duration, idle_timeout: Duration) -> None:
         known = [
             name for name in inspect.signature(Sandbox.create).parameters if name not in ("name", "keep")
         ]
@@ -42,7 +41,7 @@ class Settings:
             for name, value in create_args.items()
         }
         self._ttl, self._idle_timeout = _checked("ttl", ttl), _checked("idle_timeout", idle_timeout)
-        self.secrets: list[Secret] = _listed(self._arguments.get("secrets"))
+        self.secrets: list[Secret] = _as_list(self._arguments.get("secrets"))
         if not all(isinstance(secret, Secret) for secret in self.secrets):
             raise InvalidArgument("secrets must be a list of Secret(name, value, hosts=[...]).")
 
@@ -54,51 +53,45 @@ class Settings:
     def idle_timeout(self) -> float | None:
         # A remote box would go on running, and only lose its processes.
         return (
-            (None if self._is_remote else _IDLE_TIME) if self._idle_timeout == "auto" else self._idle_timeout
+            (None if self._is_remote else _IDLE_TIMEOUT)
+            if self._idle_timeout == "auto"
+            else self._idle_timeout
         )
 
     @functools.cached_property
-    def terms(self) -> frozenset[str]:
-        """A hash of each thing that a box may reach or is held to. One with fewer of them is no wider."""
+    def permissions(self) -> frozenset[str]:
+        """A hash of each limit, host, variable, mount and secret. A subset allows a box no more."""
         given = self._arguments
-        others = {k: v for k, v in given.items() if k not in (*_ABOUT_FILES, *_LISTS, "labels", "provider")}
-        fixed = {name: value for name, value in others.items() if value not in (None, False, {})}
-        terms: list[object] = [json.dumps([self._provider, fixed], sort_keys=True, default=str)]
-        hosts = {str(host).strip().lower() for host in _listed(given.get("network"))} - {"none"}
-        terms += (("host", host) for host in hosts)
-        terms += (("env", *item) for item in _items(given.get("env")))
-        terms += (
+        skipped = (*_INITIAL_FILES, "network", "secrets", "env", "mounts", "labels", "provider")
+        fixed = {k: v for k, v in given.items() if k not in skipped and v not in (None, False, {})}
+        permissions: list[object] = [json.dumps([self._provider, fixed], sort_keys=True, default=str)]
+        hosts = {str(host).strip().lower() for host in _as_list(given.get("network"))} - {"none"}
+        permissions += (("host", host) for host in hosts)
+        permissions += (("env", *item) for item in _items(given.get("env")))
+        permissions += (
             ("mount", str(to), Path(at).expanduser().resolve()) for to, at in _items(given.get("mounts"))
         )
-        terms += (
-            (
-                "secret",
-                each.name,
-                sorted(each.hosts),
-                sorted(each.paths or ()),
-                sorted(each.methods or ()),
-                each.exclusive,
-            )
-            for each in self.secrets
-        )
-        return frozenset(map(digest, terms))
+        for secret in self.secrets:
+            scope = map(sorted, (secret.hosts, secret.paths or (), secret.methods or ()))
+            permissions.append(("secret", secret.name, *scope, secret.exclusive))
+        return frozenset(map(digest, permissions))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A box's label. Its first half is `digest(*sorted(terms))`."""
-        return f"{digest(*sorted(self.terms))}-{digest(self.idle_timeout)[:8]}"
+        """The value of a box's settings label. Its first half is `digest(*sorted(permissions))`."""
+        return f"{digest(*sorted(self.permissions))}-{digest(self.idle_timeout)[:8]}"
 
     def arguments(self, labels: Mapping[str, str], files: Snapshot | None) -> dict[str, Any]:
-        """For `Sandbox.create`. With `files`, the box starts from those."""
+        """Return the arguments for `Sandbox.create`. With `files`, the box starts from that snapshot."""
         arguments = self._arguments | {"labels": {**(self._arguments.get("labels") or {}), **labels}}
         if files:
-            arguments = {name: value for name, value in arguments.items() if name not in _ABOUT_FILES}
+            arguments = {name: value for name, value in arguments.items() if name not in _INITIAL_FILES}
             arguments |= {"snapshot": files, "provider": self._provider}
         return arguments
 
     @property
-    def first_ttl(self) -> float | None:
-        """What a box is created with. Some providers can never put that off, so it is as long as may be."""
+    def initial_ttl(self) -> float | None:
+        """The `ttl` to create a box with. Modal can never extend it, so there it is the maximum."""
         if self._provider == "modal" and self.ttl:
             return DAY
         return self.ttl if self._is_billed else None
@@ -126,7 +119,7 @@ class Settings:
         return self._is_billed or self._provider == "kubernetes"
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return [] if value is None else [value] if isinstance(value, str | Secret) else list(value)
 
 
@@ -134,7 +127,7 @@ def _items(value: object) -> list[tuple[Any, Any]]:
     return list(value.items()) if isinstance(value, Mapping) else []
 
 
-def _checked(name: str, value: Time) -> float | Literal["auto"] | None:
+def _checked(name: str, value: Duration) -> float | Literal["auto"] | None:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if seconds is None or seconds == "auto":
         return seconds

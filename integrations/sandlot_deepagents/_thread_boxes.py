@@ -1,7 +1,8 @@
-"""Which kept box is which thread's. Everything here blocks.
+"""Finds, creates and replaces the kept box of each LangGraph thread. Every call here blocks.
 
-A box's name comes from its thread, so that is all it takes to find one, and a label says what it was made
-with. A small file for each thread adds a lock to create it under, and what the model has yet to be told.
+A box's name is derived from its thread, and a label holds the fingerprint of its settings. Each thread also
+has a small JSON state file, which is the lock under which its box is created. Its keys are "thread",
+"current" (the box's id), "box" (the id that the model knows of), "restarted" and "terms" (the permissions).
 """
 
 import contextlib
@@ -27,109 +28,111 @@ from sandlot import (
     state_folder,
 )
 
-from ._settings import Settings, digest
+from ._settings import BoxSettings, digest
 
-News = Literal["replaced", "restarted"] | None
+BoxChange = Literal["replaced", "restarted"] | None
 
 _FOLDER = "deepagents-threads-1"
-_FORGOTTEN_AFTER = 90 * 86400
+_STATE_RETENTION = 90 * 86400
 _NAMESPACE, _THREAD = "deepagents.namespace", "deepagents.thread"
-SETTINGS = "deepagents.settings"
+SETTINGS_LABEL = "deepagents.settings"
 # On a sub-agent's fork that waits for an interrupt to be answered: the name of its thread's box.
-FORK_OF = "deepagents.fork-of"
+FORK_OF_LABEL = "deepagents.fork-of"
 
 
 class ThreadBoxes:
-    def __init__(self, namespace: str, settings: Settings) -> None:
+    """The boxes of one namespace."""
+
+    def __init__(self, namespace: str, settings: BoxSettings) -> None:
         if not isinstance(namespace, str) or not namespace:
             raise InvalidArgument(f"namespace={namespace!r:.80} must be your application's name.")
         self._namespace = namespace
         self.settings = settings
-        self._tidied = False
+        self._pruned = False
 
     def name(self, thread: str) -> str:
         return f"deepagents-{digest(self._namespace, thread)}"
 
-    def open(self, thread: str) -> tuple[Sandbox, News]:
-        """A handle on the thread's box, and what has become of the one that the model counts on."""
-        with self._note(thread) as note:
-            facts = _read(note)
-            box = self._recent(facts, os.fstat(note.fileno()).st_mtime) or self._find_or_create(thread, facts)
+    def open(self, thread: str) -> tuple[Sandbox, BoxChange]:
+        """Return a handle on the thread's box, and any change to it that the model has not been told of."""
+        with self._lock_state(thread) as file:
+            state = _read(file)
+            last_opened = os.fstat(file.fileno()).st_mtime
+            box = self._last_used(state, last_opened) or self._find_or_create(thread, state)
             try:
                 box.extend(self.settings.ttl, sliding=True)
-                facts = {"box": box.id, **facts, "thread": thread, "current": box.id}
-                if box.labels[SETTINGS] == self.settings.fingerprint:
-                    facts["terms"] = " ".join(sorted(self.settings.terms))
-                _write(note, facts)
+                state = {"box": box.id, **state, "thread": thread, "current": box.id}
+                if box.labels[SETTINGS_LABEL] == self.settings.fingerprint:
+                    state["terms"] = " ".join(sorted(self.settings.permissions))
+                _write(file, state)
             except BaseException:
                 box.close()
                 raise
-        return box, "replaced" if facts["box"] != box.id else "restarted" if facts.get("restarted") else None
+        return box, "replaced" if state["box"] != box.id else "restarted" if state.get("restarted") else None
 
-    def told(self, thread: str, box_id: str) -> None:
-        with self._note(thread) as note:
-            _write(note, _read(note) | {"thread": thread, "box": box_id, "restarted": ""})
+    def mark_reported(self, thread: str, box_id: str) -> None:
+        with self._lock_state(thread) as file:
+            _write(file, _read(file) | {"thread": thread, "box": box_id, "restarted": ""})
 
     def attach(self, record: SandboxRecord) -> Sandbox:
-        """A handle on a box that may have only some of the application's secrets."""
-        return Sandbox.attach(
-            record.id, secrets=[s for s in self.settings.secrets if s.name in record.secrets]
-        )
+        """Attach to a box, with those of the application's secrets that it was created with."""
+        secrets = [secret for secret in self.settings.secrets if secret.name in record.secrets]
+        return Sandbox.attach(record.id, secrets=secrets)
 
     def list(self) -> dict[str, SandboxRecord]:
         found = {}
         for record in Sandbox.list(labels={_NAMESPACE: _label(self._namespace)}):
             thread = record.labels.get(_THREAD, "")
             # A label holds only the start of a long id.
-            with contextlib.suppress(OSError), _path(str(record.name)).open() as note:
-                thread = _read(note).get("thread", thread)
+            with contextlib.suppress(OSError), _path(str(record.name)).open() as file:
+                thread = _read(file).get("thread", thread)
             if record.name == self.name(thread):
                 found[thread] = record
         return found
 
     def destroy(self, thread: str) -> None:
         name = self.name(thread)
-        with self._note(thread):
-            for key in [name, *(fork.id for fork in Sandbox.list(labels={FORK_OF: name}))]:
+        with self._lock_state(thread):
+            for key in [name, *(fork.id for fork in Sandbox.list(labels={FORK_OF_LABEL: name}))]:
                 with contextlib.suppress(NotFound):
                     Sandbox.remove(key)
             if files := _snapshot(name):
                 files.delete()
             _path(name).unlink(missing_ok=True)
 
-    def _recent(self, facts: dict[str, str], opened: float) -> Sandbox | None:
-        """The box of the last call, if that still fits and can't have gone idle. This lists no boxes."""
+    def _last_used(self, state: dict[str, str], opened: float) -> Sandbox | None:
+        """Return the last call's box, if its settings still match and it can't have gone idle."""
         seconds = self.settings.idle_timeout
-        if set(facts.get("terms", "").split()) != self.settings.terms:
+        if set(state.get("terms", "").split()) != self.settings.permissions:
             return None
         if seconds and opened < time.time() - seconds:
             return None
         with contextlib.suppress(KeyError, NotFound, InvalidArgument):
-            box = Sandbox.attach(facts["current"], secrets=self.settings.secrets)
-            if box.labels.get(SETTINGS) == self.settings.fingerprint:
+            box = Sandbox.attach(state["current"], secrets=self.settings.secrets)
+            if box.labels.get(SETTINGS_LABEL) == self.settings.fingerprint:
                 return box
             box.close()
         return None
 
-    def _find_or_create(self, thread: str, facts: dict[str, str]) -> Sandbox:
-        """It notes in `facts` what the model must be told."""
+    def _find_or_create(self, thread: str, state: dict[str, str]) -> Sandbox:
+        """Return the thread's box, and record in `state` what the model must be told."""
         name = self.name(thread)
         for record in (record for record in Sandbox.list() if record.name == name):
-            facts["restarted"] = "yes" if record.state == "stopped" else facts.get("restarted", "")
+            state["restarted"] = "yes" if record.state == "stopped" else state.get("restarted", "")
             with contextlib.suppress(NotFound):
-                if box := self._reuse_or_save(thread, record, facts):
+                if box := self._reuse_or_save(thread, record, state):
                     return box
         files = _snapshot(name)
         box = self._create(thread, files)
         if files:
-            if facts.get("box") == facts.get("current", facts.get("box")):
-                facts.update(box=box.id, restarted="yes")
+            if state.get("box") == state.get("current", state.get("box")):
+                state.update(box=box.id, restarted="yes")
             files.delete()
         return box
 
-    def _reuse_or_save(self, thread: str, record: SandboxRecord, facts: dict[str, str]) -> Sandbox | None:
-        """The box, if it may be used. If not it is removed, and its files are in a snapshot of its name."""
-        label = record.labels.get(SETTINGS, "")
+    def _reuse_or_save(self, thread: str, record: SandboxRecord, state: dict[str, str]) -> Sandbox | None:
+        """Return the box if it may be used. Otherwise snapshot it under its name, and remove it."""
+        label = record.labels.get(SETTINGS_LABEL, "")
         if label == self.settings.fingerprint:
             # This fails if a secret has lost a port, or the right to go without TLS.
             with contextlib.suppress(InvalidArgument):
@@ -139,9 +142,9 @@ class ThreadBoxes:
         except NotFound:
             raise
         except SandlotError as error:
-            terms = facts.get("terms", "").split()
-            is_no_wider = label.startswith(digest(*terms)) and self.settings.terms >= set(terms)
-            if is_no_wider and isinstance(error, Conflict | Unsupported):
+            had = state.get("terms", "").split()
+            still_allowed = label.startswith(digest(*had)) and self.settings.permissions >= set(had)
+            if still_allowed and isinstance(error, Conflict | Unsupported):
                 return self.attach(record)
             raise Conflict(
                 f"The box of the thread {thread!r:.80} was made with other settings than this backend's, "
@@ -152,7 +155,7 @@ class ThreadBoxes:
 
     def _save_and_remove(self, record: SandboxRecord) -> None:
         # A box without the label has an older keeper, which can't be stopped.
-        if record.state == "running" and SETTINGS in record.labels:
+        if record.state == "running" and SETTINGS_LABEL in record.labels:
             # This is refused if it has just stopped, and wants its secrets.
             with contextlib.suppress(InvalidArgument), Sandbox.attach(record.id) as box:
                 if "snapshots" not in box.info.capabilities:
@@ -170,43 +173,43 @@ class ThreadBoxes:
         Sandbox.remove(record.id)
 
     def _create(self, thread: str, files: Snapshot | None) -> Sandbox:
-        self._tidy()
+        self._prune_state_files()
         settings = self.settings
         labels = {
             _NAMESPACE: _label(self._namespace),
             _THREAD: _label(thread),
-            SETTINGS: settings.fingerprint,
+            SETTINGS_LABEL: settings.fingerprint,
         }
         arguments = settings.arguments(labels, files)
-        arguments |= {"ttl": settings.first_ttl, "idle_timeout": settings.idle_timeout}
+        arguments |= {"ttl": settings.initial_ttl, "idle_timeout": settings.idle_timeout}
         return Sandbox.create(**arguments, name=self.name(thread), keep=True)
 
-    def _tidy(self) -> None:
-        if not self._tidied:
-            self._tidied = True
+    def _prune_state_files(self) -> None:
+        if not self._pruned:
+            self._pruned = True
             alive = {record.name for record in Sandbox.list()}
             for path in state_folder(_FOLDER).glob("*.json"):
                 with contextlib.suppress(OSError):
-                    if path.stem not in alive and path.stat().st_mtime < time.time() - _FORGOTTEN_AFTER:
+                    if path.stem not in alive and path.stat().st_mtime < time.time() - _STATE_RETENTION:
                         path.unlink()
 
     @contextlib.contextmanager
-    def _note(self, thread: str) -> Iterator[IO[str]]:
+    def _lock_state(self, thread: str) -> Iterator[IO[str]]:
         if sys.platform == "win32":
             raise Unsupported("On Windows a box can't be kept for each thread. Use SandlotBackend.")
         import fcntl
 
         while True:
-            with _path(self.name(thread)).open("a+") as note:
-                fcntl.flock(note, fcntl.LOCK_EX)
+            with _path(self.name(thread)).open("a+") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
                 try:
                     # It may have been deleted while this waited.
-                    if os.fstat(note.fileno()).st_nlink:
-                        yield note
+                    if os.fstat(file.fileno()).st_nlink:
+                        yield file
                         return
                 finally:
                     # Closing would not be enough if this process had forked meanwhile.
-                    fcntl.flock(note, fcntl.LOCK_UN)
+                    fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def save_files(record: SandboxRecord, name: str | None = None) -> Snapshot:
@@ -234,17 +237,17 @@ def _label(text: str) -> str:
     return quote(text, safe="/:@", errors="backslashreplace")[:200]
 
 
-def _read(note: IO[str]) -> dict[str, str]:
-    note.seek(0)
+def _read(file: IO[str]) -> dict[str, str]:
+    file.seek(0)
     try:
-        return {name: value for name, value in json.load(note).items() if isinstance(value, str)}
+        return {name: value for name, value in json.load(file).items() if isinstance(value, str)}
     except (ValueError, AttributeError):
         return {}
 
 
-def _write(note: IO[str], facts: dict[str, str]) -> None:
-    if _read(note) != facts:
-        note.truncate(0)
-        json.dump(facts, note)
-        note.flush()
-    os.utime(note.fileno())
+def _write(file: IO[str], state: dict[str, str]) -> None:
+    if _read(file) != state:
+        file.truncate(0)
+        json.dump(state, file)
+        file.flush()
+    os.utime(file.fileno())

@@ -11,11 +11,11 @@ from langchain_core.runnables import ensure_config
 
 from sandlot import AsyncSandbox, InvalidArgument, Sandbox, SandboxGone, SandboxRecord, SandlotError
 
-from ._backend import STAND_INS, SandlotBackend, checked_timeout
-from ._hints import Hints
-from ._settings import Settings, Time
-from ._thread_boxes import News, ThreadBoxes
-from ._twins import Twins, blocking
+from ._backend import FORK_BACKENDS, SandlotBackend, checked_timeout
+from ._hints import PathHints
+from ._settings import BoxSettings, Duration
+from ._sync_methods import SyncMethods, run_blocking
+from ._thread_boxes import BoxChange, ThreadBoxes
 
 R = TypeVar("R")
 
@@ -25,35 +25,43 @@ _REPLACED = (
 )
 _RESTARTED = "The sandbox was restarted earlier. Its files were kept, and its background processes were not."
 _ENDED = "The sandbox ended during this call, which may not have been completed. Look, and try again."
-_REMEMBERED_HINTS = 1000
+_MAX_HINTED_BOXES = 1000
 
 
-class ThreadBackend(Twins):
-    """One backend for all conversations. Each `thread_id` gets a kept box on its first tool call, and finds
-    it again from any process of this user. It holds nothing open between calls, and needs no closing.
+class ThreadBackend(SyncMethods):
+    """A deepagents backend that gives each conversation (LangGraph thread) a kept box of its own.
+
+    A `thread_id` gets its box on its first tool call, and finds it again from any process of this user. The
+    backend holds nothing open between calls, and needs no closing.
 
     Args:
-        namespace: Your application's name. Backends that share it share their threads' files. A box that
-            was made with other arguments is replaced by one with these, and with the same files.
+        namespace: Your application's name. Backends with the same one share their threads' files. A box
+            that was created with other arguments is replaced by a new one with the same files.
         ttl: How long a box lasts after its last use. Then the thread gets a new one, and the model is
-            told. None keeps it until `destroy`. "auto" is None, or a day for a hosted box or a pod.
-        idle_timeout: After this long without use a box stops, keeps its files, and starts again on the
-            next call. None is never. "auto" is 15 minutes, or None for a hosted box or a pod.
-        timeout: Seconds that a command gets when the model names none. None is for ever.
-        create_args: Any other arguments of `Sandbox.create`, but `name` and `keep`.
+            told. None keeps it until `destroy`. "auto" means None, or a day for a hosted box or a pod.
+        idle_timeout: After this long without use a box stops, keeps its files, and restarts on the next
+            call. None means never. "auto" means 15 minutes, or None for a hosted box or a pod.
+        timeout: Seconds that a command may take if the model gives no timeout. None means no limit.
+        **create_args: Any other arguments of `Sandbox.create`, except `name` and `keep`.
+
+    Example:
+        ```python
+        agent = create_deep_agent(model, backend=ThreadBackend(namespace="my-app"), checkpointer=saver)
+        agent.invoke({"messages": "Hello"}, {"configurable": {"thread_id": "alice"}})
+        ```
     """
 
     def __init__(
         self,
         *,
         namespace: str,
-        ttl: Time = "auto",
-        idle_timeout: Time = "auto",
+        ttl: Duration = "auto",
+        idle_timeout: Duration = "auto",
         timeout: float | None = 600,
         **create_args: Any,
     ) -> None:
         self.namespace = namespace
-        self._boxes = ThreadBoxes(namespace, Settings(create_args, ttl, idle_timeout))
+        self._boxes = ThreadBoxes(namespace, BoxSettings(create_args, ttl, idle_timeout))
         self._timeout = checked_timeout(timeout)
 
     @property
@@ -61,16 +69,17 @@ class ThreadBackend(Twins):
         return f"sandlot-threads:{self.namespace}"
 
     def get(self, thread_id: object = None) -> Sandbox:
-        """A handle on a thread's box, which is made if need be. The box is in use until that is closed.
+        """Return a handle on a thread's box, creating the box if needed. It is in use until you close that.
 
-        In a tool or a node, leave out `thread_id` to get the box that the agent is working in.
+        Args:
+            thread_id: Leave it out, in a tool or a node, to get the box that the agent is working in.
         """
-        if thread_id is None and (fork := STAND_INS.get().get(self)):
+        if thread_id is None and (fork := FORK_BACKENDS.get().get(self)):
             return Sandbox.attach(fork.id)
         return self._boxes.open(current_thread() if thread_id is None else str(thread_id))[0]
 
     def list(self) -> dict[str, SandboxRecord]:
-        """The threads of this namespace that have a box, by id."""
+        """Return the record of each box in this namespace, by thread id."""
         return self._boxes.list()
 
     def destroy(self, thread_id: object) -> None:
@@ -78,13 +87,16 @@ class ThreadBackend(Twins):
         self._boxes.destroy(str(thread_id))
 
     async def aget(self, thread_id: object = None) -> AsyncSandbox:
-        return (await blocking(lambda: self.get(thread_id))).aio
+        """The async form of `get`."""
+        return (await run_blocking(lambda: self.get(thread_id))).aio
 
     async def alist(self) -> dict[str, SandboxRecord]:
-        return await blocking(self.list)
+        """The async form of `list`."""
+        return await run_blocking(self.list)
 
     async def adestroy(self, thread_id: object) -> None:
-        await blocking(lambda: self.destroy(thread_id))
+        """The async form of `destroy`."""
+        await run_blocking(lambda: self.destroy(thread_id))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> da.ExecuteResponse:
         return await self._call(
@@ -135,12 +147,12 @@ class ThreadBackend(Twins):
             lambda error: [da.FileDownloadResponse(path=path, error=error) for path in paths],
         )
 
-    async def _call(self, do: Callable[[SandlotBackend], Awaitable[R]], failure: Callable[[str], R]) -> R:
-        if fork := STAND_INS.get().get(self):
-            return await do(fork)
+    async def _call(self, call: Callable[[SandlotBackend], Awaitable[R]], failure: Callable[[str], R]) -> R:
+        if fork := FORK_BACKENDS.get().get(self):
+            return await call(fork)
         thread = current_thread()
         try:
-            box, news = await blocking(lambda: self._boxes.open(thread))
+            box, change = await run_blocking(lambda: self._boxes.open(thread))
         except InvalidArgument as error:
             # deepagents would take a ValueError for the model's mistake, and hide it from the application.
             raise SandlotError(f"The thread's box could not be started. {error}") from error
@@ -148,17 +160,17 @@ class ThreadBackend(Twins):
             backend = SandlotBackend(box, timeout=self._timeout)
             backend._hints = _hints_for(box.id, box.workdir, box.info.isolation != "process")
             try:
-                result = await do(backend)
+                result = await call(backend)
             except SandboxGone:
                 return failure(_ENDED)
         # Middleware uses the backend too, and what that is told never reaches the model.
         config = ensure_config()
         for_model = config.get("metadata", {}).get("langgraph_node", "tools") == "tools"
-        if for_model and (told := _with_news(result, news)):
+        if for_model and (annotated := _with_notice(result, change)):
             # A sub-agent may not pass it on to the one that knew the old box.
             if config.get("configurable", {}).get("ls_agent_type") != "subagent":
-                await blocking(lambda: self._boxes.told(thread, box.id))
-            return told
+                await run_blocking(lambda: self._boxes.mark_reported(thread, box.id))
+            return annotated
         return result
 
 
@@ -172,27 +184,27 @@ def current_thread() -> str:
     return str(thread)
 
 
-@functools.lru_cache(_REMEMBERED_HINTS)
-def _hints_for(box_id: str, workdir: str, links: bool) -> Hints:
-    return Hints(workdir, links=links)
+@functools.lru_cache(_MAX_HINTED_BOXES)
+def _hints_for(box_id: str, workdir: str, symlinks: bool) -> PathHints:
+    return PathHints(workdir, symlinks=symlinks)
 
 
-def _with_news(result: R, news: News) -> R | None:
-    """The result with word of what became of the box, or None if it has no place for that."""
-    if news is None:
+def _with_notice(result: R, change: BoxChange) -> R | None:
+    """Return a copy of `result` that tells the model of `change`, or None if the notice doesn't fit there."""
+    if change is None:
         return None
-    told: Any = copy.copy(result)
-    if news == "restarted":
+    annotated: Any = copy.copy(result)
+    if change == "restarted":
         # Most restarts cost nothing. One that did shows as a command that fails.
         if not isinstance(result, da.ExecuteResponse) or not result.exit_code:
             return None
-        told.output += f"\n[{_RESTARTED}]"
+        annotated.output += f"\n[{_RESTARTED}]"
     elif isinstance(result, da.ExecuteResponse):
-        told.output = f"[{_REPLACED}]\n{told.output}"
+        annotated.output = f"[{_REPLACED}]\n{annotated.output}"
     elif getattr(result, "error", None):
-        told.error += f"\n[{_REPLACED}]"
+        annotated.error += f"\n[{_REPLACED}]"
     elif [] in (getattr(result, "entries", None), getattr(result, "matches", None)):
-        told.error = f"Nothing was found. {_REPLACED}"
+        annotated.error = f"Nothing was found. {_REPLACED}"
     else:
         return None
-    return cast(R, told)
+    return cast(R, annotated)

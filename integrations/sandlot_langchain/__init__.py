@@ -1,8 +1,4 @@
-"""A sandlot box as tools for any LangChain or LangGraph agent.
-
-with Sandbox.create() as box:
-    agent = create_agent(model, sandlot_langchain.tools(box))
-"""
+"""A sandlot box as tools for any LangChain or LangGraph agent."""
 
 from importlib.util import find_spec
 

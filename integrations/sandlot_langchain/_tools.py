@@ -1,4 +1,4 @@
-"""sandlot's tools in langchain-core's terms."""
+"""Adapts sandlot's tools to langchain-core's `BaseTool`."""
 
 import base64
 from typing import Any
@@ -14,10 +14,18 @@ Content = str | list[str | dict[str, Any]]
 
 
 def tools(sandbox: Sandbox | AsyncSandbox) -> list[BaseTool]:
-    """Tools that run commands and work on files in a box, which stays the caller's to close.
+    """Return LangChain tools that run commands and work on files in a box.
 
-    Either kind of box serves both sync and async agents. Only a dead box or a cancellation raises.
-    Every other failure is a `ToolMessage` whose status is "error".
+    A tool raises only if the box has ended or the call is cancelled. Any other failure reaches the model as
+    a `ToolMessage` whose status is "error".
+
+    Args:
+        sandbox: The box to work in. Either kind serves sync and async agents. You still have to close it.
+
+    Example:
+        ```python
+        agent = create_agent(model, sandlot_langchain.tools(box))
+        ```
     """
     if not isinstance(sandbox, Sandbox | AsyncSandbox):
         raise InvalidArgument(f"sandbox must be a Sandbox or an AsyncSandbox, not {type(sandbox).__name__}.")
@@ -25,34 +33,38 @@ def tools(sandbox: Sandbox | AsyncSandbox) -> list[BaseTool]:
 
 
 class _Failed(ToolException):
+    """A failed tool call, with its text and images."""
+
     def __init__(self, result: ToolResult) -> None:
         super().__init__(result.text)
         self.content = _content(result)
 
 
 class SandlotTool(BaseTool):
+    """One of sandlot's tools, bound to a box."""
+
     # Private, so that LangChain doesn't try to serialise them for its traces.
     _tool: Tool = PrivateAttr()
     _box: AsyncSandbox = PrivateAttr()
 
     @classmethod
     def of(cls, tool: Tool, box: AsyncSandbox) -> "SandlotTool":
-        made = cls(
+        bound = cls(
             name=tool.name,
             description=tool.description,
             args_schema=tool.input_schema,
             metadata={"read_only": tool.read_only},
             handle_tool_error=lambda error: error.content if isinstance(error, _Failed) else str(error),
         )
-        made._tool, made._box = tool, box
-        return made
+        bound._tool, bound._box = tool, box
+        return bound
 
     def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
         # Given a JSON Schema, LangChain would answer with a model that names no argument.
         schema = self._tool.input_schema
         fields: dict[str, Any] = {
-            name: (Any, Field(... if name in schema.get("required", ()) else None, json_schema_extra=facts))
-            for name, facts in schema["properties"].items()
+            name: (Any, Field(... if name in schema.get("required", ()) else None, json_schema_extra=part))
+            for name, part in schema["properties"].items()
         }
         return create_model(self.name, **fields)
 

@@ -1,7 +1,4 @@
-"""sandlot in Jupyter and IPython: magics, and views of boxes and of what comes out of them.
-
-%load_ext sandlot_notebook
-"""
+"""sandlot in Jupyter and IPython: magics, and views of results. Use `%load_ext sandlot_notebook`."""
 
 from importlib.util import find_spec
 

@@ -10,7 +10,7 @@ import sys
 
 import nh3
 
-_MOST_MEMORY = 400 << 20
+_MAX_MEMORY = 400 << 20
 _URLS = {"href": re.compile(r"https?://"), "src": re.compile(r"data:image/")}
 
 _cleaner = nh3.Cleaner(
@@ -32,10 +32,10 @@ _cleaner = nh3.Cleaner(
 
 
 def main(mime: str) -> None:
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MOST_MEMORY)):
+    for limit, maximum in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MAX_MEMORY)):
         # It may be lower already.
         with contextlib.suppress(ValueError):
-            resource.setrlimit(limit, (most, most))
+            resource.setrlimit(limit, (maximum, maximum))
     source = sys.stdin.buffer.read().decode()
     if mime == "text/markdown":
         from markdown_it import MarkdownIt

@@ -1,4 +1,4 @@
-"""What `%sandbox` can do to a notebook's current box."""
+"""The subcommands of `%sandbox`. Their docstrings are their `--help`."""
 
 import math
 import sys
@@ -13,25 +13,27 @@ Patterns = Annotated[list[str] | None, typer.Option(metavar="PATTERN")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that have changed there.")]
 
 
-def seconds(name: str, given: str | None) -> float | None:
+def parse_seconds(name: str, given: str | None) -> float | None:
     value = math.inf if given is None else parse_duration(name, given)
     return None if value == math.inf else value
 
 
-class Commands:
+class LineCommands:
+    """A notebook's current box, and the commands that act on it."""
+
     def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
         self._box: Sandbox | None = None
-        self._own: Sandbox | None = None
-        self._own_is_kept = False
-        self._shown: Changes | None = None
-        self._written: list[TransferReport] = []
+        self._created: Sandbox | None = None
+        self._created_is_kept = False
+        self._last_diff: Changes | None = None
+        self._undoable: list[TransferReport] = []
         self._last_snapshots: dict[str, str] = {}
 
     def all(self) -> list[Any]:
-        making = [with_box_flags(self.create), self.use, self.status, self.close]
+        lifecycle = [with_box_flags(self.create), self.use, self.status, self.close]
         transfers = [self.push, self.pull, self.diff, self.apply, self.undo]
-        return [*making, *transfers, self.snapshot, self.rollback, self.audit]
+        return [*lifecycle, *transfers, self.snapshot, self.rollback, self.audit]
 
     def current(self, *, make: bool = False) -> Sandbox:
         if self._box is None and not make:
@@ -39,20 +41,20 @@ class Commands:
         return self._box or self.create(BoxFlags())
 
     def find(self, name: str) -> Sandbox:
-        """The box in this variable."""
+        """Return the box in the notebook's variable `name`."""
         box = self._variables.get(name)
         if not isinstance(box, Sandbox | AsyncSandbox):
             raise InvalidArgument(f"{name!r} is not a variable that holds a box.")
         return box if isinstance(box, Sandbox) else Sandbox(box)
 
-    def close_own(self) -> None:
+    def close_created(self) -> None:
         """Close the box that `create` made last, so that running its cell again leaves no box behind."""
-        if self._own is None:
+        if self._created is None:
             return
         # If the work can't be saved, the error leaves the box open.
-        if not (self._own_is_kept or self._own.closed) and (saved := save_unapplied(self._own)):
+        if not (self._created_is_kept or self._created.closed) and (saved := save_unapplied(self._created)):
             print(saved, file=sys.stderr)
-        self._own.close()
+        self._created.close()
 
     def create(
         self,
@@ -65,36 +67,32 @@ class Commands:
             str | None, typer.Option(help="Stop a kept box when unused this long.")
         ] = None,
     ) -> Sandbox:
-        """Make the current box. One that was made in this way before is closed."""
-        given: dict[str, Any] = {
-            "snapshot": snapshot,
-            "name": name,
-            "keep": keep,
-            "ttl": seconds("--ttl", ttl),
-            "idle_timeout": seconds("--idle-timeout", idle_timeout),
-        }
+        """Create a box, and make it the current one. The box that this command created before is closed."""
+        given: dict[str, Any] = {"snapshot": snapshot, "name": name, "keep": keep}
+        given["ttl"] = parse_seconds("--ttl", ttl)
+        given["idle_timeout"] = parse_seconds("--idle-timeout", idle_timeout)
         arguments = flags.create_arguments() | {key: given[key] for key in given if given[key]}
         try:
             box = Sandbox.create(**arguments)
         except Conflict:
-            if not name or self._own is None or self._own.name != name:
+            if not name or self._created is None or self._created.name != name:
                 raise
             # The cell is being run again, and the box from its last run has the name.
-            if self._own_is_kept:
+            if self._created_is_kept:
                 raise Conflict(
                     f"The kept box {name!r} is still there. Go on with `%sandbox use {name}`, "
                     f"or remove it first with `!sandlot rm {name}`."
                 ) from None
-            self.close_own()
+            self.close_created()
             box = Sandbox.create(**arguments)
         # Only now, so that a mistake in the flags costs no files.
         try:
-            self.close_own()
+            self.close_created()
         except BaseException:
             box.destroy()
             raise
-        self._box = self._own = box
-        self._own_is_kept = keep
+        self._box = self._created = box
+        self._created_is_kept = keep
         return box
 
     def use(self, box: str) -> Sandbox:
@@ -108,9 +106,9 @@ class Commands:
         return self.current()
 
     def close(self) -> None:
-        """Close the box. A kept one goes on."""
-        if self._box is self._own:
-            self.close_own()
+        """Close the box. A kept box keeps running."""
+        if self._box is self._created:
+            self.close_created()
         elif self._box is not None:
             self._box.close()
         self._box = None
@@ -138,30 +136,30 @@ class Commands:
         """Copy a file, or a folder's contents, out of the box."""
         box = self.current()
         report = box.pull(remote, local, include=include or (), exclude=exclude or (), overwrite=overwrite)
-        return self._note(report)
+        return self._remember_for_undo(report)
 
     def diff(self, remote: Annotated[str | None, typer.Argument()] = None) -> object:
         """Show what has changed in a pushed folder."""
-        self._shown = self.current().diff(remote)
-        return self._shown
+        self._last_diff = self.current().diff(remote)
+        return self._last_diff
 
     def apply(self, paths: Annotated[list[str] | None, typer.Argument()] = None) -> object:
         """Write the changes that `diff` last showed, or only those at PATHS, to the pushed folder."""
-        if self._shown is None:
+        if self._last_diff is None:
             raise InvalidArgument("Look at the changes first, with %sandbox diff.")
-        return self._note(self._shown.apply(paths or None))
+        return self._remember_for_undo(self._last_diff.apply(paths or None))
 
     def undo(self, overwrite: Overwrite = False) -> object:
-        """Take back the latest `apply` or `pull`. Run it again to go further back."""
-        if not self._written:
+        """Undo the latest `apply` or `pull`. Run it again to go further back."""
+        if not self._undoable:
             raise InvalidArgument("This kernel has no %sandbox apply or pull to undo. Try `!sandlot undo`.")
-        report = self._written[-1].undo(overwrite=overwrite)
-        self._written.pop()
+        report = self._undoable[-1].undo(overwrite=overwrite)
+        self._undoable.pop()
         return report
 
-    def _note(self, report: TransferReport) -> TransferReport:
+    def _remember_for_undo(self, report: TransferReport) -> TransferReport:
         if report.undo_id:
-            self._written.append(report)
+            self._undoable.append(report)
         return report
 
     def snapshot(self, name: Annotated[str | None, typer.Argument()] = None) -> object:

@@ -16,9 +16,9 @@ from IPython.display import publish_display_data
 from sandlot import Cell, Display, Result, Sandbox, SandlotError, printable
 from sandlot.config import refuse_repeats
 
-from . import _safe, _views
-from ._commands import Commands, seconds
-from ._live import Live, flush
+from . import _sanitize, _views
+from ._commands import LineCommands, parse_seconds
+from ._live_output import LiveOutput, flush
 
 _loaded: dict[InteractiveShell, "Magics"] = {}
 
@@ -32,14 +32,18 @@ class CellFailed(SandlotError):
 
 
 class Language(enum.StrEnum):
+    """What a `%%sandbox` cell is written in."""
+
     bash = "bash"
     python = "python"
 
 
 class Magics:
+    """The two magics of one IPython shell."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
-        self.commands = Commands(shell.user_ns)
+        self.commands = LineCommands(shell.user_ns)
         # A kernel sets `exit_now` while threads can still be started. IPython in a terminal does not.
         shell.observe(self._at_exit, "exit_now")
         atexit.register(self._at_exit)
@@ -53,14 +57,14 @@ class Magics:
         """
         with _short_errors():
             if cell is None:
-                return _call(self._line_app, "%sandbox", _words(line) or ["status"])
+                return _call(self._line_app, "%sandbox", _split_line(line) or ["status"])
             self._code = cell
-            return _call(self._cell_app, "%%sandbox", _words(line))
+            return _call(self._cell_app, "%%sandbox", _split_line(line))
 
     def _at_exit(self, *_: object) -> None:
         """Save the work in the magics' own box, before sandlot ends every box."""
         try:
-            self.commands.close_own()
+            self.commands.close_created()
         except (SandlotError, OSError, RuntimeError) as error:
             print(printable(f"sandlot: The box's work could not be saved: {error}"), file=sys.stderr)
 
@@ -73,30 +77,30 @@ class Magics:
         check: Annotated[bool, typer.Option(help="Raise CellFailed if it fails.")] = True,
     ) -> None:
         """Run this cell in the current box, which is made if there is none."""
-        limit = seconds("--timeout", timeout)
+        limit = parse_seconds("--timeout", timeout)
         if out is not None and not out.isidentifier():
             raise UsageError(f"--out {out!r} can't be a variable's name.")
         target = self.commands.find(box) if box else self.commands.current(make=True)
-        ending, failure = (_python if language is Language.python else _bash)(target, self._code, limit)
+        outcome, failure = (_python if language is Language.python else _bash)(target, self._code, limit)
         if out:
-            self._shell.user_ns[out] = ending
-        notes = [ending.explanation, *ending.refusals]
+            self._shell.user_ns[out] = outcome
+        notes = [outcome.explanation, *outcome.refusals]
         message = printable("\n".join(dict.fromkeys(filter(None, [failure.rstrip(), *notes]))))
-        if check and not ending.ok:
+        if check and not outcome.ok:
             raise CellFailed(message)
         if message:
             print(message, file=sys.stderr)
 
 
 def _bash(box: Sandbox, code: str, timeout: float | None) -> tuple[Result | Cell, str]:
-    with contextlib.closing(Live()) as live:
+    with contextlib.closing(LiveOutput()) as live:
         result = box.run(code, timeout=timeout, on_output=live.show)
     exited_badly = result.reason == "exited" and not result.ok
     return result, f"The command exited with code {result.exit_code}." if exited_badly else ""
 
 
 def _python(box: Sandbox, code: str, timeout: float | None) -> tuple[Result | Cell, str]:
-    with contextlib.closing(Live()) as live:
+    with contextlib.closing(LiveOutput()) as live:
         cell = box.python(code, timeout=timeout, on_output=live.show, on_display=_publish)
     if cell.value is not None and not any(display.is_value for display in cell.displays):
         _publish(Display({"text/plain": cell.value}))
@@ -105,7 +109,7 @@ def _python(box: Sandbox, code: str, timeout: float | None) -> tuple[Result | Ce
 
 def _publish(display: Display) -> None:
     flush()
-    publish_display_data(_safe.bundle(display))  # type: ignore[no-untyped-call]
+    publish_display_data(_sanitize.bundle(display))  # type: ignore[no-untyped-call]
 
 
 def _app(commands: list[Callable[..., object]]) -> typer.Typer:
@@ -130,7 +134,7 @@ def _call(app: typer.Typer, name: str, words: list[str]) -> object:
         raise
 
 
-def _words(line: str) -> list[str]:
+def _split_line(line: str) -> list[str]:
     """Split as a shell would. shlex's own comments may also begin in the middle of a word."""
     lexer: Any = shlex.shlex(line, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
@@ -145,7 +149,7 @@ def _words(line: str) -> list[str]:
 
 @contextlib.contextmanager
 def _short_errors() -> Iterator[None]:
-    """These keep their class, but are shown as one line."""
+    """Make IPython show sandlot's errors as one line, without a traceback."""
     try:
         yield
     except (SandlotError, OSError, KeyboardInterrupt) as error:
@@ -156,15 +160,17 @@ def _short_errors() -> Iterator[None]:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
+    """Register the magics and the views. `%load_ext sandlot_notebook` calls this."""
     magics = _loaded[shell] = _loaded.get(shell) or Magics(shell)
     shell.register_magic_function(magics.sandbox, "line_cell")
     _views.register(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
+    """Remove the magics and the views, and close the box that the magics created."""
     _views.register(shell, remove=True)
     manager: Any = shell.magics_manager
     for table in manager.magics.values():
         table.pop("sandbox", None)
     if magics := _loaded.pop(shell, None):
-        magics.commands.close_own()
+        magics.commands.close_created()

@@ -10,18 +10,18 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from sandlot import AsyncSandbox, Cell, Changes, Display, Result, Sandbox, Snapshot, TransferReport, printable
 
-from . import _safe
+from . import _sanitize
 
-_MOST_TEXT = 20_000
-_MOST_PATCH_LINES = 1000
-_MOST_PATHS = 100
+_MAX_TEXT = 20_000
+_MAX_PATCH_LINES = 1000
+_MAX_PATHS = 100
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def _excerpt(text: str) -> str:
-    if (excess := len(text) - _MOST_TEXT) > 0:
+    if (excess := len(text) - _MAX_TEXT) > 0:
         text = (
-            f"{text[: _MOST_TEXT // 2]}\n[... {excess:,} characters left out ...]\n{text[-_MOST_TEXT // 2 :]}"
+            f"{text[: _MAX_TEXT // 2]}\n[... {excess:,} characters left out ...]\n{text[-_MAX_TEXT // 2 :]}"
         )
     return printable(text).rstrip("\n")
 
@@ -37,7 +37,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         "excerpt": _excerpt,
         "uncoloured": functools.partial(_COLOUR.sub, ""),
-        "safely": _safe.as_html,
+        "safely": _sanitize.as_html,
     }
     return templates
 
@@ -58,12 +58,12 @@ def _changes(changes: Changes) -> str:
     caches, why = set(changes.caches), "left out by ignore rules, but pull fetches it"
     paths += [("ignored", path, why) for path in changes.ignored if path not in caches]
     lines = (line for piece in changes.iter_patch(binary=False) for line in piece.split(b"\n")[:-1])
-    shown = [line.decode(errors="replace") for line in itertools.islice(lines, _MOST_PATCH_LINES)]
+    shown = [line.decode(errors="replace") for line in itertools.islice(lines, _MAX_PATCH_LINES)]
     return _render(
         "changes",
         counts={kind: len(paths) for kind, paths in kinds.items() if paths},
-        paths=paths[:_MOST_PATHS],
-        more_paths=len(paths) - _MOST_PATHS,
+        paths=paths[:_MAX_PATHS],
+        more_paths=len(paths) - _MAX_PATHS,
         lines=shown,
         more_lines=sum(1 for _ in lines),
     )
@@ -80,7 +80,7 @@ _HTML: dict[type, Any] = {
     Result: lambda result: _render("result", result=result),
     Cell: lambda cell: _render("cell", cell=cell),
     Changes: _changes,
-    Display: lambda display: str(_safe.as_html(display)),
+    Display: lambda display: str(_sanitize.as_html(display)),
 }
 _TEXT: dict[type, Any] = {
     TransferReport: lambda report, printer, _: printer.text(_report(report)),

@@ -1,1 +1,1 @@
-"""The MCP server, `sandlot mcp`. Its flags and its tools are public, and these modules are not."""
+"""The MCP server, `sandlot mcp`. Its flags and tools are public, and these modules are not."""

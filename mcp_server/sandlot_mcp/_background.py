@@ -1,4 +1,4 @@
-"""A background process, whose output is read as it comes so that it is never held up."""
+"""The processes that `start_process` starts."""
 
 import asyncio
 import contextlib
@@ -6,16 +6,17 @@ from collections import deque
 
 from sandlot import AsyncProcess, SandlotError
 
-MOST_UNREAD = 200_000
+MAX_UNREAD = 200_000
 
 
-class Background:
+class BackgroundProcess:
+    """A process whose output is buffered as it comes, so that it never blocks. The oldest is dropped."""
+
     def __init__(self, name: str, command: str, process: AsyncProcess) -> None:
         self.name = name
         self.command = command[:200]
         self.process = process
-        self.unread = 0
-        """Characters."""
+        self.unread = 0  # In characters.
         self._pieces: deque[str] = deque()
         self._dropped = 0
         self._changed = asyncio.Event()
@@ -27,20 +28,20 @@ class Background:
         return not self._reading.done()
 
     async def wait(self, seconds: float, until: str = "") -> None:
-        """Until the process ends, its unread output has `until` in it, or the time is up."""
+        """Wait until the process ends, its unread output contains `until`, or the time is up."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.running and not (until and until in "".join(self._pieces)):
                     self._changed.clear()
                     await self._changed.wait()
 
-    def take(self, most: int) -> tuple[str, int]:
-        """The oldest unread output, and how many characters were dropped before it."""
+    def take(self, maximum: int) -> tuple[str, int]:
+        """Remove and return the oldest unread output, and how many characters were dropped before it."""
         text = "".join(self._pieces)
-        self._pieces = deque([text[most:]])
+        self._pieces = deque([text[maximum:]])
         self.unread = len(self._pieces[0])
         dropped, self._dropped = self._dropped, 0
-        return text[:most], dropped
+        return text[:maximum], dropped
 
     async def _read(self) -> None:
         # If the box has ended, the next call on it says so.
@@ -48,7 +49,7 @@ class Background:
             async for chunk in self.process:
                 self._pieces.append(chunk.text)
                 self.unread += len(chunk.text)
-                while (excess := self.unread - MOST_UNREAD) > 0:
+                while (excess := self.unread - MAX_UNREAD) > 0:
                     oldest = self._pieces.popleft()
                     if rest := oldest[excess:]:
                         self._pieces.appendleft(rest)

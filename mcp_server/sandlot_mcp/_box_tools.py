@@ -1,4 +1,4 @@
-"""The tools that make, save and end boxes."""
+"""The tools that create, snapshot and destroy boxes. A class's docstring is what the model reads."""
 
 from pydantic import Field
 
@@ -6,28 +6,28 @@ from sandlot import Conflict, InvalidArgument, Snapshot
 from sandlot.tools import ToolResult
 
 from ._boxes import DEFAULT, Owner
-from ._call import Action, Call, in_thread, uncancelled
+from ._call import Action, ToolContext, in_thread, run_to_completion
 
-_MOST_SNAPSHOTS = 20
+_MAX_SNAPSHOTS = 20
 
 
 class CreateSandbox(Action):
     """Start another sandbox for separate work, and get its handle. The default one starts by itself."""
 
-    async def act(self, call: Call) -> ToolResult:
-        handle = (await call.boxes.create(call.owner)).box.id
+    async def act(self, call: ToolContext) -> ToolResult:
+        handle = (await call.manager.create(call.owner)).box.id
         return ToolResult(text=f"Started {handle}. Pass that as `sandbox`.", data={"sandbox": handle})
 
 
 class ListSandboxes(Action):
     """List your sandboxes with their background processes, and your snapshots."""
 
-    async def act(self, call: Call) -> ToolResult:
+    async def act(self, call: ToolContext) -> ToolResult:
         owner, lines, sandboxes = call.owner, [], []
-        for handle, slot in owner.slots.items():
-            running = {name: each.command for name, each in slot.processes.items() if each.running}
-            sandboxes.append({"sandbox": handle, "default": slot is owner.default, "processes": running})
-            lines.append(handle + " (default)" * (slot is owner.default))
+        for handle, managed in owner.boxes.items():
+            running = {name: each.command for name, each in managed.processes.items() if each.running}
+            sandboxes.append({"sandbox": handle, "default": managed is owner.default, "processes": running})
+            lines.append(handle + " (default)" * (managed is owner.default))
             lines += [f"  {name}: {command!r}" for name, command in running.items()]
         lines = lines or ["[You have no sandbox now. Any call starts the default one.]"]
         lines += [f"Snapshots: {', '.join(owner.snapshots)}"] * bool(owner.snapshots)
@@ -38,35 +38,35 @@ class ListSandboxes(Action):
 class DestroySandbox(Action):
     """End a sandbox and delete its files. If it is the default one, the next call starts a new one."""
 
-    async def act(self, call: Call) -> ToolResult:
-        slot = call.owner.default if call.handle == DEFAULT else call.owner.find(call.handle)
-        if slot is None:
+    async def act(self, call: ToolContext) -> ToolResult:
+        managed = call.owner.default if call.handle == DEFAULT else call.owner.find(call.handle)
+        if managed is None:
             return ToolResult(text="There is no default sandbox now.", data={"destroyed": None})
-        await call.boxes.destroy(slot)
-        return ToolResult(text=f"Destroyed {slot.box.id}.", data={"destroyed": slot.box.id})
+        await call.manager.destroy(managed)
+        return ToolResult(text=f"Destroyed {managed.box.id}.", data={"destroyed": managed.box.id})
 
 
 class TakeSnapshot(Action):
     """Save all the sandbox's files, installed packages included, to roll back to later.
     Processes and Python variables are not saved."""
 
-    name: str = Field("", max_length=100, description="By default one is made up.")
+    name: str = Field("", max_length=100, description="By default one is generated.")
 
-    async def act(self, call: Call) -> ToolResult:
-        owner, box = call.owner, (await call.slot()).box
+    async def act(self, call: ToolContext) -> ToolResult:
+        owner, box = call.owner, (await call.target()).box
         async with owner.saving:
             if self.name in owner.snapshots:
                 raise Conflict(f"You have a snapshot {self.name!r}. Delete it, or choose another name.")
-            if len(owner.snapshots) >= _MOST_SNAPSHOTS:
-                raise Conflict(f"You have {_MOST_SNAPSHOTS} snapshots. Delete one with delete_snapshot.")
-            made_up = (f"snapshot-{number}" for number in owner.numbers)
-            name = self.name or next(name for name in made_up if name not in owner.snapshots)
+            if len(owner.snapshots) >= _MAX_SNAPSHOTS:
+                raise Conflict(f"You have {_MAX_SNAPSHOTS} snapshots. Delete one with delete_snapshot.")
+            generated = (f"snapshot-{number}" for number in owner.numbers)
+            name = self.name or next(name for name in generated if name not in owner.snapshots)
 
             async def save() -> None:
                 owner.snapshots[name] = await box.snapshot(name=call.snapshots.new_name())
 
-            # It can't be stopped half way, and must then count toward the most.
-            await uncancelled(save())
+            # It can't be stopped half way, and must then count toward the maximum.
+            await run_to_completion(save())
         return ToolResult(text=f"Saved the snapshot {name}.", data={"snapshot": name})
 
 
@@ -76,10 +76,10 @@ class Rollback(Action):
 
     snapshot: str
 
-    async def act(self, call: Call) -> ToolResult:
-        snapshot, slot = _find(call.owner, self.snapshot), await call.slot()
-        await slot.box.rollback(snapshot)
-        slot.shown = None
+    async def act(self, call: ToolContext) -> ToolResult:
+        snapshot, managed = _find(call.owner, self.snapshot), await call.target()
+        await managed.box.rollback(snapshot)
+        managed.last_diff = None
         return ToolResult(text=f"Rolled back to {self.snapshot}.", data={"rolled_back_to": self.snapshot})
 
 
@@ -88,7 +88,7 @@ class DeleteSnapshot(Action):
 
     snapshot: str
 
-    async def act(self, call: Call) -> ToolResult:
+    async def act(self, call: ToolContext) -> ToolResult:
         snapshot = _find(call.owner, self.snapshot)
         del call.owner.snapshots[self.snapshot]
         await in_thread(snapshot.delete)
@@ -101,10 +101,10 @@ class Fork(Action):
 
     count: int = Field(1, ge=1, le=1000)
 
-    async def act(self, call: Call) -> ToolResult:
-        box = (await call.slot()).box
-        slots = await call.boxes.add(call.owner, self.count, lambda: box.fork(self.count))
-        handles = [slot.box.id for slot in slots]
+    async def act(self, call: ToolContext) -> ToolResult:
+        box = (await call.target()).box
+        boxes = await call.manager.add(call.owner, self.count, lambda: box.fork(self.count))
+        handles = [managed.box.id for managed in boxes]
         text = f"Started {', '.join(handles)}. Pass one as `sandbox`."
         return ToolResult(text=text, data={"sandboxes": handles})
 

@@ -8,53 +8,57 @@ from typing import TypeVar
 
 from sandlot.tools import Arguments, ToolResult
 
-from ._boxes import DEFAULT, Boxes, Owner, Slot
-from ._root import Root
-from ._snapshots import Snapshots
+from ._boxes import DEFAULT, BoxManager, ManagedBox, Owner
+from ._shared_folder import SharedFolder
+from ._snapshots import SnapshotNamespace
 
 T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
-class Call:
-    boxes: Boxes
-    snapshots: Snapshots
-    root: Root | None
+class ToolContext:
+    """What a tool needs for one call: the server's state, the caller, and the box that was named."""
+
+    manager: BoxManager
+    snapshots: SnapshotNamespace
+    root: SharedFolder | None
     owner: Owner
     handle: str
-    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    news: str = ""
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    notice: str = ""
 
-    async def slot(self) -> Slot:
-        """The box that the call is for. It is in use until the call ends."""
+    async def target(self) -> ManagedBox:
+        """Return the box that the call is for, and mark it as in use until the call ends."""
         if self.handle == DEFAULT:
-            slot = await self.boxes.default(self.owner)
-            self.news, self.owner.news = self.owner.news, ""
+            managed = await self.manager.default(self.owner)
+            self.notice, self.owner.notice = self.owner.notice, ""
         else:
-            slot = self.owner.find(self.handle)
-        self.held.enter_context(self.boxes.using(slot))
-        return slot
+            managed = self.owner.find(self.handle)
+        self.cleanup.enter_context(self.manager.using(managed))
+        return managed
 
     @contextlib.asynccontextmanager
-    async def at_the_root(self) -> AsyncIterator[Root]:
-        """This call's turn at the host's folder."""
+    async def lock_root(self) -> AsyncIterator[SharedFolder]:
+        """Lock the shared folder on the host for this call."""
         assert self.root
-        async with self.root.turn:
+        async with self.root.lock:
             yield self.root
 
 
 class Action(Arguments):
-    async def act(self, call: Call) -> ToolResult:
+    """The base of the server's own tools: its fields are the arguments, and `act` does the work."""
+
+    async def act(self, call: ToolContext) -> ToolResult:
         raise NotImplementedError
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """A thread can't be stopped, so locks must be held until it is done."""
-    return await uncancelled(asyncio.to_thread(work))
+    """Run `work` in a thread. A cancellation waits for it, so that locks are held until it is done."""
+    return await run_to_completion(asyncio.to_thread(work))
 
 
-async def uncancelled(work: Awaitable[T]) -> T:
-    """A cancellation waits for `work` to finish."""
+async def run_to_completion(work: Awaitable[T]) -> T:
+    """Await `work`. If cancelled, let it finish first."""
     future = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(future)

@@ -1,4 +1,4 @@
-"""Each client's way of writing down a server. None of it holds a secret's value, or a token."""
+"""The settings that `sandlot mcp config` prints for each client. They never hold a secret or a token."""
 
 import json
 import sys
@@ -12,6 +12,8 @@ from ._settings import TOKEN_VARIABLE
 
 @dataclass(frozen=True)
 class _Client:
+    """Where and how one client configures its MCP servers."""
+
     file: str
     reference: str | None
     """How its file names one of the client's own variables."""
@@ -38,7 +40,7 @@ def find(given: str) -> str:
 def over_stdio(
     name: str, flags: Sequence[str], values: Mapping[str, str], variables: Sequence[str]
 ) -> tuple[str, str]:
-    """The settings, and what to do with them. `variables` are those whose values must not be shown."""
+    """Return a client's settings, and where to put them. `variables` are named, and their values left out."""
     client, advice = CLIENTS[name], ""
     variables = list(dict.fromkeys(variables))
     env = {each: value for each, value in values.items() if each not in variables}
@@ -57,7 +59,7 @@ def over_stdio(
             )
     if env:
         entry["env"] = env
-    return _written(name, "stdio", entry), f"Add this to {client.file}.{advice}"
+    return _format_entry(name, "stdio", entry), f"Add this to {client.file}.{advice}"
 
 
 def over_http(name: str, url: str, command: str) -> tuple[str, str]:
@@ -74,10 +76,10 @@ def over_http(name: str, url: str, command: str) -> tuple[str, str]:
     advice = (
         f"Add this to {client.file}. Start the client with a token in {TOKEN_VARIABLE}, and the server with:"
     )
-    return _written(name, "http", entry), f"{advice}\n  {command}"
+    return _format_entry(name, "http", entry), f"{advice}\n  {command}"
 
 
-def _written(name: str, transport: str, entry: dict[str, object]) -> str:
+def _format_entry(name: str, transport: str, entry: dict[str, object]) -> str:
     client = CLIENTS[name]
     if name == "codex":
         return "\n".join([f"[{client.table}.sandlot]", *(f"{key} = {_toml(v)}" for key, v in entry.items())])

@@ -27,7 +27,9 @@ from ._settings import TOKEN_VARIABLE, url
 _NAMES = ("127.0.0.1", "localhost")
 
 
-class Listener:
+class HttpTransport:
+    """Listens on a loopback port. If no token is given, it generates one and prints it."""
+
     def __init__(self, port: int, tokens: Sequence[str]) -> None:
         try:
             self._socket = socket.create_server(("127.0.0.1", port), backlog=1024)
@@ -37,17 +39,17 @@ class Listener:
         # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._port = self._socket.getsockname()[1]
-        self._made = None if tokens else secrets.token_urlsafe(32)
-        self._tokens = [self._made] if self._made else tokens
+        self._generated_token = None if tokens else secrets.token_urlsafe(32)
+        self._tokens = [self._generated_token] if self._generated_token else tokens
 
     async def serve(self, server: Server[Any]) -> None:
-        """Until it is cancelled."""
+        """Serve until cancelled."""
         # With sessions, since an older client's cancellation must find its request.
         sessions = StreamableHTTPSessionManager(server)
-        door = _Door(sessions.handle_request, self._port, self._tokens)
-        web = _Web(
+        app = _AuthMiddleware(sessions.handle_request, self._port, self._tokens)
+        web = _UvicornServer(
             uvicorn.Config(
-                door,
+                app,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -72,20 +74,23 @@ class Listener:
 
     def _announce(self) -> None:
         print(f"sandlot: serving MCP at {url(self._port)}", file=sys.stderr, flush=True)
-        if self._made:
+        if self._generated_token:
             print(
-                f"Clients need this bearer token: {TOKEN_VARIABLE}={self._made}", file=sys.stderr, flush=True
+                f"Clients need this bearer token: {TOKEN_VARIABLE}={self._generated_token}",
+                file=sys.stderr,
+                flush=True,
             )
 
 
-class _Web(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
+    """uvicorn without its signal handlers, which would wait for every call to finish."""
+
     def capture_signals(self) -> Any:
-        """The command has its own handlers, and uvicorn's would wait for every call to finish."""
         return contextlib.nullcontext()
 
 
-class _Door:
-    """Every request passes here first."""
+class _AuthMiddleware:
+    """Checks every request's Host, Origin, path and bearer token."""
 
     def __init__(self, app: ASGIApp, port: int, tokens: Sequence[str]) -> None:
         self._app = app
@@ -104,10 +109,10 @@ class _Door:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        refusal = await self._security.validate_request(request) or self._admit(request)
+        refusal = await self._security.validate_request(request) or self._authenticate(request)
         await (refusal or self._app)(scope, receive, send)
 
-    def _admit(self, request: Request) -> Response | None:
+    def _authenticate(self, request: Request) -> Response | None:
         if request.scope["path"].rstrip("/") != "/mcp":
             return PlainTextResponse("The server is at /mcp.", 404)
         scheme, _, token = request.headers.get("authorization", "").partition(" ")

@@ -8,13 +8,13 @@ from pydantic import Field
 from sandlot import Conflict, InvalidArgument, SandboxGone
 from sandlot.tools import MOST_TEXT, ToolResult
 
-from ._background import Background
-from ._boxes import Slot
-from ._call import Action, Call
+from ._background import BackgroundProcess
+from ._boxes import ManagedBox
+from ._call import Action, ToolContext
 
-_MOST_PROCESSES = 32
+_MAX_PROCESSES = 32
 # Each holds descriptors of the server's, which all callers share.
-_MOST_PORTS = 16
+_MAX_PORTS = 16
 _PAGE = MOST_TEXT - 3000
 _WAIT = "Seconds to wait for it to end, or for `until`."
 _UNTIL = "Return as soon as it prints this text."
@@ -27,14 +27,14 @@ class StartProcess(Action):
     wait: float = Field(1, ge=0, le=3600, description=_WAIT)
     until: str = Field("", description=_UNTIL)
 
-    async def act(self, call: Call) -> ToolResult:
-        slot = await call.slot()
-        async with slot.spawning:
-            _make_room(slot)
+    async def act(self, call: ToolContext) -> ToolResult:
+        managed = await call.target()
+        async with managed.spawning:
+            _free_process_slot(managed)
             # The output is kept by Background, and so the result need keep none.
-            process = await slot.box.spawn(self.command, env={"PYTHONUNBUFFERED": "1"}, max_output=1)
-            background = Background(f"process-{next(call.owner.numbers)}", self.command, process)
-            slot.processes[background.name] = background
+            process = await managed.box.spawn(self.command, env={"PYTHONUNBUFFERED": "1"}, max_output=1)
+            background = BackgroundProcess(f"process-{next(call.owner.numbers)}", self.command, process)
+            managed.processes[background.name] = background
         try:
             await background.wait(self.wait, self.until)
         except asyncio.CancelledError:
@@ -42,7 +42,7 @@ class StartProcess(Action):
             with contextlib.suppress(SandboxGone):
                 await process.kill()
             raise
-        return _news(background)
+        return _status_result(background)
 
 
 class ReadProcess(Action):
@@ -52,11 +52,11 @@ class ReadProcess(Action):
     wait: float = Field(1, ge=0, le=3600, description=_WAIT)
     until: str = Field("", description=_UNTIL)
 
-    async def act(self, call: Call) -> ToolResult:
-        background = _find(await call.slot(), self.process)
+    async def act(self, call: ToolContext) -> ToolResult:
+        background = _find(await call.target(), self.process)
         if background.unread < _PAGE or self.until:
             await background.wait(self.wait, self.until)
-        return _news(background)
+        return _status_result(background)
 
 
 class StopProcess(Action):
@@ -64,11 +64,11 @@ class StopProcess(Action):
 
     process: str
 
-    async def act(self, call: Call) -> ToolResult:
-        background = _find(await call.slot(), self.process)
+    async def act(self, call: ToolContext) -> ToolResult:
+        background = _find(await call.target(), self.process)
         await background.process.kill()
         await background.wait(30)
-        return _news(background, stopped=True)
+        return _status_result(background, stopped=True)
 
 
 class ExposePort(Action):
@@ -76,34 +76,34 @@ class ExposePort(Action):
 
     port: int = Field(ge=1, le=65535)
 
-    async def act(self, call: Call) -> ToolResult:
-        slot = await call.slot()
-        if self.port not in slot.ports and len(slot.ports) >= _MOST_PORTS:
-            raise Conflict(f"This sandbox has exposed all that it may. Use one of {sorted(slot.ports)}.")
-        slot.ports.add(self.port)
-        url = await slot.box.expose(self.port)
+    async def act(self, call: ToolContext) -> ToolResult:
+        managed = await call.target()
+        if self.port not in managed.ports and len(managed.ports) >= _MAX_PORTS:
+            raise Conflict(f"This sandbox has exposed all that it may. Use one of {sorted(managed.ports)}.")
+        managed.ports.add(self.port)
+        url = await managed.box.expose(self.port)
         return ToolResult(text=url, data={"url": url})
 
 
-def _make_room(slot: Slot) -> None:
-    if len(slot.processes) >= _MOST_PROCESSES:
-        ended = next((name for name, each in slot.processes.items() if not each.running), None)
+def _free_process_slot(managed: ManagedBox) -> None:
+    if len(managed.processes) >= _MAX_PROCESSES:
+        ended = next((name for name, each in managed.processes.items() if not each.running), None)
         if ended is None:
-            raise Conflict(f"This sandbox has {_MOST_PROCESSES} background processes. Stop one first.")
-        del slot.processes[ended]
+            raise Conflict(f"This sandbox has {_MAX_PROCESSES} background processes. Stop one first.")
+        del managed.processes[ended]
 
 
-def _find(slot: Slot, name: str) -> Background:
-    if background := slot.processes.get(name):
+def _find(managed: ManagedBox, name: str) -> BackgroundProcess:
+    if background := managed.processes.get(name):
         return background
-    for handle, other in slot.owner.slots.items():
+    for handle, other in managed.owner.boxes.items():
         if name in other.processes:
             raise InvalidArgument(f"{name} is in another sandbox. Pass sandbox={handle!r}.")
-    known = ", ".join(slot.processes) or "none"
+    known = ", ".join(managed.processes) or "none"
     raise InvalidArgument(f"There is no process {name!r:.80} in this sandbox. It has: {known}.")
 
 
-def _news(background: Background, *, stopped: bool = False) -> ToolResult:
+def _status_result(background: BackgroundProcess, *, stopped: bool = False) -> ToolResult:
     output, dropped = background.take(_PAGE)
     result = None if background.running else background.process.result
     notes = list(background.process.refusals)

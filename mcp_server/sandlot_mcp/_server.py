@@ -1,4 +1,4 @@
-"""The protocol's side of a call: whose it is, its progress, its cancellation and its result."""
+"""The MCP server: its life cycle, and each call's owner, progress, cancellation and result."""
 
 import asyncio
 import base64
@@ -7,7 +7,8 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import AsyncIterator
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from mcp import MCPError, types
@@ -17,44 +18,70 @@ from sandlot import SandlotError, __version__
 from sandlot.tools import TOOLS, Tool, ToolResult
 
 from . import _catalog
-from ._boxes import DEFAULT, Boxes, Owner
-from ._call import Action, Call, in_thread
-from ._outlook import Outlook, foresee
-from ._root import Root
+from ._box_preview import BoxPreview, predict_box
+from ._boxes import DEFAULT, BoxManager, Owner
+from ._call import Action, ToolContext, in_thread
 from ._settings import Settings
-from ._snapshots import Snapshots
+from ._shared_folder import SharedFolder
+from ._snapshots import SnapshotNamespace
 
 _PROGRESS_EVERY = 1
 _log = logging.getLogger("sandlot.mcp")
 
 
+def serve(settings: Settings, transport: Callable[[Server[Any]], Awaitable[None]]) -> None:
+    """Serve until the transport ends or a signal arrives, and then destroy every box and snapshot."""
+    logging.basicConfig(format="sandlot: %(message)s")
+    asyncio.run(_serve(settings, transport))
+
+
+async def _serve(settings: Settings, transport: Callable[[Server[Any]], Awaitable[None]]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # Under nohup, a hang-up is meant to be ignored.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with open_server(settings) as server:
+        serving = asyncio.ensure_future(transport(server))
+        serving.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+    # Only now, so that calls which were under way have been told why they ended.
+    serving.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await serving
+
+
 @contextlib.asynccontextmanager
 async def open_server(settings: Settings) -> AsyncIterator[Server[Any]]:
-    """Leaving the block ends every call, box and snapshot."""
-    outlook = await foresee(settings.create)
-    boxes, snapshots = Boxes(settings), Snapshots()
+    """Yield a server that has no transport yet. Leaving the block ends every call, box and snapshot."""
+    preview = await predict_box(settings.create)
+    manager, snapshots = BoxManager(settings), SnapshotNamespace()
     try:
         await in_thread(snapshots.clear_leftovers)
-        yield _Handlers(settings, outlook, boxes, snapshots).server
+        yield _Handlers(settings, preview, manager, snapshots).server
     finally:
-        await boxes.close()
+        await manager.close()
         await in_thread(snapshots.close)
 
 
 class _Handlers:
-    def __init__(self, settings: Settings, outlook: Outlook, boxes: Boxes, snapshots: Snapshots) -> None:
-        self._boxes = boxes
+    """Answers the protocol's `tools/list` and `tools/call`."""
+
+    def __init__(
+        self, settings: Settings, preview: BoxPreview, manager: BoxManager, snapshots: SnapshotNamespace
+    ) -> None:
+        self._manager = manager
         self._snapshots = snapshots
         self._root = None
         if settings.root:
-            self._root = Root(settings.root, settings.private, writable=settings.allow_write)
+            self._root = SharedFolder(settings.root, settings.private, writable=settings.allow_write)
         self._owners: dict[str, Owner] = collections.defaultdict(Owner)
-        self._tools = _catalog.choose(settings, outlook)
-        self._listed = [_catalog.describe(tool, settings, outlook) for tool in self._tools.values()]
+        self._tools = _catalog.choose(settings, preview)
+        self._listed = [_catalog.describe(tool, settings, preview) for tool in self._tools.values()]
         self.server: Server[Any] = Server(
             "sandlot",
             version=__version__,
-            instructions=_catalog.instructions(settings, outlook),
+            instructions=_catalog.instructions(settings, preview),
             get_tool_input_schema={tool.name: tool.input_schema for tool in self._listed}.get,
             on_list_tools=self._list,
             on_call_tool=self._call,
@@ -74,7 +101,7 @@ class _Handlers:
         # By token and never by connection, since current clients keep none. Over stdio there is one caller.
         owner = self._owners[context.request.user.username if context.request else ""]
         # In a task of its own, because the SDK repeats a cancellation at every await, clearing up included.
-        task = self._boxes.start(self._answer(tool, owner, params.arguments or {}))
+        task = self._manager.start(self._answer(tool, owner, params.arguments or {}))
         try:
             for seconds in itertools.count(_PROGRESS_EVERY, _PROGRESS_EVERY):
                 if (await asyncio.wait([task], timeout=_PROGRESS_EVERY))[0]:
@@ -84,17 +111,19 @@ class _Handlers:
             if not task.cancelling():
                 task.cancel()
         stopping = ToolResult(text="The server is stopping.", is_error=True)
-        return _for_the_client(stopping if task.cancelled() else task.result())
+        return _to_mcp_result(stopping if task.cancelled() else task.result())
 
     async def _answer(self, tool: Tool, owner: Owner, given: dict[str, Any]) -> ToolResult:
         # Some models send null for every argument that they have no use for.
         arguments = {name: value for name, value in given.items() if value is not None}
         handle = str(arguments.pop("sandbox", "")).strip() or DEFAULT
-        call = Call(boxes=self._boxes, snapshots=self._snapshots, root=self._root, owner=owner, handle=handle)
+        call = ToolContext(
+            manager=self._manager, snapshots=self._snapshots, root=self._root, owner=owner, handle=handle
+        )
         try:
-            with call.held:
+            with call.cleanup:
                 if tool in TOOLS:
-                    result = await tool.call((await call.slot()).box, arguments)
+                    result = await tool.call((await call.target()).box, arguments)
                 else:
                     action = tool.parse(arguments)
                     assert isinstance(action, Action)
@@ -106,16 +135,16 @@ class _Handlers:
             result = ToolResult(text=text, is_error=True)
         except Exception as error:
             _log.exception("The tool %s failed.", tool.name)
-            text = f"{tool.name} met a fault in sandlot ({type(error).__name__}). The server's log has more."
+            text = f"{tool.name} hit a bug in sandlot ({type(error).__name__}). The server's log has more."
             result = ToolResult(text=text, is_error=True)
-        saved, owner.saved = [f"Tell the user: {each}" for each in owner.saved], []
-        if news := "\n".join(filter(None, [call.news, *saved])):
-            data = result.data and {"warning": news, **result.data}
-            return dataclasses.replace(result, text=f"[{news}]\n{result.text}", data=data)
+        saved, owner.saved_work = [f"Tell the user: {each}" for each in owner.saved_work], []
+        if notice := "\n".join(filter(None, [call.notice, *saved])):
+            data = result.data and {"warning": notice, **result.data}
+            return dataclasses.replace(result, text=f"[{notice}]\n{result.text}", data=data)
         return result
 
 
-def _for_the_client(result: ToolResult) -> types.CallToolResult:
+def _to_mcp_result(result: ToolResult) -> types.CallToolResult:
     content: list[types.ContentBlock] = [types.TextContent(text=result.text)]
     for image in result.images:
         encoded = base64.b64encode(image.data).decode()

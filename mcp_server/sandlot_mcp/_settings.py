@@ -1,4 +1,4 @@
-"""What the operator has decided. No tool argument changes any of it."""
+"""The server's settings and tokens."""
 
 import os
 import re
@@ -11,18 +11,20 @@ from sandlot import InvalidArgument
 
 TOKEN_VARIABLE = "SANDLOT_MCP_TOKEN"
 _TOKEN = re.compile(r"[\w.~+/=-]{16,512}", re.ASCII)
-_LARGEST_TOKEN_FILE = 1 << 20
+_MAX_TOKEN_FILE_SIZE = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """What the operator chose with flags and sandlot.toml. No tool argument changes any of it."""
+
     create: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Arguments for `Sandbox.create`."""
     max_boxes: int
     idle_timeout: float
     """Seconds, or `math.inf`."""
     root: Path | None = None
-    """With no link in it."""
+    """The shared folder, with symlinks resolved."""
     private: tuple[Path, ...] = ()
     """Files that hold secrets' values, and may lie below the root."""
     allow_write: bool = False
@@ -30,16 +32,16 @@ class Settings:
 
 
 def read_tokens(file: Path | None) -> list[str]:
-    """Those that the operator gave, in `file` or else in the environment. No error shows one."""
+    """Return the bearer tokens in `file`, or else the one in the environment. No error shows a token."""
     if file is None:
         value = os.environ.get(TOKEN_VARIABLE, "").strip()
         return [_checked(value, TOKEN_VARIABLE)] if value else []
     try:
         with file.open("rb") as source:
-            data = source.read(_LARGEST_TOKEN_FILE + 1)
+            data = source.read(_MAX_TOKEN_FILE_SIZE + 1)
     except OSError as error:
         raise InvalidArgument(f"--token-file {file} can't be read: {error.strerror}.") from None
-    if len(data) > _LARGEST_TOKEN_FILE:
+    if len(data) > _MAX_TOKEN_FILE_SIZE:
         raise InvalidArgument(f"--token-file {file} is over 1 MiB. It should have one token on each line.")
     import chardet
 

@@ -1,4 +1,4 @@
-"""A server's snapshots end with it. They are on disk, so the next server clears those of a killed one.
+"""Deletes a server's snapshots when it stops, or when the next one starts if it was killed.
 
 Each is named for its server, which holds a lock on a file of that name for as long as it lives.
 """
@@ -13,8 +13,8 @@ from sandlot import Snapshot, state_folder
 _NAME = re.compile(r"mcp-([0-9a-f]{16})-[0-9a-f]{8}")
 
 
-class Snapshots:
-    """All of this blocks."""
+class SnapshotNamespace:
+    """Names and deletes the snapshots of one server. Every call blocks."""
 
     def __init__(self) -> None:
         self._folder = state_folder("mcp-servers-1")

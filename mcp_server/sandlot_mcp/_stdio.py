@@ -17,8 +17,8 @@ from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
 
 
-class Wire:
-    """Takes stdin and stdout for the protocol, so that a stray print or a child process can't get at them."""
+class StdioTransport:
+    """Takes over stdin and stdout, so that a stray print or a child process can't corrupt the protocol."""
 
     def __init__(self) -> None:
         self._in, self._out = os.dup(0), os.dup(1)
@@ -34,14 +34,14 @@ class Wire:
             os.set_blocking(self._out, False)
 
     async def serve(self, server: Server[Any]) -> None:
-        """Returns when the client has closed either pipe."""
+        """Serve until the client closes either pipe."""
         with anyio.CancelScope() as scope:
-            outbox = _Outbox(self._out, scope.cancel)
-            lines, text = cast(anyio.AsyncFile[str], self), cast(anyio.AsyncFile[str], outbox)
+            writer = _OutputWriter(self._out, scope.cancel)
+            lines, text = cast(anyio.AsyncFile[str], self), cast(anyio.AsyncFile[str], writer)
             # The SDK still answers a malformed line by itself, through its queue.
             async with stdio_server(lines, text) as (reading, queue), queue:
-                await server.run(reading, outbox, server.create_initialization_options())
-            await outbox.flush()
+                await server.run(reading, writer, server.create_initialization_options())
+            await writer.flush()
 
     async def __aiter__(self) -> AsyncIterator[str]:
         line = bytearray()
@@ -67,8 +67,8 @@ class Wire:
                 return b""
 
 
-class _Outbox:
-    """To the SDK, both a stream and a file. A line goes out whole even if its sender is cancelled."""
+class _OutputWriter:
+    """Stdout, as both a stream and a file for the SDK. A cancelled sender's line still goes out whole."""
 
     def __init__(self, fd: int, on_broken: Callable[[], None]) -> None:
         self._fd = fd
@@ -84,13 +84,13 @@ class _Outbox:
     async def write(self, text: str) -> None:
         self._unsent += text.encode()
         if self._empty.is_set():
-            self._push()
+            self._write_pending()
 
     async def flush(self) -> None:
         await self._empty.wait()
 
     async def aclose(self) -> None:
-        """The descriptor lasts as long as the process."""
+        """Do nothing: the descriptor lasts as long as the process."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -98,13 +98,13 @@ class _Outbox:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _push(self) -> None:
+    def _write_pending(self) -> None:
         try:
             while self._unsent:
                 del self._unsent[: os.write(self._fd, self._unsent)]
         except BlockingIOError:
             self._empty.clear()
-            asyncio.get_running_loop().add_writer(self._fd, self._push)
+            asyncio.get_running_loop().add_writer(self._fd, self._write_pending)
             return
         except OSError:
             self._unsent.clear()

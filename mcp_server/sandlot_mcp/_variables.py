@@ -26,12 +26,12 @@ _PREFIXES = {
 }
 _REQUIRED = {"e2b": "E2B_API_KEY", "daytona": "DAYTONA_API_KEY"}
 # A login or a query in a URL, or what a client would take for one of its own variables.
-_NOT_WRITTEN = re.compile(r"[@?$]")
+_UNSAFE_TO_WRITE = re.compile(r"[@?$]")
 _SSH_USER = re.compile(r"^ssh://[\w.-]+@")
 
 
 def needed(provider: str | None, presets: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Those whose values may be written down, and the names of those that may hold a secret."""
+    """Return the variables whose values may be written down, and the names of those that may be secret."""
     chosen = (provider or os.environ.get("SANDLOT_PROVIDER", "")).strip().lower()
     if chosen in ("", "auto"):
         chosen = os.environ.get("SANDLOT_AUTO", "").lower()
@@ -45,7 +45,7 @@ def needed(provider: str | None, presets: Sequence[str]) -> tuple[dict[str, str]
             continue
         if name in _PATHS:
             written[name] = os.pathsep.join(map(_absolute, filter(None, value.split(os.pathsep))))
-        elif name in _SETTINGS and not _NOT_WRITTEN.search(_SSH_USER.sub("", value)):
+        elif name in _SETTINGS and not _UNSAFE_TO_WRITE.search(_SSH_USER.sub("", value)):
             written[name] = value
         elif name in _SETTINGS or name.upper().startswith(tuple(prefixes)):
             named.append(name)

@@ -34,31 +34,31 @@ def mcp(
         list[str] | None,
         typer.Argument(
             metavar="[config CLIENT]",
-            help=f"Don't serve, but print settings with these flags for {', '.join(_clients.CLIENTS)}.",
+            help=f"Print a client's settings for these flags, and exit: {', '.join(_clients.CLIENTS)}.",
         ),
     ] = None,
-    root: Annotated[str | None, _option("DIR", "The one host folder that tools may read.")] = None,
-    allow_write: Annotated[bool | None, _option(None, "Let pull and apply write below --root.")] = None,
-    allow_expose: Annotated[bool | None, _option(None, "Let a model open a box's port on loopback.")] = None,
+    root: Annotated[str | None, _option("DIR", "The only host folder that tools may read.")] = None,
+    allow_write: Annotated[bool | None, _option(None, "Let pull and apply write inside --root.")] = None,
+    allow_expose: Annotated[bool | None, _option(None, "Let the model expose a box's port locally.")] = None,
     max_boxes: Annotated[
-        int | None, _option("COUNT", f"The most boxes at once. By default, {_MAX_BOXES}.", min=1)
+        int | None, _option("COUNT", f"Maximum number of boxes at once. Default: {_MAX_BOXES}.", min=1)
     ] = None,
     idle_timeout: Annotated[
-        str | None, _option("TIME", "End a box that gets no call. By default never, or 1h with --http.")
+        str | None, _option("TIME", "Destroy a box unused this long. Default: never, or 1h with --http.")
     ] = None,
     http: Annotated[
-        bool | None, _option(None, "Serve streamable HTTP on loopback, or else stdio.", "--http/--stdio")
+        bool | None, _option(None, "Serve over HTTP on 127.0.0.1, or stdio (default).", "--http/--stdio")
     ] = None,
     port: Annotated[
         int | None,
-        _option("PORT", f"For --http. By default {_PORT}; 0 takes a free one.", "--port", min=0, max=65535),
+        _option("PORT", f"For --http. Default: {_PORT}; 0 picks a free one.", "--port", min=0, max=65535),
     ] = None,
     token_file: Annotated[
         str | None, _option("FILE", f"Bearer tokens, one on each line. Or put one in {TOKEN_VARIABLE}.")
     ] = None,
     box: BoxFlags,
 ) -> None:
-    """Give an MCP client sandboxes, or print its settings."""
+    """Run an MCP server whose tools work in boxes, or print a client's settings for it."""
     if words and (words[0] != "config" or len(words) != 2):
         raise InvalidArgument(f"Give only flags, or `config` and one of: {', '.join(_clients.CLIENTS)}.")
     config, tokens = load(box.config), _absolute("--token-file", token_file)
@@ -77,13 +77,13 @@ def mcp(
         chosen = dataclasses.replace(chosen, idle_timeout=parse_duration("--idle-timeout", idle_timeout))
     if not chosen.http and (port is not None or tokens):
         raise InvalidArgument("--port and --token-file are for HTTP. Add --http.")
-    settings, port = _settle(chosen, config, tokens), _PORT if chosen.port is None else chosen.port
+    settings, port = _make_settings(chosen, config, tokens), _PORT if chosen.port is None else chosen.port
     if not words:
         private = tuple(secret.file for secret in box.secret_references(config) if secret.file)
         settings = dataclasses.replace(settings, create=box.create_arguments(config), private=private)
         _serve(settings, port if chosen.http else None, tokens)
         return
-    flags = [*_spell(typed | ({"token_file": tokens} if tokens else {})), *box.argv()]
+    flags = [*_as_flags(typed | ({"token_file": tokens} if tokens else {})), *box.argv()]
     client = _clients.find(words[1])
     if not chosen.http:
         variables = [secret.name for secret in box.secret_references(config) if secret.file is None]
@@ -101,14 +101,14 @@ def mcp(
 
 
 def _presets(box: BoxFlags, config: Config) -> list[str]:
-    """The registries that the server will have to find. A set-up uses pip's."""
+    """Return the registry presets that the server will use. `--package` and `--setup` use pip's."""
     allowed = " ".join([*box.allow, *config.box.get("network", ())]).lower()
     if box.package or box.setup or config.box.keys() & {"packages", "setup"}:
         allowed += " @pip"
     return [name for name in ("@pip", "@npm") if name in allowed]
 
 
-def _settle(chosen: McpSettings, config: Config, tokens: Path | None) -> Settings:
+def _make_settings(chosen: McpSettings, config: Config, tokens: Path | None) -> Settings:
     root = chosen.root and Path(os.path.realpath(chosen.root))
     if root is None and chosen.allow_write:
         raise InvalidArgument("--allow-write needs --root, the folder that may be written.")
@@ -133,21 +133,21 @@ def _serve(settings: Settings, port: int | None, tokens: Path | None) -> None:
     if sys.platform == "win32":
         raise Unsupported("On Windows the server can't run. Run it in WSL 2.")
     try:
-        from ._serve import serve
-        from ._stdio import Wire
+        from ._server import serve
+        from ._stdio import StdioTransport
     except ImportError as error:
         raise Unavailable(
             f"The server needs the mcp extra ({error}). In your sandlot clone: pip install '.[mcp]'"
         ) from None
     if port is None:
-        serve(settings, Wire().serve)
+        serve(settings, StdioTransport().serve)
     else:
-        from ._http import Listener
+        from ._http import HttpTransport
 
-        serve(settings, Listener(port, read_tokens(tokens)).serve)
+        serve(settings, HttpTransport(port, read_tokens(tokens)).serve)
 
 
-def _spell(typed: Mapping[str, object]) -> list[str]:
+def _as_flags(typed: Mapping[str, object]) -> list[str]:
     words = []
     for name, value in typed.items():
         flag = name.replace("_", "-")
@@ -166,7 +166,7 @@ def _absolute(flag: str, path: str | None) -> Path | None:
 
 
 def _below(file: Path, root: Path) -> bool:
-    """The file, or any link on the way to it that lies in the root and so could be replaced."""
+    """Whether the file is in `root`, or is reached through a symlink there that a model could replace."""
     links = [step for step in (file, *file.parents) if os.path.islink(step)]
     places = [os.path.realpath(file), *(os.path.realpath(link.parent) for link in links)]
     return any(Path(place).is_relative_to(root) for place in places)

@@ -1,20 +1,10 @@
-"""The second wiring: Claude's CLI in the box, with its own tools."""
+"""Runs the demo's agent with the Claude integration: the whole agent is in the box."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from claude_agent_sdk import (
-    AssistantMessage,
-    ClaudeAgentOptions,
-    ClaudeSDKError,
-    Message,
-    ResultMessage,
-    StreamEvent,
-    ToolResultBlock,
-    ToolUseBlock,
-    UserMessage,
-)
+import claude_agent_sdk as sdk
 
 import sandlot_claude
 from sandlot import Sandbox, SandlotError
@@ -24,43 +14,43 @@ from ._transcript import Transcript
 
 
 def run(
-    box: Sandbox, task: str, model: str, server: ScriptedModel | None, transcript: Transcript, most_steps: int
+    box: Sandbox, task: str, model: str, server: ScriptedModel | None, transcript: Transcript, max_steps: int
 ) -> str:
     # There is nobody to ask for permission, and the box is what holds the agent in.
-    options = ClaudeAgentOptions(
-        model=model, max_turns=most_steps, permission_mode="bypassPermissions", include_partial_messages=True
+    options = sdk.ClaudeAgentOptions(
+        model=model, max_turns=max_steps, permission_mode="bypassPermissions", include_partial_messages=True
     )
     key, url = (server.api_key, server.url) if server else (None, None)
     messages = sandlot_claude.query(prompt=task, sandbox=box, options=options, api_key=key, base_url=url)
     try:
         return asyncio.run(_show(messages, transcript))
-    except ClaudeSDKError as error:
+    except sdk.ClaudeSDKError as error:
         raise SandlotError(" ".join(str(error).split())) from error
 
 
-async def _show(messages: AsyncGenerator[Message, None], transcript: Transcript) -> str:
-    last_words = ""
+async def _show(messages: AsyncGenerator[sdk.Message, None], transcript: Transcript) -> str:
+    final_answer = ""
     async with aclosing(messages):
         async for message in messages:
             match message:
-                case StreamEvent(event={"delta": {"type": "text_delta", "text": str(words)}}):
+                case sdk.StreamEvent(event={"delta": {"type": "text_delta", "text": str(words)}}):
                     transcript.say(words)
-                case AssistantMessage(content=[*blocks]) | UserMessage(content=[*blocks]):
+                case sdk.AssistantMessage(content=[*blocks]) | sdk.UserMessage(content=[*blocks]):
                     for block in blocks:
                         _show_block(block, transcript)
-                case ResultMessage(is_error=True):
+                case sdk.ResultMessage(is_error=True):
                     why = message.result or " ".join(message.errors or [message.subtype])
                     raise SandlotError(f"The agent stopped, unfinished. {why}")
-                case ResultMessage():
-                    last_words = message.result or ""
-    return last_words
+                case sdk.ResultMessage():
+                    final_answer = message.result or ""
+    return final_answer
 
 
 def _show_block(block: object, transcript: Transcript) -> None:
     match block:
-        case ToolUseBlock():
+        case sdk.ToolUseBlock():
             transcript.call(block.name, block.input)
-        case ToolResultBlock(content=list(parts)):
+        case sdk.ToolResultBlock(content=list(parts)):
             transcript.result("\n".join(str(part.get("text", "")) for part in parts))
-        case ToolResultBlock(content=text):
+        case sdk.ToolResultBlock(content=text):
             transcript.result(str(text or ""))

@@ -1,4 +1,4 @@
-"""The first wiring: a deep agent here, with the real `ChatAnthropic`, and its tools in the box."""
+"""Runs the demo's agent with the deepagents integration: only its tools are in the box."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ from ._transcript import Transcript
 
 
 def run(
-    box: Sandbox, task: str, model: str, server: ScriptedModel | None, transcript: Transcript, most_steps: int
+    box: Sandbox, task: str, model: str, server: ScriptedModel | None, transcript: Transcript, max_steps: int
 ) -> str:
     with _chat(model, server) as chat:
         events = create_deep_agent(chat, backend=SandlotBackend(box)).stream(
             {"messages": [{"role": "user", "content": task}]},
-            {"recursion_limit": most_steps},
+            {"recursion_limit": max_steps},
             stream_mode=["messages", "updates"],
         )
         try:
@@ -35,7 +35,7 @@ def run(
                     raise SandlotError(f"The model answered with an error: {why}") from error
             raise SandlotError(f"The request to the model failed: {error.message}") from error
         except GraphRecursionError as error:
-            raise SandlotError(f"The agent was stopped, unfinished, after {most_steps} steps.") from error
+            raise SandlotError(f"The agent was stopped, unfinished, after {max_steps} steps.") from error
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def _chat(model: str, server: ScriptedModel | None) -> Iterator[ChatAnthropic]:
 
 
 def _show(events: Iterator[Any], transcript: Transcript) -> str:
-    last_words = ""
+    final_answer = ""
     # Words are shown as they arrive, but a tool call only once it is whole.
     for mode, event in events:
         if mode == "messages":
@@ -63,7 +63,7 @@ def _show(events: Iterator[Any], transcript: Transcript) -> str:
                 transcript.say(message.text)
         elif "model" in event:
             message = event["model"]["messages"][-1]
-            last_words = str(message.text)
+            final_answer = str(message.text)
             for call in message.tool_calls:
                 transcript.call(call["name"], call["args"])
-    return last_words
+    return final_answer

@@ -35,16 +35,16 @@ def demo(
     model: ModelOption = None,
     provider: ProviderOption = None,
 ) -> None:
-    """Watch an agent write and run a script in a box, in both wirings."""
+    """Watch an agent write and run a script in a box, with deepagents and with Claude's SDK."""
     wanted = WIRINGS if wiring is None else [named(wiring)]
     model = choose_model(live=live, model=model)
     shown = False
     left_out = []
     for each in wanted:
         try:
-            each.require()
+            each.check_installed()
             with Sandbox.create(provider) as box:
-                each.require_of(box)
+                each.check_box(box)
                 if shown:
                     print(f"\n{_DIFFERENCE}\n", flush=True)
                 task = f"{_TASK} {_KEY_TASK}" if each is CLAUDE else _TASK

@@ -1,4 +1,4 @@
-"""An agent at work in a box, in either wiring, shown step by step.
+"""Runs an agent in a box with either integration, and shows each step.
 
 The frameworks take seconds to import, and `sandlot --help` loads this module, so they are imported late.
 """
@@ -17,7 +17,7 @@ from .wirings import CLAUDE, Wiring
 
 _DEFAULT_MODEL = "claude-sonnet-5-6"
 # So that a live model which goes in circles stops spending.
-_MOST_STEPS = 150
+_MAX_STEPS = 150
 # Even with an explicit key and URL, these would add headers, a proxy, a gateway or tracing.
 _HIDDEN = ("ANTHROPIC_", "CLAUDE", "LANGSMITH_", "LANGCHAIN_", "OTEL_")
 
@@ -28,13 +28,13 @@ ModelOption = Annotated[
     str | None, typer.Option(metavar="NAME", help=f"The model for --live. By default {_DEFAULT_MODEL}.")
 ]
 ProviderOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Who makes the box. By default SANDLOT_PROVIDER, or auto.")
+    str | None, typer.Option(metavar="NAME", help="The provider. By default SANDLOT_PROVIDER, or auto.")
 ]
-WIRING_HELP = "deepagents keeps the agent's loop here, and claude puts it in the box."
+WIRING_HELP = "deepagents (only the tools run in the box) or claude (the whole agent does)."
 
 
 def choose_model(*, live: bool, model: str | None) -> str | None:
-    """Claude's name, or None for the script. Raises if the run could not work, before any box is made."""
+    """Return the model's name, or None for the scripted one. Raises if `live` has no key."""
     if live:
         require_key()
         return model or _DEFAULT_MODEL
@@ -49,17 +49,17 @@ def require_key() -> None:
 
 
 def run_agent(box: Sandbox, task: str, *, wiring: Wiring, script: Sequence[Any], model: str | None) -> str:
-    """Have `model`, or else the turns of `script`, do `task` in `box`. Returns the agent's last words."""
+    """Have `model`, or else the turns of `script`, do `task` in `box`. Returns the agent's final answer."""
     from ._transcript import Transcript
 
     info = box.info
-    wiring.require_of(box)
+    wiring.check_box(box)
     transcript = Transcript()
     scripted = "scripted, not Claude; the agent, its tools and the box are real. --live uses Claude."
-    transcript.fact("Wiring", f"{wiring.name}: {wiring.summary}")
-    transcript.fact("Model", model or scripted)
-    transcript.fact("Box", f"{info.provider} (isolation: {info.isolation}, network: {info.network})")
-    transcript.fact("Task", task)
+    transcript.heading("Wiring", f"{wiring.name}: {wiring.summary}")
+    transcript.heading("Model", model or scripted)
+    transcript.heading("Box", f"{info.provider} (isolation: {info.isolation}, network: {info.network})")
+    transcript.heading("Task", task)
     with contextlib.nullcontext() if model else _scripted(script) as server:
         # Only now, because some of the hidden variables are read on import.
         if wiring is CLAUDE:
@@ -67,14 +67,14 @@ def run_agent(box: Sandbox, task: str, *, wiring: Wiring, script: Sequence[Any],
         else:
             from ._deepagents import run
         try:
-            return run(box, task, model or "scripted", server, transcript, _MOST_STEPS)
+            return run(box, task, model or "scripted", server, transcript, _MAX_STEPS)
         finally:
-            transcript.end_speech()
+            transcript.end_message()
 
 
 @contextlib.contextmanager
 def _scripted(script: Sequence[Any]) -> Iterator[ScriptedModel]:
-    """Inside the block, nothing in the user's environment can leave the machine or redirect a request."""
+    """Serve the script, and meanwhile hide the variables that could redirect a request or send a trace."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_HIDDEN)}
     try:
         with ScriptedModel(script) as server:

@@ -1,4 +1,4 @@
-"""The two places where an agent's loop can sit, and how a script speaks to each one's tools."""
+"""The two ways to connect an agent to a box ("wirings", as in `--wiring`): its tools, or all of it."""
 
 import re
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from sandlot_testing import ToolCall
 
 @dataclass(frozen=True, kw_only=True)
 class Wiring:
+    """One integration, and how a scripted model calls its tools and reads their results."""
+
     name: str
     """Also the name of the extra that it needs."""
     aliases: tuple[str, ...]
@@ -19,16 +21,16 @@ class Wiring:
     run_tool: str
     failure: str
     """A pattern for what the run tool says of a command that failed."""
-    remarks: str
+    decoration: str
     """A pattern for all that the run tool adds to a command's output."""
 
-    def require(self) -> None:
+    def check_installed(self) -> None:
         if not all(find_spec(module) for module in self.modules):
             raise Unavailable(
                 f"The {self.name} wiring needs its extra. In your sandlot clone: pip install '.[{self.name}]'"
             )
 
-    def require_of(self, box: Sandbox) -> None:
+    def check_box(self, box: Sandbox) -> None:
         if self is CLAUDE and "egress" not in box.info.capabilities:
             raise Unsupported(
                 f"The {self.name} wiring keeps the key out of the box, which the {box.info.provider} "
@@ -45,7 +47,7 @@ class Wiring:
         return re.search(self.failure, result) is not None
 
     def printed(self, result: str) -> str:
-        return re.sub(self.remarks, "", result).strip()
+        return re.sub(self.decoration, "", result).strip()
 
 
 DEEPAGENTS = Wiring(
@@ -56,7 +58,7 @@ DEEPAGENTS = Wiring(
     write_tool="write_file",
     run_tool="execute",
     failure=r"(?<!exit code 0\])\Z",
-    remarks=r"(?ms)^\[stderr\] |\n\[Command .*",
+    decoration=r"(?ms)^\[stderr\] |\n\[Command .*",
 )
 CLAUDE = Wiring(
     name="claude",
@@ -66,7 +68,7 @@ CLAUDE = Wiring(
     write_tool="Write",
     run_tool="Bash",
     failure=r"\A(Exit code \d+|<tool_use_error>)",
-    remarks=r"(?s)\AExit code \d+|<system-reminder>.*",
+    decoration=r"(?s)\AExit code \d+|<system-reminder>.*",
 )
 WIRINGS = (DEEPAGENTS, CLAUDE)
 

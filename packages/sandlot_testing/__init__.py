@@ -4,7 +4,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from ._scripted_model import Reply, Request, ScriptedModel, ToolCall
+from ._script import Reply, Request, ToolCall
+from ._scripted_model import ScriptedModel
 
 if TYPE_CHECKING:
     from ._cassette import CassetteError

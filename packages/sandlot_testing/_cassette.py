@@ -26,13 +26,13 @@ class CassetteError(SandlotError):
 
 
 def as_response(status: int, content_type: str, body: str) -> Json:
-    """An answer in vcrpy's form."""
+    """Return a response in vcrpy's form."""
     headers = {"content-type": [content_type]}
     return {"status": {"code": status, "message": ""}, "headers": headers, "body": {"string": body}}
 
 
 class Persister:
-    """vcrpy's own takes a missing or undecodable file for an empty one, and overwrites in place."""
+    """Loads and saves cassettes. vcrpy's own reads a damaged file as empty, and overwrites in place."""
 
     @staticmethod
     def load_cassette(path: Path, serializer: object = None) -> tuple[list[Any], list[Json]]:
@@ -66,8 +66,8 @@ class Persister:
             draft.unlink(missing_ok=True)
 
 
-def make_room(path: Path) -> None:
-    """Done first, so that no paid run ends with nowhere to be kept."""
+def check_writable(path: Path) -> None:
+    """Create the cassette's folder and check it, so that a paid recording is not lost at its end."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -77,10 +77,12 @@ def make_room(path: Path) -> None:
 
 
 class _TooNew(Exception):
-    pass
+    """The cassette has a later format than this release knows."""
 
 
 class _Yaml:
+    """vcrpy's serializer, with the format version added."""
+
     @staticmethod
     def serialize(data: Json) -> str:
         dumper = type("Dumper", (yaml.SafeDumper,), {})
@@ -97,7 +99,7 @@ class _Yaml:
 
 
 def _as_lines(dumper: Any, text: str) -> Any:
-    """So that a cassette can be read, and reviewed as a diff."""
+    """Write multi-line text as a YAML block, so that a cassette can be reviewed as a diff."""
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="|" if "\n" in text else None)
 
 

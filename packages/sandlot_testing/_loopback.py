@@ -11,10 +11,11 @@ from http.server import BaseHTTPRequestHandler
 
 @dataclass(frozen=True)
 class Response:
+    """An HTTP response. A body that is not `bytes` is sent piece by piece, as it comes."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes | Iterable[bytes]
-    """Pieces are sent as they come."""
 
 
 # From the method, the target, the headers and the body.
@@ -22,6 +23,8 @@ Responder = Callable[[str, str, dict[str, str], bytes], Response]
 
 
 class LoopbackServer(socketserver.ThreadingTCPServer):
+    """Serves `respond` on a free port, from when it is created until `stop`."""
+
     # A responder may block for ever.
     daemon_threads = True
     request_queue_size = 128
@@ -47,6 +50,8 @@ class LoopbackServer(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Passes each request to the server's `respond`."""
+
     server: LoopbackServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -57,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
-        """The terminal belongs to the program that is being tested."""
+        """Log nothing: the terminal belongs to the program under test."""
 
     def do_POST(self) -> None:
         try:

@@ -32,7 +32,7 @@ _CONTEXT = 30
 
 
 def outline(request: Request) -> Json:
-    """The prompts and the model's earlier turns. Tools' output is left out, and so is never stored."""
+    """Return a request's prompts and earlier model turns. Tool output is left out, and so is never stored."""
     from_cli = request.headers.get("user-agent", "").startswith("claude-cli/")
     # The CLI describes the machine and the day in system messages.
     messages = [m for m in request.body["messages"] if not (from_cli and m["role"] == "system")]
@@ -58,25 +58,27 @@ def _parts(content: Any) -> Iterator[str]:
 
 
 class Matcher:
+    """Compares request outlines, ignoring text that differs from run to run."""
+
     def __init__(self, ignore: Iterable[str | re.Pattern[str]], *, match_system: bool) -> None:
         self._patterns = [re.compile(pattern) for pattern in (*ignore, *_VARYING)]
         self._match_system = match_system
 
-    def facts(self, outlined: Mapping[str, Any]) -> list[tuple[str, str]]:
-        """Two requests match if these are equal. Each has a name, for saying where they are not."""
-        facts = [("the system prompt", self._steady(outlined["system"]))] if self._match_system else []
+    def comparable_parts(self, outlined: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """Return (name, text) pairs. Two requests match if these are equal."""
+        parts = [("the system prompt", self._normalize(outlined["system"]))] if self._match_system else []
         for number, message in enumerate(outlined["messages"], 1):
-            facts.append((f"message {number} ({message['role']})", self._steady(message["content"])))
-        return [*facts, ("streaming", "on" if outlined["stream"] else "off")]
+            parts.append((f"message {number} ({message['role']})", self._normalize(message["content"])))
+        return [*parts, ("streaming", "on" if outlined["stream"] else "off")]
 
     def explain(self, asked: Mapping[str, Any], recorded: Iterable[Mapping[str, Any]]) -> str:
-        """How `asked` differs from the recorded request that is most like it."""
-        ours = self.facts(asked)
+        """Describe how `asked` differs from the most similar recorded request."""
+        ours = self.comparable_parts(asked)
 
-        def likeness(theirs: list[tuple[str, str]]) -> tuple[int, int]:
+        def similarity(theirs: list[tuple[str, str]]) -> tuple[int, int]:
             return sum(a == b for a, b in zip(ours, theirs, strict=False)), -abs(len(ours) - len(theirs))
 
-        nearest = max(map(self.facts, recorded), key=likeness, default=[])
+        nearest = max(map(self.comparable_parts, recorded), key=similarity, default=[])
         for (name, now), (other, then) in zip_longest(ours, nearest, fillvalue=("", "")):
             if name != other:
                 return f"This turn, at message {len(asked['messages'])}, was not recorded."
@@ -84,7 +86,7 @@ class Matcher:
                 return f"There is a change in {name}: {_difference(then, now)}."
         return "It has been asked more often than it was recorded."
 
-    def _steady(self, parts: Iterable[str]) -> str:
+    def _normalize(self, parts: Iterable[str]) -> str:
         text = "\n".join(parts).replace("\r\n", "\n")
         for pattern in self._patterns:
             text = pattern.sub("...", text)

@@ -12,7 +12,7 @@ Json = dict[str, Any]
 EVENT_STREAM = "text/event-stream"
 # Small, so that even a short reply shows whether a client puts deltas together.
 _DELTA_CHARACTERS = 16
-_MOST_DELTAS = 200
+_MAX_DELTAS = 200
 
 
 def new_id(kind: str) -> str:
@@ -85,5 +85,5 @@ def read_event(line: str) -> Json:
 
 def _split(text: str) -> list[str]:
     # Clients parse a tool's input again at each delta, so their number is bounded.
-    size = max(_DELTA_CHARACTERS, len(text) // _MOST_DELTAS)
+    size = max(_DELTA_CHARACTERS, len(text) // _MAX_DELTAS)
     return [text[start : start + size] for start in range(0, len(text), size)]

@@ -1,4 +1,4 @@
-"""What every stand-in for the Messages API does: listen on loopback, check a dummy key, and keep a log."""
+"""The base of `ScriptedModel` and `RecordedModel`."""
 
 import json
 from abc import ABC, abstractmethod
@@ -12,11 +12,13 @@ from ._script import Request
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 # After a 400, Claude's CLI tries other models and forms of request. After this status, no client does.
-GIVE_UP = 424
+NO_RETRY_STATUS = 424
 _ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error"}
 
 
 class ModelServer(ABC):
+    """Serves the Messages API on loopback inside a `with` block. It checks the key and logs each request."""
+
     def __init__(self, api_key: str) -> None:
         self.api_key = api_key
         """The key to give a client."""

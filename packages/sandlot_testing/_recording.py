@@ -1,5 +1,7 @@
-"""Passing requests on to the real API, and keeping what it answers."""
+"""Records a cassette from the real API. This is the only module that reads or sends a real key."""
 
+import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,22 +10,84 @@ import httpx
 import vcr
 from vcr.cassette import Cassette
 
-from ._cassette import CassetteError, Persister, as_response, make_room
+from sandlot import InvalidArgument
+
+from ._cassette import CassetteError, Persister, as_response, check_writable
 from ._loopback import Response
 from ._matching import outline
 from ._messages import EVENT_STREAM, Json, parse, read_event
-from ._model_server import GIVE_UP, MESSAGES, error_response
+from ._model_server import MESSAGES, NO_RETRY_STATUS, error_response
 from ._script import Request
 from ._scrubbing import Scrubber
-from ._upstream import Upstream
 
 _PASSED_BACK = ("content-type", "request-id", "retry-after", "retry-after-ms", "x-should-retry")
 # A client may answer these by asking in another way, and must be led to do so again in a replay.
-_LASTING_ERRORS = (400, 404, 413, 422)
+_PERMANENT_ERRORS = (400, 404, 413, 422)
+_API = "https://api.anthropic.com"
+_NOT_PASSED_ON = {
+    *("x-api-key", "authorization", "proxy-authorization", "host", "accept-encoding"),
+    *("connection", "keep-alive", "content-length", "transfer-encoding", "expect"),
+}
+
+
+class Upstream:
+    """A client for the real API, which replaces the caller's dummy key with the real one."""
+
+    def __init__(self, api_key: str | None, base_url: str | None) -> None:
+        self.credentials = _credentials(api_key)
+        self.url = (base_url or os.environ.get("ANTHROPIC_BASE_URL") or _API).strip().rstrip("/")
+        local = _host(self.url) in ("localhost", "127.0.0.1", "::1")
+        # Redirects are not followed, so the key goes to this host alone.
+        self._client = httpx.Client(
+            timeout=httpx.Timeout(600, connect=30),
+            limits=httpx.Limits(max_connections=None),
+            # A proxy could not reach this machine's loopback, and would be shown the key.
+            mounts={f"all://{httpx.URL(self.url).netloc.decode()}": None} if local else None,
+        )
+
+    def post(self, target: str, request: Request) -> httpx.Response:
+        """Send a request, and return as soon as the response's headers have arrived."""
+        headers = {name: value for name, value in request.headers.items() if name not in _NOT_PASSED_ON}
+        headers |= self.credentials
+        sent = httpx.Request(
+            "POST",
+            self.url + target,
+            headers=httpx.Headers(headers, encoding="latin-1"),
+            content=json.dumps(request.body),
+            extensions={"timeout": self._client.timeout.as_dict()},
+        )
+        return self._client.send(sent, stream=True)
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _credentials(api_key: str | None) -> dict[str, str]:
+    key = (os.environ.get("ANTHROPIC_API_KEY", "") if api_key is None else api_key).strip()
+    token = os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip() if api_key is None else ""
+    if not key and not token:
+        raise InvalidArgument(
+            "Recording needs a key. Pass api_key=, or set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN."
+        )
+    if not ((key + token).isascii() and (key + token).isprintable()):
+        raise InvalidArgument("The key must be one line of ASCII. Check how it was pasted.")
+    return ({"x-api-key": key} if key else {}) | ({"authorization": f"Bearer {token}"} if token else {})
+
+
+def _host(url: str) -> str:
+    try:
+        parts = httpx.URL(url)
+        if parts.scheme in ("http", "https") and parts.host and not (parts.userinfo or parts.query):
+            return parts.host
+    except httpx.InvalidURL:
+        pass
+    raise InvalidArgument(f"The API's URL must be like {_API}, with no user, password or query.")
 
 
 @dataclass
 class _Exchange:
+    """One request, and what came of it."""
+
     path: str
     asked: Json
     status: int = 0
@@ -33,9 +97,11 @@ class _Exchange:
 
 
 class Recorder:
+    """Passes requests on to the API. `finish` writes the cassette, if every turn was answered."""
+
     def __init__(self, path: Path, upstream: Upstream, scrubber: Scrubber) -> None:
-        make_room(path)
-        scrubber.learn(upstream.credentials.items())
+        check_writable(path)
+        scrubber.add_from_headers(upstream.credentials.items())
         self._path = path
         self._upstream = upstream
         self._scrubber = scrubber
@@ -44,10 +110,10 @@ class Recorder:
     def answer(self, request: Request, target: str) -> Response:
         exchange = _Exchange(request.path, outline(request))
         self._exchanges.append(exchange)
-        self._scrubber.learn(request.headers.items())
+        self._scrubber.add_from_headers(request.headers.items())
         try:
             reply = self._upstream.post(target, request)
-            self._scrubber.learn(reply.headers.multi_items())
+            self._scrubber.add_from_headers(reply.headers.multi_items())
             exchange.status = reply.status_code
             headers = {
                 name: self._scrubber.text(reply.headers[name])
@@ -59,9 +125,9 @@ class Recorder:
             body = self._scrubber.body(reply.read().decode(errors="replace"))
         except httpx.HTTPError as error:
             exchange.problem = self._scrubber.text(f"{self._upstream.url} could not be reached: {error}.")
-            return error_response(GIVE_UP, exchange.problem)
+            return error_response(NO_RETRY_STATUS, exchange.problem)
         answered = reply.status_code == 200 and bool(parse(body))
-        exchange.answer = body if answered or reply.status_code in _LASTING_ERRORS else None
+        exchange.answer = body if answered or reply.status_code in _PERMANENT_ERRORS else None
         exchange.problem = None if answered else f"The API answered {reply.status_code}: {body[:300]}"
         return Response(reply.status_code, headers, body.encode())
 

@@ -13,22 +13,24 @@ from vcr.errors import UnhandledHTTPRequestError
 from ._cassette import RECORD_AGAIN, CassetteError, Persister
 from ._loopback import Response
 from ._matching import Matcher, outline
-from ._model_server import GIVE_UP, error_response
+from ._model_server import NO_RETRY_STATUS, error_response
 from ._script import Request
 from ._scrubbing import Scrubber
 
 
 class Player:
+    """Answers requests from a cassette. `finish` raises if any had no recorded answer."""
+
     def __init__(self, path: Path, matcher: Matcher, scrubber: Scrubber) -> None:
         self._path = path
         self._matcher = matcher
         self._scrubber = scrubber
         self._misses: list[str] = []
         self._lock = threading.Lock()
-        facts = functools.cache(lambda body: matcher.facts(json.loads(body)))
+        parts = functools.cache(lambda body: matcher.comparable_parts(json.loads(body)))
 
         def conversation(asked: Any, recorded: Any) -> bool:
-            return bool(asked.path == recorded.path and facts(asked.body) == facts(recorded.body))
+            return bool(asked.path == recorded.path and parts(asked.body) == parts(recorded.body))
 
         self._cassette = Cassette.load(
             path=path, persister=Persister, record_mode=vcr.mode.NONE, match_on=[conversation]
@@ -36,7 +38,7 @@ class Player:
 
     def answer(self, request: Request, target: str) -> Response:
         # Scrubbed as the recorded ones were, or a prompt that holds a token would never match.
-        self._scrubber.learn(request.headers.items())
+        self._scrubber.add_from_headers(request.headers.items())
         asked = vcr.request.Request("POST", request.path, self._scrubber.json(outline(request)), {})
         with self._lock:
             try:
@@ -57,4 +59,4 @@ class Player:
         why = self._matcher.explain(json.loads(asked.body), recorded)
         message = f"The cassette {self._path} has no answer to this request. {why} {RECORD_AGAIN}"
         self._misses.append(message)
-        return error_response(GIVE_UP, message)
+        return error_response(NO_RETRY_STATUS, message)

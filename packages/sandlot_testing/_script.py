@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ToolCall:
-    """The model calls the tool `name` with the arguments `input`."""
+    """A turn in which the model calls the tool `name` with the arguments `input`."""
 
     name: str
     input: Mapping[str, Any] = field(default_factory=dict)
@@ -16,7 +16,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
-    """The model says `text`, and then makes all of `tool_calls` at once."""
+    """A turn in which the model says `text`, and then makes all of `tool_calls` at once."""
 
     text: str = ""
     tool_calls: Sequence[ToolCall] = ()
@@ -24,7 +24,7 @@ class Reply:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What a client sent."""
+    """A request that a client sent to a `ScriptedModel` or a `RecordedModel`."""
 
     method: str
     path: str

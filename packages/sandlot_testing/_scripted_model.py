@@ -6,26 +6,27 @@ from collections.abc import Mapping, Sequence
 from ._loopback import Response
 from ._messages import EVENT_STREAM, Json, as_events, as_message, estimate_tokens, new_id
 from ._model_server import COUNT_TOKENS, ModelServer, error_response, json_response
-from ._script import Reply, Request, ScriptFailed, ToolCall, Turn, check_script, choose_reply
-
-__all__ = ["Reply", "Request", "ScriptedModel", "ToolCall"]
+from ._script import Request, ScriptFailed, Turn, check_script, choose_reply
 
 
 class ScriptedModel(ModelServer):
-    """Stands in for Claude on loopback, so that real clients and frameworks run with no account.
+    """A local server that answers like Claude from a script, so that real agents run with no account.
 
-        script = [ToolCall("execute", {"command": "date"}), lambda request: request.tool_results[0]]
-        with ScriptedModel(script) as model:
-            chat = ChatAnthropic(model="any", base_url=model.url, api_key=model.api_key)
-
-    A conversation that already holds n of the model's turns gets `script[n]`. So retries, parallel
-    conversations and resumed ones all work, and a subagent starts at the first turn too. If there is no
-    such turn, or it raises, the client gets a 400 that says so.
+    Use it in a `with` block, and give its `url` and `api_key` to your client. A conversation that already
+    holds n of the model's turns gets `script[n]`. So retries and parallel or resumed conversations work,
+    and a sub-agent starts at the first turn too. If a turn is missing or raises, the client gets a 400.
 
     Args:
         script: The model's turns. Each is a str, a `ToolCall`, a `Reply`, or a function that makes one
             of those from the `Request`. A function runs in its connection's thread, and may block.
         api_key: The only credential that is accepted, in `x-api-key` or as a bearer token.
+
+    Example:
+        ```python
+        script = [ToolCall("execute", {"command": "date"}), lambda request: request.tool_results[0]]
+        with ScriptedModel(script) as model:
+            chat = ChatAnthropic(model="any", base_url=model.url, api_key=model.api_key)
+        ```
     """
 
     def __init__(self, script: Sequence[Turn], *, api_key: str = "scripted-model-dummy-key") -> None:
@@ -35,11 +36,11 @@ class ScriptedModel(ModelServer):
         self._threads: dict[str, Json] = {}
 
     def _complete(self, body: Json) -> Json:
-        held = self._threads.get(_continued(body) or "")
-        if held is None or not isinstance(said := body.get("messages"), list):
+        earlier, sent = self._threads.get(_continued(body) or ""), body.get("messages")
+        if earlier is None or not isinstance(sent, list):
             return body
-        kept: Json = {name: held[name] for name in ("system", "tools") if name in held}
-        return {**kept, **body, "messages": [*held["messages"], *said]}
+        kept: Json = {name: earlier[name] for name in ("system", "tools") if name in earlier}
+        return {**kept, **body, "messages": [*earlier["messages"], *sent]}
 
     def _answer(self, request: Request, target: str) -> Response:
         if request.path == COUNT_TOKENS:
@@ -59,7 +60,7 @@ class ScriptedModel(ModelServer):
 
 
 def _continued(body: Mapping[str, object]) -> str | None:
-    """The reply that a request goes on from. The anthropic SDK's tool runner sends only what came after."""
+    """Return the id of the reply that a request continues. The SDK's tool runner sends only the rest."""
     match body.get("thread"):
         case {"type": "continue", "previous_message_id": str(previous)}:
             return previous

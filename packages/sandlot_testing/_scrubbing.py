@@ -1,4 +1,4 @@
-"""Keeping credentials out of a cassette. A mask is as long as what it hides."""
+"""Keeps credentials out of a cassette."""
 
 import json
 import re
@@ -16,18 +16,20 @@ _STREAMED = ("text", "partial_json", "thinking")
 
 
 class Scrubber:
+    """Replaces known secret values, and any Anthropic key, with masks of the same length."""
+
     def __init__(self, values: Iterable[str]) -> None:
-        self._needles: set[bytes] = set()
+        self._values: set[bytes] = set()
         self._lock = threading.Lock()
         self.add(values)
 
     def add(self, values: Iterable[str]) -> None:
         with self._lock:
-            self._needles.update(form for value in values for form in spellings(value.encode()))
-            self._masker = Masker(self._needles)
+            self._values.update(form for value in values for form in spellings(value.encode()))
+            self._masker = Masker(self._values)
 
-    def learn(self, headers: Iterable[tuple[str, str]]) -> None:
-        """No such header is stored, but a body may repeat its value."""
+    def add_from_headers(self, headers: Iterable[tuple[str, str]]) -> None:
+        """Mask the values of credential headers too. No such header is stored, but a body may repeat one."""
         for name, value in headers:
             if "cookie" in name:
                 pairs = value.split(";")[: 1 if name == "set-cookie" else None]
@@ -46,11 +48,11 @@ class Scrubber:
         return self.text(json.dumps(value, indent=indent))
 
     def body(self, body: str) -> str:
-        """JSON is written anew, so that no unusual escape hides a value."""
+        """Mask a body. JSON is serialised again, so that no unusual escape hides a value."""
         return self.json(value) if (value := parse(body)) else self.text(body)
 
     def stream(self, events: list[Json]) -> str:
-        """A value may be spread over many deltas, so they are put together, masked, and cut as before."""
+        """Mask a stream. A value may span many deltas, so they are joined, masked, and cut as before."""
         blocks: defaultdict[tuple[object, str], list[Json]] = defaultdict(list)
         for event in events:
             for field in _STREAMED:

@@ -1,4 +1,4 @@
-"""pytest fixtures. They are there as soon as sandlot is installed."""
+"""The pytest plugin, which pytest loads wherever sandlot is installed."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def _sandlot_endings() -> Iterator[contextlib.ExitStack]:
-    with contextlib.ExitStack() as endings:
-        yield endings
+def _sandlot_cleanup() -> Iterator[contextlib.ExitStack]:
+    with contextlib.ExitStack() as cleanup:
+        yield cleanup
 
 
 @pytest.fixture
 def sandlot_create(
-    request: pytest.FixtureRequest, _sandlot_endings: contextlib.ExitStack
+    request: pytest.FixtureRequest, _sandlot_cleanup: contextlib.ExitStack
 ) -> Callable[..., Sandbox]:
-    """`Sandbox.create`, but every box is destroyed when the test ends."""
+    """A function like `Sandbox.create`, whose boxes are destroyed when the test ends."""
     from sandlot import Sandbox
 
     def create(provider: str | None = None, **arguments: Any) -> Sandbox:
         box = Sandbox.create(provider or request.config.getoption("--sandlot-provider"), **arguments)
-        _sandlot_endings.callback(box.destroy)
+        _sandlot_cleanup.callback(box.destroy)
         return box
 
     return create
@@ -39,5 +39,5 @@ def sandlot_create(
 
 @pytest.fixture
 def sandlot_box(sandlot_create: Callable[..., Sandbox]) -> Sandbox:
-    """A fresh box. Async tests use its `aio`."""
+    """A new box, destroyed when the test ends. Async tests use its `aio`."""
     return sandlot_create()

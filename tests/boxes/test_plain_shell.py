@@ -11,16 +11,16 @@ from sandlot import ProviderError, SandboxGone, Secret, Unsupported, state_folde
 from sandlot.base.loop import soon
 from sandlot.providers import Output
 from sandlot_testing.conformance._base import Sleep, eventually
-from sandlot_testing.conformance._commands import Commands
-from sandlot_testing.conformance._files import Files
-from sandlot_testing.conformance._walls import Walls
+from sandlot_testing.conformance._commands import CommandTests
+from sandlot_testing.conformance._files import FileTests
+from sandlot_testing.conformance._isolation import IsolationTests
 from support import bare
 from support.bare import registered  # noqa: F401
 
 pytestmark = pytest.mark.needs("busybox", "dash")
 
 
-class TestBusybox(Walls, Commands, Files):
+class TestBusybox(IsolationTests, CommandTests, FileTests):
     provider = "bare"
     create_args: ClassVar = {"image": "busybox"}
 

@@ -4,7 +4,7 @@ import pytest
 
 from engines.cell import PYTHON
 from sandlot_testing import ProviderConformance
-from sandlot_testing.conformance._walls import hog
+from sandlot_testing.conformance._isolation import hog
 
 
 class OnTheTestImage(ProviderConformance):

@@ -17,7 +17,7 @@ from hosted.scenarios_use import VALUE, fetch
 from sandlot import InvalidArgument, NotFound, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
 from sandlot.base.loop import on_loop
 from sandlot_testing.conformance._base import eventually
-from sandlot_testing.conformance._walls import hog
+from sandlot_testing.conformance._isolation import hog
 
 MIB = 1 << 20
 TOKEN = Secret("TOKEN", VALUE, ["api.example.com"])

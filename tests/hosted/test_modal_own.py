@@ -17,7 +17,7 @@ from hosted.control import StandIn
 from hosted.scenarios_base import at_the_service
 from hosted.test_modal import OnModal
 from sandlot import InvalidArgument, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
-from sandlot_testing.conformance import _walls
+from sandlot_testing.conformance import _isolation
 from sandlot_testing.conformance._base import eventually
 from support import command_line
 from support.kept import keeper_of
@@ -194,15 +194,15 @@ def test_modals_reason_for_an_end_is_passed_on(create, service, why, words):
 
 def test_a_command_is_killed_short_of_the_limit_at_which_modal_would_end_the_box(create, guard):
     box = create(memory="512MiB")
-    result = box.run(guard + _walls.hog(465, 20))
+    result = box.run(guard + _isolation.hog(465, 20))
     assert result.reason == "memory"
     assert "512 MiB" in result.explanation
     assert box.run("echo alive").stdout == "alive\n"
 
 
 def test_the_part_of_rule_8_that_is_not_waived_holds(create, guard, monkeypatch):
-    monkeypatch.setattr(_walls, "keeps", lambda *_: None)
-    _walls.Walls().test_rule_8_deleting_everything(create(), guard)
+    monkeypatch.setattr(_isolation, "skip_if_waived", lambda *_: None)
+    _isolation.IsolationTests().test_rule_8_deleting_everything(create(), guard)
 
 
 def test_a_sandbox_is_found_by_its_name_when_every_answer_to_its_create_is_lost(create, service):

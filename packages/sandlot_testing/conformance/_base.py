@@ -18,16 +18,20 @@ Test = TypeVar("Test", bound=Callable[..., None])
 
 
 def own_box(test: Test) -> Test:
-    """For a test that ruins its `box`, or needs one that has never been used."""
+    """Give a test a new `box`, because it ruins it or needs one that has never been used."""
     vars(test)["own_box"] = True
     return test
 
 
 class _Shared(contextlib.ExitStack):
+    """Holds the box that a test class shares."""
+
     box: Sandbox | None = None
 
 
 class Base:
+    """The fixtures that every part of the suite uses."""
+
     provider: ClassVar[str]
     create_args: ClassVar[Mapping[str, Any]] = {}
     """Passed to every `Sandbox.create`."""
@@ -48,33 +52,36 @@ class Base:
         request: pytest.FixtureRequest,
         create: Create,
         _shared: _Shared,
-        _sandlot_endings: contextlib.ExitStack,
+        _sandlot_cleanup: contextlib.ExitStack,
     ) -> Sandbox:
-        """The suite's own tests share one where they can, since a box may be slow to start, or cost money."""
+        """A box with an empty workspace. The suite's own tests share one, since it may be slow or billed."""
         test = request.function
         if hasattr(test, "own_box") or test.__module__.rpartition(".")[0] != __package__:
             return create()
         if _shared.box is None or _shared.box.closed:
             _shared.box = create()
-            _shared.push(_sandlot_endings.pop_all())
+            _shared.push(_sandlot_cleanup.pop_all())
         for entry in _shared.box.files.list():
             _shared.box.files.remove(entry.path, recursive=True)
         return _shared.box
 
     @pytest.fixture
     def guard(self, box: Sandbox, tmp_path: Path) -> str:
-        """What goes before a destructive command. It exits unless the host is out of reach."""
+        """A prefix for a destructive command, which exits unless the command is isolated from the host."""
         if box.info.isolation == "process":
             pytest.skip("destructive tests need isolation")
         return guard(tmp_path)
 
 
 class WithOwnState(Base):
+    """Adds a fixture for tests that look at what is left in the state folder."""
+
     @pytest.fixture
     def boxes(self, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
         """The folder in which this test's boxes alone keep their state."""
-        (home := tmp_path / "state").mkdir(0o700)
-        # The cache is slow to fill. Windows may allow no link.
+        home = tmp_path / "state"
+        home.mkdir(0o700)
+        # The cache is slow to fill. Windows may allow no symlink.
         with contextlib.suppress(OSError):
             (home / "cache").symlink_to(state_folder("cache"))
         monkeypatch.setenv("SANDLOT_HOME", str(home))
@@ -92,24 +99,24 @@ def guard(scratch: Path) -> str:
     return script
 
 
-def keeps(box: Sandbox, rule: int) -> None:
+def skip_if_waived(box: Sandbox, rule: int) -> None:
     if rule in box.info.waived:
         pytest.skip(f"{box.info.provider} waives rule {rule}: {box.info.waived[rule]}")
 
 
-def really_keeps(box: Sandbox, rule: int) -> None:
-    """For a part of a rule that only a simulation may waive."""
+def skip_if_simulation_waives(box: Sandbox, rule: int) -> None:
+    """Skip a part of a rule that only a simulated box may waive."""
     if box.info.isolation == "simulated":
-        keeps(box, rule)
+        skip_if_waived(box, rule)
 
 
-def can(box: Sandbox, capability: str) -> None:
+def skip_without(box: Sandbox, capability: str) -> None:
     if capability not in box.info.capabilities:
         pytest.skip(f"{box.info.provider} does not declare {capability!r}")
 
 
-def limited(create: Create, **limit: object) -> Sandbox:
-    """A box with that limit, if its provider can so much as approximate it."""
+def create_with_limit(create: Create, **limit: object) -> Sandbox:
+    """Create a box with that limit, or skip the test if the provider can't even approximate it."""
     try:
         return create(**limit, approximate_limits=True)
     except Unsupported as refusal:
@@ -117,14 +124,14 @@ def limited(create: Create, **limit: object) -> Sandbox:
         pytest.skip(str(refusal))
 
 
-def is_elsewhere(box: Sandbox) -> bool:
+def is_remote(box: Sandbox) -> bool:
     """Whether an engine or a service has the box, so that it need not end the moment its owner does."""
     return box.info.native_id is not None
 
 
-def flood(box: Sandbox, size: int) -> int:
-    """How much output to ask for. Less where it may cross the Internet, but still more than is buffered."""
-    return size // 5 if is_elsewhere(box) else size
+def output_size(box: Sandbox, size: int) -> int:
+    """Return how much output to ask for: less from a remote box, but still more than is buffered."""
+    return size // 5 if is_remote(box) else size
 
 
 class Sleep:
@@ -155,8 +162,8 @@ def host_command_lines() -> list[bytes]:
     return lines
 
 
-def eventually(condition: Callable[[], object], patience: float = 20) -> bool:
-    deadline = time.monotonic() + patience
+def eventually(condition: Callable[[], object], timeout: float = 20) -> bool:
+    deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() > deadline:
             return False

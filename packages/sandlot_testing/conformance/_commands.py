@@ -1,34 +1,33 @@
-"""Rules 3 to 6, and 9, for commands."""
+"""Conformance tests of running commands."""
 
 import asyncio
 import random
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import pytest
 
 from sandlot import Chunk, InvalidCwd, Sandbox
 
-from ._base import Base, Create, Sleep, can, eventually, flood, really_keeps
+from ._base import Base, Create, Sleep, eventually, output_size, skip_if_simulation_waives, skip_without
 
 NOISE = random.Random(0).randbytes(5_000_000)
 
 
-class Commands(Base):
+class CommandTests(Base):
+    """Rules 3 to 6, and 9, for commands."""
+
     def test_the_usual_tools_are_there(self, box: Sandbox) -> None:
-        can(box, "python")
+        skip_without(box, "python")
         result = box.run("[[ $BASH_VERSION ]] && python -c 'print(6 * 7)' && pip --version").check()
         assert result.stdout.startswith("42\npip ")
 
     def test_a_failure_is_a_result(self, box: Sandbox) -> None:
         result = box.run("echo out; echo err >&2; exit 3")
-        assert (result.exit_code, result.reason, result.stdout, result.stderr) == (
-            3,
-            "exited",
-            "out\n",
-            "err\n",
-        )
+        assert (result.exit_code, result.reason) == (3, "exited")
+        assert (result.stdout, result.stderr) == ("out\n", "err\n")
         assert box.run(["no-such-program"]).exit_code == box.run("no-such-program").exit_code == 127
 
     def test_an_argument_list_meets_no_shell(self, box: Sandbox) -> None:
@@ -71,7 +70,7 @@ class Commands(Base):
         assert (result.stdout.split(), result.exit_code) == ([str(size + 1), "input"], 7)
 
     def test_rule_4_the_background_lives_on(self, box: Sandbox) -> None:
-        really_keeps(box, 4)
+        skip_if_simulation_waives(box, 4)
         sleep = Sleep()
         assert box.run(f"{sleep} & echo started", timeout=60).check().stdout == "started\n"
         assert eventually(lambda: sleep.count(box) == 1)
@@ -86,7 +85,7 @@ class Commands(Base):
         assert result.duration >= 1
 
     def test_rule_5_a_timeout_ends_the_whole_tree_and_no_other(self, box: Sandbox) -> None:
-        really_keeps(box, 4)
+        skip_if_simulation_waives(box, 4)
         doomed, spared = Sleep(), Sleep()
         box.run(f"{spared} &")
         escapes = (
@@ -96,12 +95,12 @@ class Commands(Base):
         assert (doomed.count(box), spared.count(box)) == (0, 1)
 
     def test_rule_5_a_timeout_ends_endless_output(self, box: Sandbox) -> None:
-        really_keeps(box, 6)
+        skip_if_simulation_waives(box, 6)
         assert box.run("yes", timeout=0.5).reason == "timeout"
         assert box.spawn("yes").wait(0.5).reason == "timeout"
 
     def test_rule_5_kill_ends_the_whole_tree(self, box: Sandbox) -> None:
-        really_keeps(box, 4)
+        skip_if_simulation_waives(box, 4)
         sleep = Sleep()
         process = box.spawn(f"sh -c '{sleep}; :'; :")
         assert eventually(lambda: sleep.count(box) == 1)
@@ -110,7 +109,7 @@ class Commands(Base):
         assert (process.wait().reason, process.wait().exit_code) == ("signal", 137)
 
     def test_rule_5_a_cancellation_ends_the_whole_tree(self, box: Sandbox) -> None:
-        really_keeps(box, 4)
+        skip_if_simulation_waives(box, 4)
         sleep = Sleep()
 
         async def cancel() -> None:
@@ -140,23 +139,23 @@ class Commands(Base):
         assert peak < 20_000_000
 
     def test_rule_6_on_output_gets_everything_in_the_callers_thread(self, box: Sandbox) -> None:
-        really_keeps(box, 6)
+        skip_if_simulation_waives(box, 6)
         seen: list[tuple[int, int]] = []
         result = box.run(
-            f"head -c {flood(box, 30_000_000)} /dev/zero",
+            f"head -c {output_size(box, 30_000_000)} /dev/zero",
             max_output=100,
             on_output=lambda chunk: seen.append((len(chunk.data), threading.get_ident())),
         )
         assert result.truncated
-        assert sum(size for size, _ in seen) == flood(box, 30_000_000)
+        assert sum(size for size, _ in seen) == output_size(box, 30_000_000)
         assert {thread for _, thread in seen} == {threading.get_ident()}
 
     def test_rule_6_a_slow_reader_holds_up_only_its_own_process(self, box: Sandbox) -> None:
-        really_keeps(box, 6)
-        unread = box.spawn(f"head -c {flood(box, 50_000_000)} /dev/zero; touch finished")
+        skip_if_simulation_waives(box, 6)
+        unread = box.spawn(f"head -c {output_size(box, 50_000_000)} /dev/zero; touch finished")
         assert box.run("sleep 0.5; echo other", timeout=60).stdout == "other\n"
         assert not box.files.exists("finished")
-        assert sum(len(chunk.data) for chunk in unread) == flood(box, 50_000_000)
+        assert sum(len(chunk.data) for chunk in unread) == output_size(box, 50_000_000)
 
     def test_rule_9_commands_run_at_once_from_threads(self, box: Sandbox) -> None:
         # Each can only end once all have begun.
@@ -166,7 +165,7 @@ class Commands(Base):
             assert list(results) == [f"{n}\n" for n in range(8)]
 
     def test_rule_9_commands_run_at_once_from_tasks(self, box: Sandbox) -> None:
-        really_keeps(box, 4)
+        skip_if_simulation_waives(box, 4)
 
         async def meet() -> list[str]:
             commands = ("mkfifo f; cat f", "until [ -p f ]; do sleep 0.05; done; echo met > f")
@@ -180,7 +179,7 @@ class Commands(Base):
                 start("true", cwd="nope")
 
     def test_a_process_can_be_talked_to(self, box: Sandbox) -> None:
-        can(box, "stdin")
+        skip_without(box, "stdin")
         process = box.spawn("while read line; do echo got $line; done; exit 4")
         chunks = iter(process)
         for word in ("one", "two"):
@@ -190,26 +189,25 @@ class Commands(Base):
         assert (process.wait(60).exit_code, process.wait().stdout) == (4, "got one\ngot two\n")
 
     def test_a_process_can_be_signalled(self, box: Sandbox) -> None:
-        can(box, "signals")
+        skip_without(box, "signals")
         process = box.spawn("trap 'exit 5' INT; echo ready; while :; do sleep 0.1; done")
         next(iter(process))
         process.send_signal("SIGINT")
         assert process.wait(60).exit_code == 5
 
     def test_a_terminal_loses_no_line(self, box: Sandbox) -> None:
-        can(box, "pty")
+        skip_without(box, "pty")
         text = "".join(chunk.text for chunk in box.spawn("seq 100000", pty=True))
         assert text == "".join(f"{n}\r\n" for n in range(1, 100_001))
 
     def test_a_terminal_has_a_size_and_a_ctrl_c(self, box: Sandbox) -> None:
-        can(box, "pty")
+        skip_without(box, "pty")
         script = "import os, time; input(); print(*os.get_terminal_size(os.open('/dev/tty', 0)))"
         # Short waits, since Python misses a signal that comes just before a call blocks.
         script += "\nwhile True: time.sleep(0.05)"
         process = box.spawn(["python", "-c", script], pty=True, timeout=60)
         process.resize(30, 100)
         process.write("\n")
-        seen = ""
-        assert any("100 30" in (seen := seen + chunk.text) for chunk in process)
+        assert any("100 30" in seen for seen in accumulate(chunk.text for chunk in process))
         process.write("\x03")
         assert process.wait().exit_code == 130

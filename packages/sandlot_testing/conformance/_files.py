@@ -1,4 +1,4 @@
-"""Rules 3, 9 and 11 for files, and text as people save it."""
+"""Conformance tests of `box.files`."""
 
 import codecs
 import random
@@ -9,7 +9,7 @@ import pytest
 
 from sandlot import EditFailed, Sandbox
 
-from ._base import Base, own_box, really_keeps
+from ._base import Base, own_box, skip_if_simulation_waives
 
 _ENCODINGS = [
     ("utf-8", b""),
@@ -33,7 +33,9 @@ _ON_A_MISSING_PATH: dict[str, Callable[[Sandbox], object]] = {
 }
 
 
-class Files(Base):
+class FileTests(Base):
+    """Rules 3, 9 and 11 for files, and text as people save it."""
+
     @pytest.mark.parametrize("size", [0, 256, 5_000_000])
     def test_rule_3_file_bytes_are_exact(self, box: Sandbox, size: int) -> None:
         data = random.Random(size).randbytes(size)
@@ -47,7 +49,7 @@ class Files(Base):
     )
     def test_rule_3_any_name_is_exact(self, box: Sandbox, name: str) -> None:
         if not name.isprintable():
-            really_keeps(box, 3)
+            skip_if_simulation_waives(box, 3)
         path = f"{box.workdir}/{name}"
         box.files.write(name, "hay\nneedle\n")
         assert [(m.path, m.line, m.text) for m in box.files.grep("needle")] == [(path, 2, "needle")]

@@ -1,4 +1,4 @@
-"""Rule 14: the user's files are never at risk."""
+"""Conformance tests of push, diff and apply."""
 
 import secrets
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from sandlot import Conflict, Sandbox
 
-from ._base import Base, can
+from ._base import Base, skip_without
 
 _FILES = {".gitignore": "lib/\n*.log\n", "main.py": "print('main')\n", "utils/text.py": "print('text')\n"}
 
@@ -19,11 +19,13 @@ def _read(folder: Path) -> dict[str, str]:
     }
 
 
-class Transfers(Base):
+class TransferTests(Base):
+    """Rule 14: the user's files are never at risk."""
+
     @pytest.fixture
     def project(self, box: Sandbox, tmp_path: Path) -> Path:
         """A folder that has been pushed under its own name, which no other test on this box uses."""
-        can(box, "sync")
+        skip_without(box, "sync")
         if sys.platform == "win32":
             pytest.skip("Windows has no transfers")
         project = tmp_path / f"project-{secrets.token_hex(4)}"
@@ -38,11 +40,8 @@ class Transfers(Base):
     ) -> None:
         box.run("mv utils lib && echo x > run.log", cwd=project.name).check()
         report = box.diff(project.name).apply()
-        assert (report.copied, report.deleted, report.ignored) == (
-            ["lib/text.py"],
-            ["utils/text.py"],
-            ["run.log"],
-        )
+        assert (report.copied, report.deleted) == (["lib/text.py"], ["utils/text.py"])
+        assert report.ignored == ["run.log"]
         assert _read(project)["lib/text.py"] == _FILES["utils/text.py"]
 
     def test_rule_14_what_an_apply_replaces_can_be_brought_back(self, box: Sandbox, project: Path) -> None:
@@ -59,10 +58,8 @@ class Transfers(Base):
             box.diff(project.name).apply()
         with pytest.raises(Conflict):
             box.push(project, project.name)
-        assert (_read(project)["main.py"], box.files.read_text(f"{project.name}/main.py")) == (
-            "host\n",
-            "box\n",
-        )
+        assert _read(project)["main.py"] == "host\n"
+        assert box.files.read_text(f"{project.name}/main.py") == "box\n"
 
     def test_rule_14_what_cannot_be_read_is_no_deletion(self, box: Sandbox, project: Path) -> None:
         readable = box.run("chmod 0 utils && cat utils/text.py", cwd=project.name).ok

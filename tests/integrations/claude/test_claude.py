@@ -15,7 +15,7 @@ from claude_agent_sdk._internal.transport import subprocess_cli
 import sandlot_claude
 from sandlot import AsyncSandbox, InvalidArgument, SandboxGone, Unsupported, state_folder
 from sandlot_claude import SandboxClient, _access, _bootstrap, _start
-from sandlot_claude._sessions import Sessions
+from sandlot_claude._transcripts import Transcripts
 from sandlot_testing import Reply, ScriptedModel, ToolCall
 from sandlot_testing.conformance._base import Sleep, eventually
 
@@ -72,7 +72,7 @@ async def test_without_a_box_one_is_made_and_destroyed(boxes):
 async def test_the_binary_is_shared_not_copied(box, sandlot_create):
     inodes = set()
     for each in (box, sandlot_create()):
-        path = await _bootstrap.cli(each.aio, "/home/agent")
+        path = await _bootstrap.provide_cli(each.aio, "/home/agent")
         inodes.add(int(each.run(["stat", "-c", "%i", path]).stdout))
     assert len(inodes) == 1
     # Linux lets only a file's owner link to it. Anyone else gets one copy, which all their boxes share.
@@ -319,11 +319,11 @@ class TestResume:
 
     def test_a_box_cannot_choose_where_its_transcript_goes(self, box, tmp_path, monkeypatch):
         monkeypatch.setenv("SANDLOT_HOME", str(tmp_path))
-        sessions, good = Sessions(box.aio, "/c", "/workspace"), "11111111-2222-3333-4444-555555555555"
+        sessions, good = Transcripts(box.aio, "/c", "/workspace"), "11111111-2222-3333-4444-555555555555"
         for name in ("../../x.jsonl", f"{good}/subagents/../../../x.jsonl", "/x.jsonl", f"{good}.jsonl"):
-            sessions.keep({"filePath": f"/c/projects/-workspace/{name}", "entries": [{}]})
+            sessions.append({"filePath": f"/c/projects/-workspace/{name}", "entries": [{}]})
         assert [path.name for path in tmp_path.rglob("*.jsonl")] == [f"{good}.jsonl"]
-        assert not sessions.is_ours({"filePath": f"/c/projects/-workspace-other/{good}.jsonl"})
+        assert not sessions.is_for_this_project({"filePath": f"/c/projects/-workspace-other/{good}.jsonl"})
 
 
 class TestFailures:
@@ -364,7 +364,7 @@ class TestFailures:
             await converse([], sandlot_create(memory="128MiB", approximate_limits=True))
 
     async def test_or_at_the_failure(self, sandlot_create, monkeypatch, guard):
-        monkeypatch.setattr(_start, "require_room", lambda _: None)
+        monkeypatch.setattr(_start, "require_memory", lambda _: None)
         # The CLI alone may just fit. A polled limit ends the whole command, and a cgroup only the hog.
         box = sandlot_create(memory="32MiB", approximate_limits=True, options={"cgroups": False})
         hog = "python -c 'import time; held = b\"x\" * (64 << 20); time.sleep(20)'"

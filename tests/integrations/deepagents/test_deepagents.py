@@ -87,7 +87,7 @@ class TestPaths:
     def test_a_command_that_meets_the_link_is_told_so(self, backend):
         backend.write("/p.py", "1")
         assert backend.execute("cat /p.py; sed -i s/1/2/ p.py").output == "1"
-        assert "only a link to /workspace/p.py" in backend.execute("rm /p.py").output
+        assert "only a symlink to /workspace/p.py" in backend.execute("rm /p.py").output
 
     def test_a_name_that_is_not_utf_8(self, box):
         _, found = what_the_model_saw(

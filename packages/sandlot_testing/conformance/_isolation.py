@@ -1,4 +1,4 @@
-"""Rules 1, 2, 7, 8 and 12: what a box keeps out, and what it withstands."""
+"""Conformance tests of isolation and limits."""
 
 import logging
 import os
@@ -15,26 +15,28 @@ from ._base import (
     Create,
     Sleep,
     WithOwnState,
-    can,
+    create_with_limit,
     eventually,
     host_command_lines,
-    keeps,
-    limited,
     own_box,
-    really_keeps,
+    skip_if_simulation_waives,
+    skip_if_waived,
+    skip_without,
 )
 
 MIB = 1 << 20
 
 
 def hog(mebibytes: int, seconds: float) -> str:
-    """It holds that much memory for that long, or until there is a file named `over`."""
+    """Return a command that holds that much memory for that long, or until a file named `over` exists."""
     wait = 'while time.time() < end and not os.path.exists("over"): time.sleep(0.1)'
     hold = f'import os, time; held = b"x" * ({mebibytes} << 20); end = time.time() + {seconds}'
     return f"python -I -S -c '{hold}\n{wait}'"
 
 
-class Walls(WithOwnState):
+class IsolationTests(WithOwnState):
+    """Rules 1, 2, 7, 8 and 12: what a box keeps out, and what it withstands."""
+
     @pytest.mark.parametrize(
         ("name", "value"), [("memory", 256 * MIB), ("cpus", 0.5), ("disk", 64 * MIB), ("pids", 64)]
     )
@@ -79,7 +81,7 @@ class Walls(WithOwnState):
         assert canary not in seen
 
     def test_rule_2_no_host_folder_is_there(self, box: Sandbox, tmp_path: Path) -> None:
-        keeps(box, 2)
+        skip_if_waived(box, 2)
         (tmp_path / "key").touch()
         # Files only: a folder may stand empty in the box, on the way to where Python is installed.
         own = [
@@ -89,8 +91,8 @@ class Walls(WithOwnState):
             assert not box.files.exists(path.as_posix())
 
     def test_rule_2_no_host_socket_can_be_reached(self, box: Sandbox) -> None:
-        can(box, "python")
-        keeps(box, 2)
+        skip_without(box, "python")
+        skip_if_waived(box, 2)
         with socket.create_server(("127.0.0.1", 0)) as server:
             dial = f"import socket; socket.create_connection({server.getsockname()}, 5)"
             assert box.run(["python", "-c", dial]).exit_code == 1
@@ -99,7 +101,7 @@ class Walls(WithOwnState):
                 server.accept()
 
     def test_rule_2_the_projects_packages_are_not_there(self, box: Sandbox) -> None:
-        can(box, "python")
+        skip_without(box, "python")
         assert "ModuleNotFoundError" in box.run(["python", "-c", "import sandlot"]).stderr
         assert box.run(["python", "-c", "import sys; print(sys.prefix)"]).check().stdout.strip() != sys.prefix
 
@@ -107,9 +109,9 @@ class Walls(WithOwnState):
     def test_rule_7_out_of_memory_says_so(
         self, create: Create, box: Sandbox, guard: str, processes: int, each: int
     ) -> None:
-        can(box, "python")
+        skip_without(box, "python")
         box = create(memory="256MiB", approximate_limits=True)
-        keeps(box, 7)
+        skip_if_waived(box, 7)
         script = f"for _ in $(seq {processes}); do {{ {hog(each, 100)} || : > over; }} & done; wait"
         result = box.run(guard + script, timeout=120)
         assert result.reason == "memory"
@@ -118,10 +120,10 @@ class Walls(WithOwnState):
         assert box.run("echo alive").check().stdout == "alive\n"
 
     def test_rule_7_another_command_is_not_blamed(self, create: Create, box: Sandbox, guard: str) -> None:
-        can(box, "python")
-        can(box, "stdin")
+        skip_without(box, "python")
+        skip_without(box, "stdin")
         box = create(memory="128MiB", approximate_limits=True)
-        keeps(box, 7)
+        skip_if_waived(box, 7)
         # It asks for no memory meanwhile. If it did, the kernel could take it as a second victim.
         innocent = box.spawn("echo ready; read -r _")
         assert next(iter(innocent)).text.startswith("ready")
@@ -132,7 +134,7 @@ class Walls(WithOwnState):
         assert (ended.reason, ended.exit_code) == ("exited", 0)
 
     def test_rule_7_a_signal_is_named(self, box: Sandbox) -> None:
-        really_keeps(box, 7)
+        skip_if_simulation_waives(box, 7)
         result = box.run("kill -TERM $$")
         assert (result.reason, result.exit_code) == ("signal", 143)
         assert "SIGTERM" in result.explanation
@@ -147,14 +149,14 @@ class Walls(WithOwnState):
     )
     @own_box
     def test_rule_8_killing_every_process(self, box: Sandbox, guard: str, attack: str) -> None:
-        keeps(box, 8)
+        skip_if_waived(box, 8)
         box.run(f"{Sleep()} &")
         assert box.run(guard + attack, timeout=60).exit_code != 99
         assert box.run("echo alive").check().stdout == "alive\n"
 
     def test_rule_8_filling_the_process_table(self, create: Create, guard: str) -> None:
-        box = limited(create, pids=40)
-        keeps(box, 8)
+        box = create_with_limit(create, pids=40)
+        skip_if_waived(box, 8)
         fill = "import os, time\ntry:\n for n in range(200): os.fork() or (time.sleep(60), os._exit(0))\n"
         box.files.write("fill.py", fill + "except OSError: print(n)")
         guest_is_init = box.run("echo $PPID").stdout == "1\n"
@@ -166,15 +168,15 @@ class Walls(WithOwnState):
         assert eventually(lambda: box.run("echo alive | cat", timeout=5).stdout == "alive\n")
 
     def test_rule_8_a_fork_bomb_ends_with_its_timeout(self, create: Create, guard: str) -> None:
-        box = limited(create, pids=100)
-        keeps(box, 8)
+        box = create_with_limit(create, pids=100)
+        skip_if_waived(box, 8)
         bomb = "b() { [ $1 -lt 9 ] && { b $(($1 + 1)) & b $(($1 + 1)) & }; sleep 30; }; b 0; sleep 30"
         assert box.run(guard + bomb, timeout=1).reason == "timeout"
         assert box.run("for _ in $(seq 50); do true & done; wait").output == ""
 
     def test_rule_8_filling_the_disk(self, create: Create, guard: str) -> None:
-        box = limited(create, disk="32MiB")
-        keeps(box, 8)
+        box = create_with_limit(create, disk="32MiB")
+        skip_if_waived(box, 8)
         fill = "for n in $(seq 40); do head -c 4000000 /dev/zero > fill$n || exit 1; sleep 0.05; done"
         result = box.run(guard + fill)
         assert result.reason == "disk" or "No space left" in result.stderr
@@ -191,7 +193,7 @@ class Walls(WithOwnState):
 
     @own_box
     def test_rule_8_deleting_everything(self, box: Sandbox, guard: str) -> None:
-        keeps(box, 8)
+        skip_if_waived(box, 8)
         box.files.write("json.py", "raise SystemExit")
         doomed = '"$(command -v python)" /usr/bin/python* /opt/venv /etc /tmp ~ /lib /lib64'
         assert box.run(f"{guard} rm -rf {doomed}").exit_code != 99

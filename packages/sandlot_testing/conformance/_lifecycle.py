@@ -1,4 +1,4 @@
-"""Rule 10: nothing leaks, however a box ends."""
+"""Conformance tests of how boxes end."""
 
 import asyncio
 import contextlib
@@ -26,29 +26,31 @@ sys.stdin.read()
 """
 
 
-class Life(WithOwnState):
+class LifecycleTests(WithOwnState):
+    """Rule 10: nothing leaks, however a box ends."""
+
     @pytest.fixture
-    def marked(self) -> dict[str, Any]:
+    def labelled(self) -> dict[str, Any]:
         """Arguments for `create`, with a label by which this test's boxes are found, wherever they are."""
         labels = {**self.create_args.get("labels", {}), "conformance": secrets.token_hex(6)}
         return {**self.create_args, "labels": labels}
 
-    def listed(self, marked: dict[str, Any]) -> list[str]:
-        return [box.id for box in Sandbox.list(provider=self.provider, labels=marked["labels"])]
+    def listed(self, labelled: dict[str, Any]) -> list[str]:
+        return [box.id for box in Sandbox.list(provider=self.provider, labels=labelled["labels"])]
 
     def test_rule_10_an_exception_closes_the_box(
-        self, create: Create, boxes: Path, marked: dict[str, Any]
+        self, create: Create, boxes: Path, labelled: dict[str, Any]
     ) -> None:
         sleep = Sleep()
-        with pytest.raises(KeyError), create(**marked) as box:
-            assert eventually(lambda: self.listed(marked) == [box.id])
+        with pytest.raises(KeyError), create(**labelled) as box:
+            assert eventually(lambda: self.listed(labelled) == [box.id])
             if box.info.isolation != "simulated":
                 box.run(f"setsid {sleep} & mkdir -p a/b && chmod 0 a/b a")
                 assert eventually(lambda: sleep.count(box) == 1)
             raise KeyError
         assert sleep.count_on_host() == 0
         assert list(boxes.glob("*")) == []
-        assert eventually(lambda: not self.listed(marked))
+        assert eventually(lambda: not self.listed(labelled))
         with pytest.raises(SandboxGone):
             box.run("true")
 
@@ -59,7 +61,7 @@ class Life(WithOwnState):
         assert "gone" in repr(box)
 
     def test_rule_10_a_cancelled_create_leaves_nothing(
-        self, create: Create, boxes: Path, marked: dict[str, Any]
+        self, create: Create, boxes: Path, labelled: dict[str, Any]
     ) -> None:
         create().close()
         delays = [0, *(0.0005 * 1.5**step for step in range(14))]
@@ -71,7 +73,7 @@ class Life(WithOwnState):
 
         async def cancel_at_each_stage() -> None:
             for delay in delays:
-                task = asyncio.create_task(AsyncSandbox.create(self.provider, **marked))
+                task = asyncio.create_task(AsyncSandbox.create(self.provider, **labelled))
                 await asyncio.sleep(delay)
                 task.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
@@ -79,15 +81,15 @@ class Life(WithOwnState):
                 assert list(boxes.glob("*")) == []  # noqa: ASYNC240
 
         asyncio.run(cancel_at_each_stage())
-        assert eventually(lambda: not self.listed(marked))
+        assert eventually(lambda: not self.listed(labelled))
 
     @pytest.mark.parametrize("how", ["killed", "exits"])
     def test_rule_10_a_box_ends_with_its_owner(
-        self, create: Create, boxes: Path, marked: dict[str, Any], how: str
+        self, create: Create, boxes: Path, labelled: dict[str, Any], how: str
     ) -> None:
         sleep = Sleep()
         # In two parts, so that the owner's own command line is not taken for the sleep.
-        arguments = [self.provider, repr(marked), sleep.seconds[:4], sleep.seconds[4:]]
+        arguments = [self.provider, repr(labelled), sleep.seconds[:4], sleep.seconds[4:]]
         pipe = subprocess.PIPE
         with subprocess.Popen([sys.executable, "-c", _OWNER, *arguments], stdin=pipe, stdout=pipe) as owner:
             assert owner.stdout is not None
@@ -100,5 +102,5 @@ class Life(WithOwnState):
         if how == "killed":
             # A box that is elsewhere may last until then, or until its lease runs out.
             create().close()
-        assert eventually(lambda: not self.listed(marked) and sleep.count_on_host() == 0)
+        assert eventually(lambda: not self.listed(labelled) and sleep.count_on_host() == 0)
         assert list(boxes.glob("*")) == []

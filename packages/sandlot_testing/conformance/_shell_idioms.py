@@ -1,13 +1,13 @@
-"""Rule 13: a box is an ordinary computer."""
+"""Conformance tests of everyday shell scripts."""
 
 import pytest
 
 from sandlot import Sandbox
 
-from ._base import Base, keeps
+from ._base import Base, skip_if_waived
 
 # What each prints in a stock Debian container. They need only a POSIX shell and its usual tools.
-_HABITS = {
+_IDIOMS = {
     "a_script": ("printf '#!/bin/sh\\necho $1\\n' > s; chmod +x s; ./s ran", "ran"),
     "a_here_document": ("cat > f <<'END'\n$HOME `x`\nEND\ncat f", "$HOME `x`"),
     "an_edit_in_place": ("echo old > f; sed -i s/old/new/ f; cat f", "new"),
@@ -23,11 +23,13 @@ _HABITS = {
 }
 
 
-class Computer(Base):
-    @pytest.mark.parametrize("habit", _HABITS)
-    def test_rule_13_what_people_type_works(self, box: Sandbox, habit: str) -> None:
-        keeps(box, 13)
-        script, printed = _HABITS[habit]
+class ShellIdiomTests(Base):
+    """Rule 13: a box is an ordinary computer."""
+
+    @pytest.mark.parametrize("idiom", _IDIOMS)
+    def test_rule_13_what_people_type_works(self, box: Sandbox, idiom: str) -> None:
+        skip_if_waived(box, 13)
+        script, printed = _IDIOMS[idiom]
         result = box.run(f"set -e; {script}", timeout=60)
         assert (result.stdout.strip(), result.exit_code) == (printed, 0), result.stderr
 

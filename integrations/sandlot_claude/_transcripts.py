@@ -1,4 +1,4 @@
-"""Transcripts, kept on the host so that a conversation can go on in another box.
+"""Conversation transcripts, stored on the host so that a conversation can be resumed in another box.
 
 The CLI reports each line as it writes it. Those reports come from the box, so they decide only what
 is appended, and to which session's file.
@@ -18,13 +18,13 @@ from claude_agent_sdk import ClaudeAgentOptions
 
 from sandlot import AsyncSandbox, TooLarge, state_folder
 
-from ._private import materialize_resume_session, project_name
+from ._sdk_internals import materialize_resume_session, project_name
 
 _ID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _TRANSCRIPT = re.compile(rf"{_ID}(?:/subagents/[\w-]{{1,100}})?\.jsonl", re.ASCII)
-_KEPT_FOR = 30 * 86400
-_MOST_BYTES = 512 << 20
-_LEAST_COST = 4096
+_RETENTION = 30 * 86400
+_MAX_BYTES = 512 << 20
+_MIN_REPORT_BYTES = 4096
 
 
 def _folder() -> Path:
@@ -32,16 +32,18 @@ def _folder() -> Path:
     return state_folder("claude-sessions-1")
 
 
-class Sessions:
+class Transcripts:
+    """Stores the transcripts of one run, and copies earlier ones into its box."""
+
     def __init__(self, box: AsyncSandbox, config_dir: str, cwd: str) -> None:
         self._box = box
         self._projects = f"{config_dir}/projects"
         self._project = project_name(cwd)
-        self._room = _MOST_BYTES
+        self._bytes_left = _MAX_BYTES
 
     async def restore(self, options: ClaudeAgentOptions) -> ClaudeAgentOptions:
-        """Put what is to be resumed where the CLI will look for it."""
-        _forget_old()
+        """Copy the conversation that `options` resumes to where the box's CLI will look for it."""
+        _delete_expired()
         if options.session_store is not None:
             return await self._restore_from_store(options)
         if options.resume and re.fullmatch(_ID, options.resume):
@@ -50,19 +52,19 @@ class Sessions:
                 await self._put(f"{self._project}/{file.relative_to(_folder()).as_posix()}", file)
         return options
 
-    def keep(self, report: Mapping[str, Any]) -> None:
+    def append(self, report: Mapping[str, Any]) -> None:
         name, entries = self._name(report), report.get("entries")
         if name is None or not isinstance(entries, list):
             return
         lines = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
-        self._room -= max(len(lines), _LEAST_COST)
-        if self._room < 0:
+        self._bytes_left -= max(len(lines), _MIN_REPORT_BYTES)
+        if self._bytes_left < 0:
             raise TooLarge("This run's transcript is over 512 MiB. Start a new conversation.")
         (_folder() / name).parent.mkdir(parents=True, exist_ok=True)
         with (_folder() / name).open("ab") as file:
             file.write(lines)
 
-    def is_ours(self, report: Mapping[str, Any]) -> bool:
+    def is_for_this_project(self, report: Mapping[str, Any]) -> bool:
         """Whether a report is about this project. A user's store may hold others."""
         project, *rest = str(report.get("filePath")).removeprefix(f"{self._projects}/").split("/")
         return project == self._project and ".." not in rest
@@ -91,14 +93,14 @@ class Sessions:
             await self._box.files.write(path, content)
 
 
-def _files_below(top: Path) -> Iterator[tuple[str, Path]]:
-    return ((path.relative_to(top).as_posix(), path) for path in top.rglob("*") if path.is_file())
+def _files_below(root: Path) -> Iterator[tuple[str, Path]]:
+    return ((path.relative_to(root).as_posix(), path) for path in root.rglob("*") if path.is_file())
 
 
-def _forget_old() -> None:
+def _delete_expired() -> None:
     for path in _folder().glob("*.jsonl"):
         try:
-            if path.stat().st_mtime < time.time() - _KEPT_FOR:
+            if path.stat().st_mtime < time.time() - _RETENTION:
                 shutil.rmtree(path.with_suffix(""), ignore_errors=True)
                 os.unlink(path)
         except FileNotFoundError:

@@ -22,13 +22,15 @@ except ImportError as error:
 __all__ = ["InternalClient", "command_line", "materialize_resume_session", "project_name"]
 
 
-class _Bundled(SubprocessCLITransport):
+class _BundledTransport(SubprocessCLITransport):
+    """Builds the command line for a CLI of the SDK's own version, which gets flags that others don't."""
+
     def _find_bundled_cli(self) -> str | None:
-        # The SDK passes some flags only to the CLI of its own version, which is what the box has.
         return self._cli_path
 
 
 def command_line(options: ClaudeAgentOptions, cli: str, *, bundled: bool) -> list[str]:
-    builder: Any = (_Bundled if bundled else SubprocessCLITransport)("", configure_can_use_tool(options))
+    transport = _BundledTransport if bundled else SubprocessCLITransport
+    builder: Any = transport("", configure_can_use_tool(options))
     builder._cli_path = cli
     return list(builder._build_command())

@@ -1,4 +1,4 @@
-"""Each method of a backend is written once, async. Its sync twin runs that in place."""
+"""Lets a backend's methods be written once, as async, and also be called from sync code."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -14,8 +14,8 @@ T = TypeVar("T")
 _may_block = ContextVar("may_block", default=False)
 
 
-def in_place(work: Coroutine[Any, Any, T]) -> T:
-    """`run_sync`, for a coroutine that may also await `blocking`."""
+def run_in_this_thread(work: Coroutine[Any, Any, T]) -> T:
+    """Like `run_sync`, and makes `run_blocking` call its function directly."""
     token = _may_block.set(True)
     try:
         return run_sync(work)
@@ -23,42 +23,44 @@ def in_place(work: Coroutine[Any, Any, T]) -> T:
         _may_block.reset(token)
 
 
-async def blocking(work: Callable[[], T]) -> T:
-    """Do what must not hold up an event loop."""
+async def run_blocking(work: Callable[[], T]) -> T:
+    """Call a blocking function: in a worker thread, unless the caller is sync."""
     return work() if _may_block.get() else await asyncio.to_thread(work)
 
 
-class Twins(da.SandboxBackendProtocol):
+class SyncMethods(da.SandboxBackendProtocol):
+    """The sync half of deepagents' backend protocol. Each method runs its async counterpart."""
+
     def execute(self, command: str, *, timeout: int | None = None) -> da.ExecuteResponse:
-        return in_place(self.aexecute(command, timeout=timeout))
+        return run_in_this_thread(self.aexecute(command, timeout=timeout))
 
     def ls(self, path: str) -> da.LsResult:
-        return in_place(self.als(path))
+        return run_in_this_thread(self.als(path))
 
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> da.ReadResult:
-        return in_place(self.aread(file_path, offset, limit))
+        return run_in_this_thread(self.aread(file_path, offset, limit))
 
     def write(self, file_path: str, content: str) -> da.WriteResult:
-        return in_place(self.awrite(file_path, content))
+        return run_in_this_thread(self.awrite(file_path, content))
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> da.EditResult:
-        return in_place(self.aedit(file_path, old_string, new_string, replace_all))
+        return run_in_this_thread(self.aedit(file_path, old_string, new_string, replace_all))
 
     def delete(self, file_path: str) -> da.DeleteResult:
-        return in_place(self.adelete(file_path))
+        return run_in_this_thread(self.adelete(file_path))
 
     def grep(
         self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
     ) -> da.GrepResult:
-        return in_place(self.agrep(pattern, path, glob, max_count=max_count))
+        return run_in_this_thread(self.agrep(pattern, path, glob, max_count=max_count))
 
     def glob(self, pattern: str, path: str | None = None) -> da.GlobResult:
-        return in_place(self.aglob(pattern, path))
+        return run_in_this_thread(self.aglob(pattern, path))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[da.FileUploadResponse]:
-        return in_place(self.aupload_files(files))
+        return run_in_this_thread(self.aupload_files(files))
 
     def download_files(self, paths: list[str]) -> list[da.FileDownloadResponse]:
-        return in_place(self.adownload_files(paths))
+        return run_in_this_thread(self.adownload_files(paths))

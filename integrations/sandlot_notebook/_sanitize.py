@@ -12,19 +12,19 @@ from markupsafe import Markup
 
 from sandlot import Display, printable
 
-_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_RASTER_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _SVG = "image/svg+xml"
 # A page that is given more stops answering.
-_MOST_MARKUP = 4 << 20
-_CLEANING_TIME = 10.0
+_MAX_MARKUP = 4 << 20
+_TIMEOUT = 10.0
 _CLEANER = Path(__file__).with_name("_cleaner.py")
 
 
 def bundle(display: Display) -> dict[str, str | bytes]:
-    """What a front end may be given. Types that are not named here, such as JavaScript, never get through."""
+    """Return a MIME bundle that is safe to show. Other types, such as JavaScript, are dropped."""
     data = display.data
     safe: dict[str, str | bytes] = {"text/plain": printable(_text(data.get("text/plain", repr(display))))}
-    picture = next((mime for mime in _PICTURES if isinstance(data.get(mime), bytes)), None)
+    picture = next((mime for mime in _RASTER_TYPES if isinstance(data.get(mime), bytes)), None)
     if picture in ("image/png", "image/jpeg"):
         safe[picture] = data[picture]
     elif image := picture or (_SVG in data and _SVG):
@@ -44,17 +44,17 @@ def as_html(display: Display) -> Markup:
 
 
 def _markup(data: dict[str, str | bytes]) -> str:
-    """Nothing if there is none, or it could not be cleaned."""
+    """Return the HTML or Markdown as clean HTML, or "" if there is none or it could not be cleaned."""
     mime = "text/html" if data.get("text/html") else "text/markdown"
     source = _text(data.get(mime, "")).encode(errors="replace")
-    if not 0 < len(source) <= _MOST_MARKUP:
+    if not 0 < len(source) <= _MAX_MARKUP:
         return ""
     try:
         command = [sys.executable, str(_CLEANER), mime]
-        clean = subprocess.run(command, input=source, capture_output=True, timeout=_CLEANING_TIME, check=True)
+        clean = subprocess.run(command, input=source, capture_output=True, timeout=_TIMEOUT, check=True)
     except subprocess.SubprocessError:
         return ""
-    return clean.stdout.decode() if len(clean.stdout) <= _MOST_MARKUP else ""
+    return clean.stdout.decode() if len(clean.stdout) <= _MAX_MARKUP else ""
 
 
 def _image(mime: str, content: str | bytes) -> str:

@@ -1,4 +1,4 @@
-"""What the server's boxes will be like. Clients ask for its tools before they call one."""
+"""Predicts what the server's boxes will be like, since clients list its tools before any box exists."""
 
 import os
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from sandlot import AsyncSandbox
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """As in `Info`."""
+class BoxPreview:
+    """The fields of `Info` that decide which tools are offered and what the model is told."""
 
     isolation: str
     capabilities: frozenset[str]
@@ -19,20 +19,20 @@ class Outlook:
     secrets: tuple[str, ...]
 
 
-async def foresee(create: Mapping[str, Any]) -> Outlook:
-    """A trial box also shows a wrong setting to the operator now. None is made where it would be billed."""
+async def predict_box(create: Mapping[str, Any]) -> BoxPreview:
+    """Create a trial box, which also shows bad settings at start-up. A billed provider is only inspected."""
     if provider := _billed(create.get("provider") or os.environ.get("SANDLOT_PROVIDER", "")):
         names = tuple(secret.name for secret in create.get("secrets", ()))
-        return Outlook(provider.isolation, provider.capabilities, _network(create), names)
+        return BoxPreview(provider.isolation, provider.capabilities, _network(create), names)
     # A set-up is left for the first call, since clients give up on a server that is slow to start.
     bare = {name: value for name, value in create.items() if name not in ("packages", "setup")}
     async with await AsyncSandbox.create(**bare) as trial:
         info = trial.info
-    return Outlook(info.isolation, info.capabilities, info.network, tuple(info.secrets))
+    return BoxPreview(info.isolation, info.capabilities, info.network, tuple(info.secrets))
 
 
 def _billed(name: str) -> Any:
-    """The provider's class, if its boxes cost money. Only what it declares is read."""
+    """Return the provider's class if its boxes cost money, or else None."""
     for entry in entry_points(group="sandlot.providers", name=name.strip().lower()) if name else ():
         try:
             provider = entry.load()
