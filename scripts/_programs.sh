@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Provides the programs that the tests need and the machine lacks. tests/support/programs.py skips the tests of any that
-# can't be had.
+# Provides the programs that the tests need and the machine lacks. tests/support/programs.py skips the tests of
+# any that can't be had.
 
 # These run on the host, so they are unpacked into $PROGRAMS, which any user can do.
 # Each is PROGRAM:DEBIAN_PACKAGE:CONDA_FORGE_PACKAGE.
@@ -101,15 +101,47 @@ from_conda_forge() {
     ln -sf "$PROGRAMS/$1/bin/$1" "$PROGRAMS/bin/$1" && is_usable "$1"
 }
 
-# provide_python MINOR: puts a Python of at least 3.MINOR where `find_python` looks, or fails.
-provide_python() {
-  local folder=$ROOT/.venv-python3.$1
-  ! find_python "$1" >/dev/null || return 0
-  say "Installing Python 3.$1 into ${folder#"$ROOT"/}"
+# install_python 3.MINOR: installs that Python in .venv-python3.MINOR, where `find_python` looks.
+install_python() {
+  local folder=$ROOT/.venv-python$1
+  say "Installing Python $1 into ${folder#"$ROOT"/}"
   rm -rf "$folder"
   if command -v micromamba >/dev/null; then
-    micromamba create -q -y -p "$folder" -c conda-forge "python=3.$1" >&2
+    micromamba create -q -y -p "$folder" -c conda-forge "python=$1" >&2
   else
-    uv python install -q --no-bin --install-dir "$folder" "3.$1" && ln -s "$folder"/cpython-3."$1".*/bin "$folder/bin"
+    uv python install -q --no-bin --install-dir "$folder" "$1" && ln -s "$folder"/cpython-"$1".*/bin "$folder/bin"
   fi
+}
+
+# Installs the two other programs that use sandlot in the slow tests, and exports their paths.
+provide_clients() {
+  # deepagents-code needs a newer Python than sandlot does, and pins its own deepagents.
+  if find_python 12 >/dev/null || install_python 3.12; then
+    install "$ROOT/.venv-dcode" 12 constraints-dcode.txt dcode deepagents-code -e "$ROOT"
+    export SANDLOT_TEST_DCODE_PYTHON=$ROOT/.venv-dcode/bin/python
+  fi
+
+  # An MCP client that shares no code with the server. Later versions need Node 22.
+  local inspector=$VENV/inspector-0.15.0
+  if command -v npm >/dev/null; then
+    [ -d "$inspector/node_modules/@modelcontextprotocol/inspector-cli" ] ||
+      npm install --silent --no-audit --no-fund --no-package-lock --ignore-scripts --prefix "$inspector" \
+        @modelcontextprotocol/inspector-cli@0.15.0
+    export SANDLOT_TEST_INSPECTOR=$inspector/node_modules/.bin/mcp-inspector-cli
+  fi
+}
+
+# Prints the path of a bubblewrap 0.8, if the system's packages have one, as Debian 12's do.
+old_bubblewrap() {
+  local folder=$VENV/bubblewrap-0.8
+  if [ ! -x "$folder/usr/bin/bwrap" ]; then
+    mkdir -p "$folder"
+    (
+      cd "$folder"
+      trap 'rm -rf apt' EXIT
+      private_apt "$PWD/apt" update || true
+      private_apt "$PWD/apt" download 'bubblewrap=0.8.*' && dpkg-deb -x ./*.deb .
+    ) >/dev/null 2>&1 || return 1
+  fi
+  echo "$folder/usr/bin/bwrap"
 }

@@ -38,7 +38,7 @@ def test_it_says_what_passed_and_why_the_rest_was_skipped(tmp_path, monkeypatch)
     verdict = json.loads(done.stdout)
     assert (done.returncode, verdict["ok"], verdict["failed"]) == (0, True, {})
     assert "rule_2_no_host_variable_goes_in" in verdict["passed"]
-    assert "waives rule 2" in verdict["skipped"]["rule_2_no_host_folder_is_there"]
+    assert "subprocess lacks this: " in verdict["skipped"]["rule_2_no_host_folder_is_there"]
     assert done.stderr.startswith(b"This will create boxes on this machine")
 
 

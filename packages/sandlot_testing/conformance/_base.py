@@ -101,7 +101,7 @@ def guard(scratch: Path) -> str:
 
 def skip_if_waived(box: Sandbox, rule: int) -> None:
     if rule in box.info.waived:
-        pytest.skip(f"{box.info.provider} waives rule {rule}: {box.info.waived[rule]}")
+        pytest.skip(f"{box.info.provider} lacks this: {box.info.waived[rule]}")
 
 
 def skip_if_simulation_waives(box: Sandbox, rule: int) -> None:
