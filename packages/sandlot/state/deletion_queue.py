@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .home import save_json, state_folder
+from .files import save_json
+from .home import state_folder
 
 
 @dataclass(frozen=True)
