@@ -101,6 +101,7 @@ nav:
       - api.md
       - cli.md
       - config.md
+      - transfer-reference.md
       - providers.md
       - security.md
       - performance.md

@@ -82,10 +82,10 @@ def test_readme(reader, world):
     from support.filings import DECOYS, OLDER, write_pdf
 
     for script in ("scripts/demo", "scripts/test"):
-        exists = f"test -x {shlex.quote(str(ROOT / script))}"
+        exists = f"test -x {shlex.quote(str(ROOT / script))} #"
         reader.swap(script, exists, because="It installs all anew. test_demo.py runs the demo.")
-    reader.follow("sandlot", "which-wiring", "files-in-changes-out")
-    assert reader.printed.startswith("42\n") and "\nLinux sandlot " in reader.printed
+    reader.follow("sandlot", "connect-an-agent", "review-what-it-did")
+    assert "\n42\n" in reader.printed and "\nLinux sandlot " in reader.printed
     assert world.primes_seen() == 2
     assert Path("my-project/app.py").read_text() == UNFORMATTED.replace("colour", "color")
 
@@ -109,7 +109,7 @@ def test_anthropic(reader, world):
 
 @follows("api.md")
 def test_api(reader, world):
-    tree, parents, drawn = reader.take("text"), [Exception], set()
+    tree, parents, drawn = reader.take("text", section="errors"), [Exception], set()
     for branches, names in re.findall(r"^(\W*)(\w+(?:, \w+)*)", tree, re.MULTILINE):
         del parents[len(branches) // 4 + 1 :]
         errors = [getattr(sandlot, name) for name in names.split(", ")]
@@ -119,7 +119,6 @@ def test_api(reader, world):
     public = [getattr(sandlot, name) for name in sandlot.__all__]
     assert drawn == {each for each in public if isinstance(each, type) and issubclass(each, Exception)}
     reader.follow()
-    assert reader.printed == "1\n2\n3\n"
 
 
 @follows("architecture.md")
@@ -133,8 +132,6 @@ def test_architecture(reader, world):
 def test_audit(reader, world):
     reader.follow()
     assert reader.failures.pop().refusals
-    assert reader["refused"] == ["example.com"]
-    assert "a.txt" in reader.printed
 
 
 # Its last block starts Claude's CLI on the host.
@@ -157,7 +154,7 @@ def test_cli(reader, world):
     reader.follow()
     Path(".gitignore").write_text("models/\n")
     said = command_line.sandlot("run", "--push", ".", "mkdir models; echo 1 > models/m.pkl").stderr.decode()
-    assert re.sub(r"unapplied-\w+", "unapplied-3f2a9c1e", said).strip() == message.strip()
+    assert manual.shows(message, said), said
     for line in ("42\n", f"+{FORMATTED}", "2 tea\n", f"app.py:{UNFORMATTED}"):
         assert line in reader.printed
     assert github.header("Authorization") == f"Bearer {TOKEN}"
@@ -195,9 +192,17 @@ def test_deepagents(reader, world):
     assert Sandbox.list() == []
 
 
+@follows("getting-started.md")
+def test_getting_started(reader, world):
+    reader.follow()
+    assert Path("hello/greet.py").read_text() == 'print("Hello, world")\n'
+    assert world.primes_seen() == 1 and "created /workspace/primes.txt" in reader.printed
+    assert Sandbox.list() == []
+
+
 @follows("kept.md")
 def test_kept(reader, world):
-    reader.follow("kept-boxes")
+    reader.follow("keeping-a-box")
     assert "Directory listing" in reader.printed and Sandbox.list() == []
 
     secret = Secret("GITHUB_TOKEN", "an-earlier-token-0123456789", ["github.com"])
@@ -247,8 +252,10 @@ def test_network(reader, world):
 
     world.site("github.com", serve)
     reader.patch.setenv("GITHUB_TOKEN", TOKEN)
-    reader.follow()
+    reader.follow("network-access-and-secrets")
     assert "Successfully installed pandas" in reader["box"].audit().of("command")[-1].detail["output"]
+    reader.follow()
+    assert reader.failures.pop().refusals
 
 
 @follows("ports.md")
@@ -285,8 +292,7 @@ def test_simulated(reader, world):
 @follows("snapshots.md")
 def test_snapshots(reader, world):
     reader.follow()
-    assert [result.ok for result in reader["results"]] == [True] * 10
-    assert [outcome.value for outcome in reader["outcomes"]][-2:] == ["8: 2 2 2\n", "9: 3 3\n"]
+    assert [snapshot.name for snapshot in sandlot.Snapshot.list() if snapshot.name] == ["good"]
 
 
 @follows("testing.md")
@@ -305,7 +311,8 @@ def test_testing(reader, world):
 @follows("transfer.md")
 def test_transfer(reader, world):
     reader.follow()
-    assert "['app.py', 'test_app.py'] []\n" in reader.printed
+    assert Path("my-project/NOTES.md").exists() and Path("my-project/test_app.py").exists()
+    assert Path("results/numbers.txt").read_text() == "1\n2\n3\n"
     assert Path("my-project/app.py").read_text() == FORMATTED
 
 

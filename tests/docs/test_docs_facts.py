@@ -38,6 +38,18 @@ def test_every_page_has_a_link_to_it():
     assert PAGES.keys() - linked <= {"README.md"}
 
 
+def test_the_index_lists_every_page():
+    listed = {path.name for path, _ in links(PAGES["index.md"])}
+    assert PAGES.keys() - listed == {"README.md", "index.md"}
+
+
+def test_nothing_installs_sandlot_from_pypi(source):
+    """It is not there, so the name could lead to someone else's package."""
+    texts = {name: page.read_text() for name, page in PAGES.items()} | {"the source": source}
+    by_name = r"""(pipx? install|uv add|uv tool install|uvx) (-\S+ )*['"]?sandlot\b|[Ii]nstall `sandlot\["""
+    assert [name for name, text in texts.items() if re.search(by_name, text)] == []
+
+
 def test_troubleshooting_quotes_real_messages(source):
     quotes = re.findall(r'"(.+?)"', re.sub("`.*?`", "", PAGES["troubleshooting.md"].read_text()))
     assert len(quotes) > 20

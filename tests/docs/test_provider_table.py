@@ -23,17 +23,18 @@ def test_a_row_is_what_the_class_declares():
         enforces = frozenset({"pids", "cpus"})
         tested_on = "a stand-in"
 
-    head, _, row = (line.split("|") for line in table({"new": New}).splitlines() if line.startswith("|"))
-    assert {title.strip(): cell.strip() for title, cell in zip(head, row, strict=True) if cell.strip()} == {
+    lines = table({"new": New, "old": SubprocessProvider}).splitlines()
+    head, _, new, old = (line.split("|") for line in lines if line.startswith("|"))
+    assert {title.strip(): cell.strip() for title, cell in zip(head, new, strict=True) if cell.strip()} == {
         "Provider": "`new`",
         "Isolation": "process",
-        "Tested on": "a stand-in",
-        "Limits enforced": "cpus, pids",
-        "keep": "yes",
-        "gpus": "yes",
-        "Lacks": "signals, pty",
-        "Rules waived": "2, 7, 8",
+        "Limits enforced": "CPU, processes",
+        "Does not support": "images, mounts, `box.share`, network rules and secrets, snapshots, public URLs, "
+        "signals, terminals",
+        "Caveats": "No isolation from the host. Using too much memory may not stop just that command. "
+        "A command can crash its box. **Tested only on a stand-in.**",
     }
+    assert old[head.index(" Does not support ")].strip().endswith(", gpus")
 
 
 def test_a_provider_that_claims_no_test_is_shown_as_untested():

@@ -35,7 +35,7 @@ UNFORMATTED = 'colour="red"  # TODO\n'
 _FENCE = re.compile(
     r"^(?P<fence> *(?:`{3,}|~{3,}))(?P<language>.*)\n(?P<text>(?:.*\n)*?)(?P=fence) *$", re.MULTILINE
 )
-_INSTALL = re.compile(r"""^pip install ['"](?:\.|sandlot)\[(.+?)\]['"]""", re.MULTILINE)
+_INSTALL = re.compile(r"""^pip install ['"]\.\[(.+?)\]['"]""", re.MULTILINE)
 _TEST = "import unittest, app\nclass Test(unittest.TestCase):\n    def test(self): assert app\n"
 
 
@@ -71,15 +71,22 @@ def local_blocks():
     return [block for block in blocks() if not block.is_in(*HOSTED, *ENGINES)]
 
 
+def shows(shown, printed):
+    """Whether a page's sample output is what was printed. `...` stands for any text."""
+    pattern = ".*".join(map(re.escape, shown.strip().split("...")))
+    return re.fullmatch(pattern, printed.strip(), re.DOTALL) is not None
+
+
 class Reader:
     """Python blocks share their names, and run in this process, which has imported the frameworks already.
 
     A command that a block runs in a box must succeed, though few examples look at its result.
+    A `text` block must show what the block before it printed.
     """
 
     def __init__(self, unread, patch):
         self.unread, self.patch = list(unread), patch
-        self.printed = ""
+        self.printed = self._last_printed = ""
         self.failures = []
         self._names, self._uncalled, self._swaps = {"__name__": "the_manual"}, set(), {}
 
@@ -92,9 +99,12 @@ class Reader:
         assert any(old in block.text for block in self.unread), f"No block has {old!r}: {because}"
         self._swaps[old] = new
 
-    def take(self, language):
+    def take(self, language, *, section=None):
         """The next block in that language, which the caller must check by itself."""
-        self.unread.remove(block := next(each for each in self.unread if each.language == language))
+        block = next(
+            each for each in self.unread if each.language == language and section in (None, each.section)
+        )
+        self.unread.remove(block)
         return block.text
 
     def follow(self, *sections):
@@ -102,12 +112,16 @@ class Reader:
         for block in [each for each in self.unread if not sections or each.section in sections]:
             self.unread.remove(block)
             text = block.text
+            if block.language == "text":
+                assert shows(text, self._last_printed), f"{block.page}:{block.line}\n{self._last_printed}"
+                continue
             for old, new in self._swaps.items():
                 text = text.replace(old, new)
             ways = {"python": self._python, "sh": self._sh, "console": self._console, "toml": self._toml}
             assert block.language in ways, f"{block.page}:{block.line} can't be run. Its test must take it."
             # So that errors have the page's own line numbers.
-            self.printed += ways[block.language]("\n" * block.line + text, str(PAGES[block.page]))
+            self._last_printed = ways[block.language]("\n" * block.line + text, str(PAGES[block.page]))
+            self.printed += self._last_printed
 
     def finish(self):
         assert not self.unread, "These blocks were not run."
@@ -151,7 +165,7 @@ class Reader:
     def _console(self, text, path):
         commands = re.findall(r"^\$ (.*)", text, re.MULTILINE)
         printed = self._sh("\n".join(commands), path)
-        assert printed.strip() == re.sub(r"^\$ .*\n", "", text, flags=re.MULTILINE).strip()
+        assert shows(re.sub(r"^\$ .*\n", "", text, flags=re.MULTILINE), printed), printed
         return printed
 
     def _toml(self, text, _):
