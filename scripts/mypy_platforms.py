@@ -15,8 +15,12 @@ _LINUX = (
 )
 # Behind an `Unsupported` on Windows.
 _UNIX = (
-    *("sandlot.transfer.baselines.content_store", "sandlot.transfer.send", "sandlot.transfer.channel"),
-    *("sandlot.transfer.stable_read", "sandlot.transfer.tree", "sandlot.keeper.rpc.daemon"),
+    *(
+        "sandlot.transfer.baselines.content_pack",
+        "sandlot.transfer.push.send",
+        "sandlot.transfer.box.channel",
+    ),
+    *("sandlot.transfer.host.tree", "sandlot.keeper.rpc.daemon"),
     *("sandlot.keeper.rpc.protocol", "sandlot.cli.tty"),
     *(
         "sandlot.images.unpack",

@@ -11,7 +11,7 @@ from sandlot import EditFailed, InvalidArgument, NotText, SandlotError, Secret, 
 from sandlot.api import grep
 from sandlot.config import load
 from sandlot.guest import editing
-from sandlot.guest.link import Refused
+from sandlot.guest.link import RequestRefused
 from sandlot.tools import TOOLS
 
 CSV = "O\u2019Brien \u2013 Škoda;12,5 €"
@@ -216,7 +216,7 @@ class TestEdit:
         ("encoding", "data", "new"), [("shift_jis", b"x ", "¥"), ("shift_jis", b"\x95 ", "a")]
     )
     def test_text_that_would_read_back_as_other_text(self, encoding, data, new):
-        with pytest.raises(Refused, match="encoding"):
+        with pytest.raises(RequestRefused, match="encoding"):
             replaced(data, " ", new, encoding)
 
     @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from sandlot import NotFound, ProviderError, Sandbox, SandboxGone, Secret, Unsup
 from sandlot.base import retry
 from sandlot.base.loop import on_loop
 from sandlot.boxes.stream import stream_box, transport
-from sandlot.guest.armour import Armour
+from sandlot.guest.text_frames import TextFramer
 from sandlot.guest.wire import BadFrame
 from sandlot.model.spec import Spec
 from sandlot.providers import discovery
@@ -38,24 +38,26 @@ def inner(box):
     return box.aio._keeper.box
 
 
-def data_of(armour, text):
-    return b"".join(data for _, _, data in armour.unwrap(text))
+def data_of(framer, text):
+    return b"".join(data for _, _, data in framer.decode(text))
 
 
 @given(st.lists(st.tuples(st.binary(min_size=1), st.integers(0, 200))), st.integers(1, 50))
 def test_writes_that_were_cut_short_and_repeated_arrive_once(writes, size):
-    sender, receiver, text = Armour(), Armour(), b""
+    sender, receiver, text = TextFramer(), TextFramer(), b""
     for data, got_through in writes:
-        text += (lines := sender.wrap(data))[:got_through] + lines
+        text += (lines := sender.encode(data))[:got_through] + lines
     received = b"".join(data_of(receiver, text[at : at + size]) for at in range(0, len(text), size))
     assert received == b"".join(data for data, _ in writes)
 
 
-@pytest.mark.parametrize("then", [lambda armour: armour.wrap(b"more"), lambda armour: armour.note(b"pong")])
+@pytest.mark.parametrize(
+    "then", [lambda framer: framer.encode(b"more"), lambda framer: framer.encode_note(b"pong")]
+)
 def test_a_loss_is_noticed(then):
-    (sender := Armour()).wrap(b"lost")
+    (sender := TextFramer()).encode(b"lost")
     with pytest.raises(BadFrame, match="missing"):
-        Armour().unwrap(then(sender))
+        TextFramer().decode(then(sender))
 
 
 def test_a_write_whose_answer_was_lost_starts_nothing_twice(box):

@@ -13,7 +13,7 @@ KINDS = [b"caches", b"excludesFile", b"info/exclude", b".gitignore", b".sandloti
 def test_a_kind_outranks_those_below_it_in_any_order_and_at_any_depth(lower, higher):
     sources = [(lower, b"d/", b"", [b"a", b"!b"]), (higher, b"", b"", [b"!a", b"b"])]
     for rules in (Rules(sources), Rules(reversed(sources))):
-        assert (rules.judge(b"d/", b"a", None), rules.judge(b"d/", b"b", None)) == (None, False)
+        assert (rules.decide(b"d/", b"a", None), rules.decide(b"d/", b"b", None)) == (None, False)
 
 
 def test_ignorecase_holds_from_its_folder_down_and_is_among_the_sources():
@@ -23,8 +23,8 @@ def test_ignorecase_holds_from_its_folder_down_and_is_among_the_sources():
     for folder in (b"loose/", b"strict/"):
         rules.add(b".gitignore", folder, b"", [b"private/"])
     for each in (rules, Rules(rules.sources)):
-        assert each.judge(b"loose/", b"Private/", None) is False
-        assert each.judge(b"strict/", b"Private/", None) is None
+        assert each.decide(b"loose/", b"Private/", None) is False
+        assert each.decide(b"strict/", b"Private/", None) is None
 
 
 def test_no_path_makes_a_double_star_take_for_ever():

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from sandlot import Sandbox
-from sandlot.guest import simple
+from sandlot.guest import simple_commands
 
 
 @pytest.mark.parametrize(
@@ -48,5 +48,5 @@ def shared_box():
 
 def test_every_builtin_and_keyword_goes_to_bash():
     names = subprocess.check_output(["bash", "-c", "compgen -b; compgen -k"], text=True).split()
-    assert [name for name in names if simple.words_of(f"{name} a", {"PATH": "/bin"})] == []
-    assert simple.words_of("ls -l src", {"PATH": "/bin"}) == ["ls", "-l", "src"]
+    assert [name for name in names if simple_commands.split_words(f"{name} a", {"PATH": "/bin"})] == []
+    assert simple_commands.split_words("ls -l src", {"PATH": "/bin"}) == ["ls", "-l", "src"]

@@ -20,7 +20,7 @@ import sandlot
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxGone, Secret, Snapshot
 from sandlot.keeper.rpc.protocol import Caller
 from sandlot.network.access import ResolvedAccess, make_access
-from sandlot.transfer.baselines.store import Shelf
+from sandlot.transfer.baselines.store import BaselineStore
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.kept import elsewhere, keeper_of, kill_keeper
 from support.paths import STORED
@@ -277,10 +277,10 @@ class TestAttachingToAnUnkeptBox:
             assert other.info.network == ("b.test",)
 
     def test_a_push_that_failed_cannot_spoil_a_later_one(self, tmp_path):
-        ours, theirs = Shelf(tmp_path), Shelf(tmp_path)
-        with ours.turn(lambda: None):
+        ours, theirs = BaselineStore(tmp_path), BaselineStore(tmp_path)
+        with ours.locked(lambda: None):
             ours.pack.add(b"never saved")
-        with theirs.turn(lambda: None):
+        with theirs.locked(lambda: None):
             offset = theirs.pack.add(b"saved")
             theirs.pack.flush()
         assert list(ours.pack.pieces(offset, 5)) == [b"saved"]

@@ -10,7 +10,7 @@ with atheris.instrument_imports(include=["sandlot.guest", "sandlot.boxes.link.ch
     from sandlot import SandboxGone
     from sandlot.boxes.link.channel import Link, encode
     from sandlot.guest import wire
-    from sandlot.guest.armour import Armour
+    from sandlot.guest.text_frames import TextFramer
 
 
 class Nowhere(asyncio.WriteTransport):
@@ -26,7 +26,7 @@ def one_input(data):
     channels = [link.open({"op": "exec"}) for _ in range(2)]
     if source.ConsumeBool():
         link.data_received(wire.frame(wire.HELLO, 0, encode({"version": wire.VERSION})))
-    armour = Armour()
+    framer = TextFramer()
     while source.remaining_bytes() and not link.end_state.ended:
         how, body = source.ConsumeIntInRange(0, 2), source.ConsumeBytes(source.ConsumeIntInRange(0, 200))
         if how == 0:
@@ -38,7 +38,7 @@ def one_input(data):
             )
         else:
             try:
-                for _, _, unwrapped in armour.unwrap(body):
+                for _, _, unwrapped in framer.decode(body):
                     link.data_received(unwrapped)
             except wire.BadFrame:
                 link.fail("a gap")

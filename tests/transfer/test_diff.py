@@ -4,7 +4,7 @@ import os
 import pytest
 
 from sandlot import Conflict, InvalidArgument, TooLarge
-from sandlot.transfer.tree import Tree
+from sandlot.transfer.host.tree import HostTree
 from support import trees
 
 FILES = {"a": "one\n", "d/b": "two\n", "d/c": "three\n", ".gitignore": "*.log\n"}
@@ -81,10 +81,10 @@ def test_a_folder_that_became_a_link_on_the_host_is_not_followed(box, home, tmp_
     assert trees.contents(tmp_path / "outside") == {"b": "two\n", "c": "three\n"}
 
 
-@pytest.mark.parametrize("step", ["draft", "remove", "land"])
+@pytest.mark.parametrize("step", ["stage", "remove", "install"])
 def test_an_interrupted_apply_loses_nothing_and_can_be_repeated(box, home, monkeypatch, step):
     box.run("rm -r d; echo box | tee a d").check()
-    changes, real, calls = box.diff(), getattr(Tree, step), []
+    changes, real, calls = box.diff(), getattr(HostTree, step), []
 
     def interrupted(*arguments, **options):
         calls.append(arguments)
@@ -92,7 +92,7 @@ def test_an_interrupted_apply_loses_nothing_and_can_be_repeated(box, home, monke
             raise KeyboardInterrupt
         return real(*arguments, **options)
 
-    monkeypatch.setattr(Tree, step, interrupted)
+    monkeypatch.setattr(HostTree, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
         changes.apply()
     final = {"a": "box\n", "d": "box\n", ".gitignore": "*.log\n"}
@@ -104,8 +104,10 @@ def test_an_interrupted_apply_loses_nothing_and_can_be_repeated(box, home, monke
 
 def test_an_edit_during_the_apply_is_kept(box, home, monkeypatch):
     box.run("echo box | tee a d/b").check()
-    draft = Tree.draft
-    monkeypatch.setattr(Tree, "draft", lambda *a, **k: (draft(*a, **k), (home / "d/b").write_text("own\n")))
+    draft = HostTree.stage
+    monkeypatch.setattr(
+        HostTree, "stage", lambda *a, **k: (draft(*a, **k), (home / "d/b").write_text("own\n"))
+    )
     with pytest.raises(Conflict, match="Nothing was written"):
         box.diff().apply()
     assert trees.contents(home) == FILES | {"d/b": "own\n"}

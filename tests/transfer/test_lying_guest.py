@@ -10,7 +10,7 @@ import pytest
 from sandlot import SandlotError, TooLarge
 from sandlot.guest import sync_wire as wire
 from sandlot.providers import Exit, Output, Running
-from sandlot.transfer import channel
+from sandlot.transfer.box import channel
 from support import trees
 
 FILE, FOLDER, LINK = wire.FILE | 0o644, wire.FOLDER | 0o755, wire.LINK | 0o777
@@ -147,7 +147,7 @@ def test_an_endless_listing_is_cut_off(lie, take):
 
 @pytest.mark.parametrize("rhythm", [[PAUSE], [PAUSE, b"x"]])
 def test_silence_or_a_trickle_is_given_up_on(lie, take, monkeypatch, rhythm):
-    monkeypatch.setattr(channel, "PATIENCE", 0.2)
+    monkeypatch.setattr(channel, "SILENCE_TIMEOUT", 0.2)
     lie([(b"f", FILE, b"")], get=itertools.chain([wire.block(stamp(FILE, 10**9))], itertools.cycle(rhythm)))
     with pytest.raises(SandlotError, match="stopped answering"):
         take()

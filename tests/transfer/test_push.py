@@ -9,7 +9,7 @@ import pytest
 from sandlot import Conflict, InvalidArgument, SandboxGone
 from sandlot.base import progress as _progress
 from sandlot.guest.sync_ignore import Patterns
-from sandlot.transfer import channel
+from sandlot.transfer.box import channel
 from support import trees
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nnot a real one\n"
@@ -261,8 +261,10 @@ def test_a_large_file_that_changes_under_the_push_does_not_land(box, tmp_path, m
 
 def test_a_thousand_files_take_few_round_trips(box, tmp_path, monkeypatch):
     box.aio._keeper.box.shared_folder = None
-    asked, request = [], channel.Session.request
-    monkeypatch.setattr(channel.Session, "request", lambda *call: (asked.append(call[1]), request(*call)))
+    asked, request = [], channel.TransferChannel.request
+    monkeypatch.setattr(
+        channel.TransferChannel, "request", lambda *call: (asked.append(call[1]), request(*call))
+    )
     home = trees.write(tmp_path / "home", {f"{n % 30}/{n}": "text" for n in range(1000)})
     assert len(box.push(home).copied) == 1000
     assert len(asked) <= 4

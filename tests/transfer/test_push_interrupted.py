@@ -19,15 +19,15 @@ COUNT = 300
 KILLED_MIDWAY = """
 import os, signal, sys
 from sandlot import Sandbox
-from sandlot.transfer.send import Sender
+from sandlot.transfer.push.send import PushSender
 
-take = Sender._take
+take = PushSender._send_path
 def take_or_die(self, path, *, send):
     if path == b"f150":
         self._box.flush()
         os.kill(os.getpid(), signal.SIGKILL)
     return take(self, path, send=send)
-Sender._take = take_or_die
+PushSender._send_path = take_or_die
 Sandbox.attach(sys.argv[1]).push(sys.argv[2])
 """
 

@@ -10,8 +10,8 @@ import pytest
 
 import sandlot
 from sandlot import Sandbox, SandlotError
-from sandlot.transfer.baselines.baseline import Entry
-from sandlot.transfer.send import Sender
+from sandlot.transfer.baselines.baseline import Version
+from sandlot.transfer.push.send import PushSender
 from support import trees
 
 
@@ -89,7 +89,7 @@ def test_a_rollback_that_fails_half_way_blames_the_box_for_nothing(box, home, mo
 
 
 def test_a_snapshot_waits_for_a_push_that_is_under_way(sandlot_create, box, home, monkeypatch):
-    take, snapshots = Sender._take, []
+    take, snapshots = PushSender._send_path, []
     thread = threading.Thread(target=lambda: snapshots.append(box.snapshot()))
 
     def take_slowly(self, path, *, send):
@@ -99,7 +99,7 @@ def test_a_snapshot_waits_for_a_push_that_is_under_way(sandlot_create, box, home
             thread.join(0.5)
         return take(self, path, send=send)
 
-    monkeypatch.setattr(Sender, "_take", take_slowly)
+    monkeypatch.setattr(PushSender, "_send_path", take_slowly)
     box.push(trees.write(home, {"c": "", "d": ""}))
     thread.join()
     child = sandlot_create(snapshot=snapshots[0])
@@ -109,7 +109,7 @@ def test_a_snapshot_waits_for_a_push_that_is_under_way(sandlot_create, box, home
 def test_nothing_of_a_deleted_snapshot_stays_in_memory_or_on_disk(own_state, box, home):
     def entries():
         gc.collect()
-        return sum(isinstance(each, Entry) for each in gc.get_objects())
+        return sum(isinstance(each, Version) for each in gc.get_objects())
 
     counts = []
     for number in range(4):

@@ -13,9 +13,9 @@ import pytest
 
 import sandlot
 from sandlot import AsyncSandbox, Conflict, InvalidArgument
-from sandlot.transfer import backup
-from sandlot.transfer.baselines.content_store import Pack
-from sandlot.transfer.tree import Tree
+from sandlot.transfer.baselines.content_pack import ContentPack
+from sandlot.transfer.host import backup
+from sandlot.transfer.host.tree import HostTree
 from support import trees
 from support.command_line import complaint, output
 
@@ -177,10 +177,10 @@ def test_only_what_wrote_to_the_host_has_an_undo(box, home):
 KILLED = """
 import os, sys
 from sandlot import Sandbox
-from sandlot.transfer.tree import Tree
+from sandlot.transfer.host.tree import HostTree
 
 box, home, op, step = Sandbox.attach(sys.argv[1]), *sys.argv[2:]
-real, calls = getattr(Tree, step), []
+real, calls = getattr(HostTree, step), []
 
 def killed(*arguments, **options):
     calls.append(arguments)
@@ -188,7 +188,7 @@ def killed(*arguments, **options):
         os.kill(os.getpid(), 9)
     return real(*arguments, **options)
 
-setattr(Tree, step, killed)
+setattr(HostTree, step, killed)
 box.diff().apply() if op == "apply" else box.pull(".", home, overwrite=True)
 """
 
@@ -199,7 +199,7 @@ def kill(box, home, op, step):
 
 
 @pytest.mark.parametrize(
-    ("op", "step"), [("apply", "draft"), ("apply", "remove"), ("apply", "land"), ("pull", "land")]
+    ("op", "step"), [("apply", "stage"), ("apply", "remove"), ("apply", "install"), ("pull", "install")]
 )
 def test_a_transfer_that_was_killed_is_undone(box, home, op, step):
     before = trees.read(home)
@@ -216,18 +216,18 @@ def test_an_apply_that_was_killed_and_then_finished_is_undone_in_two_steps(box, 
     before = trees.read(home)
     box.run(WORK).check()
     patch = box.diff().patch
-    kill(box, home, "apply", "land")
+    kill(box, home, "apply", "install")
     box.diff().apply().undo()
     output("undo", cwd=home)
     assert trees.read(home) == before
     assert box.diff().patch == patch
 
 
-@pytest.mark.parametrize("step", ["draft", "remove", "land"])
+@pytest.mark.parametrize("step", ["stage", "remove", "install"])
 def test_an_interrupted_undo_can_be_repeated(box, home, monkeypatch, step):
     before = trees.read(home)
     box.run(WORK).check()
-    report, real, calls = box.diff().apply(), getattr(Tree, step), []
+    report, real, calls = box.diff().apply(), getattr(HostTree, step), []
 
     def interrupted(*arguments, **options):
         calls.append(arguments)
@@ -235,7 +235,7 @@ def test_an_interrupted_undo_can_be_repeated(box, home, monkeypatch, step):
             raise KeyboardInterrupt
         return real(*arguments, **options)
 
-    monkeypatch.setattr(Tree, step, interrupted)
+    monkeypatch.setattr(HostTree, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
         report.undo()
     report.undo()
@@ -262,14 +262,14 @@ def test_the_copies_are_private_and_on_the_disk_before_anything_is_replaced(
 
 def test_nothing_is_written_if_no_copy_can_be_kept(box, home, monkeypatch):
     box.run(WORK).check()
-    changes, before, flush = box.diff(), trees.read(home), Pack.flush
+    changes, before, flush = box.diff(), trees.read(home), ContentPack.flush
 
     def full(pack, **options):
         if pack.path and "undo-1" in pack.path.parts:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         flush(pack, **options)
 
-    monkeypatch.setattr(Pack, "flush", full)
+    monkeypatch.setattr(ContentPack, "flush", full)
     with pytest.raises(OSError, match="no copy could be kept for undo"):
         changes.apply()
     assert (trees.read(home), backup.backups()) == (before, [])

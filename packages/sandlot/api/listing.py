@@ -64,7 +64,7 @@ def _named(provider: object) -> list[Provider]:
 
 
 async def _collect(named: list[Provider]) -> list[str]:
-    from ..transfer import backup
+    from ..transfer.host import backup
 
     cleared = await in_thread(lambda: box_records.clear(box_records.leftovers()))
     await in_thread(audit_store.collect)

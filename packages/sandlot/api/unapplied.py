@@ -19,7 +19,7 @@ from ..base.sizes import format_size
 from ..providers import discovery
 from ..state.home import state_folder
 from ..transfer.changes import Changes
-from ..transfer.report import some
+from ..transfer.paths import quoted
 from .sandbox import Sandbox
 from .snapshot import Snapshot
 
@@ -78,7 +78,7 @@ def save_unapplied(box: Sandbox, *, has_patch: bool = False) -> SavedWork | None
     commands = [command for each in findings for command in each.commands]
     if folder:
         commands = [("Copy it here", shlex.join(["cp", "-RP", str(folder), "."]))]
-    left += [f"Too large to save, and lost with the box: {some(lost)}"] if lost else []
+    left += [f"Too large to save, and lost with the box: {quoted(lost)}"] if lost else []
     return SavedWork(name=name, folder=folder, left=left, commands=commands)
 
 
@@ -162,14 +162,14 @@ class _Findings:
             plain = {*changes.added, *changes.modified, *changes.deleted} - set(flagged)
             self._offer("Review the changes", "diff", *target)
             if plain:
-                self._add("Changed", some(plain))
+                self._add("Changed", quoted(plain))
                 self._offer("Apply them", "apply", *target)
             if flagged:
-                self._add("Changed, and run by tools unprompted", some(flagged))
+                self._add("Changed, and run by tools unprompted", quoted(flagged))
                 self._offer("Apply those that tools run", "apply", *target, *map(_as_argument, flagged[:20]))
             self._offer_copy()
         if ignored := [path for path in ignored_work(changes) if not self._was_pulled(changes, path)]:
-            self._add("Ignored", some(ignored))
+            self._add("Ignored", quoted(ignored))
             if len(ignored) > _MAX_COMMANDS or not all(map(str.isprintable, ignored)):
                 self._offer_copy()
             else:
@@ -178,7 +178,7 @@ class _Findings:
                     # Not into the project, where a path of the box's choosing would pass the guards.
                     self._offer("Fetch an ignored path", "pull", self.name, remote, f"{self.name}/{path}")
         if changes.refused:
-            self._add("Never written to this machine", some(changes.refused))
+            self._add("Never written to this machine", quoted(changes.refused))
             self._offer("Look around", "shell", "--snapshot", self.name)
 
     def _describe_large(self) -> None:
@@ -186,7 +186,7 @@ class _Findings:
         large = self.large_files()
         unlimited = ["--max-size", "unlimited", "--max-files", str(10**7)]
         if large:
-            self._add("Large files", some(large))
+            self._add("Large files", quoted(large))
             patterns = [f"--exclude={_as_pattern(path)}" for path in large]
             self._offer("Copy all but the large files", "pull", self.name, self.remote, self.name, *patterns)
         which = ["--remote", self.remote] if self.several else []
@@ -201,7 +201,7 @@ class _Findings:
         return False
 
     def _add(self, reason: str, what: str) -> None:
-        self.left.append(f"{reason}{f', in {some([self.remote])}' if self.several else ''}: {what}")
+        self.left.append(f"{reason}{f', in {quoted([self.remote])}' if self.several else ''}: {what}")
 
     def _offer_copy(self) -> None:
         self._offer("Copy the whole folder", "pull", self.name, self.remote, self.name)

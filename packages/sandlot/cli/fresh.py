@@ -15,7 +15,7 @@ from ..api.unapplied import pushed_folders, save_unapplied
 from ..base.errors import Conflict, InvalidArgument, SandlotError
 from ..state.home import state_folder
 from ..transfer.changes import Changes
-from ..transfer.report import some
+from ..transfer.paths import quoted
 from .output import ENDING_SIGNALS, complain, note, undo_hint
 from .review import show_patch
 
@@ -55,7 +55,7 @@ def push_all(box: Sandbox, given: Sequence[str]) -> dict[str, str]:
             other = (folders | origins)[min(clashes)]
             place = shlex.quote(f"{local}:{os.path.basename(os.path.abspath(local))}")
             raise InvalidArgument(
-                f"--push {other} and --push {local} differ at {some(clashes)}. "
+                f"--push {other} and --push {local} differ at {quoted(clashes)}. "
                 f"Give one a folder of its own, as in --push {place}."
             )
         origins |= dict.fromkeys(paths, local)
@@ -76,7 +76,7 @@ class Outcome:
         if show:
             for changes in diffs:
                 if changes and len(diffs) > 1:
-                    note(f"sandlot: In {some([changes.local])}:")
+                    note(f"sandlot: In {quoted([changes.local])}:")
                 show_patch(changes)
             # A terminal only shows it.
             self._has_patch = not (apply or os.isatty(1))
@@ -110,7 +110,7 @@ class Outcome:
             raise Conflict(f"{error} {self._save_patch(changes)}") from None
         note(f"{report}{undo_hint(report)}")
         if foreign:
-            note(f"sandlot: Not applied, since they came from another --push: {some(foreign)}")
+            note(f"sandlot: Not applied, since they came from another --push: {quoted(foreign)}")
         if report.flagged:
             note(f"sandlot: {self._save_patch(changes)}")
 

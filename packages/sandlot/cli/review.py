@@ -14,7 +14,8 @@ from ..base.errors import Conflict
 from ..base.printable import printable
 from ..state.home import state_folder
 from ..transfer.changes import Changes
-from ..transfer.report import TransferReport, some
+from ..transfer.paths import quoted
+from ..transfer.report import TransferReport
 from .output import note, one_line, write
 
 _FORMAT = 1
@@ -31,11 +32,11 @@ def show_patch(changes: Changes) -> None:
 
 def warn(changes: Changes) -> None:
     if changes.flagged:
-        note(f"sandlot: applied only when named, since tools run them unprompted: {some(changes.flagged)}")
+        note(f"sandlot: applied only when named, since tools run them unprompted: {quoted(changes.flagged)}")
     if ignored := ignored_work(changes):
-        note(f"sandlot: left out by ignore rules, but `sandlot pull` fetches them: {some(ignored)}")
+        note(f"sandlot: left out by ignore rules, but `sandlot pull` fetches them: {quoted(ignored)}")
     for path, why in list(changes.refused.items())[:20]:
-        note(one_line(f"sandlot: {some([path])} is left out, and is never applied: {why}"))
+        note(one_line(f"sandlot: {quoted([path])} is left out, and is never applied: {why}"))
 
 
 class Review:
@@ -64,7 +65,7 @@ class Review:
             moved = [p for p in {*seen, *self._now} if is_chosen(p) and seen.get(p) != self._now.get(p)]
             if moved:
                 raise Conflict(
-                    f"The box has changed since your last diff, at {some(moved)}. Nothing was written. "
+                    f"The box has changed since your last diff, at {quoted(moved)}. Nothing was written. "
                     f"Run `sandlot diff {self._name}` again, name the paths to apply, or pass --unreviewed."
                 )
         report = self._changes.apply(paths or None)

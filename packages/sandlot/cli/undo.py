@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..transfer.report import some
+from ..transfer.paths import quoted
+from ..transfer.report import TransferReport
 from .completion import Json
 from .output import one_line, say, say_json
 
@@ -23,9 +24,10 @@ def undo(
 
     If you have edited one of its files since, nothing is written. Run it again to go further back.
     """
-    from ..transfer.undo import latest, take_back
+    from ..transfer.undo import latest_backup
 
-    report = take_back(latest(folder, redo=redo), overwrite=overwrite, dry_run=dry_run)
+    latest = TransferReport(local=folder, undo_id=latest_backup(folder, redo=redo))
+    report = latest.undo(overwrite=overwrite, dry_run=dry_run)
     if as_json:
         say_json(dataclasses.asdict(report))
         return
@@ -33,5 +35,5 @@ def undo(
         for path in paths:
             say(f"{verb}\t{one_line(path)}")
     restored, removed = ("Would restore", "remove") if dry_run else ("Restored", "removed")
-    place = some([report.local or folder])
+    place = quoted([report.local or folder])
     say(f"{restored} {len(report.copied)} and {removed} {len(report.deleted)} in {place}.")

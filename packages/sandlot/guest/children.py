@@ -7,15 +7,15 @@ import os
 import resource
 import time
 
-from . import tree
-from .link import Channel
+from . import processes
+from .link import GuestChannel
 from .memory import MemoryWatch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .link import Link, Message
+    from .link import GuestLink, Message
 
 # Process slots that commands may not take, so that one can still be started to clear up.
 _SPARE_PIDS = 3
@@ -23,7 +23,7 @@ _DYING_TIME = 5.0
 _FEW_BLOCKS = 64
 
 
-class Child(Channel):
+class Child(GuestChannel):
     """A channel that lasts as long as a process."""
 
     def __init__(self, children: Children, number: int) -> None:
@@ -50,15 +50,15 @@ class Child(Channel):
 
 
 class Children:
-    def __init__(self, link: Link, settings: Message) -> None:
+    def __init__(self, link: GuestLink, settings: Message) -> None:
         self.link = link
-        self.marks = range(settings["mark"], settings["mark"] + tree.MARKS_PER_BOX)
+        self.marks = range(settings["mark"], settings["mark"] + processes.MARKS_PER_BOX)
         self.spawn: Callable[..., int] | None = None
         """Stands in for `posix_spawn` while programs are watched."""
         self._live: dict[int, Child] = {}
         self._pids = settings.get("pids")
         self._own_disk = bool(settings.get("own_disk"))
-        self._own_mark = resource.getrlimit(tree.MARK)
+        self._own_mark = resource.getrlimit(processes.MARK)
         self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self._own_score = os.read(self._oom_score, 16)
         limit = settings.get("watch_memory")
@@ -71,14 +71,14 @@ class Children:
 
     def start(self, child: Child, spawn: Callable[[], int]) -> None:
         """Call `spawn` while the guest wears what the child must inherit."""
-        resource.setrlimit(tree.MARK, (self.marks[child.number], self._own_mark[1]))
+        resource.setrlimit(processes.MARK, (self.marks[child.number], self._own_mark[1]))
         # When memory runs out, the kernel then takes any command before it takes the guest.
         os.pwrite(self._oom_score, b"1000", 0)
         try:
             child.pid = spawn()
         finally:
             os.pwrite(self._oom_score, self._own_score, 0)
-            resource.setrlimit(tree.MARK, self._own_mark)
+            resource.setrlimit(processes.MARK, self._own_mark)
         self._live[child.pid] = child
         if self._pids:
             most = self._pids - _SPARE_PIDS
@@ -91,7 +91,7 @@ class Children:
 
     def kill(self, number: int, request: Message) -> None:
         """The `kill` operation. It is answered when the tree is gone."""
-        channel = Channel(self.link, number)
+        channel = GuestChannel(self.link, number)
         target = self._heaviest_writer() if request["target"] == "writer" else request["target"]
         self.end_tree(target, request["why"], lambda: channel.close({}))
 
@@ -110,7 +110,7 @@ class Children:
         deadline = time.monotonic() + _DYING_TIME
 
         def attempt(session: int = 0) -> None:
-            if tree.kill(marks, session=session) and time.monotonic() < deadline:
+            if processes.kill(marks, session=session) and time.monotonic() < deadline:
                 self.link.loop.later(0.002, attempt)
                 return
             self._reap()
@@ -128,9 +128,9 @@ class Children:
     def _heaviest_writer(self) -> int:
         """The channel whose live processes have written most, or 0, which is no channel's, if none has."""
         written = {0: 1 << 20}
-        for pid in tree.all_pids():
-            size = tree.read_proc(pid, "io").partition(b"\nwrite_bytes: ")[2].split()
-            if size and (mark := tree.mark_of(pid)) in self.marks:
+        for pid in processes.all_pids():
+            size = processes.read_proc(pid, "io").partition(b"\nwrite_bytes: ")[2].split()
+            if size and (mark := processes.mark_of(pid)) in self.marks:
                 number = mark - self.marks.start
                 written[number] = written.get(number, 0) + int(size[0])
         return max(written, key=written.__getitem__)

@@ -7,9 +7,9 @@ import errno
 import os
 import select
 
-from . import linux, simple, spawning, tree, wire
+from . import linux, processes, simple_commands, spawning, wire
 from .children import Child
-from .link import Refused, write_all
+from .link import RequestRefused, write_all
 from .loop import WRITE
 
 TYPE_CHECKING = False
@@ -61,7 +61,7 @@ class Streaming(Child):
         """Send what the process wrote before it ended."""
         for fd in list(self.outputs):
             start = self.credit
-            while start - self.credit < wire.PIPE_MOST + _READ_SIZE and self._forward(fd):
+            while start - self.credit < wire.MAX_PIPE_SIZE + _READ_SIZE and self._forward(fd):
                 pass
 
     def release(self) -> None:
@@ -89,7 +89,7 @@ class Streaming(Child):
         return bool(data)
 
 
-class Command(Streaming):
+class CommandChannel(Streaming):
     def __init__(self, children: Children, paths: Paths, env: dict[str, str], number: int, request: Message):
         super().__init__(children, number)
         self._stdin = -1
@@ -106,7 +106,7 @@ class Command(Streaming):
             paths.enter(request["cwd"])
         except OSError as error:
             if not request["helper"]:
-                raise Refused("cwd", errno=errno.errorcode.get(error.errno or 0)) from None
+                raise RequestRefused("cwd", errno=errno.errorcode.get(error.errno or 0)) from None
             # It is given absolute paths, and must start whatever has become of the working folder.
             os.chdir("/")
         theirs: list[int] = []
@@ -150,11 +150,11 @@ class Command(Streaming):
 
     def _start_without_shell(self, script: str, env: dict[str, str], actions: list[tuple[Any, ...]]) -> bool:
         # While programs are watched, a failed start is not known at once.
-        if self.children.spawn or not (words := simple.words_of(script, env)):
+        if self.children.spawn or not (words := simple_commands.split_words(script, env)):
             return False
         try:
             path = _which(words[0], env["PATH"])
-            self._start(path, words, simple.environment(env, path), actions)
+            self._start(path, words, simple_commands.environment(env, path), actions)
         except OSError:
             # The shell runs a script that has no #! line, and has its own words for what it can't run.
             return False
@@ -206,7 +206,7 @@ class Command(Streaming):
 
     def on_control(self, message: Message) -> None:
         if "signal" in message and self.ended is None:
-            tree.signal(-self.pid, getattr(_signal, message["signal"], 0))
+            processes.signal(-self.pid, getattr(_signal, message["signal"], 0))
         if "size" in message and self._terminal and self._stdin >= 0:
             _resize(self._stdin, *message["size"])
 
@@ -236,7 +236,7 @@ class Command(Streaming):
         events = [event for _, event in poll.poll(0)]
         no_writers = sum(bool(event & select.POLLHUP) for event in events) == len(self.outputs)
         marks = self.children.marks[self.number : self.number + 1]
-        filtering = not no_writers and tree.has_filter(marks, self._own_input)
+        filtering = not no_writers and processes.has_filter(marks, self._own_input)
         flowing = self.forwarded > forwarded_before or any(event & select.POLLIN for event in events)
         if no_writers or (filtering and self._filter_time < _FILTER_TIME):
             self._draining = True

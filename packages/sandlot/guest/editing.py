@@ -10,7 +10,7 @@ import codecs
 import io
 
 from . import text
-from .link import Refused
+from .link import RequestRefused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     Changes = Iterator[tuple[int, int, str]]
 
 # For those that are made one by one, during which the guest answers nobody.
-MOST_REPLACEMENTS = 200_000
+MAX_REPLACEMENTS = 200_000
 # In these, what a byte means depends on a shift sequence before it.
 _STATEFUL = ("iso2022", "hz")
 
@@ -49,21 +49,21 @@ def apply(data: bytes, request: Message) -> tuple[bytearray, int]:
     if old and codec == "latin-1" and _is_literal(content, old) and _is_verbatim(content, old, new):
         # The usual edit, in one step.
         if len(data) + count * (len(new) - len(old)) > request["most_result"]:
-            raise Refused("result too large")
+            raise RequestRefused("result too large")
         result += content.replace(old, new).encode(codec)
         return result, count
-    if count > MOST_REPLACEMENTS:
-        raise Refused("too many matches")
+    if count > MAX_REPLACEMENTS:
+        raise RequestRefused("too many matches")
     try:
         for part in _splice(body, content, codec, changes()):
             if len(result) + len(part) > request["most_result"]:
-                raise Refused("result too large")
+                raise RequestRefused("result too large")
             result += part
     except UnicodeEncodeError as error:
-        raise Refused("encoding", character=error.object[error.start]) from None
+        raise RequestRefused("encoding", character=error.object[error.start]) from None
     # Some codecs write a character that they lack as another, and a stray byte can join the bytes after it.
     if codec != "latin-1" and not _reads_as(str(result[len(bom) :], codec, "replace"), content, changes()):
-        raise Refused("encoding")
+        raise RequestRefused("encoding")
     return result, count
 
 
@@ -71,9 +71,9 @@ def _count(content: str, old: str, every: bool) -> int:
     if _is_literal(content, old):
         count = content.count(old)
     else:
-        count = sum(1 for _ in zip(_spans(content, old), range(MOST_REPLACEMENTS + 1)))
+        count = sum(1 for _ in zip(_spans(content, old), range(MAX_REPLACEMENTS + 1)))
     if not count or (count > 1 and not every):
-        raise Refused("matches", count=count)
+        raise RequestRefused("matches", count=count)
     return count
 
 
@@ -129,7 +129,7 @@ def _insertion(content: str, line: int, new: str, newline: str) -> tuple[int, in
     """Whole lines after line number `line`, which end as the line before them does."""
     total = content.count(newline) + (content[-1:] not in ("", newline))
     if not 0 <= line <= total:
-        raise Refused("no such line", total=total)
+        raise RequestRefused("no such line", total=total)
     at = 0
     for _ in range(line):
         at = content.find(newline, at) + 1 or len(content)
@@ -187,7 +187,7 @@ class _Offsets:
     def of(self, index: int) -> int:
         while self._characters < index and self._bytes < len(self._body):
             # Half as many bytes as characters are missing can't overshoot, even with some held back.
-            step = max(1, min((index - self._characters) // 2 - 4, text.PIECE))
+            step = max(1, min((index - self._characters) // 2 - 4, text.CHUNK))
             self._characters += len(self._decoder.decode(self._body[self._bytes : self._bytes + step]))
             self._bytes += step
         # A stray byte is only known for one when the next is read, which may be a character too.

@@ -13,7 +13,7 @@ import stat
 
 from . import text
 from .codec import dumps
-from .link import Refused, write_all
+from .link import RequestRefused, write_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def require_regular(status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, "")
     if not stat.S_ISREG(status.st_mode):
-        raise Refused("special")
+        raise RequestRefused("special")
 
 
 def make_parent(path: str, system: Any = os) -> None:
@@ -155,7 +155,7 @@ def list_folder(path: str, request: Message, worker: bool, system: Any = os) -> 
             if len(found) > _QUICK_ENTRIES and not worker:
                 raise Slow
             if len(found) > request["most"]:
-                raise Refused("too many")
+                raise RequestRefused("too many")
     described = []
     for name in sorted(found):
         try:
@@ -165,12 +165,12 @@ def list_folder(path: str, request: Message, worker: bool, system: Any = os) -> 
     return {}, dumps(described)
 
 
-def to_read(size: int, request: Message) -> int:
+def read_limit(size: int, request: Message) -> int:
     """The most to take of a file that says it has `size` bytes left. One in /proc has more than it says."""
     most: int = request["most"]
     length: int | None = request["length"]
     if (size if length is None else min(size, length)) > most:
-        raise Refused("too large", size=size)
+        raise RequestRefused("too large", size=size)
     return most + 1 if length is None else length
 
 
@@ -178,24 +178,24 @@ def read_lines(path: str, request: Message, worker: bool) -> Answer:
     with open_regular(path) as file:
         size = os.fstat(file.fileno()).st_size
         if worker:
-            return page(file, size, request)
+            return read_page(file, size, request)
         # A file in /proc has more than it says.
         data = b"" if size > _QUICK_BYTES else file.read(size + 1 if size else _QUICK_BYTES + 1)
         if len(data) != size and (size or len(data) > _QUICK_BYTES):
             raise Slow
-        return page(io.BytesIO(data), size, request)
+        return read_page(io.BytesIO(data), size, request)
 
 
-def page(file: BinaryIO, size: int, request: Message) -> Answer:
+def read_page(file: BinaryIO, size: int, request: Message) -> Answer:
     first, room = request["offset"], request["most"]
     last = first + request["limit"]
     encoding = request["encoding"] or text.require_utf8(file, last if size > _COUNTED_BYTES else None)
     lines: list[str] = []
     count, mid_line, clipped = 0, False, False
-    for piece in text.pieces(file, encoding):
+    for chunk in text.pieces(file, encoding):
         count += not mid_line
         if first < count <= last and not mid_line:
-            line = piece.removesuffix("\n")
+            line = chunk.removesuffix("\n")
             if len(line) > room:
                 # Half a line is only given when not even one whole line fits.
                 last, clipped = count, not lines
@@ -205,14 +205,14 @@ def page(file: BinaryIO, size: int, request: Message) -> Answer:
                 room -= len(line) + 1
         elif count > last and size > _COUNTED_BYTES:
             return {"total": None, "clipped": clipped}, dumps(lines)
-        mid_line = not piece.endswith("\n")
+        mid_line = not chunk.endswith("\n")
     return {"total": count, "clipped": clipped}, dumps(lines)
 
 
 def edit(path: str, request: Message, worker: bool) -> Answer:
     # Never in a worker: the guest has one thread, so two edits of one file cannot interleave.
     with open_regular(path) as file:
-        data, count = edited(file, os.fstat(file.fileno()).st_size, request)
+        data, count = apply_edit(file, os.fstat(file.fileno()).st_size, request)
     replacement = Replacement(path)
     try:
         replacement.write(data)
@@ -222,18 +222,18 @@ def edit(path: str, request: Message, worker: bool) -> Answer:
     return {"count": count}, b""
 
 
-def edited(file: BinaryIO, size: int, request: Message) -> tuple[bytearray, int]:
+def apply_edit(file: BinaryIO, size: int, request: Message) -> tuple[bytearray, int]:
     """A file's content after an `edit` or an `insert`, and how many changes that made."""
     from . import editing
 
     if size > request["most"]:
-        raise Refused("too large", size=size)
+        raise RequestRefused("too large", size=size)
     data = file.read(size + 1)
     if len(data) > size:
         # It is growing, or is in /proc.
         data += file.read(request["most"] - size)
     if len(data) > request["most"]:
-        raise Refused("too large", size=size)
+        raise RequestRefused("too large", size=size)
     return editing.apply(data, request)
 
 

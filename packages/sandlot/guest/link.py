@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     Message = dict[str, Any]
 
 
-class Refused(Exception):
+class RequestRefused(Exception):
     """A request that can't be met for a reason that has no errno. The host words the error."""
 
     def __init__(self, why: str, **detail: object) -> None:
@@ -25,9 +25,9 @@ class Refused(Exception):
         self.outcome = {"refused": why, **detail}
 
 
-def failure(error: Exception) -> Message:
+def error_outcome(error: Exception) -> Message:
     """The outcome that reports `error`."""
-    if isinstance(error, Refused):
+    if isinstance(error, RequestRefused):
         return error.outcome
     if isinstance(error, MemoryError):
         return {"errno": "ENOMEM"}
@@ -42,10 +42,10 @@ def write_all(fd: int, data: bytes | bytearray) -> None:
         view = view[os.write(fd, view) :]
 
 
-class Channel:
+class GuestChannel:
     """One operation. Subclasses override the events that they care about."""
 
-    def __init__(self, link: Link, number: int) -> None:
+    def __init__(self, link: GuestLink, number: int) -> None:
         self.link = link
         self.loop = link.loop
         self.number = number
@@ -90,14 +90,14 @@ class Channel:
             self.link.send(wire.frame(wire.CLOSE, self.number, dumps(outcome)))
 
 
-class Link:
+class GuestLink:
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self.loop = Loop()
-        self.channels: dict[int, Channel] = {}
+        self.channels: dict[int, GuestChannel] = {}
         self.operations: dict[str, Callable[[int, Message], object]] = {}
         self._read_fd = read_fd
         self._write_fd = write_fd
-        self._decoder = wire.Decoder(wire.MOST_FROM_HOST)
+        self._decoder = wire.Decoder(wire.MAX_FROM_HOST)
         self._outgoing: list[bytes] = []
         self._incoming: list[tuple[int, int, bytes]] = []
         self._last_number = 0
@@ -172,10 +172,10 @@ class Link:
             except EOFError:
                 raise
             except Exception as error:
-                (self.channels.get(number) or Channel(self, number)).close(failure(error))
+                (self.channels.get(number) or GuestChannel(self, number)).close(error_outcome(error))
 
     @staticmethod
-    def _deliver(channel: Channel, kind: int, body: bytes) -> None:
+    def _deliver(channel: GuestChannel, kind: int, body: bytes) -> None:
         if kind == wire.DATA:
             channel.on_data(body)
         elif kind == wire.EOF:

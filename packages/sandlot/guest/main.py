@@ -8,10 +8,10 @@ import os
 import resource
 import sys
 
-from . import relay, transfers, tree
+from . import file_channels, processes, relay
 from .children import Children
-from .command import Command
-from .link import Link
+from .command import CommandChannel
+from .link import GuestLink
 from .paths import Paths
 
 TYPE_CHECKING = False
@@ -35,7 +35,7 @@ class _KeepWayOpen:
                 os.chmod(folder, 0o755)
 
 
-def main(make_link: Callable[[int, int], Link] = Link) -> None:
+def main(make_link: Callable[[int, int], GuestLink] = GuestLink) -> None:
     """Serve the link on stdin and stdout, until the host hangs up."""
     link = make_link(os.dup(0), os.dup(1))
     null = os.open(os.devnull, os.O_RDWR)
@@ -56,21 +56,21 @@ def main(make_link: Callable[[int, int], Link] = Link) -> None:
     if os.getpid() == 1:
         sys.meta_path.insert(0, _KeepWayOpen)
 
-    link.operations["exec"] = lambda *request: Command(children, paths, settings["env"], *request)
+    link.operations["exec"] = lambda *request: CommandChannel(children, paths, settings["env"], *request)
     link.operations["kill"] = children.kill
     link.operations["dial"] = lambda *request: relay.dial(link, *request)
     link.operations["pause"] = lambda number, _: _pause(children, number)
     link.operations["watch"] = lambda number, _: _watch(children, number)
     if settings.get("proxy_port"):
         relay.listen(link, settings["proxy_port"], settings.get("hand_over"))
-    for name in transfers.OPERATIONS:
-        link.operations[name] = lambda *request: transfers.open_file_channel(children, paths, *request)
+    for name in file_channels.OPERATIONS:
+        link.operations[name] = lambda *request: file_channels.open_file_channel(children, paths, *request)
     try:
         link.serve()
     except EOFError:
         pass
     finally:
-        tree.kill(children.marks)
+        processes.kill(children.marks)
 
 
 def _pause(children: Children, number: int) -> None:
@@ -80,9 +80,9 @@ def _pause(children: Children, number: int) -> None:
 
 
 def _watch(children: Children, number: int) -> None:
-    from .programs import Watch
+    from .exec_watch import ExecWatch
 
-    Watch(children, number)
+    ExecWatch(children, number)
 
 
 def _reset_signals() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 
-from . import tree
+from . import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class MemoryWatch:
         self._awake = False
         if not has_children():
             return
-        marks = {pid: tree.mark_of(pid) for pid in tree.all_pids()}
+        marks = {pid: processes.mark_of(pid) for pid in processes.all_pids()}
         sizes = {pid: _resident(pid) for pid, mark in marks.items() if mark in self._marks}
         if sum(sizes.values()) > self._limit:
             # Resident sizes count shared pages many times over; the exact figure is slower to get.
@@ -59,11 +59,11 @@ def has_children() -> bool:
 
 
 def _resident(pid: int) -> int:
-    fields = tree.read_proc(pid, "statm").split()
+    fields = processes.read_proc(pid, "statm").split()
     return int(fields[1]) * resource.getpagesize() if fields else 0
 
 
 def _proportional(pid: int, resident: int) -> int:
-    lines = tree.read_proc(pid, "smaps_rollup").splitlines()
+    lines = processes.read_proc(pid, "smaps_rollup").splitlines()
     sizes = [int(line.split()[1]) << 10 for line in lines if line.startswith((b"Pss_Anon", b"Pss_Shmem"))]
     return sum(sizes) if sizes else min(resident, _resident(pid))

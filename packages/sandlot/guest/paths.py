@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from .link import Refused
+from .link import RequestRefused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,14 +66,14 @@ class Paths:
             finally:
                 os.chmod(self.workdir, mode)
 
-    def of(self, request: Message) -> tuple[str, str]:
+    def resolve_request(self, request: Message) -> tuple[str, str]:
         """What `resolve` gives for a file call's path. The request's other paths are filled in."""
         path, alias = self.resolve(request["path"], request["apart"])
         request["workdir"] = self.workdir
         if "to" in request:
             request["to"] = self.resolve(request["to"], request["apart"])[0]
         if request["op"] == "remove" and request["apart"] is not None and path[1:] in _SYSTEM_NAMES:
-            raise Refused("system folder")
+            raise RequestRefused("system folder")
         if request["op"] == "write" and request["path"].endswith("/"):
             raise OSError(errno.EISDIR, "")
         return path, alias

@@ -6,31 +6,31 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
-from . import tree, wire
-from .link import Channel
+from . import processes, wire
+from .link import GuestChannel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .link import Link
+    from .link import GuestLink
 
 # A process in uninterruptible sleep, such as the parent of a stopped vfork, never stops.
 _TIME_TO_STOP = 2.0
 
 
-def pause(link: Link, number: int, marks: range) -> None:
+def pause(link: GuestLink, number: int, marks: range) -> None:
     """Say whether anything is running, and do nothing at all until the host ends its input."""
     # Unless it is PID 1, "every process" would take in the user's own, or a service's.
     alone = os.getpid() == 1
 
     def tenants() -> set[int]:
-        return set(tree.all_pids()) if alone else tree.find(marks)
+        return set(processes.all_pids()) if alone else processes.find(marks)
 
     def stop() -> bool:
         for pid in [-1] if alone else tenants():
-            tree.signal(pid, _signal.SIGSTOP)
+            processes.signal(pid, _signal.SIGSTOP)
         return all(map(_is_still, tenants()))
 
-    channel = Channel(link, number)
+    channel = GuestChannel(link, number)
     pids = tenants()
     left_stopped = {pid for pid in pids if _states(pid) == {b"T"}}
     try:
@@ -42,7 +42,7 @@ def pause(link: Link, number: int, marks: range) -> None:
     finally:
         # Children first, so that no shell wakes to find its job stopped.
         for pid in sorted(tenants() - left_stopped, reverse=True):
-            tree.signal(pid, _signal.SIGCONT)
+            processes.signal(pid, _signal.SIGCONT)
     channel.close({})
 
 
@@ -58,7 +58,7 @@ def _states(pid: int) -> set[bytes]:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return set()
-    return {tree.read_proc(pid, f"task/{thread}/stat").rpartition(b") ")[2][:1] for thread in threads}
+    return {processes.read_proc(pid, f"task/{thread}/stat").rpartition(b") ")[2][:1] for thread in threads}
 
 
 def _is_still(pid: int) -> bool:

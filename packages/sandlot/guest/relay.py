@@ -7,18 +7,18 @@ import os
 
 from . import wire
 from .command import discard
-from .link import Channel
+from .link import GuestChannel
 from .loop import WRITE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .link import Link, Message
+    from .link import GuestLink, Message
 
 _NO_LINGER = (1).to_bytes(4, "little") + bytes(4)
 
 
-class Connection(Channel):
-    def __init__(self, link: Link, number: int, fd: int) -> None:
+class RelayChannel(GuestChannel):
+    def __init__(self, link: GuestLink, number: int, fd: int) -> None:
         super().__init__(link, number)
         self._socket = _socket.socket(fileno=fd)
         self._socket.setblocking(False)
@@ -100,7 +100,7 @@ class Connection(Channel):
             self.close({})
 
 
-def listen(link: Link, port: int, hand_over: int | None) -> None:
+def listen(link: GuestLink, port: int, hand_over: int | None) -> None:
     """Carry every connection to this loopback port to the host's proxy.
 
     A host on the same kernel takes the listening socket itself, through the Unix socket `hand_over`.
@@ -124,7 +124,7 @@ def listen(link: Link, port: int, hand_over: int | None) -> None:
     def accept() -> None:
         try:
             fd, _ = server._accept()  # type: ignore[attr-defined]
-            Connection(link, link.open({"op": "proxy"}), fd)
+            RelayChannel(link, link.open({"op": "proxy"}), fd)
         except OSError:
             # Out of descriptors, or the client has gone. Trying again at once would spin.
             link.loop.unwatch(server.fileno())
@@ -133,7 +133,7 @@ def listen(link: Link, port: int, hand_over: int | None) -> None:
     link.loop.watch(server.fileno(), accept)
 
 
-def dial(link: Link, number: int, request: Message) -> None:
+def dial(link: GuestLink, number: int, request: Message) -> None:
     """The `dial` operation: connect the host to a loopback address in the box."""
     client = _socket.socket(_socket.AF_INET6 if ":" in request["address"] else _socket.AF_INET)
     try:
@@ -144,7 +144,7 @@ def dial(link: Link, number: int, request: Message) -> None:
         code = client.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
         if code:
             raise OSError(code, "")
-        Connection(link, number, client.detach())
+        RelayChannel(link, number, client.detach())
     finally:
         client.close()
     link.send(wire.frame(wire.CONTROL, number, b"{}"))

@@ -7,10 +7,10 @@ import os
 import time
 
 from . import main as local
-from . import tree, wire
-from .armour import Armour
-from .link import Link, write_all
+from . import processes, wire
+from .link import GuestLink, write_all
 from .memory import has_children
+from .text_frames import TextFramer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,10 +33,10 @@ _PIDS = 1 << 22
 _OF_THE_START = ("PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 
 
-class TextLink(Link):
+class TextLink(GuestLink):
     def __init__(self, read_fd: int, write_fd: int, early: bytes) -> None:
         super().__init__(read_fd, write_fd)
-        self._armour = Armour()
+        self._framer = TextFramer()
         self._early = early
         self._notes = [(b"pid", _identity(os.getpid()))]
         self._counter = _open_counter()
@@ -82,8 +82,8 @@ class TextLink(Link):
             return
         if self._kills < 0 or any(frame[0] == wire.CLOSE for frame in self._outgoing):
             self._count_kills()
-        text = b"".join(self._armour.note(*note) for note in self._notes)
-        text += self._armour.wrap(b"".join(self._outgoing))
+        text = b"".join(self._framer.encode_note(*note) for note in self._notes)
+        text += self._framer.encode(b"".join(self._outgoing))
         self._notes, self._outgoing = [], []
         try:
             write_all(self._write_fd, text)
@@ -98,7 +98,7 @@ class TextLink(Link):
         if not text:
             raise EOFError
         frames, self._heard = [], True
-        for name, _, data in self._armour.unwrap(text):
+        for name, _, data in self._framer.decode(text):
             if name == b"bye":
                 raise EOFError
             if name == b"ping":
@@ -159,7 +159,7 @@ def _open_counter() -> int:
 
 def _identity(pid: int) -> int:
     """A pid is used again, most of all after a rollback, but not with the same start time."""
-    fields = tree.read_proc(pid, "stat").rpartition(b") ")[2].split()
+    fields = processes.read_proc(pid, "stat").rpartition(b") ")[2].split()
     return int(fields[19]) * _PIDS + pid if fields else 0
 
 
@@ -168,8 +168,8 @@ def _end_guest(identity: int | None) -> None:
     pid, deadline = (identity or 0) % _PIDS, time.monotonic() + 5
     while pid and pid != os.getpid() and time.monotonic() < deadline:
         # Only a zombie is sure to have closed its sockets.
-        state = tree.read_proc(pid, "stat").rpartition(b") ")[2][:1]
+        state = processes.read_proc(pid, "stat").rpartition(b") ")[2][:1]
         if _identity(pid) != identity or state in (b"Z", b"X", b""):
             break
-        tree.signal(pid, tree.SIGKILL)
+        processes.signal(pid, processes.SIGKILL)
         time.sleep(0.005)

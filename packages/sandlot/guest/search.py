@@ -12,7 +12,7 @@ import sys
 from . import text
 from .codec import dumps
 from .files import describe, open_regular
-from .link import Refused
+from .link import RequestRefused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class OutOfTime(BaseException):
     pass
 
 
-class Search:
+class FileSearch:
     def __init__(self, root: str, request: Message, system: Any = os) -> None:
         self._system = system
         self._root = root
@@ -71,10 +71,12 @@ class Search:
     def open(self, path: str) -> io.BufferedReader:
         return open_regular(path)
 
-    def fits(self, pattern: re.Pattern[str], name: str) -> bool:
+    def name_matches(self, pattern: re.Pattern[str], name: str) -> bool:
         return pattern.match(name) is not None
 
-    def hits(self, pattern: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, int]]:
+    def matching_lines(
+        self, pattern: str, lines: Iterator[tuple[int, str]]
+    ) -> Iterator[tuple[int, str, int]]:
         """The numbered lines that match, and where."""
         search = re.compile(pattern).search
         return ((number, line, match.start()) for number, line in lines if (match := search(line)))
@@ -100,7 +102,7 @@ class Search:
         for path, encoding in files:
             try:
                 yield from self._grep_file(path, encoding)
-            except (OSError, Refused):
+            except (OSError, RequestRefused):
                 self._incomplete = "unreadable"
 
     def samples(self) -> Iterator[object]:
@@ -108,7 +110,7 @@ class Search:
             try:
                 with self.open(path) as file:
                     yield text.sample(file).hex()
-            except (OSError, Refused):
+            except (OSError, RequestRefused):
                 yield ""
 
     def _grep_file(self, path: str, encoding: str | None, *, named: bool = False) -> Iterator[object]:
@@ -138,7 +140,7 @@ class Search:
             file.seek(0)
             reported = 0
             lines = _numbered(file, encoding or "utf-8", max(_LINE_SHOWN, len(needle)))
-            for number, line, at in self.hits(re.escape(needle) if literal else needle, lines):
+            for number, line, at in self.matching_lines(re.escape(needle) if literal else needle, lines):
                 if reported != number:
                     reported = number
                     begin = max(0, min(at - _LINE_SHOWN // 2, len(line) - _LINE_SHOWN))
@@ -146,7 +148,7 @@ class Search:
 
     def _wanted(self, relative: str) -> bool:
         subject = relative.rpartition("/")[2] if self._request["by_name"] else relative
-        return not self._patterns or any(self.fits(pattern, subject) for pattern in self._patterns)
+        return not self._patterns or any(self.name_matches(pattern, subject) for pattern in self._patterns)
 
     def _walk(self) -> Iterator[os.DirEntry[str]]:
         """What matches the patterns. Links are followed only where a pattern spells them out."""
@@ -185,9 +187,9 @@ def _lacks(data: bytes, needle: str) -> bool:
 def _numbered(file: BinaryIO, encoding: str, overlap: int) -> Iterator[tuple[int, str]]:
     """A very long line comes in parts that overlap."""
     number, carried = 1, ""
-    for piece in text.pieces(file, encoding):
-        line = carried + piece.removesuffix("\n")
+    for chunk in text.pieces(file, encoding):
+        line = carried + chunk.removesuffix("\n")
         yield number, line
-        ended = piece.endswith("\n")
+        ended = chunk.endswith("\n")
         number += ended
         carried = "" if ended else line[-overlap:]

@@ -8,7 +8,7 @@ import os
 import time
 
 from . import sync_wire as wire
-from .sync_files import Writer, failure, look
+from .sync_files import SyncWriter, error_stamp, look
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,13 +26,13 @@ _LONGEST_IGNORE_FILE = 1 << 20
 def main() -> None:
     os.umask(0)
     try:
-        Server().serve()
+        SyncServer().serve()
     except (EOFError, ConnectionError):
         # The host has finished, or given up.
         pass
 
 
-class Server:
+class SyncServer:
     # On the host, what stands for `os` in a box that has no guest.
     system: Any = os
 
@@ -54,9 +54,9 @@ class Server:
             os.chdir(folder)
             connection.connect(name)
         except OSError as error:
-            self._answer([failure(error)])
+            self._answer([error_stamp(error)])
             return
-        connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 4 * wire.PIECE)
+        connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 4 * wire.CHUNK)
         self._answer([b""])
         self._output.flush()
         fd = connection.detach()
@@ -79,7 +79,7 @@ class Server:
                 self.system.chdir(folder)
                 self._answer([wire.stamp(status), name])
         except OSError as error:
-            self._answer([failure(error), b""])
+            self._answer([error_stamp(error), b""])
 
     def on_scan(self, arguments: list[bytes]) -> None:
         """Give paths and their stamps, parents first. It stops once there are more than the host takes.
@@ -109,7 +109,7 @@ class Server:
                 entries = {entry.name: entry for entry in self.system.scandir(folder or b".")}
             except OSError as error:
                 if error.errno != errno.ENOENT or not folder:
-                    found += (folder[:-1], failure(error))
+                    found += (folder[:-1], error_stamp(error))
                 continue
             if live and rules:
                 for name, kind, rest in _IGNORE_FILES:
@@ -121,14 +121,14 @@ class Server:
                     status = entry.stat(follow_symlinks=False)
                 except OSError as error:
                     if error.errno != errno.ENOENT:
-                        found += (path, failure(error))
+                        found += (path, error_stamp(error))
                     continue
-                if name.startswith(wire.DRAFT):
+                if name.startswith(wire.TEMP_PREFIX):
                     continue
                 slash = b"/" if status.st_mode & wire.KIND == wire.FOLDER else b""
                 # Git knows its own folder whatever the rules say.
                 unruled = live and name == b".git"
-                verdict = rules.judge(folder, name + slash, inherited) if rules and not unruled else None
+                verdict = rules.decide(folder, name + slash, inherited) if rules and not unruled else None
                 if verdict is not False:
                     found += (path, wire.stamp(status))
                 else:
@@ -177,7 +177,7 @@ class Server:
                 finally:
                     os.close(source)
             except OSError as error:
-                found += (failure(error), b"")
+                found += (error_stamp(error), b"")
         self._answer(found)
 
     def on_get(self, paths: list[bytes]) -> None:
@@ -186,7 +186,7 @@ class Server:
             try:
                 status, source = _open(path)
             except OSError as error:
-                self._output.write(wire.block(failure(error)))
+                self._output.write(wire.block(error_stamp(error)))
                 continue
             left, rewritten = status.st_size, False
             if isinstance(source, bytes):
@@ -198,8 +198,8 @@ class Server:
                 # One that has grown is taken for a log, of which any start is a version.
                 rewritten = after.st_mtime_ns != status.st_mtime_ns and after.st_size <= status.st_size
                 os.close(source)
-            for start in range(0, left, wire.PIECE):
-                self._output.write(bytes(min(wire.PIECE, left - start)))
+            for start in range(0, left, wire.CHUNK):
+                self._output.write(bytes(min(wire.CHUNK, left - start)))
             self._output.write(b"-" if left or rewritten else b"+")
 
     def on_put(self, _: list[bytes]) -> None:
@@ -217,11 +217,11 @@ class Server:
         writer.finish()
         self._answer(stamps)
 
-    def _writer(self) -> Writer:
-        return Writer(self._read)
+    def _writer(self) -> SyncWriter:
+        return SyncWriter(self._read)
 
     def _send(self, fd: int, left: int) -> int:
-        if left > wire.PIECE:
+        if left > wire.CHUNK:
             self._output.flush()
             try:
                 while left and (sent := os.sendfile(self._output.fileno(), fd, None, left)):
@@ -229,8 +229,8 @@ class Server:
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOSYS):
                     raise
-        while left and (piece := os.read(fd, min(left, wire.PIECE))):
-            left -= self._output.write(piece)
+        while left and (chunk := os.read(fd, min(left, wire.CHUNK))):
+            left -= self._output.write(chunk)
         return left
 
     def _attach(self, reading: int, writing: int) -> None:
@@ -269,11 +269,11 @@ def _open(path: bytes) -> tuple[os.stat_result, int | bytes]:
     """A file's status and descriptor, or a link's status and target."""
     status = os.lstat(path)
     if status.st_mode & wire.KIND == wire.LINK:
-        wire.settle(status.st_ctime_ns)
+        wire.wait_for_ctime(status.st_ctime_ns)
         return status, os.readlink(path)
     if status.st_mode & wire.KIND != wire.FILE:
         raise OSError(errno.EINVAL, "")
     fd = os.open(path, wire.READING)
     status = os.fstat(fd)
-    wire.settle(status.st_ctime_ns)
+    wire.wait_for_ctime(status.st_ctime_ns)
     return status, fd

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def failure(error: OSError) -> bytes:
+def error_stamp(error: OSError) -> bytes:
     return b"!" + errno.errorcode.get(error.errno or 0, "EIO").encode()
 
 
@@ -29,10 +29,10 @@ def look(path: bytes, real: dict[bytes, bool], system: Any) -> bytes:
     except (FileNotFoundError, NotADirectoryError):
         return b""
     except OSError as error:
-        return failure(error)
+        return error_stamp(error)
 
 
-class Writer:
+class SyncWriter:
     """Carries out a push's records. A mode of 0 means that the path is to be deleted."""
 
     def __init__(self, read: Callable[[int], bytes], system: Any = os) -> None:
@@ -61,8 +61,8 @@ class Writer:
         except OSError as error:
             self._failed.add(path)
             while self._unread:
-                self._take()
-            return failure(error)
+                self._read_chunk()
+            return error_stamp(error)
         self._latest = max(self._latest, status.st_ctime_ns)
         return wire.stamp(status)
 
@@ -75,16 +75,16 @@ class Writer:
             except OSError:
                 # It is a mount, or another user's. What it holds has been reported on.
                 pass
-        self._settle(self._latest)
+        self._wait_for_ctime(self._latest)
 
-    def _settle(self, ctime: int) -> None:
-        wire.settle(ctime)
+    def _wait_for_ctime(self, ctime: int) -> None:
+        wire.wait_for_ctime(ctime)
 
     def _land(self, path: bytes, mode: int, mtime: int, expected: bytes) -> os.stat_result:
-        if not expected and self._unread <= wire.PIECE:
+        if not expected and self._unread <= wire.CHUNK:
             # Nothing is at stake, and a rename would add half to the cost of a small file.
             return self._create(path, mode, mtime)
-        draft = self._system.path.join(self._system.path.dirname(path), wire.draft_name())
+        draft = self._system.path.join(self._system.path.dirname(path), wire.temp_name())
         self._create(draft, mode, mtime)
         try:
             _expect(path, expected, self._system)
@@ -96,16 +96,16 @@ class Writer:
         return status
 
     def _create(self, path: bytes, mode: int, mtime: int) -> os.stat_result:
-        piece = self._take()
+        chunk = self._read_chunk()
         if mode & wire.KIND == wire.LINK:
-            os.symlink(piece, path)
+            os.symlink(chunk, path)
             os.utime(path, ns=(mtime, mtime), follow_symlinks=False)
             return os.lstat(path)
         fd = os.open(path, wire.CREATING, mode & 0o777)
         try:
-            write_all(fd, piece)
+            write_all(fd, chunk)
             while self._unread:
-                write_all(fd, self._take())
+                write_all(fd, self._read_chunk())
             os.utime(fd, ns=(mtime, mtime))
             return os.fstat(fd)
         except BaseException:
@@ -114,8 +114,8 @@ class Writer:
         finally:
             os.close(fd)
 
-    def _take(self) -> bytes:
-        size = min(self._unread, wire.PIECE // 4)
+    def _read_chunk(self) -> bytes:
+        size = min(self._unread, wire.CHUNK // 4)
         self._unread -= size
         return self._read(size)
 

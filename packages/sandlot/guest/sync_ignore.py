@@ -186,7 +186,7 @@ class Rules:
             self._files.setdefault(folder, []).insert(0, (kind, len(folder), above, compiled))
             self._chains.clear()
 
-    def judge(self, folder: bytes, name: bytes, inherited: bool | None) -> bool | None:
+    def decide(self, folder: bytes, name: bytes, inherited: bool | None) -> bool | None:
         """True if wanted by `include`, False if left out, else None. `inherited` is the folder's own."""
         if not self.sources:
             return inherited

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from hashlib import _Hash
 
-PIECE = 1 << 20
-LONGEST_BLOCK = 2 << 20
-LONGEST_PATH = 4096
-DRAFT = b".sandlot-draft-"
+CHUNK = 1 << 20
+MAX_BLOCK = 2 << 20
+MAX_PATH = 4096
+TEMP_PREFIX = b".sandlot-draft-"
 FILE, FOLDER, LINK, KIND = 0o100000, 0o040000, 0o120000, 0o170000
 # A file that turns out to be a FIFO must not hold up its reader.
 READING = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -78,7 +78,7 @@ def has_writer(fd: int) -> bool | None:
     return False
 
 
-def settle(ctime: int) -> None:
+def wait_for_ctime(ctime: int) -> None:
     """Wait until a write would give a file a later ctime than this, so that its stamp can be trusted."""
     coarseness = 0 if ctime % _SECOND else 2 * _SECOND
     while 0 <= ctime + coarseness - _file_clock() <= coarseness + _SECOND // 20:
@@ -105,15 +105,15 @@ def digest(data: bytes) -> bytes:
 def digest_file(fd: int, size: int, check: Callable[[], None] = lambda: None) -> bytes:
     state = hasher(size)
     # Small enough to stay in the processor's cache between the read and the hash.
-    while size > 0 and (piece := os.read(fd, min(size, PIECE // 4))):
-        state.update(piece)
-        size -= len(piece)
+    while size > 0 and (chunk := os.read(fd, min(size, CHUNK // 4))):
+        state.update(chunk)
+        size -= len(chunk)
         check()
     return state.hexdigest().encode()
 
 
-def draft_name() -> bytes:
-    return DRAFT + os.urandom(8).hex().encode()
+def temp_name() -> bytes:
+    return TEMP_PREFIX + os.urandom(8).hex().encode()
 
 
 def block(body: bytes) -> bytes:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import codecs
 import io
 
-from .link import Refused
+from .link import RequestRefused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import BinaryIO
 
 HEAD = 8192
-PIECE = 1 << 20
+CHUNK = 1 << 20
 _BLOCK = 64 << 10
 _SAMPLE = 16 << 10
 _WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -47,7 +47,7 @@ def sample(file: BinaryIO, lines: int | None = None) -> bytes:
     """
     block = file.read(_BLOCK)
     if is_binary(block):
-        raise Refused("binary")
+        raise RequestRefused("binary")
     if is_wide(block):
         return block[:_SAMPLE]
     # Where a source file or a page declares its encoding.
@@ -61,7 +61,7 @@ def sample(file: BinaryIO, lines: int | None = None) -> bytes:
     if block.startswith(codecs.BOM_UTF8) or (_SHIFT not in block and _is_utf8(block)):
         return b""
     # ASCII says nothing of an encoding, and much of it drowns what does.
-    telling = (line for line in (block + file.read(PIECE)).splitlines(True) if not _is_plain(line))
+    telling = (line for line in (block + file.read(CHUNK)).splitlines(True) if not _is_plain(line))
     found = top if _is_plain(top) else b""
     for line in telling:
         found += line[max(0, len(line) - len(line.lstrip(_ASCII_BUT_ESCAPE)) - 100) :]
@@ -89,7 +89,7 @@ def require_utf8(file: BinaryIO, lines: int | None = None) -> str:
     """Return "utf-8", or refuse with a sample, so that the host asks again and names the encoding."""
     found = sample(file, lines)
     if found:
-        raise Refused("not utf-8", sample=found.hex())
+        raise RequestRefused("not utf-8", sample=found.hex())
     file.seek(0)
     return "utf-8"
 
@@ -115,5 +115,5 @@ def pieces(file: BinaryIO, encoding: str) -> Iterator[str]:
     bom, codec = split_bom(head, encoding)
     file.seek(len(bom))
     reader = io.TextIOWrapper(file, codec, "replace", None if newline(head) == "\r" else "\n")
-    for piece in iter(lambda: reader.readline(PIECE), ""):
-        yield piece[:-2] + "\n" if piece.endswith("\r\n") else piece
+    for chunk in iter(lambda: reader.readline(CHUNK), ""):
+        yield chunk[:-2] + "\n" if chunk.endswith("\r\n") else chunk

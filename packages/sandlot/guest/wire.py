@@ -21,10 +21,10 @@ CHUNK = 256 << 10
 WINDOW = 1 << 20
 # What a command left in its pipes is sent without waiting for credit, so that a stalled reader
 # cannot delay its exit status. Linux lets a pipe grow to 1 MiB.
-PIPE_MOST = 1 << 20
-OVERDRAFT = 2 * PIPE_MOST + 4 * CHUNK
-MOST_FROM_GUEST = CHUNK
-MOST_FROM_HOST = 128 << 20
+MAX_PIPE_SIZE = 1 << 20
+MAX_OVERRUN = 2 * MAX_PIPE_SIZE + 4 * CHUNK
+MAX_FROM_GUEST = CHUNK
+MAX_FROM_HOST = 128 << 20
 
 _HEADER = 9
 # Charged for each data frame, so that a flood of tiny frames is bounded in memory too.

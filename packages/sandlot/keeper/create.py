@@ -53,7 +53,7 @@ async def confirm(keeper: LocalKeeper) -> None:
     """The box is as it was ordered. From now on it is kept, if it is to be, and its `ttl` runs."""
     assert keeper.tenancy is not None
     if keeper.spec.keep:
-        await keeper.transfers.shelve()
+        await keeper.transfers.persist()
     keeper.check()
     await keeper.box.confirm()
     await keeper.tenancy.confirm()
@@ -74,7 +74,7 @@ async def revive(keeper: LocalKeeper, box_id: str, secrets: Sequence[Secret]) ->
     except NotFound:
         await keeper.tenancy.forget()
         raise
-    await keeper.transfers.shelve()
+    await keeper.transfers.persist()
     keeper.open()
     return True
 

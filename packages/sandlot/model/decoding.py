@@ -6,7 +6,7 @@ import io
 
 from ..base.errors import InvalidArgument, NotText
 from ..guest import text
-from ..guest.link import Refused
+from ..guest.link import RequestRefused
 from .results import Text
 
 # With the rare code pages in the running too, short Windows text is taken for one of them.
@@ -32,7 +32,7 @@ def sample(data: bytes, path: str) -> bytes:
     """Return the sample that the guest would send of this file. It is empty for UTF-8."""
     try:
         return text.sample(io.BytesIO(data))
-    except Refused:
+    except RequestRefused:
         raise not_text(path) from None
 
 

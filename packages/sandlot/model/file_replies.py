@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..base.errors import EditFailed, InvalidArgument, SandlotError, TooLarge
 from ..base.sizes import format_size
-from ..guest.editing import MOST_REPLACEMENTS
+from ..guest.editing import MAX_REPLACEMENTS
 from .decoding import not_text
 from .results import FileInfo, Match
 
@@ -45,7 +45,7 @@ def raise_for(op: str, arguments: Mapping[str, Any], outcome: Mapping[str, Any])
             most = format_size(arguments["most_result"])
             raise TooLarge(f"The edit would take {path!r} over {most}, so it was not made. {_BY_COMMAND}.")
         case "too many matches":
-            raise TooLarge(f"The text is in {path!r} over {MOST_REPLACEMENTS:,} times. {_BY_COMMAND}.")
+            raise TooLarge(f"The text is in {path!r} over {MAX_REPLACEMENTS:,} times. {_BY_COMMAND}.")
         case "no such line" if op == "insert":
             total = expect(outcome.get("total"), int)
             raise InvalidArgument(

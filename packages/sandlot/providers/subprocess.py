@@ -131,11 +131,11 @@ class _SubprocessBox(LocalBox):
 
     def _kill_strays(self) -> None:
         """A guest that was killed has not ended its commands."""
-        from ..guest import tree
+        from ..guest import processes
 
         deadline = time.monotonic() + 5
-        marks = range(self._first_mark, self._first_mark + tree.MARKS_PER_BOX)
-        while tree.kill(marks) and time.monotonic() < deadline:
+        marks = range(self._first_mark, self._first_mark + processes.MARKS_PER_BOX)
+        while processes.kill(marks) and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def _boot_failure(self, errors: str) -> SandlotError:

@@ -5,14 +5,14 @@ Transfers hold back some paths unless they are named, which takes for granted th
 
 import os
 
-from ..transfer.protected_paths import Unprompted, in_git
-from ..transfer.source import _SECRET_PATHS, LONGEST_SECRET, holds_secret, named_secret
+from ..transfer.host.protected_paths import AutorunPaths, in_git
+from ..transfer.push.likely_secrets import MAX_SECRET_SIZE, SECRET_PATHS, holds_secret, is_secret_name
 
 
 def runs_unprompted(path: str, folder: str = ".") -> bool:
     """Whether programs act on `folder`'s `path` unasked, as on `.envrc`, `.vscode` or git's hooks."""
     is_folder = os.path.isdir(os.path.join(folder, path))
-    return Unprompted(os.fsencode(folder)).part(os.fsencode(path), folder=is_folder) is not None
+    return AutorunPaths(os.fsencode(folder)).flagged_prefix(os.fsencode(path), folder=is_folder) is not None
 
 
 def likely_secret(folder: str, path: str) -> bool:
@@ -21,13 +21,13 @@ def likely_secret(folder: str, path: str) -> bool:
     names, walked = relative.split(b"/"), b""
     for depth, name in enumerate(names, 1):
         spelled = name + b"/" * (depth < len(names) or os.path.isdir(whole))
-        if named_secret(walked := walked + spelled, spelled):
+        if is_secret_name(walked := walked + spelled, spelled):
             return True
     # Seen from inside such a folder, `.docker/config.json` is no longer known by its name.
-    if names[-1] in {known.partition(b"/")[0] for known in _SECRET_PATHS}:
+    if names[-1] in {known.partition(b"/")[0] for known in SECRET_PATHS}:
         return True
-    if os.path.isfile(whole) and os.path.getsize(whole) < LONGEST_SECRET:
+    if os.path.isfile(whole) and os.path.getsize(whole) < MAX_SECRET_SIZE:
         with open(whole, "rb") as file:
-            if holds_secret(relative, file.read(LONGEST_SECRET)):
+            if holds_secret(relative, file.read(MAX_SECRET_SIZE)):
                 return True
     return in_git(relative)

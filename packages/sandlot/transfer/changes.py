@@ -16,11 +16,13 @@ from ..base.errors import InvalidArgument
 from ..guest import sync_wire as wire
 from ..model import arguments
 from ..model.arguments import StrPath
-from .baselines.baseline import Baselines, within
-from .report import TransferReport, names, reasons, some
+from .baselines.manager import Baselines
+from .paths import quoted, sorted_names, sorted_reasons, within
+from .report import TransferReport
 
 if TYPE_CHECKING:
-    from .apply import Application, Change
+    from .apply import ApplyOperation
+    from .host.preflight import PathChange
 
 
 class Changes:
@@ -34,7 +36,7 @@ class Changes:
         baselines: Baselines,
         root: bytes,
         local: bytes,
-        changes: Mapping[bytes, Change],
+        changes: Mapping[bytes, PathChange],
         refused: Mapping[bytes, str],
         *,
         ignored: Mapping[bytes, bool],
@@ -86,25 +88,25 @@ class Changes:
     @property
     def flagged(self) -> list[str]:
         """Those of the above that tools run unprompted. `apply` takes them only when they are named."""
-        from .protected_paths import Unprompted
+        from .host.protected_paths import AutorunPaths
 
-        unprompted = Unprompted(self._local)
-        return [path for path in self._where(_is_file) if unprompted.part(os.fsencode(path))]
+        autorun = AutorunPaths(self._local)
+        return [path for path in self._where(_is_file) if autorun.flagged_prefix(os.fsencode(path))]
 
     @property
     def refused(self) -> dict[str, str]:
         """What will never be applied, and why. These are in no other list, and not in the patch."""
-        return reasons(self._refused)
+        return sorted_reasons(self._refused)
 
     @property
     def ignored(self) -> list[str]:
         """New paths that ignore rules leave in the box. A folder ends in "/", and stands for all it holds."""
-        return names(self._ignored)
+        return sorted_names(self._ignored)
 
     @property
     def caches(self) -> list[str]:
         """Those of `ignored` that are well-known caches, such as `__pycache__/`."""
-        return names(path for path, cache in self._ignored.items() if cache)
+        return sorted_names(path for path, cache in self._ignored.items() if cache)
 
     @functools.cached_property
     def patch(self) -> bytes:
@@ -124,18 +126,18 @@ class Changes:
     def write_patch(self, file: StrPath | BinaryIO, *, binary: bool = True) -> None:
         """Write the patch, in flat memory, to a path or to a file that is open for bytes. This blocks."""
         with open(file, "wb") if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as out:
-            for piece in self.iter_patch(binary=binary):
-                out.write(piece)
+            for chunk in self.iter_patch(binary=binary):
+                out.write(chunk)
 
     def apply(self, paths: StrPath | Iterable[StrPath] | None = None) -> TransferReport:
         """Write all the changes, or those at or under `paths`, to the pushed folder. This blocks.
 
         Raises `Conflict`, and writes nothing, if one of those files has changed on the host since the push.
         """
-        from .apply import Application
-        from .protected_paths import Unprompted
+        from .apply import ApplyOperation
+        from .host.protected_paths import AutorunPaths
+        from .host.tree import HostTree
         from .rewind import rewind
-        from .tree import Tree
 
         named = self._named(paths)
         chosen = {
@@ -143,33 +145,31 @@ class Changes:
             for path, change in self._changes.items()
             if paths is None or b"." in named or within(path, named)
         }
-        unprompted = Unprompted(self._local)
-        held = {
-            path for path in chosen if unprompted.holds_back(path, named, folder=not _is_file(chosen[path]))
-        }
+        autorun = AutorunPaths(self._local)
+        held = {path for path in chosen if autorun.withholds(path, named, folder=not _is_file(chosen[path]))}
         # Half of a move would only delete.
         held |= {path for path, target in self._moves.items() if target in held and path in chosen} - named
         chosen = {path: change for path, change in chosen.items() if path not in held}
         for parent in {parent for path in chosen if chosen[path].new for parent in wire.parents(path)}:
             if (change := self._changes.get(parent)) and change.old is None:
                 chosen[parent] = change
-        with self._baselines.turn(), Tree(self._local) as tree:
+        with self._baselines.locked(), HostTree(self._local) as tree:
             rewind(self._baselines)
-            application = Application(tree, chosen)
-            update = application.update
+            operation = ApplyOperation(tree, chosen)
+            update = operation.update
             try:
-                application.run()
+                operation.run()
             finally:
-                self._move_baseline(application)
+                self._move_baseline(operation)
                 written, deleted = len(update.written), len(update.deleted)
                 self._baselines.on_apply(path=os.fsdecode(self._root), copied=written, deleted=deleted)
         touched = {*update.written, *update.deleted}
         return TransferReport(
-            copied=names(update.written),
-            deleted=names(update.deleted),
+            copied=sorted_names(update.written),
+            deleted=sorted_names(update.deleted),
             unchanged=sum(_is_file(change) and path not in touched for path, change in chosen.items()),
             size=sum(entry.size for path in update.written if (entry := chosen[path].new)),
-            flagged=names(path for path in held if _is_file(self._changes[path])),
+            flagged=sorted_names(path for path in held if _is_file(self._changes[path])),
             refused=self.refused,
             ignored=self._left_behind(),
             local=self.local,
@@ -186,10 +186,10 @@ class Changes:
         return f"<Changes: {', '.join(f'{count} {name}' for name, count in counts.items())}>"
 
     def _left_behind(self) -> list[str]:
-        return names(path for path, cache in self._ignored.items() if not cache)
+        return sorted_names(path for path, cache in self._ignored.items() if not cache)
 
-    def _where(self, test: Callable[[Change], object]) -> list[str]:
-        return names(path for path, change in self._changes.items() if test(change))
+    def _where(self, test: Callable[[PathChange], object]) -> list[str]:
+        return sorted_names(path for path, change in self._changes.items() if test(change))
 
     def _named(self, paths: object) -> set[bytes]:
         given = () if paths is None else [paths] if isinstance(paths, str | os.PathLike) else paths
@@ -197,18 +197,18 @@ class Changes:
             raise InvalidArgument(f"paths must be a path or a list of paths, not {paths!r:.80}.")
         named = {os.fsencode(posixpath.normpath(arguments.path("A path in paths", path))) for path in given}
         for path in named & self._refused.keys():
-            raise InvalidArgument(f"{some([path])} can't be applied: {self._refused[path]}. Leave it out.")
+            raise InvalidArgument(f"{quoted([path])} can't be applied: {self._refused[path]}. Leave it out.")
         known = {b".", *self._changes, *(parent for path in self._changes for parent in wire.parents(path))}
         if unknown := named - known:
             raise InvalidArgument(
-                f"There is no change at {some(unknown)}. Give paths as added, modified and deleted list them."
+                f"There is no change at {quoted(unknown)}. Give paths from added, modified or deleted."
             )
         return named
 
-    def _move_baseline(self, application: Application) -> None:
+    def _move_baseline(self, operation: ApplyOperation) -> None:
         from .rewind import applies_after
 
-        baseline, done = self._baselines.all.get(self._root), application.done
+        baseline, done = self._baselines.all.get(self._root), operation.done
         if not done or baseline is None or baseline.local != self._local:
             return
         if self._generation != self._baselines.generation:
@@ -224,10 +224,10 @@ class Changes:
                 pack = self._baselines.pack
                 entries[path] = entry._replace(pack=pack, offset=pack.add(text))
         others = {path: entry for path, entry in baseline.others.items() if path not in done}
-        applies = applies_after(baseline, application.update.undo_id, done, application.already)
+        applies = applies_after(baseline, operation.update.undo_id, done, operation.already)
         moved = dataclasses.replace(baseline, entries=entries, others=others, applies=applies)
         self._baselines.put(self._root, moved)
 
 
-def _is_file(change: Change) -> bool:
+def _is_file(change: PathChange) -> bool:
     return bool(change.before or change.after)

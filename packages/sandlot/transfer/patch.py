@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..guest import sync_wire as wire
-from .baselines.baseline import Entry
+from .baselines.baseline import Version
 
 _NO_BLOB = b"0" * 40
 _NOTHING = b"/dev/null"
@@ -24,7 +24,7 @@ _SMALL = 10_000
 _ROUNDS = 8
 
 
-def patch(path: bytes, old: Entry | None, new: Entry | None, *, binary: bool) -> Iterator[bytes]:
+def patch(path: bytes, old: Version | None, new: Version | None, *, binary: bool) -> Iterator[bytes]:
     """One path's change, in pieces of whole lines."""
     if old and new and old.kind != new.kind:
         yield from patch(path, old, None, binary=binary)
@@ -57,7 +57,7 @@ def patch(path: bytes, old: Entry | None, new: Entry | None, *, binary: bool) ->
         yield from filter(None, _hunks(io.BytesIO(before).readlines(), io.BytesIO(after).readlines()))
 
 
-def _mode(entry: Entry) -> int:
+def _mode(entry: Version) -> int:
     return wire.LINK if entry.kind == wire.LINK else wire.FILE | (0o755 if entry.mode & 0o100 else 0o644)
 
 
@@ -67,11 +67,11 @@ def _quoted(path: bytes) -> bytes:
     return path if escaped == path and b" /" not in path + b"/" else b'"%s"' % escaped
 
 
-def _literal(entry: Entry | None) -> Iterator[bytes]:
+def _literal(entry: Version | None) -> Iterator[bytes]:
     yield b"GIT binary patch\nliteral %d\n" % (entry.size if entry else 0)
     packer, packed = zlib.compressobj(zlib.Z_BEST_SPEED), b""
-    for piece in entry.pieces() if entry else ():
-        packed += packer.compress(piece)
+    for chunk in entry.chunks() if entry else ():
+        packed += packer.compress(chunk)
         whole = len(packed) - len(packed) % _BINARY_LINE
         yield from _binary_lines(packed[:whole])
         packed = packed[whole:]

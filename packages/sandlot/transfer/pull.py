@@ -11,20 +11,21 @@ from ..base.errors import Conflict, InvalidArgument
 from ..guest import sync_wire as wire
 from ..guest.sync_ignore import Rules
 from ..state.locks import locked
-from . import box_queries
-from .baselines.baseline import within
-from .box_queries import Limits, Status, error_of, failed, kind_of, parse, plain_mode, unreadable
-from .channel import Session
-from .protected_paths import SPECIAL, Guard, Unprompted
-from .pulled_files import Ledger
-from .report import TransferReport, names, reasons, some
-from .spelling import Spelling
-from .tree import Tree
-from .update import Update
+from .baselines.baseline import plain_mode
+from .box import queries
+from .box.channel import TransferChannel
+from .box.queries import FileStatus, Limits, error_of, failed, kind_of, parse, unreadable
+from .host.protected_paths import SPECIAL, AutorunPaths, ProtectedPaths
+from .host.pulled_files import PulledFiles
+from .host.spelling import Spelling
+from .host.tree import HostTree
+from .host.update import HostUpdate
+from .paths import quoted, sorted_names, sorted_reasons, within
+from .report import TransferReport
 
 
-@dataclass(kw_only=True)
-class Pull:
+@dataclass
+class PullOperation:
     remote: bytes
     local: bytes
     include: list[bytes]
@@ -33,16 +34,16 @@ class Pull:
     limits: Limits
     dry_run: bool
 
-    def run(self, box: Session) -> TransferReport:
+    def run(self, box: TransferChannel) -> TransferReport:
         box.connect()
-        stamp, name = box_queries.enter(box, self.remote)
+        stamp, name = queries.enter(box, self.remote)
         if failed(stamp):
             raise error_of(stamp, self.remote)
         named = {path.strip(b"/") for path in self.include}
         if kind_of(stamp) == wire.FOLDER:
             root, renamed = os.path.realpath(self.local), {}
             rules = Rules([(b"exclude", b"", b"", self.exclude)])
-            listed = box_queries.admitted(box_queries.scan(box, rules, self.limits.files), rules)
+            listed = queries.admitted(queries.scan(box, rules, self.limits.files), rules)
         elif kind_of(stamp) == wire.FILE:
             # The name on the host comes from the caller alone.
             root, path = os.path.split(self.local)
@@ -52,19 +53,21 @@ class Pull:
                 raise IsADirectoryError(errno.EISDIR, "A file can't take this name", os.fsdecode(self.local))
             root, renamed, listed, named = os.path.realpath(root), {path: name}, {path: stamp}, {path}
         else:
-            raise InvalidArgument(f"remote={some([self.remote])} can't be pulled: {SPECIAL}.")
+            raise InvalidArgument(f"remote={quoted([self.remote])} can't be pulled: {SPECIAL}.")
         if os.path.lexists(root) and not os.path.isdir(root):
             raise NotADirectoryError(errno.ENOTDIR, "A folder is needed here", os.fsdecode(root))
-        tree = Tree(root)
+        tree = HostTree(root)
         missing = tree.missing_folders()
         try:
             with tree:
-                if why := Guard(tree).why_not(next(iter(renamed), b"")):
-                    raise InvalidArgument(f"Nothing can be pulled to {some([self.local])}: {why}.")
+                if why := ProtectedPaths(tree).refusal(next(iter(renamed), b"")):
+                    raise InvalidArgument(f"Nothing can be pulled to {quoted([self.local])}: {why}.")
                 landing = _Landing(self, box, tree, listed, renamed)
-                landing.judge(named)
+                landing.decide(named)
                 if renamed and landing.refused:
-                    raise Conflict(f"{some([self.remote])} can't be pulled: {landing.refused.popitem()[1]}.")
+                    raise Conflict(
+                        f"{quoted([self.remote])} can't be pulled: {landing.refused.popitem()[1]}."
+                    )
                 return landing.run()
         except BaseException:
             for folder in missing:
@@ -75,7 +78,12 @@ class Pull:
 
 class _Landing:
     def __init__(
-        self, pull: Pull, box: Session, tree: Tree, listed: dict[bytes, bytes], renamed: dict[bytes, bytes]
+        self,
+        pull: PullOperation,
+        box: TransferChannel,
+        tree: HostTree,
+        listed: dict[bytes, bytes],
+        renamed: dict[bytes, bytes],
     ) -> None:
         self.refused: dict[bytes, str] = {}
         self._pull = pull
@@ -83,37 +91,37 @@ class _Landing:
         self._tree = tree
         self._listed = listed
         self._renamed = renamed
-        self._guard = Guard(tree)
+        self._protected = ProtectedPaths(tree)
         self._spelling = Spelling(tree)
-        self._ledger = Ledger(tree.root)
+        self._pulled_files = PulledFiles(tree.root)
         self._flagged: list[bytes] = []
-        self._wanted: dict[bytes, Status] = {}
-        self._folders: dict[bytes, Status] = {}
+        self._wanted: dict[bytes, FileStatus] = {}
+        self._folders: dict[bytes, FileStatus] = {}
         self._present: dict[bytes, bytes] = {}
         self._in_the_way: set[bytes] = set()
         self._conflicts: list[bytes] = []
         self._unchanged = 0
 
-    def judge(self, named: set[bytes]) -> None:
+    def decide(self, named: set[bytes]) -> None:
         barred: set[bytes] = set()
-        alike, unprompted = [], Unprompted(self._tree.root)
+        alike, autorun = [], AutorunPaths(self._tree.root)
         for path, stamp in sorted(self._listed.items()):
             self._box.check()
             if within(path, barred):
                 continue
-            if why := self._why_not(path, stamp):
+            if why := self._refusal(path, stamp):
                 self.refused[path] = why
                 barred.add(path)
                 continue
             status = parse(stamp)
-            if unprompted.holds_back(path, named, folder=status.kind == wire.FOLDER):
+            if autorun.withholds(path, named, folder=status.kind == wire.FOLDER):
                 self._flagged += [path] if status.kind != wire.FOLDER else []
                 continue
             here = self._tree.status(path)
             kind = here.st_mode & wire.KIND if here else 0
             ours = self._present[path] = wire.stamp(here) if here else b""
             if status.kind == wire.FOLDER:
-                if kind == wire.LINK and not self._ledger.wrote(path, ours):
+                if kind == wire.LINK and not self._pulled_files.wrote(path, ours):
                     self.refused[path] = "a link is in its place here"
                     barred.add(path)
                 elif kind != wire.FOLDER:
@@ -121,7 +129,7 @@ class _Landing:
                     self._in_the_way |= {path} if kind else set()
             elif kind == wire.FOLDER:
                 self.refused[path] = "a folder is in its place here"
-            elif here and self._ledger.is_current(path, ours, self._origin(stamp)):
+            elif here and self._pulled_files.is_current(path, ours, self._origin(stamp)):
                 self._unchanged += 1
             else:
                 self._wanted[path] = status
@@ -131,14 +139,14 @@ class _Landing:
         self._spelling.check_distinct(path for path in self._present if path not in self.refused)
         self._drop_identical(alike)
         for path in [] if self._pull.overwrite else (*self._wanted, *self._in_the_way):
-            if self._present[path] and not self._ledger.wrote(path, self._present[path]):
+            if self._present[path] and not self._pulled_files.wrote(path, self._present[path]):
                 self._conflicts.append(path)
 
     def run(self) -> TransferReport:
         links = self._fetch_links()
         if conflicts := [path for path in self._conflicts if path not in self.refused]:
             raise Conflict(
-                f"{some(conflicts)} in {some([self._tree.root])} would be replaced, and is not as a pull "
+                f"{quoted(conflicts)} in {quoted([self._tree.root])} would be replaced, and is not as a pull "
                 "left it. Nothing was written. Pull to another place, or pass overwrite=True."
             )
         undo_id = None
@@ -146,24 +154,24 @@ class _Landing:
             undo_id = self._write(links)
         elif not self._pull.dry_run:
             self._tree.make_root()
-            self._ledger.save()
+            self._pulled_files.save()
         return TransferReport(
-            copied=names(self._wanted),
+            copied=sorted_names(self._wanted),
             unchanged=self._unchanged,
             size=sum(status.size for status in self._wanted.values()),
-            flagged=names(self._flagged),
-            refused=reasons(self.refused),
+            flagged=sorted_names(self._flagged),
+            refused=sorted_reasons(self.refused),
             dry_run=self._pull.dry_run,
             local=os.fsdecode(self._tree.root),
             undo_id=undo_id,
         )
 
-    def _why_not(self, path: bytes, stamp: bytes) -> str | None:
+    def _refusal(self, path: bytes, stamp: bytes) -> str | None:
         if failed(stamp):
             return unreadable(stamp)
         if kind_of(stamp) not in (wire.FILE, wire.LINK, wire.FOLDER):
             return SPECIAL
-        if why := self._guard.why_not(path):
+        if why := self._protected.refusal(path):
             return why
         obstacle = self._tree.obstacle(path)
         return (
@@ -174,13 +182,13 @@ class _Landing:
         return f"{self._box.box_id} {stamp.decode('latin-1')}"
 
     def _drop_identical(self, paths: list[bytes]) -> None:
-        theirs = box_queries.digests(self._box, [self._renamed.get(path, path) for path in paths])
+        theirs = queries.digests(self._box, [self._renamed.get(path, path) for path in paths])
         for path, (stamp, digest) in zip(paths, theirs.values(), strict=True):
             if (ours := self._tree.entry(path, self._box.check)) and digest and ours.digest == digest:
                 del self._wanted[path]
                 self._unchanged += 1
-                if self._ledger.wrote(path, self._present[path]):
-                    self._ledger.note(path, self._present[path], self._origin(stamp))
+                if self._pulled_files.wrote(path, self._present[path]):
+                    self._pulled_files.note(path, self._present[path], self._origin(stamp))
 
     def _refuse(self, path: bytes, why: str) -> None:
         self.refused[path] = why
@@ -189,19 +197,19 @@ class _Landing:
     def _fetch_links(self) -> dict[bytes, bytes]:
         links = {}
         wanted = {path: status for path, status in self._wanted.items() if status.kind == wire.LINK}
-        for path, stamp, content in box_queries.fetch(self._box, wanted, self._pull.limits):
+        for path, stamp, content in queries.fetch(self._box, wanted, self._pull.limits):
             if failed(stamp):
                 self._refuse(path, unreadable(stamp))
             else:
                 links[path] = b"".join(content)
-        for path, why in self._guard.bad_links(links, self._box.check).items():
+        for path, why in self._protected.refused_symlinks(links, self._box.check).items():
             self._refuse(path, why)
             del links[path]
         return links
 
     def _write(self, links: dict[bytes, bytes]) -> str | None:
         """Gives the id of the backup."""
-        update = Update("pull", self._tree, self._spelling, self._box.check)
+        update = HostUpdate("pull", self._tree, self._spelling, self._box.check)
         with update.begin(map(self._spelling.on_disk, (*self._wanted, *self._folders))):
             self._draft(update, links)
             # Pulls that may overwrite take turns, or each would take the other's file for an edit.
@@ -209,7 +217,7 @@ class _Landing:
                 self._land(update)
         return update.undo_id
 
-    def _land(self, update: Update) -> None:
+    def _land(self, update: HostUpdate) -> None:
         tree, place = self._tree, self._spelling.on_disk
         found, pulled = {}, set()
         for path in (*self._wanted, *self._folders):
@@ -219,30 +227,30 @@ class _Landing:
                 # Many boxes may pull into one folder at once.
                 continue
             if is_folder or (not self._pull.overwrite and tree.stamp(path) != self._present[path]):
-                raise Conflict(f"{some([path])} changed here during the pull. Nothing was written.")
+                raise Conflict(f"{quoted([path])} changed here during the pull. Nothing was written.")
             if path in self._folders:
                 update.put_folder(place(path), self._folders[path].mode, self._folders[path].mtime)
             found[place(path)] = entry
-            if entry and entry.host and self._ledger.wrote(path, entry.host):
+            if entry and entry.host and self._pulled_files.wrote(path, entry.host):
                 pulled.add(place(path))
         try:
             update.commit(found, keep_times=True, pulled=pulled)
         finally:
             for path in self._wanted:
                 if (landed := update.done.get(place(path))) and landed.host:
-                    self._ledger.note(path, landed.host, self._origin(self._listed[path]))
-            self._ledger.save()
+                    self._pulled_files.note(path, landed.host, self._origin(self._listed[path]))
+            self._pulled_files.save()
 
-    def _draft(self, update: Update, links: dict[bytes, bytes]) -> None:
-        def put(path: bytes, status: Status, content: Iterable[bytes]) -> None:
+    def _draft(self, update: HostUpdate, links: dict[bytes, bytes]) -> None:
+        def put(path: bytes, status: FileStatus, content: Iterable[bytes]) -> None:
             # The user's own file is not replaced by one that a power cut could leave empty.
-            durable = bool(self._present[path]) and not self._ledger.wrote(path, self._present[path])
+            durable = bool(self._present[path]) and not self._pulled_files.wrote(path, self._present[path])
             place = self._spelling.on_disk(path)
             update.put_file(place, status.mode, status.size, status.mtime, content, durable=durable)
 
         files = [path for path in self._wanted if path not in links]
         wanted = {self._renamed.get(path, path): self._wanted[path] for path in files}
-        fetched = box_queries.fetch(self._box, wanted, self._pull.limits)
+        fetched = queries.fetch(self._box, wanted, self._pull.limits)
         for path, (_, stamp, content) in zip(files, fetched, strict=True):
             if not failed(stamp):
                 self._listed[path], self._wanted[path] = stamp, parse(stamp)

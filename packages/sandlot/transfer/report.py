@@ -1,13 +1,11 @@
 """What a transfer tells its caller."""
 
-import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..base.errors import InvalidArgument
 from ..base.sizes import format_size
-
-_MOST_NAMED = 5
+from .paths import quoted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +40,14 @@ class TransferReport:
 
         Raises `Conflict`, and writes nothing, if one of those files has changed since, unless `overwrite`.
         """
-        from .undo import take_back
+        from .undo import undo_transfer
 
         if self.local is None or self.dry_run:
             raise InvalidArgument("A push or a dry run changes nothing on the host, so it has no undo.")
         if self.undo_id is None:
             return TransferReport(local=self.local, dry_run=dry_run)
-        return take_back(self.undo_id, overwrite=overwrite, dry_run=dry_run)
+        result = undo_transfer(self.undo_id, overwrite=overwrite, dry_run=dry_run)
+        return TransferReport(**result._asdict(), dry_run=dry_run)
 
     def __str__(self) -> str:
         verb = "Would copy" if self.dry_run else "Copied"
@@ -60,23 +59,8 @@ class TransferReport:
             "Left out as likely secrets": self.secrets,
             "Not written unless named, since tools run them unprompted": self.flagged,
         }
-        lines += [f"{title}: {some(paths)}" for title, paths in notes.items() if paths]
+        lines += [f"{title}: {quoted(paths)}" for title, paths in notes.items() if paths]
         by_reason: dict[str, list[str]] = {}
         for path, why in self.refused.items():
             by_reason.setdefault(why, []).append(path)
-        return "\n".join(lines + [f"Refused: {some(paths)}: {why}" for why, paths in by_reason.items()])
-
-
-def names(paths: Iterable[bytes]) -> list[str]:
-    return sorted(map(os.fsdecode, paths))
-
-
-def reasons(why: Mapping[bytes, str]) -> dict[str, str]:
-    return dict(sorted((os.fsdecode(path), reason) for path, reason in why.items()))
-
-
-def some(paths: Collection[str] | Collection[bytes]) -> str:
-    """A few paths for a message. They are quoted, so that a name can't send escapes to a terminal."""
-    ordered = sorted(os.fsdecode(path) for path in paths)
-    more = f" and {len(ordered) - _MOST_NAMED} more" if len(ordered) > _MOST_NAMED else ""
-    return ", ".join(f"{path!r:.200}" for path in ordered[:_MOST_NAMED]) + more
+        return "\n".join(lines + [f"Refused: {quoted(paths)}: {why}" for why, paths in by_reason.items()])

@@ -10,8 +10,9 @@ from collections.abc import Collection, Mapping
 
 from ..base.errors import Unsupported
 from ..guest import sync_wire as wire
-from .backup import Backup, Record, backups
-from .baselines.baseline import Baseline, Baselines, Entry
+from .baselines.baseline import Baseline, Version
+from .baselines.manager import Baselines
+from .host.backup import Backup, Record, backups
 
 # How many earlier transfers to a folder are searched for the one that wrote a change.
 _RECENT = 20
@@ -33,7 +34,7 @@ def rewind(baselines: Baselines) -> None:
 
 
 def applies_after(
-    baseline: Baseline, undo_id: str | None, done: Collection[bytes], already: Mapping[bytes, Entry | None]
+    baseline: Baseline, undo_id: str | None, done: Collection[bytes], already: Mapping[bytes, Version | None]
 ) -> dict[str, tuple[bytes, ...]]:
     """A baseline's list after an apply of `done`, which found `already` on the host before it began.
 
@@ -58,7 +59,7 @@ def _undone(ids: Collection[str]) -> list[Backup]:
 
 
 def _move_back(
-    entries: dict[bytes, Entry], record: Record, paths: Collection[bytes], baselines: Baselines
+    entries: dict[bytes, Version], record: Record, paths: Collection[bytes], baselines: Baselines
 ) -> None:
     emptied, restored = {}, []
     for path in record.steps.keys() & paths:
@@ -81,6 +82,6 @@ def _move_back(
             entries[parent] = emptied[parent]
 
 
-def _alike(one: Entry | None, other: Entry | None) -> bool:
+def _alike(one: Version | None, other: Version | None) -> bool:
     """Permissions don't count, since the host's disk may not have kept them."""
     return (one and (one.kind, one.digest)) == (other and (other.kind, other.digest))

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import posixpath
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..base.errors import Conflict, InvalidArgument, Unsupported
 from ..base.loop import clock, in_thread, on_loop, soon
@@ -18,11 +19,12 @@ from ..state import box_records
 from ..state.home import state_folder
 from ..state.snapshot_records import Record
 from .baselines import snapshots
-from .baselines.baseline import All, Baselines
-from .baselines.snapshots import State
-from .box_queries import Limits
+from .baselines.baseline import BaselineMap
+from .baselines.manager import Baselines
+from .baselines.snapshots import BaselineState
+from .box.channel import SupportsTransfers, TransferChannel, run_transfer
+from .box.queries import Limits
 from .changes import Changes
-from .channel import Session, SupportsTransfers, in_session
 from .report import TransferReport
 
 MAX_SIZE = 4 * GIB
@@ -38,76 +40,32 @@ class Transfers:
         self._keeper = keeper
         self._baselines = Baselines(self._note_apply)
         # Those that the box started from, or that were last stored with a snapshot.
-        self._stored: State | None = None
+        self._stored: BaselineState | None = None
         self._pausing = asyncio.Lock()
 
     async def push(
-        self,
-        local: StrPath,
-        remote: StrPath = ".",
-        *,
-        include: str | Iterable[str] = (),
-        exclude: str | Iterable[str] = (),
-        git: bool = False,
-        delete: bool = False,
-        overwrite: bool = False,
-        dry_run: bool = False,
-        progress: bool = True,
+        self, local: StrPath, remote: StrPath, *, progress: bool, **options: Any
     ) -> TransferReport:
-        """Copy a file, or a folder's contents, into the box. Only what has changed is sent."""
-        from .push import Push
+        from .push.operation import PushOperation
 
-        push = Push(
-            self._baselines,
-            local=_local(local),
-            remote=self._remote(remote),
-            include=_patterns("include", include),
-            exclude=_patterns("exclude", exclude),
-            git=git,
-            delete=delete,
-            overwrite=overwrite,
-            dry_run=dry_run,
-        )
+        push = PushOperation(self._baselines, _local(local), self._remote(remote), **_checked(options))
         return await on_loop(self._run("push", push.remote, push.run, progress))
 
     async def pull(
-        self,
-        remote: StrPath,
-        local: StrPath = ".",
-        *,
-        include: str | Iterable[str] = (),
-        exclude: str | Iterable[str] = (),
-        overwrite: bool = False,
-        max_size: int | str = MAX_SIZE,
-        max_files: int = MAX_FILES,
-        dry_run: bool = False,
-        progress: bool = True,
+        self, remote: StrPath, local: StrPath, *, progress: bool, **options: Any
     ) -> TransferReport:
-        """Copy a file, or a folder's contents, out of the box. Nothing outside `local` is touched."""
-        from .pull import Pull
+        from .pull import PullOperation
 
-        pull = Pull(
-            remote=self._remote(remote),
-            local=_local(local),
-            include=_patterns("include", include),
-            exclude=_patterns("exclude", exclude),
-            overwrite=overwrite,
-            limits=_limits(max_size, max_files),
-            dry_run=dry_run,
-        )
+        pull = PullOperation(self._remote(remote), _local(local), **_checked(options))
         return await on_loop(self._run("pull", pull.remote, pull.run, progress))
 
-    async def diff(
-        self, remote: StrPath | None = None, *, max_size: int | str = MAX_SIZE, max_files: int = MAX_FILES
-    ) -> Changes:
-        """What has changed in a pushed folder since the push."""
-        from .diff import diff
+    async def diff(self, remote: StrPath | None, **options: Any) -> Changes:
+        from .diff.operation import diff
 
-        limits = _limits(max_size, max_files)
+        limits = _checked(options)["limits"]
         root = None if remote is None else self._remote(remote).rstrip(b"/") or b"/"
-        return await on_loop(
-            self._run("diff", root or b".", lambda box: diff(box, self._baselines, root, limits), True)
-        )
+        work = functools.partial(diff, baselines=self._baselines, remote=root, limits=limits)
+        return await on_loop(self._run("diff", root or b".", work, progress=True))
 
     # The calls below are the keeper's, on the I/O thread.
 
@@ -118,38 +76,38 @@ class Transfers:
         async with self._pausing:
             turn = contextlib.ExitStack()
             try:
-                await in_thread(lambda: turn.enter_context(self._baselines.turn(self._patience())))
+                await in_thread(lambda: turn.enter_context(self._baselines.locked(self._patience())))
                 yield
             finally:
                 await in_thread(turn.close)
 
-    async def state(self) -> State:
-        return State(await in_thread(self._baselines.current))
+    async def state(self) -> BaselineState:
+        return BaselineState(await in_thread(self._baselines.current))
 
     @staticmethod
-    async def state_of(snapshot_id: str) -> State:
+    async def state_of(snapshot_id: str) -> BaselineState:
         """The baselines that were stored with a snapshot."""
         return await in_thread(lambda: snapshots.load(snapshot_id))
 
-    async def inherit(self, state: State) -> None:
+    async def inherit(self, state: BaselineState) -> None:
         """Start from the baselines of a parent, or of a snapshot."""
         if state.baselines:
             async with self.paused():
                 self._baselines.adopt(state.baselines)
-                self._stored = State(self._baselines.all, state.snapshot_id, state)
+                self._stored = BaselineState(self._baselines.all, state.snapshot_id, state)
 
     async def store(self, snapshot_id: str, register: Callable[[], Record]) -> Record:
         """While paused: store the baselines with a new snapshot, whose record `register` then saves."""
         now = self._baselines.all
         record = await in_thread(lambda: snapshots.store(snapshot_id, now, self._stored, register))
-        self._stored = State(now, snapshot_id)
+        self._stored = BaselineState(now, snapshot_id)
         return record
 
     async def roll_back(self, snapshot_id: str, restore: Callable[[], Awaitable[None]]) -> None:
         """While paused: `restore` the files, and take the baselines of their time."""
-        from .pending import either
+        from .box.pending import either
 
-        def adopt(baselines: All) -> None:
+        def adopt(baselines: BaselineMap) -> None:
             self._baselines.adopt(baselines)
             self._baselines.save()
 
@@ -159,11 +117,11 @@ class Transfers:
         await restore()
         await in_thread(lambda: adopt(then))
 
-    async def shelve(self) -> None:
+    async def persist(self) -> None:
         """Keep the baselines on disk from now on, where every handle on this box finds them."""
         state_folder("baselines")
         folder, check = box_records.baselines_of(self._keeper.id), self._patience()
-        await in_thread(lambda: self._baselines.shelve(folder, check))
+        await in_thread(lambda: self._baselines.persist(folder, check))
 
     def close(self) -> None:
         """Let go of the baselines. Their content is freed once no fork or `Changes` needs it."""
@@ -184,7 +142,7 @@ class Transfers:
 
         return check
 
-    async def _run(self, op: str, remote: bytes, work: Callable[[Session], T], progress: bool) -> T:
+    async def _run(self, op: str, remote: bytes, work: Callable[[TransferChannel], T], progress: bool) -> T:
         self._keeper.check()
         if sys.platform == "win32":
             # Nothing else there can open a file without following a link that the box has planted.
@@ -192,7 +150,7 @@ class Transfers:
         began, ref, detail = time.monotonic(), os.urandom(6).hex(), dict[str, object]()
         self._keeper.event("transfer", ref=ref, op=op, path=os.fsdecode(remote))
         try:
-            result = await in_session(self._keeper, op, work, progress)
+            result = await run_transfer(self._keeper, op, work, progress)
             if isinstance(result, TransferReport):
                 detail.update(copied=len(result.copied), deleted=len(result.deleted), size=result.size)
                 detail.update({"dry_run": True} if result.dry_run else {})
@@ -228,6 +186,13 @@ def _patterns(name: str, value: object) -> list[bytes]:
     return [pattern[1:] if pattern.startswith(b"./") else pattern for pattern in patterns]
 
 
-def _limits(size: object, files: object) -> Limits:
-    most = 2**62 if size == "unlimited" else parse_size("max_size", size)
-    return Limits(arguments.count("max_size", most), arguments.count("max_files", files, 1))
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    """A call's keyword arguments, with its patterns and limits checked and converted."""
+    checked = options | {
+        name: _patterns(name, options[name]) for name in ("include", "exclude") if name in options
+    }
+    if "max_size" in checked:
+        size, files = checked.pop("max_size"), checked.pop("max_files")
+        size = 2**62 if size == "unlimited" else parse_size("max_size", size)
+        checked["limits"] = Limits(arguments.count("max_size", size), arguments.count("max_files", files, 1))
+    return checked

@@ -3,26 +3,37 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..base.errors import Conflict, InvalidArgument, Unsupported
 from ..base.sizes import format_size
 from ..guest import sync_wire as wire
 from ..model import arguments
 from ..model.arguments import StrPath
-from .apply import Change, Survey
-from .backup import KEPT_DAYS, KEPT_SIZE, Backup, Record, backups
-from .baselines.baseline import Entry
-from .pulled_files import Ledger
-from .report import TransferReport, names, some
-from .spelling import folded
-from .tree import Tree
-from .update import Update
+from .baselines.baseline import Version
+from .host.backup import KEPT_DAYS, KEPT_SIZE, Backup, Record, backups
+from .host.preflight import PathChange, Preflight
+from .host.pulled_files import PulledFiles
+from .host.spelling import folded
+from .host.tree import HostTree
+from .host.update import HostUpdate
+from .paths import quoted, sorted_names
 
 _HOW_LONG = f"Copies are kept for {KEPT_DAYS} days, and up to {format_size(KEPT_SIZE)} in all."
 _EXPIRED = f"That transfer can no longer be undone. {_HOW_LONG}"
 
 
-def latest(folder: StrPath, *, redo: bool) -> str:
+class UndoResult(NamedTuple):
+    """What an undo did. `TransferReport` describes the fields."""
+
+    copied: list[str]
+    deleted: list[str]
+    size: int
+    local: str
+    undo_id: str | None
+
+
+def latest_backup(folder: StrPath, *, redo: bool) -> str:
     """The id of the last transfer, or with `redo` the last undo, that changed `folder` and still stands."""
     place = os.fsencode(os.path.realpath(os.path.expanduser(arguments.path("folder", folder))))
     for backup in backups():
@@ -34,7 +45,7 @@ def latest(folder: StrPath, *, redo: bool) -> str:
             if not backup.undone and (record.op == "undo") == redo and _touches(record, place):
                 return backup.id
     what = "no undo to take back" if redo else "no apply or pull to undo"
-    raise InvalidArgument(f"There is {what} in {some([place])}. {_HOW_LONG}")
+    raise InvalidArgument(f"There is {what} in {quoted([place])}. {_HOW_LONG}")
 
 
 def _touches(record: Record, place: bytes) -> bool:
@@ -48,7 +59,7 @@ def _touches(record: Record, place: bytes) -> bool:
     return False
 
 
-def take_back(backup_id: str, *, overwrite: bool, dry_run: bool) -> TransferReport:
+def undo_transfer(backup_id: str, *, overwrite: bool, dry_run: bool) -> UndoResult:
     """Undo one transfer. What that replaces or deletes is backed up in turn."""
     backup = Backup(backup_id)
     if not backup.exists:
@@ -59,52 +70,53 @@ def take_back(backup_id: str, *, overwrite: bool, dry_run: bool) -> TransferRepo
         record = backup.read()
         if any(old and old.entry.digest and not old.entry.pack for old, _, _ in record.steps.values()):
             raise Conflict(_EXPIRED)
-        with Tree(record.root) as tree:
-            report = _Undo(backup, record, tree).run(overwrite=overwrite, dry_run=dry_run)
+        with HostTree(record.root) as tree:
+            result = _Undo(backup, record, tree).run(overwrite=overwrite, dry_run=dry_run)
         if not dry_run:
             for folder in record.made:
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
             backup.finish_undo()
-        return report
+        return result
 
 
 class _Undo:
-    def __init__(self, backup: Backup, record: Record, tree: Tree) -> None:
+    def __init__(self, backup: Backup, record: Record, tree: HostTree) -> None:
         self._backup = backup
         self._record = record
         self._tree = tree
         self._changes = {
-            path: Change(step.new, step.old.entry if step.old else None, 0)
+            path: PathChange(step.new, step.old.entry if step.old else None, 0)
             for path, step in record.steps.items()
             if step.old or step.new
         }
 
-    def run(self, *, overwrite: bool, dry_run: bool) -> TransferReport:
+    def run(self, *, overwrite: bool, dry_run: bool) -> UndoResult:
         record, root = self._record, self._tree.root
         # An undo removes a folder that a pull made, and a redo makes it again.
         may_be_missing = not os.path.lexists(root) and (record.op == "undo" or root in record.made)
         if os.path.realpath(root) != root or not (os.path.isdir(root) or may_be_missing):
-            raise Conflict(f"The folder {some([root])} has been moved or deleted. Put it back.")
-        survey = Survey(self._tree, self._changes)
-        if not overwrite and (edited := survey.edited()):
+            raise Conflict(f"The folder {quoted([root])} has been moved or deleted. Put it back.")
+        preflight = Preflight(self._tree, self._changes)
+        if not overwrite and (edited := preflight.edited()):
             raise Conflict(
-                f"{some(edited)} in {some([root])} changed since the {record.op}, so nothing was undone. "
+                f"{quoted(edited)} in {quoted([root])} changed since the {record.op}, so nothing was undone. "
                 "To undo it all the same, pass overwrite=True."
             )
-        survey.check_room("Move it.")
+        preflight.check_obstacles("Move it.")
         # A socket or a FIFO, which a pull may have replaced, has no digest and nothing to put back.
-        restored = {path: new for path, change in survey.todo.items() if (new := change.after) and new.digest}
+        restored = {
+            path: new for path, change in preflight.todo.items() if (new := change.after) and new.digest
+        }
         undo_id = None
         if not dry_run:
-            undo_id = self._write(survey, restored)
+            undo_id = self._write(preflight, restored)
             self._remove_drafts()
-        files = {path for path, entry in survey.found.items() if entry and entry.kind != wire.FOLDER}
-        return TransferReport(
-            copied=names(restored),
-            deleted=names(files - restored.keys()),
+        files = {path for path, entry in preflight.found.items() if entry and entry.kind != wire.FOLDER}
+        return UndoResult(
+            copied=sorted_names(restored),
+            deleted=sorted_names(files - restored.keys()),
             size=sum(entry.size for entry in restored.values()),
-            dry_run=dry_run,
             local=os.fsdecode(root),
             undo_id=undo_id,
         )
@@ -114,23 +126,23 @@ class _Undo:
         for folder in {b"", *(parent for path in self._record.steps for parent in wire.parents(path))}:
             with contextlib.suppress(OSError):
                 for name in self._tree.names(folder):
-                    if name.startswith(self._record.draft_prefix):
+                    if name.startswith(self._record.temp_prefix):
                         self._tree.remove(os.path.join(folder, name), wire.FILE)
 
-    def _write(self, survey: Survey, restored: Mapping[bytes, Entry]) -> str | None:
+    def _write(self, preflight: Preflight, restored: Mapping[bytes, Version]) -> str | None:
         """Gives the id of the undo's own backup."""
-        found = survey.found
+        found = preflight.found
         if not found:
             self._backup.begin_undo(None)
             return None
         steps = self._record.steps
-        update = Update("redo" if self._record.op == "undo" else "undo", self._tree, survey.spelling)
+        update = HostUpdate("redo" if self._record.op == "undo" else "undo", self._tree, preflight.spelling)
         with update.begin(found):
             for path in found:
                 if (old := steps[path].old) and old.entry.kind == wire.FOLDER:
                     update.put_folder(path, old.mode, old.mtime, old.attributes)
                 elif old and path in restored:
-                    content = old.entry.pieces()
+                    content = old.entry.chunks()
                     draft = update.put_file(
                         path,
                         old.mode,
@@ -141,11 +153,11 @@ class _Undo:
                         attributes=old.attributes,
                     )
                     if draft.digest != old.entry.digest:
-                        raise Conflict(f"The copy of {some([path])} is damaged, so nothing was undone.")
+                        raise Conflict(f"The copy of {quoted([path])} is damaged, so nothing was undone.")
             update.commit(found, before_writing=self._backup.begin_undo)
-        ledger = Ledger(self._tree.root)
+        pulled_files = PulledFiles(self._tree.root)
         for path, landed in update.done.items():
             if landed and landed.host and steps[path].pulled:
-                ledger.note(path, landed.host, "")
-        ledger.save()
+                pulled_files.note(path, landed.host, "")
+        pulled_files.save()
         return update.undo_id

@@ -10,7 +10,7 @@ from ...guest import wire
 from ..end_state import EndState
 
 # Data waits for the guest to read, but short frames don't, so a guest that stops reading is cut off.
-_MOST_UNSENT = wire.MOST_FROM_HOST + (16 << 20)
+_MOST_UNSENT = wire.MAX_FROM_HOST + (16 << 20)
 
 
 def encode(message: Mapping[str, object]) -> bytes:
@@ -41,7 +41,7 @@ class Channel:
         self._confirmed = False
         self._ended = False
         # Only a command's last output may overdraw, and the guest's own channels carry no commands.
-        self._most_unpaid = wire.WINDOW + (wire.OVERDRAFT if number % 2 else wire.CHUNK)
+        self._most_unpaid = wire.WINDOW + (wire.MAX_OVERRUN if number % 2 else wire.CHUNK)
         self._credit = wire.WINDOW
         self._unpaid = 0
         self._owed = 0
@@ -130,7 +130,7 @@ class Link(asyncio.Protocol):
         """A provider may freeze the whole box, guest and all, while it is paused."""
         self._box_id = box_id
         self._transport: asyncio.WriteTransport | None = None
-        self._decoder = wire.Decoder(wire.MOST_FROM_GUEST)
+        self._decoder = wire.Decoder(wire.MAX_FROM_GUEST)
         self._channels: dict[int, Channel] = {}
         # Numbers go on after a restart, so that an old process's handle can't name a new process.
         self._last_number: int = after._last_number if after else -1

@@ -11,7 +11,7 @@ from typing import Any
 from ...base.errors import SandlotError, TooLarge
 from ...base.sizes import format_size
 from ...guest import files
-from ...guest.link import Refused, failure
+from ...guest.link import RequestRefused, error_outcome
 from ...guest.paths import Paths
 from .os_adapter import PIECE, View, pieces
 from .search import HostSearch
@@ -27,14 +27,14 @@ def answer(
     """It blocks. Writes and edits take `turn`, so that two edits of one file both land."""
     paths = Paths({"workdir": request["workdir"]}, view)
     try:
-        path, alias = paths.of(request)
+        path, alias = paths.resolve_request(request)
         with turn if request["op"] in ("write", "edit", "insert") else contextlib.nullcontext():
             outcome, payload = _do(view, path, request, data or b"")
         paths.relink(alias)
-    except (OSError, Refused, MemoryError) as error:
+    except (OSError, RequestRefused, MemoryError) as error:
         if isinstance(error, SandlotError):
             raise
-        return failure(error), b""
+        return error_outcome(error), b""
     if len(payload) > most:
         raise TooLarge(f"The answer is over {format_size(most)}. Ask for a smaller part.")
     return {**outcome, "path": path}, payload
@@ -48,17 +48,17 @@ def _do(view: View, path: str, request: dict[str, Any], data: bytes) -> Answer:
         case "list":
             return files.list_folder(path, request, True, view)
         case "lines":
-            return files.page(*view.open(path), request)
+            return files.read_page(*view.open(path), request)
         case "glob" | "grep" | "sample":
             with contextlib.closing(HostSearch(path, request, view)) as search:
                 return search.answer()
         case "read":
             file, size = view.open(path)
-            most = files.to_read(size - request["offset"], request)
+            most = files.read_limit(size - request["offset"], request)
             file.seek(request["offset"])
             return {}, b"".join(pieces(file, most))
         case "edit" | "insert":
-            edited, count = files.edited(*view.open(path), request)
+            edited, count = files.apply_edit(*view.open(path), request)
             _replace(view, path, bytes(edited))
             return {"count": count}, b""
         case "write":
@@ -76,7 +76,7 @@ def _do(view: View, path: str, request: dict[str, Any], data: bytes) -> Answer:
         case "remove":
             view.unlink(path)
         case unknown:
-            raise Refused("failed", detail=f"there is no operation {unknown}")
+            raise RequestRefused("failed", detail=f"there is no operation {unknown}")
     return {}, b""
 
 

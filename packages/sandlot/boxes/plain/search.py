@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ...guest.search import OutOfTime, Search
+from ...guest.search import FileSearch, OutOfTime
 from .os_adapter import PIECE, View
 
 _MATCHER = """
@@ -31,7 +31,7 @@ while True:
 _QUICK_STEPS = 10**6
 
 
-class HostSearch(Search):
+class HostSearch(FileSearch):
     def __init__(self, root: str, request: dict[str, Any], view: View) -> None:
         super().__init__(root, request, view)
         self._view = view
@@ -54,16 +54,18 @@ class HostSearch(Search):
     def open(self, path: str) -> io.BufferedReader:
         return self._view.open(path)[0]
 
-    def fits(self, pattern: re.Pattern[str], name: str) -> bool:
+    def name_matches(self, pattern: re.Pattern[str], name: str) -> bool:
         self._view.go_on()
         # A glob becomes a pattern in which each repeat may try every length.
         if (len(name) + 2) ** min(20, pattern.pattern.count("*") + pattern.pattern.count("+")) < _QUICK_STEPS:
-            return super().fits(pattern, name)
+            return super().name_matches(pattern, name)
         return self._match(pattern.pattern, "match", [name]) == [0]
 
-    def hits(self, pattern: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, int]]:
+    def matching_lines(
+        self, pattern: str, lines: Iterator[tuple[int, str]]
+    ) -> Iterator[tuple[int, str, int]]:
         if not self._request["regex"]:
-            yield from super().hits(pattern, lines)
+            yield from super().matching_lines(pattern, lines)
             return
         while batch := _some(lines):
             starts = self._match(pattern, "search", [line for _, line in batch])

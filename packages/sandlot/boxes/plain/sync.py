@@ -13,8 +13,8 @@ from typing import Any
 from ...base.errors import SandlotError
 from ...base.loop import start_task
 from ...guest import sync_wire as wire
-from ...guest.sync import Server
-from ...guest.sync_files import Writer, failure
+from ...guest.sync import SyncServer
+from ...guest.sync_files import SyncWriter, error_stamp
 from ..interface import Exit, Output, Running
 from .disk import Disk, Entry
 from .os_adapter import PIECE, Cancelled, View, as_bytes, pieces
@@ -131,7 +131,7 @@ class _Output:
         self._unsent.clear()
 
 
-class _Server(Server):
+class _Server(SyncServer):
     system: _StampingView
 
     def __init__(self, view: _StampingView, source: _Pipe, sink: _Pipe) -> None:
@@ -141,13 +141,13 @@ class _Server(Server):
         self._unread = bytearray()
 
     def on_connect(self, arguments: list[bytes]) -> None:
-        self._answer([failure(OSError(errno.ENOSYS, ""))])
+        self._answer([error_stamp(OSError(errno.ENOSYS, ""))])
 
     def on_clock(self, _: list[bytes]) -> None:
         """The box's own clock can only be read off a new file."""
         view = self.system
         try:
-            real = view.vacant(wire.draft_name())
+            real = view.vacant(wire.temp_name())
             view.wait(view.disk.write(real, b"", append=False))
             now = view.existing(real)[1].modified
             view.wait(view.disk.delete(real))
@@ -166,7 +166,7 @@ class _Server(Server):
                     state.update(piece)
                 found += (wire.stamp(status), state.hexdigest().encode())
             except OSError as error:
-                found += (failure(error), b"")
+                found += (error_stamp(error), b"")
         self._answer(found)
 
     def on_get(self, paths: list[bytes]) -> None:
@@ -179,7 +179,7 @@ class _Server(Server):
             # So that a file which can't be opened is reported, and is not taken for one that shrank.
             piece = next(content, b"")
         except OSError as error:
-            yield wire.block(failure(error))
+            yield wire.block(error_stamp(error))
             return
         yield wire.block(wire.stamp(status))
         left = status.st_size
@@ -204,7 +204,7 @@ class _Server(Server):
     def _reader(self, path: bytes) -> io.BufferedReader:
         return self.system.open(path)[0]
 
-    def _writer(self) -> Writer:
+    def _writer(self) -> SyncWriter:
         return _Writer(self._read, self.system)
 
     def _read(self, size: int) -> bytes:
@@ -218,14 +218,14 @@ class _Server(Server):
         return data
 
 
-class _Writer(Writer):
+class _Writer(SyncWriter):
     _system: _StampingView
 
-    def _settle(self, ctime: int) -> None:
+    def _wait_for_ctime(self, ctime: int) -> None:
         self._system.settle(ctime)
 
     def _create(self, path: bytes, mode: int, mtime: int) -> Any:
-        view, piece = self._system, self._take()
+        view, piece = self._system, self._read_chunk()
         if mode & wire.KIND == wire.LINK:
             view.symlink(piece, path)
             return view.lstat(path)
@@ -233,7 +233,7 @@ class _Writer(Writer):
         try:
             view.wait(view.disk.write(real, piece, append=False))
             while self._unread:
-                view.wait(view.disk.write(real, self._take(), append=True))
+                view.wait(view.disk.write(real, self._read_chunk(), append=True))
             view.wait(view.disk.change(real, permissions=mode & 0o777, modified=mtime))
             return view.lstat(path)
         except BaseException:

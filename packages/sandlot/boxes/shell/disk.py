@@ -5,7 +5,7 @@ import re
 import stat
 from collections.abc import Awaitable, Callable
 
-from ...guest.link import Refused
+from ...guest.link import RequestRefused
 from ..plain.disk import Disk, Entry
 from .channel import MOST_ANSWER, Reply, decoded, inline, quoted
 
@@ -57,7 +57,7 @@ class ShellDisk(Disk):
             f"find . -mindepth 1 -maxdepth 1 -exec {_STAT} {{}} + 2>/dev/null | head -c {_MOST_LISTED}"
         )
         if len(said) >= _MOST_LISTED:
-            raise Refused("too many")
+            raise RequestRefused("too many")
         found, at = {}, 0
         while record := _NAMED.match(said, at):
             found[record[10].decode(errors="surrogateescape")], at = self._entry(record), record.end()

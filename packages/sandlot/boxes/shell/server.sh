@@ -72,7 +72,7 @@ _s_is_marked() {
 }
 
 # Say "left" if the command with the mark $1, the session $2 and the runner $3 has left a process, and "filter"
-# if one will end by itself. The guest's `tree.has_filter` has the rule. Say "busy" if the runner is at work.
+# if one will end by itself. The guest's `processes.has_filter` has the rule. Say "busy" if the runner is at work.
 _s_leftovers() {
     _s_found= _s_own=
     for _s_file in /proc/[0-9]*; do

@@ -10,7 +10,7 @@ from ...base.loop import background
 from ...base.printable import printable
 from ...base.retry import end_tasks, retry
 from ...guest import wire
-from ...guest.armour import Armour
+from ...guest.text_frames import TextFramer
 from ..interface import Exit, Running
 from ..link.channel import Link
 from . import loader
@@ -32,7 +32,7 @@ class Stream(asyncio.WriteTransport):
         self.process = process
         self._link = link
         self._most = most_per_write * 3 // 4 - 4096
-        self._armour = Armour()
+        self._framer = TextFramer()
         self._unsent = bytearray()
         self._to_note: list[bytes] = []
         self._more = asyncio.Event()
@@ -96,7 +96,7 @@ class Stream(asyncio.WriteTransport):
             if not self._unsent:
                 self._more.clear()
             notes, self._to_note = self._to_note, []
-            text += self._armour.wrap(part) + b"".join(map(self._armour.note, notes))
+            text += self._framer.encode(part) + b"".join(map(self._framer.encode_note, notes))
             # Safe to repeat, because the guest passes over what it has had.
             await retry(functools.partial(self.process.write, text))
             if b"bye" in notes:
@@ -113,7 +113,7 @@ class Stream(asyncio.WriteTransport):
             if event.stream == "stderr":
                 self._complaints = (self._complaints + event.data)[-2000:]
                 continue
-            for name, number, data in self._armour.unwrap(event.data):
+            for name, number, data in self._framer.decode(event.data):
                 self._silences = 0
                 if data:
                     self._link.data_received(data)

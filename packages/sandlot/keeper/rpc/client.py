@@ -77,7 +77,7 @@ class RemoteKeeper(Keeper):
                 self.id, self.workdir = about["id"], about["workdir"]
                 self.name, self.labels, self._caller = about["name"], about["labels"], caller
                 weakref.finalize(self, _hang_up, caller, self._pid).atexit = False
-                await self.transfers.shelve()
+                await self.transfers.persist()
                 return
 
     async def call(self, name: str, *arguments: object) -> Any:

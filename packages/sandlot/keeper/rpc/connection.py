@@ -122,7 +122,7 @@ class Visit(Answerer):
         keeper.check()
         self._use.enter_context(keeper.lifetime.in_use())
         stored.rotate_secrets(keeper.grant, secrets, keeper.box.info.secrets)
-        await keeper.transfers.shelve()
+        await keeper.transfers.persist()
         self._reporting = [background(self._report_policy()), background(self._report_end())]
         names = ("id", "workdir", "name", "labels", "info", "shared_folder")
         return {name: getattr(keeper, name) for name in names} | {"keep": keeper.spec.keep}

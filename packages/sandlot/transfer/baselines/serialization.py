@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ...guest.sync_ignore import Rules
-from .baseline import Baseline, Entry, Intent
-from .content_store import Pack
+from .baseline import Baseline, Version, WriteIntent
+from .content_pack import ContentPack
 
 T = TypeVar("T")
 _EMPTY = Baseline(b"", {}, None, {})
@@ -16,14 +16,14 @@ def encode(before: Mapping[bytes, Baseline], after: Mapping[bytes, Baseline]) ->
     return _differences(before, after, lambda root, baseline: _record(before.get(root, _EMPTY), baseline))
 
 
-def decode(baselines: dict[bytes, Baseline], records: dict[str, Any], pack: Pack) -> None:
+def decode(baselines: dict[bytes, Baseline], records: dict[str, Any], pack: ContentPack) -> None:
     """Update `baselines` with what `encode` gave. Their content is in `pack`."""
 
-    def entry(_: bytes, row: list[Any]) -> Entry:
+    def entry(_: bytes, row: list[Any]) -> Version:
         mode, size, digest, host, box, offset, *equivalent = row
         stamps = (None if stamp is None else _bytes(stamp) for stamp in (host, box))
         content = (None, 0) if offset is None else (pack, offset)
-        return Entry._make((mode, size, _bytes(digest), *stamps, *content, _bytes("".join(equivalent))))
+        return Version._make((mode, size, _bytes(digest), *stamps, *content, _bytes("".join(equivalent))))
 
     def baseline(root: bytes, record: dict[str, Any]) -> Baseline:
         old = baselines.get(root, _EMPTY)
@@ -32,7 +32,7 @@ def decode(baselines: dict[bytes, Baseline], records: dict[str, Any], pack: Pack
             _update(dict(old.entries), record["entries"], entry),
             _rules(record["rules"]) if "rules" in record else old.rules,
             _update(dict(old.others), record["others"], entry),
-            _update(dict(old.pending), record.get("pending", {}), lambda _, row: Intent(*row)),
+            _update(dict(old.pending), record.get("pending", {}), lambda _, row: WriteIntent(*row)),
             {key: tuple(map(_bytes, paths)) for key, paths in record["applies"].items()}
             if "applies" in record
             else old.applies,
@@ -58,7 +58,7 @@ def _record(old: Baseline, new: Baseline) -> dict[str, object]:
     return record
 
 
-def _row(_: bytes, entry: Entry) -> list[object]:
+def _row(_: bytes, entry: Version) -> list[object]:
     return [
         entry.mode,
         entry.size,

@@ -10,27 +10,30 @@ from types import MappingProxyType
 from ...state import snapshot_records
 from ...state.files import remove_tree
 from ...state.locks import locked
-from .baseline import All
-from .store import Shelf
+from .baseline import BaselineMap
+from .store import BaselineStore
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class BaselineState:
     """A box's baselines at one moment. It never changes, and keeps their content alive."""
 
-    baselines: All
+    baselines: BaselineMap
     snapshot_id: str | None = None
     """A snapshot that they are stored with."""
-    source: "State | None" = None
+    source: "BaselineState | None" = None
     """What they were taken from. While a box holds that, others from the same snapshot share it."""
 
 
 # The boxes of one `map` share one copy.
-_loaded: weakref.WeakValueDictionary[str, State] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[str, BaselineState] = weakref.WeakValueDictionary()
 
 
 def store(
-    snapshot_id: str, baselines: All, last: State | None, register: Callable[[], snapshot_records.Record]
+    snapshot_id: str,
+    baselines: BaselineMap,
+    last: BaselineState | None,
+    register: Callable[[], snapshot_records.Record],
 ) -> snapshot_records.Record:
     """Store them, and only then `register` the snapshot. If they are `last` again, its files are shared."""
     if not baselines:
@@ -47,19 +50,21 @@ def store(
             ):
                 for file in folder.iterdir():
                     file.unlink()
-                Shelf(folder).save(baselines, 0)
+                BaselineStore(folder).save(baselines, 0)
             return register()
         except BaseException:
             remove_tree(folder)
             raise
 
 
-def load(snapshot_id: str) -> State:
+def load(snapshot_id: str) -> BaselineState:
     """Empty if nothing had been pushed. This blocks."""
     state = _loaded.get(snapshot_id)
     if state is None:
-        stored = Shelf(snapshot_records.baselines_of(snapshot_id)).load()
-        state = _loaded[snapshot_id] = State(stored[0] if stored else MappingProxyType({}), snapshot_id)
+        stored = BaselineStore(snapshot_records.baselines_of(snapshot_id)).load()
+        state = _loaded[snapshot_id] = BaselineState(
+            stored[0] if stored else MappingProxyType({}), snapshot_id
+        )
     return state
 
 

@@ -14,8 +14,8 @@ from ...base.errors import Unsupported
 from ...state import locks
 from ...state.files import save_json
 from . import serialization
-from .baseline import All, Entry
-from .content_store import Pack
+from .baseline import BaselineMap, Version
+from .content_pack import ContentPack
 
 FORMAT = 2
 _FIRST = "content"
@@ -25,7 +25,7 @@ _SLACK = 1 << 20
 _HEAD = 64
 
 
-class Shelf:
+class BaselineStore:
     """A folder with an index and a file of content. A save adds to both, so it costs only what has changed.
 
     Once most of either is out of date, what is left moves to a new file. Old content is unlinked and never
@@ -37,8 +37,8 @@ class Shelf:
         self._index = folder / "index.jsonl"
         # Format 1 is one record, in a file of this name. The first save replaces it.
         self._first_format = folder / "index.json"
-        self._pack: Pack | None = None
-        self._known: All = MappingProxyType({})
+        self._pack: ContentPack | None = None
+        self._known: BaselineMap = MappingProxyType({})
         self._generation = 0
         self._head = b""
         self._read_to = 0
@@ -48,18 +48,18 @@ class Shelf:
         self._lock = threading.RLock()
 
     @property
-    def pack(self) -> Pack:
+    def pack(self) -> ContentPack:
         with self._lock:
-            self._pack = self._pack or Pack(self._folder / _FIRST)
+            self._pack = self._pack or ContentPack(self._folder / _FIRST)
             return self._pack
 
     @contextlib.contextmanager
-    def turn(self, check: Callable[[], None]) -> Iterator[None]:
+    def locked(self, check: Callable[[], None]) -> Iterator[None]:
         """Keep other processes from saving."""
         while (lock := locks.take(self._folder)) is None:
             if not self._folder.is_dir():
                 # The box has ended, and taken its shelf with it. There is nowhere left for a named file.
-                self._pack = self._pack or Pack()
+                self._pack = self._pack or ContentPack()
                 yield
                 return
             check()
@@ -74,7 +74,7 @@ class Shelf:
             finally:
                 locks.release(lock)
 
-    def load(self) -> tuple[All, int] | None:
+    def load(self) -> tuple[BaselineMap, int] | None:
         """The baselines and their generation. None if none were ever saved."""
         with self._lock:
             # Another process may replace the index, or move the content, between any two steps.
@@ -93,7 +93,7 @@ class Shelf:
                 )
             return None
 
-    def save(self, baselines: All, generation: int) -> All:
+    def save(self, baselines: BaselineMap, generation: int) -> BaselineMap:
         """In a turn. Gives the same baselines, with their content here."""
         with self._lock, contextlib.suppress(FileNotFoundError):
             revision, pack = os.urandom(8).hex(), self.pack
@@ -101,7 +101,7 @@ class Shelf:
                 self._content_limit = 2 * _size(baselines) + _SLACK
             moved = pack.end > self._content_limit or not pack.is_at(pack.path)
             if moved:
-                pack = Pack(self._folder / f"{_FIRST}-{revision}")
+                pack = ContentPack(self._folder / f"{_FIRST}-{revision}")
             known = {} if moved else self._known.copy()
             changed = {
                 root: dataclasses.replace(
@@ -123,7 +123,7 @@ class Shelf:
         # The box has ended meanwhile.
         return baselines
 
-    def _rewrite(self, revision: str, pack: Pack, baselines: All, generation: int) -> None:
+    def _rewrite(self, revision: str, pack: ContentPack, baselines: BaselineMap, generation: int) -> None:
         assert pack.path is not None
         head = {"format": FORMAT, "revision": revision, "content": pack.path.name, "generation": generation}
         save_json(self._index, {**head, "baselines": serialization.encode({}, baselines)})
@@ -160,7 +160,7 @@ class Shelf:
             if record["format"] not in (1, FORMAT):
                 raise ValueError
             content = self._folder / record.get("content", _FIRST)
-            pack = pack if pack and pack.is_at(content) else Pack(content, create=False)
+            pack = pack if pack and pack.is_at(content) else ContentPack(content, create=False)
             serialization.decode(baselines, record["baselines"], pack)
             generation, limit = int(record["generation"]), 2 * read_to + _SLACK if index == self._index else 0
         assert pack is not None
@@ -183,16 +183,16 @@ class Shelf:
                 self._pack.catch_up()
 
 
-def _size(baselines: All) -> int:
+def _size(baselines: BaselineMap) -> int:
     groups = (group for each in baselines.values() for group in (each.entries, each.others))
     return sum(entry.size for group in groups for entry in group.values() if entry.pack)
 
 
-def _take(pack: Pack, entries: Mapping[bytes, Entry]) -> dict[bytes, Entry]:
+def _take(pack: ContentPack, entries: Mapping[bytes, Version]) -> dict[bytes, Version]:
     taken = dict(entries)
     for path, entry in entries.items():
         if entry.pack is not None and entry.pack is not pack:
             taken[path] = entry._replace(pack=pack, offset=pack.end)
-            for piece in entry.pieces():
-                pack.add(piece)
+            for chunk in entry.chunks():
+                pack.add(chunk)
     return taken

@@ -8,14 +8,14 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ...guest import sync_wire as wire
-from . import repository
+from .repository import Git, GitConfig
 
 Attributes = Mapping[bytes, bytes]
 
 _BARE_LF = re.compile(rb"(?<!\r)\n")
 
 
-def attributes(git: repository.Git, paths: Iterable[bytes]) -> dict[bytes, Attributes]:
+def attributes(git: Git, paths: Iterable[bytes]) -> dict[bytes, Attributes]:
     """The attributes of those paths that have any."""
     fields = git.run("check-attr", "--all", "--stdin", "-z", stdin=_list(paths)).split(b"\0")[:-1]
     found: dict[bytes, dict[bytes, bytes]] = {}
@@ -24,7 +24,7 @@ def attributes(git: repository.Git, paths: Iterable[bytes]) -> dict[bytes, Attri
     return dict(found)
 
 
-def may_convert(config: repository.Config, given: Attributes, start: bytes, size: int) -> bool:
+def may_convert(config: GitConfig, given: Attributes, start: bytes, size: int) -> bool:
     """False if git would surely write a file as it is. `start` is the first part of its content."""
     if given.get(b"ident") == b"set" or given.get(b"working-tree-encoding", b"unset") != b"unset":
         return True
@@ -42,9 +42,7 @@ def may_convert(config: repository.Config, given: Attributes, start: bytes, size
     return b"\r\n" in start
 
 
-def checkout_digests(
-    git: repository.Git, from_files: list[bytes], from_index: list[bytes]
-) -> dict[bytes, bytes]:
+def checkout_digests(git: Git, from_files: list[bytes], from_index: list[bytes]) -> dict[bytes, bytes]:
     """Stage some files, check them out again with others, and give the digests of what git wrote.
 
     `git` must be on a scratch repository with the box's index and settings, and no filters.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ...base.errors import InvalidArgument
-from . import repository as _git
+from .repository import GITLINK, Git, Repository, find_repository
 
 _COMMAND = re.compile(
     rb"""(?sx)
@@ -27,13 +27,13 @@ _WORD = re.compile(rb""""([^"]*)"|'([^']*)'|((?:\\.|[^\s"';&|()<>=!`])+)""")
 _MOST_LINKS = 40
 
 
-def paths_git_runs(repository: _git.Repository | None) -> set[bytes]:
+def paths_git_runs(repository: Repository | None) -> set[bytes]:
     """Absolute paths, which need not exist yet, and the links on the way. A folder stands for all in it."""
     # What a repository's config would run once it is repaired can't be known, but the user's own can.
     try:
-        config = _git.Git(repository).config()
+        config = Git(repository).config()
     except InvalidArgument:
-        config = _git.Git(None).config()
+        config = Git(None).config()
     top = repository.top if repository else b"/"
     paths = [*repository[1:], *_hooks(os.path.join(repository.common, b"hooks"), top)] if repository else []
     for key, value, origin in config.settings:
@@ -48,13 +48,13 @@ def paths_git_runs(repository: _git.Repository | None) -> set[bytes]:
     return {each for path in paths for each in with_links(path)}
 
 
-def submodules(repository: _git.Repository) -> Iterator[_git.Repository]:
+def submodules(repository: Repository) -> Iterator[Repository]:
     """The submodules that are checked out."""
     if not os.path.exists(os.path.join(repository.top, b".gitmodules")):
         return
     with contextlib.suppress(InvalidArgument):
-        for path, mode in _git.Git(repository).tracked().items():
-            if mode == _git.GITLINK and (inner := _git.find(os.path.join(repository.top, path))):
+        for path, mode in Git(repository).tracked().items():
+            if mode == GITLINK and (inner := find_repository(os.path.join(repository.top, path))):
                 yield inner
 
 

@@ -4,10 +4,10 @@ import hashlib
 import os
 from collections.abc import Container, Iterable
 
-from . import repository
+from .repository import Git, is_file, read_file
 
 
-def reachable(git: repository.Git, tips: Iterable[bytes], *, partial: bool) -> tuple[set[bytes], int]:
+def reachable(git: Git, tips: Iterable[bytes], *, partial: bool) -> tuple[set[bytes], int]:
     """The objects that the tips lead to, and how many more a partial clone has yet to fetch."""
     missing = ["--missing=print"] if partial else []
     given = b"".join(tip + b"\n" for tip in tips)
@@ -16,9 +16,7 @@ def reachable(git: repository.Git, tips: Iterable[bytes], *, partial: bool) -> t
     return found, len(listed) - len(found)
 
 
-def object_files(
-    git: repository.Git, store: bytes, wanted: set[bytes], present: Container[bytes]
-) -> dict[bytes, bytes]:
+def object_files(git: Git, store: bytes, wanted: set[bytes], present: Container[bytes]) -> dict[bytes, bytes]:
     """Files on the host that hold exactly the `wanted` objects of `store`, by their names in a store.
 
     New packs are written in `git`'s own store. A name stands for its content, and those that are `present`
@@ -28,13 +26,13 @@ def object_files(
     left = set(wanted)
     stores = _with_alternates(store)
     for pack in (pack for each in stores for pack in _packs(each)):
-        listing = git.run("show-index", stdin=repository.read(os.path.realpath(pack + b".idx")))
+        listing = git.run("show-index", stdin=read_file(os.path.realpath(pack + b".idx")))
         held = {line.split()[1] for line in listing.splitlines()}
         if held.isdisjoint(left):
             continue
         left -= held
         name = os.path.basename(pack)
-        whole = held <= wanted and repository.is_file(pack + b".pack") and repository.is_file(pack + b".idx")
+        whole = held <= wanted and is_file(pack + b".pack") and is_file(pack + b".idx")
         if not whole:
             given = b"\n".join(sorted(held & wanted)) + b"\n"
             name = b"pack-" + hashlib.sha256(given).hexdigest().encode()
@@ -45,12 +43,12 @@ def object_files(
     for oid in left:
         name = oid[:2] + b"/" + oid[2:]
         paths = (os.path.join(each, name) for each in stores)
-        if name not in present and (path := next(filter(repository.is_file, paths), None)):
+        if name not in present and (path := next(filter(is_file, paths), None)):
             files[name] = path
     return files
 
 
-def _repack(git: repository.Git, oids: bytes) -> bytes:
+def _repack(git: Git, oids: bytes) -> bytes:
     """Gives the new pack's path, without an ending. Deltas are reused, and no new ones are sought."""
     assert git.repository is not None
     base = os.path.join(git.repository.own, b"sent")
@@ -67,7 +65,7 @@ def _packs(store: bytes) -> list[bytes]:
 def _with_alternates(store: bytes) -> list[bytes]:
     stores = [os.path.realpath(store)]
     for each in stores:
-        for line in repository.read(os.path.join(each, b"info/alternates")).splitlines():
+        for line in read_file(os.path.join(each, b"info/alternates")).splitlines():
             other = os.path.realpath(os.path.join(each, line))
             if os.path.isdir(other) and other not in stores:
                 stores.append(other)

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from . import repository
+from .repository import Git, is_file, read_file
 
 # What a clone or a fetch can bring, and what an operation in progress needs. Elsewhere tools keep
 # snapshots of untracked files, and `filter-branch` keeps the history that it was run to be rid of.
@@ -28,7 +28,7 @@ class Refs:
     has_stash: bool = False
 
 
-def read_refs(git: repository.Git) -> Refs:
+def read_refs(git: Git) -> Refs:
     """Each ref becomes a file, whether the host has it loose, packed or in a reftable."""
     assert git.repository is not None
     own, refs = git.repository.own, Refs()
@@ -52,7 +52,7 @@ def read_refs(git: repository.Git) -> Refs:
     found = _commits(git, heads)
     refs.made |= {name: oid + b"\n" for name, oid in found.items()}
     refs.head = found.get(b"HEAD", b"")
-    states = (repository.read(path) for name, path in refs.copied.items() if not _PROSE.search(name))
+    states = (read_file(path) for name, path in refs.copied.items() if not _PROSE.search(name))
     named = [name for state in states for name in _COMMIT_NAME.findall(state)]
     refs.tips |= {*found.values(), *_commits(git, named).values()}
     if branch := git.run("symbolic-ref", "-q", "HEAD", allow=1):
@@ -62,9 +62,9 @@ def read_refs(git: repository.Git) -> Refs:
     return refs
 
 
-def _last_checkout(git: repository.Git, own: bytes) -> bytes:
+def _last_checkout(git: Git, own: bytes) -> bytes:
     """The one line of the log from which `git status` takes "HEAD detached at v1", without its author."""
-    moves = _CHECKOUT.findall(repository.read(os.path.join(own, b"logs/HEAD")))
+    moves = _CHECKOUT.findall(read_file(os.path.join(own, b"logs/HEAD")))
     if not moves:
         return b""
     oid, target = moves[-1]
@@ -80,10 +80,10 @@ def _state_files(own: bytes) -> dict[bytes, bytes]:
         if os.path.isdir(path := os.path.join(own, folder)) and not os.path.islink(path):
             names += [folder + b"/" + name for name in os.listdir(path)]
     paths = {name: os.path.join(own, name) for name in names}
-    return {name: path for name, path in paths.items() if repository.is_file(path)}
+    return {name: path for name, path in paths.items() if is_file(path)}
 
 
-def _commits(git: repository.Git, names: list[bytes]) -> dict[bytes, bytes]:
+def _commits(git: Git, names: list[bytes]) -> dict[bytes, bytes]:
     """The full ids of those names that stand for a commit."""
     if not names:
         return {}

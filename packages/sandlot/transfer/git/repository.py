@@ -41,7 +41,7 @@ class Setting(NamedTuple):
     """The file that it stands in, if any."""
 
 
-def read(path: bytes) -> bytes:
+def read_file(path: bytes) -> bytes:
     """A small file of settings. Nothing, if it is missing, a link or no regular file."""
     if not is_file(path):
         return b""
@@ -49,14 +49,14 @@ def read(path: bytes) -> bytes:
         return file.read()
 
 
-def find(folder: bytes) -> Repository | None:
+def find_repository(folder: bytes) -> Repository | None:
     while True:
         own = os.path.join(folder, b".git")
         with contextlib.suppress(PermissionError):
-            if (pointer := read(own)).startswith(b"gitdir:"):
+            if (pointer := read_file(own)).startswith(b"gitdir:"):
                 own = os.path.join(folder, pointer[7:].strip())
             if os.path.isfile(os.path.join(own, b"HEAD")):
-                common = os.path.join(own, read(os.path.join(own, b"commondir")).strip())
+                common = os.path.join(own, read_file(os.path.join(own, b"commondir")).strip())
                 return Repository(folder, os.path.realpath(own), os.path.realpath(common))
         if folder == (folder := os.path.dirname(folder)):
             return None
@@ -127,7 +127,7 @@ class Git:
             raise InvalidArgument(f"git can't read {place}: {said!r}. Repair it, or exclude that folder.")
         raise Unsupported(f"git exited with {process.returncode} on {place}: {said!r}.")
 
-    def config(self) -> "Config":
+    def config(self) -> "GitConfig":
         """The settings in force, with those that are included. Without git there are none."""
         try:
             fields = self.run("config", "--list", "--show-origin", "-z").split(b"\0")[:-1]
@@ -139,7 +139,7 @@ class Git:
             key, has_value, value = line.partition(b"\n")
             file = os.path.join(top, origin[5:]) if origin.startswith(b"file:") else b""
             settings.append(Setting(key, value if has_value else b"true", file))
-        return Config(top, settings)
+        return GitConfig(top, settings)
 
     def tracked(self) -> Mapping[bytes, int]:
         """The mode of each path in the index. Without git, nothing is known to be tracked."""
@@ -150,7 +150,7 @@ class Git:
         return {line.partition(b"\t")[2]: int(line[:6], 8) for line in listing.split(b"\0")[:-1]}
 
 
-class Config:
+class GitConfig:
     """Git's settings for one working tree, in the order in which it reads them."""
 
     def __init__(self, top: bytes, settings: list[Setting]) -> None:
@@ -168,24 +168,24 @@ class Config:
     def global_file(self, key: bytes, default_name: bytes) -> bytes:
         """The content of the file that `key` names, or else of its default in `~/.config/git`."""
         if setting := self._last.get(key):
-            return read_named(os.path.join(self._top, os.path.expanduser(setting.value)), setting.origin)
+            return _read_named(os.path.join(self._top, os.path.expanduser(setting.value)), setting.origin)
         home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        return read(os.path.realpath(os.path.join(os.fsencode(home), b"git", default_name)))
+        return read_file(os.path.realpath(os.path.join(os.fsencode(home), b"git", default_name)))
 
 
-def read_named(path: bytes, origin: bytes) -> bytes:
+def _read_named(path: bytes, origin: bytes) -> bytes:
     """Read, through links, a file that `origin` names or holds. Another user may name only their own."""
     path = os.path.realpath(path)
     if sys.platform != "win32" and origin and os.path.exists(path):
         trusted = (0, os.geteuid(), os.stat(path).st_uid)
         if os.stat(origin).st_uid not in trusted:
             return b""
-    return read(path)
+    return read_file(path)
 
 
-def info_file(repository: Repository, name: bytes) -> bytes:
+def read_info_file(repository: Repository, name: bytes) -> bytes:
     """The content of a file in `.git/info`."""
-    return read_named(os.path.join(repository.common, b"info", name), repository.common)
+    return _read_named(os.path.join(repository.common, b"info", name), repository.common)
 
 
 def is_file(path: bytes) -> bool:

@@ -4,30 +4,32 @@ import os
 import re
 from collections.abc import Mapping
 
-from ..guest import sync_wire as wire
-from . import box_queries
-from .baselines.baseline import Entry, same, within
-from .box_queries import failed, kind_of, parse
-from .channel import Session
-from .protected_paths import in_git
-from .source import Source, has_secret_name
-from .tree import Tree
+from ...guest import sync_wire as wire
+from ..baselines.baseline import Version, same
+from ..box import queries
+from ..box.channel import TransferChannel
+from ..box.queries import failed, kind_of, parse
+from ..host.protected_paths import in_git
+from ..host.tree import HostTree
+from ..paths import within
+from .likely_secrets import has_secret_name
+from .source import PushSource
 
-_UNKNOWN = Entry(0)
+_UNKNOWN = Version(0)
 _LOOSE_OBJECT = re.compile(rb"objects/\w\w/\w+")
 # Git rewrites these in passing, on either side: the index even for `git status`.
 _VOLATILE = (b"index", b"logs/HEAD")
 
 
-class Plan:
+class PushPlan:
     """`related` says that `base` came from this same source. If not, it only guards the box's changes."""
 
     def __init__(
         self,
-        box: Session,
-        tree: Tree,
-        source: Source,
-        base: Mapping[bytes, Entry],
+        box: TransferChannel,
+        tree: HostTree,
+        source: PushSource,
+        base: Mapping[bytes, Version],
         stamps: dict[bytes, bytes],
         *,
         related: bool,
@@ -44,7 +46,7 @@ class Plan:
         self.conflicts: list[bytes] = []
         self.unchanged = 0
         self.related = related
-        self.in_box: dict[bytes, Entry | None] = {}
+        self.in_box: dict[bytes, Version | None] = {}
         """What the box has at the paths that had to be compared."""
         self._box = box
         self._base = base
@@ -96,14 +98,14 @@ class Plan:
             elif not failed(self.stamps[path]):
                 self.remove.add(path)
 
-    def others(self, listed: Mapping[bytes, bytes]) -> dict[bytes, Entry]:
+    def others(self, listed: Mapping[bytes, bytes]) -> dict[bytes, Version]:
         paths = [path for path in listed if path not in self.source.stamps and path not in self.remove]
         return {path: entry for path, entry in self._in_box(paths).items() if entry}
 
     def _settle_history(self) -> set[bytes]:
         """Deal with the files of `.git` that need no comparison, and give their paths."""
         settled = set()
-        for path in (*self.source.made, *self.source.elsewhere):
+        for path in (*self.source.made, *self.source.host_paths):
             folder, name = _split_git(path)
             if not folder:
                 continue
@@ -117,7 +119,7 @@ class Plan:
                 self.send.append(path)
         return settled
 
-    def _decide(self, path: bytes, theirs: Entry | None, overwrite: bool, mirror: bool) -> None:
+    def _decide(self, path: bytes, theirs: Version | None, overwrite: bool, mirror: bool) -> None:
         base, ours = self._base.get(path), self._on_host(path)
         if ours is None:
             return
@@ -186,9 +188,9 @@ class Plan:
                     self.remove.add(path)
                     emptied |= {path} if kind == wire.FOLDER else set()
             elif self.stamps.get(path):
-                raise box_queries.error_of(self.stamps[path], path)
+                raise queries.error_of(self.stamps[path], path)
         if emptied:
-            found = box_queries.scan(self._box, Source().rules, 2_000_000)
+            found = queries.scan(self._box, PushSource().rules, 2_000_000)
             inside = {path: stamp for path, stamp in found.items() if within(path, emptied)}
             self.stamps |= inside
             self.remove |= inside.keys()
@@ -196,23 +198,23 @@ class Plan:
                 now = self._in_box(list(inside))
                 self.conflicts += [path for path in inside if not same(now[path], self._base.get(path))]
 
-    def _on_host(self, path: bytes) -> Entry | None:
+    def _on_host(self, path: bytes) -> Version | None:
         stamp, entry = self.source.stamps[path], self.entries.get(path)
         if entry is not None and entry.host == stamp:
             return entry
         status = parse(stamp)
         if status.kind == wire.FOLDER:
-            return Entry(status.mode, host=stamp)
+            return Version(status.mode, host=stamp)
         if path in self.source.made:
-            return Entry(status.mode, status.size, wire.digest(self.source.made[path]), stamp)
-        if path not in self.source.elsewhere:
+            return Version(status.mode, status.size, wire.digest(self.source.made[path]), stamp)
+        if path not in self.source.host_paths:
             return self.tree.entry(path, self._box.check)
-        folder, name = os.path.split(self.source.elsewhere[path])
-        with Tree(folder) as tree:
+        folder, name = os.path.split(self.source.host_paths[path])
+        with HostTree(folder) as tree:
             return tree.entry(name, self._box.check)
 
-    def _in_box(self, paths: list[bytes]) -> dict[bytes, Entry | None]:
-        found: dict[bytes, Entry | None] = {}
+    def _in_box(self, paths: list[bytes]) -> dict[bytes, Version | None]:
+        found: dict[bytes, Version | None] = {}
         to_read = []
         for path in paths:
             stamp, base = self.stamps.get(path, b""), self._base.get(path)
@@ -223,12 +225,12 @@ class Plan:
             elif kind_of(stamp) in (wire.FILE, wire.LINK):
                 to_read.append(path)
             else:
-                found[path] = _UNKNOWN if failed(stamp) else Entry(parse(stamp).mode)
-        for path, (stamp, digest) in box_queries.digests(self._box, to_read).items():
+                found[path] = _UNKNOWN if failed(stamp) else Version(parse(stamp).mode)
+        for path, (stamp, digest) in queries.digests(self._box, to_read).items():
             found[path] = _UNKNOWN
             if not failed(stamp):
                 self.stamps[path], status = stamp, parse(stamp)
-                found[path], base = Entry(status.mode, status.size, digest, box=stamp), self._base.get(path)
+                found[path], base = Version(status.mode, status.size, digest, box=stamp), self._base.get(path)
                 if self.related and base and base.is_checkout(status.mode, digest, status.mtime):
                     found[path] = base
         return found

@@ -14,9 +14,9 @@ import os
 import select
 import sys
 
-from . import tree, wire
+from . import processes, wire
 from .codec import dumps
-from .link import Channel, Refused
+from .link import GuestChannel, RequestRefused
 from .spawning import become
 
 TYPE_CHECKING = False
@@ -39,10 +39,10 @@ _PATH_MAX = 4096
 _MOST_WORDS, _MOST_BYTES = 99, 4000
 
 
-class Watch(Channel):
+class ExecWatch(GuestChannel):
     def __init__(self, children: Children, number: int) -> None:
         if os.uname().machine not in _MACHINES or sys.maxsize < 1 << 32:
-            raise Refused("unsupported", detail="it needs a 64-bit x86 or Arm system")
+            raise RequestRefused("unsupported", detail="it needs a 64-bit x86 or Arm system")
         self._architecture, self._seccomp, self._execve, self._execveat = _MACHINES[os.uname().machine]
         self._listener = self._install()
         super().__init__(children.link, number)
@@ -84,7 +84,7 @@ class Watch(Channel):
                 request = self._seccomp, _SET_FILTER, _SPEC_ALLOW | _NEW_LISTENER | more, program
                 if (listener := c.call_function(c.dlsym(libc, "syscall"), request)) >= 0:
                     return int(listener)
-        raise Refused("unsupported", detail="the kernel gave it no seccomp listener")
+        raise RequestRefused("unsupported", detail="the kernel gave it no seccomp listener")
 
     def _spawn(self, path: str, argv: list[Any], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
         """`posix_spawn` would wait for the `execve`, which waits for the guest. So this forks."""
@@ -118,7 +118,7 @@ class Watch(Channel):
             return
         token, pid, call, *arguments = _struct.unpack(_NOTICE, notice)
         report = self._expected.get(pid) or self._inspect(pid, call, arguments)
-        fields = tree.read_proc(pid, "stat").rpartition(b")")[2].split()
+        fields = processes.read_proc(pid, "stat").rpartition(b")")[2].split()
         try:
             fcntl.ioctl(self._listener, _ANSWER, _struct.pack("=QqiI", token, 0, 0, _CONTINUE))
         except OSError:

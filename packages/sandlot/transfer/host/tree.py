@@ -7,20 +7,19 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
-from ..guest import sync_wire as wire
+from ...guest import sync_wire as wire
+from ..baselines.baseline import Version, plain_mode
 from .attributes import Attributes, attributes_of, inherited_from
-from .baselines.baseline import Entry
-from .box_queries import plain_mode
 
 _BLOCKED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
-class Tree:
+class HostTree:
     """Leaving the `with` block removes every draft that has not landed."""
 
     def __init__(self, root: bytes) -> None:
         self.root = root
-        self.draft_prefix = wire.draft_name()
+        self.temp_prefix = wire.temp_name()
         """How the name of each of this tree's drafts begins."""
         self._flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         self._top: int | None = None
@@ -39,7 +38,7 @@ class Tree:
         self._forget()
         if self._top is not None:
             os.close(self._top)
-        wire.settle(self._latest)
+        wire.wait_for_ctime(self._latest)
 
     def status(self, path: bytes) -> os.stat_result | None:
         """None if it isn't there, or only behind a link."""
@@ -66,12 +65,12 @@ class Tree:
         folder, name = self._reach(path)
         return os.readlink(name, dir_fd=folder)
 
-    def entry(self, path: bytes, check: Callable[[], None] = lambda: None) -> Entry | None:
+    def entry(self, path: bytes, check: Callable[[], None] = lambda: None) -> Version | None:
         """What is there now, with its digest."""
         if (status := self.status(path)) is None:
             return None
         mode, digest, stamp = plain_mode(status.st_mode), b"", wire.stamp(status)
-        wire.settle(status.st_ctime_ns)
+        wire.wait_for_ctime(status.st_ctime_ns)
         if mode & wire.KIND == wire.LINK:
             digest = wire.digest(self.read_link(path))
         elif mode & wire.KIND == wire.FILE:
@@ -81,7 +80,7 @@ class Tree:
                 digest = wire.digest_file(fd, status.st_size, check)
             finally:
                 os.close(fd)
-        return Entry(mode, status.st_size, digest, stamp)
+        return Version(mode, status.st_size, digest, stamp)
 
     def attributes(self, path: bytes) -> Attributes | None:
         """The owner and extended attributes of what is there now."""
@@ -109,13 +108,13 @@ class Tree:
     def make_root(self) -> None:
         for folder in reversed(self.missing_folders()):
             above, name = os.path.split(folder)
-            with Tree(above) as tree, tree._naming(name):
+            with HostTree(above) as tree, tree._naming(name):
                 tree._folder(name, make=True)
 
     def tells_apart(self, folder: bytes, names: list[bytes]) -> bool:
         """Whether these names would be different files in `folder`. It tries them in a scratch folder."""
         if missing := self.missing_folders():
-            with Tree(os.path.dirname(missing[-1])) as nearest:
+            with HostTree(os.path.dirname(missing[-1])) as nearest:
                 return nearest.tells_apart(b"", names)
         with self._naming(folder), contextlib.ExitStack() as made:
             scratch = self._draft_path(os.path.join(folder, names[0]))
@@ -140,7 +139,7 @@ class Tree:
                 return parent
         return None
 
-    def draft(
+    def stage(
         self,
         path: bytes,
         mode: int,
@@ -150,7 +149,7 @@ class Tree:
         durable: bool,
         beside: bytes | None = None,
     ) -> int:
-        """Write what `land` will put at `path`, in the nearest folder above it or `beside` that exists.
+        """Write what `install` will put at `path`, in the nearest folder above it or `beside` that exists.
 
         Gives the mode that it has, since not every disk keeps the one that was asked for.
         """
@@ -175,7 +174,7 @@ class Tree:
                     os.fsync(file.fileno())
                 return plain_mode(os.fstat(file.fileno()).st_mode)
 
-    def land(self, path: bytes, mtime: int) -> bytes:
+    def install(self, path: bytes, mtime: int) -> bytes:
         """Put a draft in its place, and give its stamp."""
         self.set_time(self._drafts[path], mtime)
         with self._naming(path):
@@ -226,7 +225,7 @@ class Tree:
     def _draft_path(self, path: bytes) -> bytes:
         self._drafted += 1
         folder = next((parent for parent in wire.parents(path) if self._is_folder(parent)), b"")
-        return os.path.join(folder, b"%s%x" % (self.draft_prefix, self._drafted))
+        return os.path.join(folder, b"%s%x" % (self.temp_prefix, self._drafted))
 
     def _is_folder(self, path: bytes) -> bool:
         try:

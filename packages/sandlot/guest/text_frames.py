@@ -16,13 +16,13 @@ _PER_LINE = 48 << 10
 _LONGEST_LINE = 128 << 10
 
 
-class Armour:
+class TextFramer:
     def __init__(self) -> None:
         self._sent = 0
         self._received = 0
         self._rest = b""
 
-    def wrap(self, data: bytes) -> bytes:
+    def encode(self, data: bytes) -> bytes:
         # The first newline ends any line that a failed write left half done.
         lines = [b"\n"]
         for start in range(0, len(data), _PER_LINE):
@@ -31,10 +31,10 @@ class Armour:
             self._sent += len(part)
         return b"".join(lines)
 
-    def note(self, name: bytes, number: int = 0) -> bytes:
+    def encode_note(self, name: bytes, number: int = 0) -> bytes:
         return b"\n%s %d %d .\n" % (name, self._sent, number)
 
-    def unwrap(self, text: bytes) -> list[tuple[bytes, int, bytes]]:
+    def decode(self, text: bytes) -> list[tuple[bytes, int, bytes]]:
         """Each line's name, number and data."""
         *lines, rest = (self._rest + text).split(b"\n")
         self._rest = rest if len(rest) <= _LONGEST_LINE else b""

@@ -4,15 +4,16 @@ import errno
 import itertools
 import os
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from ..guest import sync_wire as wire
-from ..guest.sync_ignore import Rules
-from . import box_queries
-from .baselines.baseline import Baseline, within
-from .box_queries import Limits, kind_of
-from .channel import Session
-from .nesting import Nesting
+from ...guest import sync_wire as wire
+from ...guest.sync_ignore import Rules
+from ..baselines.baseline import Baseline, unpushed_rules
+from ..baselines.nesting import Nesting
+from ..box import queries
+from ..box.channel import TransferChannel
+from ..box.queries import Limits, kind_of
+from ..paths import within
 
 # Tools make these on their own, and make them again. They are ignored unless a rule says otherwise.
 _CACHES = [
@@ -24,7 +25,6 @@ _IN_CACHE = re.compile(
     rb"(?:\A|/)(?:%s)" % b"|".join(re.escape(name) + rb"\Z" * (name[-1:] != b"/") for name in _CACHES)
 )
 _OWN_RULES = (b"include", b"exclude", b".sandlotignore", b"ignorecase")
-_RULE_FILES = {b".gitignore": b".gitignore", b"info/exclude": b".git/info/exclude"}
 # For each folder that is given: the files that git tracks there, and then an empty name.
 _LIST_TRACKED = """
 for folder do
@@ -45,12 +45,14 @@ def is_cache(path: bytes) -> bool:
 class BoxListing:
     """Paths and their stamps. What belongs to another pushed folder is in neither part."""
 
-    def __init__(self, box: Session, root: bytes, baseline: Baseline, nesting: Nesting, limits: Limits):
+    def __init__(
+        self, box: TransferChannel, root: bytes, baseline: Baseline, nesting: Nesting, limits: Limits
+    ):
         self._box = box
         self._baseline = baseline
         self._is_foreign = nesting.foreign(baseline)
         self._above_inner = {parent for path in nesting.inner for parent in wire.parents(path)}
-        if not box_queries.enter_folder(box, root):
+        if not queries.enter_folder(box, root):
             raise FileNotFoundError(
                 errno.ENOENT, "The pushed folder was moved or deleted in the box", os.fsdecode(root)
             )
@@ -58,16 +60,16 @@ class BoxListing:
         assert baseline.rules is not None
         # A baseline of format 1 has the rules of the pushed files too.
         rules = Rules([(b"caches", b"", b"", _CACHES), *unpushed_rules(baseline.rules, baseline.entries)])
-        found = box_queries.scan(box, rules, most, live=True)
-        left_out = box_queries.left_out(box)
+        found = queries.scan(box, rules, most, live=True)
+        left_out = queries.left_out(box)
         known = [path for path in baseline.entries if not (self._is_foreign(path) or _below_git(path))]
         self.has_git = b".git" in found
         self.stamps = {path: found.get(path) or left_out.get(path, b"") for path in known}
         """All that was pushed, with "" if it has gone, and all else that counts."""
-        self.stamps |= box_queries.stat(box, [path for path, stamp in self.stamps.items() if not stamp])
+        self.stamps |= queries.stat(box, [path for path, stamp in self.stamps.items() if not stamp])
         # The user's own rules are the host's to enforce.
         self._own_rules = Rules(source for source in baseline.rules.sources if source[0] in _OWN_RULES)
-        self.stamps |= box_queries.admitted(self._new(found), self._own_rules)
+        self.stamps |= queries.admitted(self._new(found), self._own_rules)
         self.hidden = self._new(left_out)
         """What is new and ignored. A folder stands for all in it that is not listed itself."""
         self._opened: set[bytes] = set()
@@ -87,7 +89,7 @@ class BoxListing:
             if kind_of(stamp) == wire.FOLDER and not within(path, self._opened)
         ]
         self._opened.update(starts)
-        found = self._new(box_queries.walk(self._box, starts))
+        found = self._new(queries.walk(self._box, starts))
         self.hidden |= {path: stamp for path, stamp in found.items() if path not in self.stamps}
 
     def reveal(self, paths: Iterable[bytes]) -> dict[bytes, bytes]:
@@ -155,29 +157,20 @@ class BoxListing:
         above = {parent for path in forced for parent in wire.parents(path)}
         self.open({path: self.hidden[path] for path in above & self.hidden.keys()})
         listed = {path: self.hidden[path] for path in forced if path in self.hidden}
-        self.reveal(box_queries.admitted(listed, self._own_rules))
+        self.reveal(queries.admitted(listed, self._own_rules))
 
 
 def _below_git(path: bytes) -> bool:
     return b"/.git/" in b"/" + path + b"/"
 
 
-def unpushed_rules(rules: Rules, pushed: Container[bytes]) -> list[tuple[bytes, bytes, bytes, list[bytes]]]:
-    """The sources of the host's rules, less the files that were pushed. The box reads those as they are."""
-    return [
-        (kind, folder, above, patterns)
-        for kind, folder, above, patterns in rules.sources
-        if above or kind not in _RULE_FILES or folder + _RULE_FILES[kind] not in pushed
-    ]
-
-
-def _tracked(box: Session, root: bytes, repositories: list[bytes]) -> set[bytes]:
+def _tracked(box: TransferChannel, root: bytes, repositories: list[bytes]) -> set[bytes]:
     """Nothing, if the box has no git."""
     tracked = set()
     for start in range(0, len(repositories), _REPOSITORIES_AT_ONCE):
         folders = repositories[start : start + _REPOSITORIES_AT_ONCE]
         command = ["sh", "-c", _LIST_TRACKED, "sh", *map(os.fsdecode, folders)]
-        names = iter(box.output_of(command, root, _GIT_ENV, box_queries.MOST_HIDDEN * 100).split(b"\0"))
+        names = iter(box.output_of(command, root, _GIT_ENV, queries.MAX_IGNORED * 100).split(b"\0"))
         for folder in folders:
             tracked |= {folder + name for name in itertools.takewhile(bool, names)}
     return tracked

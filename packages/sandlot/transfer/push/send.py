@@ -4,30 +4,36 @@ import concurrent.futures
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 
-from ..base.errors import SandlotError
-from ..guest import sync_wire as wire
-from . import box_queries
-from .baselines.baseline import LONGEST_TEXT, Entry, Intent, is_text
-from .baselines.content_store import Pack
-from .box_queries import failed, kind_of, plain_mode
-from .channel import Abandoned, Session
-from .plan import Plan
-from .protected_paths import in_git
-from .source import LONGEST_SECRET, holds_secret
-from .stable_read import read_whole, unsteady, wait_for_writer
+from ...base.errors import Conflict, SandlotError
+from ...guest import sync_wire as wire
+from ..baselines.baseline import MAX_TEXT_SIZE, Version, WriteIntent, is_text, plain_mode
+from ..baselines.content_pack import ContentPack
+from ..box import queries
+from ..box.channel import TransferCancelled, TransferChannel
+from ..box.queries import failed, kind_of
+from ..host.protected_paths import in_git
+from ..paths import quoted
+from .likely_secrets import MAX_SECRET_SIZE, holds_secret
+from .plan import PushPlan
+
+_SECOND = 10**9
+# How long a file must have been left alone to count as whole: if it is open for writing, or perhaps is.
+_QUIET = {True: _SECOND, None: _SECOND // 10, False: 0}
+_REREAD_TIMEOUT = 1.0
 
 
-class Sender:
+class PushSender:
     """Sends what a plan says, and puts what has landed in its `entries`. Without a pack it is a dry run."""
 
-    def __init__(self, box: Session, plan: Plan, pack: Pack | None) -> None:
+    def __init__(self, box: TransferChannel, plan: PushPlan, pack: ContentPack | None) -> None:
         self.copied: list[bytes] = []
         self.deleted: list[bytes] = []
         self.size = 0
         self.failures: dict[bytes, bytes] = {}
-        self.pending: dict[bytes, Intent] = {}
+        self.pending: dict[bytes, WriteIntent] = {}
         """What the box may have written without saying so."""
         self.unfinished: set[bytes] = set()
         """What was to be written, and is not known to have been."""
@@ -36,12 +42,12 @@ class Sender:
         self._source = plan.source
         self._pack = pack
         self._mtimes: dict[bytes, int] = {}
-        self._records: list[tuple[bytes, Entry | None]] = []
+        self._records: list[tuple[bytes, Version | None]] = []
 
     def run(self, before_writing: Callable[[], None]) -> None:
         box, plan = self._box, self._plan
         for path in plan.adopt:
-            if entry := self._take(path, send=False):
+            if entry := self._send_path(path, send=False):
                 plan.entries[path] = entry._replace(box=plan.stamps[path])
         if not (plan.send or plan.remove):
             return
@@ -60,20 +66,20 @@ class Sender:
             box.flush()
         except BaseException:
             # If the box can't say how far it got, the next push or diff finds out from `pending`.
-            with contextlib.suppress(SandlotError, Abandoned):
+            with contextlib.suppress(SandlotError, TransferCancelled):
                 self._note(box.stop_writing(len(self._records)))
             raise
         self._note(box.finish_writing(len(self._records)))
 
-    def _intents(self) -> dict[bytes, Intent]:
-        plan, intents = self._plan, dict.fromkeys(self._plan.remove, Intent(0))
+    def _intents(self) -> dict[bytes, WriteIntent]:
+        plan, intents = self._plan, dict.fromkeys(self._plan.remove, WriteIntent(0))
         for path in plan.send:
             mode, size, mtime, _ = self._source.stamps[path].split(b" ", 3)
-            intents[path] = Intent(plain_mode(int(mode)), int(size), int(mtime))
+            intents[path] = WriteIntent(plain_mode(int(mode)), int(size), int(mtime))
         # Build tools go by times, and the box may have built from the old content after the host's edit.
         newer = [path for path in plan.send if (plan.related or plan.stamps.get(path)) and not in_git(path)]
         if newer and self._pack:
-            now = box_queries.clock(self._box)
+            now = queries.clock(self._box)
             # Among themselves they stay in order, so that nothing is rebuilt that is up to date on the host.
             ranks = {
                 mtime: rank for rank, mtime in enumerate(sorted({intents[path].mtime for path in newer}))
@@ -92,7 +98,7 @@ class Sender:
             if kind_of(plan.stamps.pop(path)) != wire.FOLDER:
                 self.deleted.append(path)
         for path in sorted(plan.send):
-            if entry := self._take(path, send=True):
+            if entry := self._send_path(path, send=True):
                 self._records.append((path, entry))
                 if entry.digest:
                     self.copied.append(path)
@@ -109,7 +115,7 @@ class Sender:
             elif entry is None:
                 entries.pop(path, None)
             else:
-                entries[path] = Entry(*entry[:4], stamp, *entry[5:])
+                entries[path] = Version(*entry[:4], stamp, *entry[5:])
                 self.unfinished.discard(path)
         # The last byte of one more may have gone out just before the interruption.
         unrecorded = len(stamps) > len(self._records)
@@ -125,7 +131,7 @@ class Sender:
         else:
             self._box.check()
 
-    def _take(self, path: bytes, *, send: bool) -> Entry | None:
+    def _send_path(self, path: bytes, *, send: bool) -> Version | None:
         source, tree = self._source, self._plan.tree
         stamp = source.stamps[path]
         mode, _, _, ctime, _ = stamp.split()
@@ -133,14 +139,16 @@ class Sender:
         if kind == wire.FOLDER:
             if send:
                 self._announce(path, plain_mode(int(mode)), 0)
-            return Entry(plain_mode(int(mode)), host=stamp)
+            return Version(plain_mode(int(mode)), host=stamp)
         if kind == wire.LINK or path in source.made:
-            wire.settle(int(ctime))
+            wire.wait_for_ctime(int(ctime))
             data = source.made[path] if path in source.made else tree.read_link(path)
             return self._whole(path, plain_mode(int(mode)), stamp, data, send)
         try:
             fd = (
-                os.open(source.elsewhere[path], wire.READING) if path in source.elsewhere else tree.open(path)
+                os.open(source.host_paths[path], wire.READING)
+                if path in source.host_paths
+                else tree.open(path)
             )
         except FileNotFoundError:
             return None
@@ -152,42 +160,42 @@ class Sender:
         try:
             status = os.fstat(fd)
             if status.st_mode & wire.KIND != wire.FILE:
-                raise unsteady(path)
-            if status.st_size > LONGEST_TEXT:
+                raise _changed_error(path)
+            if status.st_size > MAX_TEXT_SIZE:
                 return self._large(path, fd, status, send)
-            status, data = read_whole(path, fd, status)
+            status, data = _read_whole(path, fd, status)
             stamp = wire.stamp_of_open(fd, status)
         finally:
             os.close(fd)
-        if len(data) < LONGEST_SECRET and holds_secret(path, data) and not self._asked_for(path):
+        if len(data) < MAX_SECRET_SIZE and holds_secret(path, data) and not self._asked_for(path):
             source.secrets.append(path)
             return None
         return self._whole(path, plain_mode(status.st_mode), stamp, data, send)
 
     def _asked_for(self, path: bytes) -> bool:
         source = self._source
-        return path in source.elsewhere or bool(source.rules.include.verdict(path, os.path.basename(path)))
+        return path in source.host_paths or bool(source.rules.include.verdict(path, os.path.basename(path)))
 
-    def _whole(self, path: bytes, mode: int, stamp: bytes, data: bytes, send: bool) -> Entry:
+    def _whole(self, path: bytes, mode: int, stamp: bytes, data: bytes, send: bool) -> Version:
         if send:
             self._announce(path, mode, len(data), data)
             self._box.progress.advance(len(data))
         pack, equivalent = self._pack if is_text(data) else None, self._source.equivalents.get(path, b"")
         offset = pack.add(data) if pack else 0
-        return Entry(mode, len(data), wire.digest(data), stamp, None, pack, offset, equivalent)
+        return Version(mode, len(data), wire.digest(data), stamp, None, pack, offset, equivalent)
 
-    def _large(self, path: bytes, fd: int, status: os.stat_result, send: bool) -> Entry:
+    def _large(self, path: bytes, fd: int, status: os.stat_result, send: bool) -> Version:
         """Hashing takes longer than sending, so it has a thread of its own."""
         box, mode, size = self._box, plain_mode(status.st_mode), status.st_size
         if not self._pack:
-            return Entry(mode, size, b"not read")
-        wait_for_writer(fd, status)
+            return Version(mode, size, b"not read")
+        _wait_for_writer(fd, status)
         stamp, given_up = wire.stamp_of_open(fd, status), threading.Event()
 
         def check() -> None:
             box.check()
             if given_up.is_set():
-                raise Abandoned
+                raise TransferCancelled
 
         with concurrent.futures.ThreadPoolExecutor(1, "sandlot-digest") as pool:
             hashing = pool.submit(wire.digest_file, fd, size, check)
@@ -200,7 +208,46 @@ class Sender:
                 given_up.set()
         # The two reads must have seen the same content. Without its last byte, the box drops the file.
         if not whole or wire.stamp(os.fstat(fd)) != wire.stamp(status):
-            raise unsteady(path)
+            raise _changed_error(path)
         if send:
             box.write(last)
-        return Entry(mode, size, digest, stamp, equivalent=self._source.equivalents.get(path, b""))
+        return Version(mode, size, digest, stamp, equivalent=self._source.equivalents.get(path, b""))
+
+
+def _read_whole(path: bytes, fd: int, status: os.stat_result) -> tuple[os.stat_result, bytes]:
+    """A file's status and content at one moment. Raises `Conflict` if it is rewritten all the time."""
+    deadline = time.monotonic() + _REREAD_TIMEOUT
+    last, only_grew = None, True
+    while True:
+        _wait_for_writer(fd, status)
+        data = os.pread(fd, status.st_size, 0)
+        while len(data) < status.st_size and (more := os.pread(fd, status.st_size - len(data), len(data))):
+            data += more
+        if wire.stamp(os.fstat(fd)) == wire.stamp(status):
+            return status, data
+        only_grew = only_grew and (last is None or (len(data) > len(last) and data.startswith(last)))
+        if last is not None and time.monotonic() > deadline:
+            if only_grew:
+                # A log, of which any start is a version.
+                return status, data
+            raise _changed_error(path)
+        time.sleep(0.02)
+        last, status = data, os.fstat(fd)
+
+
+def _wait_for_writer(fd: int, status: os.stat_result) -> None:
+    """Return once any later write will change the file's status, or one has.
+
+    A write moves a file's times when it begins, so a file with a steady status may yet be half written.
+    """
+    wire.wait_for_ctime(status.st_ctime_ns)
+    while 0 <= (age := time.time_ns() - status.st_ctime_ns) < _SECOND and age < _QUIET[wire.has_writer(fd)]:
+        if wire.stamp(os.fstat(fd)) != wire.stamp(status):
+            return
+        time.sleep(0.005)
+
+
+def _changed_error(path: bytes) -> Conflict:
+    return Conflict(
+        f"{quoted([path])} changed while it was being pushed. Stop what writes to it, and push again."
+    )

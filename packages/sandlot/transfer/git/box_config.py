@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from .repository import Config
+from .repository import GitConfig
 
 # Where in `.git` sandlot's files are. The settings are apart from `config`, which is the box's to edit.
 SETTINGS, ATTRIBUTES = b"sandlot/config", b"sandlot/attributes"
@@ -45,18 +45,18 @@ fi
 """
 
 
-def algorithm(config: Config) -> bytes:
+def algorithm(config: GitConfig) -> bytes:
     """The hash that names the repository's objects."""
     return b"sha256" if config.get(b"extensions.objectformat").lower() == b"sha256" else b"sha1"
 
 
-def is_partial(config: Config) -> bool:
+def is_partial(config: GitConfig) -> bool:
     """Whether it is a partial clone."""
     keys = (key for key, _, _ in config.settings if key.startswith(b"remote.") and key.endswith(b".promisor"))
     return bool(config.get(b"extensions.partialclone")) or any(map(config.is_true, keys))
 
 
-def main_file(config: Config) -> bytes:
+def main_file(config: GitConfig) -> bytes:
     """The content of `.git/config`."""
     version = [(b"core.repositoryformatversion", b"0")]
     if algorithm(config) != b"sha1":
@@ -64,7 +64,7 @@ def main_file(config: Config) -> bytes:
     return _format([*version, (b"core.bare", b"false"), (b"include.path", SETTINGS)])
 
 
-def settings_file(config: Config, attributes: bytes, filters: Iterable[bytes] = ()) -> bytes:
+def settings_file(config: GitConfig, attributes: bytes, filters: Iterable[bytes] = ()) -> bytes:
     """The settings, with the path of the user's global attributes, and stand-ins for these filters."""
     # A later push compares refs file by file.
     settings = [(b"gc.packrefs", b"false"), (b"core.attributesfile", attributes), *_carried(config)]
@@ -81,7 +81,7 @@ def promisor_setting() -> bytes:
     return _format([(b"remote.host.promisor", b"true"), (b"remote.host.skipfetchall", b"true")])
 
 
-def _carried(config: Config) -> Iterator[tuple[bytes, bytes]]:
+def _carried(config: GitConfig) -> Iterator[tuple[bytes, bytes]]:
     for key, value, _ in config.settings:
         if _CARRIED.fullmatch(key) and _PLAIN.fullmatch(value):
             yield key, value

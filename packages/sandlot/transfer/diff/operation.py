@@ -4,32 +4,35 @@ import dataclasses
 import stat
 from collections.abc import Mapping
 
-from ..guest import sync_wire as wire
-from . import box_queries, pending
-from .apply import Change
-from .baselines.baseline import Baseline, Baselines, Entry, same, within
-from .baselines.content_store import Pack
-from .box_listing import BoxListing
-from .box_queries import Limits, Status, error_of, failed, parse, unreadable
-from .changes import Changes
-from .channel import Session
+from ...guest import sync_wire as wire
+from ..baselines.baseline import Baseline, Version, same
+from ..baselines.content_pack import ContentPack
+from ..baselines.manager import Baselines
+from ..baselines.nesting import Nesting
+from ..box import queries
+from ..box.channel import TransferChannel
+from ..box.pending import resolve_pending
+from ..box.queries import FileStatus, Limits, error_of, failed, parse, unreadable
+from ..changes import Changes
+from ..host.preflight import PathChange
+from ..host.protected_paths import SPECIAL, ProtectedPaths, in_git
+from ..host.tree import HostTree
+from ..paths import within
+from ..rewind import rewind
+from .listing import BoxListing
 from .moves import MoveFinder
-from .nesting import Nesting
-from .protected_paths import SPECIAL, Guard, in_git
-from .rewind import rewind
-from .tree import Tree
 
 
-def diff(box: Session, baselines: Baselines, remote: bytes | None, limits: Limits) -> Changes:
-    with baselines.turn(box.check):
+def diff(box: TransferChannel, baselines: Baselines, remote: bytes | None, limits: Limits) -> Changes:
+    with baselines.locked(box.check):
         rewind(baselines)
         root = baselines.choose(remote)
         box.connect()
-        pending.resolve(box, baselines, root)
+        resolve_pending(box, baselines, root)
         baseline = baselines.all[root]
         listing = BoxListing(box, root, baseline, Nesting(baselines, root, baseline.local), limits)
-        with Tree(baseline.local) as tree:
-            comparison = _Comparison(box, baseline, limits, Guard(tree), has_git=listing.has_git)
+        with HostTree(baseline.local) as tree:
+            comparison = _Comparison(box, baseline, limits, ProtectedPaths(tree), has_git=listing.has_git)
             comparison.add(listing.stamps)
             moves = MoveFinder(box, listing, baseline.entries, comparison.changes).run()
             comparison.add(listing.reveal(moves.values()))
@@ -53,40 +56,46 @@ class _Comparison:
     """Compares paths in the box with the baseline, and fetches those that differ."""
 
     def __init__(
-        self, box: Session, baseline: Baseline, limits: Limits, guard: Guard, *, has_git: bool
+        self,
+        box: TransferChannel,
+        baseline: Baseline,
+        limits: Limits,
+        protected: ProtectedPaths,
+        *,
+        has_git: bool,
     ) -> None:
-        self.changes: dict[bytes, Change] = {}
+        self.changes: dict[bytes, PathChange] = {}
         self.refused: dict[bytes, str] = {}
-        self.fresh: dict[bytes, Entry] = {}
+        self.fresh: dict[bytes, Version] = {}
         """Unchanged but for their stamps, as after a fork. Noting those saves reading them again."""
         self._box = box
         self._baseline = baseline
         self._limits = limits
-        self._guard = guard
+        self._protected = protected
         self._has_git = has_git
-        self._pack: Pack | None = None
+        self._pack: ContentPack | None = None
 
     def add(self, stamps: Mapping[bytes, bytes]) -> None:
         entries, others = self._baseline.entries, self._baseline.others
-        wanted: dict[bytes, Status] = {}
+        wanted: dict[bytes, FileStatus] = {}
         for path, stamp in stamps.items():
             old, other = entries.get(path), others.get(path)
             if (old and old.box == stamp) or (other and other.box == stamp):
                 continue
             status = parse(stamp) if stamp and not failed(stamp) else None
-            if status and status.kind == wire.FOLDER and same(old or other, Entry(status.mode)):
+            if status and status.kind == wire.FOLDER and same(old or other, Version(status.mode)):
                 continue
             self._box.check()
-            if why := self._guard.why_not(path):
+            if why := self._protected.refusal(path):
                 # Git is at work in there all the time, and the whole of it is named once.
                 if not in_git(path.rpartition(b"/")[0]):
                     self.refused[path] = why
             elif failed(stamp):
                 self._fail(path, stamp)
             elif status is None:
-                self.changes[path] = Change(old, None, 0)
+                self.changes[path] = PathChange(old, None, 0)
             elif status.kind == wire.FOLDER:
-                self.changes[path] = Change(old, Entry(status.mode), status.mtime)
+                self.changes[path] = PathChange(old, Version(status.mode), status.mtime)
             elif status.kind in (wire.FILE, wire.LINK):
                 wanted[path] = status
             else:
@@ -100,11 +109,11 @@ class _Comparison:
         for path in ignored_folders:
             self.changes.pop(path, None)
         links = {
-            path: b"".join(change.new.pieces())
+            path: b"".join(change.new.chunks())
             for path, change in self.changes.items()
             if change.new and change.new.kind == wire.LINK
         }
-        self.refused |= self._guard.bad_links(links, self._box.check)
+        self.refused |= self._protected.refused_symlinks(links, self._box.check)
         for path in [path for path, change in self.changes.items() if change.before and path in others]:
             if others[path].host and others[path].digest:
                 self.refused[path] = "a file from elsewhere was pushed in its place"
@@ -123,45 +132,45 @@ class _Comparison:
         elif stamp != b"!ENOENT":
             raise error_of(stamp, path)
         elif path in self._baseline.entries:
-            raise box_queries.unsteady(path)
+            raise queries.changed_error(path)
 
-    def _versions(self, path: bytes) -> list[Entry]:
+    def _versions(self, path: bytes) -> list[Version]:
         return [
             entry for entry in (self._baseline.entries.get(path), self._baseline.others.get(path)) if entry
         ]
 
-    def _drop_identical(self, wanted: dict[bytes, Status]) -> None:
+    def _drop_identical(self, wanted: dict[bytes, FileStatus]) -> None:
         alike = [
             path
             for path, status in wanted.items()
             if any(old.size == status.size or old.equivalent for old in self._versions(path))
         ]
-        for path, (stamp, digest) in box_queries.digests(self._box, alike).items():
+        for path, (stamp, digest) in queries.digests(self._box, alike).items():
             if failed(stamp):
                 continue
             status, old = parse(stamp), self._baseline.entries.get(path)
-            now = Entry(self._mode(status, old), digest=digest)
+            now = Version(self._mode(status, old), digest=digest)
             if old and (same(now, old) or old.is_checkout(status.mode, digest, status.mtime)):
                 self.fresh[path] = old._replace(box=stamp)
                 del wanted[path]
             elif same(now, self._baseline.others.get(path)):
                 del wanted[path]
 
-    def _fetch(self, wanted: dict[bytes, Status]) -> None:
+    def _fetch(self, wanted: dict[bytes, FileStatus]) -> None:
         if not wanted:
             return
-        pack = self._pack = self._pack or Pack()
-        for path, stamp, content in box_queries.fetch(self._box, wanted, self._limits, already=pack.end):
+        pack = self._pack = self._pack or ContentPack()
+        for path, stamp, content in queries.fetch(self._box, wanted, self._limits, already=pack.end):
             if failed(stamp):
                 self._fail(path, stamp)
                 continue
             old, status = self._baseline.entries.get(path), parse(stamp)
-            new = box_queries.keep(pack, stamp, content)._replace(mode=self._mode(status, old))
+            new = queries.keep(pack, stamp, content)._replace(mode=self._mode(status, old))
             if not same(old, new):
-                self.changes[path] = Change(old, new, status.mtime)
+                self.changes[path] = PathChange(old, new, status.mtime)
         pack.flush()
 
-    def _mode(self, status: Status, old: Entry | None) -> int:
+    def _mode(self, status: FileStatus, old: Version | None) -> int:
         """The mode for the host. Git writes files anew as 644 or 755, and that is no edit."""
         if old is None or old.kind != status.kind or status.kind != wire.FILE:
             return status.mode

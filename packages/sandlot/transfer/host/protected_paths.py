@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 
 import platformdirs
 
-from ..guest import sync_wire as wire
-from ..state.home import state_home
-from .git import repository as _git
-from .git.hooks import paths_git_runs, submodules, with_links
+from ...guest import sync_wire as wire
+from ...state.home import state_home
+from ..git.hooks import paths_git_runs, submodules, with_links
+from ..git.repository import Repository, find_repository
 from .spelling import folded
-from .tree import Tree
+from .tree import HostTree
 
 SPECIAL = "it is a device, a socket or a FIFO"
 
-_RUN_UNPROMPTED = frozenset(
+_AUTORUN_NAMES = frozenset(
     {
         *(".envrc", ".direnv", ".mcp.json", ".claude", ".codex", ".cursor", ".gemini", ".deepagents"),
         *(".vscode", ".idea", ".devcontainer", ".husky", ".githooks", ".pre-commit-config.yaml"),
@@ -42,7 +42,7 @@ def in_git(path: bytes) -> bool:
     return not {".git", "git~1"}.isdisjoint(_spellings(path))
 
 
-class Unprompted:
+class AutorunPaths:
     """Knows which paths below a folder on the host tools run unprompted.
 
     Those are well-known names, what the host's links of such names lead to, and what the config of each
@@ -52,11 +52,11 @@ class Unprompted:
     def __init__(self, root: bytes) -> None:
         self._root = os.path.realpath(root)
         self._entered: set[bytes] = set()
-        self._repositories: set[_git.Repository | None] = set()
+        self._repositories: set[Repository | None] = set()
         self._paths: set[tuple[str, ...]] = set()
         self._above: set[tuple[str, ...]] = set()
 
-    def part(self, path: bytes, *, folder: bool = False) -> bytes | None:
+    def flagged_prefix(self, path: bytes, *, folder: bool = False) -> bytes | None:
         """The start of `path` that must be named for it to be written. None if it is not flagged."""
         self._enter(path.rpartition(b"/")[0])
         names = tuple(_spellings(path))
@@ -65,13 +65,13 @@ class Unprompted:
         if not folder and (names in self._above or names[-1] == "head"):
             return path
         for end in range(len(names), 0, -1):
-            if names[end - 1] in _RUN_UNPROMPTED or names[:end] in self._paths:
+            if names[end - 1] in _AUTORUN_NAMES or names[:end] in self._paths:
                 return b"/".join(path.split(b"/")[:end])
         return None
 
-    def holds_back(self, path: bytes, named: set[bytes], *, folder: bool = False) -> bool:
+    def withholds(self, path: bytes, named: set[bytes], *, folder: bool = False) -> bool:
         """Whether `path` is flagged and not named. Naming a folder further up does not count."""
-        part = self.part(path, folder=folder)
+        part = self.flagged_prefix(path, folder=folder)
         return part is not None and not any(
             name in named and len(name) >= len(part) for name in (path, *wire.parents(path))
         )
@@ -91,25 +91,25 @@ class Unprompted:
         except OSError:
             return
         if b".git" in names:
-            self._read(_git.find(place))
+            self._read(find_repository(place))
         if b"HEAD" in names and not {b"objects", b"commondir"}.isdisjoint(names):
             self._add(place)
         for name in names:
-            if _spellings(name)[0] in _RUN_UNPROMPTED:
+            if _spellings(name)[0] in _AUTORUN_NAMES:
                 self._add_targets(os.path.join(place, name))
             elif not folder and os.path.lexists(os.path.join(place, name, b".git")):
                 # Its hooks may lie beside it, where no path leads through it.
-                self._read(_git.find(os.path.join(place, name)))
+                self._read(find_repository(os.path.join(place, name)))
 
     def _read_enclosing(self) -> None:
-        repository = _git.find(self._root)
+        repository = find_repository(self._root)
         self._read(repository)
         while repository and repository.top != os.path.dirname(repository.top):
-            repository = _git.find(os.path.dirname(repository.top))
+            repository = find_repository(os.path.dirname(repository.top))
             if repository:
                 self._read(repository)
 
-    def _read(self, repository: _git.Repository | None) -> None:
+    def _read(self, repository: Repository | None) -> None:
         if repository in self._repositories:
             return
         self._repositories.add(repository)
@@ -135,22 +135,22 @@ def own_folders() -> list[bytes]:
     return [os.path.realpath(os.fsencode(folder)) for folder in folders]
 
 
-class Guard:
-    def __init__(self, tree: Tree) -> None:
+class ProtectedPaths:
+    def __init__(self, tree: HostTree) -> None:
         self._tree = tree
         self._own = tuple(folded(folder) + b"/" for folder in own_folders())
 
-    def why_not(self, path: bytes) -> str | None:
+    def refusal(self, path: bytes) -> str | None:
         whole = os.path.join(self._tree.root, path)
         if in_git(whole):
             return "it has a .git component"
         if (folded(whole) + b"/").startswith(self._own):
             return "it is sandlot's own state or config"
-        if len(whole) >= wire.LONGEST_PATH:
+        if len(whole) >= wire.MAX_PATH:
             return "its path is too long"
         return None
 
-    def bad_links(self, links: Mapping[bytes, bytes], check: Callable[[], None]) -> dict[bytes, str]:
+    def refused_symlinks(self, links: Mapping[bytes, bytes], check: Callable[[], None]) -> dict[bytes, str]:
         """Which of these new links are refused, and why."""
         coming = dict(links)
         bad: dict[bytes, str] = {}
@@ -160,7 +160,9 @@ class Guard:
             by_key = {folded(path): target for path, target in coming.items()}
             for path in coming:
                 check()
-                if why := self._why_not_link(path, coming, {}) or self._why_not_link(path, coming, by_key):
+                if why := self._symlink_refusal(path, coming, {}) or self._symlink_refusal(
+                    path, coming, by_key
+                ):
                     found[path] = why
             bad |= found
             # What a refused link would have replaced stays, and others may lead through that.
@@ -168,7 +170,7 @@ class Guard:
                 return bad
             coming = {path: target for path, target in coming.items() if path not in found}
 
-    def _why_not_link(
+    def _symlink_refusal(
         self, path: bytes, coming: Mapping[bytes, bytes], by_key: Mapping[bytes, bytes]
     ) -> str | None:
         """Follow a link as the kernel will, through those that are `coming` and those that are there."""
@@ -191,7 +193,7 @@ class Guard:
                 place.pop()
             elif name not in (b"", b"."):
                 here = b"/".join([*place, name])
-                if why := self.why_not(here):
+                if why := self.refusal(here):
                     return f"it is a link to a path that is refused: {why}"
                 onward = coming.get(here) or by_key.get(folded(here)) or self._link_at(here)
                 if onward is None:

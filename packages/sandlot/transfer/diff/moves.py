@@ -14,14 +14,14 @@ import re
 from collections.abc import Callable, Mapping
 from posixpath import basename
 
-from ..base.errors import Conflict
-from ..guest import sync_wire as wire
-from . import box_queries
-from .apply import Change
-from .baselines.baseline import LONGEST_TEXT, Entry, is_text
-from .box_listing import BoxListing, is_cache
-from .box_queries import Limits, Status, kind_of, parse
-from .channel import Session
+from ...base.errors import Conflict
+from ...guest import sync_wire as wire
+from ..baselines.baseline import MAX_TEXT_SIZE, Version, is_text
+from ..box import queries
+from ..box.channel import TransferChannel
+from ..box.queries import FileStatus, Limits, kind_of, parse
+from ..host.preflight import PathChange
+from .listing import BoxListing, is_cache
 
 _INSTALLED = re.compile(rb"(?:\A|/)(?:node_modules|site-packages|dist-packages)/")
 # What may be read from the box for the sake of comparing edited files.
@@ -37,18 +37,18 @@ class MoveFinder:
 
     def __init__(
         self,
-        box: Session,
+        box: TransferChannel,
         listing: BoxListing,
-        entries: Mapping[bytes, Entry],
-        changes: Mapping[bytes, Change],
+        entries: Mapping[bytes, Version],
+        changes: Mapping[bytes, PathChange],
     ) -> None:
         self._box = box
         self._listing = listing
         self._entries = entries
         self._changes = changes
         self._moves: dict[bytes, bytes] = {}
-        self._lost: dict[bytes, Entry] = {}
-        self._hidden: dict[bytes, Status] = {}
+        self._lost: dict[bytes, Version] = {}
+        self._hidden: dict[bytes, FileStatus] = {}
         self._lines: dict[bytes, Lines | None] = {}
         self._survivors: list[bytes] = []
         self._hidden_paths: list[bytes] = []
@@ -86,7 +86,7 @@ class MoveFinder:
             for path, stamp in listing.hidden.items():
                 if stamp == b"!EACCES":
                     # They may be in there.
-                    raise box_queries.error_of(stamp, path)
+                    raise queries.error_of(stamp, path)
         return self._moves
 
     def _by_inode(self, confirm: Callable[[bytes, bytes], bool]) -> None:
@@ -106,7 +106,7 @@ class MoveFinder:
     def _same_name(self, path: bytes, target: bytes) -> bool:
         return basename(path) == basename(target) and self._could_be_moved(path, target)
 
-    def _added(self) -> dict[bytes, Entry]:
+    def _added(self) -> dict[bytes, Version]:
         """What is new in the diff, and not yet known to be a moved file."""
         taken = set(self._moves.values())
         return {path: each.after for path, each in self._changes.items() if each.after and path not in taken}
@@ -144,7 +144,7 @@ class MoveFinder:
             for path in alike
             if self._hidden[path].mtime in times or (self._hidden[path].size and not _is_installed(path))
         ]
-        digests = box_queries.digests(self._box, alike)
+        digests = queries.digests(self._box, alike)
         for key in (_last_two_names, basename, _anything):
             groups: dict[tuple[bytes, bytes], dict[bytes, None]] = {}
             for target, (_, digest) in digests.items():
@@ -278,7 +278,7 @@ class MoveFinder:
         )
 
     def _read(self, paths: list[bytes]) -> None:
-        wanted: dict[bytes, Status] = {}
+        wanted: dict[bytes, FileStatus] = {}
         size, files = self._budget
         for path in paths:
             status = self._hidden.get(path)
@@ -287,11 +287,11 @@ class MoveFinder:
                 and path not in self._lines
                 and path not in wanted
                 and files
-                and status.size <= min(size, LONGEST_TEXT)
+                and status.size <= min(size, MAX_TEXT_SIZE)
             ):
                 wanted[path], size, files = status, size - status.size, files - 1
         limits, self._budget = Limits(2 * _BUDGET.size, len(wanted)), Limits(size, files)
-        for path, _, content in box_queries.fetch(self._box, wanted, limits):
+        for path, _, content in queries.fetch(self._box, wanted, limits):
             self._lines[path] = None
             # One that is being rewritten all the time, such as a database, is no moved file.
             with contextlib.suppress(Conflict):
@@ -304,7 +304,7 @@ def _is_installed(path: bytes) -> bool:
     return bool(_INSTALLED.search(path)) or is_cache(path)
 
 
-def _is_lost(change: Change) -> bool:
+def _is_lost(change: PathChange) -> bool:
     """Whether a file or link was deleted, or replaced by something else altogether."""
     old, new = change.before, change.after
     if old is None or new is None:
@@ -312,7 +312,7 @@ def _is_lost(change: Change) -> bool:
     return old.digest != new.digest and not _similar(_lines_of(old), _lines_of(new))
 
 
-def _lines_of(entry: Entry) -> Lines | None:
+def _lines_of(entry: Version) -> Lines | None:
     text = entry.text()
     return None if text is None else _count_lines(text)
 
@@ -339,7 +339,7 @@ def _grouped(sizes: Mapping[bytes, int], key: _Key) -> dict[bytes, list[tuple[in
     return groups
 
 
-def _nearest(old: Entry, group: list[tuple[int, bytes]]) -> list[bytes]:
+def _nearest(old: Version, group: list[tuple[int, bytes]]) -> list[bytes]:
     """The paths in a group whose sizes are closest to a file's, and close enough for them to be similar."""
     middle, reach = bisect.bisect(group, (old.size, b"")), _COMPARISONS_PER_FILE // 2
     near = sorted(group[max(0, middle - reach) : middle + reach], key=lambda each: abs(each[0] - old.size))

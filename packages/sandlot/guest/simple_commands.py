@@ -17,7 +17,7 @@ _THE_SHELLS_OWN = frozenset(
 _TELLING = ("BASH", "SHELLOPTS", "POSIXLY_CORRECT", "EXECIGNORE", "PWD", "SHLVL")
 
 
-def words_of(script: str, env: dict[str, str]) -> list[str] | None:
+def split_words(script: str, env: dict[str, str]) -> list[str] | None:
     """The program and arguments that bash would start in its own place, if that is all that it would do."""
     if len(script) > 4096 or not _PLAIN.issuperset(script) or not (words := script.split()):
         return None

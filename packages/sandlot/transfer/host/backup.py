@@ -10,16 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from ..base.errors import Conflict, Unsupported
-from ..guest import sync_wire as wire
-from ..state import locks
-from ..state.files import remove_tree, save_json
-from ..state.home import state_folder, state_home
+from ...base.errors import Conflict, Unsupported
+from ...guest import sync_wire as wire
+from ...state import locks
+from ...state.files import remove_tree, save_json
+from ...state.home import state_folder, state_home
+from ..baselines.baseline import Version, plain_mode
+from ..baselines.content_pack import ContentPack
 from .attributes import Attributes
-from .baselines.baseline import Entry
-from .baselines.content_store import Pack
-from .box_queries import plain_mode
-from .tree import Tree
+from .tree import HostTree
 
 KEPT_DAYS = 14
 KEPT_SIZE = 2 << 30
@@ -36,7 +35,7 @@ _SWEEP_ABOVE = 1 << 20
 class Saved(NamedTuple):
     """A file, link or folder as the user had it."""
 
-    entry: Entry
+    entry: Version
     mode: int
     """With the setuid, setgid and sticky bits, which an entry lacks."""
     mtime: int
@@ -47,7 +46,7 @@ class Step(NamedTuple):
     """What a transfer found at one path, and what it was to leave there."""
 
     old: Saved | None = None
-    new: Entry | None = None
+    new: Version | None = None
     pulled: bool = False
     """Whether `old` was as a pull had left it."""
 
@@ -58,7 +57,7 @@ class Record:
 
     op: str
     root: bytes
-    draft_prefix: bytes
+    temp_prefix: bytes
     made: list[bytes]
     """The root and the folders above it, if the transfer made them."""
     steps: Mapping[bytes, Step] = field(default_factory=dict)
@@ -72,7 +71,7 @@ class Backup:
         self.folder = state_home() / _STORE / backup_id
         self._content = self.folder / "content"
         self._record = self.folder / "record.json"
-        self._pack: Pack | None = None
+        self._pack: ContentPack | None = None
 
     @classmethod
     @contextlib.contextmanager
@@ -136,18 +135,18 @@ class Backup:
         finally:
             locks.release(lock)
 
-    def save(self, tree: Tree, path: bytes, found: Entry, check: Callable[[], None]) -> Saved | None:
+    def save(self, tree: HostTree, path: bytes, found: Version, check: Callable[[], None]) -> Saved | None:
         """Copy what is at `path`. None if it has gone. The caller checks that it is still `found`."""
         status, attributes = tree.status(path), tree.attributes(path)
         if status is None or attributes is None:
             return None
         if found.kind in (wire.FILE, wire.LINK):
-            pack = self._pack = self._pack or Pack(self._content)
+            pack = self._pack = self._pack or ContentPack(self._content)
             found = found._replace(pack=pack, offset=pack.end)
-            for piece in (
+            for chunk in (
                 [tree.read_link(path)] if found.kind == wire.LINK else _pieces(tree, path, found.size)
             ):
-                pack.add(piece)
+                pack.add(chunk)
                 check()
         return Saved(found, status.st_mode, status.st_mtime_ns, attributes)
 
@@ -158,7 +157,7 @@ class Backup:
         stored = {
             "op": record.op,
             "root": os.fsdecode(record.root),
-            "draft_prefix": os.fsdecode(record.draft_prefix),
+            "draft_prefix": os.fsdecode(record.temp_prefix),
             "made": [os.fsdecode(folder) for folder in record.made],
             "steps": {os.fsdecode(path): _stored(step) for path, step in record.steps.items()},
         }
@@ -174,7 +173,7 @@ class Backup:
         """The stored record. Its entries have no pack once their content has expired."""
         pack = None
         with contextlib.suppress(FileNotFoundError):
-            pack = Pack(self._content, create=False)
+            pack = ContentPack(self._content, create=False)
         try:
             stored = json.loads(self._record.read_bytes())
             return Record(
@@ -235,12 +234,12 @@ def _hash(root: bytes) -> str:
     return hashlib.sha256(root).hexdigest()[:8]
 
 
-def _pieces(tree: Tree, path: bytes, size: int) -> Iterator[bytes]:
+def _pieces(tree: HostTree, path: bytes, size: int) -> Iterator[bytes]:
     fd = tree.open(path)
     try:
-        while size > 0 and (piece := os.read(fd, min(size, wire.PIECE))):
-            size -= len(piece)
-            yield piece
+        while size > 0 and (chunk := os.read(fd, min(size, wire.CHUNK))):
+            size -= len(chunk)
+            yield chunk
     finally:
         os.close(fd)
 
@@ -266,17 +265,17 @@ def _stored(step: Step) -> dict[str, object]:
     return stored
 
 
-def _step(stored: dict[str, Any], pack: Pack | None) -> Step:
+def _step(stored: dict[str, Any], pack: ContentPack | None) -> Step:
     old, new = stored.get("old"), stored.get("new")
     return Step(
         _saved(old, pack) if old else None,
-        Entry(new["mode"], new["size"], new["digest"].encode()) if new else None,
+        Version(new["mode"], new["size"], new["digest"].encode()) if new else None,
         stored.get("pulled", False),
     )
 
 
-def _saved(stored: dict[str, Any], pack: Pack | None) -> Saved:
-    entry = Entry(
+def _saved(stored: dict[str, Any], pack: ContentPack | None) -> Saved:
+    entry = Version(
         plain_mode(stored["mode"]),
         stored["size"],
         stored["digest"].encode(),

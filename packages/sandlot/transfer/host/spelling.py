@@ -7,10 +7,10 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..base.errors import Conflict
-from ..guest import sync_wire as wire
-from .report import some
-from .tree import Tree
+from ...base.errors import Conflict
+from ...guest import sync_wire as wire
+from ..paths import quoted
+from .tree import HostTree
 
 # HFS+ takes no notice of these in a name.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
@@ -32,7 +32,7 @@ class Spelling:
     The disk itself is asked, since two folders on one machine may differ in what they ignore.
     """
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: HostTree) -> None:
         self._tree = tree
         self._stored: dict[bytes, bytes] = {b"": b""}
         self._listings: dict[bytes, set[bytes]] = {}
@@ -65,7 +65,7 @@ class Spelling:
         # In ASCII, since two Unicode forms of a name look the same.
         both = " and ".join(f"{os.fsdecode(path)!a:.200}" for path in sorted(paths)[:2])
         return Conflict(
-            f"{both} are one name on the disk of {some([self._tree.root])}, which ignores letter case or "
+            f"{both} are one name on the disk of {quoted([self._tree.root])}, which ignores letter case or "
             "Unicode form. Nothing was written. Rename one of them, or leave it out."
         )
 

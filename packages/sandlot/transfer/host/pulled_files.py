@@ -6,14 +6,14 @@ import json
 import os
 import time
 
-from ..state.home import state_folder
-from ..state.locks import locked
+from ...state.home import state_folder
+from ...state.locks import locked
 
 _FORMAT = 1
 _KEPT_FOR = 30 * 86400
 
 
-class Ledger:
+class PulledFiles:
     """A record that is lost or damaged only makes a pull ask for `overwrite`."""
 
     def __init__(self, root: bytes) -> None:

@@ -2,75 +2,26 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ..base.errors import InvalidArgument
-from ..guest import sync_wire as wire
-from ..guest import text
-from ..guest.sync_ignore import Patterns, Rules, lines
-from .git import repository as _git
-from .protected_paths import SPECIAL, own_folders
+from ...base.errors import InvalidArgument
+from ...guest import sync_wire as wire
+from ...guest import text
+from ...guest.sync_ignore import Patterns, Rules, lines
+from ..git.repository import GITLINK, Git, find_repository, read_file, read_info_file
+from ..host.protected_paths import SPECIAL, own_folders
+from .likely_secrets import is_secret_name
 
-LONGEST_SECRET = 64 << 10
 _IGNORE_FILES = (b".gitignore", b".sandlotignore")
-_SECRET_NAME = re.compile(
-    rb"""(?isx)
-    \.env (?: [._-] (?! (?:.*[._-])? (?:example|sample|template|dist|defaults) \Z ) .* )?
-    | \.envrc | [._]netrc | \.pgpass | \.pypirc | \.git-credentials | \.s3cfg | \.boto | \.vault-token
-    | \.?credentials\.json | application_default_credentials\.json | client_secret.*\.json | kubeconfig
-    | \.dev\.vars | \.dockercfg | terraform\.tfvars
-    | id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)? | \.(?:ssh|aws|azure|kube|gnupg)/
-    """
-)
-_SECRET_ENDINGS = (b".env", b".p12", b".pfx", b".jks", b".keystore", b".ppk", b".tfstate", b".tfstate.backup")
-_SECRET_PATHS = (
-    b".docker/config.json",
-    b".config/gcloud/",
-    b".config/gh/",
-    b".streamlit/secrets.toml",
-    b".cargo/credentials.toml",
-    b".cargo/credentials",
-)
-_BACKUP_ENDINGS = (b"~", b"#", b".bak", b".old", b".orig", b".swp")
-_SECRET_TAILS = _SECRET_ENDINGS + _SECRET_PATHS
-_PRIVATE_KEY = re.compile(rb'(?m)(?:^|\xef\xbb\xbf|"private_key": *")-----BEGIN [A-Z0-9 ]*PRIVATE KEY')
-_REGISTRY_LOGIN = re.compile(
-    rb"(?m)^[^#;\n]*(?:_authToken|_auth|_password|npmAuthToken) *[=:] *(?![\"']?\$)\S"
-)
-_KEY_FILES = (b".pem", b".key", b".json", b".p8", b".asc", b".txt", b".crt", b".cer")
-
-
-def holds_secret(path: bytes, data: bytes) -> bool:
-    """Code that merely quotes a key, as tests do, is no key file."""
-    if path.endswith((b".npmrc", b".yarnrc.yml")):
-        return bool(_REGISTRY_LOGIN.search(data))
-    if path.endswith(b"credentials") and b"aws_secret_access_key" in data:
-        return True
-    if path.endswith(_KEY_FILES):
-        return b"PRIVATE KEY" in data and bool(_PRIVATE_KEY.search(data))
-    return bool(_PRIVATE_KEY.match(data))
-
-
-def named_secret(path: bytes, name: bytes) -> bool:
-    if name.endswith(_BACKUP_ENDINGS):
-        path = name = re.sub(rb"\A#|[~#]\Z|\.(bak|old|orig|swp)\Z", b"", name)
-    return path.endswith(_SECRET_TAILS) or bool(_SECRET_NAME.fullmatch(name))
-
-
-def has_secret_name(path: bytes) -> bool:
-    """Whether a path, or a folder above it, is a likely secret by its name."""
-    spelled = [path, *(parent + b"/" for parent in (path, *wire.parents(path)))]
-    return any(named_secret(each, each[each.rfind(b"/", 0, -1) + 1 :]) for each in spelled)
 
 
 @dataclass
-class Source:
+class PushSource:
     rules: Rules = field(default_factory=Rules)
     stamps: dict[bytes, bytes] = field(default_factory=dict)
     """What is to be in the box. A folder comes before what it holds."""
-    elsewhere: dict[bytes, bytes] = field(default_factory=dict)
+    host_paths: dict[bytes, bytes] = field(default_factory=dict)
     """Where on the host a file is, if that isn't at its own path."""
     made: dict[bytes, bytes] = field(default_factory=dict)
     """The content of files that exist only for the box."""
@@ -80,11 +31,11 @@ class Source:
     secrets: list[bytes] = field(default_factory=list)
     refused: dict[bytes, str] = field(default_factory=dict)
     scratch: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    """Holds the temporary files among `elsewhere`. Close it once they are sent."""
+    """Holds the temporary files among `host_paths`. Close it once they are sent."""
 
 
-def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callable[[], None]) -> Source:
-    source = Source()
+def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callable[[], None]) -> PushSource:
+    source = PushSource()
     rules, stamps = source.rules, source.stamps
     rules.add(b"include", b"", b"", include)
     rules.add(b"exclude", b"", b"", exclude)
@@ -127,12 +78,18 @@ def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callabl
                 continue
             kind, path = status.st_mode & wire.KIND, folder + name
             shown, spelled = (path + b"/", name + b"/") if kind == wire.FOLDER else (path, name)
-            if name == b".git" or name.startswith(wire.DRAFT) or (kind == wire.FOLDER and entry.path in own):
+            if (
+                name == b".git"
+                or name.startswith(wire.TEMP_PREFIX)
+                or (kind == wire.FOLDER and entry.path in own)
+            ):
                 source.ignored.append(shown)
                 continue
-            verdict = rules.judge(folder, spelled, inherited)
+            verdict = rules.decide(folder, spelled, inherited)
             wanted = verdict is not False or (shown in tracked and not rules.bars(folder, spelled))
-            withheld = (secret or named_secret(shown, spelled)) and not rules.include.verdict(shown, spelled)
+            withheld = (secret or is_secret_name(shown, spelled)) and not rules.include.verdict(
+                shown, spelled
+            )
             if withheld or not wanted:
                 if kind == wire.FOLDER and rules.reaches_into(shown, spelled):
                     pending.append((shown, verdict, withheld))
@@ -149,7 +106,7 @@ def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callabl
     return source
 
 
-def add_parents(source: Source, stamp: Callable[[bytes], bytes]) -> None:
+def add_parents(source: PushSource, stamp: Callable[[bytes], bytes]) -> None:
     folders = {path.rpartition(b"/")[0] for path in source.stamps} - {b""}
     missing = {
         parent for folder in folders for parent in (folder, *wire.parents(folder))
@@ -159,7 +116,7 @@ def add_parents(source: Source, stamp: Callable[[bytes], bytes]) -> None:
 
 def _git_folders(place: bytes) -> list[bytes]:
     """Where a repository keeps its config and objects. A `.git` file can point to a folder of any name."""
-    repository = _git.find(place)
+    repository = find_repository(place)
     return [repository.own, repository.common] if repository else []
 
 
@@ -171,15 +128,15 @@ def _ignores_itself(
         return False
     names = (name + b"/" * entry.is_dir(follow_symlinks=False) for name, entry in entries.items())
     return all(
-        rules.judge(folder, name, None) is False and not rules.reaches_into(folder + name, name)
+        rules.decide(folder, name, None) is False and not rules.reaches_into(folder + name, name)
         for name in names
     )
 
 
-def _inherit(root: bytes, source: Source, check: Callable[[], None]) -> set[bytes]:
+def _inherit(root: bytes, source: PushSource, check: Callable[[], None]) -> set[bytes]:
     """Add the user's rules, and those of the repository that `root` is in. Gives what git tracks."""
-    rules, repository = source.rules, _git.find(root)
-    git = _git.Git(repository, check)
+    rules, repository = source.rules, find_repository(root)
+    git = Git(repository, check)
     config = git.config()
     ignore_case = config.is_true(b"core.ignorecase")
     if ignore_case:
@@ -189,7 +146,7 @@ def _inherit(root: bytes, source: Source, check: Callable[[], None]) -> set[byte
         rules.add(b"excludesFile", b"", b"", users)
         return set()
     steps = [name + b"/" for name in root[len(repository.top) :].split(b"/") if name]
-    found = [(b"excludesFile", 0, users), (b"info/exclude", 0, lines(_git.info_file(repository, b"exclude")))]
+    found = [(b"excludesFile", 0, users), (b"info/exclude", 0, lines(read_info_file(repository, b"exclude")))]
     for depth in range(len(steps)):
         folder = os.path.join(repository.top, *steps[:depth])
         found += [(name, depth, _patterns(os.path.join(folder, name))) for name in _IGNORE_FILES]
@@ -204,7 +161,7 @@ def _inherit(root: bytes, source: Source, check: Callable[[], None]) -> set[byte
 
 def _patterns(file: bytes) -> list[bytes]:
     """The patterns of an ignore file. A `.sandlotignore` that would not match what was typed is refused."""
-    content = _git.read(file)
+    content = read_file(file)
     patterns = lines(content)
     if file.endswith(b".sandlotignore"):
         # Not detected: a wrong guess from a few letters would send what was meant to stay.
@@ -228,20 +185,20 @@ def _is_ignored(steps: list[bytes], found: list[tuple[bytes, int, list[bytes]]],
     return False
 
 
-def _nested(place: bytes, folder: bytes, source: Source, check: Callable[[], None]) -> set[bytes]:
+def _nested(place: bytes, folder: bytes, source: PushSource, check: Callable[[], None]) -> set[bytes]:
     """Add the rules of a repository inside the pushed folder. Gives what it tracks."""
-    repository = _git.find(place)
+    repository = find_repository(place)
     if repository is None or repository.top != place:
         return set()
-    rules, git = source.rules, _git.Git(repository, check)
+    rules, git = source.rules, Git(repository, check)
     config = git.config()
     rules.add(b"ignorecase", folder, b"", [b"true" if config.is_true(b"core.ignorecase") else b"false"])
     rules.add(b"excludesFile", folder, b"", lines(config.global_file(b"core.excludesfile", b"ignore")))
-    rules.add(b"info/exclude", folder, b"", lines(_git.info_file(repository, b"exclude")))
+    rules.add(b"info/exclude", folder, b"", lines(read_info_file(repository, b"exclude")))
     return _tracked(git, source, folder, b"")
 
 
-def _tracked(git: _git.Git, source: Source, folder: bytes, above: bytes) -> set[bytes]:
+def _tracked(git: Git, source: PushSource, folder: bytes, above: bytes) -> set[bytes]:
     """What git tracks below `above`, as paths in `folder`, and the folders on the way, which end in "/"."""
     try:
         index = git.tracked()
@@ -250,7 +207,7 @@ def _tracked(git: _git.Git, source: Source, folder: bytes, above: bytes) -> set[
         source.refused[folder + b".git/index"] = f"tracked files that are also ignored stay behind: {error}"
         return set()
     paths = {
-        folder + path[len(above) :] + b"/" * (mode == _git.GITLINK)
+        folder + path[len(above) :] + b"/" * (mode == GITLINK)
         for path, mode in index.items()
         if path.startswith(above)
     }

@@ -12,18 +12,18 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from ..base.errors import SandboxGone, SandlotError
-from ..base.loop import background, clock, keep_private, release_private
-from ..base.progress import Progress
-from ..base.threads import run_in_own_thread, wait_or_stop
-from ..boxes.interface import Command, Exit, Running
-from ..guest import sync_wire as wire
+from ...base.errors import SandboxGone, SandlotError
+from ...base.loop import background, clock, keep_private, release_private
+from ...base.progress import Progress
+from ...base.threads import run_in_own_thread, wait_or_stop
+from ...boxes.interface import Command, Exit, Running
+from ...guest import sync_wire as wire
 
 T = TypeVar("T")
 
 # The box may be silent for this long. In all it gets that, and a second for every `_SLOWEST` bytes,
 # so that it can't hold the host for ever by a trickle.
-PATIENCE = 300.0
+SILENCE_TIMEOUT = 300.0
 _SLOWEST = 16 << 10
 _GLANCE = 0.05
 _TO_CLEAR_UP = 2.0
@@ -45,20 +45,20 @@ class SupportsTransfers(Protocol):
     async def with_watchdog(self, work: Awaitable[T]) -> T: ...
 
 
-class Abandoned(BaseException):
+class TransferCancelled(BaseException):
     """Unwinds a transfer's thread once its caller has been cancelled."""
 
 
-def nonsense(what: str) -> SandlotError:
+def protocol_error(what: str) -> SandlotError:
     return SandlotError(f"The box sent {what}, so the transfer was stopped. Don't trust this box's files.")
 
 
-class Session:
+class TransferChannel:
     def __init__(self, keeper: SupportsTransfers, progress: Progress) -> None:
         self.progress = progress
         self.box_id = keeper.id
         self.workdir = os.fsencode(keeper.workdir)
-        self.abandoned = False
+        self.cancelled = False
         self.writing = False
         """Whether the box may have a file half written, which it removes if it is given a moment."""
         self._keeper = keeper
@@ -70,18 +70,18 @@ class Session:
         self._outgoing = bytearray()
         self._incoming = b""
         self._taken = 0
-        self._allowance = PATIENCE
+        self._allowance = SILENCE_TIMEOUT
         self._awaiting_outcome = False
 
     def check(self) -> None:
-        if self.abandoned and not self._awaiting_outcome:
-            raise Abandoned
-        if self.abandoned:
+        if self.cancelled and not self._awaiting_outcome:
+            raise TransferCancelled
+        if self.cancelled:
             self._allowance = min(self._allowance, _TO_CLEAR_UP)
         self._keeper.check()
 
     def cancel(self) -> None:
-        self.abandoned = True
+        self.cancelled = True
 
     def request(self, op: bytes, arguments: list[bytes]) -> None:
         for block in wire.blocks([op, *arguments]):
@@ -103,7 +103,7 @@ class Session:
         # What `sendfile` has queued still changes with the file. A socketful of copies pushes that through.
         offset = 0
         direct = size - self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) if self._socket else 0
-        while count := min(size - offset, 4 * wire.PIECE):
+        while count := min(size - offset, 4 * wire.CHUNK):
             if offset < direct:
                 try:
                     count = self._patiently(self._send_part, (fd, offset, min(count, direct - offset)))
@@ -115,8 +115,8 @@ class Session:
                     continue
                 self._allowance += count / _SLOWEST
             else:
-                self._send(piece := os.pread(fd, min(count, wire.PIECE), offset))
-                count = len(piece)
+                self._send(chunk := os.pread(fd, min(count, wire.CHUNK), offset))
+                count = len(chunk)
             if not count:
                 return False
             offset += count
@@ -143,21 +143,21 @@ class Session:
 
     def block(self) -> bytes:
         size = int.from_bytes(self.read(4))
-        if size > wire.LONGEST_BLOCK:
-            raise nonsense(f"a block of {size} bytes")
+        if size > wire.MAX_BLOCK:
+            raise protocol_error(f"a block of {size} bytes")
         return self.read(size)
 
     def answer(self, count: int, *, exactly: bool = True) -> list[bytes]:
         """A list of `count` short fields, or of at most that many."""
         fields: list[bytes] = []
-        room = 100 * count + wire.LONGEST_PATH
+        room = 100 * count + wire.MAX_PATH
         while body := self.block():
             room -= len(body)
             if room < 0:
-                raise nonsense("more than was asked for")
+                raise protocol_error("more than was asked for")
             fields += body.split(b"\0")[:-1]
         if len(fields) > count or (exactly and len(fields) < count):
-            raise nonsense(f"{len(fields)} answers to {count} questions")
+            raise protocol_error(f"{len(fields)} answers to {count} questions")
         return fields
 
     def finish_writing(self, count: int, *, exactly: bool = True) -> list[bytes]:
@@ -188,7 +188,7 @@ class Session:
                 while not isinstance(event := await running.read(), Exit):
                     output += event.data if event.stream == "stdout" else b""
                     if len(output) > most:
-                        raise nonsense("more than was asked for")
+                        raise protocol_error("more than was asked for")
             except BaseException:
                 with contextlib.suppress(SandboxGone):
                     await self._keeper.with_watchdog(running.kill())
@@ -243,10 +243,10 @@ class Session:
                 try:
                     self._socket = listener.accept()[0]
                 except BlockingIOError:
-                    raise nonsense("word of a connection that it had not made") from None
+                    raise protocol_error("word of a connection that it had not made") from None
                 keep_private(self._socket.fileno())
                 self._socket.settimeout(_GLANCE)
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * wire.PIECE)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * wire.CHUNK)
 
     def _send(self, data: bytes) -> None:
         self._allowance += len(data) / _SLOWEST
@@ -271,7 +271,7 @@ class Session:
         if self._socket is None:
             data = self._wait(self._output())
         else:
-            data = self._patiently(self._socket.recv, wire.PIECE // 4)
+            data = self._patiently(self._socket.recv, wire.CHUNK // 4)
         if not data:
             raise self._cut_short()
         self._allowance += len(data) / _SLOWEST
@@ -279,7 +279,7 @@ class Session:
 
     def _patiently(self, attempt: Callable[[Any], T], argument: object) -> T:
         start = clock()
-        while clock() - start < min(PATIENCE, self._allowance):
+        while clock() - start < min(SILENCE_TIMEOUT, self._allowance):
             self.check()
             try:
                 result = attempt(argument)
@@ -321,16 +321,18 @@ class Session:
         return b""
 
 
-async def in_session(keeper: SupportsTransfers, op: str, work: Callable[[Session], T], bar: bool) -> T:
+async def run_transfer(
+    keeper: SupportsTransfers, op: str, work: Callable[[TransferChannel], T], bar: bool
+) -> T:
     """From the I/O thread: run `work`, which blocks. A cancellation waits for it to clear up."""
     keeper.check()
-    session = Session(keeper, Progress(op, enabled=bar))
+    session = TransferChannel(keeper, Progress(op, enabled=bar))
 
     def run() -> T:
         try:
             with session.progress, contextlib.closing(session):
                 return work(session)
-        except Abandoned:
+        except TransferCancelled:
             raise SandlotError("The transfer was cancelled.") from None
 
     async def supervise(running: Awaitable[T]) -> T:

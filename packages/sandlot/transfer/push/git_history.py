@@ -12,15 +12,9 @@ from contextlib import suppress
 from ...base.errors import InvalidArgument
 from ...guest import sync_wire as wire
 from ...guest.sync_ignore import lines
-from ..baselines.baseline import within
-from ..box_queries import kind_of, parse
-from ..source import LONGEST_SECRET, Source, add_parents, has_secret_name, holds_secret
-from ..spelling import folded
-from ..tree import Tree
-from . import checkout, objects
-from . import config as _git_config
-from . import repository as _git
-from .index import (
+from ..box.queries import kind_of, parse
+from ..git import box_config, checkout, objects
+from ..git.index import (
     ASSUME_UNCHANGED,
     INTENT_TO_ADD,
     SKIP_WORKTREE,
@@ -29,15 +23,21 @@ from .index import (
     read_index,
     read_tree,
 )
-from .refs import read_refs
+from ..git.refs import read_refs
+from ..git.repository import GITLINK, Git, Repository, find_repository, read_file, read_info_file
+from ..host.spelling import folded
+from ..host.tree import HostTree
+from ..paths import within
+from .likely_secrets import MAX_SECRET_SIZE, has_secret_name, holds_secret
+from .source import PushSource, add_parents
 
 _NEW_FOLDER = b"%d 0 0 0 0" % (wire.FOLDER | 0o755)
 _SHALLOW_FILES = (b"shallow", b"info/grafts")
 
 
-def add_history(source: Source, local: bytes, check: Callable[[], None], in_box: list[bytes]) -> None:
+def add_history(source: PushSource, local: bytes, check: Callable[[], None], in_box: list[bytes]) -> None:
     """Add the history to what a push sends. `in_box` are paths that an earlier push left in the box."""
-    repository = _git.find(local)
+    repository = find_repository(local)
     if repository is None or repository.top != local:
         hint = f"Push {os.fsdecode(repository.top)!r}" if repository else "Run `git init` there"
         raise InvalidArgument(
@@ -51,46 +51,46 @@ def add_history(source: Source, local: bytes, check: Callable[[], None], in_box:
     add_parents(source, lambda _: _NEW_FOLDER)
 
 
-def add_equivalents(source: Source, local: bytes, check: Callable[[], None]) -> None:
+def add_equivalents(source: PushSource, local: bytes, check: Callable[[], None]) -> None:
     """Note what git may write for each file, when a push has no history but the box does."""
-    repository = _git.find(local)
+    repository = find_repository(local)
     if repository and repository.top == local:
-        probe = Source(source.rules, dict(source.stamps), ignored=source.ignored)
+        probe = PushSource(source.rules, dict(source.stamps), ignored=source.ignored)
         with probe.scratch:
             _mirrors(probe, repository, check)
         source.equivalents = probe.equivalents
 
 
-def _mirrors(source: Source, top: _git.Repository, check: Callable[[], None]) -> list["_Mirror"]:
+def _mirrors(source: PushSource, top: Repository, check: Callable[[], None]) -> list["_Mirror"]:
     """Examine the files of a repository, and of each submodule that is checked out and sent."""
     nested = {path.rstrip(b"/")[:-5] for path in source.ignored if path.rstrip(b"/").endswith(b"/.git")}
-    with Tree(top.top) as tree:
-        mirrors = [_Mirror(source, b"", _git.Git(top, check))]
+    with HostTree(top.top) as tree:
+        mirrors = [_Mirror(source, b"", Git(top, check))]
         for mirror in mirrors:
             mirror.examine(tree, {folder for folder in nested if not mirror.prefix.startswith(folder + b"/")})
             for path in nested & mirror.submodules:
-                inner = _git.find(os.path.join(top.top, path))
+                inner = find_repository(os.path.join(top.top, path))
                 if inner and inner.top == os.path.join(top.top, path):
-                    mirrors.append(_Mirror(source, path + b"/", _git.Git(inner, check)))
+                    mirrors.append(_Mirror(source, path + b"/", Git(inner, check)))
     return mirrors
 
 
 class _Mirror:
     """Adds one repository's `.git` to a source. `prefix` is its folder there: "", or ending in "/"."""
 
-    def __init__(self, source: Source, prefix: bytes, git: _git.Git) -> None:
+    def __init__(self, source: PushSource, prefix: bytes, git: Git) -> None:
         assert git.repository is not None
         self._source = source
         self.prefix = prefix
         self._git = git
         self._repository = git.repository
         self._config = git.config()
-        self._algorithm = _git_config.algorithm(self._config)
+        self._algorithm = box_config.algorithm(self._config)
         self._global_attributes = self._config.global_file(b"core.attributesfile", b"attributes")
         self._filters: set[bytes] = set()
         self._entries = read_index(git)
         self._scratch = self._scratch_repository(self._entries)
-        self.submodules = {prefix + entry.path for entry in self._entries if entry.mode == _git.GITLINK}
+        self.submodules = {prefix + entry.path for entry in self._entries if entry.mode == GITLINK}
 
     def add(self, in_box: list[bytes]) -> None:
         """Add the files of `.git`. This comes after `examine`, which may find more to leave out."""
@@ -106,23 +106,23 @@ class _Mirror:
         self._add_objects(refs.tips, entries, in_box)
         self._add_settings()
 
-    def _scratch_repository(self, entries: list[IndexEntry]) -> _git.Git:
+    def _scratch_repository(self, entries: list[IndexEntry]) -> Git:
         """Git as the box will have it, on the host's files and objects. It may write, and can run nothing."""
         folder = os.fsencode(
             self._source.scratch.enter_context(tempfile.TemporaryDirectory("", "sandlot-git-"))
         )
-        attributes = os.path.join(folder, _git_config.ATTRIBUTES)
+        attributes = os.path.join(folder, box_config.ATTRIBUTES)
         files = {
             b"HEAD": b"ref: refs/heads/none\n",
-            b"config": _git_config.main_file(self._config),
+            b"config": box_config.main_file(self._config),
             b"index": index_file((entry._replace(flags=0) for entry in entries), self._algorithm),
             b"objects/info/alternates": os.path.join(self._repository.common, b"objects\n"),
-            b"info/attributes": _git.info_file(self._repository, b"attributes"),
-            _git_config.SETTINGS: _git_config.settings_file(self._config, attributes),
-            _git_config.ATTRIBUTES: self._global_attributes,
+            b"info/attributes": read_info_file(self._repository, b"attributes"),
+            box_config.SETTINGS: box_config.settings_file(self._config, attributes),
+            box_config.ATTRIBUTES: self._global_attributes,
         }
         for name in _SHALLOW_FILES:
-            if content := _git.read(os.path.join(self._repository.common, name)):
+            if content := read_file(os.path.join(self._repository.common, name)):
                 files[name] = content
         os.mkdir(os.path.join(folder, b"refs"))
         for name, content in files.items():
@@ -130,11 +130,11 @@ class _Mirror:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
                 file.write(content)
-        git = _git.Git(_git.Repository(self._repository.top, folder, folder), self._git.check)
+        git = Git(Repository(self._repository.top, folder, folder), self._git.check)
         git.ignore_user_config()
         return git
 
-    def examine(self, tree: Tree, nested: set[bytes]) -> None:
+    def examine(self, tree: HostTree, nested: set[bytes]) -> None:
         """Find the secrets among the files, and what git in the box would write for each of the others.
 
         `nested` are the folders of other repositories, whose files are not this one's.
@@ -145,7 +145,7 @@ class _Mirror:
             for path, stamp in source.stamps.items()
             if path.startswith(self.prefix)
             and kind_of(stamp) == wire.FILE
-            and path not in source.elsewhere
+            and path not in source.host_paths
             and not within(path, nested)
         }
         self._note_spellings(entries, files)
@@ -157,7 +157,7 @@ class _Mirror:
             whole, status, entry = self.prefix + path, parse(stamp), staged.get(path)
             # What can't be opened is reported when it is to be sent.
             with suppress(FileNotFoundError, PermissionError), open(tree.open(whole), "rb", 0) as file:
-                start = file.read(LONGEST_SECRET)
+                start = file.read(MAX_SECRET_SIZE)
                 if self._is_secret(whole, start):
                     source.secrets.append(whole)
                     del source.stamps[whole]
@@ -183,7 +183,7 @@ class _Mirror:
     def _is_secret(self, path: bytes, start: bytes) -> bool:
         """Sending would find it too, but the index must know of it before that."""
         included = self._source.rules.include.verdict(path, os.path.basename(path))
-        return len(start) < LONGEST_SECRET and holds_secret(path, start) and not included
+        return len(start) < MAX_SECRET_SIZE and holds_secret(path, start) and not included
 
     def _git_mode(self, mode: int, entry: IndexEntry | None) -> int:
         if not self._config.is_true(b"core.filemode", default=True):
@@ -196,7 +196,7 @@ class _Mirror:
         # Some builds of git keep only whole seconds, and all only 32 bits of a size.
         same_size = entry.size == status.size % 2**32
         if same_size and entry.mtime in (status.mtime, status.mtime - status.mtime % 10**9):
-            name = b"/".join((_git_config.FILTERED, entry.oid, entry.path))
+            name = b"/".join((box_config.FILTERED, entry.oid, entry.path))
             self._copy(name, os.path.join(self._repository.top, entry.path))
             return True
         if same_size or not (entry.size or entry.flags & INTENT_TO_ADD):
@@ -204,7 +204,7 @@ class _Mirror:
                 "a filtered file was touched since git last read it, so the box may show it as modified. "
                 "If it is not, run `git status` here and push again"
             )
-            self._note(_git_config.FILTERED + b"/" + entry.path, why)
+            self._note(box_config.FILTERED + b"/" + entry.path, why)
         return False
 
     def _without_withheld(self, entries: list[IndexEntry], head: bytes) -> list[IndexEntry]:
@@ -242,9 +242,9 @@ class _Mirror:
                     self._note(b"index/" + path, why)
 
     def _add_objects(self, tips: set[bytes], entries: list[IndexEntry], in_box: list[bytes]) -> None:
-        scratch, partial = self._scratch, _git_config.is_partial(self._config)
+        scratch, partial = self._scratch, box_config.is_partial(self._config)
         wanted, missing = objects.reachable(scratch, tips, partial=partial)
-        wanted |= {entry.oid for entry in entries if entry.mode != _git.GITLINK}
+        wanted |= {entry.oid for entry in entries if entry.mode != GITLINK}
         folder = self.prefix + b".git/objects/"
         present = {path[len(folder) :] for path in in_box if path.startswith(folder)}
         store = os.path.join(self._repository.common, b"objects")
@@ -258,20 +258,20 @@ class _Mirror:
 
     def _add_settings(self) -> None:
         config, repository = self._config, self._repository
-        self._make(b"config", _git_config.main_file(config))
-        settings = _git_config.settings_file(config, b".git/" + _git_config.ATTRIBUTES, self._filters)
-        promisor = _git_config.promisor_setting() if _git_config.is_partial(config) else b""
-        self._make(_git_config.SETTINGS, settings + promisor)
-        self._make(_git_config.FILTER, _git_config.FILTER_SCRIPT if self._filters else b"")
-        self._make(_git_config.ATTRIBUTES, self._global_attributes)
-        self._make(b"info/attributes", _git.info_file(repository, b"attributes"))
+        self._make(b"config", box_config.main_file(config))
+        settings = box_config.settings_file(config, b".git/" + box_config.ATTRIBUTES, self._filters)
+        promisor = box_config.promisor_setting() if box_config.is_partial(config) else b""
+        self._make(box_config.SETTINGS, settings + promisor)
+        self._make(box_config.FILTER, box_config.FILTER_SCRIPT if self._filters else b"")
+        self._make(box_config.ATTRIBUTES, self._global_attributes)
+        self._make(b"info/attributes", read_info_file(repository, b"attributes"))
         # The later pattern wins, so in this order they rank as on the host.
         patterns = lines(config.global_file(b"core.excludesfile", b"ignore"))
-        patterns += lines(_git.info_file(repository, b"exclude"))
+        patterns += lines(read_info_file(repository, b"exclude"))
         self._make(b"info/exclude", b"".join(pattern + b"\n" for pattern in patterns))
-        self._make(b"info/sparse-checkout", _git.read(os.path.join(repository.own, b"info/sparse-checkout")))
+        self._make(b"info/sparse-checkout", read_file(os.path.join(repository.own, b"info/sparse-checkout")))
         for name in _SHALLOW_FILES:
-            self._make(name, _git.read(os.path.join(repository.common, name)))
+            self._make(name, read_file(os.path.join(repository.common, name)))
         # Git wants the first two even if they are empty, and people expect the others.
         for name in (b"objects", b"refs", b"info", b"hooks"):
             self._source.stamps[self.prefix + b".git/" + name] = _NEW_FOLDER
@@ -285,7 +285,7 @@ class _Mirror:
 
     def _copy(self, name: bytes, place: bytes) -> None:
         path = self.prefix + b".git/" + name
-        self._source.elsewhere[path] = place
+        self._source.host_paths[path] = place
         self._source.stamps[path] = wire.stamp(os.lstat(place))
 
     def _note(self, name: bytes, why: str) -> None:

@@ -8,34 +8,34 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..base.errors import Conflict, InvalidArgument
-from ..guest import sync_wire as wire
-from ..guest.sync_ignore import Rules
-from . import box_queries
-from . import pending as _pending
-from .baselines.baseline import Baseline, Baselines, Entry, Intent, relative
-from .box_listing import unpushed_rules
-from .box_queries import error_of, failed, kind_of
-from .channel import Session
-from .git.history import add_equivalents, add_history
-from .nesting import Nesting
-from .plan import Plan
-from .protected_paths import in_git
-from .report import TransferReport, names, reasons, some
-from .rewind import rewind
-from .send import Sender
-from .source import Source, walk
-from .tree import Tree
+from ...base.errors import Conflict, InvalidArgument
+from ...guest import sync_wire as wire
+from ...guest.sync_ignore import Rules
+from ..baselines.baseline import Baseline, Version, WriteIntent, unpushed_rules
+from ..baselines.manager import Baselines
+from ..baselines.nesting import Nesting
+from ..box import queries
+from ..box.channel import TransferChannel
+from ..box.pending import resolve_pending
+from ..box.queries import error_of, failed, kind_of
+from ..host.protected_paths import in_git
+from ..host.tree import HostTree
+from ..paths import quoted, relative, sorted_names, sorted_reasons
+from ..report import TransferReport
+from ..rewind import rewind
+from .git_history import add_equivalents, add_history
+from .plan import PushPlan
+from .send import PushSender
+from .source import PushSource, walk
 
 _MOST_IN_THE_BOX = 2_000_000
-_Record = Callable[[dict[bytes, Entry], dict[bytes, Intent]], None]
+_Record = Callable[[dict[bytes, Version], dict[bytes, WriteIntent]], None]
 T = TypeVar("T")
 
 
 @dataclass
-class Push:
+class PushOperation:
     baselines: Baselines
-    _: dataclasses.KW_ONLY
     local: bytes
     remote: bytes
     include: list[bytes]
@@ -45,24 +45,24 @@ class Push:
     overwrite: bool
     dry_run: bool
 
-    def run(self, box: Session) -> TransferReport:
+    def run(self, box: TransferChannel) -> TransferReport:
         # Raises for a missing path, by the name that the caller gave.
         kind = os.stat(os.fsdecode(self.local)).st_mode & wire.KIND
         if kind not in (wire.FILE, wire.FOLDER):
-            raise InvalidArgument(f"local={some([self.local])} is neither a folder nor a regular file.")
+            raise InvalidArgument(f"local={quoted([self.local])} is neither a folder nor a regular file.")
         if kind == wire.FILE and (self.git or self.delete):
-            raise InvalidArgument(f"git and delete are for folders, and {some([self.local])} is a file.")
-        with self.baselines.turn(box.check), contextlib.ExitStack() as scratch:
+            raise InvalidArgument(f"git and delete are for folders, and {quoted([self.local])} is a file.")
+        with self.baselines.locked(box.check), contextlib.ExitStack() as scratch:
             rewind(self.baselines)
             box.connect()
             return self._folder(box, scratch) if kind == wire.FOLDER else self._file(box)
 
-    def _folder(self, box: Session, scratch: contextlib.ExitStack) -> TransferReport:
+    def _folder(self, box: TransferChannel, scratch: contextlib.ExitStack) -> TransferReport:
         local, root = os.path.realpath(self.local), self.remote.rstrip(b"/") or b"/"
         for key in [key for key, baseline in self.baselines.all.items() if baseline.pending]:
             if key == root or relative(key, root) or relative(root, key):
-                _pending.resolve(box, self.baselines, key)
-        there = box_queries.enter_folder(box, root)
+                resolve_pending(box, self.baselines, key)
+        there = queries.enter_folder(box, root)
         nesting = Nesting(self.baselines, root, local)
         earlier = (self.baselines.folders().get(root) or nesting.inherited()) if there else None
         # Or else this is a first push, or another folder goes to the same place.
@@ -85,19 +85,19 @@ class Push:
             base = {}
         listed: dict[bytes, bytes] = {}
         if there and (self.delete or last is None):
-            listed = box_queries.admitted(box_queries.scan(box, source.rules, _MOST_IN_THE_BOX), source.rules)
+            listed = queries.admitted(queries.scan(box, source.rules, _MOST_IN_THE_BOX), source.rules)
             stamps |= listed
         if there and (last or stamps or source.rules.sources):
-            stamps |= box_queries.stat(box, [path for path in source.stamps if path not in stamps])
-        with Tree(local) as tree:
-            plan = Plan(box, tree, source, base, stamps, related=last is not None)
+            stamps |= queries.stat(box, [path for path in source.stamps if path not in stamps])
+        with HostTree(local) as tree:
+            plan = PushPlan(box, tree, source, base, stamps, related=last is not None)
             plan.make(overwrite=self.overwrite, mirror=self.delete)
             if self.delete:
                 plan.mirror(listed, set(nesting.inner), overwrite=self.overwrite)
             # After a first push, all else that appears there is the box's own work.
             others = last.others if last else plan.others(listed)
 
-            def record(entries: dict[bytes, Entry], pending: dict[bytes, Intent]) -> None:
+            def record(entries: dict[bytes, Version], pending: dict[bytes, WriteIntent]) -> None:
                 ours = {*plan.send, *plan.adopt}
                 nesting.record({path: entries[path] for path in ours & entries.keys()}, pending)
                 if earlier and not last and not self.delete:
@@ -110,15 +110,15 @@ class Push:
 
             return self._carry_out(box, plan, root, there, record)
 
-    def _file(self, box: Session) -> TransferReport:
+    def _file(self, box: TransferChannel) -> TransferReport:
         local, target = os.path.realpath(self.local), self.remote
-        if target.endswith(b"/") or kind_of(box_queries.enter(box, target)[0]) == wire.FOLDER:
+        if target.endswith(b"/") or kind_of(queries.enter(box, target)[0]) == wire.FOLDER:
             target = posixpath.normpath(posixpath.join(target, os.path.basename(self.local)))
         folder, name = posixpath.split(target)
         folder, above = folder or b".", self.baselines.folders_above(target)
         for key in (*above, target):
-            _pending.resolve(box, self.baselines, key)
-        there = box_queries.enter_folder(box, folder)
+            resolve_pending(box, self.baselines, key)
+        there = queries.enter_folder(box, folder)
         known = self.baselines.all
         # A file of a pushed folder shares that folder's baseline.
         key, path, baseline = target, name, Baseline(local, {}, None, {})
@@ -127,28 +127,32 @@ class Push:
         for root, inner in above.items():
             if os.path.join(known[root].local, inner) == local:
                 key, path, baseline = root, inner, known[root]
-        source = Source(stamps={name: wire.stamp(os.stat(local))}, elsewhere={name: local})
-        stamps = box_queries.stat(box, [name]) if there else {}
+        source = PushSource(stamps={name: wire.stamp(os.stat(local))}, host_paths={name: local})
+        stamps = queries.stat(box, [name]) if there else {}
         base = {name: baseline.entries[path]} if path in baseline.entries and stamps.get(name) else {}
         related = bool(base)
         if not related and (earlier := self.baselines.pushed_at(target)):
             base = {name: earlier}
 
-        def record(entries: dict[bytes, Entry], pending: dict[bytes, Intent]) -> None:
+        def record(entries: dict[bytes, Version], pending: dict[bytes, WriteIntent]) -> None:
             merged = {**baseline.entries, **_at(path, entries)}
             self.baselines.put(key, dataclasses.replace(baseline, entries=merged, pending=_at(path, pending)))
             for root, inner in above.items():
                 if root != key:
-                    parents = {parent: Entry(wire.FOLDER) for parent in wire.parents(inner)}
+                    parents = {parent: Version(wire.FOLDER) for parent in wire.parents(inner)}
                     self._set_apart(root, known[root], parents | _at(inner, entries), _at(inner, pending))
 
-        with Tree(os.path.dirname(local)) as tree:
-            plan = Plan(box, tree, source, base, stamps, related=related)
+        with HostTree(os.path.dirname(local)) as tree:
+            plan = PushPlan(box, tree, source, base, stamps, related=related)
             plan.make(overwrite=self.overwrite, mirror=False)
             return self._carry_out(box, plan, folder, there, record)
 
     def _set_apart(
-        self, root: bytes, baseline: Baseline, entries: dict[bytes, Entry], pending: dict[bytes, Intent]
+        self,
+        root: bytes,
+        baseline: Baseline,
+        entries: dict[bytes, Version],
+        pending: dict[bytes, WriteIntent],
     ) -> None:
         """What was pushed into a folder from elsewhere is not the box's doing."""
         foreign = {path: intent._replace(own=False) for path, intent in pending.items()}
@@ -156,22 +160,22 @@ class Push:
         self.baselines.put(root, dataclasses.replace(baseline, others=others, pending=foreign))
 
     def _carry_out(
-        self, box: Session, plan: Plan, root: bytes, there: bool, record: _Record
+        self, box: TransferChannel, plan: PushPlan, root: bytes, there: bool, record: _Record
     ) -> TransferReport:
         """Send what the plan says. However that ends, `record` is told what the box then has."""
         if plan.conflicts:
             look = "git, there" if all(map(in_git, plan.conflicts)) else "diff()"
             raise Conflict(
-                f"{some(plan.conflicts)} changed both here and in the box, so nothing was pushed. "
+                f"{quoted(plan.conflicts)} changed both here and in the box, so nothing was pushed. "
                 f"See the box's side with {look}, or replace it with overwrite=True."
             )
         if self.dry_run:
-            sender = Sender(box, plan, None)
+            sender = PushSender(box, plan, None)
             sender.run(lambda: None)
             return self._report(plan, sender)
-        if not there and failed(stamp := box_queries.enter(box, root, make=True)[0]):
+        if not there and failed(stamp := queries.enter(box, root, make=True)[0]):
             raise error_of(stamp, root)
-        sender = Sender(box, plan, self.baselines.pack)
+        sender = PushSender(box, plan, self.baselines.pack)
 
         def note() -> None:
             # What a first push has yet to replace is no change, and the next push may replace it.
@@ -193,21 +197,23 @@ class Push:
         note()
         return self._report(plan, sender)
 
-    def _report(self, plan: Plan, sender: Sender) -> TransferReport:
+    def _report(self, plan: PushPlan, sender: PushSender) -> TransferReport:
         if late := [path for path, stamp in sender.failures.items() if stamp == b"!EEXIST"]:
-            raise Conflict(f"{some(late)} changed in the box during the push, and was kept. Push again.")
+            raise Conflict(f"{quoted(late)} changed in the box during the push, and was kept. Push again.")
         for path, stamp in sender.failures.items():
             raise error_of(stamp, posixpath.normpath(posixpath.join(self.remote, path)))
         source = plan.source
         return TransferReport(
-            copied=names(sender.copied),
-            deleted=names(sender.deleted),
+            copied=sorted_names(sender.copied),
+            deleted=sorted_names(sender.deleted),
             unchanged=plan.unchanged,
             size=sender.size,
-            kept=names(plan.kept),
-            ignored=names(path for path in source.ignored if not (self.git and path.rstrip(b"/") == b".git")),
-            secrets=names(source.secrets),
-            refused=reasons(source.refused),
+            kept=sorted_names(plan.kept),
+            ignored=sorted_names(
+                path for path in source.ignored if not (self.git and path.rstrip(b"/") == b".git")
+            ),
+            secrets=sorted_names(source.secrets),
+            refused=sorted_reasons(source.refused),
             dry_run=self.dry_run,
         )
 

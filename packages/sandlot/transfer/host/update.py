@@ -9,15 +9,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from ..base.errors import Conflict
-from ..guest import sync_wire as wire
+from ...base.errors import Conflict
+from ...guest import sync_wire as wire
+from ..baselines.baseline import Version, plain_mode, same
+from ..paths import quoted
 from .attributes import Attributes
 from .backup import Backup, Record, Step
-from .baselines.baseline import Entry, same
-from .box_queries import plain_mode
-from .report import some
 from .spelling import Spelling
-from .tree import Tree
+from .tree import HostTree
 
 _UNTOUCHED = "Nothing was written."
 _PARTLY = "Only some changes were made. `sandlot undo` takes those back."
@@ -28,19 +27,19 @@ _PIECES_AHEAD = 8
 
 
 class _Planned(NamedTuple):
-    entry: Entry
+    entry: Version
     mode: int
     mtime: int
     attributes: Attributes | None
 
 
-class Update:
+class HostUpdate:
     """One transfer's writes to a folder. Inside `begin`, name each path's new state, and then `commit`."""
 
     def __init__(
-        self, op: str, tree: Tree, spelling: Spelling, check: Callable[[], None] = lambda: None
+        self, op: str, tree: HostTree, spelling: Spelling, check: Callable[[], None] = lambda: None
     ) -> None:
-        self.done: dict[bytes, Entry | None] = {}
+        self.done: dict[bytes, Version | None] = {}
         """The paths that have their new state, even if the rest is interrupted."""
         self.written: list[bytes] = []
         self.deleted: list[bytes] = []
@@ -49,7 +48,7 @@ class Update:
         self._tree = tree
         self._spelling = spelling
         self._check = check
-        self._record = Record(op, tree.root, tree.draft_prefix, tree.missing_folders())
+        self._record = Record(op, tree.root, tree.temp_prefix, tree.missing_folders())
         self._files: dict[bytes, _Planned] = {}
         self._folders: dict[bytes, _Planned] = {}
 
@@ -76,7 +75,7 @@ class Update:
         *,
         durable: bool,
         attributes: Attributes | None = None,
-    ) -> Entry:
+    ) -> Version:
         """Draft a file or a link. It has the `attributes` of the one it replaces, unless others are given."""
         state = wire.hasher(size)
         hashed = _passing(content, state.update, in_background=size > _LARGE)
@@ -85,17 +84,17 @@ class Update:
         if status and status.st_mode & wire.KIND != wire.FOLDER:
             attributes = self._tree.attributes(path)
         # Not inside a folder that is about to be renamed.
-        kept = self._tree.draft(path, mode, hashed, attributes=attributes, durable=durable, beside=alias)
-        entry = Entry(kept, size, state.hexdigest().encode())
+        kept = self._tree.stage(path, mode, hashed, attributes=attributes, durable=durable, beside=alias)
+        entry = Version(kept, size, state.hexdigest().encode())
         self._files[path] = _Planned(entry, mode, mtime, attributes)
         return entry
 
     def put_folder(self, path: bytes, mode: int, mtime: int, attributes: Attributes | None = None) -> None:
-        self._folders[path] = _Planned(Entry(plain_mode(mode)), mode, mtime, attributes)
+        self._folders[path] = _Planned(Version(plain_mode(mode)), mode, mtime, attributes)
 
     def commit(
         self,
-        found: Mapping[bytes, Entry | None],
+        found: Mapping[bytes, Version | None],
         *,
         keep_times: bool = False,
         pulled: Collection[bytes] = (),
@@ -127,7 +126,7 @@ class Update:
             self.done[path] = planned.entry
         for path, planned in sorted(self._files.items()):
             self._check_again(path, _PARTLY)
-            self.done[path] = planned.entry._replace(host=self._tree.land(path, times[path]))
+            self.done[path] = planned.entry._replace(host=self._tree.install(path, times[path]))
             self.written.append(path)
         for path, planned in self._folders.items():
             self._tree.set_time(path, planned.mtime)
@@ -140,7 +139,7 @@ class Update:
                 steps[path] = Step(old, planned[path].entry if path in planned else None, path in pulled)
             for parent in {parent for path in planned for parent in wire.parents(path)} - steps.keys():
                 if self._tree.status(parent) is None:
-                    steps[parent] = Step(None, Entry(wire.FOLDER))
+                    steps[parent] = Step(None, Version(wire.FOLDER))
             self._record.steps = steps
             self._backup.write(self._record)
         except OSError as error:
@@ -165,10 +164,10 @@ class Update:
         stamp = self._tree.stamp(path)
         if stamp != (found.host if found else b"") and not same(self._tree.entry(path), found):
             raise Conflict(
-                f"{some([path])} changed here during the {self._record.op}, and was kept. {outcome}"
+                f"{quoted([path])} changed here during the {self._record.op}, and was kept. {outcome}"
             )
 
-    def _remove(self, path: bytes, old: Entry, respelled: bytes | None) -> None:
+    def _remove(self, path: bytes, old: Version, respelled: bytes | None) -> None:
         self._check_again(path, _PARTLY)
         try:
             self._tree.remove(path, old.kind)
@@ -189,16 +188,16 @@ def _passing(
 ) -> Iterator[bytes]:
     """Yield each piece, and give it to `use` too. Hashing a large file takes longer than writing it."""
     if not in_background:
-        for piece in content:
-            use(piece)
-            yield piece
+        for chunk in content:
+            use(chunk)
+            yield chunk
         return
     waiting: deque[Future[None]] = deque()
     with ThreadPoolExecutor(1) as worker:
-        for piece in content:
-            waiting.append(worker.submit(use, piece))
+        for chunk in content:
+            waiting.append(worker.submit(use, chunk))
             if len(waiting) > _PIECES_AHEAD:
                 waiting.popleft().result()
-            yield piece
+            yield chunk
     for future in waiting:
         future.result()

@@ -3,11 +3,12 @@
 import dataclasses
 from types import MappingProxyType
 
-from ..guest import sync_wire as wire
-from . import box_queries
-from .baselines.baseline import All, Baseline, Baselines, Entry, Intent, place_of, same
-from .box_queries import Limits, Status, failed, kind_of, parse
-from .channel import Session
+from ...guest import sync_wire as wire
+from ..baselines.baseline import Baseline, BaselineMap, Version, WriteIntent, place_of, same
+from ..baselines.manager import Baselines
+from . import queries
+from .channel import TransferChannel
+from .queries import FileStatus, Limits, failed, kind_of, parse
 
 _SECOND = 10**9
 # No file has this digest, so both a push and an apply take the path for changed on the host.
@@ -16,52 +17,52 @@ _UNKNOWN = b"f" * 40
 _PUSHED = b"unknown"
 
 
-def resolve(box: Session, baselines: Baselines, key: bytes) -> None:
+def resolve_pending(box: TransferChannel, baselines: Baselines, key: bytes) -> None:
     """In a turn: see in the box which of a baseline's pending writes happened, and record those."""
     baseline = baselines.all.get(key)
     if baseline is None or not baseline.pending:
         return
-    there = box_queries.enter_folder(box, place_of(key, baseline))
+    there = queries.enter_folder(box, place_of(key, baseline))
     paths = list(baseline.pending)
-    stamps = box_queries.stat(box, paths) if there else dict.fromkeys(paths, b"")
+    stamps = queries.stat(box, paths) if there else dict.fromkeys(paths, b"")
     entries, others = dict(baseline.entries), dict(baseline.others)
-    landed: dict[bytes, Status] = {}
-    doubtful: dict[bytes, Entry] = {}
+    landed: dict[bytes, FileStatus] = {}
+    doubtful: dict[bytes, Version] = {}
     for path, intent in baseline.pending.items():
         stamp, known = stamps[path], entries if intent.own else others
         if failed(stamp):
-            raise box_queries.error_of(stamp, path)
+            raise queries.error_of(stamp, path)
         if not stamp:
             # What a folder replaces, or the reverse, is deleted first.
             if path in known and known[path].kind != intent.mode & wire.KIND:
                 del known[path]
         elif kind_of(stamp) == wire.FOLDER:
             if intent.mode & wire.KIND == wire.FOLDER:
-                known[path] = Entry(intent.mode)
+                known[path] = Version(intent.mode)
         elif path in known and known[path].box == stamp:
             continue
         elif _matches(parse(stamp), intent):
             landed[path] = parse(stamp)
         elif path in known and known[path].digest and intent.mode:
             doubtful[path] = known[path]
-    for path, (stamp, digest) in box_queries.digests(box, list(doubtful)).items():
+    for path, (stamp, digest) in queries.digests(box, list(doubtful)).items():
         if baseline.pending[path].own and (
-            failed(stamp) or not same(Entry(parse(stamp).mode, 0, digest), doubtful[path])
+            failed(stamp) or not same(Version(parse(stamp).mode, 0, digest), doubtful[path])
         ):
             # The box has edited it, and nothing says which version it started from.
             entries[path] = doubtful[path]._replace(digest=_UNKNOWN, host=_PUSHED, box=None, equivalent=b"")
     sizes = Limits(sum(baseline.pending[path].size for path in landed), len(landed))
-    for path, stamp, content in box_queries.fetch(box, landed, sizes):
+    for path, stamp, content in queries.fetch(box, landed, sizes):
         if failed(stamp):
-            raise box_queries.error_of(stamp, path)
-        entry = box_queries.keep(baselines.pack, stamp, content, only_text=True)
+            raise queries.error_of(stamp, path)
+        entry = queries.keep(baselines.pack, stamp, content, only_text=True)
         if not _matches(parse(stamp), baseline.pending[path]):
-            raise box_queries.unsteady(path)
+            raise queries.changed_error(path)
         (entries if baseline.pending[path].own else others)[path] = entry._replace(host=_PUSHED)
     baselines.put(key, dataclasses.replace(baseline, entries=entries, others=others, pending={}))
 
 
-def either(before: All, after: All) -> All:
+def either(before: BaselineMap, after: BaselineMap) -> BaselineMap:
     """Baselines that are right whether or not the box's files go from `before` to `after`."""
     merged = dict(after)
     for key, old in before.items():
@@ -69,15 +70,17 @@ def either(before: All, after: All) -> All:
         if new is None or new.local != old.local:
             new = Baseline(old.local, {}, old.rules, old.others)
         pending = {**new.pending, **old.pending}
-        pending |= dict.fromkeys(new.entries.keys() - old.entries.keys(), Intent(0))
+        pending |= dict.fromkeys(new.entries.keys() - old.entries.keys(), WriteIntent(0))
         for path, entry in old.entries.items():
             if not same(entry, new.entries.get(path)):
-                pending[path] = Intent(entry.mode, entry.size, parse(entry.box).mtime if entry.box else 0)
+                pending[path] = WriteIntent(
+                    entry.mode, entry.size, parse(entry.box).mtime if entry.box else 0
+                )
         merged[key] = dataclasses.replace(new, pending=pending)
     return MappingProxyType(merged)
 
 
-def _matches(status: Status, intent: Intent) -> bool:
+def _matches(status: FileStatus, intent: WriteIntent) -> bool:
     # Some disks keep only whole seconds.
     times = (intent.mtime, intent.mtime - intent.mtime % _SECOND)
     return (status.mode, status.size) == (intent.mode, intent.size) and status.mtime in times

@@ -10,7 +10,7 @@ from ...guest import sync_wire as wire
 from ...state.home import state_folder
 
 
-class Pack:
+class ContentPack:
     """Contents, end to end. Without a `path`, the file has no name, and goes with its last user."""
 
     def __init__(self, path: Path | None = None, *, create: bool = True) -> None:
@@ -48,7 +48,7 @@ class Pack:
         with self._lock:
             offset = self.end
             self._pending += data
-        if len(self._pending) > wire.PIECE:
+        if len(self._pending) > wire.CHUNK:
             self.flush()
         return offset
 
@@ -61,7 +61,7 @@ class Pack:
         if durable:
             os.fsync(self._fd)
 
-    def pieces(self, offset: int, size: int) -> Iterator[bytes]:
+    def chunks(self, offset: int, size: int) -> Iterator[bytes]:
         self.flush()
-        for start in range(0, size, wire.PIECE):
-            yield os.pread(self._fd, min(wire.PIECE, size - start), offset + start)
+        for start in range(0, size, wire.CHUNK):
+            yield os.pread(self._fd, min(wire.CHUNK, size - start), offset + start)

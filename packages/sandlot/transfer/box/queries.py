@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..base.errors import Conflict, TooLarge
-from ..base.sizes import format_size
-from ..guest import sync_wire as wire
-from ..guest.sync_ignore import Rules
-from .baselines.baseline import LONGEST_TEXT, Entry, is_text
-from .baselines.content_store import Pack
-from .channel import Session, nonsense
+from ...base.errors import Conflict, TooLarge
+from ...base.sizes import format_size
+from ...guest import sync_wire as wire
+from ...guest.sync_ignore import Rules
+from ..baselines.baseline import MAX_TEXT_SIZE, Version, is_text, plain_mode
+from ..baselines.content_pack import ContentPack
+from .channel import TransferChannel, protocol_error
 
 _STAMP = re.compile(rb"(\d{1,6}) (\d{1,19}) (-?\d{1,28}) -?\d{1,28} \d{1,20}")
 _BAD_PATH = re.compile(rb"(?:\A|/)(?:\.{0,2}|[^/]{256,})(?:/|\Z)")
@@ -21,11 +21,11 @@ _LATEST = 2**63 - 1
 _ROOM_FOR_A_PATH = 512
 # Judging a path costs the square of its depth.
 _DEEPEST = 128
-MOST_HIDDEN = 2_000_000
+MAX_IGNORED = 2_000_000
 _TOO_MANY_HIDDEN = "Those are ignored ones. Delete some in the box, or move them out of the pushed folder."
 
 
-class Status(NamedTuple):
+class FileStatus(NamedTuple):
     mode: int
     """The kind and the permissions, without setuid, setgid or sticky bits."""
     size: int
@@ -48,14 +48,10 @@ class Limits(NamedTuple):
             )
 
 
-def plain_mode(mode: int) -> int:
-    return wire.LINK | 0o777 if mode & wire.KIND == wire.LINK else mode & (wire.KIND | 0o777)
-
-
-def parse(stamp: bytes) -> Status:
+def parse(stamp: bytes) -> FileStatus:
     if not (match := _STAMP.fullmatch(stamp)):
-        raise nonsense(f"{stamp!r:.60} for a file's status")
-    return Status(plain_mode(int(match[1])), int(match[2]), max(-_LATEST, min(_LATEST, int(match[3]))))
+        raise protocol_error(f"{stamp!r:.60} for a file's status")
+    return FileStatus(plain_mode(int(match[1])), int(match[2]), max(-_LATEST, min(_LATEST, int(match[3]))))
 
 
 def failed(stamp: bytes) -> bool:
@@ -77,14 +73,14 @@ def unreadable(stamp: bytes) -> str:
     return f"it can't be read: {error_of(stamp, b'').strerror}"
 
 
-def enter(box: Session, path: bytes, *, make: bool = False) -> tuple[bytes, bytes]:
+def enter(box: TransferChannel, path: bytes, *, make: bool = False) -> tuple[bytes, bytes]:
     """Go to a folder, or to where a file is. Gives its stamp, and a file's name there."""
     box.request(b"enter", [posixpath.join(box.workdir, path), b"make" if make else b""])
     stamp, name = box.answer(2)
     return stamp, name
 
 
-def enter_folder(box: Session, folder: bytes) -> bool:
+def enter_folder(box: TransferChannel, folder: bytes) -> bool:
     """Go to a folder. False if there is nothing of that name."""
     stamp = enter(box, folder)[0]
     if stamp == b"!ENOENT":
@@ -96,16 +92,16 @@ def enter_folder(box: Session, folder: bytes) -> bool:
     return True
 
 
-def clock(box: Session) -> int:
+def clock(box: TransferChannel) -> int:
     """The time in the box, in nanoseconds."""
     box.request(b"clock", [])
     (now,) = box.answer(1)
     if not re.fullmatch(rb"\d{1,19}", now) or int(now) > _LATEST - 10**9:
-        raise nonsense(f"{now!r:.60} for the time")
+        raise protocol_error(f"{now!r:.60} for the time")
     return int(now)
 
 
-def scan(box: Session, rules: Rules, most: int, *, live: bool = False) -> dict[bytes, bytes]:
+def scan(box: TransferChannel, rules: Rules, most: int, *, live: bool = False) -> dict[bytes, bytes]:
     """The stamps of all that the rules let through. A `.git` is listed, but not what it holds.
 
     With `live`, the box adds the rules of its own ignore files.
@@ -117,23 +113,23 @@ def scan(box: Session, rules: Rules, most: int, *, live: bool = False) -> dict[b
     return _listing(box, most, "Leave some out, or raise max_files.")
 
 
-def left_out(box: Session) -> dict[bytes, bytes]:
+def left_out(box: TransferChannel) -> dict[bytes, bytes]:
     """The stamps of what the last scan did not let through."""
     box.request(b"left", [])
-    return _listing(box, MOST_HIDDEN, _TOO_MANY_HIDDEN)
+    return _listing(box, MAX_IGNORED, _TOO_MANY_HIDDEN)
 
 
-def walk(box: Session, folders: list[bytes]) -> dict[bytes, bytes]:
+def walk(box: TransferChannel, folders: list[bytes]) -> dict[bytes, bytes]:
     """The stamps of all that these folders hold."""
     if not folders:
         return {}
-    box.request(b"walk", [b"%d" % MOST_HIDDEN, *folders])
-    return _listing(box, MOST_HIDDEN, _TOO_MANY_HIDDEN)
+    box.request(b"walk", [b"%d" % MAX_IGNORED, *folders])
+    return _listing(box, MAX_IGNORED, _TOO_MANY_HIDDEN)
 
 
-def _listing(box: Session, most: int, advice: str) -> dict[bytes, bytes]:
+def _listing(box: TransferChannel, most: int, advice: str) -> dict[bytes, bytes]:
     fields: list[bytes] = []
-    room = most * _ROOM_FOR_A_PATH + wire.LONGEST_BLOCK
+    room = most * _ROOM_FOR_A_PATH + wire.MAX_BLOCK
     while body := box.block():
         fields += body.split(b"\0")[:-1]
         room -= len(body)
@@ -143,24 +139,24 @@ def _listing(box: Session, most: int, advice: str) -> dict[bytes, bytes]:
                 + advice
             )
     if len(fields) % 2:
-        raise nonsense("a name without a status")
+        raise protocol_error("a name without a status")
     found = dict(zip(fields[::2], fields[1::2], strict=True))
     if failed(found.get(b"", b"")):
         raise error_of(found[b""], b".")
     for path, stamp in found.items():
-        if _BAD_PATH.search(path) or len(path) > 2 * wire.LONGEST_PATH or (os.sep != "/" and b"\\" in path):
-            raise nonsense(f"the name {os.fsdecode(path)!r:.200}")
+        if _BAD_PATH.search(path) or len(path) > 2 * wire.MAX_PATH or (os.sep != "/" and b"\\" in path):
+            raise protocol_error(f"the name {os.fsdecode(path)!r:.200}")
         if path.count(b"/") > _DEEPEST:
             raise TooLarge(
                 f"{os.fsdecode(path)!r:.100} is over {_DEEPEST} folders deep. Delete or exclude it."
             )
         if not stamp:
-            raise nonsense("a name without a status")
+            raise protocol_error("a name without a status")
     for folder in {path.rpartition(b"/")[0] for path in found}:
         box.check()
         for parent in (folder, *wire.parents(folder)):
             if kind_of(found.get(parent, b"")) not in (0, wire.FOLDER):
-                raise nonsense(f"files inside {os.fsdecode(parent)!r:.200}, which is no folder")
+                raise protocol_error(f"files inside {os.fsdecode(parent)!r:.200}, which is no folder")
     return found
 
 
@@ -170,29 +166,29 @@ def admitted(found: dict[bytes, bytes], rules: Rules) -> dict[bytes, bytes]:
         return found
     verdicts: dict[bytes, bool | None] = {b"": None}
 
-    def judge(path: bytes, slash: bytes) -> bool | None:
+    def decide(path: bytes, slash: bytes) -> bool | None:
         folder, separator, name = path.rpartition(b"/")
-        return rules.judge(folder + separator, name + slash, verdicts[folder])
+        return rules.decide(folder + separator, name + slash, verdicts[folder])
 
     kept = {}
     for path, stamp in found.items():
         if path.rpartition(b"/")[0] not in verdicts:
             for parent in reversed(list(wire.parents(path))):
                 if parent not in verdicts:
-                    verdicts[parent] = judge(parent, b"/")
-        if judge(path, b"/" if kind_of(stamp) == wire.FOLDER else b"") is not False:
+                    verdicts[parent] = decide(parent, b"/")
+        if decide(path, b"/" if kind_of(stamp) == wire.FOLDER else b"") is not False:
             kept[path] = stamp
     return kept
 
 
-def stat(box: Session, paths: list[bytes]) -> dict[bytes, bytes]:
+def stat(box: TransferChannel, paths: list[bytes]) -> dict[bytes, bytes]:
     if not paths:
         return {}
     box.request(b"stat", paths)
     return dict(zip(paths, box.answer(len(paths)), strict=True))
 
 
-def digests(box: Session, paths: list[bytes]) -> dict[bytes, tuple[bytes, bytes]]:
+def digests(box: TransferChannel, paths: list[bytes]) -> dict[bytes, tuple[bytes, bytes]]:
     """Each path's stamp and digest."""
     if not paths:
         return {}
@@ -202,7 +198,7 @@ def digests(box: Session, paths: list[bytes]) -> dict[bytes, tuple[bytes, bytes]
 
 
 def fetch(
-    box: Session, listed: dict[bytes, Status], limits: Limits, *, already: int = 0
+    box: TransferChannel, listed: dict[bytes, FileStatus], limits: Limits, *, already: int = 0
 ) -> Iterator[tuple[bytes, bytes, Iterable[bytes]]]:
     """Each path, its stamp, and its content, which must be read to the end before the next is taken.
 
@@ -219,41 +215,41 @@ def fetch(
             yield path, stamp, ()
             continue
         status = parse(stamp)
-        if status.kind != before.kind or (status.kind == wire.LINK and status.size > wire.LONGEST_PATH):
-            raise unsteady(path)
+        if status.kind != before.kind or (status.kind == wire.LINK and status.size > wire.MAX_PATH):
+            raise changed_error(path)
         total += status.size
         limits.check_size(total)
         yield path, stamp, _content(box, path, status.size)
 
 
-def keep(pack: Pack, stamp: bytes, content: Iterable[bytes], *, only_text: bool = False) -> Entry:
+def keep(pack: ContentPack, stamp: bytes, content: Iterable[bytes], *, only_text: bool = False) -> Version:
     """The entry for what `fetch` gave, with its content in `pack`. A baseline needs only that of text."""
     status, offset, stored = parse(stamp), pack.end, True
-    if only_text and status.size <= LONGEST_TEXT:
+    if only_text and status.size <= MAX_TEXT_SIZE:
         data = b"".join(content)
         content, stored = [data], is_text(data)
     elif only_text:
         stored = False
     state = wire.hasher(status.size)
-    for piece in content:
-        state.update(piece)
+    for chunk in content:
+        state.update(chunk)
         if stored:
-            pack.add(piece)
+            pack.add(chunk)
     digest = state.hexdigest().encode()
-    return Entry(status.mode, status.size, digest, None, stamp, pack if stored else None, offset)
+    return Version(status.mode, status.size, digest, None, stamp, pack if stored else None, offset)
 
 
-def _content(box: Session, path: bytes, left: int) -> Iterator[bytes]:
+def _content(box: TransferChannel, path: bytes, left: int) -> Iterator[bytes]:
     while left:
-        piece = box.read_some(left)
-        left -= len(piece)
-        box.progress.advance(len(piece))
-        yield piece
+        chunk = box.read_some(left)
+        left -= len(chunk)
+        box.progress.advance(len(chunk))
+        yield chunk
     if box.read(1) != b"+":
-        raise unsteady(path)
+        raise changed_error(path)
 
 
-def unsteady(path: bytes) -> Exception:
+def changed_error(path: bytes) -> Exception:
     return Conflict(
         f"{os.fsdecode(path)!r:.200} changed in the box while it was read. Nothing was written. "
         "Stop what is writing to it, and try again."

@@ -5,8 +5,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from ..guest import sync_wire as wire
-from .baselines.baseline import Baseline, Baselines, Entry, Intent, relative
+from ...guest import sync_wire as wire
+from ..paths import relative
+from .baseline import Baseline, Version, WriteIntent
+from .manager import Baselines
 
 T = TypeVar("T")
 
@@ -54,7 +56,7 @@ class Nesting:
                 )
         return None
 
-    def latest(self, entries: Mapping[bytes, Entry]) -> Mapping[bytes, Entry]:
+    def latest(self, entries: Mapping[bytes, Version]) -> Mapping[bytes, Version]:
         """`entries`, with the later word of the parts of this folder that were also pushed by themselves."""
         for place, inner in self.inner.items():
             if self._is_part(place, inner):
@@ -62,7 +64,7 @@ class Nesting:
                 entries = rest | {place + b"/" + path: each for path, each in inner.entries.items()}
         return entries
 
-    def record(self, written: Mapping[bytes, Entry], pending: Mapping[bytes, Intent]) -> None:
+    def record(self, written: Mapping[bytes, Version], pending: Mapping[bytes, WriteIntent]) -> None:
         """Tell the folders below what a push of this one has written there, which is not the box's work."""
         for place, inner in self.inner.items():
             own, entries = self._is_part(place, inner), _below(place, written)

@@ -8,7 +8,7 @@ import os
 from . import files, linux, wire
 from .codec import dumps, loads
 from .command import Streaming
-from .link import Channel, failure, write_all
+from .link import GuestChannel, error_outcome, write_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from .children import Children
     from .files import Answer
-    from .link import Link, Message
+    from .link import GuestLink, Message
     from .paths import Paths
 
     Operation = Callable[[str, Message, bool], Answer]
@@ -28,7 +28,7 @@ def _search(path: str, request: Message, worker: bool) -> Answer:
         raise files.Slow
     from . import search
 
-    return search.Search(path, request).answer()
+    return search.FileSearch(path, request).answer()
 
 
 _ANSWERED: dict[str, Operation] = {
@@ -49,7 +49,7 @@ OPERATIONS = ("read", "write", *_ANSWERED)
 
 def open_file_channel(children: Children, paths: Paths, number: int, request: Message) -> None:
     link = children.link
-    path, alias = paths.of(request)
+    path, alias = paths.resolve_request(request)
 
     def done(outcome: Message) -> Message:
         paths.relink(alias)
@@ -73,11 +73,11 @@ def open_file_channel(children: Children, paths: Paths, number: int, request: Me
             _Download(link, number, lambda: next(chunks, b""), done(outcome)).on_credit()
 
 
-def _read(link: Link, number: int, path: str, request: Message, done: Done) -> None:
+def _read(link: GuestLink, number: int, path: str, request: Message, done: Done) -> None:
     file = files.open_regular(path)
     try:
         size = os.fstat(file.fileno()).st_size - request["offset"]
-        left = files.to_read(size, request)
+        left = files.read_limit(size, request)
         file.seek(request["offset"])
     except Exception:
         file.close()
@@ -92,10 +92,10 @@ def _read(link: Link, number: int, path: str, request: Message, done: Done) -> N
     _Download(link, number, more, done({}), file.close).on_credit()
 
 
-class _Download(Channel):
+class _Download(GuestChannel):
     def __init__(
         self,
-        link: Link,
+        link: GuestLink,
         number: int,
         more: Callable[[], bytes],
         outcome: Message,
@@ -119,8 +119,8 @@ class _Download(Channel):
         self._release()
 
 
-class _Upload(Channel):
-    def __init__(self, link: Link, number: int, replacement: files.Replacement, done: Done) -> None:
+class _Upload(GuestChannel):
+    def __init__(self, link: GuestLink, number: int, replacement: files.Replacement, done: Done) -> None:
         super().__init__(link, number)
         self._replacement = replacement
         self._done = done
@@ -175,7 +175,7 @@ def _work(work: Callable[[], Answer], payload_fd: int, outcome_fd: int) -> int:
         try:
             outcome, payload = work()
         except Exception as error:
-            outcome, payload = failure(error), b""
+            outcome, payload = error_outcome(error), b""
         write_all(payload_fd, payload)
         write_all(outcome_fd, dumps(outcome))
         status = 0

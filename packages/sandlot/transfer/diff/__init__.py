@@ -1,0 +1,1 @@
+"""Diff: finding what the box has changed in a pushed folder."""
