@@ -87,7 +87,8 @@ def test_closing_does_not_hang_on_an_sdk_that_hides_a_cancellation(create):
             raise ProviderError("The request was cancelled.", transient=True) from None
 
     process.write = hides_it
-    inner(box)._stream._writing.get_loop().call_soon_threadsafe(inner(box)._stream._ping)
+    stream = inner(box)._executor._transport
+    stream._writing.get_loop().call_soon_threadsafe(stream._ping)
     assert eventually(lambda: writing)
     box.close()
     assert inner(box).outer.closed
@@ -106,12 +107,12 @@ def test_lost_output_never_passes_for_the_whole(box):
 
 
 def test_a_stream_that_goes_silent_is_replaced(create, monkeypatch):
-    monkeypatch.setattr(transport, "PULSE", 0.5)
+    monkeypatch.setattr(transport, "PING_INTERVAL", 0.5)
     box = create()
     inner(box).process.on_input = lambda _: b"\n"
     with pytest.raises(ProviderError, match="stopped answering"):
         box.files.read("a")
-    monkeypatch.setattr(transport, "PULSE", 12)
+    monkeypatch.setattr(transport, "PING_INTERVAL", 12)
     assert box.run("echo back").stdout == "back\n"
 
 
@@ -209,7 +210,7 @@ def test_the_sweep_after_a_create_logs_what_it_could_not_delete(leftovers, sandl
 
 
 def test_the_lease_is_renewed_soon_after_the_machine_has_slept(create, monkeypatch):
-    monkeypatch.setattr(stream_box, "_LONGEST_NAP", 0.05)
+    monkeypatch.setattr(stream_box, "_MAX_SLEEP", 0.05)
     box = create(options={"lease": 3000})
     later = SimpleNamespace(time=lambda: time.time() + 700, monotonic=time.monotonic)
     monkeypatch.setattr(stream_box, "time", later)

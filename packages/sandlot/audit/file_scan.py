@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..boxes.written import Written
+from ..boxes.interface import Written
 
 MOST_ENTRIES = 200_000
 MOST_SECONDS = 5.0
@@ -42,7 +42,7 @@ class Look:
         self._deadline = time.monotonic() + MOST_SECONDS
         self._room = MOST_ENTRIES
         for tree in trees:
-            path = tree.seen_at.rstrip("/")
+            path = tree.box_path.rstrip("/")
             with contextlib.suppress(OSError):
                 self.entries[path] = Entry("folder", "folder", 0, os.lstat(tree.folder).st_ctime_ns, 0)
             self._enter(str(tree.folder), None, path, [str(layer) for layer in tree.below], 0, hidden=False)

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from ..base.loop import background, in_thread
-from ..boxes.interface import Box
-from ..boxes.written import Written
+from ..boxes.interface import Box, Written
 from .file_changes import Change, compare
 from .file_scan import Entry, Look
 
@@ -41,7 +40,7 @@ class FileWatch:
         trees = self._box.written() or []
         if trees and (used or not trees[0].below):
             self._known = await in_thread(lambda: Look(trees, self._box.workdir).entries)
-            self._era = trees[0].era
+            self._era = trees[0].generation
 
     def stir(self) -> None:
         """Something has happened that may write files."""
@@ -81,7 +80,7 @@ class FileWatch:
             task.add_done_callback(_unasked.discard)
 
     async def _look_at(self, trees: Sequence[Written]) -> None:
-        known = self._known if trees[0].era == self._era else {}
+        known = self._known if trees[0].generation == self._era else {}
 
         def work() -> tuple[Look, list[Change], float]:
             began = time.thread_time()
@@ -93,7 +92,7 @@ class FileWatch:
         # A snapshot or a rollback may have taken the folders away from under the look.
         if self._closed or self._box.written() != trees:
             return
-        self._known, self._era = look.entries, trees[0].era
+        self._known, self._era = look.entries, trees[0].generation
         # Files are stamped by a clock that is up to a tick behind, which would put them before their cause.
         now, tick = time.time(), time.clock_getres(_COARSE_CLOCK)
         for path, op, kind, size, when, files in changes:

@@ -19,12 +19,15 @@ class EndState:
     def ended(self) -> bool:
         return self._event.is_set()
 
-    def end(self, box_id: str, reason: str, *, restartable: bool = False) -> None:
-        """Record the end. `restartable` is for a kept box that has only stopped, and still has its files."""
+    def end(self, box_id: str, reason: str, *, restartable: bool = False, message: str = "") -> None:
+        """Record the end. `restartable` is for a kept box that has only stopped, and still has its files.
+
+        `message` replaces the usual sentence.
+        """
         if self.ended:
             return
         self.reason = reason
-        self.message = (
+        self.message = message or (
             f"The box {box_id} has stopped: {reason}. Attach to it again, which starts it with its files."
             if restartable
             else f"The box {box_id} is gone: {reason}. Create a new one."

@@ -9,18 +9,25 @@ from typing import Any, Literal, NamedTuple
 from ..base.errors import Unsupported
 from ..model.info import Info
 from ..model.results import Stream
-from .written import OnProgram, Written
+
+# Exit statuses. The numbers are Linux's, whatever the host is.
+KILLED = -9
+FILE_TOO_LARGE = (-25, 128 + 25)
+
+OnProgram = Callable[[Mapping[str, object] | None], None]
+"""Receives each report of a program's start, as the box made it, unchecked. None means no more will come."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    """A process to start."""
+    """A process to start. sandlot has checked its arguments, and enforces the timeout and output limit."""
 
     command: str | list[str]
-    """A script for bash (else sh), or an argument list."""
+    """A script for bash (or sh, if there is no bash), or an argument list."""
     cwd: str | None = None
+    """Where it starts. None is the box's `workdir`, and a relative path starts there."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Added to the box's own."""
+    """Variables to add to the box's own."""
     stdin: bool = False
     """Whether input will be written. If not, stdin is at its end from the start."""
     pty: tuple[int, int] | None = None
@@ -30,12 +37,16 @@ class Command:
 
 
 class Output(NamedTuple):
+    """Some bytes that a process wrote to "stdout" or "stderr"."""
+
     stream: Stream
     data: bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Exit:
+    """How a process ended."""
+
     status: int
     """The exit code, or minus the number of the signal that ended the process."""
     stopped_for: Literal["asked", "memory", "disk"] | None = None
@@ -47,38 +58,43 @@ class Exit:
 
 
 class Running(ABC):
-    """A process that has been started."""
+    """A process that has been started in a box.
+
+    Implement `read` and `kill`, and the rest as the box's capabilities need. The process that
+    `StreamBox.execute` returns also needs `write` and `close`.
+    """
 
     @abstractmethod
     async def read(self) -> Output | Exit:
-        """The next output, and at last the exit. While this isn't called, the process is held up."""
+        """Wait for the next output, and at last return the exit. Unread output may block the process."""
 
     @abstractmethod
     async def kill(self) -> None:
         """End the process and all that it started, even after it has exited. Return when they are gone."""
 
     def on_exit(self, callback: Callable[[], None]) -> None:  # noqa: B027
-        """Call this when the process has exited, if that is known before its output has been read."""
+        """Have `callback` called when the process exits, if that is known before its output has been read."""
 
     async def started(self) -> None:  # noqa: B027
-        """Raise now what the first `read` would raise about a bad `cwd`, if that can be known."""
+        """Wait until it has started. Raise `InvalidCwd` now, if the first `read` would."""
 
     async def write(self, data: bytes) -> None:
-        """Write to stdin, waiting for room. Input that nobody will read is dropped."""
+        """For the capability "stdin": write input, waiting for room. Drop input that nobody will read."""
         raise Unsupported("This provider can't give a command input. Write it to a file in the box.")
 
     async def close_stdin(self) -> None:  # noqa: B027
-        """Called after the last `write`."""
+        """End the input. This is called after the last `write`."""
 
     async def signal(self, name: str) -> None:
-        """Send a signal, such as "SIGINT", to the process group."""
+        """For the capability "signals": send a signal, such as "SIGINT", to the process group."""
         raise Unsupported("This provider can't send signals. Use kill().")
 
     async def resize(self, rows: int, columns: int) -> None:
+        """For the capability "pty": change the size of the terminal."""
         raise Unsupported("This provider has no terminals.")
 
     async def close(self) -> None:  # noqa: B027
-        """Let go of the streams, and leave the process as it is. It may be called twice."""
+        """Close the streams, and leave the process as it is. It may be called twice."""
 
 
 class Connection(ABC):
@@ -86,26 +102,49 @@ class Connection(ABC):
 
     @abstractmethod
     async def read(self) -> bytes:
-        """Some bytes, or none at the end."""
+        """Wait for some bytes. Returns none at the end."""
 
     @abstractmethod
-    async def write(self, data: bytes) -> None: ...
+    async def write(self, data: bytes) -> None:
+        """Send all of `data`, waiting for room."""
 
     @abstractmethod
     async def end(self) -> None:
-        """Say that nothing more will be written."""
+        """Tell the other side that nothing more will be written."""
 
     @abstractmethod
     def close(self) -> None:
-        """Let go. Unless `end` came first, the other side may be told that it was cut short."""
+        """Close both directions. Unless `end` came first, the other side may see a reset."""
+
+
+class Written(NamedTuple):
+    """A folder on the host that takes the box's writes to one of its trees."""
+
+    box_path: str
+    """The tree's path in the box."""
+    folder: Path
+    below: Sequence[Path] = ()
+    """If `folder` is the top of an overlay: the layers under it, from the top down."""
+    generation: int = 0
+    """Changes whenever `folder` has been replaced by an empty one."""
 
 
 class Box(ABC):
-    """A live box. Once it has ended, every pending and later call raises `SandboxGone`."""
+    """A live box, as a provider returns it.
+
+    Subclass `StreamBox`, `GuestBox` or `PlainBox`, which implement the abstract methods. Most other methods
+    belong to a capability, and are called only if `info.capabilities` has it.
+
+    sandlot calls `confirm` once the box is set up, and ends it with one call of `destroy` or `stop`. Once
+    the box has ended, every pending and later call must raise `SandboxGone`.
+    """
 
     id: str
+    """Its id, which starts with the provider's name and a hyphen."""
     workdir: str
+    """Where commands start, and relative paths with them."""
     info: Info
+    """Its isolation level, limits and capabilities."""
     vanished = False
     """It has ended for good, as when it was deleted from outside, so even a kept one can't be revived."""
     shared_folder: tuple[Path, str] | None = None
@@ -117,73 +156,85 @@ class Box(ABC):
 
     @abstractmethod
     async def file_call(
-        self, op: str, arguments: Mapping[str, object], data: bytes | None, most: int
+        self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
     ) -> tuple[dict[str, Any], bytes]:
-        """Do one of the file operations in docs/architecture.md, with at most `most` bytes in answer."""
+        """Do one of the file operations in docs/architecture.md, such as "read". `data` is what to write.
+
+        Returns:
+            The outcome, which has an "errno" if the operation failed, and the reply's data.
+
+        Raises:
+            TooLarge: That data is over `max_bytes`.
+        """
 
     @abstractmethod
     async def ended(self) -> str:
-        """Wait until the box can no longer be used, and say why."""
+        """Wait until the box can no longer be used. Returns why, as a clause such as "it was deleted"."""
 
     @abstractmethod
     async def destroy(self, why: str) -> None:
         """End every process, and free all that the box holds. Called once, also after it has died."""
 
     async def confirm(self) -> None:  # noqa: B027
-        """The box is ready for its user. From now on its `ttl` runs, and it is kept if it is to be."""
+        """Note that the box is ready for its user. From now on its `ttl` runs, and `keep` holds."""
 
     async def extend(self, ttl: float | None) -> None:  # noqa: B027
-        """The box now ends that many seconds from now, or never. Move any deadline of the provider's."""
+        """Move any deadline at the backend: the box now ends that many seconds from now, or never."""
 
     async def public_url(self, port: int) -> str:
-        """For the capability "public": a URL at which anyone can reach that port."""
+        """For the capability "public": return a URL at which anyone can reach that port."""
         raise Unsupported(
             f"The {self.info.provider} provider has no public URLs. Leave out public=True, for one that "
             "only this machine can open."
         )
 
     def abandon(self) -> bool:
-        """The interpreter is exiting, and SDKs no longer work. True if `Provider.sweep` must end the box.
+        """Note that the interpreter is exiting, so SDKs no longer work.
 
-        That is then called in a new process. `destroy` or `stop` is still called here, and must do no I/O.
+        Returns:
+            True to have `Provider.sweep` end the box, in a new process. `destroy` or `stop` is still called
+            in this one, and must then do no I/O.
         """
         return False
 
     async def stop(self, why: str) -> None:
-        """For the capability "keep", in place of `destroy`: let go, but keep the files for `revive`."""
+        """For the capability "keep", in place of `destroy`: disconnect, and keep the files for `revive`."""
         raise NotImplementedError
 
     async def capture(self) -> dict[str, Any]:
-        """For the capability "snapshots": fix the box's files as they are, and describe them in JSON.
+        """For the capability "snapshots": save the box's files as they are. Its processes go on.
 
-        The box's processes go on. What is described lasts until `release`, unless a snapshot's record or
-        another box uses it by then. None of the four snapshot calls is cancelled, or overlaps another.
+        None of `capture`, `make_durable`, `release` and `restore` is cancelled, or overlaps another.
+
+        Returns:
+            JSON that says where the files are, for `restore` and `Spec.snapshot`. They last until `release`,
+            unless a snapshot's record or another box uses them by then.
         """
         raise NotImplementedError
 
     async def make_durable(self, state: Mapping[str, Any]) -> None:  # noqa: B027
-        """Make what was captured survive a crash of the host."""
+        """Make what was captured survive a crash of the host. A fork alone does not call this."""
 
     async def release(self) -> None:  # noqa: B027
-        """Let go of what was captured."""
+        """Delete what was captured, unless it has been made durable or is in use."""
 
     async def restore(self, state: Mapping[str, Any]) -> None:
         """End every process, and go back to what was captured, on this box or another."""
         raise NotImplementedError
 
     def relay(self, accept: Callable[[Connection], None]) -> str:
-        """For the capability "egress": hand over each connection to the box's proxy address.
+        """For the capability "egress": pass each connection to the box's proxy address on to `accept`.
 
         Returns that address, as a URL. The box must have no other way out.
         """
         raise NotImplementedError
 
     async def dial(self, address: str, port: int) -> Connection:
-        """For the capability "egress": connect to a loopback address in the box."""
+        """For the capabilities "egress" and "ports": connect to a loopback address in the box."""
         raise NotImplementedError
 
     async def put(self, name: str, content: bytes) -> str:
-        """For the capability "egress": keep a small file of settings in the box, and give its path."""
+        """For the capability "egress": keep a small file of settings in the box, and return its path."""
         raise NotImplementedError
 
     def written(self) -> Sequence[Written] | None:
@@ -197,5 +248,5 @@ class Box(ABC):
         )
 
     async def share(self, source: Path) -> str:
-        """For the capability "share": show a host file or folder read-only, and give its path."""
+        """For the capability "share": show a host file or folder read-only, and return its path."""
         raise NotImplementedError

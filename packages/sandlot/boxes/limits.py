@@ -1,4 +1,4 @@
-"""Rule 1 for limits: what the user asked for is enforced, or refused."""
+"""Resource limits: each one that the user asked for is enforced, or refused."""
 
 import itertools
 import math
@@ -19,9 +19,24 @@ APPROXIMATIONS: dict[LimitName, str] = {
 _next_core = itertools.count()
 
 
-def settle(
+def settle_limit(
     name: LimitName, spec: Spec, *, default: float | None, enforced_by: str | None, remedy: str
 ) -> Limit:
+    """Decide how a box is held to one limit.
+
+    Args:
+        name: "cpus", "memory", "disk" or "pids".
+        spec: What the user asked for.
+        default: The value if the user gave none. None is no limit.
+        enforced_by: How the backend enforces it, such as "cgroup v2". None if it can't.
+        remedy: The end of the error's sentence: why it can't be enforced, and what to do.
+
+    Returns:
+        The entry for `Info.limits`. The guest holds one that is "approximate".
+
+    Raises:
+        Unsupported: It can't be enforced, and a best effort is not possible or was not accepted.
+    """
     value = spec.limits.get(name, default)
     if value is None:
         return Limit()
@@ -34,7 +49,7 @@ def settle(
 
 
 def guest_settings(limits: Mapping[LimitName, Limit]) -> dict[str, object]:
-    """The guest's part in holding these limits."""
+    """The settings by which the guest does its part in holding these limits."""
     approximate = {
         name: limit.value for name, limit in limits.items() if limit.value and limit.enforcement != "enforced"
     }

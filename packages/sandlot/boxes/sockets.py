@@ -1,4 +1,4 @@
-"""A TCP socket as a `Connection`."""
+"""Plain sockets on the I/O loop, which no forked child inherits."""
 
 import asyncio
 import os
@@ -14,15 +14,16 @@ _RESET = struct.pack("ii", 1, 0)
 
 
 class Socket(Connection):
-    def __init__(self, own: socket.socket, *, resets: bool = False) -> None:
-        """With `resets`, closing before the end tells the other side that it was cut short."""
-        self._socket = own
-        self._resets = resets
+    """A TCP connection. With `reset_on_close`, closing before `end` sends the other side a reset."""
+
+    def __init__(self, sock: socket.socket, *, reset_on_close: bool = False) -> None:
+        self._socket = sock
+        self._reset_on_close = reset_on_close
         self._loop = asyncio.get_running_loop()
-        own.setblocking(False)
-        own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        keep_private(own.fileno())
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        keep_private(sock.fileno())
 
     async def read(self) -> bytes:
         return await self._loop.sock_recv(self._socket, _READ_SIZE)
@@ -31,39 +32,41 @@ class Socket(Connection):
         await self._loop.sock_sendall(self._socket, data)
 
     async def end(self) -> None:
-        self._resets = False
+        self._reset_on_close = False
         self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
-            if self._resets:
+            if self._reset_on_close:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
             _close(self._loop, self._socket)
 
 
 class Listener:
-    def __init__(self, own: socket.socket) -> None:
-        self._socket = own
+    """A listening socket that passes each connection to a callback."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
         self._loop = asyncio.get_running_loop()
-        own.setblocking(False)
-        keep_private(own.fileno())
+        sock.setblocking(False)
+        keep_private(sock.fileno())
 
     @classmethod
     def adopt(cls, fd: int) -> "Listener | None":
-        """Take over a descriptor that came from a box, if it is what it should be."""
+        """Take over a descriptor that came from a box, if it is a listening TCP socket."""
         try:
-            own = socket.socket(fileno=fd)
+            sock = socket.socket(fileno=fd)
         except OSError:
             os.close(fd)
             return None
-        own.set_inheritable(False)
-        if own.family == socket.AF_INET and own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            return cls(own)
-        own.close()
+        sock.set_inheritable(False)
+        if sock.family == socket.AF_INET and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            return cls(sock)
+        sock.close()
         return None
 
     def serve(self, accept: Callable[[Connection], None]) -> None:
-        self.serve_sockets(lambda client: accept(Socket(client, resets=True)))
+        self.serve_sockets(lambda client: accept(Socket(client, reset_on_close=True)))
 
     def serve_sockets(self, accept: Callable[[socket.socket], None]) -> None:
         def on_readable() -> None:
@@ -83,9 +86,9 @@ class Listener:
         _close(self._loop, self._socket)
 
 
-def _close(loop: asyncio.AbstractEventLoop, own: socket.socket) -> None:
+def _close(loop: asyncio.AbstractEventLoop, sock: socket.socket) -> None:
     # A cancelled read is only unregistered later, when the number may be someone else's.
-    loop.remove_reader(own.fileno())
-    loop.remove_writer(own.fileno())
-    release_private(own.fileno())
-    own.close()
+    loop.remove_reader(sock.fileno())
+    loop.remove_writer(sock.fileno())
+    release_private(sock.fileno())
+    sock.close()

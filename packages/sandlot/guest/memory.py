@@ -24,7 +24,7 @@ class MemoryWatch:
         self._loop = loop
         self._marks = marks
         self._limit = limit
-        self._end_tree = end_tree
+        self._kill_tree = end_tree
         self._awake = False
 
     def wake(self, used: int = 0) -> None:
@@ -46,7 +46,7 @@ class MemoryWatch:
             commands: dict[int, int] = {}
             for pid, size in sizes.items():
                 commands[marks[pid]] = commands.get(marks[pid], 0) + size
-            self._end_tree(max(commands, key=commands.__getitem__) - self._marks.start, "memory")
+            self._kill_tree(max(commands, key=commands.__getitem__) - self._marks.start, "memory")
         self.wake(used)
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .local import LocalKeeper
 
 # A timer stands still while a laptop sleeps, and the clock that `ttl` goes by does not.
-_LONGEST_NAP = 10.0
+_MAX_SLEEP = 10.0
 # A sliding expiry is set a little late, so that most uses need no write and no call to a service.
 _MOST_SLACK = 60.0
 _TIME_TO_ATTACH = 10.0
@@ -177,5 +177,5 @@ class Lifetime:
 
     async def _nap(self, seconds: float, alarm: asyncio.Event) -> None:
         with self._keeper.waking(alarm), contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(seconds, _LONGEST_NAP)):
+            async with asyncio.timeout(min(seconds, _MAX_SLEEP)):
                 await alarm.wait()

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..base.retry import delete_each, finish, retry
 from ..boxes.interface import Box, Command, Exit, Output, Running
-from ..boxes.limits import settle as settle_limit
-from ..boxes.link.guest_box import CAPABILITIES as GUEST_CAPABILITIES
-from ..boxes.link.guest_box import GuestBox
+from ..boxes.limits import settle_limit
+from ..boxes.link.guest_box import GUEST_CAPABILITIES, GuestBox
 from ..model.egress import Credential, Egress, Route
 from ..model.results import Check
 from ..model.spec import Spec

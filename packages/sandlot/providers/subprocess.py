@@ -8,10 +8,9 @@ from pathlib import Path
 
 from ..base.errors import SandlotError, Unavailable, Unsupported
 from ..base.loop import in_thread
-from ..boxes.interface import Box
-from ..boxes.limits import settle
-from ..boxes.link.guest_box import CAPABILITIES
-from ..boxes.written import Written
+from ..boxes.interface import Box, Written
+from ..boxes.limits import settle_limit
+from ..boxes.link.guest_box import GUEST_CAPABILITIES
 from ..guest import linux
 from ..model.info import Info
 from ..model.results import Check
@@ -32,7 +31,7 @@ _WAIVED = {
 class SubprocessProvider(Provider):
     name = "subprocess"
     isolation = "process"
-    capabilities = CAPABILITIES | {"keep"}
+    capabilities = GUEST_CAPABILITIES | {"keep"}
     waived = _WAIVED
     tested_on = "the real thing"
 
@@ -52,7 +51,8 @@ class SubprocessProvider(Provider):
             )
         remedy = 'the subprocess provider has no walls. Use "bubblewrap".'
         limits = {
-            name: settle(name, spec, default=None, enforced_by=None, remedy=remedy) for name in LIMIT_NAMES
+            name: settle_limit(name, spec, default=None, enforced_by=None, remedy=remedy)
+            for name in LIMIT_NAMES
         }
         info = Info(
             provider=self.name,

@@ -10,7 +10,7 @@ from ...guest import wire
 from ..end_state import EndState
 
 # Data waits for the guest to read, but short frames don't, so a guest that stops reading is cut off.
-_MOST_UNSENT = wire.MAX_FROM_HOST + (16 << 20)
+_MAX_UNSENT = wire.MAX_FROM_HOST + (16 << 20)
 
 
 def encode(message: Mapping[str, object]) -> bytes:
@@ -34,31 +34,31 @@ class Channel:
         self.number = number
         self.outcome: dict[str, Any] | None = None
         self.on_close: Callable[[], None] = lambda: None
-        self.standing = False
+        self.permanent = False
         """It is open for as long as the guest runs, and so is no sign of work under way."""
         self._link = link
-        self._inbox: deque[tuple[int, bytes]] = deque()
+        self._frames: deque[tuple[int, bytes]] = deque()
         self._confirmed = False
-        self._ended = False
-        # Only a command's last output may overdraw, and the guest's own channels carry no commands.
-        self._most_unpaid = wire.WINDOW + (wire.MAX_OVERRUN if number % 2 else wire.CHUNK)
+        self._eof = False
+        # Only a command's last output may exceed its credit, and the guest's own channels carry no commands.
+        self._max_uncredited = wire.WINDOW + (wire.MAX_OVERRUN if number % 2 else wire.CHUNK)
         self._credit = wire.WINDOW
-        self._unpaid = 0
-        self._owed = 0
+        self._uncredited = 0
+        self._credit_due = 0
         self._changed = asyncio.Event()
 
     async def receive(self) -> tuple[int, bytes] | None:
         """The next data frame's kind and body, or None once there will be no more."""
-        while not self._inbox:
-            if self.outcome is not None or self._ended:
+        while not self._frames:
+            if self.outcome is not None or self._eof:
                 return None
             await self._wait()
-        kind, body = self._inbox.popleft()
-        self._owed += wire.cost(body)
-        if self._owed >= wire.WINDOW // 4 and self.outcome is None:
-            self._link.write(wire.credit_frame(self.number, self._owed))
-            self._unpaid -= self._owed
-            self._owed = 0
+        kind, body = self._frames.popleft()
+        self._credit_due += wire.cost(body)
+        if self._credit_due >= wire.WINDOW // 4 and self.outcome is None:
+            self._link.write(wire.credit_frame(self.number, self._credit_due))
+            self._uncredited -= self._credit_due
+            self._credit_due = 0
         return kind, body
 
     async def send(self, data: bytes) -> None:
@@ -70,35 +70,36 @@ class Channel:
                 return
             body = data[start : start + wire.CHUNK]
             self._credit -= wire.cost(body)
-            self.tell(wire.DATA, body)
+            self.send_frame(wire.DATA, body)
 
-    def tell(self, kind: int, body: bytes = b"") -> None:
+    def send_frame(self, kind: int, body: bytes = b"") -> None:
         if self.outcome is None:
             self._link.write(wire.frame(kind, self.number, body))
 
     async def confirmed(self) -> bool:
+        """Wait for the guest to accept the request. False if it closed the channel instead."""
         while not self._confirmed and self.outcome is None:
             await self._wait()
         return self._confirmed
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         """Close without waiting for the guest to agree."""
-        self.tell(wire.CLOSE)
-        self._inbox.clear()
+        self.send_frame(wire.CLOSE)
+        self._frames.clear()
         self.outcome = self.outcome or {}
         self._link.forget(self)
         self.wake()
 
     def deliver(self, kind: int, body: bytes) -> None:
         if kind in (wire.DATA, wire.STDERR):
-            self._unpaid += wire.cost(body)
-            if self._unpaid > self._most_unpaid:
+            self._uncredited += wire.cost(body)
+            if self._uncredited > self._max_uncredited:
                 raise wire.BadFrame("more data than it had credit for")
-            self._inbox.append((kind, body))
+            self._frames.append((kind, body))
         elif kind == wire.CREDIT:
             self._credit = min(wire.WINDOW, self._credit + int.from_bytes(body[:4]))
         elif kind == wire.EOF:
-            self._ended = True
+            self._eof = True
         elif kind == wire.CONTROL:
             self._confirmed = True
         elif kind == wire.CLOSE:
@@ -123,23 +124,23 @@ class Link(asyncio.Protocol):
         """Set when the guest has answered, or the link is lost."""
         self.end_state = EndState()
         self.on_lost: Callable[[], object] = lambda: None
-        self.on_open: Callable[[Channel], None] = Channel.hang_up
+        self.on_open: Callable[[Channel], None] = Channel.close
         """Given each channel that the guest opens. All that a guest may ask for is the proxy."""
         self.congested = False
         self.may_be_silent = False
-        """A provider may freeze the whole box, guest and all, while it is paused."""
+        """True while the box is paused, when a provider may freeze the guest too."""
         self._box_id = box_id
         self._transport: asyncio.WriteTransport | None = None
         self._decoder = wire.Decoder(wire.MAX_FROM_GUEST)
         self._channels: dict[int, Channel] = {}
         # Numbers go on after a restart, so that an old process's handle can't name a new process.
-        self._last_number: int = after._last_number if after else -1
+        self.next_number: int = after.next_number if after else 1
         self._outgoing = [wire.frame(wire.HELLO, 0, encode({**settings, "version": wire.VERSION}))]
 
     def open(self, request: Mapping[str, object]) -> Channel:
         self.end_state.check()
-        self._last_number += 2
-        channel = self._channels[self._last_number] = Channel(self, self._last_number)
+        channel = self._channels[self.next_number] = Channel(self, self.next_number)
+        self.next_number += 2
         self.write(wire.frame(wire.OPEN, channel.number, encode(request)))
         return channel
 
@@ -149,12 +150,13 @@ class Link(asyncio.Protocol):
 
     @property
     def open_channels(self) -> int:
-        return sum(not channel.standing for channel in self._channels.values())
+        return sum(not channel.permanent for channel in self._channels.values())
 
     def forget(self, channel: Channel) -> None:
         self._channels.pop(channel.number, None)
 
     def fail(self, why: str) -> None:
+        """End the link. Every call that waits on it raises `SandboxGone`."""
         if self.end_state.ended:
             return
         self.end_state.end(self._box_id, why)
@@ -194,7 +196,7 @@ class Link(asyncio.Protocol):
             frames, self._outgoing = self._outgoing, []
             if not self._transport.is_closing():
                 self._transport.write(b"".join(frames))
-            if self.congested and self._transport.get_write_buffer_size() > _MOST_UNSENT:
+            if self.congested and self._transport.get_write_buffer_size() > _MAX_UNSENT:
                 self.fail("its guest stopped reading")
 
     def _dispatch(self, kind: int, number: int, body: bytes) -> None:
@@ -211,5 +213,5 @@ class Link(asyncio.Protocol):
             channel.deliver(kind, body)
             if channel.outcome is not None:
                 del self._channels[number]
-        elif number % 2 and number > self._last_number:
+        elif number % 2 and number >= self.next_number:
             raise wire.BadFrame("a frame for a channel that is not open")

@@ -9,37 +9,36 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
-from ...base.errors import InvalidCwd, SandboxGone, SandlotError, TooLarge, Unsupported
+from ...base.errors import SandboxGone, SandlotError, Unsupported
 from ...base.loop import background
 from ...base.printable import printable
-from ...base.sizes import format_size
 from ...guest import wire
 from ...model.file_replies import os_error
 from ...model.info import Info
-from ..interface import Box, Command, Connection, Exit, Output, Running
-from ..written import OnProgram
+from ..errors import check_reply_size, cwd_error
+from ..interface import FILE_TOO_LARGE, KILLED, Box, Command, Connection, Exit, OnProgram, Output, Running
 from .channel import Channel, Link, decode, encode
 
-CAPABILITIES = frozenset({"stdin", "signals", "pty", "sync", "python", "ports"})
+GUEST_CAPABILITIES = frozenset({"stdin", "signals", "pty", "sync", "python", "ports"})
+"""What every box with a guest can do."""
 # Above the ports that Linux hands out by itself, and not one that any well-known server wants.
 _PROXY_PORT = 61080
-_PATIENCE = 30.0
-_SIGKILL = 9
-_SIGXFSZ = 25
-
-
-def cwd_error(cwd: str | None, workdir: str, why: str) -> InvalidCwd:
-    """The error for a command that can't start in `cwd`, where None means the working folder."""
-    if cwd is None:
-        return InvalidCwd(
-            f"The working folder {workdir} can't be entered in the box: {why}. "
-            'Repair it with a command that has cwd="/", or with the file calls.'
-        )
-    return InvalidCwd(f"cwd={cwd!r} can't be entered in the box: {why}. Relative paths start at {workdir}.")
+_REPLY_TIMEOUT = 30.0
 
 
 class GuestBox(Box):
-    """Connect `protocol` to the stdin and stdout of `sandlot.guest.main`, then await `greeting`."""
+    """A box whose guest the provider starts itself, on a two-way byte stream of its own.
+
+    Copy the `sandlot/guest` folder into the box, and run `guest.main.main()` with the stream as its stdin
+    and stdout. Connect `protocol` to the stream, and await `greeting`. Extend `destroy` to free the rest.
+
+    Args:
+        box_id: The box's id.
+        info: What the box is. It may declare all of `GUEST_CAPABILITIES`.
+        workdir: Where commands start.
+        env: The variables that every command gets.
+        settings: For the guest. `watch_memory=BYTES` has it kill the largest command past that.
+    """
 
     def __init__(
         self, box_id: str, info: Info, *, workdir: str, env: Mapping[str, str], **settings: object
@@ -60,10 +59,11 @@ class GuestBox(Box):
 
     @property
     def protocol(self) -> asyncio.Protocol:
+        """The host's end of the stream, for a call such as `loop.create_connection`."""
         return self._link
 
     async def greeting(self, timeout: float) -> bool:
-        """Wait for the guest to start. False if it did not."""
+        """Wait up to `timeout` seconds for the guest to start. Returns False if it did not."""
         timer = asyncio.get_running_loop().call_later(timeout, self._link.fail, "it took too long to start")
         try:
             await self._link.greeted.wait()
@@ -81,20 +81,19 @@ class GuestBox(Box):
         return _GuestProcess(self, channel, command, kills)
 
     async def file_call(
-        self, op: str, arguments: Mapping[str, object], data: bytes | None, most: int
+        self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
     ) -> tuple[dict[str, Any], bytes]:
         channel = self._link.open({"op": op, **arguments})
         payload = bytearray()
         try:
             if data is not None:
                 await channel.send(data)
-                channel.tell(wire.EOF)
+                channel.send_frame(wire.EOF)
             while frame := await channel.receive():
                 payload += frame[1]
-                if len(payload) > most:
-                    raise TooLarge(f"The answer is over {format_size(most)}. Ask for a smaller part.")
+                check_reply_size(len(payload), max_bytes)
         finally:
-            channel.tell(wire.CLOSE)
+            channel.send_frame(wire.CLOSE)
         assert channel.outcome is not None
         return channel.outcome, bytes(payload)
 
@@ -108,7 +107,7 @@ class GuestBox(Box):
             if not await channel.confirmed():
                 raise ConnectionRefusedError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
         except BaseException:
-            channel.hang_up()
+            channel.close()
             raise
         return _GuestConnection(channel)
 
@@ -132,11 +131,11 @@ class GuestBox(Box):
         return self._link.end_state.reason
 
     async def destroy(self, why: str) -> None:
-        """Hang up, at which the guest ends what it started, and exits. Subclasses make sure of it."""
+        """Close the stream, at which the guest kills its commands and exits. Subclasses make sure of it."""
         self._link.fail(why)
 
     def _replace_link(self) -> None:
-        """For a restart of the guest. Calls made from now on wait for the new one."""
+        """Prepare for a restart of the guest. Calls made from now on wait for the new one."""
         old, self._link = self._link, Link(self.id, self._settings, after=self._link)
         self._link.on_open = old.on_open
         old.fail("it was rolled back while this call was under way")
@@ -147,7 +146,7 @@ class GuestBox(Box):
 
     def _follow_programs(self, on_program: OnProgram) -> Channel:
         channel = self._link.open({"op": "watch"})
-        channel.standing = True
+        channel.permanent = True
 
         async def follow() -> None:
             while frame := await channel.receive():
@@ -160,45 +159,50 @@ class GuestBox(Box):
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[bool]:
-        """Nothing in the box moves during the block. Gives whether a restart would go unnoticed."""
-        channel = (link := self._link).open({"op": "pause"})
+        """Stop the box's processes during the block. Yields whether it is idle, and so could restart."""
+        link = self._link
+        channel = link.open({"op": "pause"})
         try:
-            answer = await self._promptly(channel)
+            answer = await self._receive_in_time(channel)
             if answer is None:
                 raise SandlotError("The box could not be paused for a snapshot. End some of its processes.")
             link.may_be_silent = True
             yield answer[1] == b"idle" and link.open_channels == 1
         finally:
             link.may_be_silent = False
-            channel.tell(wire.EOF)
+            channel.send_frame(wire.EOF)
 
-    async def _end_everything(self) -> None:
-        """So that calls which are under way get their results, rather than a lost link."""
+    async def _kill_all(self) -> None:
+        """Kill every command, so that calls which are under way get their results, and not a lost link."""
         for _ in range(100):
-            await self._promptly(self._end_tree(None, "asked"))
+            await self._receive_in_time(self._kill_tree(None, "asked"))
             if not self._link.open_channels:
                 return
             await asyncio.sleep(0.02)
 
-    async def _promptly(self, channel: Channel) -> tuple[int, bytes] | None:
-        why = f"it did not answer for {_PATIENCE:g} s"
-        timer = asyncio.get_running_loop().call_later(_PATIENCE, self._link.fail, why)
+    async def _receive_in_time(self, channel: Channel) -> tuple[int, bytes] | None:
+        why = f"it did not answer for {_REPLY_TIMEOUT:g} s"
+        timer = asyncio.get_running_loop().call_later(_REPLY_TIMEOUT, self._link.fail, why)
         try:
             return await channel.receive()
         finally:
             timer.cancel()
 
-    def _end_tree(self, number: int | str | None, why: str) -> Channel:
+    def _kill_tree(self, number: int | str | None, why: str) -> Channel:
         return self._link.open({"op": "kill", "target": number, "why": why})
 
-    def _stop_writing(self, everyone: bool) -> None:
+    def _kill_writers(self, everyone: bool) -> None:
+        """Kill the command that is filling the disk, or every command."""
+
         async def end() -> None:
-            await self._end_tree(None if everyone else "writer", "disk").receive()
+            await self._kill_tree(None if everyone else "writer", "disk").receive()
 
         background(end())
 
 
 class _GuestConnection(Connection):
+    """A TCP connection in the box, carried by a channel."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
@@ -220,10 +224,10 @@ class _GuestConnection(Connection):
         self._check()
 
     async def end(self) -> None:
-        self._channel.tell(wire.EOF)
+        self._channel.send_frame(wire.EOF)
 
     def close(self) -> None:
-        self._channel.hang_up()
+        self._channel.close()
 
     def _check(self) -> None:
         if self._channel.outcome is not None:
@@ -231,6 +235,8 @@ class _GuestConnection(Connection):
 
 
 class _GuestProcess(Running):
+    """A command that the guest runs."""
+
     def __init__(self, box: GuestBox, channel: Channel, command: Command, kills: int) -> None:
         self._box = box
         self._channel = channel
@@ -242,14 +248,14 @@ class _GuestProcess(Running):
             return Output("stdout" if frame[0] == wire.DATA else "stderr", frame[1])
         outcome = self._outcome()
         status, why = outcome["status"], outcome.get("stopped_for")
-        starved = self._ran_out_of_memory(outcome)
+        out_of_memory = self._ran_out_of_memory(outcome)
         end = functools.partial(Exit, status=status, output_cut=outcome.get("cut") is True)
         if why == "asked":
-            return end(stopped_for=why, short_of_memory=starved)
-        if starved or why == "memory":
+            return end(stopped_for=why, short_of_memory=out_of_memory)
+        if out_of_memory or why == "memory":
             return end(stopped_for="memory")
         capped = self._box.info.limits["disk"].enforcement == "approximate"
-        if why == "disk" or (capped and status in (-_SIGXFSZ, 128 + _SIGXFSZ)):
+        if why == "disk" or (capped and status in FILE_TOO_LARGE):
             return end(stopped_for="disk")
         return end()
 
@@ -262,19 +268,19 @@ class _GuestProcess(Running):
             self._outcome()
 
     async def kill(self) -> None:
-        await self._box._end_tree(self._channel.number, "asked").receive()
+        await self._box._kill_tree(self._channel.number, "asked").receive()
 
     async def write(self, data: bytes) -> None:
         await self._channel.send(data)
 
     async def close_stdin(self) -> None:
-        self._channel.tell(wire.EOF)
+        self._channel.send_frame(wire.EOF)
 
     async def signal(self, name: str) -> None:
-        self._channel.tell(wire.CONTROL, encode({"signal": name}))
+        self._channel.send_frame(wire.CONTROL, encode({"signal": name}))
 
     async def resize(self, rows: int, columns: int) -> None:
-        self._channel.tell(wire.CONTROL, encode({"size": [rows, columns]}))
+        self._channel.send_frame(wire.CONTROL, encode({"size": [rows, columns]}))
 
     def _outcome(self) -> dict[str, Any]:
         outcome = self._channel.outcome or {}
@@ -288,7 +294,7 @@ class _GuestProcess(Running):
         raise SandlotError(f"The box could not start the command: {why}. End some of its processes.")
 
     def _ran_out_of_memory(self, outcome: Mapping[str, Any]) -> bool:
-        """The kernel only counts its kills, so they are put down to a command that is a likely victim."""
+        """Guess whether this command was the victim of a kill for memory. The kernel only counts those."""
         box, kills = self._box, self._box.memory_kills()
         if kills <= self._kills_before:
             return False
@@ -297,7 +303,7 @@ class _GuestProcess(Running):
             size = outcome.get(name)
             return isinstance(size, int) and size > (box.info.limits["memory"].value or 0) / 4
 
-        killed = outcome["status"] in (-_SIGKILL, 128 + _SIGKILL) and not outcome.get("stopped_for")
+        killed = outcome["status"] in (KILLED, 128 - KILLED) and not outcome.get("stopped_for")
         # Page faults add up over many small processes, but also over any long script. So they, and a
         # command that hung, only count while no other command has been found to be the victim.
         suspect = kills > box._explained_kills and (large("touched") or bool(outcome.get("stopped_for")))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    """What is at a path. A link is not followed. Times are nanoseconds since the epoch."""
+    """What is at a path. A symlink is not followed. Times are nanoseconds since the epoch."""
 
     mode: int
     """The kind and the permissions, as in `st_mode`."""
@@ -19,46 +19,50 @@ class Entry(NamedTuple):
 
 
 class Disk(ABC):
-    """A box's files. A call raises `OSError` if it fails, and `SandboxGone` once the box has ended.
+    """The ten file operations that a `PlainBox` needs.
 
-    Paths are absolute, with no `..`, and their folders exist and are no links. sandlot has made sure that
-    each is of the right kind for the call, so only errors such as a full disk need an exact errno.
+    A call raises `OSError` if it fails, and `SandboxGone` once the box has ended.
+
+    Paths are absolute, with no `..` or symlink on the way, and their folders exist. sandlot has made sure
+    that each is of the right kind for the call, so only errors such as a full disk need an exact errno.
     """
 
     @abstractmethod
     async def look(self, path: str) -> Entry | None:
-        """None if nothing is there."""
+        """Describe what is at `path`, as `lstat` does. Returns None if nothing is there."""
 
     @abstractmethod
     async def entries(self, folder: str) -> dict[str, Entry]:
-        """What is in a folder, by name."""
+        """List what is in a folder, by name."""
 
     @abstractmethod
     async def read(self, path: str, offset: int, length: int) -> bytes:
-        """Fewer than `length` bytes only at the file's end."""
+        """Read from a file. Returns fewer than `length` bytes only at its end."""
 
     @abstractmethod
     async def write(self, path: str, data: bytes, *, append: bool) -> None:
-        """At most 1 MiB. A file that is there keeps its permissions."""
+        """Create, overwrite or append to a file, at most 1 MiB at once. One that exists keeps its mode."""
 
     @abstractmethod
-    async def make_folder(self, path: str) -> None: ...
+    async def make_folder(self, path: str) -> None:
+        """Make one folder."""
 
     @abstractmethod
     async def rename(self, path: str, target: str) -> None:
-        """`target` is missing, or is a file or link, which is replaced."""
+        """Move `path` to `target`, and replace any file or symlink there."""
 
     @abstractmethod
     async def delete(self, path: str) -> None:
-        """A file, a link, or a folder with all that it holds."""
+        """Delete a file, a symlink, or a folder with all that it holds."""
 
     @abstractmethod
     async def link(self, path: str, target: str) -> None:
-        """Make a symbolic link at `path`."""
+        """Make a symlink at `path` that leads to `target`."""
 
     @abstractmethod
-    async def read_link(self, path: str) -> str: ...
+    async def read_link(self, path: str) -> str:
+        """Return where a symlink leads."""
 
     @abstractmethod
     async def change(self, path: str, *, permissions: int | None = None, modified: int | None = None) -> None:
-        """Never asked of a link. A time may be rounded down."""
+        """Set the permissions or modification time, never of a symlink. A time may be rounded down."""

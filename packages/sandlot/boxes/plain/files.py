@@ -1,4 +1,4 @@
-"""The file operations of a box without a guest. They give what the guest's give, mostly by its code."""
+"""The file operations of a box without a guest. They reuse the guest's code, and give the same replies."""
 
 import contextlib
 import errno
@@ -8,112 +8,111 @@ import stat
 import threading
 from typing import Any
 
-from ...base.errors import SandlotError, TooLarge
-from ...base.sizes import format_size
+from ...base.errors import SandlotError
 from ...guest import files
 from ...guest.link import RequestRefused, error_outcome
 from ...guest.paths import Paths
-from .os_adapter import PIECE, View, pieces
+from ..errors import check_reply_size
+from .os_adapter import PIECE, DiskOs, pieces
 from .search import HostSearch
 
-Answer = tuple[dict[str, Any], bytes]
+Reply = tuple[dict[str, Any], bytes]
 
 _NO_DRAFT = (errno.EACCES, errno.EBUSY, errno.EROFS, errno.EPERM, errno.ENOENT)
 
 
-def answer(
-    view: View, request: dict[str, Any], data: bytes | None, most: int, turn: threading.Lock
-) -> Answer:
-    """It blocks. Writes and edits take `turn`, so that two edits of one file both land."""
-    paths = Paths({"workdir": request["workdir"]}, view)
+def run_file_call(
+    disk_os: DiskOs, request: dict[str, Any], data: bytes | None, max_bytes: int, write_lock: threading.Lock
+) -> Reply:
+    """Do one file operation. This blocks. `write_lock` keeps two edits of one file from losing either."""
+    paths = Paths({"workdir": request["workdir"]}, disk_os)
     try:
         path, alias = paths.resolve_request(request)
-        with turn if request["op"] in ("write", "edit", "insert") else contextlib.nullcontext():
-            outcome, payload = _do(view, path, request, data or b"")
+        with write_lock if request["op"] in ("write", "edit", "insert") else contextlib.nullcontext():
+            outcome, payload = _dispatch(disk_os, path, request, data or b"")
         paths.relink(alias)
     except (OSError, RequestRefused, MemoryError) as error:
         if isinstance(error, SandlotError):
             raise
         return error_outcome(error), b""
-    if len(payload) > most:
-        raise TooLarge(f"The answer is over {format_size(most)}. Ask for a smaller part.")
+    check_reply_size(len(payload), max_bytes)
     return {**outcome, "path": path}, payload
 
 
-def _do(view: View, path: str, request: dict[str, Any], data: bytes) -> Answer:
-    view.remembers = request["op"] in ("list", "glob", "grep")
+def _dispatch(disk_os: DiskOs, path: str, request: dict[str, Any], data: bytes) -> Reply:
+    disk_os.cache_listings = request["op"] in ("list", "glob", "grep")
     match request["op"]:
         case "stat":
-            return files.stat_path(path, request, True, view)
+            return files.stat_path(path, request, True, disk_os)
         case "list":
-            return files.list_folder(path, request, True, view)
+            return files.list_folder(path, request, True, disk_os)
         case "lines":
-            return files.read_page(*view.open(path), request)
+            return files.read_page(*disk_os.open(path), request)
         case "glob" | "grep" | "sample":
-            with contextlib.closing(HostSearch(path, request, view)) as search:
+            with contextlib.closing(HostSearch(path, request, disk_os)) as search:
                 return search.answer()
         case "read":
-            file, size = view.open(path)
-            most = files.read_limit(size - request["offset"], request)
+            file, size = disk_os.open(path)
+            length = files.read_limit(size - request["offset"], request)
             file.seek(request["offset"])
-            return {}, b"".join(pieces(file, most))
+            return {}, b"".join(pieces(file, length))
         case "edit" | "insert":
-            edited, count = files.apply_edit(*view.open(path), request)
-            _replace(view, path, bytes(edited))
+            edited, count = files.apply_edit(*disk_os.open(path), request)
+            _replace(disk_os, path, bytes(edited))
             return {"count": count}, b""
         case "write":
-            _replace(view, path, data)
+            _replace(disk_os, path, data)
         case "mkdir":
-            view.makedirs(path)
+            disk_os.makedirs(path)
         case "move":
-            view.lstat(path)
-            files.make_parent(request["to"], view)
-            view.rename(path, request["to"])
+            disk_os.lstat(path)
+            files.make_parent(request["to"], disk_os)
+            disk_os.rename(path, request["to"])
         case "remove" if path.endswith("/.."):
             raise OSError(errno.EINVAL, "")
-        case "remove" if stat.S_ISDIR(view.lstat(path).st_mode):
-            view.rmdir(path, recursive=request["recursive"])
+        case "remove" if stat.S_ISDIR(disk_os.lstat(path).st_mode):
+            disk_os.rmdir(path, recursive=request["recursive"])
         case "remove":
-            view.unlink(path)
+            disk_os.unlink(path)
         case unknown:
             raise RequestRefused("failed", detail=f"there is no operation {unknown}")
     return {}, b""
 
 
-def _replace(view: View, path: str, data: bytes) -> None:
-    """The new content takes the old content's place whole, or not at all, wherever a rename can do that."""
+def _replace(disk_os: DiskOs, path: str, data: bytes) -> None:
+    """Replace a file's content: atomically, wherever a rename can do that."""
     try:
-        real, old = view.find(path)
+        real, old = disk_os.resolve(path)
     except FileNotFoundError:
-        files.make_parent(path, view)
-        real, old = view.find(path)
+        files.make_parent(path, disk_os)
+        real, old = disk_os.resolve(path)
     if old:
-        files.require_regular(view.status(real, old))
+        files.require_regular(disk_os.status(real, old))
     # Even for a write in place, a draft shows that there is room before the old content goes.
     draft = posixpath.join(posixpath.dirname(real), f".sandlot-{os.urandom(6).hex()}")
     try:
-        _write(view, draft, data)
+        _write(disk_os, draft, data)
         if not (old and old.in_place):
             if old:
-                view.wait(view.disk.change(draft, permissions=stat.S_IMODE(old.mode)))
-            view.wait(view.disk.rename(draft, real))
+                disk_os.wait(disk_os.disk.change(draft, permissions=stat.S_IMODE(old.mode)))
+            disk_os.wait(disk_os.disk.rename(draft, real))
             return
     except BaseException as error:
         # Its folder can't be written to, or it is a mount.
         if not (old and isinstance(error, OSError) and error.errno in _NO_DRAFT):
-            _discard(view, draft)
+            _discard(disk_os, draft)
             raise
-    _discard(view, draft)
-    _write(view, real, data, may_stop=False)
+    _discard(disk_os, draft)
+    _write(disk_os, real, data, may_stop=False)
 
 
-def _discard(view: View, draft: str) -> None:
+def _discard(disk_os: DiskOs, draft: str) -> None:
     with contextlib.suppress(OSError, SandlotError):
-        view.wait(view.disk.delete(draft))
+        disk_os.wait(disk_os.disk.delete(draft))
 
 
-def _write(view: View, real: str, data: bytes, *, may_stop: bool = True) -> None:
+def _write(disk_os: DiskOs, real: str, data: bytes, *, may_stop: bool = True) -> None:
     for start in range(0, len(data) or 1, PIECE):
         if may_stop:
-            view.go_on()
-        view.wait(view.disk.write(real, data[start : start + PIECE], append=start > 0))
+            disk_os.checkpoint()
+        disk_os.wait(disk_os.disk.write(real, data[start : start + PIECE], append=start > 0))

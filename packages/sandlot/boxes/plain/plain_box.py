@@ -1,4 +1,4 @@
-"""A box with no resident guest, for a provider that can only start a process and do a little to files."""
+"""The base class of boxes that have no guest."""
 
 import threading
 from abc import abstractmethod
@@ -12,9 +12,10 @@ from .disk import Disk
 
 
 class PlainBox(Box):
-    """Every file call, and push, pull, diff and apply, are done on the host through `disk`.
+    """A box with no guest, for a backend that can only start processes and do simple file operations.
 
-    So its `info` may declare the capability "sync". Implement `execute`, and extend `destroy`.
+    Implement `execute`, and extend `destroy`. Every file call, and push, pull, diff and apply, run on the
+    host through `disk`, so `info` may declare the capability "sync".
     """
 
     def __init__(self, box_id: str, info: Info, disk: Disk, *, workdir: str = "/workspace") -> None:
@@ -22,7 +23,7 @@ class PlainBox(Box):
         self.info = info
         self.workdir = workdir
         self.disk = disk
-        self._writing = threading.Lock()
+        self._write_lock = threading.Lock()
         self._end_state = EndState()
 
     @abstractmethod
@@ -34,7 +35,7 @@ class PlainBox(Box):
         self._end_state.check()
 
     def end(self, why: str) -> None:
-        """Call this if the box dies. Calls that are under way in `disk` and in processes must raise then."""
+        """Report that the box has died. Calls under way in `disk` and in processes must then raise."""
         self._end_state.end(self.id, why)
 
     async def start(self, command: Command, *, confirm: bool) -> Running:
@@ -46,14 +47,14 @@ class PlainBox(Box):
         return SyncProcess(self.disk, self.workdir)
 
     async def file_call(
-        self, op: str, arguments: Mapping[str, object], data: bytes | None, most: int
+        self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
     ) -> tuple[dict[str, Any], bytes]:
-        from .files import answer
-        from .os_adapter import View
+        from .files import run_file_call
+        from .os_adapter import DiskOs
 
         self.check()
-        view, request = View(self.disk, "/"), {**arguments, "op": op, "workdir": self.workdir}
-        return await view.run(lambda: answer(view, request, data, most, self._writing))
+        disk_os, request = DiskOs(self.disk, "/"), {**arguments, "op": op, "workdir": self.workdir}
+        return await disk_os.run(lambda: run_file_call(disk_os, request, data, max_bytes, self._write_lock))
 
     async def ended(self) -> str:
         return await self._end_state.wait()

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...guest.search import FileSearch, OutOfTime
-from .os_adapter import PIECE, View
+from .os_adapter import PIECE, DiskOs
 
 _MATCHER = """
 import marshal, re, signal, sys
@@ -32,30 +32,32 @@ _QUICK_STEPS = 10**6
 
 
 class HostSearch(FileSearch):
-    def __init__(self, root: str, request: dict[str, Any], view: View) -> None:
-        super().__init__(root, request, view)
-        self._view = view
+    """One search of a `Disk`. It must be closed."""
+
+    def __init__(self, root: str, request: dict[str, Any], disk_os: DiskOs) -> None:
+        super().__init__(root, request, disk_os)
+        self._disk_os = disk_os
         self._deadline = time.monotonic() + request["seconds"]
         self._matcher: subprocess.Popen[bytes] | None = None
-        self._over = threading.Event()
-        view.check = self._check
+        self._closed = threading.Event()
+        disk_os.check = self._check
 
     def close(self) -> None:
-        self._over.set()
+        self._closed.set()
         if self._matcher:
             with contextlib.suppress(OSError), self._matcher:
                 self._matcher.kill()
             self._matcher.wait()
-        self._view.check = lambda: None
+        self._disk_os.check = lambda: None
 
     def set_alarm(self, seconds: float) -> None:
         pass
 
     def open(self, path: str) -> io.BufferedReader:
-        return self._view.open(path)[0]
+        return self._disk_os.open(path)[0]
 
     def name_matches(self, pattern: re.Pattern[str], name: str) -> bool:
-        self._view.go_on()
+        self._disk_os.checkpoint()
         # A glob becomes a pattern in which each repeat may try every length.
         if (len(name) + 2) ** min(20, pattern.pattern.count("*") + pattern.pattern.count("+")) < _QUICK_STEPS:
             return super().name_matches(pattern, name)
@@ -67,7 +69,7 @@ class HostSearch(FileSearch):
         if not self._request["regex"]:
             yield from super().matching_lines(pattern, lines)
             return
-        while batch := _some(lines):
+        while batch := _next_batch(lines):
             starts = self._match(pattern, "search", [line for _, line in batch])
             yield from ((*line, at) for line, at in zip(batch, starts, strict=True) if at >= 0)
 
@@ -80,27 +82,28 @@ class HostSearch(FileSearch):
             argv = [sys.executable, "-I", "-S", "-c", _MATCHER, str(int(self._request["seconds"]) + 5)]
             pipe = subprocess.PIPE
             self._matcher = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-            threading.Thread(target=self._guard, args=[self._matcher], daemon=True).start()
+            threading.Thread(target=self._kill_when_stopped, args=[self._matcher], daemon=True).start()
         assert self._matcher.stdin and self._matcher.stdout
         try:
             self._matcher.stdin.write(marshal.dumps((pattern, how, subjects)))
             self._matcher.stdin.flush()
             return list(marshal.load(self._matcher.stdout))
         except (OSError, EOFError):
-            self._view.go_on()
+            self._disk_os.checkpoint()
             raise MemoryError from None
 
-    def _guard(self, matcher: "subprocess.Popen[bytes]") -> None:
+    def _kill_when_stopped(self, matcher: "subprocess.Popen[bytes]") -> None:
         with contextlib.suppress(BaseException):
-            while not self._over.wait(0.05):
-                self._view.go_on()
+            while not self._closed.wait(0.05):
+                self._disk_os.checkpoint()
         matcher.kill()
 
 
-def _some(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
-    batch, room = [], PIECE
+def _next_batch(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
+    batch, budget = [], PIECE
     for line in lines:
         batch.append(line)
-        if (room := room - len(line[1]) - 64) < 0:
+        budget -= len(line[1]) + 64
+        if budget < 0:
             break
     return batch

@@ -17,16 +17,18 @@ from ...guest.sync import SyncServer
 from ...guest.sync_files import SyncWriter, error_stamp
 from ..interface import Exit, Output, Running
 from .disk import Disk, Entry
-from .os_adapter import PIECE, Cancelled, View, as_bytes, pieces
+from .os_adapter import PIECE, Cancelled, DiskOs, as_bytes, pieces
 
 _SECOND = 10**9
 
 
 class SyncProcess(Running):
+    """The guest's transfer server, in a thread."""
+
     def __init__(self, disk: Disk, workdir: str) -> None:
-        self._view = _StampingView(disk, workdir)
+        self._disk_os = _StampingDiskOs(disk, workdir)
         self._input, self._output = _Pipe(), _Pipe()
-        self._task = start_task(self._view.run(self._serve))
+        self._task = start_task(self._disk_os.run(self._serve))
         self._task.add_done_callback(lambda _: self._close())
 
     async def read(self) -> Output | Exit:
@@ -43,7 +45,7 @@ class SyncProcess(Running):
         self._input.close()
 
     async def kill(self) -> None:
-        self._view.cancel()
+        self._disk_os.cancel()
         self._close()
         await asyncio.wait([self._task])
 
@@ -53,24 +55,26 @@ class SyncProcess(Running):
 
     def _serve(self) -> None:
         with contextlib.suppress(EOFError, Cancelled):
-            _Server(self._view, self._input, self._output).serve()
+            _DiskServer(self._disk_os, self._input, self._output).serve()
 
 
 class _Pipe:
+    """A bounded buffer of bytes, on the I/O loop."""
+
     def __init__(self) -> None:
-        self._held = bytearray()
+        self._buffer = bytearray()
         self._closed = False
         self._changed = asyncio.Event()
 
     async def put(self, data: bytes) -> None:
-        await self._until(lambda: len(self._held) < PIECE)
+        await self._until(lambda: len(self._buffer) < PIECE)
         if not self._closed:
-            self._held += data
+            self._buffer += data
 
-    async def take(self, most: int) -> bytes:
-        await self._until(lambda: bool(self._held))
-        data = bytes(self._held[:most])
-        del self._held[:most]
+    async def take(self, max_bytes: int) -> bytes:
+        await self._until(lambda: bool(self._buffer))
+        data = bytes(self._buffer[:max_bytes])
+        del self._buffer[:max_bytes]
         return data
 
     def close(self) -> None:
@@ -84,10 +88,10 @@ class _Pipe:
         self._changed.set()
 
 
-class _StampingView(View):
-    """Its statuses differ whenever a file's content does."""
+class _StampingDiskOs(DiskOs):
+    """Makes a file's status change whenever its content does, even on a disk that has no ctime."""
 
-    _latest = _settled = 0
+    _latest = _safe_until = 0
     _latest_seen = 0.0
 
     def status(self, real: str, entry: Entry) -> Any:
@@ -100,12 +104,12 @@ class _StampingView(View):
             self._latest, self._latest_seen = entry.changed, time.monotonic()
         return super().status(real, entry)
 
-    def settle(self, changed: int) -> None:
+    def wait_for_ctime(self, changed: int) -> None:
         """Wait until a write would give a later time than this, whatever the box's clock says."""
-        if changed > self._settled:
+        if changed > self._safe_until:
             tick = 0.02 if changed % _SECOND else 1.05
             time.sleep(max(0, self._latest_seen + tick - time.monotonic()))
-            self._settled = self._latest
+            self._safe_until = self._latest
 
     def content(self, real: str, entry: Entry) -> Iterator[bytes]:
         if stat.S_ISLNK(entry.mode):
@@ -114,9 +118,11 @@ class _StampingView(View):
             yield from pieces(self.reader(real), entry.size)
 
 
-class _Output:
-    def __init__(self, view: View, pipe: _Pipe) -> None:
-        self._view = view
+class _PipeWriter:
+    """Buffers the server's output on its way to a `_Pipe`."""
+
+    def __init__(self, disk_os: DiskOs, pipe: _Pipe) -> None:
+        self._disk_os = disk_os
         self._pipe = pipe
         self._unsent = bytearray()
 
@@ -127,30 +133,32 @@ class _Output:
                 self.flush()
 
     def flush(self) -> None:
-        self._view.wait(self._pipe.put(bytes(self._unsent)))
+        self._disk_os.wait(self._pipe.put(bytes(self._unsent)))
         self._unsent.clear()
 
 
-class _Server(SyncServer):
-    system: _StampingView
+class _DiskServer(SyncServer):
+    """The transfer server, with the steps that need descriptors done on a `Disk`."""
 
-    def __init__(self, view: _StampingView, source: _Pipe, sink: _Pipe) -> None:
-        self.system = view
+    system: _StampingDiskOs
+
+    def __init__(self, disk_os: _StampingDiskOs, source: _Pipe, sink: _Pipe) -> None:
+        self.system = disk_os
         self._source = source
-        self._output: Any = _Output(view, sink)
+        self._output: Any = _PipeWriter(disk_os, sink)
         self._unread = bytearray()
 
     def on_connect(self, arguments: list[bytes]) -> None:
         self._answer([error_stamp(OSError(errno.ENOSYS, ""))])
 
     def on_clock(self, _: list[bytes]) -> None:
-        """The box's own clock can only be read off a new file."""
-        view = self.system
+        """Answer with the box's time, which can only be read off a new file."""
+        disk_os = self.system
         try:
-            real = view.vacant(wire.temp_name())
-            view.wait(view.disk.write(real, b"", append=False))
-            now = view.existing(real)[1].modified
-            view.wait(view.disk.delete(real))
+            real = disk_os.require_missing(wire.temp_name())
+            disk_os.wait(disk_os.disk.write(real, b"", append=False))
+            now = disk_os.require_existing(real)[1].modified
+            disk_os.wait(disk_os.disk.delete(real))
         except OSError:
             now = time.time_ns()
         # Where times are whole seconds, other files may be up to one later than they seem.
@@ -171,9 +179,9 @@ class _Server(SyncServer):
 
     def on_get(self, paths: list[bytes]) -> None:
         for path in paths:
-            self._output.writelines(self._sent(path))
+            self._output.writelines(self._file_blocks(path))
 
-    def _sent(self, path: bytes) -> Iterator[bytes]:
+    def _file_blocks(self, path: bytes) -> Iterator[bytes]:
         try:
             status, content = self._open(path)
             # So that a file which can't be opened is reported, and is not taken for one that shrank.
@@ -189,26 +197,26 @@ class _Server(SyncServer):
                 yield piece
                 piece = next(content, b"")
         for start in range(0, left, PIECE):
-            self.system.go_on()
+            self.system.checkpoint()
             yield bytes(min(PIECE, left - start))
         yield b"-" if left else b"+"
 
     def _open(self, path: bytes) -> tuple[Any, Iterator[bytes]]:
-        real, entry = self.system.existing(path, follow=False)
+        real, entry = self.system.require_existing(path, follow=False)
         if entry.mode & wire.KIND not in (wire.FILE, wire.LINK):
             raise OSError(errno.EINVAL, "")
         status = self.system.status(real, entry)
-        self.system.settle(status.st_ctime_ns)
+        self.system.wait_for_ctime(status.st_ctime_ns)
         return status, self.system.content(real, entry)
 
     def _reader(self, path: bytes) -> io.BufferedReader:
         return self.system.open(path)[0]
 
     def _writer(self) -> SyncWriter:
-        return _Writer(self._read, self.system)
+        return _DiskWriter(self._read, self.system)
 
     def _read(self, size: int) -> bytes:
-        self.system.go_on()
+        self.system.checkpoint()
         while len(self._unread) < size:
             if not (data := self.system.wait(self._source.take(PIECE // 4))):
                 raise EOFError
@@ -218,25 +226,27 @@ class _Server(SyncServer):
         return data
 
 
-class _Writer(SyncWriter):
-    _system: _StampingView
+class _DiskWriter(SyncWriter):
+    """Writes pushed files to a `Disk`."""
+
+    _system: _StampingDiskOs
 
     def _wait_for_ctime(self, ctime: int) -> None:
-        self._system.settle(ctime)
+        self._system.wait_for_ctime(ctime)
 
     def _create(self, path: bytes, mode: int, mtime: int) -> Any:
-        view, piece = self._system, self._read_chunk()
+        disk_os, piece = self._system, self._read_chunk()
         if mode & wire.KIND == wire.LINK:
-            view.symlink(piece, path)
-            return view.lstat(path)
-        real = view.vacant(path)
+            disk_os.symlink(piece, path)
+            return disk_os.lstat(path)
+        real = disk_os.require_missing(path)
         try:
-            view.wait(view.disk.write(real, piece, append=False))
+            disk_os.wait(disk_os.disk.write(real, piece, append=False))
             while self._unread:
-                view.wait(view.disk.write(real, self._read_chunk(), append=True))
-            view.wait(view.disk.change(real, permissions=mode & 0o777, modified=mtime))
-            return view.lstat(path)
+                disk_os.wait(disk_os.disk.write(real, self._read_chunk(), append=True))
+            disk_os.wait(disk_os.disk.change(real, permissions=mode & 0o777, modified=mtime))
+            return disk_os.lstat(path)
         except BaseException:
             with contextlib.suppress(OSError, SandlotError):
-                view.wait(view.disk.delete(real))
+                disk_os.wait(disk_os.disk.delete(real))
             raise

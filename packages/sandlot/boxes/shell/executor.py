@@ -1,4 +1,4 @@
-"""What a `StreamBox` hands its commands and files to, when its image has no Python."""
+"""Runs a `StreamBox`'s commands and file calls through `sh`, when its image has no Python."""
 
 import asyncio
 import contextlib
@@ -8,32 +8,29 @@ import itertools
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
-from ...base.errors import ProviderError, SandlotError, Unsupported
+from ...base.errors import ProviderError, Unsupported
+from ...base.loop import background
 from ...base.printable import printable
 from ...model.info import Info, Limit
 from ...model.spec import LimitName, Spec, format_limit
-from ..interface import Command, Running
+from ..errors import interrupted
+from ..interface import Box, Command, OnProgram, Running
 from ..plain.plain_box import PlainBox
-from ..stream import loader
-from .channel import Line, Lost, Reply, inline, quoted, script
+from .channel import ChannelLost, Reply, ShellChannel, inline, quoted, script
 from .disk import ShellDisk
 from .process import ShellProcess
 
 _NEEDS_THE_GUEST = frozenset({"pty", "egress", "python", "ports"})
 # The guest's settings by which it holds a limit itself.
-_HELD_BY_THE_GUEST: dict[str, LimitName] = {
-    "watch_memory": "memory",
-    "pids": "pids",
-    "cores": "cpus",
-}
+_HELD_BY_THE_GUEST: dict[str, LimitName] = {"watch_memory": "memory", "pids": "pids", "cores": "cpus"}
 _WAIVED = {
     7: "The image has no Python, so a command is only known to have run out of memory if it ends with 137.",
     8: "The image has no Python, so there are no terminals, ports, proxy or python(), and commands and files "
     "go through its sh and tools, which stop working if they are deleted or the process table is full.",
 }
-_UNMARKED = "The image has no Python, so on this kernel a timeout misses a daemon that has left its session."
+_NO_MARKS = "The image has no Python, so on this kernel a timeout misses a daemon that has left its session."
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _DEFAULTS = (
     "export PATH=${PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin} HOME=${HOME:-/tmp}\n"
@@ -41,17 +38,17 @@ _DEFAULTS = (
 
 
 def without_guest(info: Info, spec: Spec, settings: Mapping[str, Any], *, marks: bool) -> Info:
-    """What is left of a box. It raises if that is less than was asked for."""
+    """Remove from `info` what needs the guest. Raises `Unsupported` if `spec` asks for some of that."""
     limits = dict(info.limits)
     for setting, name in _HELD_BY_THE_GUEST.items():
         if settings.get(setting) and (asked := spec.limits.get(name)):
             raise Unsupported(
-                f"The limit {name}={format_limit(name, asked)} can't be held here in an image that has no "
+                f"The limit {name}={format_limit(name, asked)} can't be enforced in an image that has no "
                 "Python. Choose one with Python 3.9 or later, or leave out the limit."
             )
         if settings.get(setting):
             limits[name] = Limit()
-    lacks = _WAIVED if marks else {5: _UNMARKED, **_WAIVED}
+    lacks = _WAIVED if marks else {5: _NO_MARKS, **_WAIVED}
     waived = {rule: f"{info.waived.get(rule, '')} {how}".strip() for rule, how in lacks.items()}
     capabilities = info.capabilities - _NEEDS_THE_GUEST
     return dataclasses.replace(
@@ -59,152 +56,158 @@ def without_guest(info: Info, spec: Spec, settings: Mapping[str, Any], *, marks:
     )
 
 
-class ShellBox(PlainBox):
+class ShellExecutor(PlainBox):
+    """The shell of a `StreamBox`. It has the methods of `GuestExecutor` that the box calls."""
+
     disk: ShellDisk
 
     def __init__(
-        self, box_id: str, info: Info, settings: Mapping[str, Any], mended: Callable[[], Awaitable[None]]
+        self, box: Box, settings: Mapping[str, Any], *, reconnected: Callable[[], Awaitable[None]]
     ) -> None:
-        """`mended` waits until a lost stream has been replaced, and raises if the box is gone."""
-        super().__init__(
-            box_id, info, ShellDisk(functools.partial(self.ask, errand=True)), workdir=settings["workdir"]
-        )
-        self.env = _exportable(settings["env"])
+        """`reconnected` waits until a lost stream has been replaced, and raises if the box is gone."""
+        disk = ShellDisk(functools.partial(self.request, in_child=True))
+        super().__init__(box.id, box.info, disk, workdir=box.workdir)
+        self.env = _check_names(settings["env"])
         self.file_size: float | None = settings.get("file_size")
         self.has_marks = False
         self.shell = "sh"
         self.preamble = ""
         self.running: set[ShellProcess] = set()
-        self.line: Line | None = None
-        self._mended = mended
+        self.channel: ShellChannel | None = None
+        self._reconnected = reconnected
         self._numbers = itertools.count(1)
-        self._marks = str(10**8 + secrets.randbelow(8 * 10**8))
-        self._moving = asyncio.Lock()
-        self._up = asyncio.Event()
+        self._mark_prefix = str(10**8 + secrets.randbelow(8 * 10**8))
+        self._pause_lock = asyncio.Lock()
+        self._connected = asyncio.Event()
 
-    def mark(self, number: int) -> str:
-        return f"{self._marks}{number:09}"
-
-    async def connect(self, process: Running, most_per_write: int, on_lost: Callable[[str], None]) -> None:
-        """Take over the process that found no Python, and end the commands of the one before."""
+    async def connect(
+        self, process: Running, handshake: bytes, max_write: int, on_lost: Callable[[str], None]
+    ) -> None:
+        """Start the server in a process that found no Python, and kill the commands of the one before."""
         orphans, self.running = self.running, set()
 
         def lost() -> None:
             for each in self.running:
-                each.lose()
-            if self._up.is_set() and not self._end_state.ended:
-                self._up.clear()
-                on_lost(line.why_lost)
+                each.mark_lost()
+            if self._connected.is_set() and not self._end_state.ended:
+                self._connected.clear()
+                on_lost(channel.loss_reason)
 
-        self.line = line = Line(process, most_per_write=most_per_write, on_lost=lost)
+        self.channel = channel = ShellChannel(process, max_write=max_write, on_lost=lost)
         try:
-            await line.send(loader.TO_SHELL)
-            await line.ask(f'eval {inline(script("server"))}; echo "0 done"; _s_serve')
-            await line.ask(f"_s_errand={inline(script('errand'))}")
-            self._learn(await line.ask(f"_s_hello {_word(self.workdir)}"))
+            await channel.send(handshake)
+            await channel.request(f'eval {inline(script("server"))}; echo "0 done"; _s_serve')
+            await channel.request(f"_s_child={inline(script('request'))}")
+            self._apply_probe(await channel.request(f"_s_probe {inline(self.workdir) or '/tmp'}"))
             for orphan in orphans:
-                await line.ask(
-                    f"_s_stop {orphan.mark} {orphan.session or ''}; _s_signal KILL; {orphan.parting()}"
-                )
-        except Lost:
+                kill = f"_s_stop {orphan.mark} {orphan.session or ''}; _s_signal KILL"
+                await channel.request(f"{kill}; {orphan.discard_output_code()}")
+        except ChannelLost:
             raise Unsupported(
-                f"The image has no Python 3.9 or later, and its sh would not do instead: {line.why_lost}. "
-                "Choose one that has Python, or busybox, or GNU's coreutils, findutils and grep."
+                f"The image has no Python 3.9 or later, and its sh would not do instead: "
+                f"{channel.loss_reason}. Choose one that has Python, or busybox, or GNU's coreutils, "
+                "findutils and grep."
             ) from None
-        self._up.set()
+        self._connected.set()
 
-    async def part(self) -> None:
-        """The box goes on without this host, so what runs in it must not be held up by its output."""
-        with contextlib.suppress(Lost, TimeoutError):
+    async def detach(self) -> None:
+        """Have the running commands' output dropped, so that they don't block once this host has gone."""
+        with contextlib.suppress(ChannelLost, TimeoutError):
             async with asyncio.timeout(5):
                 for process in list(self.running):
-                    assert self.line is not None
-                    await self.line.ask(process.parting())
+                    assert self.channel is not None
+                    await self.channel.request(process.discard_output_code())
 
     async def disconnect(self, why: str) -> None:
         if not self._end_state.ended:
-            self._up.clear()
-        if self.line:
-            await self.line.close(why)
+            self._connected.clear()
+        if self.channel:
+            await self.channel.close(why)
 
     def end(self, why: str) -> None:
         super().end(why)
-        if self.line:
-            self.line.fail(why)
-        self._up.set()
+        if self.channel:
+            self.channel.fail(why)
+        self._connected.set()
 
     async def execute(self, command: Command) -> Running:
-        _exportable(command.env)
-        process = ShellProcess(self, await self._ready(), command, next(self._numbers))
+        _check_names(command.env)
+        channel, number = await self._ready(), next(self._numbers)
+        process = ShellProcess(self, channel, command, number, mark=f"{self._mark_prefix}{number:09}")
         self.running.add(process)
         return process
 
-    async def ask(self, code: str, bulk: bytes | None = None, *, errand: bool = False) -> Reply:
-        line = await self._ready()
+    async def request(self, code: str, data: bytes | None = None, *, in_child: bool = False) -> Reply:
+        channel = await self._ready()
         try:
-            return await line.ask(code, bulk, errand=errand)
-        except Lost:
-            await self._mended()
-            raise self._interruption(
-                line, "It is not known whether this call took effect. Try it again."
-            ) from None
+            return await channel.request(code, data, in_child=in_child)
+        except ChannelLost:
+            await self._reconnected()
+            raise interrupted(self.id, channel.loss_reason, command=False) from None
 
-    async def after_loss(self, line: Line, *, stopped: bool) -> None:
+    async def after_loss(self, channel: ShellChannel, *, stopped: bool) -> None:
         """Raise for a command whose stream was lost, unless it was `stopped` or killed with the shell."""
-        await self._mended()
-        if not line.was_killed and not stopped:
-            raise self._interruption(
-                line, "The command was stopped, its output is incomplete, and it has not been run again."
-            )
+        await self._reconnected()
+        if not channel.was_killed and not stopped:
+            raise interrupted(self.id, channel.loss_reason, command=True)
 
-    async def end_tree(self, mark: str, sessions: list[int], *, was: int = 0) -> None:
-        """`was` is the session of a command that has exited. A live process of that number is a stranger."""
+    async def kill_tree(self, mark: str, sessions: list[int], *, old_session: int = 0) -> None:
+        """Kill the processes that have `mark` or are in `sessions`, and their descendants.
+
+        `old_session` is that of a command that has exited. It is ignored if its pid has been reused.
+        """
         stop = f"_s_stop '{mark}' \"{' '.join(map(str, sessions))} $_s_was\"; _s_signal KILL"
-        former = f"_s_was=; [ -e /proc/{was} ] || _s_was={was}" if was else "_s_was="
+        former = f"_s_was=; [ -e /proc/{old_session} ] || _s_was={old_session}" if old_session else "_s_was="
         # If the stream is lost meanwhile, the next shell ends the command.
         with contextlib.suppress(ProviderError):
             for pause in (0.002 * 1.5**step for step in range(18)):
-                if b"found" not in await self.ask(f"{former}; {stop}"):
+                if b"found" not in await self.request(f"{former}; {stop}"):
                     return
                 await asyncio.sleep(pause)
 
-    async def end_everything(self, *, for_disk: bool = False) -> None:
+    async def kill_all(self, why: Literal["asked", "disk"] = "asked") -> None:
         for process in self.running:
-            process.stop_for("disk" if for_disk else "asked")
-        await self.end_tree(f"{self._marks}*", self._sessions())
+            process.stop_for(why)
+        await self.kill_tree(f"{self._mark_prefix}*", self._sessions())
+
+    def kill_writers(self, everyone: bool) -> None:
+        # A shell can't tell which command is writing.
+        background(self.kill_all("disk"))
+
+    async def watch_programs(self, on_program: OnProgram) -> None:
+        raise Unsupported('audit="processes" needs an image with Python 3.9 or later. Leave it out.')
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[bool]:
-        stop = f"_s_stop '{self._marks}*' '{' '.join(map(str, self._sessions()))}'"
-        line = await self._ready()
-        async with self._moving:
+        stop = f"_s_stop '{self._mark_prefix}*' '{' '.join(map(str, self._sessions()))}'"
+        channel = await self._ready()
+        async with self._pause_lock:
             try:
-                with contextlib.suppress(Lost):
-                    await line.ask(stop)
-                line.may_be_silent = True
+                with contextlib.suppress(ChannelLost):
+                    await channel.request(stop)
+                channel.may_be_silent = True
                 yield False
             finally:
-                line.may_be_silent = False
-                with contextlib.suppress(Lost):
-                    await line.ask(f"{stop}; _s_signal CONT")
+                channel.may_be_silent = False
+                with contextlib.suppress(ChannelLost):
+                    await channel.request(f"{stop}; _s_signal CONT")
 
     def _sessions(self) -> list[int]:
         return [process.session for process in self.running if process.session]
 
-    async def _ready(self) -> Line:
-        await self._up.wait()
-        async with self._moving:
+    async def _ready(self) -> ShellChannel:
+        await self._connected.wait()
+        async with self._pause_lock:
             self.check()
-        assert self.line is not None
-        return self.line
+        assert self.channel is not None
+        return self.channel
 
-    def _learn(self, facts: Reply) -> None:
+    def _apply_probe(self, probe: Reply) -> None:
         def first(name: bytes) -> str:
-            return facts.get(name, [b""])[0].decode(errors="surrogateescape")
+            return probe.get(name, [b""])[0].decode(errors="surrogateescape")
 
-        if missing := facts.get(b"missing") or (
-            [] if first(b"scratch") else [b"a /tmp that can be written to"]
-        ):
+        missing = probe.get(b"missing") or ([] if first(b"scratch") else [b"a /tmp that can be written to"])
+        if missing:
             raise Unsupported(
                 "The image has no Python 3.9 or later, and its sh can't do instead without "
                 f"{printable(b', '.join(missing).decode(errors='replace')):.300}. Choose another image."
@@ -215,22 +218,13 @@ class ShellBox(PlainBox):
         self.preamble = _DEFAULTS + "".join(
             f"_s_{name}={quoted(value)}\n" for name, value in settings.items()
         )
-        self.has_marks = b"marks" in facts
-
-    def _interruption(self, line: Line, consequence: str) -> SandlotError:
-        return ProviderError(
-            f"The connection to {self.id} was lost, since {line.why_lost}, and is back. {consequence}"
-        )
+        self.has_marks = b"marks" in probe
 
 
-def _word(text: str) -> str:
-    return inline(text) or "/tmp"
-
-
-def _exportable(env: Mapping[str, str]) -> Mapping[str, str]:
-    if odd := [name for name in env if not _NAME.fullmatch(name)]:
+def _check_names(env: Mapping[str, str]) -> Mapping[str, str]:
+    if invalid := [name for name in env if not _NAME.fullmatch(name)]:
         raise Unsupported(
-            f"env has the name {odd[0]!r:.80}, which sh can't pass on, and the image has no Python. "
+            f"env has the name {invalid[0]!r:.80}, which sh can't pass on, and the image has no Python. "
             "Use only letters, digits and _."
         )
     return env

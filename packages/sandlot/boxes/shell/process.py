@@ -1,7 +1,5 @@
 """One command in a box that has only a shell."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import contextlib
@@ -10,122 +8,139 @@ import os
 import re
 import secrets
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Mapping
+from typing import Literal, Protocol
 
 from ...base.errors import SandlotError
 from ...base.loop import background, clock, shielded
 from ...model.results import Stream
-from ..interface import Command, Exit, Output, Running
-from ..link.guest_box import cwd_error
-from .channel import Line, Lost, Reply, decoded, inline, quoted, script
+from ..errors import cwd_error
+from ..interface import FILE_TOO_LARGE, KILLED, Command, Exit, Output, Running
+from .channel import ChannelLost, Reply, ShellChannel, decoded, inline, quoted, script
 
-if TYPE_CHECKING:
-    from .executor import ShellBox
-
+# How many pieces of output a runner sends before it waits for the host.
 _WINDOW = 8
 _PIECE = 65536
 # In base64 it fits in a FIFO, so that the server is never held up by a command that doesn't read.
 _INPUT_PIECE = 45 << 10
-_LONGEST_ARGUMENT = 120 << 10
+_MAX_ARGUMENT = 120 << 10
 _FIFOS: dict[Stream, int] = {"stdout": 5, "stderr": 6}
 # After a command's exit: how often what still holds its output is looked at, and how long a filter may take.
 _DRAIN_STEP = 0.05
 _FILTER_TIME = 5.0
-_GLANCE = 1.0
+_LIVENESS_INTERVAL = 1.0
 _CUT_SHORT = b"sandlot: output may be missing: the box has too many processes, or some were killed\n"
-_KILLED = -9
-_SIGXFSZ = 25
 
 
-class _Outflow:
+class ProcessOwner(Protocol):
+    """What a process needs of its `ShellExecutor`."""
+
+    workdir: str
+    env: Mapping[str, str]
+    shell: str
+    preamble: str
+    file_size: float | None
+    running: "set[ShellProcess]"
+
+    async def kill_tree(self, mark: str, sessions: list[int], *, old_session: int = 0) -> None: ...
+
+    async def after_loss(self, channel: ShellChannel, *, stopped: bool) -> None: ...
+
+
+class _OutputState:
+    """What has arrived of a command's stdout or stderr."""
+
     def __init__(self) -> None:
         self.text = bytearray()
         self.held = b""
-        """What may be the start of the token."""
-        self.unanswered = self.taken = 0
+        """What may be the start of the token, which marks the end of the command's own output."""
+        self.received = self.taken = 0
         self.complete = self.closed = False
 
 
 class ShellProcess(Running):
-    def __init__(self, box: ShellBox, line: Line, command: Command, number: int) -> None:
+    """A command, which `runner.sh` runs in a session of its own. Its processes are found by `mark`."""
+
+    def __init__(
+        self, owner: ProcessOwner, channel: ShellChannel, command: Command, number: int, *, mark: str
+    ):
         self.session = self._runner = 0
-        self.mark = box.mark(number)
-        self._box, self._line, self._command, self._number = box, line, command, number
+        self.mark = mark
+        self._owner, self._channel, self._command, self._number = owner, channel, command, number
         self._token = secrets.token_hex(12)
-        self._flows = {stream: _Outflow() for stream in _FIFOS}
+        self._outputs = {stream: _OutputState() for stream in _FIFOS}
         self._pieces: deque[Output] = deque()
         self._exit: Exit | None = None
-        self._refusal: SandlotError | None = None
+        self._start_error: SandlotError | None = None
         self._stopped_for: Literal["asked", "disk"] | None = None
-        self._gone = self._finished = self._fed = self._reader_left = False
-        self._draining = self._flowing = self._last_chance = self._cut = False
-        self._drain_time, self._next_look = 0.0, _DRAIN_STEP
+        self._lost = self._finished = self._input_taken = self._read_cancelled = False
+        self._draining = self._flowing = self._last_chance = self._output_cut = False
+        self._drain_time, self._next_check = 0.0, _DRAIN_STEP
         self._on_exit: Callable[[], None] = lambda: None
         self._changed = asyncio.Event()
-        line.listeners[number] = self._hear
+        channel.listeners[number] = self._on_line
         self._launching = background(self._launch())
 
     async def read(self) -> Output | Exit:
-        self._reader_left = False
+        self._read_cancelled = False
         try:
             return await self._read()
         except asyncio.CancelledError:
-            self._reader_left = True
+            self._read_cancelled = True
             raise
 
     async def _read(self) -> Output | Exit:
-        flows = self._flows.values()
         while self._pieces or not self._finished:
-            await self._until(lambda: bool(self._pieces) or all(flow.complete for flow in flows))
+            await self._until(lambda: bool(self._pieces) or self._all_complete())
             if self._pieces:
-                if (piece := self._next()).data:
+                if (piece := self._pop_piece()).data:
                     return piece
                 continue
             await self._drain()
         await self._raise_if_failed()
-        if not self._exit and not self._line.why_lost:
+        if not self._exit and not self._channel.loss_reason:
             # Its runner was killed, so it must not run on unseen.
-            await self._box.end_tree(self.mark, [], was=self.session)
-        end = self._exit or Exit(status=_KILLED)
-        if self._box.file_size and end.status in (-_SIGXFSZ, 128 + _SIGXFSZ):
+            await self._owner.kill_tree(self.mark, [], old_session=self.session)
+        end = self._exit or Exit(status=KILLED)
+        if self._owner.file_size and end.status in FILE_TOO_LARGE:
             self._stopped_for = "disk"
-        return Exit(status=end.status, stopped_for=self._stopped_for or end.stopped_for, output_cut=self._cut)
+        return Exit(
+            status=end.status, stopped_for=self._stopped_for or end.stopped_for, output_cut=self._output_cut
+        )
 
     async def _drain(self) -> None:
         """Wait a little for others that hold its output: a `sort` that will end, or a server that won't."""
 
         def is_over() -> bool:
-            closed = all(flow.closed for flow in self._flows.values())
-            return closed or self._gone or self._finished or self._refusal is not None
+            return self._all_closed() or self._lost or self._finished or self._start_error is not None
 
         began = clock()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._next_look - self._drain_time):
+            async with asyncio.timeout(self._next_check - self._drain_time):
                 await self._until(lambda: bool(self._pieces) or is_over())
         self._drain_time += clock() - began
         self._flowing = self._flowing or bool(self._pieces)
         if is_over():
-            self.let_go()
-        elif not self._pieces or self._drain_time >= self._next_look:
-            await self._look_at_leftovers()
+            self.release()
+        elif not self._pieces or self._drain_time >= self._next_check:
+            await self._check_leftovers()
 
-    async def _look_at_leftovers(self) -> None:
-        """Wait on for output that is sure to end. If any other is still coming, say that it was cut."""
-        found = await self._ask(f"_s_leftovers {self.mark} {self.session} {self._runner}")
+    async def _check_leftovers(self) -> None:
+        """Keep waiting for output that is sure to end. If any other is still coming, say that it was cut."""
+        found = await self._request(f"_s_leftovers {self.mark} {self.session} {self._runner}")
         # What a filter wrote last may still be on its way through the runner.
         will_end = b"filter" in found or b"left" not in found or (self._draining and b"busy" in found)
         flowing, self._flowing = self._flowing or bool(self._pieces), False
-        self._next_look = self._drain_time + _DRAIN_STEP
-        if all(flow.closed for flow in self._flows.values()):
-            self.let_go()
+        self._next_check = self._drain_time + _DRAIN_STEP
+        if self._all_closed():
+            self.release()
         elif will_end and self._drain_time < _FILTER_TIME:
             self._draining, self._last_chance = self._draining or b"filter" in found, False
         elif (flowing or self._draining) and not self._last_chance:
             self._last_chance = True
         else:
-            self._cut = self._cut or flowing or will_end
-            self.let_go()
+            self._output_cut = self._output_cut or flowing or will_end
+            self.release()
 
     def on_exit(self, callback: Callable[[], None]) -> None:
         self._on_exit = callback
@@ -138,71 +153,76 @@ class ShellProcess(Running):
         await self._until(lambda: bool(self.session))
         self.stop_for("asked")
         if self.session:
-            await self._box.end_tree(self.mark, [] if self._exit else [self.session], was=self.session)
-        if self._reader_left:
-            self.let_go()
+            await self._owner.kill_tree(
+                self.mark, [] if self._exit else [self.session], old_session=self.session
+            )
+        if self._read_cancelled:
+            self.release()
 
     async def write(self, data: bytes) -> None:
         await self._until(lambda: bool(self.session))
         for start in range(0, len(data) if self._command.stdin else 0, _INPUT_PIECE):
-            if self._exit or self._gone or self._finished:
+            if self._exit or self._lost or self._finished:
                 return
-            piece, self._fed = data[start : start + _INPUT_PIECE], False
+            piece, self._input_taken = data[start : start + _INPUT_PIECE], False
             size = len(base64.b64encode(piece))
-            await self._ask(f'_s_tell {self._runner} 4 "{size}$_s_newline${{_s_bulk#?}}"', piece)
-            await self._until(lambda: self._fed or self._exit is not None)
+            await self._request(f'_s_fifo {self._runner} 4 "{size}$_s_newline${{_s_data#?}}"', piece)
+            await self._until(lambda: self._input_taken or self._exit is not None)
 
     async def close_stdin(self) -> None:
         await self._until(lambda: bool(self.session))
-        if self._command.stdin and not self._gone and not self._finished:
-            await self._ask(f'_s_tell {self._runner} 4 "end$_s_newline"')
+        if self._command.stdin and not self._lost and not self._finished:
+            await self._request(f'_s_fifo {self._runner} 4 "end$_s_newline"')
 
     async def signal(self, name: str) -> None:
         await self._until(lambda: bool(self.session))
-        if self.session and not self._exit and not self._gone:
+        if self.session and not self._exit and not self._lost:
             kill, pid = f"kill -s {quoted(name.removeprefix('SIG'))}", self.session
-            await self._ask(f"{kill} -- -{pid} || {kill} -{pid} || {kill} {pid}")
+            await self._request(f"{kill} -- -{pid} || {kill} -{pid} || {kill} {pid}")
 
     def stop_for(self, why: Literal["asked", "disk"]) -> None:
+        """Record why it is about to be killed."""
         if self._draining and not self._finished:
-            self._stopped_for, self._cut = self._stopped_for or why, True
-        elif not (self._exit or self._gone):
+            self._stopped_for, self._output_cut = self._stopped_for or why, True
+        elif not (self._exit or self._lost):
             self._stopped_for = self._stopped_for or why
 
-    def let_go(self) -> None:
-        """From now on its output is dropped in the box."""
+    def release(self) -> None:
+        """Stop reading. From now on its output is dropped in the box."""
         if not self._finished:
             self._finished = True
-            self._line.listeners.pop(self._number, None)
-            self._box.running.discard(self)
+            self._channel.listeners.pop(self._number, None)
+            self._owner.running.discard(self)
             self._changed.set()
-            if self._runner and not self._gone and not all(flow.closed for flow in self._flows.values()):
-                background(self._ask(self.parting()))
+            if self._runner and not self._lost and not self._all_closed():
+                background(self._request(self.discard_output_code()))
 
-    def parting(self) -> str:
+    def discard_output_code(self) -> str:
         words = {4: "end", 5: "drop", 6: "drop"}
-        return "; ".join(f'_s_tell {self._runner} {fd} "{word}$_s_newline"' for fd, word in words.items())
+        return "; ".join(f'_s_fifo {self._runner} {fd} "{word}$_s_newline"' for fd, word in words.items())
 
-    def lose(self) -> None:
-        self._gone = True
+    def mark_lost(self) -> None:
+        self._lost = True
         self._changed.set()
 
     async def _launch(self) -> None:
-        code = script("runner") + self._box.preamble + self._script()
+        code = script("runner") + self._owner.preamble + self._script()
         if word := inline(code):
-            reply = await self._ask(f"_s_launch printf %s {word}", errand=True)
+            reply = await self._request(f"_s_launch printf %s {word}", in_child=True)
         else:
-            reply = await self._ask("_s_launch _s_bulk", code.encode(errors="surrogateescape"), errand=True)
+            reply = await self._request(
+                "_s_launch _s_data", code.encode(errors="surrogateescape"), in_child=True
+            )
         self._runner = _number(b"".join(reply.get(b"runner", ())))
         if not self._runner:
-            self.lose()
+            self.mark_lost()
         self._changed.set()
 
     def _script(self) -> str:
-        command, box, feed = self._command.command, self._box, ""
+        command, box, feed = self._command.command, self._owner, ""
         if not isinstance(command, str):
             argv = command
-        elif len(command.encode(errors="surrogateescape")) <= _LONGEST_ARGUMENT:
+        elif len(command.encode(errors="surrogateescape")) <= _MAX_ARGUMENT:
             argv = [box.shell, "-c", "--", command]
         else:
             argv = [box.shell, "-c", ". /proc/self/fd/9"]
@@ -214,7 +234,7 @@ class ShellProcess(Running):
         return "\n".join(
             [
                 f"_s_number={self._number} _s_token={self._token} _s_window={_WINDOW}",
-                "_s_become() {",
+                "_s_exec() {",
                 f"_s_enter {quoted(cwd if cwd.startswith('/') else f'{box.workdir}/{cwd}')} {self.mark}",
                 f"ulimit -f {int(box.file_size) // 512}" if box.file_size else "",
                 *exports,
@@ -224,28 +244,28 @@ class ShellProcess(Running):
             ]
         )
 
-    def _hear(self, kind: bytes, text: bytes) -> None:
+    def _on_line(self, kind: bytes, text: bytes) -> None:
         stream: Stream = "stderr" if b"stderr" in (kind, text) else "stdout"
-        flow = self._flows[stream]
+        output = self._outputs[stream]
         if kind in (b"stdout", b"stderr"):
-            flow.text += text
-            if len(flow.text) > 2 * _PIECE:
+            output.text += text
+            if len(output.text) > 2 * _PIECE:
                 raise ValueError("more output than it had been asked for")
             return
         if kind == b"piece":
-            self._add_piece(stream, flow)
-        elif kind == b"closed" and not flow.closed:
-            if not flow.complete and not self._stopped_for:
+            self._add_piece(stream, output)
+        elif kind == b"closed" and not output.closed:
+            if not output.complete and not self._stopped_for:
                 self._pieces.append(Output("stderr", _CUT_SHORT))
-                self._cut = True
-            flow.closed = flow.complete = True
+                self._output_cut = True
+            output.closed = output.complete = True
         elif kind == b"pid":
             self.session = _number(text)
         elif kind == b"fed":
-            self._fed = True
+            self._input_taken = True
         elif kind == b"cwd":
             why = os.strerror({b"EACCES": errno.EACCES, b"ENOTDIR": errno.ENOTDIR}.get(text, errno.ENOENT))
-            self._refusal = cwd_error(self._command.cwd, self._box.workdir, why)
+            self._start_error = cwd_error(self._command.cwd, self._owner.workdir, why)
         elif end := kind == b"exit" and re.fullmatch(rb"(\d{1,3}) (exited|killed) (\d+)", text):
             code = int(end[1]) % 256
             status = 128 - code if end[2] == b"killed" and code > 128 else code
@@ -253,57 +273,66 @@ class ShellProcess(Running):
             self._on_exit()
         self._changed.set()
 
-    def _add_piece(self, stream: Stream, flow: _Outflow) -> None:
-        flow.unanswered += 1
-        if flow.unanswered > _WINDOW:
+    def _add_piece(self, stream: Stream, output: _OutputState) -> None:
+        output.received += 1
+        if output.received > _WINDOW:
             raise ValueError("more output than it had been asked for")
-        fresh, token = decoded(bytes(flow.text)), b"\0" + self._token.encode()
-        data, flow.held = flow.held + fresh, b""
-        flow.text.clear()
+        fresh, token = decoded(bytes(output.text)), b"\0" + self._token.encode()
+        data, output.held = output.held + fresh, b""
+        output.text.clear()
         if token in data:
-            data, flow.complete = data.replace(token, b"", 1), True
-        elif len(fresh) == _PIECE and not flow.complete:
+            data, output.complete = data.replace(token, b"", 1), True
+        elif len(fresh) == _PIECE and not output.complete:
             # It is written at once, so only a full read can cut it in two.
             cut = next((n for n in range(len(token) - 1, 0, -1) if data.endswith(token[:n])), 0)
-            data, flow.held = data[: len(data) - cut], data[len(data) - cut :]
+            data, output.held = data[: len(data) - cut], data[len(data) - cut :]
         self._pieces.append(Output(stream, data))
 
-    def _next(self) -> Output:
-        flow = self._flows[(piece := self._pieces.popleft()).stream]
-        flow.taken += piece.data is not _CUT_SHORT
-        if flow.taken == _WINDOW and not self._finished and not flow.closed:
-            flow.taken = flow.unanswered = 0
-            background(self._ask(f'_s_tell {self._runner} {_FIFOS[piece.stream]} "more$_s_newline"'))
+    def _pop_piece(self) -> Output:
+        piece = self._pieces.popleft()
+        output = self._outputs[piece.stream]
+        output.taken += piece.data is not _CUT_SHORT
+        if output.taken == _WINDOW and not self._finished and not output.closed:
+            output.taken = output.received = 0
+            background(self._request(f'_s_fifo {self._runner} {_FIFOS[piece.stream]} "more$_s_newline"'))
         return piece
 
+    def _all_complete(self) -> bool:
+        """Whether all of the command's own output has arrived."""
+        return all(output.complete for output in self._outputs.values())
+
+    def _all_closed(self) -> bool:
+        """Whether nothing that it started can write any more."""
+        return all(output.closed for output in self._outputs.values())
+
     async def _until(self, ready: Callable[[], bool]) -> None:
-        """Or until no more will be heard."""
+        """Wait until `ready()`, or until nothing more will arrive."""
         await shielded(self._launching)
-        while not ready() and not self._gone and not self._finished and not self._refusal:
+        while not ready() and not self._lost and not self._finished and not self._start_error:
             self._changed.clear()
             try:
-                async with asyncio.timeout(_GLANCE):
+                async with asyncio.timeout(_LIVENESS_INTERVAL):
                     await self._changed.wait()
             except TimeoutError:
                 # Its runner may have been killed with it, and then nobody says so.
-                if b"lives" not in await self._ask(f"_s_lives {self._runner}"):
-                    self.lose()
+                if b"lives" not in await self._request(f"_s_alive {self._runner}"):
+                    self.mark_lost()
 
     async def _raise_if_failed(self) -> None:
-        if self._refusal:
-            self.let_go()
-            raise self._refusal
-        if self._line.why_lost and not (self._exit and all(flow.complete for flow in self._flows.values())):
-            await self._box.after_loss(self._line, stopped=bool(self._stopped_for))
-        elif self._gone and not self.session:
-            self.let_go()
+        if self._start_error:
+            self.release()
+            raise self._start_error
+        if self._channel.loss_reason and not (self._exit and self._all_complete()):
+            await self._owner.after_loss(self._channel, stopped=bool(self._stopped_for))
+        elif self._lost and not self.session:
+            self.release()
             raise SandlotError("The box could not start the command. End some of its processes.")
 
-    async def _ask(self, code: str, bulk: bytes | None = None, *, errand: bool = False) -> Reply:
+    async def _request(self, code: str, data: bytes | None = None, *, in_child: bool = False) -> Reply:
         try:
-            return await self._line.ask(code, bulk, errand=errand)
-        except Lost:
-            self.lose()
+            return await self._channel.request(code, data, in_child=in_child)
+        except ChannelLost:
+            self.mark_lost()
             return {}
 
 

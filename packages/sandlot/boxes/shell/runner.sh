@@ -1,4 +1,4 @@
-# Sees one command through. The host adds _s_number, _s_become, and a call of _s_run.
+# Runs one command, and relays its input, output and exit status. The host adds _s_number, _s_exec, and a call of _s_run.
 
 # Each FIFO has only a descriptor, which the server reaches through /proc, so a command can't delete it.
 _s_run() {
@@ -15,7 +15,7 @@ _s_run() {
     }
 }
 
-# The host sends a piece of input only when the last one has been taken.
+# Pass input on. The host sends a piece only when the last one has been taken.
 _s_feed() {
     while read -r _s_size <&4 && [ "$_s_size" != end ]; do
         _s_piece=$(head -c "$_s_size" <&4)
@@ -24,8 +24,8 @@ _s_feed() {
     done
 }
 
-# After every few pieces it waits for the host's word: "more", or "drop" for the output of what runs on in the
-# background.
+# Send output in pieces. After every few, wait for the host to say "more", or "drop" for the output of what
+# runs on in the background.
 _s_pump() {
     trap '' PIPE
     _s_count=0
@@ -40,15 +40,15 @@ _s_pump() {
     echo "$_s_number closed $1" >&3
 }
 
-# The token follows the command's own output, which its background may hold open for ever.
+# Run the command. The token marks the end of its own output, which its background may hold open for ever.
 _s_watch() {
     _s_count_kills
     _s_before=$_s_kills
     # A shell tells a signal from an exit code only by what it prints.
-    _s_said=$({ (exec >&7 2>&8 4>&- 5>&- 6>&- 7>&- 8>&-; _s_become); echo "$?"; } 2>&1)
+    _s_text=$({ (exec >&7 2>&8 4>&- 5>&- 6>&- 7>&- 8>&-; _s_exec); echo "$?"; } 2>&1)
     _s_count_kills
-    _s_status=${_s_said##*[!0-9]}
-    [ "$_s_said" = "$_s_status" ] && _s_how=exited || _s_how=killed
+    _s_status=${_s_text##*[!0-9]}
+    [ "$_s_text" = "$_s_status" ] && _s_how=exited || _s_how=killed
     echo "$_s_number exit $_s_status $_s_how $((_s_kills - _s_before))" >&3
     printf '\0%s' "$_s_token" >&7
     printf '\0%s' "$_s_token" >&8

@@ -1,12 +1,12 @@
-# Answers the host, one request at a time. A request is a line of shell, and may be followed by bulk, which
-# starts with "#" so that it does nothing if it can't be taken. One that starts with "+" is an errand.
+# Answers the host, one request at a time. A request is a line of shell, and may be followed by data, which
+# starts with "#" so that it does nothing if it can't be taken. One that starts with "+" runs in a child shell.
 
 _s_serve() {
     exec 3>&1 2>/dev/null
     # Without a handler of its own, a shell that is PID 1 would give in to a command's SIGINT.
-    trap '_s_hit=1' INT
+    trap '_s_sigint=1' INT
     while :; do
-        _s_hit=
+        _s_sigint=
         if IFS= read -r _s_request; then
             # With `command`, a fork that fails is not the end of the shell.
             case $_s_request in
@@ -15,13 +15,14 @@ _s_serve() {
                 *) command eval "$_s_request" ;;
             esac
             echo "0 done"
-        elif [ -z "$_s_hit" ]; then
+        elif [ -z "$_s_sigint" ]; then
             exit
         fi
     done
 }
 
-_s_hello() {
+# Report which tools are missing, and what else the host must know of this image.
+_s_probe() {
     for _s_tool in base64 cat chmod dd find head ln mkdir mkfifo mv readlink rm setsid stat tee touch; do
         command -v "$_s_tool" >/dev/null || echo "0 missing $_s_tool"
     done
@@ -39,23 +40,24 @@ _s_hello() {
     ({ ulimit -S -x 12345 || ulimit -S -w 12345; } && _s_is_marked /proc/self 12345) && echo "0 marks"
 }
 
-# Not as an argument, which any process could read: a request may hold a command's variables.
+# Run a request in a child shell. It may hold secrets, so it is not an argument, which any process could read.
 _s_delegate() {
-    _s_request=$_s_request sh -c "$_s_errand" sh "$_s_width"
+    _s_request=$_s_request sh -c "$_s_child" sh "$_s_width"
 }
 
 # Write to one of a runner's FIFOs.
-_s_tell() {
+_s_fifo() {
     [ -p "/proc/$1/fd/$2" ] && printf %s "$3" 1<>"/proc/$1/fd/$2"
 }
 
-_s_lives() {
-    _s_look "/proc/$1" && echo "0 lives"
+_s_alive() {
+    _s_proc "/proc/$1" && echo "0 lives"
 }
 
 # Builtins alone from here on, so that a command can be ended when the process table is full.
 
-_s_look() {
+# Read a process's state, parent and session. Fails if it is dead.
+_s_proc() {
     _s_stat=
     { while read -r _s_line; do _s_stat=$_s_line; done <"$1/stat"; } 2>/dev/null
     set -- ${_s_stat##*) }
@@ -76,7 +78,7 @@ _s_is_marked() {
 _s_leftovers() {
     _s_found= _s_own=
     for _s_file in /proc/[0-9]*; do
-        _s_look "$_s_file" || continue
+        _s_proc "$_s_file" || continue
         if [ "$_s_session" = "$3" ]; then
             _s_own="$_s_own $_s_file"
             [ "$_s_state" = S ] || echo "0 busy"
@@ -106,7 +108,7 @@ _s_is_filter() {
 # Stop the processes whose mark matches $1 or whose session is among $2, and their descendants. They are
 # stopped before any is killed, since a dying parent would orphan a child that has dropped its mark.
 _s_stop() {
-    _s_look /proc/self
+    _s_proc /proc/self
     _s_own=$_s_session _s_found=" " _s_rounds=0 _s_fresh=1
     for _s_pid in $2; do kill -s STOP -- "-$_s_pid" || kill -s STOP "-$_s_pid"; done
     while [ -n "$_s_fresh" ] && [ $((_s_rounds += 1)) -le 20 ]; do
@@ -114,7 +116,7 @@ _s_stop() {
         for _s_file in /proc/[0-9]*; do
             _s_pid=${_s_file#/proc/}
             case "$_s_found$$ " in *" $_s_pid "*) continue ;; esac
-            _s_look "$_s_file" && [ "$_s_session" != "$_s_own" ] || continue
+            _s_proc "$_s_file" && [ "$_s_session" != "$_s_own" ] || continue
             case " $2 " in
                 *" $_s_session "* | *" $_s_pid "*) ;;
                 *) case $_s_found in *" $_s_parent "*) ;; *) _s_is_marked "$_s_file" "$1" || continue ;; esac ;;

@@ -1,6 +1,6 @@
-"""Starting the guest in an image that has never heard of sandlot. Its code comes on stdin, and is no file.
+"""Starting the guest in any image. Its code is sent on stdin, and is never written to a file.
 
-Where there is no Python, the same process says so, and waits to be told the code of `_shell`.
+Where there is no Python, the same process says so, and waits for the scripts of `boxes/shell`.
 """
 
 import base64
@@ -12,7 +12,7 @@ from ... import guest
 
 NO_PYTHON = "sandlot: no usable python"
 TO_SHELL = b"\n#sh\n"
-"""It ends what was meant for the guest. The shell answers, and then runs one line."""
+"""Marks the end of what was meant for the guest. The shell answers it, and then runs one line."""
 
 # On stdout, since some providers hold stderr back until the process has ended.
 _SHELL = f"""
@@ -56,11 +56,12 @@ eval "$2"
 """
 
 GUEST_ARGV = ("sh", "-c", _FIND_PYTHON, "sandlot", _LOADER, _SHELL)
+"""The command that `StreamBox.execute` is given, for a backend that must know it beforehand."""
 
 
 @functools.cache
 def payload() -> bytes:
-    """What the loader must be sent first."""
+    """The guest's source, compressed, which the process must be sent first."""
     parts = []
     for source in sorted(Path(guest.__file__).parent.glob("*.py")):
         parts += [f"guest.{source.stem}".removesuffix(".__init__").encode(), source.read_bytes()]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from ...base.errors import SandlotError
 from ...base.loop import background
@@ -15,42 +15,44 @@ from ..interface import Exit, Running
 from ..link.channel import Link
 from . import loader
 
-# A silent stream is tried after this long, and given up after twice as long again.
-PULSE = 12.0
-_ROOM = 2 * wire.WINDOW
-_PARTING_TIME = 5.0
+# A stream that is silent for three of these is given up.
+PING_INTERVAL = 12.0
+_MAX_UNSENT = 2 * wire.WINDOW
+_CLOSE_TIMEOUT = 5.0
 
 
-class Stream(asyncio.WriteTransport):
-    def __init__(self, process: Running, link: Link, *, most_per_write: int) -> None:
+class ProcessTransport(asyncio.WriteTransport):
+    """Carries a `Link` as lines of text over a process's stdin and stdout. The guest's code goes first."""
+
+    def __init__(self, process: Running, link: Link, *, max_write: int) -> None:
         super().__init__()
         self.notes: dict[bytes, int] = {}
-        """The guest's latest word on its `pid`, and on memory `kills`."""
+        """The guest's latest report of its `pid`, and of memory `kills`."""
         self.first_kills: int | None = None
         self.exit: Exit | None = None
         self.error: SandlotError | None = None
-        self.process = process
+        self._process = process
         self._link = link
-        self._most = most_per_write * 3 // 4 - 4096
+        self._max_batch = max_write * 3 // 4 - 4096
         self._framer = TextFramer()
         self._unsent = bytearray()
-        self._to_note: list[bytes] = []
-        self._more = asyncio.Event()
-        self._complaints = b""
-        self._silences = 0
+        self._unsent_notes: list[bytes] = []
+        self._has_unsent = asyncio.Event()
+        self._stderr = b""
+        self._missed_pings = 0
         self._closing = False
         self._writing = background(self._guarded(self._write))
-        self._tasks = [self._writing, background(self._guarded(self._read)), background(self._feel())]
+        self._tasks = [self._writing, background(self._guarded(self._read)), background(self._heartbeat())]
         link.connection_made(self)
 
     @property
-    def complaints(self) -> str:
-        return printable(self._complaints.decode(errors="replace").strip())
+    def stderr(self) -> str:
+        return printable(self._stderr.decode(errors="replace").strip())
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self._unsent += data
-        self._more.set()
-        if len(self._unsent) > _ROOM:
+        self._has_unsent.set()
+        if len(self._unsent) > _MAX_UNSENT:
             self._link.pause_writing()
 
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
@@ -67,19 +69,19 @@ class Stream(asyncio.WriteTransport):
         for task in self._tasks:
             task.cancel()
 
-    async def close_down(self, *, bye: bool = False) -> None:
-        """With `bye`, the guest stays for as long as what it started does."""
+    async def shut_down(self, *, bye: bool = False) -> None:
+        """Close the process. With `bye`, the guest first learns to stay for as long as its commands do."""
         if bye and not self._closing:
-            self._to_note.append(b"bye")
-            self._more.set()
-            await asyncio.wait([self._writing], timeout=_PARTING_TIME)
+            self._unsent_notes.append(b"bye")
+            self._has_unsent.set()
+            await asyncio.wait([self._writing], timeout=_CLOSE_TIMEOUT)
         self.abort()
         await end_tasks(self._tasks)
         with contextlib.suppress(SandlotError, OSError, TimeoutError):
-            async with asyncio.timeout(_PARTING_TIME):
-                await self.process.close()
+            async with asyncio.timeout(_CLOSE_TIMEOUT):
+                await self._process.close()
 
-    async def _guarded(self, work: Any) -> None:
+    async def _guarded(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
         except wire.BadFrame as error:
@@ -90,31 +92,31 @@ class Stream(asyncio.WriteTransport):
 
     async def _write(self) -> None:
         text = loader.payload()
-        while await self._more.wait():
-            part = bytes(self._unsent[: self._most - len(text)])
+        while await self._has_unsent.wait():
+            part = bytes(self._unsent[: self._max_batch - len(text)])
             del self._unsent[: len(part)]
             if not self._unsent:
-                self._more.clear()
-            notes, self._to_note = self._to_note, []
+                self._has_unsent.clear()
+            notes, self._unsent_notes = self._unsent_notes, []
             text += self._framer.encode(part) + b"".join(map(self._framer.encode_note, notes))
-            # Safe to repeat, because the guest passes over what it has had.
-            await retry(functools.partial(self.process.write, text))
+            # Safe to repeat, because the guest skips what it has received.
+            await retry(functools.partial(self._process.write, text))
             if b"bye" in notes:
                 return
             text = b""
-            if self._link.congested and len(self._unsent) < _ROOM // 2:
+            if self._link.congested and len(self._unsent) < _MAX_UNSENT // 2:
                 self._link.resume_writing()
 
     async def _read(self) -> None:
-        while not isinstance(event := await self.process.read(), Exit):
+        while not isinstance(event := await self._process.read(), Exit):
             if not event.data:
                 # The provider has resumed its stream. The answer shows at once whether a part is missing.
                 self._ping()
             if event.stream == "stderr":
-                self._complaints = (self._complaints + event.data)[-2000:]
+                self._stderr = (self._stderr + event.data)[-2000:]
                 continue
             for name, number, data in self._framer.decode(event.data):
-                self._silences = 0
+                self._missed_pings = 0
                 if data:
                     self._link.data_received(data)
                 elif name in (b"pid", b"kills"):
@@ -126,18 +128,18 @@ class Stream(asyncio.WriteTransport):
         self.exit = event
         self._link.fail("its guest process ended")
 
-    async def _feel(self) -> None:
+    async def _heartbeat(self) -> None:
         await self._link.greeted.wait()
-        while self._silences < 3:
-            self._silences += 1
-            await asyncio.sleep(PULSE)
+        while self._missed_pings < 3:
+            self._missed_pings += 1
+            await asyncio.sleep(PING_INTERVAL)
             if self._link.may_be_silent:
-                self._silences = 0
+                self._missed_pings = 0
             else:
                 # Even while output comes, so that the guest knows that it still has a host.
                 self._ping()
         self._link.fail("its guest stopped answering")
 
     def _ping(self) -> None:
-        self._to_note.append(b"ping")
-        self._more.set()
+        self._unsent_notes.append(b"ping")
+        self._has_unsent.set()

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from ...base.errors import InvalidArgument, NotFound, SandlotError, Unsupported
 from ...base.retry import finish, retry
 from ...base.sizes import GIB, MIB
-from ...boxes.limits import settle
-from ...boxes.link.guest_box import CAPABILITIES
+from ...boxes.limits import settle_limit
+from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
 from ...model.info import Info, Limit
 from ...model.results import Check
@@ -33,7 +33,7 @@ class BoxliteProvider(StreamProvider):
     name = "boxlite"
     isolation = "vm"
     options = StreamProvider.options | {"url", "path_prefix"}
-    capabilities = CAPABILITIES | {"egress", "images", "limits"}
+    capabilities = GUEST_CAPABILITIES | {"egress", "images", "limits"}
     enforces = frozenset({"cpus", "memory"})
     waived = _WAIVED
     tested_on = "a stand-in"
@@ -123,12 +123,12 @@ def _limits(spec: Spec) -> dict[LimitName, Limit]:
             f"{math.ceil(cpus)}, or pass approximate_limits=True to have it rounded up."
         )
     none = 'the boxlite provider has no such limit. Leave it out, or use "qemu".'
-    disk = settle("disk", spec, default=None, enforced_by=None, remedy=none)
+    disk = settle_limit("disk", spec, default=None, enforced_by=None, remedy=none)
     return {
         "cpus": Limit(value=math.ceil(cpus), enforcement="enforced", how="the VM's processors"),
         "memory": Limit(value=memory // MIB * MIB, enforcement="enforced", how="the VM's memory"),
         "disk": dataclasses.replace(disk, how="no one file can be larger") if disk.value else disk,
-        "pids": settle("pids", spec, default=None, enforced_by=None, remedy=none),
+        "pids": settle_limit("pids", spec, default=None, enforced_by=None, remedy=none),
     }
 
 

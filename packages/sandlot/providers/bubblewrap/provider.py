@@ -8,8 +8,8 @@ from ...base.errors import InvalidArgument, SandlotError, Unavailable
 from ...base.loop import in_thread
 from ...base.sizes import GIB, MIB
 from ...boxes.interface import Box
-from ...boxes.limits import settle
-from ...boxes.link.guest_box import CAPABILITIES
+from ...boxes.limits import settle_limit
+from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...images import store
 from ...model.info import Info, Limit
 from ...model.results import Check
@@ -44,7 +44,7 @@ class BubblewrapProvider(Provider):
     name = "bubblewrap"
     isolation = "namespace"
     options = frozenset({"bwrap", "cgroups", "pull"})
-    capabilities = CAPABILITIES | {"mounts", "limits", "egress", "share", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {"mounts", "limits", "egress", "share", "snapshots", "keep", "images"}
     enforces = frozenset(LIMIT_NAMES)
     tested_on = "the real thing"
 
@@ -186,7 +186,7 @@ def _plan_limits(
         "pids": cgroups.method("pids") or "RLIMIT_NPROC in the box's user namespace",
     }
     return disk, {
-        name: settle(
+        name: settle_limit(
             name,
             spec,
             default=defaults[name],

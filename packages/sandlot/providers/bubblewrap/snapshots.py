@@ -16,7 +16,7 @@ from typing import Any
 from ...base.errors import InvalidArgument, SandlotError
 from ...base.loop import background, in_thread
 from ...base.printable import printable
-from ...boxes.written import Written, overlays
+from ...boxes.interface import Written
 from ...guest import linux
 from ...state.files import remove_tree
 from ..local import python_runtime
@@ -104,7 +104,7 @@ class LayeredBox(BubblewrapBox):
                 "That snapshot is of a box with another image. Start a new box from it, with snapshot=."
             )
         await in_thread(lambda: _layers.hold(self._folder.path, layers))
-        await self._end_everything()
+        await self._kill_all()
         await self._halt()
         try:
             await in_thread(lambda: self._change("discard", layers))
@@ -126,7 +126,13 @@ class LayeredBox(BubblewrapBox):
         stored = [_layers.path_of(layer) for layer in self._lowers]
         base, image = self._means.base, self._means.image
         if image is None:
-            return overlays(self._changes(), stored, base, self._restarts)
+            top, under = self._changes(), [*stored, base]
+            return [
+                Written("/", top / "root", [layer / "root" for layer in under], self._restarts),
+                Written(
+                    "/usr", top / "usr", [*(layer / "usr" for layer in under), Path("/usr")], self._restarts
+                ),
+            ]
         bottom = [image.root if name == "image" else base / Path(name).name for name in self._bottom]
         below = [*(layer / "root" for layer in stored), *bottom]
         return [Written("/", self._changes() / "root", below, self._restarts)]

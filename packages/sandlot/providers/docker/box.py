@@ -150,7 +150,7 @@ class ContainerBox(StreamBox):
             took = time.monotonic() - began
             if used > allowed:
                 # Not every runtime tells who has written.
-                self._stop_writing(allowed > limit or self._runtime.kernel == "gvisor")
+                self._executor.kill_writers(allowed > limit or self._runtime.kernel == "gvisor")
                 allowed = used + _GRACE
             elif used <= limit:
                 allowed = limit

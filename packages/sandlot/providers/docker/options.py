@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ...base.errors import InvalidArgument, Unavailable, Unsupported
 from ...base.sizes import GIB, MIB
-from ...boxes.limits import settle
+from ...boxes.limits import settle_limit
 from ...model.info import Limit
 from ...model.spec import LimitName, Spec
 from ..labels import Listed
@@ -103,7 +103,7 @@ def plan(spec: Spec, facts: Facts, kernel: Kernel, *, quotas: bool) -> Terms:
     }
     remedies = {"disk": _NO_QUOTA} | ({"pids": "Kata does not pass it on."} if kernel == "vm" else {})
     limits = {
-        name: settle(
+        name: settle_limit(
             name,
             # Nothing here can stand in for a share of the cores.
             replace(spec, approximate_limits=False) if name == "cpus" else spec,

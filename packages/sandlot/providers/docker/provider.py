@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ...base.errors import Conflict, NotFound, SandlotError, Unavailable
-from ...boxes.link.guest_box import CAPABILITIES
+from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
 from ...images.source import identify
 from ...model import arguments
@@ -38,7 +38,7 @@ class DockerProvider(StreamProvider):
     name = "docker"
     isolation: ClassVar[Isolation] = "container"
     options = frozenset({"host", "pull"})
-    capabilities = CAPABILITIES | {"mounts", "limits", "egress", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {"mounts", "limits", "egress", "snapshots", "keep", "images"}
     # Not "disk": that takes XFS with quotas, which few engines have, and which has not been tried.
     enforces = frozenset({"cpus", "memory", "pids"})
     tested_on: ClassVar[Literal["the real thing", "a stand-in"] | None] = "the real thing"

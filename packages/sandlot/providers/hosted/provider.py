@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from ...base.errors import NotFound, SandlotError, Unsupported
 from ...base.retry import finish
-from ...boxes.link.guest_box import CAPABILITIES
+from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, Spec
@@ -60,7 +60,7 @@ class HostedProvider(StreamProvider):
         super().__init_subclass__()
         if hasattr(cls, "service"):
             supported = {name for part, name in _CAPABILITY_OF.items() if issubclass(cls.service, part)}
-            cls.capabilities = CAPABILITIES | {"egress"} | supported | cls.capabilities
+            cls.capabilities = GUEST_CAPABILITIES | {"egress"} | supported | cls.capabilities
 
     @property
     def deletion_folder(self) -> tuple[str, str]:

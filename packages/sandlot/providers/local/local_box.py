@@ -69,7 +69,7 @@ class LocalBox(GuestBox):
         self._folder.kept, self._booted = False, True
         disk = self.info.limits["disk"]
         if disk.value and disk.enforcement == "approximate":
-            self._disk_watch = DiskWatch(self._folder.path, disk.value, self._stop_writing)
+            self._disk_watch = DiskWatch(self._folder.path, disk.value, self._kill_writers)
 
     async def stop(self, why: str) -> None:
         self._folder.kept = True

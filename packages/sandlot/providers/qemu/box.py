@@ -113,8 +113,7 @@ class QemuBox(StreamBox):
             await in_thread(disks.collect)
 
     async def free(self) -> None:
-        if self._stream:
-            await self._stream.close_down()
+        await self._disconnect_executors("its VM was stopped")
         if self._machine:
             await self._machine.end()
 

@@ -8,8 +8,8 @@ from ...base.errors import InvalidArgument, SandlotError, Unavailable, Unsupport
 from ...base.loop import in_thread, uncancelled
 from ...base.sizes import GIB, MIB, format_size
 from ...boxes.interface import Box
-from ...boxes.limits import settle
-from ...boxes.link.guest_box import CAPABILITIES
+from ...boxes.limits import settle_limit
+from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, LimitName, Spec
@@ -36,7 +36,7 @@ class QemuProvider(Provider):
     name = "qemu"
     isolation = "vm"
     options = frozenset({"kernel", "kvm", "privileged", "pull"})
-    capabilities = CAPABILITIES | {"limits", "egress", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {"limits", "egress", "snapshots", "keep", "images"}
     enforces = frozenset(LIMIT_NAMES)
     tested_on = "the real thing"
 
@@ -156,7 +156,7 @@ def _plan(spec: Spec, *, kvm: bool) -> tuple[dict[LimitName, Limit], Plan, int]:
         "pids": in_the_vm,
     }
     limits = {
-        name: settle(name, spec, default=defaults[name], enforced_by=methods[name], remedy=_PRIVILEGED)
+        name: settle_limit(name, spec, default=defaults[name], enforced_by=methods[name], remedy=_PRIVILEGED)
         for name in LIMIT_NAMES
     }
     pids = int(values["pids"]) if values["pids"] else None

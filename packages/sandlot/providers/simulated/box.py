@@ -9,7 +9,7 @@ from typing import Any
 from ...base.errors import InvalidCwd
 from ...base.loop import in_thread
 from ...boxes.interface import Command, Running
-from ...boxes.plain.os_adapter import View
+from ...boxes.plain.os_adapter import DiskOs
 from ...boxes.plain.plain_box import PlainBox
 from ...model.info import Info
 from . import snapshots
@@ -65,12 +65,12 @@ class SimulatedBox(PlainBox):
             await self.disk.make_folder(self.workdir)
         if cwd is None:
             return self.workdir
-        view = View(self.disk, self.workdir)
+        disk_os = DiskOs(self.disk, self.workdir)
         try:
-            await view.run(lambda: view.chdir(cwd))
+            await disk_os.run(lambda: disk_os.chdir(cwd))
         except OSError as error:
             raise InvalidCwd(
                 f"cwd={cwd!r} can't be entered in the box: {os.strerror(error.errno or errno.EIO)}. "
                 f"Relative paths start at {self.workdir}."
             ) from None
-        return view.getcwdb().decode()
+        return disk_os.getcwdb().decode()

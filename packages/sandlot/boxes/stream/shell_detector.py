@@ -1,23 +1,26 @@
-"""The guest's process, until it says that it has found no Python and is a shell."""
+"""Noticing that the process which should have become the guest has found no Python, and is a shell."""
 
 import asyncio
 
 from ...base.loop import background, shielded
 from ..interface import Exit, Output, Running
-from ..stream.loader import NO_PYTHON
+from .loader import NO_PYTHON
 
 
-class Handover(Running):
-    """To its reader the process ends there. It is left whole, with no read or write cut short."""
+class ShellDetector(Running):
+    """Wraps a process, and reports its exit if it prints `NO_PYTHON`.
+
+    The process really goes on, with no read or write cut short, and `take_process` returns it.
+    """
 
     def __init__(self, process: Running) -> None:
         self.is_shell = False
         self.watching = True
         self._process = process
-        self._heard = b""
+        self._recent_output = b""
         self._writing: asyncio.Task[None] | None = None
 
-    async def take(self) -> Running:
+    async def take_process(self) -> Running:
         if self._writing:
             await asyncio.wait([self._writing])
         return self._process
@@ -25,8 +28,8 @@ class Handover(Running):
     async def read(self) -> Output | Exit:
         event = await self._process.read()
         if self.watching and isinstance(event, Output):
-            self._heard = self._heard[-100:] + event.data
-            if NO_PYTHON.encode() in self._heard:
+            self._recent_output = self._recent_output[-100:] + event.data
+            if NO_PYTHON.encode() in self._recent_output:
                 self.is_shell = True
                 return Exit(status=127)
         return event

@@ -1,0 +1,184 @@
+"""Runs a `StreamBox`'s commands and file calls on the guest, whose process may be lost and replaced."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from ...base.errors import ProviderError, SandboxGone, SandlotError
+from ..errors import interrupted
+from ..interface import KILLED, Box, Command, Exit, Output, Running
+from ..link.channel import Channel
+from ..link.guest_box import GuestBox
+from .shell_detector import ShellDetector
+from .transport import ProcessTransport
+
+
+class GuestExecutor(GuestBox):
+    """The guest of a `StreamBox`. `ShellExecutor` has the same methods, for an image without Python."""
+
+    def __init__(
+        self,
+        box: Box,
+        settings: Mapping[str, Any],
+        *,
+        memory_kills: Callable[[], int],
+        reconnected: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`reconnected` waits until a lost process has been replaced, and raises if the box is gone."""
+        super().__init__(box.id, box.info, **settings)
+        self.reconnected = reconnected
+        self.in_flight: set[int] = set()
+        """The channels of the commands that are running."""
+        self.was_killed = False
+        """The last guest was killed, and its commands with it. If not, only the connection was lost."""
+        self.loss_reason = "it was rolled back"
+        self._count_memory_kills = memory_kills
+        self._transport: ProcessTransport | None = None
+        self._first_kills: int | None = None
+        self._orphan_kills: list[Channel] = []
+
+    async def connect(
+        self, process: ShellDetector, max_write: int, timeout: float, on_lost: Callable[[str], None]
+    ) -> bool:
+        """Send the guest to a new process, and wait for its greeting. False if that has no Python."""
+        link = self._link
+        self._transport = transport = ProcessTransport(process, link, max_write=max_write)
+        if not await self.greeting(timeout):
+            if process.is_shell:
+                self._replace_link()
+                return False
+            raise transport.error or ProviderError(
+                f"The box's guest did not start: {link.end_state.reason}. {transport.stderr}".strip()
+            )
+        process.watching = False
+        if self._first_kills is None:
+            self._first_kills = transport.first_kills
+        link.on_lost = lambda: self._on_lost(transport, on_lost)
+        kills, self._orphan_kills = self._orphan_kills, []
+        for kill in kills:
+            with contextlib.suppress(SandboxGone):
+                await kill.receive()
+        return True
+
+    def release_process(self) -> None:
+        """Forget the process without closing it, since a shell has taken it over."""
+        self._transport = None
+
+    def ignore_loss(self) -> None:
+        """Stop reporting the loss of the current process."""
+        self._link.on_lost = lambda: None
+
+    def reset(self) -> None:
+        """Prepare for a guest on a machine that has been rolled back. Calls wait for it from now on."""
+        self.ignore_loss()
+        self.was_killed, self._first_kills = True, None
+        self._settings["predecessor"] = None
+        self._replace_link()
+
+    async def detach(self) -> None:
+        """Disconnect, and leave the guest running for as long as its commands do."""
+        if self._transport:
+            await self._transport.shut_down(bye=True)
+
+    async def disconnect(self, why: str) -> None:
+        if self._transport:
+            await self._transport.shut_down()
+
+    def end(self, why: str) -> None:
+        self.ignore_loss()
+        self._link.fail(why)
+
+    def memory_kills(self) -> int:
+        return self._count_memory_kills()
+
+    def reported_memory_kills(self) -> int:
+        """How many processes have been killed for lack of memory since the boot, as the guest counts."""
+        if self._transport is None or self._first_kills is None:
+            return 0
+        return self._transport.notes.get(b"kills", self._first_kills) - self._first_kills
+
+    async def start(self, command: Command, *, confirm: bool) -> Running:
+        number = self._link.next_number
+        process = await super().start(command, confirm=confirm)
+        self.in_flight.add(number)
+        return _InterruptibleProcess(self, process, number)
+
+    async def file_call(
+        self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
+    ) -> tuple[dict[str, Any], bytes]:
+        try:
+            return await super().file_call(op, arguments, data, max_bytes)
+        except SandboxGone:
+            await self.reconnected()
+            raise interrupted(self.id, self.loss_reason, command=False) from None
+
+    async def kill_all(self) -> None:
+        await self._kill_all()
+
+    def kill_writers(self, everyone: bool) -> None:
+        self._kill_writers(everyone)
+
+    def _on_lost(self, transport: ProcessTransport, report: Callable[[str], None]) -> None:
+        self.loss_reason = self._link.end_state.reason
+        self.was_killed = transport.exit is not None
+        self._settings["predecessor"] = transport.notes.get(b"pid")
+        self._replace_link()
+        # Their output can no longer be had, so they must not run on unseen.
+        self._orphan_kills = [self._kill_tree(number, "asked") for number in self.in_flight]
+        self.in_flight.clear()
+        report(self.loss_reason)
+
+
+class _InterruptibleProcess(Running):
+    """A command that tells the loss of its guest from the end of its box."""
+
+    def __init__(self, executor: GuestExecutor, inner: Running, number: int) -> None:
+        self._executor = executor
+        self._inner = inner
+        self._number = number
+        self._kills_before = executor.memory_kills()
+
+    async def read(self) -> Output | Exit:
+        executor = self._executor
+        try:
+            event = await self._inner.read()
+        except SandboxGone:
+            await executor.reconnected()
+            if not executor.was_killed:
+                raise interrupted(executor.id, executor.loss_reason, command=True) from None
+            out_of_memory = executor.memory_kills() > self._kills_before
+            return Exit(status=KILLED, stopped_for="memory" if out_of_memory else None)
+        except SandlotError:
+            executor.in_flight.discard(self._number)
+            raise
+        if isinstance(event, Exit):
+            executor.in_flight.discard(self._number)
+        return event
+
+    def on_exit(self, callback: Callable[[], None]) -> None:
+        self._inner.on_exit(callback)
+
+    async def started(self) -> None:
+        await self._unless_lost(self._inner.started())
+
+    async def kill(self) -> None:
+        await self._unless_lost(self._inner.kill())
+
+    async def write(self, data: bytes) -> None:
+        await self._unless_lost(self._inner.write(data))
+
+    async def close_stdin(self) -> None:
+        await self._inner.close_stdin()
+
+    async def signal(self, name: str) -> None:
+        await self._inner.signal(name)
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._inner.resize(rows, columns)
+
+    async def _unless_lost(self, call: Awaitable[None]) -> None:
+        """Ignore a lost guest: `read` reports that, and the new guest ends the command."""
+        try:
+            await call
+        except SandboxGone:
+            await self._executor.reconnected()
