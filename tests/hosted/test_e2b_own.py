@@ -254,11 +254,11 @@ class TestSnapshots(Base):
         assert lines == list(range(1, last + 1))
 
     def test_one_does_not_wait_for_ever_for_a_stream_that_is_closed_meanwhile(self, create, service):
-        process = create(audit="off").aio._keeper.box._process
+        process = create(audit="off").aio._keeper.box.service.process
 
         async def close_while_it_reconnects():
             service.fail("output", "held")
-            listening = asyncio.create_task(process.listen_anew())
+            listening = asyncio.create_task(process.reopen_stream())
             assert await asyncio.to_thread(eventually, lambda: "output" in service.calls())
             closing = asyncio.create_task(process.close())
             await asyncio.sleep(0)

@@ -7,6 +7,6 @@ from sandlot import Unavailable
 if find_spec("daytona") is None:
     raise Unavailable("The daytona provider needs its extra. In your sandlot clone: pip install '.[daytona]'")
 
-from .provider import DaytonaProvider
+from .service import DaytonaProvider
 
 __all__ = ["DaytonaProvider"]

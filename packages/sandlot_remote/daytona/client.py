@@ -1,17 +1,14 @@
 """Daytona's client, and its errors in sandlot's terms."""
 
 import asyncio
-import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from daytona import AsyncDaytona, AsyncDaytonaV2Client, DaytonaConfig, v2
 
 from sandlot import AuthFailed, ProviderError, QuotaExceeded, RateLimited, Unsupported, printable
-from sandlot.providers import retry
+from sandlot.providers import ErrorMapper, RequestRefused, ResourceMissing
 
-T = TypeVar("T")
 Client = AsyncDaytonaV2Client
 
 _NO_CREDIT = {"PROJECT_BUDGET_EXCEEDED", "INSUFFICIENT_BALANCE", "PAYMENT_REQUIRED", "ORG_SUSPENDED"}
@@ -30,7 +27,7 @@ class Session:
         self.client: Client = self._root.v2
 
     @classmethod
-    async def open(cls) -> "Session":
+    async def open(cls, calls: ErrorMapper) -> "Session":
         spare, cls._spare = cls._spare, None
         if spare and spare._settings == _settings():
             return spare
@@ -43,7 +40,8 @@ class Session:
                 "No Daytona key was found. Set DAYTONA_API_KEY to one from its dashboard."
             ) from None
         except v2.DaytonaError as error:
-            raise AuthFailed(f"Daytona's settings are wrong: {said(error)}. Check DAYTONA_API_KEY.") from None
+            why = calls.text(error.message)
+            raise AuthFailed(f"Daytona's settings are wrong: {why}. Check DAYTONA_API_KEY.") from None
 
     async def close(self) -> None:
         older, Session._spare = Session._spare, self
@@ -64,71 +62,36 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(Session, "_spare", None))
 
 
-@contextlib.asynccontextmanager
-async def connected() -> AsyncIterator[Client]:
-    session = await Session.open()
-    try:
-        yield session.client
-    finally:
-        await session.close()
-
-
-async def ask(call: Callable[[], Awaitable[T]], *expected: type[v2.DaytonaError]) -> T:
-    """Make a call that is safe to repeat. The SDK's `expected` errors are left for the caller."""
-
-    async def once() -> T:
-        with translated(*expected):
-            return await call()
-
-    return await retry(once)
-
-
-async def find(call: Callable[[], Awaitable[T]]) -> T | None:
-    """Make a call once. None if what it is about is not there."""
-    try:
-        with translated(v2.NotFoundError):
-            return await call()
-    except v2.NotFoundError:
+def classify(error: Exception, message: str) -> ProviderError | Unsupported | None:
+    if not isinstance(error, v2.DaytonaError):
         return None
-
-
-@contextlib.contextmanager
-def translated(*expected: type[v2.DaytonaError]) -> Iterator[None]:
-    try:
-        yield
-    except expected:
-        raise
-    except v2.DaytonaError as error:
-        raise _ours(error) from None
-
-
-def said(error: v2.DaytonaError) -> str:
-    """Some of it may have been written in a box."""
-    return printable(" ".join(error.message.split()))[:400].rstrip(".")
-
-
-def _ours(error: v2.DaytonaError) -> ProviderError | Unsupported:
-    status, why, wait = error.status_code or 0, said(error), error.retry_after_seconds
+    if isinstance(error, v2.NotFoundError):
+        return ResourceMissing(f"Daytona says: {message}.")
+    status, wait = error.status_code or 0, error.retry_after_seconds
     if isinstance(error, v2.LimitExceededError):
         return QuotaExceeded(
-            f"Daytona's limit {printable(error.limit or 'for this account')} is reached: {why}. End some "
+            f"Daytona's limit {printable(error.limit or 'for this account')} is reached: {message}. End some "
             "boxes (`sandlot ls --provider daytona`), ask for smaller ones, or raise it in its dashboard."
         )
     if status == 402 or error.code in _NO_CREDIT:
-        return QuotaExceeded(f"Daytona won't bill for more: {why}. See to billing in its dashboard.")
+        return QuotaExceeded(f"Daytona won't bill for more: {message}. See to billing in its dashboard.")
     if status == 401:
-        return AuthFailed(f"Daytona refused the key: {why}. Set DAYTONA_API_KEY to one from its dashboard.")
+        return AuthFailed(
+            f"Daytona refused the key: {message}. Set DAYTONA_API_KEY to one from its dashboard."
+        )
     if error.code in _NOT_IN_THE_PLAN:
-        return Unsupported(f"Your Daytona organization lacks a feature: {why}. Ask Daytona to enable it.")
+        return Unsupported(f"Your Daytona organization lacks a feature: {message}. Ask Daytona to enable it.")
     # A 403 with a code of its own, such as a hold on the account, is not about the key.
     if status == 403 and error.code in (None, "FORBIDDEN"):
         return AuthFailed(
-            f"Daytona forbids that: {why}. Check the permissions of the key in DAYTONA_API_KEY."
+            f"Daytona forbids that: {message}. Check the permissions of the key in DAYTONA_API_KEY."
         )
     if status == 429:
-        return RateLimited(f"Daytona wants fewer calls: {why}. Wait, or use fewer boxes.", retry_after=wait)
+        return RateLimited(
+            f"Daytona wants fewer calls: {message}. Wait, or use fewer boxes.", retry_after=wait
+        )
     if isinstance(error, v2.ConnectionError | v2.ClientTimeoutError):
-        return ProviderError(f"Daytona can't be reached: {why}. Check the network.", transient=True)
+        return ProviderError(f"Daytona can't be reached: {message}. Check the network.", transient=True)
     if status >= 500 and status != 501:
-        return ProviderError(f"Daytona failed: {why}. Try again later.", transient=True, retry_after=wait)
-    return ProviderError(f"Daytona refused: {why}.")
+        return ProviderError(f"Daytona failed: {message}. Try again later.", transient=True, retry_after=wait)
+    return RequestRefused("Daytona", message, error.status_code)

@@ -7,6 +7,6 @@ from sandlot import Unavailable
 if find_spec("e2b") is None:
     raise Unavailable("The e2b provider needs E2B's SDK. In your sandlot clone: pip install '.[e2b]'")
 
-from .provider import E2BProvider
+from .service import E2BProvider
 
 __all__ = ["E2BProvider"]

@@ -1,36 +1,29 @@
 """A box's policy and secrets, as E2B's firewall and header rules."""
 
-import contextlib
 import ipaddress
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime, timedelta
 from typing import Self
 
 import e2b
 
 from sandlot import InvalidArgument, Unsupported
-from sandlot.providers import Credential, Route, Spec, finish
-
-from .sdk import Refused, call, defaults, every
+from sandlot.providers import Credential, Route, Spec
 
 LABEL = "sandlot-network"
 NAME_SERVER = "8.8.8.8"
 
-_ON_THE_HOST = 'With options={"egress": "host"}, sandlot does that on this machine.'
+USE_HOST_EGRESS = 'With options={"egress": "host"}, sandlot does that on this machine.'
 # A rule is for one exact value of one header, and only a request that has just that gets the secret.
 _HEADERS = {"Authorization": "Bearer {}", "X-Api-Key": "{}", "Api-Key": "{}", "X-Goog-Api-Key": "{}"}
 # E2B dials the name in a request, so any address will do. This one is reserved for examples.
 _ANY_ADDRESS = "198.51.100.1"
-_ID = "sandlot-id"
-# Another machine may have stored a secret, and still be building its box's template.
-_UNUSED_FOR = timedelta(hours=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Network:
-    """It has no secret's value, and goes on the box as a label, so that any machine can roll the box back."""
+    """A box's policy, without secrets' values. It is a label, so that any machine can roll the box back."""
 
     hosts: list[str] = field(default_factory=list)
     secrets: dict[str, list[str]] = field(default_factory=dict)
@@ -40,6 +33,7 @@ class Network:
 
     @classmethod
     def plan(cls, spec: Spec) -> Self:
+        """Raises for a policy that E2B can't enforce."""
         dns, public = _flag(spec, "dns"), _flag(spec, "public")
         everywhere = any(route.host == "*" for route in spec.egress.routes)
         for route in spec.egress.routes:
@@ -94,76 +88,10 @@ class Network:
 
     @property
     def hosts_script(self) -> str:
-        """Lets names be looked up with no name server, and drops those that a snapshot brought along."""
+        """A script that puts the names in /etc/hosts, and drops those that a snapshot brought along."""
         lines = "".join(f"{_ANY_ADDRESS} {name} # sandlot\n" for name in self.names if not self.dns)
         # Written in place, since the file may be a mount. A host name has no character that a shell reads.
         return f"""kept=$(grep -v '# sandlot$' /etc/hosts); printf '%s\\n%s' "$kept" '{lines}' > /etc/hosts"""
-
-
-async def store_secret(box_id: str, index: int, credential: Credential) -> str:
-    """Gives its placeholder."""
-    name, value = _name(box_id, index), credential.value
-    try:
-        # A plain placeholder would let any sandbox of the account use the secret by its name.
-        stored = await finish(
-            call(
-                lambda: e2b.AsyncSecret.create(
-                    name, value, {_ID: box_id}, randomized_placeholder=True, **defaults()
-                ),
-                hide=value,
-            )
-        )
-    except Refused as refusal:
-        if refusal.status != 409:
-            raise Unsupported(f"E2B won't hold {credential.name} ({refusal.said}). {_ON_THE_HOST}") from None
-        # An earlier try had worked, and its answer was lost.
-        return await placeholder(box_id, index)
-    with _usable():
-        return e2b.AsyncSecret.fill(stored)
-
-
-async def placeholder(box_id: str, index: int) -> str:
-    found = await call(lambda: e2b.AsyncSecret.get_info(_name(box_id, index), **defaults()))
-    with _usable():
-        return e2b.AsyncSecret.fill(found)
-
-
-async def delete_secrets(box_id: str, count: int | None = None) -> None:
-    """Without `count`, they are searched for."""
-    if count is None:
-        names = [each.name for each in await _secrets() if each.metadata[_ID] == box_id]
-    else:
-        names = [_name(box_id, index) for index in range(count)]
-    for name in names:
-        await call(lambda: e2b.AsyncSecret.destroy(name, **defaults()))  # noqa: B023
-
-
-async def boxes_with_old_secrets() -> set[str]:
-    before = datetime.now(UTC) - _UNUSED_FOR
-    return {each.metadata[_ID] for each in await _secrets() if each.created_at < before}
-
-
-async def _secrets() -> list[e2b.SecretInfo]:
-    try:
-        found = await every(e2b.AsyncSecret.list(**defaults()))
-    except Refused as refusal:
-        # Not every account has secrets.
-        if refusal.status not in (403, 404):
-            raise
-        return []
-    return [each for each in found if each.name.startswith(f"sandlot-{each.metadata.get(_ID)}-")]
-
-
-@contextlib.contextmanager
-def _usable() -> Iterator[None]:
-    try:
-        yield
-    except e2b.InvalidArgumentException:
-        raise Unsupported(f"E2B gave no placeholder for a secret. {_ON_THE_HOST}") from None
-
-
-def _name(box_id: str, index: int) -> str:
-    return f"sandlot-{box_id}-{index}"
 
 
 def _flag(spec: Spec, name: str) -> bool:
@@ -182,29 +110,31 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 def _check_route(route: Route, *, everywhere: bool, dns: bool) -> None:
     address = _address(route.host)
     if route.host.rpartition(".")[2] == "localhost" or (address and not address.is_global):
-        raise Unsupported(f"network: a box at E2B can't reach the private {route.shown}. {_ON_THE_HOST}")
+        raise Unsupported(f"network: a box at E2B can't reach the private {route.shown}. {USE_HOST_EGRESS}")
     if everywhere:
         return
     if route.ports and (address or route.ports != {80, 443}):
         raise Unsupported(
             f"network: E2B can't limit {route.host} to a port. A name opens 80 and 443, and an address all. "
-            + _ON_THE_HOST
+            + USE_HOST_EGRESS
         )
     if route.host.startswith("*") and not dns:
         raise Unsupported(
             f"network: on E2B, {route.host} needs a name server, through which data can leave the box. "
-            f'Accept that with options={{"dns": True}}, or list the names. {_ON_THE_HOST}'
+            f'Accept that with options={{"dns": True}}, or list the names. {USE_HOST_EGRESS}'
         )
 
 
 def _check_credential(credential: Credential, others: Mapping[str, list[str]]) -> None:
     name = credential.name
     if credential.restricted:
-        raise Unsupported(f"E2B can't hold {name} to its paths, methods or exclusive. {_ON_THE_HOST}")
+        raise Unsupported(f"E2B can't restrict {name} to its paths, methods or exclusive. {USE_HOST_EGRESS}")
     for route in credential.routes:
         if _address(route.host) or (route.ports and route.ports != {80, 443}):
             raise Unsupported(
-                f"E2B only sends {name} to a name's port 443, not {route.shown}. {_ON_THE_HOST}"
+                f"E2B only sends {name} to a name's port 443, not {route.shown}. {USE_HOST_EGRESS}"
             )
-        if rivals := [other for other, hosts in others.items() if route.host in hosts]:
-            raise Unsupported(f"E2B can't send both {rivals[0]} and {name} to {route.host}. {_ON_THE_HOST}")
+        if clashing := [other for other, hosts in others.items() if route.host in hosts]:
+            raise Unsupported(
+                f"E2B can't send both {clashing[0]} and {name} to {route.host}. {USE_HOST_EGRESS}"
+            )

@@ -9,21 +9,22 @@ from collections.abc import Awaitable, Callable
 import e2b
 
 from sandlot import ProviderError
-from sandlot.providers import Exit, Output, Running, finish
+from sandlot.providers import ErrorMapper, Exit, Output, ResourceMissing, Running, finish
 
-from .sdk import Missing, call, translated
+from .errors import GONE
 
 Handle = e2b.AsyncCommandHandle[None]
 
 _KILLED = Exit(status=-9)
-_MOST_DROPS_A_MINUTE = 20
+_MAX_DROPS_PER_MINUTE = 20
 
 
 class Process(Running):
-    """E2B keeps no output for a client that is away. So after a drop, the core looks for a gap."""
+    """A process whose stream is reopened when it drops. Output that was written meanwhile is lost."""
 
-    def __init__(self, native: e2b.AsyncSandbox) -> None:
-        self._commands = native.commands
+    def __init__(self, sandbox: e2b.AsyncSandbox, calls: ErrorMapper) -> None:
+        self._commands = sandbox.commands
+        self._calls = calls
         # Short, so that a slow reader holds up the stream.
         self._events: asyncio.Queue[Output | Exit | ProviderError] = asyncio.Queue(16)
         self._listening = asyncio.Event()
@@ -58,7 +59,8 @@ class Process(Running):
         self._following = asyncio.create_task(self._follow())
 
     async def read(self) -> Output | Exit:
-        if isinstance(event := await self._events.get(), ProviderError):
+        event = await self._events.get()
+        if isinstance(event, ProviderError):
             raise event
         return event
 
@@ -66,11 +68,11 @@ class Process(Running):
         # An answer to it would be lost.
         await self._listening.wait()
         # If the process has ended, `read` says so.
-        with contextlib.suppress(Missing), translated():
+        with contextlib.suppress(*GONE):
             await self._commands.send_stdin(self.pid, data)
 
     async def kill(self) -> None:
-        await call(self._handle.kill)
+        await self._handle.kill()
 
     async def close(self) -> None:
         self._closed = True
@@ -80,8 +82,8 @@ class Process(Running):
             # A snapshot may be waiting for the stream, and everything else for that snapshot.
             self._listening.set()
 
-    async def listen_anew(self) -> None:
-        """After a snapshot, which cuts the stream, whether or not that has been noticed here yet."""
+    async def reopen_stream(self) -> None:
+        """Connect again after a snapshot, which cuts the stream, even if that has not been noticed yet."""
         if self._following.done():
             return
         self._listening.clear()
@@ -105,10 +107,10 @@ class Process(Running):
                 self._handle = await request()
 
         # If it is cancelled while a stream opens, the SDK leaves a task that fails, and is logged.
-        await call(lambda: finish(take()))
+        await self._calls.call(lambda: finish(take()))
 
     async def _follow(self) -> None:
-        drops: deque[float] = deque(maxlen=_MOST_DROPS_A_MINUTE)
+        drops: deque[float] = deque(maxlen=_MAX_DROPS_PER_MINUTE)
         end: Exit | ProviderError | None = None
         try:
             while end is None:
@@ -119,7 +121,7 @@ class Process(Running):
                 drops.append(time.monotonic())
                 if end is None and len(drops) == drops.maxlen and drops[-1] - drops[0] < 60:
                     end = ProviderError("E2B cut the stream again and again.")
-        except Missing:
+        except ResourceMissing:
             # It ended while nobody listened. If its sandbox did too, the core finds that out next.
             end = _KILLED
         except ProviderError as error:
@@ -128,10 +130,11 @@ class Process(Running):
         await self._events.put(end)
 
     async def _wait(self) -> Exit | None:
-        """None if the stream was cut."""
+        """Wait for the process to exit. None if the stream was cut first."""
         # A non-zero exit raises too, and a stream that just stops raises a bare Exception.
         await asyncio.gather(self._handle.wait(), return_exceptions=True)
-        if (code := self._handle.exit_code) is None:
+        code = self._handle.exit_code
+        if code is None:
             return None
         return _KILLED if code < 0 else Exit(status=code)
 

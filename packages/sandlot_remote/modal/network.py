@@ -12,13 +12,15 @@ from sandlot.providers import Credential, Egress, Route
 
 _TLS_PORT = 443
 _HEADER = re.compile(r"([A-Za-z0-9-]+): *([ -~]*\{\}[ -~]*)")
-_USUAL_HEADER = "Authorization: Bearer {}"
+_DEFAULT_HEADER = "Authorization: Bearer {}"
 _OTHER_HEADERS = {"ANTHROPIC_API_KEY": "x-api-key: {}"}
-_WAY_ROUND = 'Pass options={"egress": "host"}, and sandlot\'s proxy on this machine will carry the traffic.'
+_USE_HOST_EGRESS = (
+    'Pass options={"egress": "host"}, and sandlot\'s proxy on this machine will carry the traffic.'
+)
 
 
-def arguments(egress: Egress, headers: object, *, has_ports: bool) -> dict[str, Any]:
-    """For `modal.Sandbox.create`."""
+def policy_arguments(egress: Egress, headers: object, *, has_ports: bool) -> dict[str, Any]:
+    """The network's part of the arguments of `modal.Sandbox.create`."""
     templates = _templates(headers, egress)
     if not egress.routes and not has_ports:
         return {"block_network": True}
@@ -39,7 +41,7 @@ def arguments(egress: Egress, headers: object, *, has_ports: bool) -> dict[str, 
 
 
 def _templates(headers: object, egress: Egress) -> dict[str, tuple[str, str]]:
-    """Modal doesn't look for a placeholder. It sets a header, and so must be told which."""
+    """Each secret's header and the form of its value. Modal sets a header, and looks for no placeholder."""
     if not isinstance(headers, Mapping) or set(headers) - {each.name for each in egress.credentials}:
         raise InvalidArgument(
             "options['headers'] must map the names of secrets that Modal holds to headers. It holds them "
@@ -49,11 +51,11 @@ def _templates(headers: object, egress: Egress) -> dict[str, tuple[str, str]]:
     for each in egress.credentials:
         if each.restricted:
             raise Unsupported(
-                f"Modal can't hold the secret {each.name} to paths, methods or exclusive use. {_WAY_ROUND}"
+                f"Modal can't restrict {each.name} by paths, methods or exclusive. {_USE_HOST_EGRESS}"
             )
-        header = headers.get(each.name, _OTHER_HEADERS.get(each.name, _USUAL_HEADER))
+        header = headers.get(each.name, _OTHER_HEADERS.get(each.name, _DEFAULT_HEADER))
         if not isinstance(header, str) or not (parts := _HEADER.fullmatch(header)):
-            raise InvalidArgument(f"options['headers'][{each.name!r}] must be such as {_USUAL_HEADER!r}.")
+            raise InvalidArgument(f"options['headers'][{each.name!r}] must be such as {_DEFAULT_HEADER!r}.")
         templates[each.name] = parts[1].lower(), parts[2]
     return templates
 
@@ -113,4 +115,4 @@ def _cidr(route: Route) -> str:
 
 
 def _refusal(route: Route, why: str) -> Unsupported:
-    return Unsupported(f"Modal can't enforce the network entry {route.shown!r}: {why}. {_WAY_ROUND}")
+    return Unsupported(f"Modal can't enforce the network entry {route.shown!r}: {why}. {_USE_HOST_EGRESS}")

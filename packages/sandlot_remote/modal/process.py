@@ -3,13 +3,12 @@
 import contextlib
 import math
 
-import modal
 from modal.container_process import ContainerProcess
 from modal.io_streams import StreamWriter
 
-from sandlot.providers import Exit, Output, Running
+from sandlot.providers import ErrorMapper, Exit, Output, Running
 
-from .account import Missing, asking
+from .errors import GONE
 
 NO_SHELL = 2
 # Modal can't extend a timeout, and never finds a sandbox idle while the guest runs. But a sandbox ends with
@@ -20,64 +19,59 @@ _IN_BASH_IF_ANY = 'exec "$(command -v bash || echo sh)" -c "$@"'
 
 
 def main_process(seconds: float) -> list[str]:
+    """The command that ends its sandbox after that many seconds, unless it is sent another number."""
     return ["sh", "-c", _IN_BASH_IF_ANY, "sandlot", _WAIT, "sandlot-lease", str(max(1, math.ceil(seconds)))]
 
 
-class Input:
-    """The SDK keeps what it failed to send, and Modal knows a repeat by its offset."""
+class Stdin:
+    """A process's input, on which a failed write can be repeated.
+
+    The SDK keeps what it failed to send, and Modal knows a repeat by its offset.
+    """
 
     def __init__(self, writer: StreamWriter) -> None:
         self._writer = writer
         self._unsent = b""
 
-    async def write(self, data: bytes, patience: float | None = 60) -> None:
-        async with asking(patience):
-            if self._unsent and self._unsent != data:
-                await self._writer.drain.aio()
-            if self._unsent != data:
-                self._writer.write(data)
-                self._unsent = data
+    async def write(self, data: bytes) -> None:
+        if self._unsent and self._unsent != data:
             await self._writer.drain.aio()
-            self._unsent = b""
+        if self._unsent != data:
+            self._writer.write(data)
+            self._unsent = data
+        await self._writer.drain.aio()
+        self._unsent = b""
 
 
 class Process(Running):
-    """When a stream drops, the SDK opens it again at the same offset."""
+    """The guest's process. When a stream drops, the SDK opens it again at the same offset."""
 
-    def __init__(self, process: ContainerProcess[bytes]) -> None:
+    def __init__(self, process: ContainerProcess[bytes], calls: ErrorMapper) -> None:
         self._process = process
-        self._input = Input(process.stdin)
+        self._calls = calls
+        self._stdin = Stdin(process.stdin)
         self._stdout, self._stderr = aiter(process.stdout), aiter(process.stderr)
 
-    @classmethod
-    async def start(cls, sandbox: modal.Sandbox, argv: list[str]) -> "Process":
-        # This is where the SDK waits for Modal to find the sandbox a machine.
-        async with asking(600):
-            return cls(await sandbox.exec.aio(*argv, text=False, timeout=None))
-
     async def read(self) -> Output | Exit:
-        async with asking(None):
-            if data := await anext(self._stdout, b""):
-                return Output("stdout", data)
+        if data := await anext(self._stdout, b""):
+            return Output("stdout", data)
         # A guest writes to stderr only as it fails, so that needs no stream of its own until now.
-        async with asking():
+        async with self._calls.once():
             if data := await anext(self._stderr, b""):
                 return Output("stderr", data)
             return Exit(status=await self._process.wait.aio())
 
     async def write(self, data: bytes) -> None:
         # If the process has ended, `read` says how.
-        with contextlib.suppress(Missing):
-            await self._input.write(data, None)
+        with contextlib.suppress(*GONE):
+            await self._stdin.write(data)
 
     async def kill(self) -> None:
-        """Modal can't kill a command. The guest ends with its input."""
-        with contextlib.suppress(Missing):
-            async with asking():
-                self._process.stdin.write_eof()
-                await self._process.stdin.drain.aio()
+        """Close its input, which ends the guest. Modal can't kill a command."""
+        with contextlib.suppress(*GONE):
+            self._process.stdin.write_eof()
+            await self._process.stdin.drain.aio()
 
     async def close(self) -> None:
-        async with asking():
-            await self._stdout.aclose()
-            await self._stderr.aclose()
+        await self._stdout.aclose()
+        await self._stderr.aclose()

@@ -6,9 +6,20 @@ is split into pieces of that length.
 """
 
 import itertools
+import time
 from collections.abc import Mapping
 
-_LONGEST = 63
+CREATED = "sandlot-created"
+EXPIRES = "sandlot-expires"
+"""When the box's ttl ends."""
+UNTIL = "sandlot-until"
+"""When its lease ends."""
+DEADLINE = "sandlot-deadline"
+"""When Modal's timeout ends it, whatever happens."""
+SNAPSHOT = "sandlot-snapshot"
+"""The image that it runs on, if that is a snapshot."""
+
+_MAX_LENGTH = 63
 _PIECE, _SECRET = "sandlot-data-{}", "sandlot-secret-{}"
 # No value of these has a dash, and nor has a secret's name. The names follow, in order.
 _JOINED = [
@@ -20,10 +31,15 @@ _JOINED = [
 ]
 
 
+def time_in(seconds: float) -> str:
+    """The time that many seconds from now, as a tag's value."""
+    return f"{time.time() + seconds:.3f}"
+
+
 def pack(tags: Mapping[str, str]) -> dict[str, str]:
     rest = dict(tags)
     text = "-".join([*(rest.pop(name, "") for name in _JOINED), *_pop_numbered(rest, _SECRET)])
-    pieces = [text[start : start + _LONGEST] for start in range(0, len(text), _LONGEST)]
+    pieces = [text[start : start + _MAX_LENGTH] for start in range(0, len(text), _MAX_LENGTH)]
     return rest | _numbered(_PIECE, pieces)
 
 

@@ -54,6 +54,9 @@ class HostedProvider(StreamProvider):
     """
 
     service: ClassVar[type[Service]]
+    deletion_folder: ClassVar[str] = ""
+    """The state folder that lists the snapshots to delete, if it is not NAME-unwanted-1."""
+    deletion_suffix: ClassVar[str] = ""
     billed = True
 
     def __init_subclass__(cls) -> None:
@@ -61,11 +64,6 @@ class HostedProvider(StreamProvider):
         if hasattr(cls, "service"):
             supported = {name for part, name in _CAPABILITY_OF.items() if issubclass(cls.service, part)}
             cls.capabilities = GUEST_CAPABILITIES | {"egress"} | supported | cls.capabilities
-
-    @property
-    def deletion_folder(self) -> tuple[str, str]:
-        """The state folder that lists the snapshots to delete, and the suffix of its files."""
-        return f"{self.name}-unwanted-1", ""
 
     async def provision(self, box_id: str, spec: Spec) -> HostedBox:
         service = self.service()
@@ -172,7 +170,7 @@ class HostedProvider(StreamProvider):
 
     @property
     def _deletions(self) -> DeletionQueue:
-        return DeletionQueue(*self.deletion_folder)
+        return DeletionQueue(self.deletion_folder or f"{self.name}-unwanted-1", self.deletion_suffix)
 
     async def _box(self, resources: BoxResources, machine: Machine, spec: Spec) -> HostedBox:
         service = resources.service

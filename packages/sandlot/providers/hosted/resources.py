@@ -13,11 +13,7 @@ from ..error_mapping import RequestRefused, ResourceMissing
 from ..stream_provider import StreamProvider
 from .service import Machine, MachineRequest, Service, SupportsSecrets, SupportsSnapshots
 
-# After any other error from `create`, there may be a machine all the same.
-_NOTHING_WAS_MADE = (
-    *(AuthFailed, QuotaExceeded, RateLimited, RequestRefused, ResourceMissing),
-    *(InvalidArgument, Unsupported),
-)
+_REFUSALS = (AuthFailed, QuotaExceeded, RateLimited, ResourceMissing, InvalidArgument, Unsupported)
 _log = logging.getLogger("sandlot")
 
 
@@ -107,8 +103,9 @@ class BoxResources:
             self.machines.append(machine.id)
             self._unanswered = False
             return machine
-        except _NOTHING_WAS_MADE:
-            self._unanswered = earlier
+        except SandlotError as error:
+            if _made_nothing(error):
+                self._unanswered = earlier
             raise
         finally:
             self.save()
@@ -175,6 +172,13 @@ async def try_deleting_snapshots(service: Service, queue: DeletionQueue) -> None
     """`delete_snapshots`, for a call that must not fail because of it."""
     with _deferring_failure(f"A snapshot at {service.title}"):
         await delete_snapshots(service, queue)
+
+
+def _made_nothing(error: SandlotError) -> bool:
+    """Whether this error from `create` rules out that there is a machine all the same."""
+    if isinstance(error, RequestRefused):
+        return 400 <= (error.status or 0) < 500 and error.status != 408
+    return isinstance(error, _REFUSALS)
 
 
 def _newest_first(machines: list[Machine]) -> list[Machine]:

@@ -1,4 +1,4 @@
-"""What a sandbox starts from. On E2B that also fixes its cores and memory."""
+"""The template that a sandbox starts from, which on E2B also fixes its cores and memory."""
 
 import hashlib
 import math
@@ -8,10 +8,9 @@ from typing import Literal, Self
 import e2b
 
 from sandlot import InvalidArgument, Limit, Unsupported
-from sandlot.providers import Spec
+from sandlot.providers import ErrorMapper, RequestRefused, Spec
 
 from .environment import SAVE_IMAGE_ENV
-from .sdk import Refused, call, defaults
 
 MIB = 1 << 20
 _STEP = 128 * MIB
@@ -27,6 +26,8 @@ Limits = dict[Literal["cpus", "memory", "disk", "pids"], Limit]
 
 @dataclass(frozen=True, kw_only=True)
 class Template:
+    """A template or a snapshot, and the size that was asked for."""
+
     base: str = "base"
     image: str | None = None
     cores: int | None = None
@@ -52,21 +53,21 @@ class Template:
 
     @property
     def name(self) -> str:
-        if not self.is_built:
+        if not self.needs_build:
             return self.base
         steps = (SAVE_IMAGE_ENV,) if self.image else ()
         made_from = self.base, self.image, self.cores or _CORES, self.megabytes or _MEGABYTES, *steps
         return f"sandlot-{hashlib.sha256(repr(made_from).encode()).hexdigest()[:24]}"
 
     @property
-    def is_built(self) -> bool:
+    def needs_build(self) -> bool:
         """Whether sandlot builds it, the first time that the account wants it."""
         size = self.cores or _CORES, self.megabytes or _MEGABYTES
         if self.is_snapshot or (self.base, self.image, size) == ("base", None, (_CORES, _MEGABYTES)):
             return False
         return bool(self.image or self.cores or self.megabytes)
 
-    async def build(self) -> None:
+    async def build(self, calls: ErrorMapper, account: e2b.ApiParams) -> None:
         empty = e2b.AsyncTemplate()
         if self.image:
             recipe = empty.from_image(self.image).run_cmd(SAVE_IMAGE_ENV, user="root")
@@ -74,19 +75,19 @@ class Template:
             recipe = empty.from_template(self.base)
         cores, megabytes = self.cores or _CORES, self.megabytes or _MEGABYTES
         try:
-            await call(
+            await calls.call(
                 lambda: e2b.AsyncTemplate.build(
-                    recipe, self.name, cpu_count=cores, memory_mb=megabytes, **defaults()
+                    recipe, self.name, cpu_count=cores, memory_mb=megabytes, **account
                 )
             )
-        except Refused as refusal:
+        except RequestRefused as refusal:
             raise Unsupported(
                 f"E2B could not build a template from {self.image or self.base!r} with cpus={cores} and "
-                f"memory={megabytes} MiB ({refusal.said}). Check the image, and the plan's sizes."
+                f"memory={megabytes} MiB ({refusal.reason}). Check the image, and the plan's sizes."
             ) from None
 
     def check(self, found: e2b.SandboxInfo) -> None:
-        """A snapshot has the size of the box that it is of."""
+        """Raise unless a sandbox has the size that was asked for. A snapshot keeps the size of its box."""
         for name, asked, got in (
             ("cpus", self.cores, found.cpu_count),
             ("memory", self.megabytes, found.memory_mb),
@@ -112,8 +113,20 @@ def limits_of(found: e2b.SandboxInfo, spec: Spec) -> Limits:
     return limits
 
 
+def command_memory(size: float) -> int:
+    """How much commands may hold in a VM of this size before the guest kills the largest.
+
+    E2B's daemon keeps back an eighth of what the kernel leaves, or 128 MiB if that is less. Past the rest,
+    it stalls or kills any process, the guest included. So the guest must act first.
+    """
+    # An estimate of what the kernel and the guest take.
+    left = size * 0.97 - 32 * MIB
+    return int(max(left - min(left / 8, 128 * MIB), size / 2))
+
+
 def _round_up(spec: Spec, name: Literal["cpus", "memory"], step: int, steps: str) -> int | None:
-    if (value := spec.limits.get(name)) is None:
+    value = spec.limits.get(name)
+    if value is None:
         return None
     if value % step and not spec.approximate_limits:
         raise Unsupported(

@@ -10,25 +10,27 @@ from typing import Any, Literal, Self
 from daytona import v2
 
 from sandlot import InvalidArgument, Limit, Unsupported
-from sandlot.providers import Listed, Route, Spec, settle_limit
-
-from .client import ask
+from sandlot.providers import MachineDetails, Route, Spec, settle_limit
 
 Limits = dict[Literal["cpus", "memory", "disk", "pids"], Limit]
+
+HAS_SECRETS = "sandlot-secrets"
+"""A label, so that a key with no right to secrets is never asked for them."""
 
 _MIB = 1 << 20
 # Left out, a limit is the most that the account may have, and use above the reservation is billed.
 _DEFAULTS: dict[Literal["cpus", "memory", "disk"], int] = {"cpus": 2, "memory": 4 << 30, "disk": 10 << 30}
 # Daytona raises a smaller reservation to these, and then refuses a limit that is below it.
-LEAST_MEMORY, _LEAST_DISK = 512 * _MIB, 10 << 30
-_LONGEST_VARIABLE = 4096
+_MIN_MEMORY, _MIN_DISK = 512 * _MIB, 10 << 30
+_MAX_VARIABLE = 4096
 _HOW = "the size of the VM"
-_WAY_ROUND = 'Pass options={"egress": "host"}, to send the box\'s traffic through this machine instead.'
+_USE_HOST_EGRESS = 'Pass options={"egress": "host"}, to send the box\'s traffic through this machine instead.'
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
-    labels: Mapping[str, str]
+class SandboxParams:
+    """A sandbox's size, network policy, secrets and variables."""
+
     limits: Limits
     domains: tuple[str, ...] | None
     """None is the whole Internet."""
@@ -38,21 +40,20 @@ class Shape:
     region: str | None = None
 
     @classmethod
-    def asked_for(cls, box_id: str, spec: Spec) -> Self:
-        if spec.mounts:
-            raise Unsupported("A Daytona box is on another machine, so it can't have mounts. Use push.")
-        if not isinstance(region := spec.options.get("region"), str | None):
+    def from_spec(cls, box_id: str, spec: Spec) -> Self:
+        """Raises for what Daytona can't do."""
+        region = spec.options.get("region")
+        if not isinstance(region, str | None):
             raise InvalidArgument(f'options["region"] must be a name such as "us", not {region!r:.80}.')
         for each in spec.egress.credentials:
             if each.restricted:
                 raise Unsupported(
-                    f"Daytona can't enforce the paths, methods or exclusive of {each.name}. {_WAY_ROUND}"
+                    f"Daytona can't restrict {each.name} by paths, methods or exclusive. {_USE_HOST_EGRESS}"
                 )
             domains(each.routes)
         routes = spec.egress.routes
         named = domains(tuple(route for route in routes if route.host != "*"))
         return cls(
-            labels=Listed.labels_for(box_id, spec),
             limits=_limits(spec),
             domains=None if any(route.host == "*" for route in routes) else named,
             secrets={each.name: secret_name(box_id, n) for n, each in enumerate(spec.egress.credentials)},
@@ -61,15 +62,14 @@ class Shape:
         )
 
     @classmethod
-    async def of(cls, native: v2.AsyncSandbox, spec: Spec) -> Self:
-        rules = (await ask(native.get_network_policy)).desired
-        held = await ask(native.get_secrets) if "sandlot-secrets" in (native.labels or {}) else None
+    async def from_sandbox(cls, native: v2.AsyncSandbox, spec: Spec) -> Self:
+        rules = (await native.get_network_policy()).desired
+        held = await native.get_secrets() if HAS_SECRETS in (native.labels or {}) else None
         # Daytona knows nothing of a limit that the guest holds.
         approximate = {
             name: each for name, each in _limits(spec).items() if each.enforcement == "approximate"
         }
         return cls(
-            labels=native.labels or {},
             limits=limits_of(native) | approximate,
             domains=(rules.allow_domains or ()) if rules and rules.block_all else None,
             secrets={binding.env: binding.name for binding in held.bindings} if held else {},
@@ -77,21 +77,19 @@ class Shape:
             region=native.region,
         )
 
-    def arguments(self) -> dict[str, Any]:
-        """For the SDK's `create`."""
+    def create_arguments(self) -> dict[str, Any]:
+        """The arguments of the SDK's `create`."""
         cpus, *sizes = (self.limits[name].value for name in _DEFAULTS)
         memory, disk = (int(size) // _MIB if size else None for size in sizes)
-        memory = memory and max(memory, LEAST_MEMORY // _MIB)
+        memory = memory and max(memory, _MIN_MEMORY // _MIB)
         return {
-            # So that a key with no right to secrets is never asked for them.
-            "labels": {**self.labels, **({"sandlot-secrets": "true"} if self.secrets else {})},
             "resources": v2.Resources(
                 # The first of each pair is only reserved. Daytona's core is two CPUs.
                 cpu=0.5,
                 cpu_max=cpus and cpus / 2,
                 memory_mib=min(memory or 1024, 1024),
                 memory_max_mib=memory,
-                disk_mib=_LEAST_DISK // _MIB,
+                disk_mib=_MIN_DISK // _MIB,
                 disk_max_mib=disk,
             ),
             # Without a list of domains, even an empty one, look-ups may still carry data out.
@@ -105,16 +103,24 @@ class Shape:
         }
 
 
+def details(limits: Limits) -> MachineDetails:
+    memory = limits["memory"].value
+    # A command is stopped short of the VM's size, since the kernel might pick Daytona's daemon instead.
+    for_commands = int(min(memory, 0.85 * max(memory, _MIN_MEMORY))) if memory else None
+    return MachineDetails(limits=limits, command_memory=for_commands)
+
+
 def secret_name(box_id: str, number: int | str) -> str:
     return f"SANDLOT_{box_id.partition('-')[2]}_{number}"
 
 
 def domains(routes: tuple[Route, ...]) -> tuple[str, ...]:
+    """The routes as Daytona's list of domains. Raises for one that it can't express."""
     for route in routes:
         if _is_address(route.host) or "." not in route.host or route.ports not in (None, {80, 443}):
             raise Unsupported(
                 f"Daytona can't allow just {route.shown}: it goes by public names, on ports 80 and 443 "
-                f"together. {_WAY_ROUND}"
+                f"together. {_USE_HOST_EGRESS}"
             )
     return tuple(dict.fromkeys(route.host for route in routes))
 
@@ -135,12 +141,13 @@ def _limits(spec: Spec) -> Limits:
     remedy = "Daytona has no such limit. Leave it out: the VM's memory bounds its processes."
     limits: Limits = {"pids": settle_limit("pids", spec, default=None, enforced_by=None, remedy=remedy)}
     for name, default in _DEFAULTS.items():
-        if (value := spec.limits.get(name, default)) is None:
+        value = spec.limits.get(name, default)
+        if value is None:
             limits[name] = Limit(how="the most that the account may have")
-        elif name == "memory" and value < LEAST_MEMORY:
+        elif name == "memory" and value < _MIN_MEMORY:
             remedy = "a Daytona VM has at least 512 MiB. Ask for that, or more."
             limits[name] = settle_limit(name, spec, default=None, enforced_by=None, remedy=remedy)
-        elif name == "disk" and value < _LEAST_DISK:
+        elif name == "disk" and value < _MIN_DISK:
             raise Unsupported(
                 "That disk limit can't be enforced: a Daytona VM has at least 10 GiB. Ask for that, or more."
             )
@@ -157,13 +164,13 @@ def _limits(spec: Spec) -> Limits:
 
 
 def _env(spec: Spec) -> dict[str, str]:
-    """For a handle on another machine. Here, the guest is given all the variables, whatever Daytona takes."""
+    """The variables that Daytona accepts, for a handle on another machine. Here the guest gets them all."""
     return {
         name: value
         for name, value in spec.env.items()
         if re.fullmatch(r"(?!DAYTONA_)[A-Za-z_][A-Za-z0-9_]*", name)
         and value.isprintable()
-        and len(value) <= _LONGEST_VARIABLE
+        and len(value) <= _MAX_VARIABLE
     }
 
 
