@@ -86,7 +86,7 @@ def all_rows(providers: list[str], stand_in: Any) -> Iterator[Row]:
             (folder := Path(scratch, f"folder{number % 30}")).mkdir(exist_ok=True)
             (folder / f"file{number}.txt").write_text(os.urandom(200).hex())
         for provider in providers:
-            with stand_in(f"stand_in_{provider}") as service:
+            with stand_in(provider) as service:
                 yield from rows(provider, service, Path(scratch))
 
 

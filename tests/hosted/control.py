@@ -32,10 +32,10 @@ def is_offline():
 
 
 class StandIn:
-    """`with StandIn("stand_in_e2b") as service`. Meanwhile this process's variables lead the SDK there."""
+    """`with StandIn("e2b") as service`. Meanwhile this process's variables lead the SDK there."""
 
-    def __init__(self, module):
-        self._module, self._lock, self._held = module, threading.Lock(), contextlib.ExitStack()
+    def __init__(self, name):
+        self._name, self._lock, self._held = name, threading.Lock(), contextlib.ExitStack()
         self._authority = Authority("of the stand-in's sites")
 
     def __enter__(self):
@@ -52,7 +52,7 @@ class StandIn:
             env |= {"HOME": str(home), "SANDLOT_HOME": str(home), "SSL_CERT_FILE": str(self.certificate)}
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(
-                [sys.executable, str(_HERE / f"{self._module}.py")],
+                [sys.executable, "-m", f"hosted.stand_ins.{self._name}.server"],
                 stdin=pipe,
                 stdout=pipe,
                 text=True,
@@ -136,7 +136,7 @@ class StandIn:
 
     def _answer(self):
         line = self._process.stdout.readline()
-        assert line, f"{self._module} has ended. See what it wrote to stderr."
+        assert line, f"The stand-in for {self._name} has ended. See what it wrote to stderr."
         answer = json.loads(line)
         assert "error" not in answer, answer["error"]
         return answer["value"]

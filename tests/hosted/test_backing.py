@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from hosted import backing
+from hosted.stand_ins import backing
 from sandlot_testing.conformance._base import Sleep, eventually
 
 

@@ -9,14 +9,14 @@ import pytest
 import sandlot
 from hosted import scenarios
 from hosted.control import StandIn
-from hosted.scenarios_base import kept_in, native_id
+from hosted.scenarios.base import kept_in, native_id
 from sandlot import AuthFailed, InvalidArgument, QuotaExceeded, SandboxGone, Secret, Unavailable, Unsupported
 from sandlot_testing.conformance._base import Sleep, eventually
 
 
 @pytest.fixture(scope="module")
 def service():
-    with StandIn("stand_in_boxlite") as service:
+    with StandIn("boxlite") as service:
         yield service
 
 

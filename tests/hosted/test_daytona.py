@@ -31,7 +31,7 @@ TOKEN = Secret("TOKEN", "the-real-value-0123456789", ["api.example.com"])
 
 @pytest.fixture(scope="module")
 def service():
-    with StandIn("stand_in_daytona") as service:
+    with StandIn("daytona") as service:
         yield service
 
 

@@ -23,7 +23,7 @@ def start():
 
         def start(name):
             if name not in started:
-                started[name] = held.enter_context(StandIn(f"stand_in_{name}"))
+                started[name] = held.enter_context(StandIn(name))
             return started[name]
 
         yield start

@@ -9,7 +9,7 @@ from hosted.e2b_account import OnE2B
 
 @pytest.fixture(scope="module")
 def service():
-    with StandIn("stand_in_e2b") as service:
+    with StandIn("e2b") as service:
         yield service
 
 

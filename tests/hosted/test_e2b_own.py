@@ -12,8 +12,8 @@ import sandlot
 from hosted import scenarios
 from hosted.control import StandIn
 from hosted.e2b_account import OnE2B
-from hosted.scenarios_base import native_id
-from hosted.scenarios_use import VALUE, fetch
+from hosted.scenarios.base import native_id
+from hosted.scenarios.use import VALUE, fetch
 from sandlot import InvalidArgument, NotFound, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
 from sandlot.base.loop import on_loop
 from sandlot_testing.conformance._base import eventually
@@ -33,7 +33,7 @@ require("http").request({host, port, method: "CONNECT", path: "api.example.com:4
 
 @pytest.fixture(scope="module")
 def service():
-    with StandIn("stand_in_e2b") as service:
+    with StandIn("e2b") as service:
         yield service
 
 

@@ -13,7 +13,7 @@ from hosted.control import StandIn
 
 @pytest.fixture(scope="module")
 def service():
-    with StandIn("stand_in_modal") as service:
+    with StandIn("modal") as service:
         yield service
 
 

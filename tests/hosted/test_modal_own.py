@@ -14,7 +14,7 @@ from modal._utils.name_utils import check_tag_dict
 
 import sandlot
 from hosted.control import StandIn
-from hosted.scenarios_base import at_the_service
+from hosted.scenarios.base import at_the_service
 from hosted.test_modal import OnModal
 from sandlot import InvalidArgument, ProviderError, Sandbox, SandboxGone, Secret, Unsupported
 from sandlot_testing.conformance import _isolation
@@ -28,7 +28,7 @@ VALUE = "real-$value-0123456789"
 
 @pytest.fixture(scope="module")
 def stand_in():
-    with StandIn("stand_in_modal") as stand_in:
+    with StandIn("modal") as stand_in:
         yield stand_in
 
 

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from hosted import backing_network
+from hosted.stand_ins.backing import network as backing_network
 from sandlot import SandboxGone
 
 # The first line of output is the process's id, which a box doesn't tell otherwise.

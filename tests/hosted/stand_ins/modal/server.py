@@ -21,8 +21,8 @@ from grpclib.server import Server
 from modal_proto import api_pb2 as api
 from modal_proto.api_grpc import ModalClientBase
 
-from hosted import backing
-from hosted.stand_in_modal_worker import Partial, Task, Worker, rpc
+from hosted.stand_ins import backing
+from hosted.stand_ins.modal.worker import Partial, Task, Worker, rpc
 
 _TOKEN = {"x-modal-token-id": f"ak-{backing.KEY}", "x-modal-token-secret": f"as-{backing.KEY}"}
 _DAY, _PAGE, _MIB = 86400, 2, 1 << 20

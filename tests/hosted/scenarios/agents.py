@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hosted.scenarios_base import Hosted, native_id
+from hosted.scenarios.base import Hosted, native_id
 from sandlot import Sandbox
 from sandlot_deepagents import SandlotBackend
 from sandlot_demo import command, walkthrough, wirings

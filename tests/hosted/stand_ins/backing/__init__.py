@@ -1,6 +1,6 @@
 """What every stand-in for a hosted service is built on. It runs in the stand-in's own process.
 
-A stand-in is a module beside this one. It speaks its service's wire format, and leaves the rest to `Service`:
+A stand-in is ../NAME/server.py. It speaks its service's wire format, and leaves the rest to `Service`:
 
     @contextlib.asynccontextmanager
     async def serve(service):
@@ -23,8 +23,8 @@ import time
 import traceback
 from dataclasses import dataclass
 
-from hosted import backing_network
-from hosted.backing_machine import Dropped, Event, Machine, Process
+from hosted.stand_ins.backing import network as backing_network
+from hosted.stand_ins.backing.machine import Dropped, Event, Machine, Process
 from sandlot import AsyncSandbox
 
 __all__ = ["KEY", "Dropped", "Event", "Fault", "Machine", "Process", "Service", "main"]

@@ -3,7 +3,7 @@
 import pytest
 
 import sandlot
-from hosted.scenarios_base import Hosted, native_id
+from hosted.scenarios.base import Hosted, native_id
 from sandlot import AuthFailed, ProviderError, QuotaExceeded, RateLimited, SandboxGone
 
 HALVES = "echo run >> runs; echo first; until [ -e go ]; do sleep 0.02; done; seq 3"

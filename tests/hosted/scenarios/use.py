@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 import sandlot
-from hosted.scenarios_base import Hosted, kept_in, native_id, requests
+from hosted.scenarios.base import Hosted, kept_in, native_id, requests
 from sandlot import InvalidArgument, ProviderError, Sandbox, Secret, Snapshot, Unsupported
 from sandlot_testing.conformance._base import eventually
 from support.command_line import output

@@ -13,7 +13,7 @@ from grpclib import GRPCError, Status
 from modal_proto import task_command_router_pb2 as router
 from modal_proto.task_command_router_grpc import TaskCommandRouterBase
 
-from hosted import backing
+from hosted.stand_ins import backing
 from sandlot import SandboxGone
 
 _FAULTS = {

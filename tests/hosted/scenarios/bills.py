@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import sandlot
-from hosted.scenarios_base import Hosted, at_the_service, native_id
+from hosted.scenarios.base import Hosted, at_the_service, native_id
 from sandlot import AsyncSandbox, CommandFailed, InvalidArgument, NotFound, ProviderError, Sandbox, Secret
 from sandlot_testing.conformance._base import eventually
 from support.kept import keeper_of

@@ -8,8 +8,8 @@ import secrets
 from aiohttp import web
 from daytona.v2._gen import toolbox as models
 
-from hosted import backing
-from hosted.stand_in_daytona_wire import Refusal, bearer, checked, parsed, route, stamp
+from hosted.stand_ins import backing
+from hosted.stand_ins.daytona.wire import Refusal, bearer, checked, parsed, route, stamp
 
 HOME = "/root"
 

@@ -6,7 +6,7 @@ import time
 
 from daytona.v2._gen import api as models
 
-from hosted.stand_in_daytona_wire import Refusal, checked, parsed, stamp
+from hosted.stand_ins.daytona.wire import Refusal, checked, parsed, stamp
 
 _DOMAIN = re.compile(r"(\*\.)?([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z]([a-z0-9-]*[a-z0-9])?")
 

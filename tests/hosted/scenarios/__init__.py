@@ -2,7 +2,7 @@
 
     @pytest.fixture(scope="module")
     def service():
-        with StandIn("stand_in_mine") as service:
+        with StandIn("mine") as service:
             yield service
 
     class Mine:
@@ -19,14 +19,14 @@ and so on, for each class here. Import this module and not its names, or pytest 
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"scenarios_{name}" for name in ("agents", "base", "bills", "faults", "use"))
+    *(f"hosted.scenarios.{name}" for name in ("agents", "base", "bills", "faults", "use"))
 )
 
-from hosted.scenarios_agents import Agents, LangChain  # noqa: E402
-from hosted.scenarios_base import Hosted  # noqa: E402
-from hosted.scenarios_bills import Bills, Kept  # noqa: E402
-from hosted.scenarios_faults import Faults  # noqa: E402
-from hosted.scenarios_use import Network, Snapshots, Use  # noqa: E402
+from hosted.scenarios.agents import Agents, LangChain  # noqa: E402
+from hosted.scenarios.base import Hosted  # noqa: E402
+from hosted.scenarios.bills import Bills, Kept  # noqa: E402
+from hosted.scenarios.faults import Faults  # noqa: E402
+from hosted.scenarios.use import Network, Snapshots, Use  # noqa: E402
 from sandlot_testing import ProviderConformance  # noqa: E402
 
 __all__ = [

@@ -17,10 +17,10 @@ import uuid
 from aiohttp import web
 from daytona.v2._gen import api as models
 
-from hosted import backing
-from hosted.stand_in_daytona_stores import Images, Secrets, valid_domains
-from hosted.stand_in_daytona_toolbox import Toolbox
-from hosted.stand_in_daytona_wire import KEY, Refusal, bearer, checked, parsed, route, stamp
+from hosted.stand_ins import backing
+from hosted.stand_ins.daytona.stores import Images, Secrets, valid_domains
+from hosted.stand_ins.daytona.toolbox import Toolbox
+from hosted.stand_ins.daytona.wire import KEY, Refusal, bearer, checked, parsed, route, stamp
 
 _SIZES = {
     "cpu": ("cores_max", 16),

@@ -28,9 +28,9 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 
-from hosted import backing
-from hosted.stand_in_e2b_envd import BUNDLE, Envd
-from hosted.stand_in_e2b_network import firewall
+from hosted.stand_ins import backing
+from hosted.stand_ins.e2b.envd import BUNDLE, Envd
+from hosted.stand_ins.e2b.network import firewall
 from sandlot import AsyncSandbox
 
 KEY = f"e2b_{backing.KEY}"

@@ -20,7 +20,7 @@ from protobuf import Oneof
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 
-from hosted import backing
+from hosted.stand_ins import backing
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # The backing box sets these, and E2B doesn't.

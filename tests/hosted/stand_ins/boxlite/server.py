@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from aiohttp import WSMsgType, web
 
-from hosted import backing
+from hosted.stand_ins import backing
 from sandlot import SandlotError
 
 KEY = f"blk_test_{backing.KEY}"

@@ -7,7 +7,7 @@ from aiohttp import web
 from daytona.v2._gen import api as models
 from pydantic import ValidationError
 
-from hosted import backing
+from hosted.stand_ins import backing
 
 KEY = f"dtn_{backing.KEY}"
 _TAG = {"ETag": '"1"'}
