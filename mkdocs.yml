@@ -3,7 +3,7 @@
 site_name: sandlot
 site_description: A disposable computer for an AI agent.
 strict: true
-# So that site/index.html also opens from disk.
+# So that site/index.html also opens from disk, though search needs a server.
 use_directory_urls: false
 
 validation:
@@ -32,9 +32,12 @@ theme:
     - search.highlight
     - toc.follow
 
+extra_css: [site.css]
+
 markdown_extensions:
   - admonition
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -50,12 +53,15 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "!^test_"]
             inherited_members: true
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
-            show_bases: true
+            show_attribute_values: false
             show_if_no_docstring: true
+            show_root_full_path: false
+            show_root_heading: true
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false
@@ -109,6 +115,9 @@ nav:
       - stored.md
       - API reference:
           - reference.md
+          - reference-async.md
+          - reference-results.md
+          - reference-errors.md
           - reference-config.md
           - reference-tools.md
           - reference-providers.md

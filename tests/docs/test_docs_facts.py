@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import sandlot
 from support.manual import PAGES, ROOT, anchors, prose
 
 
@@ -41,6 +42,11 @@ def test_every_page_has_a_link_to_it():
 def test_the_index_lists_every_page():
     listed = {path.name for path, _ in links(PAGES["index.md"])}
     assert PAGES.keys() - listed == {"README.md", "index.md"}
+
+
+def test_the_api_reference_has_every_public_name():
+    text = "".join(page.read_text() for name, page in PAGES.items() if name.startswith("reference"))
+    assert set(sandlot.__all__) - set(re.findall(r"^::: sandlot\.(\w+)$", text, re.MULTILINE)) == set()
 
 
 def test_nothing_installs_sandlot_from_pypi(source):
