@@ -37,7 +37,7 @@ TASK = (
 
 
 def script_for(wiring: Wiring) -> list[Any]:
-    """The scripted model's turns. The last is the analysis's own last line: a summary, or a complaint."""
+    """Return the scripted model's turns. Its final answer is the last line that analyse.py prints."""
     program = (PARTS / "analyse.py").read_text(encoding="utf-8")
     return [
         Reply("I'll write a script to read the statement.", [wiring.write("analyse.py", program)]),
@@ -47,7 +47,7 @@ def script_for(wiring: Wiring) -> list[Any]:
 
 
 def analyse(text: str, *, wiring: Wiring, provider: str | None, model: str | None) -> str:
-    """The report. Whatever the wiring, filing.txt goes into the box and report.md comes out."""
+    """Copy the filing into a new box, run the agent there, and return the report that it wrote."""
     with Sandbox.create(provider) as box, tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "filing.txt").write_text(text, encoding="utf-8")
         box.push(Path(scratch, "filing.txt"))
@@ -56,12 +56,12 @@ def analyse(text: str, *, wiring: Wiring, provider: str | None, model: str | Non
         report = Path(scratch, "report.md").read_text(encoding="utf-8", errors="replace") if made else ""
     if not report.strip():
         raise SandlotError(f"No report was made. {last_words}")
-    # What comes out of a box is untrusted, and this may well be shown with `cat`.
+    # The report is untrusted and may be shown on a terminal, so escape its control characters.
     return printable(report)
 
 
 def check_target(out: Path, source: Path) -> None:
-    """Done first, so that no paid run ends with nowhere to put its result."""
+    """Check that the report can be saved at `out`, before any money is spent on the model."""
     if out.is_dir():
         raise InvalidArgument(f"--out {out} is a folder. Name a file.")
     if not out.parent.is_dir():

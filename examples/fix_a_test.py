@@ -40,7 +40,7 @@ def fix(project: Path, *, model: str | None, yes: bool) -> None:
         print(box.push(project, git=(project / ".git").is_dir()))
         run_agent(box, TASK, wiring=DEEPAGENTS, script=script, model=model)
         changes = box.diff()
-    # The box is gone by now. What is applied is exactly what is shown.
+    # The box has been deleted, but `changes` holds their content: apply() writes exactly this patch.
     print(f"\n{printable(changes.patch.decode(errors='replace'))}" if changes else "Nothing was changed.")
     if changes and (yes or typer.confirm(f"Apply this to {project}?")):
         print(changes.apply())

@@ -1,8 +1,8 @@
-"""A small eval: each candidate is scored in a clean box, started from one snapshot.
+"""A small eval: score each candidate function in its own box, started from one snapshot.
 
     python examples/small_eval.py
 
-The candidates are listed here, where a model would write them.
+Here the candidates are a fixed list. In real use, a model would write them.
 """
 
 import sandlot
@@ -25,7 +25,7 @@ for case in open("cases.txt"):
 def score(box: Sandbox, name: str) -> float:
     box.files.write("candidate.py", CANDIDATES[name])
     answers = box.run("python runner.py", timeout=3).check().stdout.split()
-    # Marked here, because a candidate could read, or rewrite, a marker that was in its box.
+    # Grade on the host: a candidate could read or rewrite a grader that ran in its box.
     return sum(float(got) == right for got, right in zip(answers, CASES.values(), strict=True)) / len(CASES)
 
 

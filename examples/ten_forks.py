@@ -1,8 +1,9 @@
-"""Ten forks try ten fixes at once, and the one that passes is kept.
+"""Try ten fixes at once, each in a fork of one box, and apply the one that passes the tests.
 
     python examples/ten_forks.py
 
-The fixes are listed here, where an agent would propose them. It works on a copy of a sample project.
+Here the fixes are a fixed list. In real use, an agent would propose them. The example works on a temporary
+copy of a sample project.
 """
 
 import asyncio
@@ -39,7 +40,7 @@ async def main(project: Path) -> None:
             verdicts = await asyncio.gather(*map(passes, forks, FIXES))
             for fix, passed in zip(FIXES, verdicts, strict=True):
                 print("pass" if passed else "fail", fix)
-            # A fork has its parent's baseline, so its diff is against the pushed folder.
+            # A fork's diff is against the folder that was pushed to its parent.
             changes = await forks[verdicts.index(True)].diff()
     print(f"\n{printable(changes.patch.decode())}")
     print(changes.apply())

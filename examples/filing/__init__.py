@@ -1,1 +1,1 @@
-"""The parts of `filing_report.py`."""
+"""Helpers for `filing_report.py`: reading a filing, and the analysis that runs in the box."""

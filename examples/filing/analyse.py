@@ -4,9 +4,9 @@
 
 It runs in the box, so it uses the standard library alone.
 
-Text taken from a PDF has line breaks and spaces anywhere. So a table is
-read as labels and runs of figures, whatever its lines, and it is believed
-only if its figures add up.
+Text extracted from a PDF can have line breaks and spaces anywhere. So a table
+is read as a sequence of labels and figures, ignoring its lines, and it is
+accepted only if its figures add up.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from pathlib import Path
 
 
 def loosely(*phrases: str) -> str:
-    """A pattern for any of the phrases, with or without space between any two letters."""
+    """Return a pattern for any of the phrases that allows spaces between any two letters."""
     return "(?:" + "|".join(r"\s*".join(phrase.replace(" ", "")) for phrase in phrases) + ")"
 
 
@@ -29,7 +29,7 @@ FIRST_ROW = re.compile(f"(?:{loosely('total')}\\s*)?{loosely('net sales')}", re.
 LONGEST_HEADER = 600
 LONGEST_TABLE = 5000
 FIGURE = re.compile(r"(?:\(\s*|-)?(?:\d{1,3}(?:,\d{3})+|\d+)|(?<!\S)--?(?!\S)")
-# The rows in the order that they are printed, by how a label ends once only its letters are left.
+# The rows, in their printed order. Each pattern matches the end of a label with all but its letters removed.
 LABELS = {
     "net sales": r"netsales",
     "cost of sales": r"costofsales",
@@ -44,7 +44,7 @@ OPTIONAL = ("gross margin", "income before an accounting change")
 
 
 class Unreadable(Exception):
-    """Why a table can't be taken for the statement of operations."""
+    """A table can't be read as the statement of operations. The message says why."""
 
 
 @dataclass
@@ -56,20 +56,20 @@ class Statement:
 
 
 def find_statement(text: str) -> Statement:
-    """The title is also in the contents and the notes, so every place that has it is tried."""
+    """Find the statement of operations. Its title also occurs in the contents and notes, so try each one."""
     found, reasons = [], []
     for title in TITLE.finditer(text):
         first = FIRST_ROW.search(text, title.end(), title.end() + LONGEST_HEADER)
         if first is None or TITLE.search(text, title.end(), first.start()):
             continue
         page = text.count("\f", 0, first.start()) + 1 if "\f" in text else None
-        # Cut at the next title, or a part of the table in the discussion would borrow the rest from it.
+        # Stop at the next title. Otherwise a partial table would take its missing rows from the next one.
         body = TITLE.split(text[first.start() : first.start() + LONGEST_TABLE])[0]
         try:
             unit, years = read_header(text[title.end() : first.start()])
             rows = read_table(body, len(years))
         except Unreadable as reason:
-            # The statement's own title is in capitals, and its fault is the one worth telling.
+            # The real statement's title is in capitals, so prefer its error to the others.
             reasons.append((not title[0].isupper(), f"{reason}{f' (page {page})' if page else ''}"))
             continue
         order = sorted(range(len(years)), key=lambda column: -years[column])
@@ -101,8 +101,8 @@ def read_header(header: str) -> tuple[str, list[int]]:
 
 
 def split_rows(table: str) -> list[tuple[str, str]]:
-    """The letters of each label, and the run of figures after it, as far as net income."""
-    # Rules, dot leaders and currency signs go, and "394 ,328" is put together.
+    """Split a table into (label's letters, figures) pairs, up to the row for net income."""
+    # Remove ruled lines, dot leaders and currency signs, and rejoin figures such as "394 ,328".
     table = re.sub(r"[-=_]{3,}|\.(?!\d)|\$", " ", table)
     table = re.sub(r"(?<=\d)\s*,\s*(?=\d{3})", ",", " ".join(table.split()))
     lines = []
@@ -145,7 +145,7 @@ def read_figures(run: str, columns: int) -> list[int]:
 
 
 def checked(rows: dict[str, list[int]], expenses: list[int], adjustments: list[int]) -> dict[str, list[int]]:
-    """The rows to report, each confirmed by other rows."""
+    """Check that the rows add up, and return those that go in the report."""
     sales, operating, net = rows["net sales"], rows["operating income"], rows["net income"]
     gross = minus(sales, rows["cost of sales"])
     after_tax = minus(rows["income before taxes"], rows["income taxes"])
@@ -173,7 +173,7 @@ def find_company(text: str) -> str:
     lines = [
         line for line in text[: cover.start() if cover else 0].splitlines() if re.search("[A-Za-z]", line)
     ]
-    # Only what can't be taken for Markdown or HTML.
+    # Keep only characters that can't be interpreted as Markdown or HTML.
     return " ".join(re.sub(r"[^\w.,&'()-]|_", " ", lines[-1]).split())[-80:] if lines else "Annual report"
 
 
@@ -188,7 +188,7 @@ def table(corner: str, years: list[int], rows: dict[str, list[str]]) -> str:
 
 
 def write_report(company: str, statement: Statement) -> tuple[str, str]:
-    """The report, and its summary."""
+    """Return the Markdown report and its one-sentence summary."""
     years, rows, unit = statement.years, statement.rows, statement.unit
     sales, net = rows["Total net sales"], rows["Net income"]
     amounts = {name: [f"{n:,}" for n in row] for name, row in rows.items()}

@@ -1,4 +1,4 @@
-"""A filing's text, from a PDF or a text file."""
+"""Read a filing's text from a PDF or a text file."""
 
 import codecs
 import io
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sandlot import InvalidArgument, Unavailable
 
-# UTF-32's mark starts with UTF-16's, so it comes first.
+# UTF-32's byte order mark starts with UTF-16's, so it must be tried first.
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -15,7 +15,7 @@ _MARKS = {
 
 
 def read_filing(path: Path) -> str:
-    """The text, with a form feed between the pages of a PDF."""
+    """Return the filing's text, with a form feed between the pages of a PDF."""
     data = path.read_bytes()
     if b"%PDF-" in data[:1024]:
         text = _extract(path, data)
@@ -37,17 +37,17 @@ def _extract(path: Path, data: bytes) -> str:
         raise Unavailable(
             "A PDF needs sandlot's examples extra. In your sandlot clone: pip install '.[examples]'"
         ) from None
-    # pypdf logs each flaw that it gets past.
+    # Otherwise pypdf logs a warning for every flaw in the file that it recovers from.
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)
     try:
-        # It tries the empty password by itself, which opens filings that only restrict editing.
+        # pypdf tries the empty password by itself, which opens filings that only restrict editing.
         pages = [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages]
     except pypdf.errors.FileNotDecryptedError:
         raise InvalidArgument(f"{path} needs a password. Save a copy without one.") from None
     # A damaged file raises builtin errors of every kind too.
     except Exception as error:
         raise InvalidArgument(f"{path} can't be read as a PDF: {error}") from error
-    # A broken font can yield half of a surrogate pair, which no file can hold.
+    # A broken font can yield half of a surrogate pair, which can't be saved as UTF-8.
     return "\n\f".join(pages).encode(errors="replace").decode()
 
 
@@ -56,7 +56,7 @@ def _decode(data: bytes) -> str:
         if data.startswith(marks):
             return data.decode(encoding, "replace")
     if data.count(0) > len(data) / 4:
-        # UTF-16 with no mark. In English text the high bytes are the zeros.
+        # UTF-16 with no byte order mark. In English text the high bytes are the zeros.
         return data.decode(
             "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le", "replace"
         )

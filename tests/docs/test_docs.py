@@ -258,6 +258,17 @@ def test_network(reader, world):
     assert reader.failures.pop().refusals
 
 
+@follows("notebooks.md")
+def test_notebooks(reader, world):
+    cells = [reader.take("ipython") for _ in range(2)]
+    reader.follow()
+    program = (
+        "import sys, IPython; shell = IPython.InteractiveShell.instance()\n"
+        "for cell in sys.argv[1:]: shell.run_cell(cell).raise_error()"
+    )
+    assert b"hello from /workspace" in subprocess.check_output([sys.executable, "-c", program, *cells])
+
+
 @follows("ports.md")
 def test_ports(reader, world):
     urls = []
