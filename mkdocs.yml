@@ -113,6 +113,7 @@ nav:
       - performance.md
       - architecture.md
       - stored.md
+      - development.md
       - API reference:
           - reference.md
           - reference-async.md
