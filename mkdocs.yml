@@ -53,7 +53,8 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            filters: ["!^_", "!^test_"]
+            extensions: [griffe_inherited_docstrings]
+            filters: ["!^_", "!^test_", "!^model_config$"]
             inherited_members: true
             members_order: [__all__, source]
             merge_init_into_class: true
