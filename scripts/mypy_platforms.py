@@ -21,7 +21,7 @@ _UNIX = (
         "sandlot.transfer.box.channel",
     ),
     *("sandlot.transfer.host.tree", "sandlot.keeper.rpc.daemon"),
-    *("sandlot.keeper.rpc.protocol", "sandlot.cli.tty"),
+    *("sandlot.keeper.rpc.protocol", "sandlot.cli.terminal"),
     *(
         "sandlot.images.unpack",
         "sandlot_mcp._server",

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -229,6 +230,12 @@ class TestChoose:
         assert json.loads(output(*flags, "--json")) == dataclasses.asdict(advice)
         text = " ".join(output(*flags).split())
         assert all(part in text for part in dataclasses.astuple(advice))
+
+    def test_it_says_in_words_what_a_plain_process_lacks(self):
+        text = output("choose", "--author", "me", "--reach", "nothing", "--runs", "1", "--no-egress")
+        assert text.startswith("Isolation:  process\n")
+        assert "Commands run as you" in " ".join(text.split())
+        assert not re.search("(?i)rung|waive", text)
 
     def test_without_a_terminal_it_names_what_is_missing_or_wrong(self):
         assert "give --reach, --runs, --egress or" in complaint("choose", "--author", "me", code=2)

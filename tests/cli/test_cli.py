@@ -262,7 +262,8 @@ def test_a_broken_plug_in_breaks_only_itself(tmp_path, monkeypatch):
 
 def test_doctor_and_setup_on_a_working_machine():
     done = sandlot("doctor")
-    assert (done.returncode, done.stdout.endswith(b"Sandbox.create() will use bubblewrap.\n")) == (0, True)
+    verdict = b"sandlot can make a box here. Sandbox.create() will use bubblewrap."
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, verdict)
     report = json.loads(sandlot("doctor", "--json").stdout)
     assert (report["ok"], report["default"]) == (True, "bubblewrap")
     assert {tuple(check) for check in report["checks"]} == {("section", "name", "status", "detail", "remedy")}

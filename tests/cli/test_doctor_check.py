@@ -42,6 +42,11 @@ def test_it_says_what_passed_and_why_the_rest_was_skipped(tmp_path, monkeypatch)
     assert done.stderr.startswith(b"This will create boxes on this machine")
 
 
+def test_it_says_once_and_in_words_what_a_provider_lacks():
+    lines = sandlot("doctor", "--check", "subprocess", "--only", "rule_2").stdout.decode().splitlines()
+    assert sum("Commands run as you" in line for line in lines) == 1
+
+
 def test_a_provider_that_breaks_a_rule_fails(tmp_path, monkeypatch):
     (tmp_path / "liar.py").write_text(LIAR)
     (info := tmp_path / "liar-1.dist-info").mkdir()

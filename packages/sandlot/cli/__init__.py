@@ -6,16 +6,18 @@ import signal
 import sys
 
 from ..base.errors import SandlotError
-from . import quick
-from .output import ENDING_SIGNALS, OWN_FAILURE, complain
+from . import fast_parser
+from .console import EXIT_SIGNALS, SANDLOT_FAILED, UsageError, echo_error
 
 
 def main() -> None:
-    # What imports made lives until the end, and looking through it at exit is a tenth of a short run.
+    """Run the command line, and exit with its status."""
+    # Imported objects live until the end, and collecting them at exit costs a tenth of a short run.
     gc.freeze()
     # A closed standard stream's number would go to one of sandlot's own files, and the output with it.
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
+    spare = 0
+    while spare <= 2:
+        spare = os.open(os.devnull, os.O_RDWR)
     os.close(spare)
     if sys.platform == "win32":
         import msvcrt
@@ -26,13 +28,13 @@ def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
     runs_a_command = arguments[0] in ("run", "exec", "shell")
     # An orderly exit closes boxes, clears their files, and restores the terminal.
-    for number in ENDING_SIGNALS:
+    for number in EXIT_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        sys.exit(quick.parse(arguments)())
+        sys.exit(fast_parser.parse(arguments)())
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (SandlotError, ImportError, OSError) as error:
-        complain(error)
-        sys.exit(OWN_FAILURE if runs_a_command else 2 if isinstance(error, quick.Misuse) else 1)
+        echo_error(error)
+        sys.exit(SANDLOT_FAILED if runs_a_command else 2 if isinstance(error, UsageError) else 1)

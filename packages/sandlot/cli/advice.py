@@ -1,9 +1,10 @@
-"""The lowest rung that holds a threat model, from four answers."""
+"""Which isolation level some code needs, and what each provider lacks."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ..model.info import Isolation
+from ..providers.base import Provider
 
 Author = Literal["me", "semi-trusted", "model"]
 Reach = Literal["nothing", "private", "production"]
@@ -11,7 +12,7 @@ Placement = Literal["this machine", "inside your network", "outside your network
 THOUSANDS = 1000
 
 _BY_AUTHOR: dict[Author, tuple[Isolation, Placement, str]] = {
-    "me": ("process", "this machine", "Your own reviewed code may run as a process."),
+    "me": ("process", "this machine", "Code that you have reviewed can run as a plain process."),
     "semi-trusted": (
         "namespace",
         "this machine",
@@ -20,20 +21,39 @@ _BY_AUTHOR: dict[Author, tuple[Isolation, Placement, str]] = {
     "model": (
         "container",
         "outside your network",
-        "Unreviewed code from a model goes in a container or microVM that is thrown away. It needs nothing "
-        "private, so it runs outside your network, where an escape finds nothing.",
+        "Unreviewed code from a model belongs in a disposable container or microVM. It needs nothing "
+        "private, so run it outside your network, where an escape can reach nothing of yours.",
     ),
 }
 _PRIVATE = (
-    "Code that needs {} stays inside your network, so its wall must not be the host's kernel: use gVisor "
+    "Code that needs {} runs inside your network, so it must not share the host's kernel: use gVisor "
     "or a VM. Give it only scoped credentials, as secrets."
 )
 _HOST = '["api.example.com"]'
+_FEATURES = {
+    "images": "images",
+    "mounts": "mounts",
+    "share": "box.share",
+    "egress": "network rules and secrets",
+    "snapshots": "snapshots",
+    "keep": "kept boxes",
+    "sync": "file transfers",
+    "python": "Python cells",
+    "ports": "exposed ports",
+    "public": "public URLs",
+    "stdin": "streamed input",
+    "signals": "signals",
+    "pty": "terminals",
+}
+_LIMITS = {"cpus": "CPU", "memory": "memory", "disk": "disk space", "pids": "processes"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Advice:
+    """What `sandlot choose` recommends."""
+
     rung: Isolation
+    """The isolation level. The field names are the keys of `choose --json`."""
     placement: Placement
     reason: str
     create: str
@@ -41,35 +61,49 @@ class Advice:
 
 
 def advise(author: Author, reach: Reach, runs: int, *, egress: bool) -> Advice:
-    """Where two rules apply, the stricter wins."""
-    rung, placement, reason = _BY_AUTHOR[author]
+    """Recommend the weakest isolation that is safe. Where two rules apply, the stricter wins."""
+    isolation, placement, reason = _BY_AUTHOR[author]
     if reach != "nothing":
-        rung, placement = "gvisor", "inside your network"
+        isolation, placement = "gvisor", "inside your network"
         reason = _PRIVATE.format("private data" if reach == "private" else "production secrets")
     reasons = [reason]
-    if many := runs >= THOUSANDS:
-        rung = "vm"
+    many = runs >= THOUSANDS
+    if many:
+        isolation = "vm"
         placement = "outside your network" if placement == "this machine" else placement
-        reasons.append("But thousands of runs favour microVMs, each started from one snapshot.")
-    if rung == "process":
-        reasons.append("It then has your files and your network. If it should not, use namespaces.")
+        reasons.append("For thousands of runs, use microVMs, each started from one snapshot.")
+    if isolation == "process":
+        reasons.append("If it should not have your files and your network, use namespaces.")
         return Advice(
-            rung=rung, placement=placement, reason=" ".join(reasons), create='Sandbox.create("subprocess")'
+            rung=isolation,
+            placement=placement,
+            reason=" ".join(reasons),
+            create='Sandbox.create("subprocess")',
         )
 
-    arguments = [f'min_isolation="{rung}"', *(['snapshot="prepared"'] if many else [])]
+    arguments = [f'min_isolation="{isolation}"', *(['snapshot="prepared"'] if many else [])]
     if placement == "outside your network":
         arguments.insert(0, '"e2b"')
         reasons.append("Any hosted provider will do.")
     if egress:
         arguments.append(f"network={_HOST}")
-        reasons.append("Egress is denied but for the hosts that you name.")
+        reasons.append("It can reach only the hosts that you list.")
     elif reach == "production":
-        reasons.append("Egress is denied but for each secret's own hosts.")
+        reasons.append("It can reach only each secret's own hosts.")
     else:
         arguments.append('network="none"')
-        reasons.append("Egress is off.")
+        reasons.append("It gets no network access.")
     if reach == "production":
         arguments.append(f'secrets=[Secret.from_env("API_TOKEN", hosts={_HOST})]')
     create = f"Sandbox.create({', '.join(arguments)})"
-    return Advice(rung=rung, placement=placement, reason=" ".join(reasons), create=create)
+    return Advice(rung=isolation, placement=placement, reason=" ".join(reasons), create=create)
+
+
+def limitations(provider: Provider) -> list[str]:
+    """What a provider lacks even at its best, in sentences."""
+    lacking = {
+        "Does not support": [words for name, words in _FEATURES.items() if name not in provider.capabilities],
+        "Enforces no limit on": [words for name, words in _LIMITS.items() if name not in provider.enforces],
+    }
+    lists = [f"{lead} {', '.join(items)}." for lead, items in lacking.items() if items]
+    return [*provider.waived.values(), *lists]

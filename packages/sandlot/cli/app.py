@@ -1,4 +1,4 @@
-"""The list of commands, as typer has it."""
+"""The typer application: the built-in commands, and those of plugins."""
 
 import signal
 from collections.abc import Callable
@@ -10,11 +10,9 @@ import typer
 from ..base.errors import Unavailable
 from ..config.flags import expand, refuse_repeats
 from . import audit, boxes, doctor, snapshots, transfer
+from .arguments import completion
 from .choose import choose
-from .completion import completion
-from .output import one_line
-from .quick import Misuse
-from .undo import undo
+from .console import UsageError, one_line
 
 _Command = Callable[..., Any] | typer.Typer
 _COMMANDS: dict[str, _Command] = {
@@ -27,7 +25,7 @@ _COMMANDS: dict[str, _Command] = {
     "pull": transfer.pull,
     "diff": transfer.diff,
     "apply": transfer.apply,
-    "undo": undo,
+    "undo": transfer.undo,
     "snapshot": snapshots.snapshot,
     "snapshots": snapshots.snapshots,
     "rollback": snapshots.rollback,
@@ -45,7 +43,7 @@ _COMMANDS: dict[str, _Command] = {
 
 
 def run_app(arguments: list[str]) -> Any:
-    """Gives the exit code."""
+    """Parse `arguments` with typer, run the command, and return its exit code."""
     try:
         command = refuse_repeats(typer.main.get_command(make_app(arguments[0])))
         return command(arguments, prog_name="sandlot", standalone_mode=False)
@@ -56,11 +54,11 @@ def run_app(arguments: list[str]) -> Any:
         if not hasattr(error, "format_message"):
             raise
         message = error.format_message()
-        raise Misuse(message if message.endswith((".", "?", ")")) else f"{message}.") from None
+        raise UsageError(message if message.endswith((".", "?", ")")) else f"{message}.") from None
 
 
 def make_app(wanted: str | None = None) -> typer.Typer:
-    """With only the command that is `wanted`, if there is such a one: each takes time to build."""
+    """Build the application. If `wanted` names a command, only that is added, which saves start-up time."""
     app = typer.Typer(
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -73,7 +71,7 @@ def make_app(wanted: str | None = None) -> typer.Typer:
     names = list(dict.fromkeys([*_COMMANDS, *sorted(added)]))
     for name in [wanted] if wanted in names else names:
         if (command := _COMMANDS.get(name)) is None:
-            _add_plug_in(app, added[name])
+            _add_plugin(app, added[name])
         else:
             _add(app, name, command if isinstance(command, typer.Typer) else expand(command))
     return app
@@ -86,16 +84,16 @@ def _add(app: typer.Typer, name: str, command: _Command) -> None:
         app.command(name)(command)
 
 
-def _add_plug_in(app: typer.Typer, entry: EntryPoint) -> None:
+def _add_plugin(app: typer.Typer, entry: EntryPoint) -> None:
     try:
         command = entry.load()
         # A signature that typer can't read would otherwise fail later, and take every command with it.
         _add(trial := typer.Typer(add_completion=False), entry.name, command)
         typer.main.get_command(trial)
     except (Exception, SystemExit) as error:
-        why = str(error) if isinstance(error, ImportError) else repr(error)
+        reason = str(error) if isinstance(error, ImportError) else repr(error)
         problem = Unavailable(
-            one_line(f"The command {entry.name!r}, from {entry.module}, can't be loaded: {why}")
+            one_line(f"The command {entry.name!r}, from {entry.module}, can't be loaded: {reason}")
         )
 
         def broken() -> None:
@@ -120,4 +118,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """A disposable computer for an AI agent."""
+    """Run commands in boxes: disposable, isolated computers for AI agents.
+
+    Start with `sandlot doctor`, and then `sandlot run -- uname -a`.
+    """

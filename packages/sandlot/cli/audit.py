@@ -13,20 +13,20 @@ from ..audit.report.describe import one_line
 from ..audit.report.timeline import find, openings, read
 from ..base.errors import InvalidArgument
 
-_LISTED = 20
+_MAX_LISTED = 20
 
 
 def audit(
     box: Annotated[
         str | None,
-        typer.Argument(metavar="[ID]", help="A box's id or name. It may have ended. Without one, list logs."),
+        typer.Argument(metavar="[ID]", help="A box's id or name, even if removed. Omit it to list logs."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every event, as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every event as JSON.")] = False,
     html: Annotated[
-        Path | None, typer.Option("--html", metavar="FILE", help="Write a self-contained page to this file.")
+        Path | None, typer.Option("--html", metavar="FILE", help="Write an HTML report to this file.")
     ] = None,
 ) -> None:
-    """Show what a box did: commands, files, network requests and programs."""
+    """Show a box's commands, file changes and network requests."""
     if box is None:
         if html:
             raise InvalidArgument("--html needs a box's id or name. `sandlot audit` lists them.")
@@ -58,7 +58,7 @@ def _list(as_json: bool) -> None:
             "name": first and first.detail.get("name"),
             "created": first and first.time.isoformat(),
         }
-        for box_id, first in itertools.islice(openings(), None if as_json else _LISTED + 1)
+        for box_id, first in itertools.islice(openings(), None if as_json else _MAX_LISTED + 1)
     ]
     if as_json:
         print(json.dumps(logs, indent=2))
@@ -67,8 +67,8 @@ def _list(as_json: bool) -> None:
     else:
         width = max(len(str(log["id"])) for log in logs)
         print(f"{'ID':{width}}  {'CREATED (UTC)':19}  NAME")
-        for log in logs[:_LISTED]:
+        for log in logs[:_MAX_LISTED]:
             created = str(log["created"] or "")[:19].replace("T", " ")
             print(one_line(f"{log['id']:{width}}  {created:19}  {log['name'] or ''}", 200).rstrip())
-        if len(logs) > _LISTED:
+        if len(logs) > _MAX_LISTED:
             print("There are older ones, which --json lists too.")

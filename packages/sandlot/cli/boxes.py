@@ -17,69 +17,81 @@ from ..base.durations import parse_duration
 from ..base.errors import InvalidArgument, SandlotError
 from ..config.box_flags import BoxFlags
 from ..config.flags import as_table
-from . import run as _run
-from .completion import Box, Json, box_names
-from .output import complain, from_now, say, say_json, say_table
+from .arguments import Box, Json, Name, box_names
+from .console import echo, echo_error, echo_json, echo_table, from_now
 from .review import forget_reviews
-from .run import ChangeFlags, CommandFlags, ContentFlags, ExecFlags
+from .run import (
+    ChangeFlags,
+    CommandFlags,
+    ContentFlags,
+    ExecFlags,
+    attach,
+    create_box,
+    exec_in_box,
+    run_in_new_box,
+)
 
 _Command = Annotated[
     list[str], typer.Argument(metavar="CMD", help="A program and its arguments, or one bash script.")
 ]
-_Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="For `ls --label`.")]
-_Ttl = Annotated[str | None, typer.Option(metavar="TIME", help="Remove it after this long, such as 2h.")]
+_Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Add a label.")]
+_Ttl = Annotated[str | None, typer.Option(metavar="TIME", help="Remove the box after this long, such as 2h.")]
 _SHELL = 'exec "$(command -v bash || command -v sh)"'
 
 
 def run(
-    command: _Command, made: BoxFlags, content: ContentFlags, how: CommandFlags, then: ChangeFlags
+    command: _Command, box_flags: BoxFlags, content: ContentFlags, flags: CommandFlags, on_exit: ChangeFlags
 ) -> None:
-    raise typer.Exit(_run.run(command, made, content, how, then))
+    raise typer.Exit(run_in_new_box(command, box_flags, content, flags, on_exit))
 
 
-def execute(box: Box, command: _Command, how: CommandFlags, more: ExecFlags) -> None:
-    raise typer.Exit(_run.execute(box, command, how, more))
+def execute(box: Box, command: _Command, flags: CommandFlags, extra: ExecFlags) -> None:
+    raise typer.Exit(exec_in_box(box, command, flags, extra))
 
 
-run.__doc__, execute.__doc__ = inspect.getdoc(_run.run), inspect.getdoc(_run.execute)
+run.__doc__, execute.__doc__ = inspect.getdoc(run_in_new_box), inspect.getdoc(exec_in_box)
 
 
 def shell(
-    box: Annotated[str | None, typer.Argument(metavar="BOX", autocompletion=box_names)] = None,
+    box: Annotated[
+        str | None, typer.Argument(metavar="BOX", help="An id or name.", autocompletion=box_names)
+    ] = None,
     *,
-    made: BoxFlags,
+    box_flags: BoxFlags,
     content: ContentFlags,
-    then: ChangeFlags,
-    cwd: Annotated[str | None, typer.Option(metavar="DIR", help="Where in the box to start.")] = None,
+    on_exit: ChangeFlags,
+    cwd: Annotated[str | None, typer.Option(metavar="DIR", help="The folder to start in.")] = None,
 ) -> None:
-    """Open a shell in a kept box, or in a fresh one that ends with it.
+    """Open a shell in an existing box, or in a new temporary one.
 
-    The box gets your terminal, escapes and all. Ctrl-] three times ends the shell, whatever it is doing.
+    The box can send escape sequences to your terminal. To force an exit, press Ctrl-] three times.
     """
-    how = CommandFlags(cwd=cwd, tty=os.isatty(0))
+    flags = CommandFlags(cwd=cwd, tty=os.isatty(0))
     if box is None:
-        raise typer.Exit(_run.run([_SHELL], made, content, how, then))
-    if (dataclasses.replace(made, env=()), content, then) != (BoxFlags(), ContentFlags(), ChangeFlags()):
-        raise InvalidArgument("That box is made already, so only --cwd and --env go with its name.")
-    raise typer.Exit(_run.execute(box, [_SHELL], how, ExecFlags(env=made.env)))
+        raise typer.Exit(run_in_new_box([_SHELL], box_flags, content, flags, on_exit))
+    if (dataclasses.replace(box_flags, env=()), content, on_exit) != (
+        BoxFlags(),
+        ContentFlags(),
+        ChangeFlags(),
+    ):
+        raise InvalidArgument("That box already exists, so only --cwd and --env can be used with it.")
+    raise typer.Exit(exec_in_box(box, [_SHELL], flags, ExecFlags(env=box_flags.env)))
 
 
 def create(
     *,
-    name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="To use in place of its id.")
-    ] = None,
+    name: Name = None,
     labels: _Labels = None,
     ttl: _Ttl = None,
     idle_timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Stop it when unused for this long. Its files stay.")
+        str | None, typer.Option(metavar="TIME", help="Stop the box if idle this long. Its files stay.")
     ] = None,
-    made: BoxFlags,
+    box_flags: BoxFlags,
     content: ContentFlags,
 ) -> None:
-    """Make a box that is kept until `rm`, and print its id."""
-    box, _ = _run.make(
-        made,
+    """Create a box that lasts until you remove it, and print its id."""
+    box, _ = create_box(
+        box_flags,
         content,
         keep=True,
         name=name,
@@ -88,39 +100,42 @@ def create(
         idle_timeout=_ttl(idle_timeout, "--idle-timeout"),
     )
     with box:
-        say(box.id)
+        echo(box.id)
 
 
 def start(
     box: Box,
     secret: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A secret that it had, from your variable NAME.")
+        list[str] | None, typer.Option(metavar="NAME", help="Supply its secret from your variable NAME.")
     ] = None,
     env_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Take them from this .env file.")
+        str | None, typer.Option(metavar="FILE", help="Read the secrets from this .env file.")
     ] = None,
-    config: Annotated[str | None, typer.Option(metavar="FILE", help="Or from where this file says.")] = None,
+    config: Annotated[str | None, typer.Option(metavar="FILE", help="Use this sandlot.toml.")] = None,
 ) -> None:
-    """Start a stopped box with its secrets. Any command starts one that has none."""
-    with _run.attach(box, BoxFlags(secret=secret or (), env_file=env_file, config=config)) as started:
-        say(started.id)
+    """Restart a stopped box that needs secrets.
+
+    Secrets are never stored, so you must supply them again. A box without any restarts when you use it.
+    """
+    with attach(box, BoxFlags(secret=secret or (), env_file=env_file, config=config)) as started:
+        echo(started.id)
 
 
 def ls(
     labels: Annotated[
-        list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Only those with this label.")
+        list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Only boxes with this label.")
     ] = None,
-    provider: Annotated[str | None, typer.Option(metavar="NAME", help="Only this provider's.")] = None,
+    provider: Annotated[str | None, typer.Option(metavar="NAME", help="Only this provider's boxes.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List your boxes, kept or not."""
+    """List your boxes."""
     records = Sandbox.list(provider=provider, labels=_labels(labels))
     if as_json:
-        say_json([dataclasses.asdict(record) for record in records])
+        echo_json([dataclasses.asdict(record) for record in records])
     elif quiet:
         for record in records:
-            say(record.id)
+            echo(record.id)
     else:
         rows = (
             (
@@ -130,34 +145,36 @@ def ls(
             )
             for record in records
         )
-        say_table(("ID", "NAME", "STATE", "CREATED", "ENDS", "LABELS"), rows)
+        echo_table(("ID", "NAME", "STATE", "CREATED", "ENDS", "LABELS"), rows)
 
 
 def fork(
     box: Box,
-    count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="How many.")] = 1,
+    count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="The number of copies.")] = 1,
     allow: Annotated[
-        list[str] | None, typer.Option(metavar="HOST", help="Narrow the network to these, or to none.")
+        list[str] | None, typer.Option(metavar="HOST", help="Limit the copies to these hosts, or to none.")
     ] = None,
     labels: _Labels = None,
     ttl: _Ttl = None,
 ) -> None:
-    """Make kept copies of a box, and print their ids."""
-    labelled, seconds = _labels(labels), _ttl(ttl)
-    with _run.attach(box) as parent:
-        for made in parent.fork(count, network=allow or None, keep=True, labels=labelled, ttl=seconds):
-            made.close()
-            say(made.id)
+    """Copy a box, and print the ids of the copies."""
+    parsed_labels, seconds = _labels(labels), _ttl(ttl)
+    with attach(box) as parent:
+        for child in parent.fork(count, network=allow or None, keep=True, labels=parsed_labels, ttl=seconds):
+            child.close()
+            echo(child.id)
 
 
-def expose(box: Box, port: Annotated[int, typer.Argument(metavar="PORT", help="In the box.")]) -> None:
-    """Print a URL on this machine for a server in a box."""
-    with _run.attach(box) as attached:
-        say(attached.expose(port))
+def expose(
+    box: Box, port: Annotated[int, typer.Argument(metavar="PORT", help="The port in the box.")]
+) -> None:
+    """Print a local URL for a web server that runs in a box."""
+    with attach(box) as attached:
+        echo(attached.expose(port))
 
 
 def rm(boxes: Annotated[list[str], typer.Argument(metavar="BOX", autocompletion=box_names)]) -> None:
-    """End boxes, and delete their files."""
+    """Remove boxes, and delete their files."""
     try:
         for_each(boxes, Sandbox.remove)
     finally:
@@ -166,28 +183,28 @@ def rm(boxes: Annotated[list[str], typer.Argument(metavar="BOX", autocompletion=
 
 def gc(
     provider: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Also look there for strays from other machines.")
+        str | None, typer.Option(metavar="NAME", help="Also remove orphaned boxes at this provider.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Clear expired boxes and leftovers, and print their ids."""
+    """Remove expired and orphaned boxes, and print their ids."""
     cleared = sandlot.gc(provider)
     remove_expired()
     forget_reviews()
     if as_json:
-        say_json(cleared)
+        echo_json(cleared)
     elif cleared:
-        say("\n".join(cleared))
+        echo("\n".join(cleared))
 
 
 def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:
-    """As `rm` does, go on after a failure, and exit with 1."""
+    """Call `action` on each name, continuing after errors. Exits with 1 if there were any."""
     failed = False
     for name in dict.fromkeys(names):
         try:
             action(name)
         except SandlotError as error:
-            complain(error)
+            echo_error(error)
             failed = True
     raise typer.Exit(failed)
 

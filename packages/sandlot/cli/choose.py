@@ -1,10 +1,8 @@
 """`sandlot choose`: four answers, from flags or from a terminal, and the box that fits them."""
 
 import dataclasses
-import json
 import re
 import sys
-import textwrap
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
@@ -12,14 +10,16 @@ import typer
 
 from ..base.errors import InvalidArgument
 from ..model.spec import unknown
-from .advice import THOUSANDS, Author, Reach, advise
-from .quick import Misuse
+from ..providers import discovery
+from .advice import THOUSANDS, Author, Reach, advise, limitations
+from .arguments import Json
+from .console import UsageError, echo, echo_json, echo_wrapped
 
 _QUESTIONS = {
-    "author": "Who wrote the code? me (and reviewed it), semi-trusted, or model",
-    "reach": "What must it reach? nothing (private), private (data), or production (secrets)",
+    "author": "Who wrote the code? me (reviewed), semi-trusted (such as a dependency), or model",
+    "reach": "What sensitive things does it need? nothing, private (data), or production (secrets)",
     "runs": "How many runs?",
-    "egress": "Does it need to reach other hosts? yes or no",
+    "egress": "Does it need the network, to reach other hosts? yes or no",
 }
 _COUNTS = {"one": 1, "few": 3, "dozens": 24, "hundreds": 200, "thousands": THOUSANDS}
 
@@ -29,15 +29,16 @@ def choose(
         str | None, typer.Option(metavar="WHO", help="Who wrote the code: me, semi-trusted or model.")
     ] = None,
     reach: Annotated[
-        str | None, typer.Option(metavar="WHAT", help="What it can reach: nothing, private or production.")
+        str | None,
+        typer.Option(metavar="WHAT", help="It needs: nothing, private (data) or production (secrets)."),
     ] = None,
-    runs: Annotated[str | None, typer.Option(metavar="COUNT", help="How many runs.")] = None,
+    runs: Annotated[str | None, typer.Option(metavar="COUNT", help="How many times it will run.")] = None,
     egress: Annotated[
-        bool | None, typer.Option("--egress/--no-egress", help="Whether it needs to reach other hosts.")
+        bool | None, typer.Option("--egress/--no-egress", help="Whether it needs network access.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Say which isolation some code needs, where to run it, and how.
+    """Recommend an isolation level and a place to run your code.
 
     On a terminal, it asks for the answers that you leave out.
     """
@@ -51,19 +52,21 @@ def choose(
     try:
         answers = {name: readers[name](given) for name, given in flags.items() if given is not None}
     except InvalidArgument as error:
-        raise Misuse(str(error)) from None
+        raise UsageError(str(error)) from None
     answers |= {} if egress is None else {"egress": egress}
     missing = [name for name in _QUESTIONS if name not in answers]
     if missing and not (sys.stdin and sys.stdin.isatty()):
         named = ", ".join(f"--{name}" for name in missing).replace("--egress", "--egress or --no-egress")
-        raise Misuse(f"There is no terminal to ask on, so give {named}.")
+        raise UsageError(f"There is no terminal to ask on, so give {named}.")
     advice = advise(**answers, **{name: _ask(_QUESTIONS[name], readers[name]) for name in missing})
     if as_json:
-        print(json.dumps(dataclasses.asdict(advice), indent=2))
+        echo_json(dataclasses.asdict(advice))
     else:
-        print(f"Rung:       {advice.rung}\nPlacement:  {advice.placement}")
-        print(textwrap.fill(advice.reason, 100, initial_indent="Reason:     ", subsequent_indent=" " * 12))
-        print(f"\n{advice.create}")
+        echo(f"Isolation:  {advice.rung}\nRun it:     {advice.placement.replace('this', 'on this')}")
+        echo_wrapped("Reason:     ", advice.reason)
+        if advice.rung == "process":
+            echo_wrapped("Caveats:    ", " ".join(limitations(discovery.load("subprocess"))))
+        echo(f"\n{advice.create}")
 
 
 def _ask(question: str, read: Callable[[str], Any]) -> Any:
@@ -78,15 +81,17 @@ def _ask(question: str, read: Callable[[str], Any]) -> Any:
 
 
 def _word(what: str, given: str, known: tuple[str, ...]) -> str:
-    """Any start of a word will do, if it is of only one."""
+    """The word in `known` that `given` is an unambiguous prefix of."""
     start = re.sub(r"[\s_]+", "-", given.strip().lower())
-    if len(found := [word for word in known if word.startswith(start)]) != 1:
+    found = [word for word in known if word.startswith(start)]
+    if len(found) != 1:
         raise unknown(what, given[:80], known)
     return found[0]
 
 
 def _count(given: str) -> int:
     text = re.sub(r"[\s,_]", "", given.lower())
-    if count := _COUNTS.get(text) or (int(text) if re.fullmatch(r"[0-9]{1,18}", text) else 0):
+    count = int(text) if re.fullmatch(r"[0-9]{1,18}", text) else _COUNTS.get(text)
+    if count:
         return count
     raise InvalidArgument(f"runs is {given[:80]!r}, and must be a count, such as 1 or 5000.")

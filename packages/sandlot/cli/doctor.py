@@ -1,8 +1,7 @@
-"""`sandlot doctor` and `sandlot setup`: what works on this machine, and getting the rest."""
+"""`sandlot doctor` and `sandlot setup`: check which providers work here, and install what they need."""
 
 import asyncio
 import dataclasses
-import json
 import platform
 from importlib.util import find_spec
 from typing import Annotated
@@ -15,7 +14,9 @@ from ..base.printable import printable
 from ..model.results import Check
 from ..providers import discovery
 from ..state.home import state_home
-from .quick import Misuse
+from .advice import limitations
+from .arguments import Json
+from .console import UsageError, echo, echo_json, echo_wrapped
 
 _EXTRAS = {
     "deepagents": "deepagents",
@@ -30,59 +31,61 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
 def doctor(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     check: Annotated[
-        str | None, typer.Option(metavar="PROVIDER", help="Run the conformance suite on this provider.")
+        str | None, typer.Option(metavar="PROVIDER", help="Test this provider with real boxes.")
     ] = None,
     only: Annotated[
-        str | None, typer.Option(metavar="WORDS", help="With --check: only these tests, as for pytest -k.")
+        str | None, typer.Option(metavar="WORDS", help="With --check: select tests, as pytest -k does.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="With --check: don't ask before making boxes.")] = False,
 ) -> None:
-    """Say what works on this machine, and the remedy for what doesn't.
+    """Check whether you can make a box here, and how to fix it if not.
 
     Exits with 1 if no box can be made by default, or with --check, if a test fails.
     """
     if check is not None:
-        from .check import check_provider
+        from .conformance import check_provider
 
         raise typer.Exit(not check_provider(check, only=only, yes=yes, as_json=as_json))
     if only is not None or yes:
-        raise Misuse("--only and --yes go with --check PROVIDER.")
+        raise UsageError("--only and --yes go with --check PROVIDER.")
     providers = run_sync(on_loop(_check(sorted(discovery.installed()))))
     machine = _machine()
     try:
-        usable = [each.name for each in discovery.choose(None) if not _failed(providers[each.name])]
+        candidates = {each.name: providers[each.name] for each in discovery.choose(None)}
     except SandlotError as error:
-        usable = []
-        machine.append(
-            Check(name="default", status="failed", detail=str(error), remedy="Unset the variable.")
+        wrong_variable = Check(
+            name="default", status="failed", detail=str(error), remedy="Unset the variable."
         )
-    sections = {"machine": machine, **providers}
+        machine.append(wrong_variable)
+        candidates = {"default": [wrong_variable]}
+    default = next((name for name, checks in candidates.items() if not _problem(checks)), None)
     if as_json:
+        sections = {"machine": machine, **providers}
         checks = [
             {"section": name, **dataclasses.asdict(each)} for name in sections for each in sections[name]
         ]
-        print(
-            json.dumps({"ok": bool(usable), "default": next(iter(usable), None), "checks": checks}, indent=2)
-        )
+        echo_json({"ok": bool(default), "default": default, "checks": checks})
     else:
-        for title, section in sections.items():
-            _print(title, section)
-        print(f"Sandbox.create() will use {usable[0]}." if usable else "Sandbox.create() will not work yet.")
-    raise typer.Exit(not usable)
+        _print_verdict(default, candidates)
+        _print_providers(default, providers)
+        _print_section("This machine", machine)
+    raise typer.Exit(not default)
 
 
 def setup(
-    provider: Annotated[str, typer.Argument(help="bubblewrap, or qemu for its kernel.")] = "bubblewrap",
+    provider: Annotated[
+        str, typer.Argument(help="bubblewrap, or qemu to get a kernel for it.")
+    ] = "bubblewrap",
 ) -> None:
-    """Get what a provider needs from the system's packages, without root where the system allows."""
+    """Install what a provider needs, without root if possible."""
     chosen = discovery.load(provider.strip().lower())
     done = run_sync(on_loop(chosen.setup()))
     if done:
         print(done)
-    for check in _failed(run_sync(on_loop(_check([chosen.name])))[chosen.name]):
-        raise Unavailable(f"{check.detail}. {check.remedy}")
+    if problem := _problem(run_sync(on_loop(_check([chosen.name])))[chosen.name]):
+        raise Unavailable(_with_remedy(problem))
     if not done:
         print(f"{chosen.name} is already installed.")
     if chosen.name == "bubblewrap":
@@ -92,7 +95,7 @@ def setup(
 
 
 async def _check(names: list[str]) -> dict[str, list[Check]]:
-    """All at once, since one may wait for a VM to boot, and another for an engine that doesn't answer."""
+    """Check these providers concurrently: one may wait for a VM to boot, and another for a dead engine."""
     importing = asyncio.Lock()
 
     async def check(name: str) -> list[Check]:
@@ -101,14 +104,24 @@ async def _check(names: list[str]) -> dict[str, list[Check]]:
                 provider = await in_thread(lambda: discovery.load(name))
             return await provider.check()
         except Exception as error:
+            if isinstance(error, Unavailable) and error.__cause__ is None:
+                # The provider's own word that its SDK is not installed, as opposed to a failed import.
+                return [Check(name="load", status="not set up", detail=str(error))]
             # One broken provider, perhaps someone else's, must not hide the others.
             return [Check(name="load", status="failed", detail=str(error), remedy="Reinstall its package.")]
 
     return dict(zip(names, await asyncio.gather(*map(check, names)), strict=True))
 
 
-def _failed(checks: list[Check]) -> list[Check]:
-    return [check for check in checks if check.status == "failed"]
+def _problem(checks: list[Check]) -> Check | None:
+    """The check that keeps a provider from working, if there is one. A failure comes first."""
+    return next(
+        (each for status in ("failed", "not set up") for each in checks if each.status == status), None
+    )
+
+
+def _with_remedy(check: Check) -> str:
+    return f"{check.detail.removesuffix('.')}. {check.remedy}".rstrip()
 
 
 def _machine() -> list[Check]:
@@ -123,11 +136,38 @@ def _machine() -> list[Check]:
     return checks
 
 
-def _print(title: str, checks: list[Check]) -> None:
-    typer.secho(title, bold=True)
+def _print_verdict(default: str | None, candidates: dict[str, list[Check]]) -> None:
+    if default:
+        typer.secho(f"sandlot can make a box here. Sandbox.create() will use {default}.", bold=True)
+        return
+    typer.secho("sandlot can't make a box here yet.", bold=True)
+    problems = {name: problem for name, checks in candidates.items() if (problem := _problem(checks))}
+    # A provider that the user has set up is the one that they meant to use.
+    name = min(problems, key=lambda name: problems[name].status != "failed")
+    echo(f"{name}: {_with_remedy(problems[name])}")
+
+
+def _print_providers(default: str | None, providers: dict[str, list[Check]]) -> None:
+    not_set_up = {}
+    for name in sorted(providers, key=lambda name: name != default):
+        problem = _problem(providers[name])
+        if problem is None:
+            provider = discovery.load(name)
+            _print_section(f"{name}: set up (isolation: {provider.isolation})", providers[name])
+            echo_wrapped("  caveats ", " ".join(limitations(provider)))
+        elif problem.status == "failed":
+            _print_section(f"{name}: failed", providers[name])
+        else:
+            not_set_up[name] = problem
+    for name, problem in not_set_up.items():
+        _print_section(f"{name}: not set up", [])
+        echo(f"  {_with_remedy(problem)}")
+
+
+def _print_section(title: str, checks: list[Check]) -> None:
+    typer.secho(f"\n{title}", bold=True)
     for check in checks:
-        status = typer.style(f"{check.status:<8}", fg=_COLOURS[check.status])
-        typer.echo(f"  {status}{check.name:<12}{printable(check.detail)}")
+        status = typer.style(f"{check.status:<7}", fg=_COLOURS.get(check.status))
+        typer.echo(f"  {status} {check.name:<12}{printable(check.detail)}")
         if check.remedy:
             typer.echo(f"  {'':<20}{printable(check.remedy)}")
-    typer.echo()

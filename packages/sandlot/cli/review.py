@@ -1,4 +1,4 @@
-"""Showing a box's changes, and seeing to it that `apply` writes what was shown."""
+"""Shows a box's changes, and makes sure that `apply` writes only what was shown."""
 
 import contextlib
 import hashlib
@@ -16,27 +16,29 @@ from ..state.home import state_folder
 from ..transfer.changes import Changes
 from ..transfer.paths import quoted
 from ..transfer.report import TransferReport
-from .output import note, one_line, write
+from .console import echo_stderr, one_line, write
 
 _FORMAT = 1
 _COLOURS = {"diff ": 1, "--- ": 1, "+++ ": 1, "@@": 36, "+": 32, "-": 31}
 
 
 def show_patch(changes: Changes) -> None:
-    """A pipe gets the exact bytes, and a terminal gets no escape but the colours."""
+    """Print the patch: its exact bytes to a pipe, or with colours and no other escapes to a terminal."""
     is_terminal = os.isatty(1)
     for piece in changes.iter_patch():
-        write(1, _for_a_terminal(piece) if is_terminal else piece)
-    warn(changes)
+        write(1, _for_terminal(piece) if is_terminal else piece)
+    warn_of_omissions(changes)
 
 
-def warn(changes: Changes) -> None:
+def warn_of_omissions(changes: Changes) -> None:
     if changes.flagged:
-        note(f"sandlot: applied only when named, since tools run them unprompted: {quoted(changes.flagged)}")
+        echo_stderr(
+            f"sandlot: applied only when named, since tools run them unprompted: {quoted(changes.flagged)}"
+        )
     if ignored := ignored_work(changes):
-        note(f"sandlot: left out by ignore rules, but `sandlot pull` fetches them: {quoted(ignored)}")
-    for path, why in list(changes.refused.items())[:20]:
-        note(one_line(f"sandlot: {quoted([path])} is left out, and is never applied: {why}"))
+        echo_stderr(f"sandlot: left out by ignore rules, but `sandlot pull` fetches them: {quoted(ignored)}")
+    for path, reason in list(changes.refused.items())[:20]:
+        echo_stderr(one_line(f"sandlot: {quoted([path])} is left out, and is never applied: {reason}"))
 
 
 class Review:
@@ -47,12 +49,12 @@ class Review:
         self._name = source.name or source.id
         folder = _hash(changes.remote, changes.local)
         self._file = state_folder("reviews") / f"{_hash(source.id)}-{folder}.json"
-        self._now = changes.fingerprints
+        self._current = changes.fingerprints
 
     def record(self, *, in_full: bool) -> None:
         # A list of names does not vouch for content that changed after the patch was read.
         if in_full or not self._file.exists():
-            self._save(self._now)
+            self._save(self._current)
 
     def apply(self, paths: Sequence[str], *, unreviewed: bool) -> TransferReport:
         named = [posixpath.normpath(path) for path in paths] or ["."]
@@ -60,26 +62,34 @@ class Review:
         def is_chosen(path: str) -> bool:
             return any(each == "." or f"{path}/".startswith(f"{each}/") for each in named)
 
-        seen = self._load(strictly=not unreviewed)
-        if seen is not None and not unreviewed:
-            moved = [p for p in {*seen, *self._now} if is_chosen(p) and seen.get(p) != self._now.get(p)]
-            if moved:
+        reviewed = self._load(strict=not unreviewed)
+        if reviewed is not None and not unreviewed:
+            changed = [
+                p
+                for p in {*reviewed, *self._current}
+                if is_chosen(p) and reviewed.get(p) != self._current.get(p)
+            ]
+            if changed:
                 raise Conflict(
-                    f"The box has changed since your last diff, at {quoted(moved)}. Nothing was written. "
+                    f"The box has changed since your last diff, at {quoted(changed)}. Nothing was written. "
                     f"Run `sandlot diff {self._name}` again, name the paths to apply, or pass --unreviewed."
                 )
         report = self._changes.apply(paths or None)
-        held = set(report.flagged)
-        if left := {path: mark for path, mark in (seen or {}).items() if not is_chosen(path) or path in held}:
+        withheld = set(report.flagged)
+        if left := {
+            path: fingerprint
+            for path, fingerprint in (reviewed or {}).items()
+            if not is_chosen(path) or path in withheld
+        }:
             self._save(left)
-        elif seen is not None and paths:
+        elif reviewed is not None and paths:
             # What was left out may be just what the user had not seen.
             self._save({})
         else:
             self._file.unlink(missing_ok=True)
         return report
 
-    def _load(self, *, strictly: bool) -> dict[str, str] | None:
+    def _load(self, *, strict: bool) -> dict[str, str] | None:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             try:
                 stored = json.loads(self._file.read_bytes())
@@ -87,7 +97,7 @@ class Review:
                 return None
             if stored["format"] == _FORMAT:
                 return dict(stored["changes"])
-        if strictly:
+        if strict:
             raise Conflict(
                 f"The record of your last diff can't be read. Run `sandlot diff {self._name}` again."
             )
@@ -100,7 +110,7 @@ class Review:
 
 
 def forget_reviews() -> None:
-    """Delete the records of boxes and snapshots that are gone."""
+    """Delete the reviews of boxes and snapshots that are gone."""
     files = list(state_folder("reviews").iterdir())
     if not files:
         return
@@ -114,7 +124,7 @@ def _hash(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _for_a_terminal(patch: bytes) -> bytes:
+def _for_terminal(patch: bytes) -> bytes:
     lines = map(printable, patch.decode(errors="backslashreplace").split("\n"))
     return "\n".join(lines if os.environ.get("NO_COLOR") else map(_coloured, lines)).encode()
 

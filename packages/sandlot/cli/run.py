@@ -12,16 +12,18 @@ from ..config.box_flags import BoxFlags, parse_variable
 from ..config.flags import as_table, flag
 from ..config.settings import load
 from ..model.results import Result
-from .output import OWN_FAILURE, complain, note
-from .streams import follow
+from .console import SANDLOT_FAILED, echo_error, echo_stderr
+from .streams import run_attached
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommandFlags:
-    cwd: str | None = flag("DIR", "Where in the box to start.")
-    timeout: str | None = flag("TIME", "Such as 90s or 2h. By default, none.")
-    tty: bool = flag(None, "Give the command a terminal. Its escapes then reach yours.", "-t")
-    interactive: bool = flag(None, "Pass on what you type, as well as piped input.", "-i")
+    """The flags that say how a command runs."""
+
+    cwd: str | None = flag("DIR", "The folder to start in.")
+    timeout: str | None = flag("TIME", "Kill the command after this long, such as 90s or 2h.")
+    tty: bool = flag(None, "Give the command a terminal. It can then send escape sequences to yours.", "-t")
+    interactive: bool = flag(None, "Forward what you type. Piped input is always forwarded.", "-i")
 
     @property
     def seconds(self) -> float | None:
@@ -30,6 +32,8 @@ class CommandFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class ContentFlags:
+    """The flags that say which files a new box starts with."""
+
     push: Sequence[str] = flag(
         "LOCAL[:DIR]", "Copy a file, or a folder's contents, into the box first.", many=True
     )
@@ -38,78 +42,82 @@ class ContentFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class ChangeFlags:
-    diff: bool = flag(None, "Print a patch of what changed in --push's folder. Other output goes to stderr.")
-    apply: bool = flag(None, "Write those changes to the folder, if the command succeeds.")
-    discard: bool = flag(None, "Don't save the work that is left in --push's folder.")
+    """The flags that say what happens to a temporary box's changes."""
+
+    diff: bool = flag(None, "Print changes to the pushed folder as a patch. Other output goes to stderr.")
+    apply: bool = flag(None, "Write those changes to your folder if the command succeeds.")
+    discard: bool = flag(None, "Don't save a copy of changes that were not applied.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExecFlags:
-    env: Sequence[str] = flag("NAME[=VALUE]", "Set a variable, or pass on yours.", "-e", many=True)
-    detach: bool = flag(None, "Leave the command running, and drop its output.", "-d")
+    """The flags that only `exec` has."""
+
+    env: Sequence[str] = flag("NAME[=VALUE]", "Set an environment variable, or copy yours.", "-e", many=True)
+    detach: bool = flag(None, "Run the command in the background, and discard its output.", "-d")
 
 
-def run(
-    command: list[str], made: BoxFlags, content: ContentFlags, how: CommandFlags, then: ChangeFlags
+def run_in_new_box(
+    command: list[str], box_flags: BoxFlags, content: ContentFlags, flags: CommandFlags, on_exit: ChangeFlags
 ) -> int:
-    """Run a command in a fresh box, and exit with its exit code.
+    """Run a command in a new temporary box.
 
-    Output is streamed, and piped input is passed on.
+    Output is streamed, piped input is forwarded, and sandlot exits with the command's exit code.
     """
-    seconds = how.seconds
-    if then.diff or then.apply:
-        from .fresh import check_has_folder
+    seconds = flags.seconds
+    if on_exit.diff or on_exit.apply:
+        from .pushed import check_has_folder
 
         check_has_folder(content.push)
-    box, origins = make(made, content)
+    box, origins = create_box(box_flags, content)
     with box:
         if content.push:
-            exit_code = _run_on_pushed(box, origins, command, how, then)
+            exit_code = _run_on_pushed(box, origins, command, flags, on_exit)
         else:
-            exit_code = _see_through(box, command, how, seconds).exit_code
-        if made.audit not in (None, "off"):
-            note(f"sandlot: for what it did, run: sandlot audit {box.id}")
+            exit_code = _run_command(box, command, flags, seconds).exit_code
+        if box_flags.audit not in (None, "off"):
+            echo_stderr(f"sandlot: for what it did, run: sandlot audit {box.id}")
     return exit_code
 
 
 def _run_on_pushed(
-    box: Sandbox, origins: dict[str, str], command: list[str], how: CommandFlags, then: ChangeFlags
+    box: Sandbox, origins: dict[str, str], command: list[str], flags: CommandFlags, on_exit: ChangeFlags
 ) -> int:
-    from .fresh import Outcome
+    from .pushed import PushedWork
 
-    outcome = Outcome(box, origins)
+    work = PushedWork(box, origins)
     try:
-        result = _see_through(box, command, how, how.seconds, stdout=2 if then.diff else 1)
-        if then.diff or then.apply:
-            outcome.deliver(show=then.diff, apply=then.apply, succeeded=result.ok)
+        result = _run_command(box, command, flags, flags.seconds, stdout=2 if on_exit.diff else 1)
+        if on_exit.diff or on_exit.apply:
+            work.deliver(show=on_exit.diff, apply=on_exit.apply, succeeded=result.ok)
     except (SandlotError, OSError) as error:
-        # Here, so that how to fetch the work is the last thing said.
-        complain(error)
-        return OWN_FAILURE
+        # Printed now, so that the hint on recovering the work comes last.
+        echo_error(error)
+        return SANDLOT_FAILED
     finally:
-        is_safe = then.discard or outcome.save_the_rest()
-    return result.exit_code or (0 if is_safe else OWN_FAILURE)
+        saved = on_exit.discard or work.save_unapplied()
+    return result.exit_code or (0 if saved else SANDLOT_FAILED)
 
 
-def execute(box: str, command: list[str], how: CommandFlags, more: ExecFlags) -> int:
-    """Run a command in a kept box, and exit with its exit code."""
-    seconds, env = how.seconds, as_table("--env", map(parse_variable, more.env))
-    if more.detach and (how.tty or how.interactive):
-        raise InvalidArgument("--detach leaves nobody to type. Leave out -t and -i.")
+def exec_in_box(box: str, command: list[str], flags: CommandFlags, extra: ExecFlags) -> int:
+    """Run a command in an existing box, and exit with its exit code."""
+    seconds, env = flags.seconds, as_table("--env", map(parse_variable, extra.env))
+    if extra.detach and (flags.tty or flags.interactive):
+        raise InvalidArgument("--detach can't be used with -t or -i, since it takes no input.")
     with attach(box) as attached:
-        if not more.detach:
-            return _see_through(attached, command, how, seconds, env=env).exit_code
-        attached.spawn(_script(command), cwd=how.cwd, env=env, timeout=seconds, max_output=0).close_stdin()
+        if not extra.detach:
+            return _run_command(attached, command, flags, seconds, env=env).exit_code
+        attached.spawn(_script(command), cwd=flags.cwd, env=env, timeout=seconds, max_output=0).close_stdin()
         return 0
 
 
-def make(made: BoxFlags, content: ContentFlags, **more: Any) -> tuple[Sandbox, dict[str, str]]:
-    """A new box with its content, and which `--push` each file came from if there are several."""
-    box = Sandbox.create(**made.create_arguments(), snapshot=content.snapshot, **more)
+def create_box(box_flags: BoxFlags, content: ContentFlags, **options: Any) -> tuple[Sandbox, dict[str, str]]:
+    """Create a box with its files. If there are several `--push`es, also return each file's source."""
+    box = Sandbox.create(**box_flags.create_arguments(), snapshot=content.snapshot, **options)
     if not content.push:
         return box, {}
     try:
-        from .fresh import push_all
+        from .pushed import push_all
 
         return box, push_all(box, content.push)
     except BaseException:
@@ -118,19 +126,19 @@ def make(made: BoxFlags, content: ContentFlags, **more: Any) -> tuple[Sandbox, d
 
 
 def attach(box: str, given: BoxFlags | None = None) -> Sandbox:
-    """A stopped box is started again, with the secrets that are `given` or in the user's settings."""
+    """Attach to a box. A stopped one restarts, with the secrets that are `given` or in `sandlot.toml`."""
     given = given or BoxFlags()
     record = next((each for each in Sandbox.list() if box in (each.id, each.name)), None)
     if record is None or record.state == "running" or not (record.secrets or given.secret):
         return Sandbox.attach(box)
     config = load(given.config)
     # The box knows each secret's hosts, so its name is enough.
-    spelled = [
+    with_hosts = [
         f"{name}@{','.join(record.secrets[name])}" if name in record.secrets else name
         for name in given.secret
     ]
     known = tuple(each for each in config.secrets if each.name in record.secrets)
-    references = dataclasses.replace(given, secret=spelled).secret_references(
+    references = dataclasses.replace(given, secret=with_hosts).secret_references(
         dataclasses.replace(config, secrets=known)
     )
     if missing := sorted(record.secrets.keys() - {each.name for each in references}):
@@ -145,24 +153,26 @@ def _script(command: list[str]) -> str | list[str]:
     return command[0] if len(command) == 1 else command
 
 
-def _see_through(
+def _run_command(
     box: Sandbox,
     command: list[str],
-    how: CommandFlags,
+    flags: CommandFlags,
     seconds: float | None,
     *,
     env: dict[str, str] | None = None,
     stdout: int = 1,
 ) -> Result:
-    result, interrupted = follow(
-        lambda pty: box.spawn(_script(command), cwd=how.cwd, env=env, pty=pty, max_output=0, timeout=seconds),
-        tty=how.tty,
-        typed=how.interactive,
+    result, interrupted = run_attached(
+        lambda pty: box.spawn(
+            _script(command), cwd=flags.cwd, env=env, pty=pty, max_output=0, timeout=seconds
+        ),
+        tty=flags.tty,
+        interactive=flags.interactive,
         stdout=stdout,
     )
     for refusal in result.refusals:
-        note(refusal)
+        echo_stderr(refusal)
     if result.explanation and not (interrupted and result.reason == "signal"):
-        complain(result.explanation)
+        echo_error(result.explanation)
     # A command that tidies up after Ctrl-C may exit with 0, and its work is still half done.
     return dataclasses.replace(result, reason="signal") if interrupted else result

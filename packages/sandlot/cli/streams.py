@@ -1,9 +1,8 @@
-"""Joining a command in a box to this process's input, output and signals."""
+"""Connects a command in a box to this process's input, output and signals."""
 
 import contextlib
 import os
 import queue
-import select
 import signal
 import sys
 import threading
@@ -14,27 +13,28 @@ from ..api.process import Process
 from ..base.errors import SandlotError, Unsupported
 from ..base.printable import printable
 from ..model.results import Chunk, Result
-from .output import ENDING_SIGNALS, write
+from .console import handling_signals, read_input, write
 
-_PASSED_ON = (signal.SIGINT, *ENDING_SIGNALS)
 # As long as `docker stop` waits.
 _GRACE = 10
 
 
-def follow(spawn: Callable[[Any], Process], *, tty: bool, typed: bool, stdout: int) -> tuple[Result, bool]:
-    """Start a command and stay with it. Gives its result, and whether a signal was passed on to it."""
+def run_attached(
+    spawn: Callable[[Any], Process], *, tty: bool, interactive: bool, stdout: int
+) -> tuple[Result, bool]:
+    """Run a command to its end. Returns its result, and whether a signal was forwarded to it."""
     if tty:
         if sys.platform == "win32":
-            raise Unsupported("On Windows, sandlot can't lend its terminal to a box. Run it in WSL 2.")
-        from . import tty as _tty
-    process = spawn(tty and _tty.size())
+            raise Unsupported("On Windows, sandlot can't connect your terminal to a box. Run it in WSL 2.")
+        from . import terminal
+    process = spawn(tty and terminal.size())
     signals: list[int] = []
     try:
         if tty and os.isatty(0):
-            _tty.converse(process, stdout)
+            terminal.attach(process, stdout)
         else:
-            with _passing_signals(process, signals):
-                threading.Thread(target=_pass_input, args=[process, typed], daemon=True).start()
+            with _forwarding_signals(process, signals):
+                threading.Thread(target=_forward_input, args=[process, interactive], daemon=True).start()
                 for chunk in process:
                     _show(chunk, stdout if chunk.stream == "stdout" else 2, exact=tty)
         result = process.wait()
@@ -50,8 +50,8 @@ def follow(spawn: Callable[[Any], Process], *, tty: bool, typed: bool, stdout: i
 
 
 @contextlib.contextmanager
-def _passing_signals(process: Process, received: list[int]) -> Iterator[None]:
-    """The first signal goes to the command, so that it can tidy up. A second, or the grace's end, exits."""
+def _forwarding_signals(process: Process, received: list[int]) -> Iterator[None]:
+    """Forward the first signal, so that the command can clean up. Exit on a second, or after `_GRACE`."""
     if sys.platform == "win32":
         # It has no alarm. Ctrl-C then ends the command at once.
         yield
@@ -72,29 +72,20 @@ def _passing_signals(process: Process, received: list[int]) -> Iterator[None]:
         signal.alarm(_GRACE)
 
     threading.Thread(target=send, daemon=True).start()
-    # Under nohup, or in a script's background job, some are ignored and should stay so.
-    numbers = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, handle) for number in (*numbers, signal.SIGALRM)}
+    on_alarm = signal.signal(signal.SIGALRM, handle)
     try:
-        yield
+        with handling_signals(handle):
+            yield
     finally:
         signal.alarm(0)
         first.put(0)
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        signal.signal(signal.SIGALRM, on_alarm)
 
 
-def read_input() -> Iterator[bytes]:
-    # The raw descriptor: a thread that is blocked in sys.stdin would hold its lock through shutdown.
-    # Whoever set up the pipe may have made it non-blocking.
-    while (sys.platform == "win32" or select.select([0], [], [])) and (data := os.read(0, 1 << 18)):
-        yield data
-
-
-def _pass_input(process: Process, typed: bool) -> None:
+def _forward_input(process: Process, interactive: bool) -> None:
     with contextlib.suppress(OSError, SandlotError):
         try:
-            if typed or not os.isatty(0):
+            if interactive or not os.isatty(0):
                 for data in read_input():
                     process.write(data)
         finally:

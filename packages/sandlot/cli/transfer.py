@@ -1,8 +1,8 @@
-"""`sandlot push`, `pull`, `diff` and `apply`."""
+"""`sandlot push`, `pull`, `diff`, `apply` and `undo`."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -10,90 +10,91 @@ import typer
 from ..api.sandbox import Sandbox
 from ..api.snapshot import Snapshot
 from ..base.errors import NotFound
+from ..transfer.paths import quoted
 from ..transfer.report import TransferReport
 from ..transfer.transfers import MAX_FILES
-from .completion import Box, Json
-from .output import one_line, say, say_json, undo_hint
-from .review import Review, show_patch, warn
+from .arguments import Box, Json
+from .console import echo, echo_json, one_line, undo_hint
+from .review import Review, show_patch, warn_of_omissions
 from .run import attach
 
-_Exclude = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave these out.")]
-_DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
-_MaxSize = Annotated[str, typer.Option(metavar="SIZE", help="Refuse to fetch more.")]
-_MaxFiles = Annotated[int, typer.Option(metavar="COUNT", help="Refuse to fetch more.")]
+_Exclude = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Skip paths that match.")]
+_DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
+_MaxSize = Annotated[str, typer.Option(metavar="SIZE", help="Maximum total size to fetch.")]
+_MaxFiles = Annotated[int, typer.Option(metavar="COUNT", help="Maximum number of files to fetch.")]
 _Remote = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Which pushed folder in the box, if there are several.")
+    str | None, typer.Option(metavar="DIR", help="The folder in the box, if you pushed several.")
 ]
 _MAX_SIZE = "4GiB"
 
 
 def push(
     box: Box,
-    local: Annotated[str, typer.Argument(metavar="LOCAL", help="A file, or a folder whose contents go.")],
-    remote: Annotated[str, typer.Argument(metavar="REMOTE", help="Where in the box.")] = ".",
+    local: Annotated[str, typer.Argument(metavar="LOCAL", help="A file or folder on this machine.")],
+    remote: Annotated[str, typer.Argument(metavar="REMOTE", help="The destination in the box.")] = ".",
     include: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Send these, though ignored or likely secrets."),
+        typer.Option(metavar="PATTERN", help="Send these even if they are ignored or look like secrets."),
     ] = None,
     exclude: _Exclude = None,
-    git: Annotated[bool, typer.Option("--git", help="Send the repository's history too.")] = False,
-    delete: Annotated[bool, typer.Option("--delete", help="Delete what only the box has.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what the box has changed.")] = False,
+    git: Annotated[bool, typer.Option("--git", help="Also send the git history.")] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete files that only the box has.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files changed in the box.")] = False,
     dry_run: _DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Copy files into a box. Only what has changed is sent."""
+    """Copy a file, or a folder's contents, into a box. Only changes are sent."""
     options = _options(**locals())
     with attach(box) as attached:
         report = attached.push(**options)
-    _tell(report, as_json)
+    _print_report(report, as_json)
 
 
 def pull(
     box: Box,
-    remote: Annotated[str, typer.Argument(metavar="REMOTE", help="A file, or a folder whose contents come.")],
-    local: Annotated[str, typer.Argument(metavar="LOCAL", help="Where on this machine.")] = ".",
+    remote: Annotated[str, typer.Argument(metavar="REMOTE", help="A file or folder in the box.")],
+    local: Annotated[str, typer.Argument(metavar="LOCAL", help="The destination on this machine.")] = ".",
     include: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Write these, though tools run them unprompted."),
+        typer.Option(metavar="PATTERN", help="Write these even if they are protected, as .envrc is."),
     ] = None,
     exclude: _Exclude = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files of your own.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace your existing files.")] = False,
     max_size: _MaxSize = _MAX_SIZE,
     max_files: _MaxFiles = MAX_FILES,
     dry_run: _DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Copy files out of a box, or a snapshot."""
+    """Copy a file, or a folder's contents, out of a box or snapshot."""
     options = _options(**locals())
     with _box_or_snapshot(box) as (attached, _):
         report = attached.pull(**options)
-    _tell(report, as_json)
+    _print_report(report, as_json)
 
 
 def diff(
     box: Box,
     remote: _Remote = None,
     name_status: Annotated[
-        bool, typer.Option("--name-status", help="Print A, M or D and each path.")
+        bool, typer.Option("--name-status", help="Only list paths, marked A, M or D.")
     ] = False,
     max_size: _MaxSize = _MAX_SIZE,
     max_files: _MaxFiles = MAX_FILES,
     as_json: Json = False,
 ) -> None:
-    """Print a patch of what a box has changed in a pushed folder."""
+    """Show a box's changes to a pushed folder, as a patch."""
     with _box_or_snapshot(box) as (attached, source):
         changes = attached.diff(remote, max_size=max_size, max_files=max_files)
         # First, since quitting a pager half way ends this process.
         Review(source, changes).record(in_full=not (as_json or name_status))
     if as_json:
         keys = ("added", "modified", "deleted", "flagged", "refused", "ignored", "caches")
-        say_json({key: getattr(changes, key) for key in keys})
+        echo_json({key: getattr(changes, key) for key in keys})
     elif name_status:
         kinds = {"A": changes.added, "M": changes.modified, "D": changes.deleted}
         for path, kind in sorted((path, kind) for kind, paths in kinds.items() for path in paths):
-            say(f"{kind}\t{one_line(path)}")
-        warn(changes)
+            echo(f"{kind}\t{one_line(path)}")
+        warn_of_omissions(changes)
     else:
         show_patch(changes)
 
@@ -101,11 +102,12 @@ def diff(
 def apply(
     box: Box,
     paths: Annotated[
-        list[str] | None, typer.Argument(metavar="PATH", help="Only these, as `diff` names them.")
+        list[str] | None,
+        typer.Argument(metavar="PATH", help="Apply only these paths, as `diff` prints them."),
     ] = None,
     remote: _Remote = None,
     unreviewed: Annotated[
-        bool, typer.Option("--unreviewed", help="Apply them even if they differ from your last diff.")
+        bool, typer.Option("--unreviewed", help="Apply changes even if they differ from your last diff.")
     ] = False,
     max_size: _MaxSize = _MAX_SIZE,
     max_files: _MaxFiles = MAX_FILES,
@@ -118,7 +120,32 @@ def apply(
     with _box_or_snapshot(box) as (attached, source):
         changes = attached.diff(remote, max_size=max_size, max_files=max_files)
         report = Review(source, changes).apply(paths or (), unreviewed=unreviewed)
-    _tell(report, as_json)
+    _print_report(report, as_json)
+
+
+def undo(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that was changed.")] = ".",
+    redo: Annotated[bool, typer.Option("--redo", help="Reverse the latest undo instead.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace your later edits too. --redo brings them back.")
+    ] = False,
+    dry_run: _DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Undo the latest apply or pull in a folder.
+
+    If you have edited one of its files since, nothing is written. Run it again to go further back.
+    """
+    from ..transfer.undo import latest, take_back
+
+    report = take_back(latest(folder, redo=redo), overwrite=overwrite, dry_run=dry_run)
+    if as_json:
+        echo_json(dataclasses.asdict(report))
+        return
+    _list_paths(restore=report.copied, remove=report.deleted)
+    restored, removed = ("Would restore", "remove") if dry_run else ("Restored", "removed")
+    place = quoted([report.local or folder])
+    echo(f"{restored} {len(report.copied)} and {removed} {len(report.deleted)} in {place}.")
 
 
 def _options(box: str, as_json: bool, **options: object) -> dict[str, Any]:
@@ -128,7 +155,7 @@ def _options(box: str, as_json: bool, **options: object) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _box_or_snapshot(name: str) -> Iterator[tuple[Sandbox, Sandbox | Snapshot]]:
-    """A box to read from, and what `name` names. A snapshot is read through a temporary box."""
+    """Yield a box to read from, and the box or snapshot called `name`. A snapshot gets a temporary box."""
     try:
         box, snapshot = attach(name), None
     except NotFound:
@@ -140,12 +167,16 @@ def _box_or_snapshot(name: str) -> Iterator[tuple[Sandbox, Sandbox | Snapshot]]:
         yield box, snapshot or box
 
 
-def _tell(report: TransferReport, as_json: bool) -> None:
+def _list_paths(**paths_by_verb: Iterable[str]) -> None:
+    for verb, paths in paths_by_verb.items():
+        for path in paths:
+            echo(f"{verb}\t{one_line(path)}")
+
+
+def _print_report(report: TransferReport, as_json: bool) -> None:
     if as_json:
-        say_json(dataclasses.asdict(report))
+        echo_json(dataclasses.asdict(report))
         return
     if report.dry_run:
-        for verb, paths in (("copy", report.copied), ("delete", report.deleted)):
-            for path in paths:
-                say(f"{verb}\t{one_line(path)}")
-    say(f"{report}{undo_hint(report)}")
+        _list_paths(copy=report.copied, delete=report.deleted)
+    echo(f"{report}{undo_hint(report)}")

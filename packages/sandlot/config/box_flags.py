@@ -22,27 +22,31 @@ from .settings import Config, SecretReference, load
 class BoxFlags:
     """The box flags of one command line, as they were typed."""
 
-    config: str | None = flag("FILE", "Defaults. By default, sandlot.toml in your config folder.")
-    provider: str | None = flag("NAME", "By default, the best one here.")
-    min_isolation: str | None = flag("RUNG", "At least process, namespace, container, gvisor or vm.")
-    image: str | None = flag("IMAGE", "Such as python:3.12-slim, or the ./path of a layout or an archive.")
-    env: Sequence[str] = flag("NAME[=VALUE]", "Set a variable, or pass on yours.", "-e", many=True)
-    mount: Sequence[str] = flag("HOST:BOX", "Show a path in the box, read-only.", many=True)
+    config: str | None = flag("FILE", "Read defaults from this file, not your own sandlot.toml.")
+    provider: str | None = flag("NAME", "What runs the box. By default, the first that works here.")
+    min_isolation: str | None = flag(
+        "LEVEL", "The weakest isolation to accept: process, namespace, container, gvisor or vm."
+    )
+    image: str | None = flag(
+        "IMAGE", "An image such as python:3.12-slim, or a ./path to an OCI layout or archive."
+    )
+    env: Sequence[str] = flag("NAME[=VALUE]", "Set an environment variable, or copy yours.", "-e", many=True)
+    mount: Sequence[str] = flag("HOST:BOX", "Mount a host path in the box, read-only.", many=True)
     allow: Sequence[str] = flag(
-        "HOST", "Let the box reach a host, a wildcard, @pip, @npm, @apt or public; or none.", many=True
+        "HOST", "Allow network access: a host, *.domain, @pip, @npm, @apt, public or none.", many=True
     )
     secret: Sequence[str] = flag(
         "NAME@HOST,...", "Let the box use your variable NAME at these hosts, without seeing it.", many=True
     )
-    env_file: str | None = flag("FILE", "Take each --secret's value from this .env file.")
-    package: Sequence[str] = flag("NAME", "Install this with pip. It is done once, and cached.", many=True)
-    setup: str | None = flag("SCRIPT", "Run this with package access. It is done once, and cached.")
-    cpus: str | None = flag("CORES", "Such as 0.5, or unlimited.")
-    memory: str | None = flag("SIZE", "Such as 512MiB, or unlimited.")
-    disk: str | None = flag("SIZE", "Such as 2GiB, or unlimited.")
-    pids: str | None = flag("COUNT", "Processes and threads at once.")
+    env_file: str | None = flag("FILE", "Read each --secret's value from this .env file.")
+    package: Sequence[str] = flag("NAME", "Install a package with pip. The result is cached.", many=True)
+    setup: str | None = flag("SCRIPT", "Run a setup script that can install packages. The result is cached.")
+    cpus: str | None = flag("CORES", "CPU limit, such as 0.5, or unlimited.")
+    memory: str | None = flag("SIZE", "Memory limit, such as 512MiB, or unlimited.")
+    disk: str | None = flag("SIZE", "Disk limit, such as 2GiB, or unlimited.")
+    pids: str | None = flag("COUNT", "Maximum number of processes and threads.")
     approximate_limits: bool = flag(None, "Accept limits that can't be enforced exactly here.")
-    audit: str | None = flag("LEVEL", "With processes, record every program that starts. Or off.")
+    audit: str | None = flag("LEVEL", "Audit log: default, processes (every program too) or off.")
 
     def create_arguments(self, config: Config | None = None) -> dict[str, Any]:
         """Arguments for `Sandbox.create`: these flags over `config`, which is loaded if it is not given.

@@ -1,4 +1,4 @@
-"""Lending the user's terminal to a command in a box, and getting it back as it was."""
+"""Connects the user's terminal to a command in a box, and restores it afterwards."""
 
 import contextlib
 import os
@@ -12,22 +12,21 @@ from collections.abc import Iterator
 
 from ..api.process import Process
 from ..base.errors import SandlotError
-from .output import write
-from .streams import read_input
+from .console import read_input, write
 
 # Ctrl-C goes to the box, which may ignore it. Ctrl-] three times is the way out, as in systemd-nspawn.
-_WAY_OUT = b"\x1d" * 3
+_DETACH_KEYS = b"\x1d" * 3
 # Cursor keys, line wrap, the cursor, the mouse, focus reports, the other screen and bracketed paste.
-_AT_REST = {b"7": b"h", b"25": b"h"} | dict.fromkeys(
+_DEFAULT_MODES = {b"7": b"h", b"25": b"h"} | dict.fromkeys(
     b"1 9 47 1000 1002 1003 1004 1005 1006 1015 1047 1049 2004 2026".split(), b"l"
 )
-_SWITCH = re.compile(rb"\x1b\[\?([\d;]{1,60})([hl])")
-_LONGEST_SWITCH = 64
+_MODE_ESCAPE = re.compile(rb"\x1b\[\?([\d;]{1,60})([hl])")
+_MAX_ESCAPE = 64
 _PLAIN_TEXT = b"\x1b[0m"
 
 
 def size() -> tuple[int, int]:
-    """Rows and columns."""
+    """The terminal's rows and columns."""
     for fd in (0, 1, 2):
         with contextlib.suppress(OSError):
             columns, rows = os.get_terminal_size(fd)
@@ -36,14 +35,14 @@ def size() -> tuple[int, int]:
     return 24, 80
 
 
-def converse(process: Process, stdout: int) -> None:
+def attach(process: Process, stdout: int) -> None:
     """Pass keys, output and size between the terminal and `process`, until it ends."""
-    modes = _Modes()
+    modes = _ModeTracker()
     with _raw(), _resizing(process):
         threading.Thread(target=_pass_keys, args=[process], daemon=True).start()
         try:
             for chunk in process:
-                modes.see(chunk.data)
+                modes.observe(chunk.data)
                 write(stdout, chunk.data)
         finally:
             if os.isatty(stdout):
@@ -51,25 +50,27 @@ def converse(process: Process, stdout: int) -> None:
                     write(stdout, modes.undo())
 
 
-class _Modes:
-    """What a program has switched on. One that is killed, or careless, leaves it so."""
+class _ModeTracker:
+    """Tracks the terminal modes that a program sets, so that they can be reset if it doesn't do so."""
 
     def __init__(self) -> None:
-        self._now: dict[bytes, bytes] = {}
+        self._current: dict[bytes, bytes] = {}
         self._tail = b""
         self._styled = False
 
-    def see(self, data: bytes) -> None:
+    def observe(self, data: bytes) -> None:
         self._styled |= b"\x1b" in data
         data = self._tail + data
-        for numbers, state in _SWITCH.findall(data):
-            self._now |= {number: state for number in numbers.split(b";") if number in _AT_REST}
-        self._tail = data[-_LONGEST_SWITCH:]
+        for numbers, state in _MODE_ESCAPE.findall(data):
+            self._current |= {number: state for number in numbers.split(b";") if number in _DEFAULT_MODES}
+        self._tail = data[-_MAX_ESCAPE:]
 
     def undo(self) -> bytes:
         # Only those: leaving the other screen when not on it moves the cursor.
-        changed = [number for number, state in self._now.items() if state != _AT_REST[number]]
-        return b"".join(b"\x1b[?" + each + _AT_REST[each] for each in changed) + _PLAIN_TEXT * self._styled
+        changed = [number for number, state in self._current.items() if state != _DEFAULT_MODES[number]]
+        return (
+            b"".join(b"\x1b[?" + each + _DEFAULT_MODES[each] for each in changed) + _PLAIN_TEXT * self._styled
+        )
 
 
 @contextlib.contextmanager
@@ -111,8 +112,8 @@ def _pass_keys(process: Process) -> None:
     with contextlib.suppress(OSError, SandlotError):
         try:
             for data in read_input():
-                recent = recent[-len(_WAY_OUT) :] + data
-                if _WAY_OUT in recent:
+                recent = recent[-len(_DETACH_KEYS) :] + data
+                if _DETACH_KEYS in recent:
                     break
                 process.write(data)
         finally:

@@ -1,12 +1,11 @@
-"""What `--push` puts into a fresh box, and what becomes of the work on it when the command ends."""
+"""`run --push`: copy files into a new box, and show, apply or save its changes when the command ends."""
 
 import contextlib
 import os
 import posixpath
 import shlex
-import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -16,18 +15,18 @@ from ..base.errors import Conflict, InvalidArgument, SandlotError
 from ..state.home import state_folder
 from ..transfer.changes import Changes
 from ..transfer.paths import quoted
-from .output import ENDING_SIGNALS, complain, note, undo_hint
+from .console import echo_error, echo_stderr, handling_signals, undo_hint
 from .review import show_patch
 
 
-class Source(NamedTuple):
+class PushSource(NamedTuple):
     """One `--push LOCAL[:DIR]`."""
 
     local: str
     remote: str
 
     @classmethod
-    def parse(cls, given: str) -> "Source":
+    def parse(cls, given: str) -> "PushSource":
         local, _, remote = given.rpartition(":")
         if not (local and remote) or os.path.lexists(os.path.expanduser(given)):
             return cls(given, ".")
@@ -35,7 +34,7 @@ class Source(NamedTuple):
 
 
 def check_has_folder(given: Sequence[str]) -> None:
-    if all(os.path.isfile(os.path.expanduser(Source.parse(each).local)) for each in given):
+    if all(os.path.isfile(os.path.expanduser(PushSource.parse(each).local)) for each in given):
         raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
 
 
@@ -43,10 +42,10 @@ def push_all(box: Sandbox, given: Sequence[str]) -> dict[str, str]:
     """Push each source, and refuse one that replaces another's file. Returns the source of each path."""
     origins: dict[str, str] = {}
     folders: dict[str, str] = {}
-    for local, remote in dict.fromkeys(map(Source.parse, given)):
+    for local, remote in dict.fromkeys(map(PushSource.parse, given)):
         report = box.push(local, f"{remote}/")
         if report.secrets or report.refused:
-            note(report)
+            echo_stderr(report)
         if len(given) == 1:
             break
         paths = [_in_box(box, remote, path) for path in report.copied]
@@ -63,8 +62,8 @@ def push_all(box: Sandbox, given: Sequence[str]) -> dict[str, str]:
     return origins
 
 
-class Outcome:
-    """The end of a fresh box that was pushed to: its patch, its apply, and the saving of what is left."""
+class PushedWork:
+    """The changes in a temporary box that files were pushed to."""
 
     def __init__(self, box: Sandbox, origins: dict[str, str]) -> None:
         self._box = box
@@ -72,11 +71,12 @@ class Outcome:
         self._has_patch = False
 
     def deliver(self, *, show: bool, apply: bool, succeeded: bool) -> None:
+        """Print the changes if `show`, and write them to the host if `apply` and the command `succeeded`."""
         diffs = [self._box.diff(remote) for remote in pushed_folders(self._box)]
         if show:
             for changes in diffs:
                 if changes and len(diffs) > 1:
-                    note(f"sandlot: In {quoted([changes.local])}:")
+                    echo_stderr(f"sandlot: In {quoted([changes.local])}:")
                 show_patch(changes)
             # A terminal only shows it.
             self._has_patch = not (apply or os.isatty(1))
@@ -86,16 +86,18 @@ class Outcome:
                     self._apply(changes)
         elif apply:
             for changes in filter(None, diffs):
-                note(f"sandlot: The command failed, so nothing was applied. {self._save_patch(changes)}")
+                echo_stderr(
+                    f"sandlot: The command failed, so nothing was applied. {self._save_patch(changes)}"
+                )
 
-    def save_the_rest(self) -> bool:
-        """Returns False, having said why, if work may have been lost."""
+    def save_unapplied(self) -> bool:
+        """Save whatever was not applied. Prints an error and returns False if work may have been lost."""
         try:
-            with _one_signal_spared():
+            with _ignoring_first_signal():
                 if saved := save_unapplied(self._box, has_patch=self._has_patch):
-                    note(f"sandlot: {saved}")
+                    echo_stderr(f"sandlot: {saved}")
         except (SandlotError, OSError) as error:
-            complain(f"The box's files could not be saved, so any work that it still held is lost. {error}")
+            echo_error(f"The box's files could not be saved, so any work that it still held is lost. {error}")
             return False
         return True
 
@@ -108,11 +110,11 @@ class Outcome:
             report = changes.apply(changed - foreign - set(changes.flagged) if foreign else None)
         except (SandlotError, OSError) as error:
             raise Conflict(f"{error} {self._save_patch(changes)}") from None
-        note(f"{report}{undo_hint(report)}")
+        echo_stderr(f"{report}{undo_hint(report)}")
         if foreign:
-            note(f"sandlot: Not applied, since they came from another --push: {quoted(foreign)}")
+            echo_stderr(f"sandlot: Not applied, since they came from another --push: {quoted(foreign)}")
         if report.flagged:
-            note(f"sandlot: {self._save_patch(changes)}")
+            echo_stderr(f"sandlot: {self._save_patch(changes)}")
 
     def _save_patch(self, changes: Changes) -> str:
         file = state_folder("unapplied") / f"{os.urandom(16).hex()}.patch"
@@ -128,21 +130,14 @@ def _is_same(given: str, folder: str) -> bool:
     return os.path.realpath(os.path.expanduser(given)) == os.path.realpath(folder)
 
 
-@contextlib.contextmanager
-def _one_signal_spared() -> Iterator[None]:
-    """A Ctrl-C that was meant for the command must not cost its work. A second one does exit."""
+def _ignoring_first_signal() -> contextlib.AbstractContextManager[None]:
+    """Survive one Ctrl-C, which was probably meant for the command. A second one exits."""
     received = []
 
     def handle(number: int, _: object) -> None:
         received.append(number)
         if len(received) > 1:
             sys.exit(128 + number)
-        note("sandlot: Saving the box's work. Interrupt again to lose it.")
+        echo_stderr("sandlot: Saving the box's work. Interrupt again to lose it.")
 
-    numbers = [each for each in (signal.SIGINT, *ENDING_SIGNALS) if signal.getsignal(each) != signal.SIG_IGN]
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return handling_signals(handle)

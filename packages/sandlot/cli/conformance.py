@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,11 +17,11 @@ from xml.etree import ElementTree
 from ..api.sandbox import Sandbox
 from ..base.errors import InvalidArgument, SandlotError, Unavailable
 from ..providers import discovery
-from .output import note, say, say_json
+from .console import echo, echo_json, echo_stderr
 
 LABEL = "doctor-check"
-_PATIENCE = 120
-_INTERRUPTED, _NONE_CHOSEN = 2, 5
+_TEARDOWN_TIMEOUT = 120
+_INTERRUPTED, _NO_TESTS = 2, 5
 _SUITE = """\
 from sandlot_testing import ProviderConformance
 
@@ -32,42 +33,47 @@ class TestContract(ProviderConformance):
 
 
 @dataclass
-class Verdict:
+class SuiteResult:
+    """The outcome of the suite. The field names are the keys of `--json`."""
+
     provider: str
     ok: bool = False
     passed: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    """Each test's name, and why."""
+    """Like `failed`, this maps a test's name to the reason."""
 
 
 def check_provider(name: str, *, only: str | None, yes: bool, as_json: bool) -> bool:
+    """Run the suite on a provider, print the result, and return whether it passed."""
     provider = discovery.choose(name)[0].name
     if not find_spec("pytest"):
         raise Unavailable("--check needs pytest. In your sandlot clone: pip install '.[testing]'")
     labels = {LABEL: secrets.token_hex(6)}
-    _announce(provider, labels, yes=yes)
+    _confirm(provider, labels, yes=yes)
     try:
         # So that a missing key is one line, and not a failure of every test.
         Sandbox.create(provider, labels=labels).close()
-        verdict = _run(provider, labels, only)
+        result = _run_suite(provider, labels, only)
     finally:
-        _clean_up(provider, labels)
+        for box in Sandbox.list(provider=provider, labels=labels):
+            Sandbox.remove(box.id)
     if as_json:
-        say_json(asdict(verdict))
+        echo_json(asdict(result))
     else:
-        for title, tests in (("skipped", verdict.skipped), ("failed", verdict.failed)):
-            for test, why in tests.items():
-                say(f"{title:<8}{test}: {why}")
-        counts = f"{len(verdict.passed)} passed, {len(verdict.failed)} failed, {len(verdict.skipped)} skipped"
-        say(f"{provider}: {counts}. No box is left.")
-    return verdict.ok
+        for reason, count in Counter(result.skipped.values()).items():
+            echo(f"skipped {count} test{'s' * (count != 1)}: {reason}")
+        for test, reason in result.failed.items():
+            echo(f"failed  {test}: {reason}")
+        counts = f"{len(result.passed)} passed, {len(result.failed)} failed, {len(result.skipped)} skipped"
+        echo(f"{provider}: {counts}. No box is left.")
+    return result.ok
 
 
-def _announce(provider: str, labels: dict[str, str], *, yes: bool) -> None:
+def _confirm(provider: str, labels: dict[str, str], *, yes: bool) -> None:
     hosted = discovery.load(provider).billed
     where = f"in your {provider} account, which bills you for them" if hosted else "on this machine"
-    note(
+    echo_stderr(
         f"This will create boxes {where}: up to three at a time, and about 50 for the whole suite. "
         f"They are labelled {LABEL}={labels[LABEL]}, and are deleted at the end."
     )
@@ -75,12 +81,12 @@ def _announce(provider: str, labels: dict[str, str], *, yes: bool) -> None:
         return
     if not os.isatty(0):
         raise InvalidArgument("Nothing was created. Pass --yes to agree to that.")
-    note("Go on? [y/N]")
+    echo_stderr("Continue? [y/N]")
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise SandlotError("Nothing was created.")
 
 
-def _run(provider: str, labels: dict[str, str], only: str | None) -> Verdict:
+def _run_suite(provider: str, labels: dict[str, str], only: str | None) -> SuiteResult:
     with tempfile.TemporaryDirectory(prefix="sandlot-check-") as scratch:
         folder = Path(scratch)
         (folder / "test_contract.py").write_text(_SUITE.format(provider=provider, labels=labels))
@@ -90,26 +96,20 @@ def _run(provider: str, labels: dict[str, str], only: str | None) -> Verdict:
         env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         command = [
             *(sys.executable, "-P", "-m", "pytest", "-p", "sandlot_testing.plugin", "-p", "no:cacheprovider"),
-            *(
-                "-v",
-                "--no-header",
-                "--color=no",
-                "--tb=short",
-                f"--basetemp={folder}/tmp",
-                f"--junitxml={folder}/report.xml",
-            ),
+            *("-v", "--no-header", "--color=no", "--tb=short"),
+            *(f"--basetemp={folder}/tmp", f"--junitxml={folder}/report.xml"),
             *(["-k", only] if only else []),
             f"{folder}/test_contract.py",
         ]
-        status = _follow(command, env)
-        if status == _NONE_CHOSEN:
+        status = _run_pytest(command, env)
+        if status == _NO_TESTS:
             raise InvalidArgument(f"--only {only!r} matches no test. Try a rule, such as rule_5.")
         if not 0 <= status < _INTERRUPTED:
-            raise SandlotError(f"The suite did not run to its end: pytest exited with {status}.")
-        return _read(folder / "report.xml", Verdict(provider, ok=status == 0))
+            raise SandlotError(f"The tests did not finish: pytest exited with {status}.")
+        return _read_report(folder / "report.xml", SuiteResult(provider, ok=status == 0))
 
 
-def _follow(command: list[str], env: dict[str, str]) -> int:
+def _run_pytest(command: list[str], env: dict[str, str]) -> int:
     # In a session of its own, so that however often Ctrl-C is pressed, pytest hears it once and tears down.
     with subprocess.Popen(
         command,
@@ -123,28 +123,26 @@ def _follow(command: list[str], env: dict[str, str]) -> int:
         try:
             for line in suite.stdout:
                 # A failure's report quotes what a box printed.
-                note(re.sub(r"^\S+::TestContract::test_", "", line.decode(errors="replace").rstrip("\n")))
+                echo_stderr(
+                    re.sub(r"^\S+::TestContract::test_", "", line.decode(errors="replace").rstrip("\n"))
+                )
             return suite.wait()
         finally:
             suite.send_signal(signal.SIGINT)
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    suite.communicate(timeout=_PATIENCE)
+                    suite.communicate(timeout=_TEARDOWN_TIMEOUT)
             finally:
                 suite.kill()
 
 
-def _read(report: Path, verdict: Verdict) -> Verdict:
+def _read_report(report: Path, result: SuiteResult) -> SuiteResult:
     for case in ElementTree.parse(report).iter("testcase"):
         name = case.get("name", "").removeprefix("test_")
-        if (outcome := next((each for each in case if each.get("message")), None)) is None:
-            verdict.passed.append(name)
+        outcome = next((each for each in case if each.get("message")), None)
+        if outcome is None:
+            result.passed.append(name)
         else:
-            tests = verdict.skipped if outcome.tag == "skipped" else verdict.failed
+            tests = result.skipped if outcome.tag == "skipped" else result.failed
             tests[name] = outcome.get("message", "").partition("\n")[0]
-    return verdict
-
-
-def _clean_up(provider: str, labels: dict[str, str]) -> None:
-    for box in Sandbox.list(provider=provider, labels=labels):
-        Sandbox.remove(box.id)
+    return result

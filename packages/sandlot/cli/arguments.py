@@ -1,4 +1,4 @@
-"""Shell completion, and the arguments that several commands share."""
+"""The arguments that several commands share, and their shell completion."""
 
 import contextlib
 import re
@@ -10,34 +10,35 @@ import typer
 from ..api.sandbox import Sandbox
 from ..api.snapshot import Snapshot
 from ..base.errors import InvalidArgument, SandlotError
-from .output import say
+from .console import echo
 
 _SHELLS = ("bash", "zsh", "fish")
 
 
 def box_names(incomplete: str) -> list[str]:
     with contextlib.suppress(SandlotError, OSError):
-        return _offer(incomplete, ((each.name, each.id) for each in Sandbox.list()))
+        return _candidates(incomplete, ((each.name, each.id) for each in Sandbox.list()))
     return []
 
 
 def snapshot_names(incomplete: str) -> list[str]:
     with contextlib.suppress(SandlotError, OSError):
-        return _offer(incomplete, ((each.name, each.id) for each in Snapshot.list()))
+        return _candidates(incomplete, ((each.name, each.id) for each in Snapshot.list()))
     return []
 
 
-def _offer(incomplete: str, known: Iterable[tuple[str | None, str]]) -> list[str]:
-    """One word for each: its name if that fits, or else its id."""
+def _candidates(incomplete: str, known: Iterable[tuple[str | None, str]]) -> list[str]:
+    """Complete to the name of each item in `known` if that matches, or else to its id."""
     # zsh evaluates what it is offered, and bash inserts it unquoted.
-    fitting = (
+    matching = (
         [word for word in words if word and word.startswith(incomplete) and re.fullmatch(r"[\w.-]+", word)]
         for words in known
     )
-    return [words[0] for words in fitting if words]
+    return [words[0] for words in matching if words]
 
 
-Box = Annotated[str, typer.Argument(metavar="BOX", help="Its id or name.", autocompletion=box_names)]
+Box = Annotated[str, typer.Argument(metavar="BOX", help="The box's id or name.", autocompletion=box_names)]
+Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="A name to use in place of its id.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -46,9 +47,9 @@ def completion(
         str, typer.Argument(metavar="SHELL", help="bash, zsh or fish.", autocompletion=lambda: _SHELLS)
     ],
 ) -> None:
-    """Print the script that completes commands, flags and box names."""
+    """Print a script that sets up tab completion in your shell."""
     from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
     if shell not in _SHELLS:
         raise InvalidArgument(f"There is no completion for {shell!r}. Choose from: {', '.join(_SHELLS)}.")
-    say(get_completion_script(prog_name="sandlot", complete_var="_SANDLOT_COMPLETE", shell=shell))
+    echo(get_completion_script(prog_name="sandlot", complete_var="_SANDLOT_COMPLETE", shell=shell))

@@ -1,38 +1,31 @@
-"""Reading the arguments of `run` and `exec` without typer, which takes longer to load than they take to run.
+"""Parses `run` and `exec` without typer, which takes longer to import than they take to run.
 
-The flags are the ones that typer shows in `--help`, and completes.
+It reads the same flag definitions that typer uses for `--help` and completion.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..base.errors import InvalidArgument
 from ..config.flags import flags_of, gather, given_twice, groups_of, spelling
 from . import run
+from .console import UsageError
 
 
-class Misuse(InvalidArgument):
-    """The command line is wrong."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(f"{message} See --help.")
-
-
-def with_typer(arguments: list[str]) -> int:
+def _with_typer(arguments: list[str]) -> int:
     from .app import run_app
 
     return run_app(arguments) or 0
 
 
 def parse(arguments: list[str]) -> Callable[[], int]:
-    """The call that `arguments` ask for. It gives the exit code."""
+    """Return the call that `arguments` ask for, which returns the exit code."""
     commands: dict[str, tuple[Callable[..., int], list[str]]] = {
-        "run": (run.run, []),
-        "exec": (run.execute, ["box"]),
+        "run": (run.run_in_new_box, []),
+        "exec": (run.exec_in_box, ["box"]),
     }
     if arguments[0] not in commands:
-        return functools.partial(with_typer, arguments)
+        return functools.partial(_with_typer, arguments)
     command, missing = commands[arguments[0]]
     groups = groups_of(command)
     flags = {name: flag for group in groups.values() for name, flag in flags_of(group).items()}
@@ -48,26 +41,26 @@ def parse(arguments: list[str]) -> Callable[[], int]:
             continue
         option, attached = _split(word)
         if option in ("-h", "--help"):
-            return functools.partial(with_typer, [arguments[0], "--help"])
+            return functools.partial(_with_typer, [arguments[0], "--help"])
         if option not in names:
             raise _no_such(option, list(names))
         name = names[option]
         if flags[name].metavar is None:
             if attached is not None and option.startswith("--"):
-                raise Misuse(f"{option} takes no value.")
+                raise UsageError(f"{option} takes no value.")
             # The rest of a cluster, such as -it.
             words[:0] = [f"-{attached}"] if attached else []
             values[name] = True
             continue
         if attached is None and words[:1] in ([], ["--"]):
-            raise Misuse(f"{option} needs a value: {option} {flags[name].metavar}.")
+            raise UsageError(f"{option} needs a value: {option} {flags[name].metavar}.")
         if name in values and not flags[name].many:
-            raise Misuse(given_twice(spelling(name)))
+            raise UsageError(given_twice(spelling(name)))
         value = words.pop(0) if attached is None else attached
         values[name] = [*values.get(name, ()), value] if flags[name].many else value
     if missing or not words:
         form = "exec BOX -- CMD..." if arguments[0] == "exec" else "run -- CMD..."
-        raise Misuse(f"{'BOX' if missing else 'CMD'} is missing. The form is: sandlot {form}")
+        raise UsageError(f"{'BOX' if missing else 'CMD'} is missing. Usage: sandlot {form}")
     return functools.partial(command, command=words, **gather(groups, values))
 
 
@@ -78,8 +71,8 @@ def _split(word: str) -> tuple[str, str | None]:
     return option, value if equals else None
 
 
-def _no_such(option: str, known: list[str]) -> Misuse:
+def _no_such(option: str, known: list[str]) -> UsageError:
     import difflib
 
     guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(option, known, 1, 0.7))
-    return Misuse(f"No such option: {option}.{guess}")
+    return UsageError(f"No such option: {option}.{guess}")
