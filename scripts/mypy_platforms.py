@@ -20,7 +20,7 @@ _UNIX = (
         "sandlot.transfer.push.send",
         "sandlot.transfer.box.channel",
     ),
-    *("sandlot.transfer.host.tree", "sandlot.keeper.rpc.daemon"),
+    *("sandlot.transfer.host.tree", "sandlot.keeper.daemon", "sandlot.keeper.rpc.connect"),
     *("sandlot.keeper.rpc.protocol", "sandlot.cli.terminal"),
     *(
         "sandlot.images.unpack",

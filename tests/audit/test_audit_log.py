@@ -90,7 +90,7 @@ def test_a_long_life_keeps_its_start_and_its_latest(own_state, monkeypatch):
 
 
 def test_a_full_disk_fails_no_command_and_leaves_a_gap(box, monkeypatch, caplog):
-    lane = box.aio._keeper.trail._log._lanes["main"]
+    lane = box.aio._keeper.context.audit._log._lanes["main"]
     with open("/dev/full", "wb") as full, monkeypatch.context() as patch:
         patch.setattr(lane, "_fd", full.fileno())
         box.run("echo lost").check()

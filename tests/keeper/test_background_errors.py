@@ -176,11 +176,7 @@ class TestAcrossAKeepersSocket:
     @pytest.mark.parametrize(
         "error",
         [
-            *(
-                kind("It failed.")
-                for kind in vars(errors).values()
-                if isinstance(kind, type) and kind is not errors.CommandFailed
-            ),
+            *(kind("It failed.") for kind in vars(errors).values() if isinstance(kind, type)),
             ProviderError("It failed.", transient=True, retry_after=2.5),
             RateLimited("It failed.", transient=False),
             Missing("image", "a"),
@@ -237,7 +233,7 @@ def test_a_suspended_owner_takes_no_box_for_hung():
             # The guest's answer is still on its way when the owner resumes.
             transport = self._link._transport
             transport.pause_reading()
-            loop.soon(lambda: _loop.soon(lambda: _loop._loop.call_later(0.1, transport.resume_reading)))
+            loop.soon(lambda: loop.soon(lambda: loop._loop.call_later(0.1, transport.resume_reading)))
             return greeting(self, timeout)
 
         guest_box.GuestBox.greeting = suspending

@@ -18,8 +18,8 @@ import pytest
 
 import sandlot
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxGone, Secret, Snapshot
-from sandlot.keeper.rpc.protocol import Caller
-from sandlot.network.access import ResolvedAccess, make_access
+from sandlot.keeper.rpc.protocol import RpcClient
+from sandlot.network.access import make_access
 from sandlot.transfer.baselines.store import BaselineStore
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.kept import elsewhere, keeper_of, kill_keeper
@@ -199,7 +199,7 @@ class TestKeeping:
 
     def test_a_suspended_keeper_hangs_nobody(self, monkeypatch):
         box_id = Sandbox.create(keep=True).id
-        monkeypatch.setattr("sandlot.keeper.rpc.protocol.PULSE", 1)
+        monkeypatch.setattr("sandlot.keeper.rpc.protocol.HEARTBEAT", 1)
         box = Sandbox.attach(box_id)
         os.kill(keeper := keeper_of(box), signal.SIGSTOP)
         try:
@@ -210,20 +210,21 @@ class TestKeeping:
                 Sandbox.attach(box.id)
         finally:
             os.kill(keeper, signal.SIGCONT)
-        monkeypatch.setattr("sandlot.keeper.rpc.protocol.PULSE", 20)
+        monkeypatch.setattr("sandlot.keeper.rpc.protocol.HEARTBEAT", 20)
         assert Sandbox.attach(box.id).run("true").ok
 
 
 class TestAttachingToAnUnkeptBox:
     def test_a_client_that_is_suspended_in_a_fork_does_not_keep_it_from_ending(self, box, monkeypatch):
-        monkeypatch.setattr("sandlot.keeper.rpc.connection._TIME_TO_FORK", 0.01)
+        monkeypatch.setattr("sandlot.keeper.rpc.connection._FORK_GRACE", 0.01)
         program = """
-            import os, signal, sandlot.keeper.create_request as order
-            fulfil = order.fulfil
+            import os, signal
+            from sandlot.keeper.local import LocalKeeper
+            create = LocalKeeper.create
             async def suspended_first(*arguments):
                 os.kill(os.getpid(), signal.SIGSTOP)
-                await fulfil(*arguments)
-            order.fulfil = suspended_first
+                await create(*arguments)
+            LocalKeeper.create = suspended_first
             try:
                 Sandbox.attach(args[0]).fork(1)
             except SandlotError as error:
@@ -261,16 +262,16 @@ class TestAttachingToAnUnkeptBox:
         Sandbox.create(name="x").close()
 
     def test_the_answer_to_a_grant_does_not_undo_later_news(self, monkeypatch):
-        call = Caller.call
+        call = RpcClient.call
 
         async def slow_to_resume(caller, name, *arguments):
             answer = await call(caller, name, *arguments)
-            if name == "widen":
-                await box.aio._keeper.widen(ResolvedAccess(), make_access(["b.test"], ()))
-                await call(caller, "settle")
+            if name == "grant":
+                await box.aio._keeper.grant("b", make_access(["b.test"], ()))
+                await call(caller, "flush_audit")
             return answer
 
-        monkeypatch.setattr(Caller, "call", slow_to_resume)
+        monkeypatch.setattr(RpcClient, "call", slow_to_resume)
         with Sandbox.create() as box, Sandbox.attach(box.id) as other:
             with other.grant(network=["a.test"]):
                 assert other.info.network == ("a.test", "b.test")
@@ -283,19 +284,19 @@ class TestAttachingToAnUnkeptBox:
         with theirs.locked(lambda: None):
             offset = theirs.pack.add(b"saved")
             theirs.pack.flush()
-        assert list(ours.pack.pieces(offset, 5)) == [b"saved"]
+        assert list(ours.pack.chunks(offset, 5)) == [b"saved"]
 
     def test_a_dropped_handle_lets_go(self):
         with Sandbox.create() as box:
             Sandbox.attach(box.id).close()
-            visits = box.aio._keeper.tenancy.desk.visits
+            connections = box.aio._keeper.server.connections
             for _ in range(5):
                 Sandbox.attach(box.id).spawn("true").wait()
-            assert eventually(lambda: gc.collect() >= 0 and not visits)
+            assert eventually(lambda: gc.collect() >= 0 and not connections)
 
     def test_a_box_that_can_see_the_socket_is_turned_away(self):
         with Sandbox.create() as box:
-            desk = box.aio._keeper.tenancy.desk._folder.path
+            desk = box.aio._keeper.server._folder.path
             (desk / "socket").chmod(0o777)
             with Sandbox.create(mounts={"/desk": desk}) as nosy:
                 program = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('/desk/socket')"
@@ -491,14 +492,14 @@ class TestStartingAgain:
         # In the creator's own process, as a keeper's is out of a test's reach.
         program = """
             import os
-            from sandlot.keeper import create_request
+            from sandlot.api import async_sandbox
             from sandlot.keeper.local import LocalKeeper
             from sandlot.providers.bubblewrap.snapshots import LayeredBox
 
             def full(box):
                 raise OSError(28, "No space left on device")
 
-            create_request.new_keeper = lambda keep: LocalKeeper()
+            async_sandbox._new_keeper = lambda keep: LocalKeeper()
             LayeredBox._set_aside = full
             box = Sandbox.create(keep=True, name="mine")
             box.files.write("a", "one")

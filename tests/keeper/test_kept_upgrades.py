@@ -12,7 +12,7 @@ import pytest
 
 import sandlot
 from sandlot import InvalidArgument, Sandbox, Secret, Unsupported
-from sandlot.keeper.rpc import client
+from sandlot.keeper.rpc import protocol
 from sandlot.providers.local import python_runtime
 from sandlot_testing.conformance._base import Sleep
 from support.kept import keeper_of
@@ -31,7 +31,7 @@ class Installation:
 
     def speak_version_1(self):
         rpc = self.folder / "sandlot/keeper/rpc/protocol.py"
-        rpc.write_text(rpc.read_text().replace(f"VERSION = {client.VERSION}\n", "VERSION = 1\n"))
+        rpc.write_text(rpc.read_text().replace(f"VERSION = {protocol.VERSION}\n", "VERSION = 1\n"))
 
     def command(self, program):
         source = f"from sandlot import *\n{program}"

@@ -298,7 +298,7 @@ class TestRestarts:
     DEAF = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); print()\nwhile True: pass"
 
     def test_a_cell_that_ignores_the_interrupt_is_killed(self, box, monkeypatch):
-        monkeypatch.setattr(interpreter, "GRACE", 0.05)
+        monkeypatch.setattr(interpreter, "INTERRUPT_TIMEOUT", 0.05)
         box.python("a = 1")
         cell = box.python(self.DEAF, timeout=0.5)
         assert (cell.reason, cell.restarted, "ignored the interrupt" in cell.explanation) == (
@@ -310,7 +310,7 @@ class TestRestarts:
         assert ("NameError" in after.error, after.restarted) == (True, False)
 
     def test_a_loss_that_a_cancelled_caller_missed_is_told_to_the_next(self, box, monkeypatch):
-        monkeypatch.setattr(interpreter, "GRACE", 0.05)
+        monkeypatch.setattr(interpreter, "INTERRUPT_TIMEOUT", 0.05)
         with pytest.raises(ZeroDivisionError):
             box.python(self.DEAF, on_output=lambda _: 1 / 0)
         cell = box.python("1")

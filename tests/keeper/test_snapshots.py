@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandlot import CommandFailed, Conflict, InvalidArgument, Sandbox, Secret, Snapshot, Unsupported
-from sandlot.keeper import setup as _setup
+from sandlot.keeper.recipe import Recipe
 from sandlot.network.access import AccessRequest
 from sandlot.providers import Spec, discovery
 from sandlot.providers.bubblewrap import snapshots as _snapshots
@@ -350,8 +350,8 @@ class TestSetUp:
 
     def test_it_is_not_shared_between_engines_accounts_or_mirrors(self, monkeypatch):
         def identify(provider, **options):
-            recipe = _setup.Recipe((), "true")
-            return recipe.snapshot_id(discovery.load(provider), Spec(options=options), AccessRequest())
+            recipe = Recipe((), "true", AccessRequest())
+            return recipe.snapshot_id(discovery.load(provider), Spec(options=options))
 
         assert identify("docker") == identify("docker", pull=True) != identify("docker", host="unix:///b")
         for provider, name in [
@@ -382,9 +382,7 @@ for keep in (False, True) if sys.argv[1] == "postgres" else (False,):
     def test_an_id_is_of_no_use_without_the_state_folder(self, tmp_path, monkeypatch):
         def identify(home):
             monkeypatch.setenv("SANDLOT_HOME", str(tmp_path / home))
-            return _setup.Recipe((), "true").snapshot_id(
-                discovery.load("bubblewrap"), Spec(), AccessRequest()
-            )
+            return Recipe((), "true", AccessRequest()).snapshot_id(discovery.load("bubblewrap"), Spec())
 
         assert identify("a") == identify("a") != identify("b")
 

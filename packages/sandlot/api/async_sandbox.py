@@ -15,10 +15,10 @@ from ..audit.report.timeline import read as read_audit
 from ..base.errors import InvalidArgument
 from ..base.loop import in_thread, on_loop
 from ..boxes.interface import Command
-from ..keeper import create_request
-from ..keeper import setup as _setup
-from ..keeper.interface import JobHandle, Keeper
-from ..keeper.local import destroy_all
+from ..keeper.create import CreateRequest
+from ..keeper.interface import JobHandle, Keeper, destroy_all
+from ..keeper.local import LocalKeeper
+from ..keeper.recipe import make_recipe
 from ..model import arguments
 from ..model.arguments import CommandLike, Seconds, StrPath
 from ..model.info import Info
@@ -106,20 +106,20 @@ class AsyncSandbox:
             spec = dataclasses.replace(spec, image=absolute(image))
         spec = with_identity(spec, name=name, labels=labels, keep=keep, ttl=ttl, idle_timeout=idle_timeout)
         access = make_access(network, secrets)
-        recipe = _setup.make_recipe(packages, setup, access)
+        recipe = make_recipe(packages, setup, access)
         if clash := [secret.name for secret in access.secrets if secret.name in spec.env]:
             raise InvalidArgument(f"{clash[0]} is in both env and secrets. With env, the box sees the value.")
         if record:
             if providers[0].name != record["provider"]:
                 raise InvalidArgument(f"snapshot is of a {record['provider']} box. Leave out provider.")
             spec = dataclasses.replace(spec, snapshot=record["state"])
-        box = cls(keeper := create_request.new_keeper(keep=spec.keep))
+        keeper = _new_keeper(keep=spec.keep)
+        box = cls(keeper)
         # Before the box is made, since the snapshot may be deleted at any time after that.
         baselines = await on_loop(keeper.transfers.state_of(record["id"])) if record else None
+        resolved = await on_loop(access.resolve()) if access.asked else None
         try:
-            await on_loop(
-                create_request.fulfil(keeper, create_request.Order(providers, spec, access, recipe=recipe))
-            )
+            await on_loop(keeper.create(CreateRequest(providers, spec, resolved, recipe)))
             if baselines:
                 await on_loop(keeper.transfers.inherit(baselines))
         except BaseException:
@@ -131,12 +131,13 @@ class AsyncSandbox:
     @classmethod
     async def attach(cls, id_or_name: str, *, secrets: Iterable[Secret] = ()) -> Self:
         """Open a box by `id_or_name`. A stopped one starts again, and needs its `secrets`."""
-        from ..keeper.rpc import daemon
+        from ..keeper.rpc.client import RemoteKeeper
 
         given = make_access(None, secrets).secrets
-        box = cls(keeper := create_request.new_keeper(keep=True))
+        keeper = RemoteKeeper()
+        box = cls(keeper)
         try:
-            await on_loop(daemon.attach(keeper, id_or_name, given))
+            await on_loop(keeper.attach(id_or_name, given))
         except BaseException:
             await on_loop(keeper.close(), cancellable=False)
             raise
@@ -145,9 +146,10 @@ class AsyncSandbox:
     @classmethod
     async def wrap(cls, native: object) -> Self:
         """Use `native`, a sandbox that you made with its provider's SDK. `close` leaves it running."""
-        box = cls(keeper := create_request.new_keeper(keep=False))
+        keeper = LocalKeeper()
+        box = cls(keeper)
         try:
-            await on_loop(create_request.wrap(keeper, discovery.owner_of(native), native))
+            await on_loop(keeper.wrap(discovery.owner_of(native), native))
         except BaseException:
             await on_loop(keeper.close(), cancellable=False)
             raise
@@ -378,11 +380,9 @@ class AsyncSandbox:
         access = None if network is None else make_access(network, ())
         terms = functools.partial(with_identity, name=None, labels=labels, keep=keep, ttl=ttl)
         kept = terms(Spec()).keep
-        keepers = [
-            create_request.new_keeper(keep=kept) for _ in range(arguments.count("n", n, 1, _MAX_FORKS))
-        ]
+        keepers = [_new_keeper(keep=kept) for _ in range(arguments.count("n", n, 1, _MAX_FORKS))]
         try:
-            await on_loop(create_request.fork(self._keeper, keepers, access, terms), cancellable=False)
+            await on_loop(self._keeper.fork(keepers, access, terms), cancellable=False)
         except BaseException:
             await on_loop(destroy_all(keepers), cancellable=False)
             raise
@@ -390,7 +390,7 @@ class AsyncSandbox:
 
     async def audit(self) -> Audit:
         """Return what the box has done, as a timeline of `Event`s. It works after the box has ended."""
-        await on_loop(self._keeper.settle())
+        await on_loop(self._keeper.flush_audit())
         return await on_loop(in_thread(lambda: read_audit(self.id)))
 
     async def extend(self, ttl: Seconds | None, *, sliding: bool = False) -> None:
@@ -429,6 +429,14 @@ class AsyncSandbox:
             pty=arguments.terminal(*pty) if isinstance(pty, tuple) else _TERMINAL_SIZE if pty else None,
         )
         return self._keeper.job(checked, arguments.count("max_output", max_output))
+
+
+def _new_keeper(*, keep: bool) -> Keeper:
+    if not keep:
+        return LocalKeeper()
+    from ..keeper.rpc.client import RemoteKeeper
+
+    return RemoteKeeper()
 
 
 def check_create_arguments(given: Mapping[str, object]) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Generic, Self, TypeVar
 
 from ..base.loop import on_loop, run_sync
-from ..keeper.interface import Keeper
-from ..keeper.local import close_all
+from ..keeper.interface import Keeper, close_all
 
 B = TypeVar("B")
 

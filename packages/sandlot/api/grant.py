@@ -2,7 +2,7 @@
 
 from ..base.loop import on_loop, run_sync
 from ..keeper.interface import Keeper
-from ..network.access import AccessRequest, ResolvedAccess
+from ..network.access import AccessRequest
 
 
 class Granted:
@@ -11,19 +11,20 @@ class Granted:
     def __init__(self, keeper: Keeper, access: AccessRequest) -> None:
         self._keeper = keeper
         self._access = access
-        self._grants: list[ResolvedAccess] = []
+        self._keys: list[object] = []
 
     async def __aenter__(self) -> dict[str, str]:
-        self._grants.append(grant := ResolvedAccess())
+        key = object()
+        self._keys.append(key)
         try:
-            return await on_loop(self._keeper.widen(grant, self._access))
+            return await on_loop(self._keeper.grant(key, self._access))
         except BaseException:
             # A cancellation may have come just after the policy was widened.
             await self.__aexit__()
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        await on_loop(self._keeper.narrow(self._grants.pop()), cancellable=False)
+        await on_loop(self._keeper.revoke(self._keys.pop()), cancellable=False)
 
     def __enter__(self) -> dict[str, str]:
         return run_sync(self.__aenter__())

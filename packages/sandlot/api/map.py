@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 from ..base.errors import InvalidArgument
 from ..base.loop import on_loop, run_sync
 from ..base.progress import Progress
-from ..keeper.local import destroy_all
+from ..keeper.interface import destroy_all
 from ..model import arguments
 from .async_sandbox import AsyncSandbox, check_create_arguments
 from .sandbox import Sandbox

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..base.errors import Conflict, InvalidArgument, Unsupported
 from ..base.loop import background, on_loop, run_all, run_sync, shielded, start_task
-from ..keeper.local import destroy_all
+from ..keeper.interface import destroy_all
 from ..model import arguments
 from .async_sandbox import AsyncSandbox, check_create_arguments
 from .sandbox import Sandbox

@@ -65,7 +65,7 @@ class AsyncProcess:
             while chunk := await self._next():
                 yield chunk
         finally:
-            self._job.leave()
+            self._job.stop_reading()
 
     async def __aenter__(self) -> Self:
         return self
@@ -76,7 +76,7 @@ class AsyncProcess:
     async def _next(self) -> Chunk | None:
         job = self._job
         job.reader = caller()
-        while len(job.unread) or await on_loop(job.more()):
+        while len(job.unread) or await on_loop(job.wait_for_output()):
             try:
                 stream, data = job.unread.popleft()
             except IndexError:
@@ -136,7 +136,7 @@ class Process:
             while chunk := run_sync(self.aio._next()):
                 yield chunk
         finally:
-            self.aio._job.leave()
+            self.aio._job.stop_reading()
 
     def __enter__(self) -> Self:
         return self

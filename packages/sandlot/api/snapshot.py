@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ..base.errors import InvalidArgument
-from ..base.loop import on_loop, run_sync
+from ..keeper.snapshots import delete_snapshot
 from ..model.spec import unknown
-from ..providers import discovery
 from ..state import snapshot_records
 from ..state.snapshot_records import Record
 
@@ -38,11 +37,7 @@ class Snapshot:
 
     def delete(self) -> None:
         """Delete the snapshot. Boxes and snapshots made from it are not affected. Safe to call twice."""
-        provider = discovery.load(self.provider)
-        for record in (record for record in snapshot_records.records() if record["id"] == self.id):
-            run_sync(on_loop(provider.delete_snapshot(record["state"]), cancellable=False))
-        snapshot_records.forget(self.id)
-        run_sync(on_loop(provider.collect(), cancellable=False))
+        delete_snapshot(self.provider, self.id)
 
 
 def from_record(record: Record) -> Snapshot:

@@ -1,6 +1,4 @@
-"""What becomes of open boxes when the interpreter exits."""
-
-from __future__ import annotations
+"""Tracks this process's live boxes, and closes them when the interpreter exits."""
 
 import asyncio
 import atexit
@@ -10,46 +8,46 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..base.loop import log_error, on_loop, run_all, run_sync
-from .descriptors import make_room
+from ..base.loop import log_error, on_loop, run_sync
+from .context import BoxContext
+from .descriptors import raise_file_limit
+from .interface import Keeper, close_all
 
-if TYPE_CHECKING:
-    from .local import LocalKeeper
-
-alive: set[LocalKeeper] = set()
-_starting: set[asyncio.Task[Any]] = set()
-_TIME_TO_GIVE_UP = 5.0
+live: dict[Keeper, BoxContext] = {}
+_creating: set[asyncio.Task[Any]] = set()
+_CANCEL_TIMEOUT = 5.0
 _log = logging.getLogger("sandlot")
 
 
 @contextlib.contextmanager
-def starting() -> Iterator[None]:
-    """The present task is making a box, as a pool's may be at any moment."""
+def creating() -> Iterator[None]:
+    """Mark the current task as creating a box, so that it is cancelled if the interpreter exits."""
     task = asyncio.current_task()
     assert task is not None
-    _starting.add(task)
-    make_room(len(alive) + len(_starting))
+    _creating.add(task)
+    raise_file_limit(len(live) + len(_creating))
     try:
         yield
     finally:
-        _starting.discard(task)
+        _creating.discard(task)
 
 
-async def _close_all() -> bool:
-    """Whether any box is left for `gc`."""
-    for task in (unfinished := list(_starting)):
+async def _close_boxes() -> bool:
+    """Close every box, and return whether any is left for `gc` to delete."""
+    unfinished = list(_creating)
+    for task in unfinished:
         task.cancel()
     if unfinished:
-        await asyncio.wait(unfinished, timeout=_TIME_TO_GIVE_UP)
-    abandoned = [keeper.box.abandon() for keeper in alive]
-    for keeper in alive:
-        # It would have to be asked, through an SDK that no longer works.
-        if keeper.box.written() is None:
-            keeper.trail.stop_scanning()
+        await asyncio.wait(unfinished, timeout=_CANCEL_TIMEOUT)
+    abandoned = [context.box.abandon() for context in live.values()]
+    for context in live.values():
+        # A last scan would have to ask the box, through an SDK that no longer works.
+        if context.box.written() is None:
+            context.audit.stop_scanning()
     try:
-        await run_all(keeper.close() for keeper in list(alive))
+        await close_all(list(live))
     except Exception as error:
         log_error(error)
     return any(abandoned)
@@ -57,7 +55,7 @@ async def _close_all() -> bool:
 
 @atexit.register
 def _at_exit() -> None:
-    if (alive or _starting) and run_sync(on_loop(_close_all())):
+    if (live or _creating) and run_sync(on_loop(_close_boxes())):
         command = [sys.executable, "-P", "-c", "import sandlot; sandlot.gc()"]
         try:
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True)
@@ -67,8 +65,8 @@ def _at_exit() -> None:
 
 def _after_fork() -> None:
     # The boxes stay the parent's.
-    alive.clear()
-    _starting.clear()
+    live.clear()
+    _creating.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,75 +1,78 @@
-"""Keeping the head and the tail of output that may have no end."""
+"""Captures the head and the tail of output that may be endless."""
 
 from ..model.results import Stream
 
 # With less room than this, a note about the gap would crowd out the output itself.
-_ROOM_FOR_NOTE = 256
+_MIN_SIZE_FOR_NOTE = 256
 
 
-class _Ends:
-    def __init__(self, most: int) -> None:
-        self.most = most
+class _HeadAndTail:
+    """A buffer that keeps the first and last bytes of a stream, `max_bytes` in all."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
         self.total = 0
         self._head = bytearray()
         self._tail = bytearray()
 
     def add(self, data: bytes) -> None:
         self.total += len(data)
-        room = self.most - len(self._head) - self.most // 2
+        room = self.max_bytes - len(self._head) - self.max_bytes // 2
         if room > 0:
             self._head += data[:room]
             data = data[room:]
         self._tail += data
-        if (excess := len(self._tail) - self.most // 2) > 0:
+        if (excess := len(self._tail) - self.max_bytes // 2) > 0:
             del self._tail[:excess]
 
-    def ends(self, most: int) -> tuple[bytes, bytes]:
+    def ends(self, max_bytes: int) -> tuple[bytes, bytes]:
         kept = bytes(self._head + self._tail)
-        if self.total <= most:
+        if self.total <= max_bytes:
             return kept, b""
-        return kept[: most - most // 2], kept[len(kept) - most // 2 :]
+        return kept[: max_bytes - max_bytes // 2], kept[len(kept) - max_bytes // 2 :]
 
-    def text(self, most: int) -> str:
+    def text(self, max_bytes: int) -> str:
         note = "\n[... {:,} bytes left out ...]\n"
-        if self.total <= most or most < _ROOM_FOR_NOTE:
+        if self.total <= max_bytes or max_bytes < _MIN_SIZE_FOR_NOTE:
             note = ""
-        head, tail = self.ends(most - len(note.format(self.total)))
+        head, tail = self.ends(max_bytes - len(note.format(self.total)))
         left_out = self.total - len(head) - len(tail)
         return head.decode(errors="replace") + note.format(left_out) + tail.decode(errors="replace")
 
 
 class Capture:
-    """Both streams of a command, apart and together, in at most `4 * most` bytes."""
+    """A command's stdout and stderr, separate and combined, in at most `4 * max_bytes` bytes."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._streams = {"stdout": _Ends(most), "stderr": _Ends(most)}
-        self._both = _Ends(2 * most)
-        self._unfinished = {"stdout": b"", "stderr": b""}
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._streams = {"stdout": _HeadAndTail(max_bytes), "stderr": _HeadAndTail(max_bytes)}
+        self._combined = _HeadAndTail(2 * max_bytes)
+        self._partial = {"stdout": b"", "stderr": b""}
 
     def add(self, stream: Stream, data: bytes) -> None:
         self._streams[stream].add(data)
         # Half a character waits for its other half, or the other stream could land inside it.
-        data = self._unfinished[stream] + data
+        data = self._partial[stream] + data
         whole = _whole_characters(data)
-        self._both.add(data[:whole])
-        self._unfinished[stream] = data[whole:]
+        self._combined.add(data[:whole])
+        self._partial[stream] = data[whole:]
 
     @property
     def truncated(self) -> bool:
-        return any(stream.total > self._most for stream in self._streams.values())
+        return any(stream.total > self._max_bytes for stream in self._streams.values())
 
     def data(self, stream: Stream) -> bytes:
-        return b"".join(self._streams[stream].ends(self._most))
+        return b"".join(self._streams[stream].ends(self._max_bytes))
 
     def text(self, stream: Stream) -> str:
-        return self._streams[stream].text(self._most)
+        return self._streams[stream].text(self._max_bytes)
 
     def finish(self) -> str:
-        """The text of both streams, in the order it came."""
-        for rest in self._unfinished.values():
-            self._both.add(rest)
-        return self._both.text(sum(min(stream.total, self._most) for stream in self._streams.values()))
+        """Return the text of both streams, in the order in which it came."""
+        for rest in self._partial.values():
+            self._combined.add(rest)
+        sizes = (min(stream.total, self._max_bytes) for stream in self._streams.values())
+        return self._combined.text(sum(sizes))
 
 
 def _whole_characters(data: bytes) -> int:

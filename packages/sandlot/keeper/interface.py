@@ -1,43 +1,60 @@
-"""What a handle asks of a keeper, whether that is in this process or another."""
+"""What a handle asks of a keeper, whether that is in this process or in another."""
 
-from __future__ import annotations
-
+import asyncio
+import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from ..base.errors import SandboxGone, Unsupported
+from ..base.errors import InvalidArgument, Unsupported
+from ..base.loop import run_all
+from ..boxes.end_state import EndState
 from ..boxes.interface import Command, Output, Running
 from ..model.info import Info
 from ..model.results import Result
 from ..model.spec import Spec
 from ..network.access import AccessRequest, ResolvedAccess
+from ..providers import discovery
 from ..transfer.transfers import Transfers
+from .create import CreateRequest
 
 T = TypeVar("T")
 
+_MAX_PARALLEL_FORKS = 16
+
 
 class JobHandle(Protocol):
-    """A command, as a handle sees it. `Job` says what each of these does."""
+    """One command in a box. Call either `run` or `start`, once."""
 
     unread: deque[Output]
+    """Live output. The reader takes it from here in its own thread, so a cancelled wait loses none."""
     reader: object
+    """The thread or task that is reading `unread`."""
     result: Result | None
+
+    async def run(self, timeout: float | None, stdin: bytes | None) -> Result:
+        """Run the command to its end, without live output."""
+
+    async def start(self, timeout: float | None, stdin: bytes | None) -> None:
+        """Start the command, with live output."""
+
+    async def wait_for_output(self) -> bool:
+        """Wait until `unread` has something. Returns False once the command has ended and all is read."""
+
+    def stop_reading(self) -> None:
+        """Say, from any thread, that the reader has left, so that `wait` does not block on it."""
+
+    async def abandon(self) -> None:
+        """Kill the command, and ignore it if the box has ended."""
 
     @property
     def refusals(self) -> tuple[str, ...]: ...
-    async def run(self, timeout: float | None, stdin: bytes | None) -> Result: ...
-    async def start(self, timeout: float | None, stdin: bytes | None) -> None: ...
-    async def more(self) -> bool: ...
     async def wait(self, timeout: float | None, waiter: object) -> Result: ...
-    def leave(self) -> None: ...
     async def kill(self) -> None: ...
-    async def abandon(self) -> None: ...
     async def write(self, data: bytes) -> None: ...
     async def close_stdin(self) -> None: ...
     async def signal(self, name: str) -> None: ...
@@ -45,25 +62,33 @@ class JobHandle(Protocol):
 
 
 class InterpreterHandle(Protocol):
-    """A box's Python, as a handle sees it. `Interpreter` says what each of these does."""
+    """A box's Python interpreter. Arguments and results are plain data, so that they can cross a socket."""
 
-    async def begin(self, code: str, timeout: float | None, max_output: int, live: bool) -> int: ...
-    async def next(self, number: int) -> dict[str, Any]: ...
-    async def cancel(self, number: int) -> None: ...
+    async def begin(self, code: str, timeout: float | None, max_output: int, live: bool) -> int:
+        """Return a new cell's number. Only `next` queues it, so no cell runs unknown to its caller."""
+
+    async def next(self, number: int) -> dict[str, Any]:
+        """Return `{"output": [...]}` while there is live output, and finally `{"cell": fields}`."""
+
+    async def cancel(self, number: int) -> None:
+        """Interrupt the cell, and wait until it has stopped."""
 
 
 @dataclass(frozen=True)
-class Origin:
-    """All that a fork starts from, but for diff baselines."""
+class ForkSource:
+    """Everything that a fork starts from, except diff baselines."""
 
     provider: str
     spec: Spec
-    grant: ResolvedAccess | None
+    access: ResolvedAccess | None
     shared: list[Path]
 
 
 class Keeper(ABC):
-    """The coroutines, and `event`, are for the I/O thread."""
+    """Owns one box, or stands in for its owner. Call the coroutines, and `event`, on the I/O thread.
+
+    A method without a docstring does what `Sandbox`'s method of that name does.
+    """
 
     interpreter: InterpreterHandle
 
@@ -74,20 +99,49 @@ class Keeper(ABC):
         self.labels: Mapping[str, str] = {}
         self.transfers = Transfers(self)
         self._pid = os.getpid()
-        self._obituary = ""
+        self._end_state = EndState()
 
     @property
     def closed(self) -> bool:
-        return bool(self._obituary)
+        return self._end_state.ended
+
+    @property
+    def _inherited(self) -> bool:
+        """Whether this process is a fork of the one that made the keeper. The box stays the parent's."""
+        return self._pid != os.getpid()
 
     def check(self) -> None:
-        if self._pid != os.getpid():
+        """Raise if the box has ended, or if this process may not use it."""
+        if self._inherited:
             raise Unsupported(
                 f"This handle on {self.id} belongs to the process that this one was forked from. "
                 "Use Sandbox.attach(box.id), or create a box in each process."
             )
-        if self._obituary:
-            raise SandboxGone(self._obituary)
+        self._end_state.check()
+
+    async def fork(
+        self, children: Sequence["Keeper"], network: AccessRequest | None, identify: Callable[[Spec], Spec]
+    ) -> None:
+        """Give each of `children` a copy of this box. Don't cancel this. If it fails, destroy them."""
+        slots = asyncio.Semaphore(_MAX_PARALLEL_FORKS)
+
+        async def create(child: Keeper) -> None:
+            async with slots:
+                await child.create(CreateRequest([provider], spec, source.access and source.access.copy()))
+                await child.transfers.inherit(baselines)
+                for path in source.shared:
+                    # It may have been deleted on the host since.
+                    with contextlib.suppress(InvalidArgument):
+                        await child.share(path)
+
+        async with self.fork_source(len(children), network) as source:
+            baselines = await self.transfers.state()
+            provider, spec = discovery.load(source.provider), identify(source.spec)
+            await run_all(map(create, children))
+
+    @abstractmethod
+    async def create(self, request: CreateRequest) -> None:
+        """Make this keeper's box. If this fails or is cancelled, call `destroy`."""
 
     @property
     @abstractmethod
@@ -99,28 +153,30 @@ class Keeper(ABC):
 
     @abstractmethod
     def event(self, kind: str, **detail: object) -> None:
-        """Every operation passes here. Environments, input and file content never do."""
+        """Record an operation in the audit log. Never pass environments, input or file content."""
 
     @abstractmethod
     def job(self, command: Command, max_output: int) -> JobHandle: ...
 
     @abstractmethod
-    async def start(self, command: Command, *, confirm: bool) -> Running: ...
+    async def start(self, command: Command, *, confirm: bool) -> Running:
+        """Start a process for sandlot's own use, with no timeout, output capture or audit event."""
 
     @abstractmethod
     async def with_watchdog(self, work: Awaitable[T]) -> T:
-        """Await what a healthy box does in good time. If it doesn't, the box is ended."""
+        """Await something that a healthy box does quickly. If it takes too long, the box is ended."""
 
     @abstractmethod
     async def file_call(
-        self, op: str, arguments: Mapping[str, object], data: bytes | None, most: int
+        self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
     ) -> tuple[dict[str, Any], bytes]: ...
 
     @abstractmethod
-    async def widen(self, grant: ResolvedAccess, access: AccessRequest | None = None) -> dict[str, str]: ...
+    async def grant(self, key: object, request: AccessRequest) -> dict[str, str]:
+        """Widen the network policy until `revoke(key)`. Call that even if this fails or is cancelled."""
 
     @abstractmethod
-    async def narrow(self, grant: ResolvedAccess) -> None: ...
+    async def revoke(self, key: object) -> None: ...
 
     @abstractmethod
     async def share(self, source: Path) -> str: ...
@@ -129,7 +185,7 @@ class Keeper(ABC):
     async def expose(self, port: int, public: bool) -> str: ...
 
     @abstractmethod
-    async def settle(self) -> None:
+    async def flush_audit(self) -> None:
         """Bring the audit log up to date, unless the box has ended."""
 
     @abstractmethod
@@ -139,8 +195,10 @@ class Keeper(ABC):
     async def rollback(self, record: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def origin(self, count: int, access: AccessRequest | None) -> AbstractAsyncContextManager[Origin]:
-        """The box's files at one moment, which `count` forks may start from during the block."""
+    def fork_source(
+        self, count: int, network: AccessRequest | None
+    ) -> contextlib.AbstractAsyncContextManager[ForkSource]:
+        """Capture the box's files, for `count` forks to start from during the block."""
 
     @abstractmethod
     async def extend(self, ttl: float | None, sliding: bool) -> None: ...
@@ -149,8 +207,15 @@ class Keeper(ABC):
     async def stop(self, if_unused: bool) -> None: ...
 
     @abstractmethod
-    async def close(self) -> None:
-        """Let go. A box that is kept, or that another process owns, goes on."""
+    async def close(self) -> None: ...
 
     @abstractmethod
     async def destroy(self) -> None: ...
+
+
+async def close_all(keepers: Iterable[Keeper]) -> None:
+    await run_all(keeper.close() for keeper in keepers)
+
+
+async def destroy_all(keepers: Iterable[Keeper]) -> None:
+    await run_all(keeper.destroy() for keeper in keepers)

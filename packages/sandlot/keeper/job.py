@@ -1,53 +1,48 @@
-"""One command, from its start to its result: the deadline, the output cap, and any live reader."""
-
-from __future__ import annotations
+"""One command, from its start to its result: its timeout, its input, and its captured and live output."""
 
 import asyncio
 import contextlib
 import itertools
 import time
 from collections import deque
-from typing import TYPE_CHECKING
 
 from ..base.errors import Conflict, ProviderError, SandboxGone
 from ..base.loop import background, log_error, shielded, start_task
 from ..boxes.interface import Command, Exit, Output, Running
 from ..model.results import Result
 from .capture import Capture
-from .exit_reason import verdict
+from .context import BoxContext
+from .exit_reason import explain_exit
 
-if TYPE_CHECKING:
-    from .local import LocalKeeper
-
-# Unread output past this holds the command up.
-_BACKLOG = 2 << 20
-_CHUNK_COST = 128
-# Unwritten input past this holds the writer up. It is generous, so that writing a command's whole
+# More unread output than this blocks the command.
+_MAX_UNREAD = 2 << 20
+_CHUNK_OVERHEAD = 128
+# More unwritten input than this blocks the writer. It is generous, so that writing a command's whole
 # input before reading any of its output does not deadlock.
-_INPUT_BACKLOG = 32 << 20
+_MAX_UNWRITTEN = 32 << 20
 _KILL_TRIES = 3
-_BETWEEN_KILLS = 0.25
-# What pairs a command's start with its end in the audit.
-_refs = itertools.count(1)
+_KILL_RETRY_DELAY = 0.25
+# These pair a command's start with its exit in the audit log.
+_audit_refs = itertools.count(1)
 
 
 class Job:
-    def __init__(self, keeper: LocalKeeper, command: Command, max_output: int) -> None:
+    """Runs one command in a box. `JobHandle` describes the public methods."""
+
+    def __init__(self, context: BoxContext, command: Command, max_output: int) -> None:
         self.unread: deque[Output] = deque()
-        """Live output. The reader takes it from here in its own thread, so a cancelled wait loses none."""
         self.reader: object = None
-        """The thread or task that is reading it."""
         self.result: Result | None = None
-        self._keeper = keeper
+        self._context = context
         self._command = command
         self._capture = Capture(max_output)
         self._running: Running | None = None
         self._task: asyncio.Task[Result] | None = None
-        self._began = 0.0
-        self._ref: int | None = None
-        self._refused_before = 0
+        self._started_at = 0.0
+        self._audit_ref: int | None = None
+        self._first_refusal = 0
         self._timed_out_after: float | None = None
-        self._over = False
+        self._exited = False
         self._discarding = False
         self._waiters: list[object] = []
         self._backlog = 0
@@ -56,41 +51,37 @@ class Job:
         self._unwritten = 0
         self._stdin_closed = False
         self._failure: Exception | None = None
-        """An error of a task that works for this command. Its caller gets it in place of a result."""
+        """An error from one of this command's background tasks, which is raised in place of a result."""
         self._reading: asyncio.Timeout | None = None
 
     @property
     def refusals(self) -> tuple[str, ...]:
         if self.result is not None:
             return self.result.refusals
-        gate = self._keeper.gate
-        return gate.refusals_since(self._refused_before) if gate and gate.refusal_count else ()
+        return self._context.refusals_since(self._first_refusal)
 
     async def run(self, timeout: float | None, stdin: bytes | None) -> Result:
-        """Start the command and see it through, with nobody reading live."""
         running = await self._launch(stdin, confirm=False)
         try:
-            return await self._pump(running, timeout, live=False)
+            return await self._collect(running, timeout, live=False)
         except asyncio.CancelledError:
             await self.abandon()
-            self._note_end(None, "cancelled")
+            self._record_exit(None, "cancelled")
             raise
 
     async def start(self, timeout: float | None, stdin: bytes | None) -> None:
-        """Start the command, for a live reader."""
         running = await self._launch(stdin, confirm=True)
         running.on_exit(self._on_exit)
-        self._task = start_task(self._pump(running, timeout, live=True))
+        self._task = start_task(self._collect(running, timeout, live=True))
         self._task.add_done_callback(lambda _: self._changed.set())
         try:
-            await self._keeper.with_watchdog(running.started())
+            await self._context.with_watchdog(running.started())
         except Exception:
             # Reading fails for the same cause, which the caller gets here.
             self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
             raise
 
-    async def more(self) -> bool:
-        """Wait for something in `unread`. False once the command has ended and all has been read."""
+    async def wait_for_output(self) -> bool:
         assert self._task is not None
         self._backlog = 0
         self._changed.set()
@@ -98,14 +89,14 @@ class Job:
             if self._task.done():
                 self._task.result()
                 return False
-            await self._wait()
+            await self._wait_for_change()
         return True
 
     async def wait(self, timeout: float | None, waiter: object) -> Result:
         assert self._task is not None
         self._waiters.append(waiter)
         self._changed.set()
-        timer = self._deadline(timeout)
+        timer = self._start_timer(timeout)
         try:
             return await shielded(self._task)
         except asyncio.CancelledError:
@@ -116,13 +107,12 @@ class Job:
             if timer:
                 timer.cancel()
 
-    async def outcome(self) -> Result:
-        """The result, for an onlooker: this neither ends live reading nor, if cancelled, the command."""
+    async def observe(self) -> Result:
+        """Wait for the result. Unlike `wait`, this never discards live output or kills the command."""
         assert self._task is not None
         return await shielded(self._task)
 
-    def leave(self) -> None:
-        """From any thread: the reader has stopped, so `wait` should not hold the command up for it."""
+    def stop_reading(self) -> None:
         self.reader = None
         if self._task is not None and not self._task.done():
             self._task.get_loop().call_soon_threadsafe(self._changed.set)
@@ -132,29 +122,28 @@ class Job:
             return
         for tries_left in reversed(range(_KILL_TRIES)):
             try:
-                await self._keeper.with_watchdog(self._running.kill())
+                await self._context.with_watchdog(self._running.kill())
                 break
             except (ProviderError, OSError):
                 if not tries_left:
                     raise
-            await asyncio.sleep(_BETWEEN_KILLS)
+            await asyncio.sleep(_KILL_RETRY_DELAY)
         self._on_exit()
 
     async def abandon(self) -> None:
-        """Kill the command for a caller that is leaving, and has no use for an error."""
         with contextlib.suppress(SandboxGone):
             await self.kill()
 
     async def write(self, data: bytes) -> None:
-        self._keeper.require("stdin", "can't give input to a command that is running. Use run(stdin=...).")
+        self._context.require("stdin", "can't give input to a command that is running. Use run(stdin=...).")
         if self._stdin_closed:
             raise Conflict("This process's stdin has been closed, so nothing more can be written to it.")
         if self._failure is not None:
             raise self._failure
         if self.result is not None:
             raise BrokenPipeError(f"The process has ended, with exit code {self.result.exit_code}.")
-        while self._unwritten > _INPUT_BACKLOG:
-            await self._wait()
+        while self._unwritten > _MAX_UNWRITTEN:
+            await self._wait_for_change()
         self._queue_input(data)
 
     async def close_stdin(self) -> None:
@@ -165,43 +154,39 @@ class Job:
 
     async def signal(self, name: str) -> None:
         assert self._running is not None
-        self._keeper.check()
+        self._context.check()
         await self._running.signal(name)
 
     async def resize(self, rows: int, columns: int) -> None:
         assert self._running is not None
-        self._keeper.check()
+        self._context.check()
         if self._command.pty is None:
             raise Conflict("This process has no terminal to resize. Spawn it with pty=True.")
         await self._running.resize(rows, columns)
 
     async def _launch(self, stdin: bytes | None, *, confirm: bool) -> Running:
-        self._began, at = time.monotonic(), time.time()
-        self._refused_before = self._keeper.gate.refusal_count if self._keeper.gate else 0
-        self._running = await self._keeper.start(self._command, confirm=confirm)
-        # Once the request is on its way, so that the box works while this is written down.
-        self._ref, command = next(_refs), self._command
-        self._keeper.event("command", at=at, ref=self._ref, command=command.command, cwd=command.cwd)
+        self._started_at, at = time.monotonic(), time.time()
+        self._first_refusal = self._context.refusal_count
+        self._running = await self._context.start(self._command, confirm=confirm)
+        # Logged after the request is sent, so that the box works meanwhile.
+        self._audit_ref, command = next(_audit_refs), self._command
+        self._context.event("command", at=at, ref=self._audit_ref, command=command.command, cwd=command.cwd)
         if stdin:
             self._queue_input(stdin)
             await self.close_stdin()
         return self._running
 
-    def _note_end(self, code: int | None, reason: str, complaint: str = "") -> None:
-        ref, self._ref = self._ref, None
+    def _record_exit(self, code: int | None, reason: str, error: str = "") -> None:
+        ref, self._audit_ref = self._audit_ref, None
         if ref is not None:
-            duration = self.result.duration if self.result else time.monotonic() - self._began
-            self._keeper.event(
-                "exit",
-                of=ref,
-                exit_code=code,
-                reason=reason,
-                duration=duration,
-                output=complaint or self._said(),
+            elapsed = self.result.duration if self.result else time.monotonic() - self._started_at
+            output = error or self._output_for_audit()
+            self._context.event(
+                "exit", of=ref, exit_code=code, reason=reason, duration=elapsed, output=output
             )
 
-    def _said(self) -> str:
-        """The output, less any stream that isn't text, such as the one with a lasting shell's variables."""
+    def _output_for_audit(self) -> str:
+        """The output, without any stream that isn't text, such as one with a persistent shell's variables."""
         result, capture = self.result, self._capture
         both = result.output if result else capture.finish()
         if "\0" not in both:
@@ -210,7 +195,7 @@ class Job:
 
     def _on_exit(self) -> None:
         # What is left to read is bounded now, so the result needn't wait for a reader.
-        self._over = True
+        self._exited = True
         self._changed.set()
 
     def _queue_input(self, data: bytes | None) -> None:
@@ -235,7 +220,7 @@ class Job:
         self._unwritten += size
         self._last_input = background(send())
 
-    def _deadline(self, timeout: float | None) -> asyncio.TimerHandle | None:
+    def _start_timer(self, timeout: float | None) -> asyncio.TimerHandle | None:
         async def expire() -> None:
             self._timed_out_after = timeout
             try:
@@ -247,15 +232,15 @@ class Job:
                 self._fail(error)
                 return
             # The kill was acknowledged, so the exit is due. A guest that withholds it is broken.
-            await self._keeper.with_watchdog(self._ended())
+            await self._context.with_watchdog(self._wait_until_read())
 
         if timeout is None:
             return None
         return asyncio.get_running_loop().call_later(timeout, lambda: background(expire()))
 
-    async def _ended(self) -> None:
+    async def _wait_until_read(self) -> None:
         while self._reading is not None:
-            await self._wait()
+            await self._wait_for_change()
 
     def _fail(self, error: Exception) -> None:
         if self.result is not None or self._failure is not None:
@@ -266,13 +251,16 @@ class Job:
             self._reading.reschedule(0)
 
     async def _read_all(self, running: Running, *, live: bool) -> Exit:
-        """Take the command's output, up to its exit or to a failure of one of its tasks."""
+        """Read the command's output until it exits, or one of its background tasks fails."""
         try:
             async with asyncio.timeout(None) as self._reading:
-                while not self._failure and not isinstance(event := await running.read(), Exit):
+                while not self._failure:
+                    event = await running.read()
+                    if isinstance(event, Exit):
+                        break
                     self._capture.add(*event)
                     if live:
-                        await self._offer(event)
+                        await self._queue_output(event)
                 if self._unwritten:
                     # A quick command may have ended before its input was even tried.
                     await asyncio.sleep(0)
@@ -284,26 +272,26 @@ class Job:
             self._changed.set()
         if self._failure is not None:
             if self._timed_out_after is None:
-                # It must not go on unseen, with a part of its input.
+                # It must not keep running unobserved, with only part of its input.
                 await self.abandon()
             raise self._failure
         assert isinstance(event, Exit)
         return event
 
-    async def _pump(self, running: Running, timeout: float | None, *, live: bool) -> Result:
-        timer = self._deadline(timeout)
+    async def _collect(self, running: Running, timeout: float | None, *, live: bool) -> Result:
+        timer = self._start_timer(timeout)
         try:
             event = await self._read_all(running, live=live)
         except SandboxGone:
-            self._note_end(None, "unfinished")
+            self._record_exit(None, "unfinished")
             raise
         except Exception as error:
-            self._note_end(None, "unfinished" if self._failure else "not started", str(error))
+            self._record_exit(None, "unfinished" if self._failure else "not started", str(error))
             raise
         finally:
             if timer:
                 timer.cancel()
-        code, reason, explanation = verdict(event, self._keeper.box.info, self._timed_out_after)
+        code, reason, explanation = explain_exit(event, self._context.box.info, self._timed_out_after)
         capture = self._capture
         self.result = Result(
             exit_code=code,
@@ -316,29 +304,28 @@ class Job:
             stdout_bytes=capture.data("stdout"),
             stderr_bytes=capture.data("stderr"),
             truncated=capture.truncated or event.output_cut,
-            duration=time.monotonic() - self._began,
+            duration=time.monotonic() - self._started_at,
         )
         self._changed.set()
-        self._note_end(code, reason)
+        self._record_exit(code, reason)
         return self.result
 
-    async def _offer(self, output: Output) -> None:
-        while self._backlog > _BACKLOG and not self._over:
+    async def _queue_output(self, output: Output) -> None:
+        while self._backlog > _MAX_UNREAD and not self._exited:
             if self._waiters and (self.reader is None or self.reader in self._waiters):
                 # Whoever would read this is waiting for the end instead.
                 self.unread.clear()
                 self._backlog = 0
                 self._discarding = True
             else:
-                await self._wait()
+                await self._wait_for_change()
         if self._discarding:
             return
-        self._backlog += len(output.data) + _CHUNK_COST
+        self._backlog += len(output.data) + _CHUNK_OVERHEAD
         self.unread.append(output)
         self._changed.set()
 
-    async def _wait(self) -> None:
-        self._keeper.check()
+    async def _wait_for_change(self) -> None:
+        self._context.check()
         self._changed.clear()
-        with self._keeper.waking(self._changed):
-            await self._changed.wait()
+        await self._context.wait_for(self._changed)

@@ -1,6 +1,4 @@
-"""When a box ends or stops by itself: its `ttl` and its `idle_timeout`."""
-
-from __future__ import annotations
+"""Ends a box when its `ttl` runs out, and stops it after its `idle_timeout`."""
 
 import asyncio
 import contextlib
@@ -8,62 +6,63 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Self
 
 from ..base.errors import Conflict, InvalidArgument, SandlotError
 from ..base.loop import background
 from ..boxes.interface import Command, Exit
 from ..providers import discovery
 from ..state import box_records
-
-if TYPE_CHECKING:
-    from .local import LocalKeeper
+from .context import BoxContext
+from .registration import BoxRegistration
 
 # A timer stands still while a laptop sleeps, and the clock that `ttl` goes by does not.
 _MAX_SLEEP = 10.0
 # A sliding expiry is set a little late, so that most uses need no write and no call to a service.
-_MOST_SLACK = 60.0
-_TIME_TO_ATTACH = 10.0
-_TIME_TO_DETACH = 1.0
+_MAX_SLACK = 60.0
+_ATTACH_GRACE = 10.0
+_DETACH_GRACE = 1.0
 # A waiting server takes less of a core than this, and so does measuring it.
 _BUSY_SHARE = 0.02
 _BUSY_TICKS = 10
-_TICKS_A_SECOND = 100
-_MOST_STATS = 4 << 20
+_TICKS_PER_SECOND = 100
+_MAX_STATS_SIZE = 4 << 20
 # In /proc/PID/stat: the time of the process, and of the children that it has waited for.
 _CPU_TIMES = re.compile(rb"\) \S(?: -?\d+){10} (\d{1,18}) (\d{1,18}) (\d{1,18}) (\d{1,18}) ")
 
 
-class _Work(NamedTuple):
-    """How much a box had done by some time."""
+class _Activity(NamedTuple):
+    """A box's total CPU ticks and network traffic at one time."""
 
     at: float
     ticks: int
     traffic: int
 
-    def went_on_since(self, earlier: _Work) -> bool:
-        least = max(_BUSY_TICKS, _BUSY_SHARE * _TICKS_A_SECOND * (self.at - earlier.at))
-        return self.traffic != earlier.traffic or self.ticks - earlier.ticks > least
+    def increased_since(self, earlier: Self) -> bool:
+        min_ticks = max(_BUSY_TICKS, _BUSY_SHARE * _TICKS_PER_SECOND * (self.at - earlier.at))
+        return self.traffic != earlier.traffic or self.ticks - earlier.ticks > min_ticks
 
 
 class Lifetime:
-    """A box is in use while a handle on it is open, or an exposed port has a request."""
+    """Tracks a box's expiry and use. An open handle or a request to an exposed port counts as use."""
 
-    def __init__(self, keeper: LocalKeeper, end: Callable[..., object]) -> None:
-        self._keeper = keeper
+    def __init__(self, context: BoxContext, end: Callable[..., object]) -> None:
+        self._context = context
+        self._registration: BoxRegistration
         self._end = end
         self._handles = 0
         self._last_use = 0.0
         self._changed = asyncio.Event()
-        self._moving = asyncio.Lock()
+        self._expiry_lock = asyncio.Lock()
 
-    def start(self) -> None:
+    def start(self, registration: BoxRegistration) -> None:
+        self._registration = registration
         # Whoever started this keeper has yet to attach.
-        self._last_use = time.time() + _TIME_TO_ATTACH
+        self._last_use = time.time() + _ATTACH_GRACE
         if self._record["expires"] is not None:
-            background(self._expire())
-        if self._keeper.spec.idle_timeout:
-            background(self._stop_when_idle(self._keeper.spec.idle_timeout))
+            background(self._end_when_expired())
+        if self._context.spec.idle_timeout:
+            background(self._stop_when_idle(self._context.spec.idle_timeout))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -76,62 +75,59 @@ class Lifetime:
             self._changed.set()
 
     async def extend(self, ttl: float | None, sliding: bool) -> None:
-        keeper = self._keeper
-        keeper.check()
+        self._context.check()
+        provider = self._context.box.info.provider
         if sliding:
             self._require_kept("have a sliding ttl")
-        if ttl is None and keeper.spec.keep and discovery.load(keeper.info.provider).billed:
-            raise InvalidArgument(f"A kept {keeper.info.provider} box costs money until it ends. Give a ttl.")
-        async with self._moving:
-            was_watched = self._record["expires"] is not None
+        if ttl is None and self._context.spec.keep and discovery.load(provider).billed:
+            raise InvalidArgument(f"A kept {provider} box costs money until it ends. Give a ttl.")
+        async with self._expiry_lock:
+            had_expiry = self._record["expires"] is not None
             if ttl and sliding:
                 await self._slide(ttl, time.time())
-            elif ttl or was_watched:
-                await self._move(ttl and time.time() + ttl, None)
-            if ttl and not was_watched:
-                background(self._expire())
+            elif ttl or had_expiry:
+                await self._set_expiry(ttl and time.time() + ttl, None)
+            if ttl and not had_expiry:
+                background(self._end_when_expired())
         self._changed.set()
 
     async def stop(self, if_unused: bool) -> None:
-        """Begin to stop the box. The caller's own handle is no use of it."""
+        """Begin to stop the box. For `if_unused`, the caller's own handle does not count."""
         self._require_kept("be stopped")
-        own = 1
-        # A handle that has just been closed takes a moment to be missed.
-        deadline = time.monotonic() + _TIME_TO_DETACH
-        while if_unused and self._handles > own:
+        # A handle that has just been closed takes a moment to be noticed.
+        deadline = time.monotonic() + _DETACH_GRACE
+        while if_unused and self._handles > 1:
             if time.monotonic() > deadline:
-                raise Conflict(f"The box {self._keeper.id} is in use: another handle on it is open.")
-            await asyncio.sleep(_TIME_TO_DETACH / 50)
+                raise Conflict(f"The box {self._context.box.id} is in use: another handle on it is open.")
+            await asyncio.sleep(_DETACH_GRACE / 50)
         self._end("it was told to", stop=True)
 
     @property
     def _record(self) -> box_records.Record:
-        tenancy = self._keeper.tenancy
-        assert tenancy is not None and tenancy.record is not None
-        return tenancy.record
+        assert self._registration.record is not None
+        return self._registration.record
 
     def _require_kept(self, what: str) -> None:
-        self._keeper.check()
-        if not self._keeper.spec.keep:
+        self._context.check()
+        if not self._context.spec.keep:
             raise InvalidArgument(f"Only a kept box can {what}. Create it with keep=True.")
 
     def _used_until(self) -> float:
-        ports = self._keeper.ports
+        ports = self._context.ports
         return time.time() if self._handles else max(self._last_use, ports.last_used if ports else 0)
 
-    async def _move(self, expires: float | None, sliding: float | None) -> None:
-        assert self._keeper.tenancy is not None
-        await self._keeper.box.extend(expires and expires - time.time())
-        await self._keeper.tenancy.update(expires=expires, sliding=sliding)
+    async def _set_expiry(self, expires: float | None, sliding: float | None) -> None:
+        await self._context.box.extend(expires and expires - time.time())
+        await self._registration.update(expires=expires, sliding=sliding)
 
     async def _slide(self, ttl: float, used: float) -> None:
         if self._record.get("sliding") != ttl or self._record["expires"] < used + ttl:
-            await self._move(used + ttl + min(ttl / 10, _MOST_SLACK), ttl)
+            await self._set_expiry(used + ttl + min(ttl / 10, _MAX_SLACK), ttl)
 
-    async def _expire(self) -> None:
-        while not self._keeper.closed:
+    async def _end_when_expired(self) -> None:
+        while not self._context.end_state.ended:
             self._changed.clear()
-            async with self._moving:
+            async with self._expiry_lock:
                 if ttl := self._record.get("sliding"):
                     try:
                         await self._slide(ttl, min(self._used_until(), time.time()))
@@ -143,39 +139,41 @@ class Lifetime:
             if left <= 0:
                 self._end(f"its ttl of {ttl or expires - self._record['created']:.4g} s ran out")
             else:
-                await self._nap(min(left, ttl / 4) if ttl else left, self._changed)
+                await self._sleep(min(left, ttl / 4) if ttl else left, self._changed)
 
     async def _stop_when_idle(self, timeout: float) -> None:
-        """Work in the background, such as a build or a download, puts the stop off too."""
-        before: _Work | None = None
-        while not self._keeper.closed:
+        """Stop the box once it is unused, and has no background work such as a build or a download."""
+        before: _Activity | None = None
+        while not self._context.end_state.ended:
             used = self._used_until()
             before = before if before and before.at > used else None
             due = (before.at if before else used) + timeout / 2
             if (left := due - time.time()) > 0:
-                await self._nap(min(left, timeout / 2), asyncio.Event())
+                await self._sleep(min(left, timeout / 2), asyncio.Event())
                 continue
             now = await self._measure()
-            if before and not now.went_on_since(before) and self._used_until() == used:
+            if before and not now.increased_since(before) and self._used_until() == used:
                 self._end(f"it was idle for {timeout:g} s", stop=True)
             before = now
 
-    async def _measure(self) -> _Work:
-        keeper, stats = self._keeper, bytearray()
+    async def _measure(self) -> _Activity:
+        context, stats = self._context, bytearray()
 
         async def read_stats() -> None:
-            running = await keeper.start(Command(command="cat /proc/[0-9]*/stat", cwd="/"), confirm=False)
-            while not isinstance(event := await running.read(), Exit):
-                stats.extend(event.data[: _MOST_STATS - len(stats)])
+            running = await context.start(Command(command="cat /proc/[0-9]*/stat", cwd="/"), confirm=False)
+            event = await running.read()
+            while not isinstance(event, Exit):
+                stats.extend(event.data[: _MAX_STATS_SIZE - len(stats)])
+                event = await running.read()
 
         # Without isolation, /proc is the host's.
-        if keeper.info.isolation != "process":
+        if context.box.info.isolation != "process":
             with contextlib.suppress(SandlotError):
-                await keeper.with_watchdog(read_stats())
+                await context.with_watchdog(read_stats())
         ticks = sum(int(number) for times in _CPU_TIMES.findall(stats) for number in times)
-        return _Work(time.time(), ticks, keeper.gate.traffic if keeper.gate else 0)
+        return _Activity(time.time(), ticks, context.egress.traffic if context.egress else 0)
 
-    async def _nap(self, seconds: float, alarm: asyncio.Event) -> None:
-        with self._keeper.waking(alarm), contextlib.suppress(TimeoutError):
+    async def _sleep(self, seconds: float, wake: asyncio.Event) -> None:
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(seconds, _MAX_SLEEP)):
-                await alarm.wait()
+                await self._context.wait_for(wake)

@@ -1,158 +1,228 @@
-"""The owner of one box: its life, its deadlines, and the hook that every operation passes."""
+"""The keeper in the process that owns a box, from the box's creation to its end."""
 
 import asyncio
 import contextlib
 import dataclasses
-import logging
-import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ..audit.recorder import AuditRecorder
-from ..base.errors import Unsupported
-from ..base.loop import background, in_thread, run_all, shielded
+from ..base.errors import NotFound
+from ..base.loop import background, in_thread, shielded
 from ..boxes.interface import Box, Command, Running
 from ..model.info import Info
-from ..model.spec import Spec
-from ..network import provider_egress
+from ..model.spec import Spec, restore_spec
+from ..network import provider_egress, stored
 from ..network.access import AccessRequest, ResolvedAccess
 from ..network.egress import EgressController
 from ..network.secret import Secret
+from ..providers import discovery
+from ..providers.base import Provider
 from ..state import box_records
-from .at_exit import alive
-from .interface import Keeper, Origin
+from . import at_exit, setup
+from .context import BoxContext
+from .create import CreateRequest, clear_leftovers, split_access
+from .interface import ForkSource, Keeper
 from .job import Job
 from .lifetime import Lifetime
 from .python.interpreter import Interpreter
-from .registration import Tenancy
-from .snapshots import History
-
-if TYPE_CHECKING:
-    from ..network.ports.forwarder import PortForwarder
+from .registration import BoxRegistration
+from .rpc.server import KeeperServer
+from .snapshots import SnapshotManager
 
 T = TypeVar("T")
 
-# How long a box may take over what should be instant, before it is given up for dead. It is
-# generous, because a guest shares its CPU limit with its tenants.
-PATIENCE = 30.0
-FILE_PATIENCE = 300.0
-_RECORD_CHECK = 5.0
-
-_events = logging.getLogger("sandlot.events")
+_FILE_TIMEOUT = 300.0
+_RECORD_CHECK_INTERVAL = 5.0
 
 
 class LocalKeeper(Keeper):
+    """Owns one box, which it gets from one call of `create`, `wrap` or `revive`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.gate: EgressController | None = None
-        self.history = History(self)
-        self.interpreter = Interpreter(self)
-        self.trail: AuditRecorder
-        self.lifetime = Lifetime(self, self._end)
-        self.spec = Spec()
-        self.grant: ResolvedAccess | None = None
-        """The access that it was created with, which is all that a fork inherits."""
-        self.shared: list[Path] = []
-        self.tenancy: Tenancy | None = None
-        self.borrowed = False
-        """The user made the box, and only the user may end it."""
-        self.opened = asyncio.Event()
-        """Set once other processes may use the box, or it has ended."""
-        self.freed = asyncio.Event()
-        self.on_policy_change: list[asyncio.Event] = []
-        self._box: Box | None = None
-        self.ports: PortForwarder | None = None
+        self.context = BoxContext(self._end_state, self.check, self._on_failure)
+        self.interpreter = Interpreter(self.context)
+        self.server: KeeperServer | None = None
+        self._registration: BoxRegistration | None = None
+        self._snapshots = SnapshotManager(self.context, self.transfers)
+        self._lifetime = Lifetime(self.context, self._end)
+        self._grants: dict[object, ResolvedAccess] = {}
+        self._adopted = False
+        self._borrowed = False
+        """The user made the box, and only the user may destroy it."""
         self._ending: asyncio.Task[None] | None = None
-        self._sleepers: list[asyncio.Event] = []
+
+    # Getting a box.
+
+    async def create(self, request: CreateRequest) -> None:
+        if request.recipe:
+            await setup.create(self, self._snapshots, request, self._start_box)
+        else:
+            await self._start_box(request)
+        await self._confirm()
+
+    async def wrap(self, provider: Provider, native: object) -> None:
+        """Use a sandbox that the user made with the provider's SDK. If this fails, call `close`."""
+        self._borrowed = True
+        await self._adopt(await provider.wrap(native), Spec(), access=None, proxy_access=None)
+        await self._add_record()
+        await self._confirm()
+
+    async def revive(self, box_id: str, secrets: Sequence[Secret]) -> bool:
+        """Restart a stopped box. Returns False if it has a keeper already. Unless True, call `close`."""
+        self.id = box_id
+        registration = self._register()
+        record = await registration.take_over(box_id)
+        if record is None:
+            return False
+        spec = restore_spec(record["spec"], name=record["name"], labels=record["labels"])
+        access = record["access"] and await stored.restore(record["access"], secrets)
+        provider = discovery.load(record["provider"])
+        provider_spec, proxy_access = split_access(provider, spec, access)
+        try:
+            box = await provider.revive(box_id, provider_spec)
+            await self._adopt(box, spec, access=access, proxy_access=proxy_access)
+        except NotFound:
+            await registration.forget()
+            raise
+        await self.transfers.persist()
+        self._open(registration)
+        return True
+
+    async def _start_box(self, request: CreateRequest) -> None:
+        providers, spec, access = request.providers, request.spec, request.access
+        if spec.name is not None:
+            await in_thread(lambda: box_records.check_name(spec.name))
+        if access is not None and access.secrets and providers[0].own_egress:
+            # No service masks a value that a host sends back, so one holds secrets only when it is asked to.
+            spec = dataclasses.replace(spec, options={"egress": "host", **spec.options})
+        provider_spec, proxy_access = split_access(providers[0], spec, access)
+        with at_exit.creating():
+            box = await discovery.create(providers, provider_spec)
+            await self._adopt(box, spec, access=access, proxy_access=proxy_access)
+            if spec.keep:
+                self.context.require("keep", "can't be kept. Leave out keep=True.")
+            await self._add_record()
+
+    async def _adopt(
+        self, box: Box, spec: Spec, *, access: ResolvedAccess | None, proxy_access: ResolvedAccess | None
+    ) -> None:
+        """Own the box, and start its audit and proxy. If this raises, `destroy` still frees it."""
+        context = self.context
+        context.box, context.spec, context.access = box, spec, access
+        context.audit = AuditRecorder(
+            box,
+            spec,
+            secrets=self._secrets,
+            report_traffic=self._report_traffic,
+            with_watchdog=context.with_watchdog,
+        )
+        self.id, self.workdir, self.name, self.labels = box.id, box.workdir, spec.name, spec.labels
+        self._adopted = True
+        at_exit.live[self] = context
+        background(self._watch_box())
+        if "egress" in box.info.capabilities:
+            context.egress = provider_egress.controller_for(box, context.event)
+        await context.audit.start()
+        self.event(
+            "create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=self._is_kept
+        )
+        # A closed network needs no proxy, so network="none" is fine for a box that can't have one.
+        if proxy_access is not None and (
+            proxy_access.rules or proxy_access.secrets or context.egress or box.info.network != "none"
+        ):
+            await self._require_egress().grant(proxy_access)
+
+    def _register(self) -> BoxRegistration:
+        self.server = KeeperServer.register(self, self.context, self._lifetime)
+        self._registration = BoxRegistration(self.context, self.server.name, self.server.home)
+        return self._registration
+
+    async def _add_record(self) -> None:
+        try:
+            registration = self._register()
+            if self.server and self.context.spec.keep:
+                self.server.require_socket()
+            await registration.add()
+            await clear_leftovers(self.info.provider)
+        except OSError as error:
+            raise discovery.failure(self.info.provider, error) from error
+
+    async def _confirm(self) -> None:
+        """Finish creating the box. From now on it is kept, if that was asked, and its `ttl` runs."""
+        assert self._registration is not None
+        if self.context.spec.keep:
+            await self.transfers.persist()
+        self.check()
+        await self.box.confirm()
+        await self._registration.confirm()
+        self._open(self._registration)
+
+    def _open(self, registration: BoxRegistration) -> None:
+        self.context.opened.set()
+        self._lifetime.start(registration)
+        if self._is_kept:
+            background(self._watch_record())
+
+    # Using it.
 
     @property
     def box(self) -> Box:
-        assert self._box is not None
-        return self._box
+        return self.context.box
 
     @property
     def info(self) -> Info:
-        if self.gate is None or not (self.gate.policy.rules or self.gate.policy.secrets):
+        egress = self.context.egress
+        if egress is None or not (egress.policy.rules or egress.policy.secrets):
             return self.box.info
-        network, secrets = self.gate.describe()
+        network, secrets = egress.describe()
         return dataclasses.replace(self.box.info, network=network, secrets=secrets)
 
     @property
     def shared_folder(self) -> tuple[Path, str] | None:
         return self.box.shared_folder
 
-    async def take(
-        self, box: Box, spec: Spec, grant: ResolvedAccess | None, for_the_gate: ResolvedAccess | None
-    ) -> None:
-        """From now on the box ends with this keeper, even if this fails."""
-        self._box, self.id, self.workdir = box, box.id, box.workdir
-        self.spec, self.grant, self.name, self.labels = spec, grant, spec.name, spec.labels
-        self.trail = AuditRecorder(
-            box,
-            spec,
-            secrets=self._secrets,
-            report_traffic=self._report_traffic,
-            with_watchdog=self.with_watchdog,
-        )
-        alive.add(self)
-        background(self._watch())
-        if "egress" in box.info.capabilities:
-            self.gate = provider_egress.controller_for(box, self.event)
-        await self.trail.start()
-        self.event(
-            "create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=self._is_kept
-        )
-        if for_the_gate is None:
-            return
-        # A closed network needs no gate, so a box that has none may still be asked for one.
-        if for_the_gate.rules or for_the_gate.secrets or self.gate or box.info.network != "none":
-            await self.widen(for_the_gate)
+    def event(self, kind: str, **detail: object) -> None:
+        self.context.event(kind, **detail)
 
-    def open(self) -> None:
-        assert self.tenancy is not None
-        self.opened.set()
-        self.lifetime.start()
-        if self._is_kept:
-            background(self._watch_record())
+    def job(self, command: Command, max_output: int) -> Job:
+        return Job(self.context, command, max_output)
 
-    async def extend(self, ttl: float | None, sliding: bool) -> None:
-        await self.lifetime.extend(ttl, sliding)
+    async def start(self, command: Command, *, confirm: bool) -> Running:
+        return await self.context.start(command, confirm=confirm)
 
-    async def stop(self, if_unused: bool) -> None:
-        await self.lifetime.stop(if_unused)
-        await self.close()
+    async def with_watchdog(self, work: Awaitable[T]) -> T:
+        return await self.context.with_watchdog(work)
 
-    async def close(self) -> None:
-        await self._finish(self._lose, "its keeper was told to end" if self._is_kept else "it was closed")
+    async def file_call(
+        self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
+    ) -> tuple[dict[str, Any], bytes]:
+        self.check()
+        self.event("file", op=op, path=arguments["path"])
+        call = self.box.file_call(op, arguments, data, max_bytes)
+        return await self.context.with_watchdog(call, _FILE_TIMEOUT)
 
-    async def destroy(self) -> None:
-        await self._finish(self._end, "it was closed")
-
-    async def widen(self, grant: ResolvedAccess, access: AccessRequest | None = None) -> dict[str, str]:
-        self.require(
-            "egress",
-            "can't enforce a network policy, or keep secrets from its commands. "
-            'Use "bubblewrap" or an image with Python, or leave out network and secrets.',
-        )
-        assert self.gate is not None
-        if access is not None:
-            await grant.fill(access)
-        env = await self.gate.grant(grant)
-        self._wake(self.on_policy_change)
+    async def grant(self, key: object, request: AccessRequest) -> dict[str, str]:
+        egress = self._require_egress()
+        self._grants[key] = await request.resolve()
+        env = await egress.grant(self._grants[key])
+        _set_all(self.context.policy_listeners)
         return env
 
-    async def narrow(self, grant: ResolvedAccess) -> None:
-        if self.gate is not None and self._pid == os.getpid():
-            self.gate.revoke(grant)
-            self._wake(self.on_policy_change)
+    async def revoke(self, key: object) -> None:
+        access = self._grants.pop(key, None)
+        if access and self.context.egress and not self._inherited:
+            self.context.egress.revoke(access)
+            _set_all(self.context.policy_listeners)
 
     async def share(self, source: Path) -> str:
-        self.require("share", "can't share host files. Use files.write.")
+        self.context.require("share", "can't share host files. Use files.write.")
         self.event("share", path=str(source))
         path = await self.box.share(source)
-        self.shared += [] if source in self.shared else [source]
+        if source not in self._snapshots.shared:
+            self._snapshots.shared.append(source)
         return path
 
     async def expose(self, port: int, public: bool) -> str:
@@ -163,163 +233,120 @@ class LocalKeeper(Keeper):
             url = await self.box.public_url(port)
             self.event("expose", port=port, public=True)
             return url
-        self.require("ports", "can't expose a port. That takes a box with Python 3.9 or later.")
-        self.ports = self.ports or PortForwarder(self.box, self.event)
-        return await self.ports.expose(port)
+        self.context.require("ports", "can't expose a port. That takes a box with Python 3.9 or later.")
+        self.context.ports = self.context.ports or PortForwarder(self.box, self.event)
+        return await self.context.ports.expose(port)
 
-    def job(self, command: Command, max_output: int) -> Job:
-        return Job(self, command, max_output)
-
-    async def start(self, command: Command, *, confirm: bool) -> Running:
-        self.check()
-        if command.pty:
-            self.require("pty", "has no terminals. Leave out pty=True.")
-        if self.gate is not None:
-            env = {name: value for name, value in self.gate.env.items() if name not in self.spec.env}
-            command = dataclasses.replace(command, env=env | dict(command.env))
-        return await self.box.start(command, confirm=confirm)
-
-    async def file_call(
-        self, op: str, arguments: Mapping[str, object], data: bytes | None, most: int
-    ) -> tuple[dict[str, Any], bytes]:
-        self.check()
-        self.event("file", op=op, path=arguments["path"])
-        return await self.with_watchdog(self.box.file_call(op, arguments, data, most), FILE_PATIENCE)
-
-    async def settle(self) -> None:
-        if not self.closed and self._pid == os.getpid():
-            await self.trail.flush()
+    async def flush_audit(self) -> None:
+        if not self.closed and not self._inherited:
+            await self.context.audit.flush()
 
     async def snapshot(self, snapshot_id: str, name: str | None) -> dict[str, Any]:
-        return await self.history.snapshot(snapshot_id, name)
+        return await self._snapshots.snapshot(snapshot_id, name)
 
     async def rollback(self, record: dict[str, Any]) -> None:
-        await self.history.rollback(record)
+        await self._snapshots.rollback(record)
 
-    def origin(self, count: int, access: AccessRequest | None) -> AbstractAsyncContextManager[Origin]:
-        return self.history.origin(count, access)
+    def fork_source(
+        self, count: int, network: AccessRequest | None
+    ) -> contextlib.AbstractAsyncContextManager[ForkSource]:
+        return self._snapshots.fork_source(count, network)
 
-    async def with_watchdog(self, work: Awaitable[T], patience: float | None = None) -> T:
-        patience = patience or PATIENCE
-        later = asyncio.get_running_loop().call_later
-        timer: asyncio.TimerHandle
+    async def extend(self, ttl: float | None, sliding: bool) -> None:
+        await self._lifetime.extend(ttl, sliding)
 
-        def give_up(excused: bool) -> None:
-            nonlocal timer
-            # A box is paused for as long as a snapshot takes to copy, and gets its full time afterwards.
-            if excused or self.history.busy.locked():
-                timer = later(patience, give_up, self.history.busy.locked())
-            else:
-                self._lose(f"it did not answer for {patience:g} s")
-
-        timer = later(patience, give_up, False)
-        try:
-            return await work
-        finally:
-            timer.cancel()
-
-    def require(self, capability: str, otherwise: str) -> None:
-        self.check()
-        if capability not in self.box.info.capabilities:
-            raise Unsupported(f"This {self.box.info.provider} box {otherwise}")
-
-    def event(self, kind: str, **detail: object) -> None:
-        _events.debug("%s %s %.1000r", self.id, kind, self.trail.record(kind, detail))
-
-    @contextlib.contextmanager
-    def waking(self, event: asyncio.Event) -> Iterator[None]:
-        """Have `event` set if the box ends meanwhile."""
-        self._sleepers.append(event)
-        try:
-            yield
-        finally:
-            self._sleepers.remove(event)
+    def _require_egress(self) -> EgressController:
+        self.context.require(
+            "egress",
+            "can't enforce a network policy, or keep secrets from its commands. "
+            'Use "bubblewrap" or an image with Python, or leave out network and secrets.',
+        )
+        assert self.context.egress is not None
+        return self.context.egress
 
     def _secrets(self) -> list[Secret]:
-        holders = (self.gate and self.gate.policy, self.grant)
-        return [held.secret for holder in holders if holder for held in holder.secrets]
+        holders = (self.context.egress and self.context.egress.policy, self.context.access)
+        return [each.secret for holder in holders if holder for each in holder.secrets]
 
     def _report_traffic(self) -> None:
-        if self.gate:
-            self.gate.report_traffic()
+        if self.context.egress:
+            self.context.egress.report_traffic()
+
+    # Ending it.
+
+    async def stop(self, if_unused: bool) -> None:
+        await self._lifetime.stop(if_unused)
+        await self.close()
+
+    async def close(self) -> None:
+        reason = "its keeper was told to end" if self._is_kept else "it was closed"
+        await self._end_and_wait(self._on_failure, reason)
+
+    async def destroy(self) -> None:
+        await self._end_and_wait(self._end, "it was closed")
 
     @property
     def _is_kept(self) -> bool:
-        return self.tenancy is not None and self.tenancy.kept
+        return self._registration is not None and self._registration.kept
 
-    async def _finish(self, end: Callable[[str], asyncio.Task[None]], why: str) -> None:
-        # A forked child inherits the handle, but the box stays its parent's.
-        if self._pid != os.getpid():
+    async def _end_and_wait(self, end: Callable[[str], asyncio.Task[None]], reason: str) -> None:
+        if self._inherited:
             return
         if self._ending is None:
-            await shielded(end(why))
+            await shielded(end(reason))
         else:
             await asyncio.wait([self._ending])
 
-    async def _watch(self) -> None:
-        self._lose(await self.box.ended())
+    async def _watch_box(self) -> None:
+        self._on_failure(await self.box.ended())
 
     async def _watch_record(self) -> None:
-        """If SANDLOT_HOME is deleted, nothing could ever reach this keeper to end it."""
+        """End the box if its record is deleted, since nothing could then reach this keeper to do so."""
         while not self.closed:
-            await asyncio.sleep(_RECORD_CHECK)
+            await asyncio.sleep(_RECORD_CHECK_INTERVAL)
             if not box_records.has_record(self.id):
                 self._end("its record was deleted")
 
-    def _lose(self, why: str) -> asyncio.Task[None]:
-        """For an end that nobody asked for, which must not cost a kept box its files."""
-        vanished = self._box is not None and self._box.vanished
-        return self._end(why, stop=self.borrowed or (self._is_kept and not vanished))
+    def _on_failure(self, reason: str) -> asyncio.Task[None]:
+        """End the box, though nobody asked to destroy it. A kept or borrowed box is only stopped."""
+        vanished = self._adopted and self.box.vanished
+        return self._end(reason, stop=self._borrowed or (self._is_kept and not vanished))
 
-    def _end(self, why: str, *, stop: bool = False) -> asyncio.Task[None]:
+    def _end(self, reason: str, *, stop: bool = False) -> asyncio.Task[None]:
+        """Start to destroy the box, or with `stop` to stop it. Only the first call has any effect."""
         if self._ending is None:
-            self._obituary = (
-                stopped(self.id, why)
-                if stop and self._is_kept
-                else f"The box {self.id} is gone: {why}. Create a new one."
-            )
-            self._ending = background(self._free(why, stop))
-            self._wake([*self._sleepers, self.opened])
+            self._end_state.end(self.id, reason, restartable=stop and self._is_kept)
+            self._ending = background(self._free(reason, stop))
+            _set_all([*self.context.end_listeners, self.context.opened])
         return self._ending
 
-    async def _free(self, why: str, stop: bool) -> None:
-        # Each of these is done, in reverse, whatever becomes of the others.
+    async def _free(self, reason: str, stop: bool) -> None:
+        context = self.context
+        # These run from last to first, and each runs even if another fails.
         async with contextlib.AsyncExitStack() as steps:
-            steps.callback(self.freed.set)
-            steps.callback(alive.discard, self)
-            if self.tenancy:
-                steps.callback(self.tenancy.leave)
-                steps.push_async_callback(self.tenancy.settle)
-            if self._box is not None:
-                steps.callback(self.trail.close)
+            steps.callback(context.freed.set)
+            steps.callback(at_exit.live.pop, self, None)
+            if self.server and self._registration:
+                steps.callback(self.server.unregister, self)
+                steps.push_async_callback(self._registration.wait_for_update)
+            if self._adopted:
+                steps.callback(context.audit.close)
                 steps.push_async_callback(in_thread, self.transfers.close)
-                steps.push_async_callback(self._free_box, why, stop)
-            if self.gate:
-                steps.push_async_callback(self.gate.close)
-            if self.ports:
-                steps.push_async_callback(self.ports.close)
-            if self.tenancy and not (stop and self._is_kept):
-                await self.tenancy.forget()
+                steps.push_async_callback(self._free_box, reason, stop)
+            if context.egress:
+                steps.push_async_callback(context.egress.close)
+            if context.ports:
+                steps.push_async_callback(context.ports.close)
+            if self._registration and not (stop and self._is_kept):
+                await self._registration.forget()
 
-    async def _free_box(self, why: str, stop: bool) -> None:
-        async with self.history.busy:
-            await self.trail.flush()
-            self.event("stop" if stop else "destroy", why=why)
-            await (self.box.stop if stop else self.box.destroy)(why)
-
-    @staticmethod
-    def _wake(events: Iterable[asyncio.Event]) -> None:
-        for event in events:
-            event.set()
+    async def _free_box(self, reason: str, stop: bool) -> None:
+        async with self.context.snapshot_lock:
+            await self.context.audit.flush()
+            self.event("stop" if stop else "destroy", why=reason)
+            await (self.box.stop if stop else self.box.destroy)(reason)
 
 
-def stopped(box_id: str, why: str) -> str:
-    return f"The box {box_id} has stopped: {why}. Attach to it again, which starts it with its files."
-
-
-async def close_all(keepers: Iterable[Keeper]) -> None:
-    await run_all(keeper.close() for keeper in keepers)
-
-
-async def destroy_all(keepers: Iterable[Keeper]) -> None:
-    await run_all(keeper.destroy() for keeper in keepers)
+def _set_all(events: Iterable[asyncio.Event]) -> None:
+    for event in events:
+        event.set()

@@ -1,98 +1,89 @@
-"""A keeper's hold on its box's record, by which other processes find it."""
-
-from __future__ import annotations
+"""A keeper's entry in the box records, by which other processes find its box."""
 
 import asyncio
 import os
 import time
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from ..base.errors import Unsupported
 from ..base.loop import in_thread
 from ..model.spec import store_spec
 from ..network import stored
 from ..state import box_records
-from .rpc.server import Desk
-
-if TYPE_CHECKING:
-    from .local import LocalKeeper
+from .context import BoxContext
 
 
-class Tenancy:
-    def __init__(self, keeper: LocalKeeper) -> None:
-        self.desk = Desk.seat(keeper)
+class BoxRegistration:
+    """Writes one box's record. `server_name` is the server on which its keeper can be reached."""
+
+    def __init__(self, context: BoxContext, server_name: str, home: Path) -> None:
         self.record: box_records.Record | None = None
-        self._keeper = keeper
-        self._writing = asyncio.Lock()
+        self._context = context
+        self._server_name = server_name
+        # Where the record was made: tests, for one, change SANDLOT_HOME as they go.
+        self._home = home
+        self._updating = asyncio.Lock()
 
     @property
     def kept(self) -> bool:
         return bool(self.record and self.record["keep"])
 
-    async def claim(self) -> None:
-        """Until `confirm`, even a box that is to be kept goes with its keeper."""
-        keeper = self._keeper
-        if keeper.spec.keep and self.desk.fault:
-            raise Unsupported(
-                f"A kept box needs a socket in SANDLOT_HOME: {self.desk.fault}. Move that to a local disk."
-            )
+    async def add(self) -> None:
+        """Write a new box's record. Until `confirm`, even a box that is to be kept ends with its keeper."""
+        box, spec = self._context.box, self._context.spec
         self.record = record = {
-            "id": keeper.id,
-            "name": keeper.name,
-            "provider": keeper.info.provider,
-            "labels": dict(keeper.labels),
-            "secrets": stored.hosts_of_secrets(keeper.grant),
+            "id": box.id,
+            "name": spec.name,
+            "provider": box.info.provider,
+            "labels": dict(spec.labels),
+            "secrets": stored.hosts_of_secrets(self._context.access),
             "keep": False,
             "created": time.time(),
             "expires": None,
-            "keeper": self.desk.name,
+            "keeper": self._server_name,
             "pid": os.getpid(),
         }
-        if keeper.name is None:
+        if spec.name is None:
             box_records.add(record)
         else:
             await in_thread(lambda: box_records.add(record))
 
     async def take_over(self, box_id: str) -> box_records.Record | None:
-        """None if another process was first."""
-        self.record = await in_thread(lambda: box_records.take_over(box_id, self.desk.name))
+        """Become the keeper of a stopped box, and return its record, or None if it has a keeper already."""
+        self.record = await in_thread(lambda: box_records.take_over(box_id, self._server_name))
         return self.record
 
     async def confirm(self) -> None:
+        """Record the box's expiry and, if it is kept, what is needed to restart it."""
         assert self.record is not None
-        spec, grant, record = self._keeper.spec, self._keeper.grant, dict(self.record)
+        spec, access, record = self._context.spec, self._context.access, dict(self.record)
         if spec.ttl:
             record["created"] = now = time.time()
             record["expires"] = now + spec.ttl
         if spec.keep:
-            record.update(keep=True, spec=store_spec(spec), access=grant and stored.store(grant))
+            record.update(keep=True, spec=store_spec(spec), access=access and stored.store(access))
         if record != self.record:
             self.record = record
             await in_thread(lambda: box_records.save(record))
 
     async def update(self, **changes: object) -> None:
         """Change the record of a box that has not ended."""
-        async with self._writing:
-            self._keeper.check()
+        async with self._updating:
+            self._context.check()
             assert self.record is not None
             record = self.record | changes
             await in_thread(lambda: box_records.save(record))
             self.record = record
 
-    async def settle(self) -> None:
-        """Wait for an `update`, which would otherwise bring back a record that has been given up."""
-        async with self._writing:
+    async def wait_for_update(self) -> None:
+        """Wait for an `update` under way, which could otherwise rewrite a record that has been given up."""
+        async with self._updating:
             pass
 
     async def forget(self) -> None:
-        await self.settle()
+        await self.wait_for_update()
         if self.record is not None:
-            # Where it was made: tests, for one, change SANDLOT_HOME as they go.
-            box_id, home = self.record["id"], self.desk.home
-            if (home / "baselines" / box_id).exists():
-                await in_thread(lambda: box_records.forget(box_id, home))
+            box_id = self.record["id"]
+            if (self._home / "baselines" / box_id).exists():
+                await in_thread(lambda: box_records.forget(box_id, self._home))
             else:
-                box_records.forget(box_id, home)
-
-    def leave(self) -> None:
-        self.desk.leave(self._keeper)
+                box_records.forget(box_id, self._home)

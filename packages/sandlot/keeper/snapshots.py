@@ -1,86 +1,97 @@
-"""A keeper's snapshots, rollbacks and forks. One of them is under way at a time."""
+"""Snapshots, rollbacks and the capture that forks start from."""
 
-from __future__ import annotations
-
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from ..base.errors import InvalidArgument, SandlotError
-from ..base.loop import in_thread
+from ..base.loop import in_thread, on_loop, run_sync
 from ..network.access import AccessRequest, ResolvedAccess
+from ..providers import discovery
 from ..state import snapshot_records
 from ..state.snapshot_records import Record
-from .interface import Origin
+from ..transfer.transfers import Transfers
+from .context import BoxContext
+from .interface import ForkSource
 
-if TYPE_CHECKING:
-    from .local import LocalKeeper
 
+class SnapshotManager:
+    """Takes and restores a box's snapshots, one at a time. Don't cancel a call: the box may stay paused."""
 
-class History:
-    """None of these may be cancelled: each leaves the box stopped or paused half way through."""
+    def __init__(self, context: BoxContext, transfers: Transfers) -> None:
+        self.shared: list[Path] = []
+        """The host paths that were shared with the box, and so are with its forks."""
+        self._context = context
+        self._transfers = transfers
 
-    def __init__(self, keeper: LocalKeeper) -> None:
-        self.busy = asyncio.Lock()
-        self._keeper = keeper
-
-    async def snapshot(self, snapshot_id: str, name: str | None, *, alone: bool = False) -> Record:
-        """With `alone`, the box then goes on from the snapshot without its processes."""
-        keeper = self._keeper
+    async def snapshot(self, snapshot_id: str, name: str | None, *, restart: bool = False) -> Record:
+        """Save the box's files. With `restart`, it then continues from them without its processes."""
+        box = self._context.box
         await in_thread(lambda: snapshot_records.check_name(name))
         async with self._captured() as state:
-            await keeper.box.make_durable(state)
-            record = await keeper.transfers.store(
-                snapshot_id, lambda: snapshot_records.save(snapshot_id, name, keeper.info.provider, state)
+            await box.make_durable(state)
+            record = await self._transfers.store(
+                snapshot_id, lambda: snapshot_records.save(snapshot_id, name, box.info.provider, state)
             )
-            keeper.event("snapshot", id=snapshot_id, name=name)
-            if alone:
-                await keeper.box.restore(state)
+            self._context.event("snapshot", id=snapshot_id, name=name)
+            if restart:
+                await box.restore(state)
         return record
 
     async def rollback(self, record: Record) -> None:
-        keeper = self._keeper
-        self.require()
-        if record["provider"] != keeper.info.provider:
+        box = self._context.box
+        self.require_support()
+        if record["provider"] != box.info.provider:
             raise InvalidArgument(f"That snapshot is of a {record['provider']} box, and this is not one.")
-        async with self._turn():
-            await keeper.transfers.roll_back(record["id"], lambda: keeper.box.restore(record["state"]))
-            keeper.event("rollback", id=record["id"])
+        async with self._exclusive():
+            await self._transfers.roll_back(record["id"], lambda: box.restore(record["state"]))
+            self._context.event("rollback", id=record["id"])
 
     @contextlib.asynccontextmanager
-    async def origin(self, count: int, access: AccessRequest | None) -> AsyncIterator[Origin]:
-        keeper = self._keeper
-        self.require()
-        grant = keeper.grant if access is None else await (keeper.grant or ResolvedAccess()).narrowed(access)
+    async def fork_source(self, count: int, network: AccessRequest | None) -> AsyncIterator[ForkSource]:
+        context, access = self._context, self._context.access
+        self.require_support()
+        if network is not None:
+            access = await (access or ResolvedAccess()).narrowed(network)
         async with self._captured() as state:
-            keeper.event("fork", count=count)
-            spec = dataclasses.replace(keeper.spec, snapshot=state)
-            yield Origin(keeper.info.provider, spec, grant, list(keeper.shared))
+            context.event("fork", count=count)
+            spec = dataclasses.replace(context.spec, snapshot=state)
+            yield ForkSource(context.box.info.provider, spec, access, list(self.shared))
 
-    def require(self) -> None:
-        self._keeper.require(
+    def require_support(self) -> None:
+        self._context.require(
             "snapshots", 'has no snapshots, which fork, packages and setup need too. Use "bubblewrap".'
         )
 
     @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        async with self._keeper.transfers.paused(), self.busy:
-            self._keeper.check()
-            await self._keeper.trail.flush()
+    async def _exclusive(self) -> AsyncIterator[None]:
+        async with self._transfers.paused(), self._context.snapshot_lock:
+            self._context.check()
+            await self._context.audit.flush()
             try:
                 yield
             except OSError as error:
                 raise SandlotError(f"The box's files could not be saved or started from: {error}.") from None
             finally:
-                self._keeper.trail.schedule_scan()
+                self._context.audit.schedule_scan()
 
     @contextlib.asynccontextmanager
     async def _captured(self) -> AsyncIterator[dict[str, Any]]:
-        self.require()
-        async with self._turn():
+        self.require_support()
+        async with self._exclusive():
             try:
-                yield await self._keeper.box.capture()
+                yield await self._context.box.capture()
             finally:
-                await self._keeper.box.release()
+                await self._context.box.release()
+
+
+def delete_snapshot(provider_name: str, snapshot_id: str) -> None:
+    """Delete a snapshot, if it still exists. This blocks, so never call it on the I/O thread."""
+    provider = discovery.load(provider_name)
+    for record in snapshot_records.records():
+        if record["id"] == snapshot_id:
+            run_sync(on_loop(provider.delete_snapshot(record["state"]), cancellable=False))
+    snapshot_records.forget(snapshot_id)
+    run_sync(on_loop(provider.collect(), cancellable=False))

@@ -9,7 +9,7 @@ import pytest
 from deepagents import create_deep_agent
 
 from sandlot import AsyncSandbox, InvalidArgument, SandboxGone
-from sandlot.keeper.local import LocalKeeper
+from sandlot.keeper.context import BoxContext
 from sandlot_deepagents import SandlotBackend
 from sandlot_testing import Reply, ScriptedModel, ToolCall
 from sandlot_testing.conformance._base import Sleep, eventually
@@ -197,7 +197,7 @@ def test_reading(box, backend):
 
 def test_each_file_tool_is_one_round_trip_and_no_command(backend, monkeypatch):
     events = []
-    monkeypatch.setattr(LocalKeeper, "event", lambda _, kind, **__: events.append(kind))
+    monkeypatch.setattr(BoxContext, "event", lambda _, kind, **__: events.append(kind))
     results = [
         backend.write("/new/a.txt", "a"),
         backend.read("/new/a.txt"),

@@ -242,7 +242,7 @@ def test_a_box_killed_from_outside_is_gone_at_once(box, boxes, generations):
 
 
 def test_a_frozen_box_does_not_hang_a_timeout(box, monkeypatch):
-    monkeypatch.setattr("sandlot.keeper.local.PATIENCE", 0.5)
+    monkeypatch.setattr("sandlot.keeper.context.WATCHDOG_TIMEOUT", 0.5)
     sleep = Sleep()
     process = box.spawn(["sleep", sleep.seconds])
     os.kill(guest := int(status(host_pid(sleep))["PPid"][0]), signal.SIGSTOP)

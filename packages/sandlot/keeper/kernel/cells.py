@@ -1,4 +1,4 @@
-"""Running a cell's code: its last expression, top-level `await`, and tracebacks that show its lines."""
+"""Runs a cell's code, with its last expression as its value, top-level `await`, and source in tracebacks."""
 
 from __future__ import annotations
 import __future__
@@ -17,24 +17,26 @@ if TYPE_CHECKING:
 _CO_COROUTINE = 0x80
 
 
-class Cells:
+class CellExecutor:
+    """Compiles and runs cells in one namespace."""
+
     def __init__(self) -> None:
         # The real `__main__`, so that pickle and multiprocessing find what cells define.
         main = sys.modules["__main__"] = type(sys)("__main__")
-        self.names = vars(main)
+        self.namespace = vars(main)
         self._count = 0
         self._flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self._loop: AbstractEventLoop | None = None
 
     def run(self, source: str) -> object:
-        """The value of the last expression, or None."""
+        """Run a cell, and return the value of its last expression, or None."""
         codes = self._compile(source)
         if any(code.co_flags & _CO_COROUTINE for code in codes):
             return self._run_in_loop(codes)
-        return [eval(code, self.names) for code in codes][-1]
+        return [eval(code, self.namespace) for code in codes][-1]
 
     def idle(self, fd: int) -> None:
-        """Let tasks that cells have left go on, until `fd` can be read."""
+        """Run the tasks that cells have left behind, until `fd` is readable."""
         loop = self._loop
         if loop is not None and not loop.is_closed():
             loop.add_reader(fd, loop.stop)
@@ -68,13 +70,13 @@ class Cells:
         return codes
 
     def _run_in_loop(self, codes: list[CodeType]) -> object:
-        """The loop runs only for cells that await, so that the others can call `asyncio.run`."""
+        """Run a cell that awaits. The loop runs only for these, so that others can call `asyncio.run`."""
         import asyncio
 
-        async def caught() -> tuple[object, BaseException | None]:
+        async def run_and_catch() -> tuple[object, BaseException | None]:
             try:
                 for code in codes:
-                    value = eval(code, self.names)
+                    value = eval(code, self.namespace)
                     if code.co_flags & _CO_COROUTINE:
                         value = await value
                 return value, None
@@ -84,18 +86,18 @@ class Cells:
         def on_interrupt(_: int, frame: FrameType | None) -> None:
             while frame and not frame.f_code.co_flags & _CO_COROUTINE:
                 frame = frame.f_back
-            if frame or put_off:
+            if frame or deferred:
                 raise KeyboardInterrupt
             # Raised in the loop's own code, it could lose a task's next step. So a callback raises it.
-            put_off.append(loop.call_soon_threadsafe(_signal.default_int_handler, _signal.SIGINT, None))
+            deferred.append(loop.call_soon_threadsafe(_signal.default_int_handler, _signal.SIGINT, None))
 
         if self._loop is None or self._loop.is_closed():
             self._loop = asyncio.new_event_loop()
         loop = self._loop
-        put_off: list[asyncio.Handle] = []
+        deferred: list[asyncio.Handle] = []
         asyncio.set_event_loop(loop)
         _signal.signal(_signal.SIGINT, on_interrupt)
-        task = loop.create_task(caught())
+        task = loop.create_task(run_and_catch())
         try:
             value, error = loop.run_until_complete(task)
         except BaseException as outside:
@@ -109,15 +111,15 @@ class Cells:
             error = outside.with_traceback(cancelled.__traceback__ if cancelled else None)
         finally:
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-            for handle in put_off:
+            for handle in deferred:
                 handle.cancel()
         if error is not None:
             raise error
         return value
 
 
-def describe(error: BaseException) -> str:
-    """The traceback, without the kernel's own frames."""
+def format_error(error: BaseException) -> str:
+    """Format a traceback, without the kernel's own frames."""
     try:
         import traceback
 

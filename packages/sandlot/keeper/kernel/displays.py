@@ -26,32 +26,36 @@ _METHODS = {
 
 
 class Displays:
+    """Sends what a cell displays to the host."""
+
     def __init__(self, sender: wire.Sender) -> None:
         self._sender = sender
         self._pid = os.getpid()
-        self.begin(0)
+        self.start_cell(0)
         # Not a backend named in MPLBACKEND, which children would inherit and `use("Agg")` would undo.
         patches = {"matplotlib.backend_bases": self._patch_matplotlib, "IPython.display": self._patch_ipython}
-        sys.meta_path.insert(0, _AfterImport(patches))
+        sys.meta_path.insert(0, _PatchOnImport(patches))
 
-    def begin(self, most_text: int) -> None:
-        self._most_text = most_text
+    def start_cell(self, max_text: int) -> None:
+        self._max_text = max_text
         self._count = 0
         self._shown: list[Any] = []
 
     def display(self, *objects: Any, raw: bool = False, **_: object) -> None:
         """Add each object to the cell's displays. With `raw`, each is a dict from MIME type to content."""
-        for thing in objects:
+        for value in objects:
             if os.getpid() != self._pid:
                 # A fork's messages would get mixed up with its parent's.
-                print(repr(thing))
-            elif self._count > wire.MOST_DISPLAYS:
+                print(repr(value))
+            elif self._count > wire.MAX_DISPLAYS:
                 return
             else:
-                self._send(b"display", thing if raw else {"text/plain": repr(thing), **self._forms(thing)})
+                self._send(
+                    b"display", value if raw else {"text/plain": repr(value), **self._mime_bundle(value)}
+                )
 
     def show_value(self, value: object, text: str) -> None:
-        forms = self._forms(value)
+        forms = self._mime_bundle(value)
         if forms.keys() - {"text/plain"}:
             self._send(b"value", {"text/plain": text, **forms})
 
@@ -72,15 +76,15 @@ class Displays:
         if not empty and (figure.stale or figure not in self._shown):
             self.display(figure)
 
-    def _forms(self, thing: Any) -> dict[str, Any]:
+    def _mime_bundle(self, value: Any) -> dict[str, Any]:
         figure_class = getattr(sys.modules.get("matplotlib.figure"), "Figure", ())
-        if isinstance(thing, figure_class):
-            return {"image/png": self._draw(thing)}
-        bundle = _call(thing, "_repr_mimebundle_", include=None, exclude=None)
+        if isinstance(value, figure_class):
+            return {"image/png": self._draw(value)}
+        bundle = _call_repr(value, "_repr_mimebundle_", include=None, exclude=None)
         forms = dict(bundle) if isinstance(bundle, dict) else {}
         for mime, name in _METHODS.items():
             if mime not in forms and not (mime == "image/jpeg" and "image/png" in forms):
-                content = _call(thing, name)
+                content = _call_repr(value, name)
                 if content is not None:
                     forms[mime] = content
         return forms
@@ -95,14 +99,14 @@ class Displays:
 
     def _send(self, kind: bytes, forms: dict[str, Any]) -> None:
         fields = []
-        for mime, content in list(forms.items())[: wire.MOST_TYPES]:
+        for mime, content in list(forms.items())[: wire.MAX_MIME_TYPES]:
             data = _as_bytes(mime, content)
             fields += [
                 wire.encode(mime),
-                wire.shorten(data, self._most_text) if mime == "text/plain" else data,
+                wire.shorten(data, self._max_text) if mime == "text/plain" else data,
             ]
         self._count += 1
-        if sum(map(len, fields)) > wire.MOST_DISPLAYED:
+        if sum(map(len, fields)) > wire.MAX_DISPLAY_BYTES:
             self._sender.send(b"too large")
         else:
             self._sender.send(kind, *fields)
@@ -119,8 +123,8 @@ class Displays:
         module.display = self.display
 
 
-class _AfterImport:
-    """A finder that changes some modules once they have been loaded."""
+class _PatchOnImport:
+    """An import finder that patches some modules once they have been loaded."""
 
     def __init__(self, patches: Mapping[str, Callable[[Any], None]]) -> None:
         self._patches = patches
@@ -143,16 +147,16 @@ class _AfterImport:
         return spec
 
 
-def _call(thing: object, name: str, **arguments: object) -> Any:
+def _call_repr(value: object, name: str, **arguments: object) -> Any:
     # Looked up on the type, so that a class, or a mock that has every attribute, is left alone.
-    if getattr(type(thing), name, None) is None:
+    if getattr(type(value), name, None) is None:
         return None
     try:
-        content = getattr(thing, name)(**arguments)
+        content = getattr(value, name)(**arguments)
     except NotImplementedError:
         return None
     except Exception as error:
-        print(f"{type(thing).__name__}.{name} failed: {error!r}", file=sys.stderr)
+        print(f"{type(value).__name__}.{name} failed: {error!r}", file=sys.stderr)
         return None
     # The second of a pair is metadata.
     return content[0] if isinstance(content, tuple) and len(content) == 2 else content

@@ -1,4 +1,4 @@
-"""The kernel's loop: take a cell from the host, run it, and say how it ended."""
+"""The kernel's main loop: read a cell from the host, run it, and report how it ended."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ import os
 import sys
 
 from . import wire
-from .cells import Cells, describe
+from .cells import CellExecutor, format_error
 from .displays import Displays
 
 
 class Kernel:
+    """Takes over this process's standard streams, and runs the host's cells one at a time."""
+
     def __init__(self, marker: bytes) -> None:
         self._pid = os.getpid()
         self._requests = open(os.dup(0), "rb")
         self._stdout, self._stderr = wire.Sender(1, marker), wire.Sender(2, marker)
-        self._cells = Cells()
+        self._cells = CellExecutor()
         self._displays = Displays(self._stdout)
         vars(builtins)["display"] = self._displays.display
         null = os.open(os.devnull, os.O_RDONLY)
@@ -41,69 +43,69 @@ class Kernel:
             size = int.from_bytes(self._requests.read(4), "big")
             if not size:
                 return
-            source, most, *variables = wire.unpack(self._requests.read(size), size)
+            source, max_text, *variables = wire.unpack(self._requests.read(size), size)
             for variable in variables:
                 name, is_set, value = variable.partition(b"=")
                 if is_set:
                     os.environb[name] = value
                 else:
                     os.environb.pop(name, None)
-            self._mend_streams()
+            self._reopen_streams()
             importlib.invalidate_caches()
-            outcome = self._attempt(source.decode(errors="replace"), int(most))
+            outcome = self._run_and_report(source.decode(errors="replace"), int(max_text))
             _flush()
             self._stderr.send(b"end")
             self._stdout.send(b"end", *outcome)
 
-    def _attempt(self, source: str, most: int) -> list[bytes]:
-        """Nothing, or the word "value" or "error", the text, and whether that is whole."""
+    def _run_and_report(self, source: str, max_text: int) -> list[bytes]:
+        """Return no fields, or three: "value" or "error", the text, and whether that was truncated."""
         try:
             try:
                 _signal.signal(_signal.SIGINT, _signal.default_int_handler)
                 self._stdout.send(b"started")
-                kind, text = b"value", self._run(source, most)
+                kind, text = b"value", self._run(source, max_text)
             finally:
                 _ignore_interrupts()
         except BaseException as error:
             # The interrupt may have landed in the `finally`.
             _ignore_interrupts()
-            kind, text = b"error", None if _exit_code(error) == 0 else describe(error)
+            kind, text = b"error", None if _exit_code(error) == 0 else format_error(error)
         if text is None:
             return []
         data = wire.encode(text)
-        return [kind, wire.shorten(data, most), b"cut" * (len(data) > most)]
+        return [kind, wire.shorten(data, max_text), b"cut" * (len(data) > max_text)]
 
-    def _run(self, source: str, most: int) -> str | None:
-        self._displays.begin(most)
+    def _run(self, source: str, max_text: int) -> str | None:
+        self._displays.start_cell(max_text)
         interrupted = False
         try:
             value = self._cells.run(source)
-            self._end_if_forked(None)
+            self._exit_if_forked(None)
             if value is None:
                 return None
-            self._cells.names["_"] = value
+            self._cells.namespace["_"] = value
             text = repr(value)
             self._displays.show_value(value, text)
             return text
         except BaseException as error:
-            self._end_if_forked(error)
+            self._exit_if_forked(error)
             interrupted = isinstance(error, KeyboardInterrupt)
             raise
         finally:
             self._displays.close_figures(show=not interrupted)
 
-    def _end_if_forked(self, error: BaseException | None) -> None:
-        """A fork that reaches the end of the cell ends as it would at the end of a script."""
+    def _exit_if_forked(self, error: BaseException | None) -> None:
+        """End a forked child that reaches the end of the cell, as at the end of a script."""
         if os.getpid() != self._pid:
             try:
                 if error is not None and not isinstance(error, SystemExit):
-                    sys.stderr.write(describe(error))
+                    sys.stderr.write(format_error(error))
                 _flush()
             finally:
                 os._exit(0 if error is None else _exit_code(error))
 
-    def _mend_streams(self) -> None:
-        """`exit()` closes stdin, and code that was written as a script may close the others."""
+    def _reopen_streams(self) -> None:
+        """Reopen closed streams. `exit()` closes stdin, and script-style code may close the others."""
         for fd, own in ((1, self._stdout.fd), (2, self._stderr.fd)):
             os.set_blocking(own, True)
             try:
@@ -141,7 +143,7 @@ def main(marker: bytes) -> None:
     try:
         Kernel(marker).serve()
     except BaseException as error:
-        os.write(2, wire.encode(describe(error)))
+        os.write(2, wire.encode(format_error(error)))
     finally:
         # Threads that cells have left must not keep a kernel alive that no longer answers.
         os._exit(1)

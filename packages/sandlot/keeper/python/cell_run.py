@@ -1,4 +1,4 @@
-"""One cell's output, as it comes from a kernel. None of that is trusted, so all of it is bounded here."""
+"""One run of a cell, and its output. The kernel is not trusted, so everything from it is bounded here."""
 
 import asyncio
 import itertools
@@ -9,27 +9,29 @@ from ...model.results import Stream
 from ..capture import Capture
 from ..kernel import wire
 
-# Unread live output past this holds the cell up.
-_BACKLOG = 2 << 20
-# A cell that is being stopped is not held up, or a slow reader would cost it its state.
-_LAST_BACKLOG = 16 << 20
-_CHUNK_COST = 128
-_TEXT_SIZES = (1000, 16 << 20)
+# More unread live output than this blocks the cell.
+_MAX_UNREAD = 2 << 20
+# A cell that is being stopped is not blocked, or a slow reader would get its kernel killed.
+_MAX_UNREAD_WHILE_STOPPING = 16 << 20
+_CHUNK_OVERHEAD = 128
+_MIN_TEXT, _MAX_TEXT = 1000, 16 << 20
 _MIME_TYPE = re.compile(rb"[\w.+-]{1,100}/[\w.+-]{1,100}")
 
 
-class Turn:
+class CellRun:
+    """The state of one cell, from its place in the queue to its result."""
+
     def __init__(self, code: str, timeout: float | None, max_output: int, live: bool) -> None:
         self.code = code
         self.timeout = timeout
-        self.most_text = min(max(max_output, _TEXT_SIZES[0]), _TEXT_SIZES[1])
-        """The size of a value or a traceback."""
+        self.max_text = min(max(max_output, _MIN_TEXT), _MAX_TEXT)
+        """The maximum size of a value or a traceback."""
         self.task: asyncio.Task[dict[str, Any]] | None = None
         self.has_kernel = False
         self.started = False
-        self.stopped_for = ""
-        self.loss = ""
-        """What this cell has to tell of lost state."""
+        self.stop_reason = ""
+        self.restart_message = ""
+        """Why the kernel was restarted, if this cell has to report that."""
         self.unread: list[tuple[str, Any]] = []
         self.changed = asyncio.Event()
         self._live = live
@@ -38,7 +40,7 @@ class Turn:
         self._ended: set[Stream] = set()
         self._texts: dict[str, str | None] = {"value": None, "error": None}
         self._displays: list[dict[str, Any]] = []
-        self._displayed = 0
+        self._display_bytes = 0
         self._truncated = False
 
     @property
@@ -50,12 +52,12 @@ class Turn:
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
 
-    def stop(self, why: str) -> None:
-        self.stopped_for = self.stopped_for or why
+    def stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
         self.wake()
 
     def read(self) -> list[list[Any]]:
-        """The live output so far: `[stream, bytes]`, or `["display", fields]`."""
+        """Take the live output so far. Each item is `[stream, bytes]` or `["display", fields]`."""
         unread, self.unread, self._backlog = self.unread, [], 0
         self.wake()
         merged: list[list[Any]] = []
@@ -64,7 +66,7 @@ class Turn:
             merged += [[kind, part] for part in (parts if kind == "display" else [b"".join(parts)])]
         return merged
 
-    def outcome(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, Any]:
         return self._texts | {
             "stdout": self._capture.text("stdout"),
             "stderr": self._capture.text("stderr"),
@@ -73,22 +75,23 @@ class Turn:
             "truncated": self._truncated or self._capture.truncated,
         }
 
-    async def take(self, stream: Stream, part: bytes | list[bytes]) -> None:
+    async def feed(self, stream: Stream, part: bytes | list[bytes]) -> None:
+        """Accept output (bytes) or a message (a list) from the kernel."""
         if stream in self._ended:
             return
         if isinstance(part, list):
-            self._understand(stream, part)
+            self._handle_message(stream, part)
             self.wake()
             return
         self._capture.add(stream, part)
-        while self._live and self._backlog > _BACKLOG and not self.stopped_for:
+        while self._live and self._backlog > _MAX_UNREAD and not self.stop_reason:
             await self.changed.wait()
-        if self._live and self._backlog < _LAST_BACKLOG:
-            self._backlog += len(part) + _CHUNK_COST
+        if self._live and self._backlog < _MAX_UNREAD_WHILE_STOPPING:
+            self._backlog += len(part) + _CHUNK_OVERHEAD
             self.unread.append((stream, part))
             self.wake()
 
-    def _understand(self, stream: Stream, message: list[bytes]) -> None:
+    def _handle_message(self, stream: Stream, message: list[bytes]) -> None:
         match message:
             case [b"ready"]:
                 pass
@@ -97,7 +100,7 @@ class Turn:
             case [b"end"]:
                 self._ended.add(stream)
             case [b"end", b"value" | b"error" as kind, text, cut]:
-                self._texts[kind.decode()] = wire.shorten(text, self.most_text).decode(errors="replace")
+                self._texts[kind.decode()] = wire.shorten(text, self.max_text).decode(errors="replace")
                 self._truncated |= bool(cut)
                 self._ended.add(stream)
             case [b"display" | b"value" as kind, *fields] if len(fields) % 2 == 0:
@@ -109,10 +112,10 @@ class Turn:
 
     def _add_display(self, fields: list[bytes], *, is_value: bool) -> None:
         size = sum(map(len, fields))
-        if len(self._displays) >= wire.MOST_DISPLAYS or self._displayed + size > wire.MOST_DISPLAYED:
+        if len(self._displays) >= wire.MAX_DISPLAYS or self._display_bytes + size > wire.MAX_DISPLAY_BYTES:
             self._truncated = True
             return
-        self._displayed += size
+        self._display_bytes += size
         data = {
             mime.decode(): content if wire.is_binary(mime.decode()) else content.decode(errors="replace")
             for mime, content in zip(fields[::2], fields[1::2], strict=True)

@@ -1,24 +1,19 @@
-"""One Python process in a box, from its start to its death, and what it sends meanwhile."""
-
-from __future__ import annotations
+"""One kernel: a Python process in a box, from its start to its death."""
 
 import asyncio
 import functools
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...base.errors import SandboxGone
 from ...base.loop import background
 from ...boxes.interface import Command
 from ...model.results import Stream
+from ..context import BoxContext
 from ..job import Job
 from ..kernel import wire
-from .cell_run import Turn
-
-if TYPE_CHECKING:
-    from ..local import LocalKeeper
+from .cell_run import CellRun
 
 # In the order of their imports.
 _MODULES = ("wire", "displays", "cells", "main")
@@ -34,33 +29,37 @@ module.main({marker!r})
 """
 
 
-class Kernel:
-    def __init__(self, keeper: LocalKeeper, turn: Turn) -> None:
-        self.turn: Turn | None = turn
+class KernelProcess:
+    """Starts a kernel in the box, sends it cells, and passes its output to the current one."""
+
+    def __init__(self, context: BoxContext, cell: CellRun) -> None:
+        self.cell: CellRun | None = cell
         """The cell that output belongs to. Between cells it is dropped."""
         self.ready = False
         self.death: tuple[str, str] | None = None
-        """Once it has ended: a cell's `reason`, and a sentence."""
-        self._keeper = keeper
+        """Once it has ended: a cell's `reason` and `explanation`."""
+        self._context = context
         self._marker = b"\xff" + secrets.token_hex(wire.MARKER_SIZE).encode()[1 : wire.MARKER_SIZE]
         self._program = _LOADER.format(sources=sources(), marker=self._marker).encode()
         # From 3.13, `-c` itself would import a linecache.py from the working folder. `send` unsets this.
-        safe_path = {} if "PYTHONSAFEPATH" in keeper.spec.env else {"PYTHONSAFEPATH": "1"}
-        self._env: Mapping[str, str] = {**self._granted(), **safe_path}
+        safe_path = {} if "PYTHONSAFEPATH" in context.spec.env else {"PYTHONSAFEPATH": "1"}
+        self._env: Mapping[str, str] = {**context.egress_env(), **safe_path}
         # The source goes on stdin, since every command line is recorded.
         start = f"import sys; exec(sys.stdin.buffer.read({len(self._program)}))  # box.python"
-        self._job = Job(keeper, Command(command=["python", "-u", "-c", start], env=safe_path, stdin=True), 0)
-        self._task = background(self._live())
+        command = Command(command=["python", "-u", "-c", start], env=safe_path, stdin=True)
+        self._job = Job(context, command, max_output=0)
+        self._task = background(self._supervise())
 
     @property
-    def ending(self) -> bool:
-        """It has exited, though `death` may not say so yet."""
+    def exited(self) -> bool:
+        """Whether the process has exited. `death` is set a moment later."""
         return self._job.result is not None
 
-    async def send(self, turn: Turn) -> None:
-        before, self._env = self._env, self._granted()
+    async def send(self, cell: CellRun) -> None:
+        """Send a cell, with the changes that grants have made to the environment since the last one."""
+        before, self._env = self._env, self._context.egress_env()
         changes = [f"{name}={value}" for name, value in self._env.items() if before.get(name) != value]
-        fields = [turn.code, str(turn.most_text), *changes, *(before.keys() - self._env.keys())]
+        fields = [cell.code, str(cell.max_text), *changes, *(before.keys() - self._env.keys())]
         request = wire.pack(*(field.encode(errors="surrogateescape") for field in fields))
         await self._write(wire.pack(request))
 
@@ -69,20 +68,16 @@ class Kernel:
 
     async def kill(self) -> None:
         await self._job.abandon()
-        await self._keeper.with_watchdog(asyncio.wait([self._task]))
-
-    def _granted(self) -> Mapping[str, str]:
-        gate, own = self._keeper.gate, self._keeper.spec.env
-        return {name: value for name, value in gate.env.items() if name not in own} if gate else {}
+        await self._context.with_watchdog(asyncio.wait([self._task]))
 
     async def _write(self, data: bytes) -> None:
-        # If it has just died, `_live` is about to say why.
+        # If it has just died, `_supervise` is about to say why.
         if self._job.result is None:
             await self._job.write(data)
 
-    async def _live(self) -> None:
+    async def _supervise(self) -> None:
         try:
-            death = await self._follow()
+            death = await self._read_until_exit()
         except SandboxGone:
             # If the whole box has gone, the cell learns that from the keeper.
             death = _ROLLED_BACK
@@ -95,28 +90,28 @@ class Kernel:
             await self._job.abandon()
         finally:
             self.death = death
-            if self.turn:
-                self.turn.wake()
+            if self.cell:
+                self.cell.wake()
 
-    async def _follow(self) -> tuple[str, str]:
+    async def _read_until_exit(self) -> tuple[str, str]:
         job = self._job
         await job.start(None, None)
         await self._write(self._program)
         streams: tuple[Stream, ...] = ("stdout", "stderr")
         splitters = {stream: wire.Splitter(self._marker) for stream in streams}
-        while await job.more():
+        while await job.wait_for_output():
             while job.unread:
                 stream, data = job.unread.popleft()
                 for part in splitters[stream].feed(data):
                     if part == [b"ready"]:
                         self.ready = True
-                    if self.turn:
-                        await self.turn.take(stream, part)
+                    if self.cell:
+                        await self.cell.feed(stream, part)
             # Nothing here waits while output keeps coming, and other boxes share this thread.
             await asyncio.sleep(0)
         result = job.result
         assert result is not None
-        if result.reason == "signal" and self._keeper.history.busy.locked():
+        if result.reason == "signal" and self._context.snapshot_lock.locked():
             return _ROLLED_BACK
         what = result.explanation.replace("The command", "Python", 1)
         if result.reason in ("memory", "disk"):

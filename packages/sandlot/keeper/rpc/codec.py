@@ -1,7 +1,7 @@
-"""Values and errors as they cross a keeper's socket: JSON, with bytes beside it.
+"""Encodes values and errors for a keeper's socket: as JSON, with any bytes beside it.
 
-A kept box's keeper may be older than its client. So within one version of the protocol fields are only added,
-with defaults, and those that are not known are dropped.
+A kept box's keeper may be older than its client. So within one version of the protocol, fields are only
+added, with defaults, and unknown fields are dropped.
 """
 
 import contextlib
@@ -23,23 +23,26 @@ from ...network.access import AccessRequest, ResolvedAccess
 from ...network.hosts import HostRule
 from ...network.policy import BoxSecret
 from ...network.secret import Secret
-from ..interface import Origin
+from ..interface import ForkSource
+from ..recipe import Recipe
 
 # Tags are spelled out, so that renaming or moving a class does not change the protocol.
 _RECORDS: dict[str, Any] = {
-    "Access": AccessRequest,
+    "AccessRequest": AccessRequest,
+    "BoxSecret": BoxSecret,
     "Command": Command,
     "Egress": Egress,
     "Exit": Exit,
-    "Grant": ResolvedAccess,
-    "HeldSecret": BoxSecret,
+    "ForkSource": ForkSource,
     "HostRule": HostRule,
     "Info": Info,
     "Limit": Limit,
-    "Origin": Origin,
+    "Recipe": Recipe,
+    "ResolvedAccess": ResolvedAccess,
     "Result": Result,
     "Spec": Spec,
 }
+_BUILTINS: dict[str, Any] = {"dict": dict, "path": Path, "tuple": tuple, "frozenset": frozenset}
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 
@@ -55,7 +58,7 @@ def encode(value: object) -> tuple[bytes, list[bytes]]:
         if isinstance(value, bytes):
             blobs.append(value)
             return {"bytes": len(blobs) - 1}
-        tag, content = _take_apart(value)
+        tag, content = _to_tagged(value)
         return {tag: pack(content)}
 
     return json.dumps([pack(value), list(map(len, blobs))], separators=(",", ":")).encode(), blobs
@@ -65,7 +68,8 @@ def decode(head: bytes, body: bytes) -> Any:
     packed, sizes = json.loads(head)
     blobs, start = [], 0
     for size in sizes:
-        blobs.append(body[start : (start := start + size)])
+        blobs.append(body[start : start + size])
+        start += size
 
     def unpack(value: Any) -> Any:
         if isinstance(value, list):
@@ -73,13 +77,12 @@ def decode(head: bytes, body: bytes) -> Any:
         if not isinstance(value, dict):
             return value
         ((tag, content),) = value.items()
-        return blobs[content] if tag == "bytes" else _put_together(tag, unpack(content))
+        return blobs[content] if tag == "bytes" else _from_tagged(tag, unpack(content))
 
     return unpack(packed)
 
 
-def _take_apart(value: Any) -> tuple[str, object]:
-    name = type(value).__name__
+def _to_tagged(value: Any) -> tuple[str, object]:
     if isinstance(value, Mapping):
         return "dict", [list(item) for item in value.items()]
     if isinstance(value, Path):
@@ -97,10 +100,11 @@ def _take_apart(value: Any) -> tuple[str, object]:
         return "error", ["Unsupported", str(value)]
     if isinstance(value, Exception):
         return "exception", _describe_error(value)
+    name = type(value).__name__
     raise errors.InvalidArgument(f"A {name} can't be sent to a kept box's keeper. Use plain values.")
 
 
-def _put_together(tag: str, content: Any) -> object:
+def _from_tagged(tag: str, content: Any) -> object:
     if tag in _RECORDS:
         known = {field.name for field in dataclasses.fields(_RECORDS[tag])}
         return _RECORDS[tag](**{name: value for name, value in content.items() if name in known})
@@ -114,11 +118,11 @@ def _put_together(tag: str, content: Any) -> object:
         return _rebuild_error(*content)
     if tag == "Output":
         return Output(*content)
-    return _WHOLE[tag](content)
+    return _BUILTINS[tag](content)
 
 
 def _describe_error(error: Exception) -> list[object]:
-    """Its class and that one's bases, its message, and the arguments and attributes that can be sent."""
+    """Return an error's class and bases, its message, and the arguments and attributes that can be sent."""
     classes = [_import_path(kind) for kind in type(error).__mro__]
     # An OSError leaves its file names out of `args`.
     arguments = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
@@ -135,7 +139,7 @@ def _import_path(kind: type) -> list[str]:
 def _rebuild_error(
     classes: list[list[str]], message: str, arguments: tuple[object, ...], attributes: dict[str, object]
 ) -> Exception:
-    """The error, as the most specific of its classes that this process has imported."""
+    """Rebuild an error as the most specific of its classes that this process has imported."""
     for module, name in classes:
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             kind = functools.reduce(getattr, name.split("."), sys.modules[module])
@@ -159,6 +163,3 @@ def _can_send(value: object) -> bool:
     except (errors.InvalidArgument, RecursionError):
         return False
     return True
-
-
-_WHOLE: dict[str, Any] = {"dict": dict, "path": Path, "tuple": tuple, "frozenset": frozenset}

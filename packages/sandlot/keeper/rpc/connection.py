@@ -1,96 +1,104 @@
-"""One client's connection to a keeper, and what that client has under way."""
-
-from __future__ import annotations
+"""The keeper's end of one client's connection: the table of calls, and what that client has under way."""
 
 import asyncio
 import contextlib
 import socket
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any
 
-from ...base.errors import SandboxGone, SandlotError, Unsupported
+from ...base.errors import SandboxGone, Unsupported
 from ...base.loop import background, shielded, uncancelled
 from ...boxes.interface import Command, Exit, Output, Running
-from ...model.info import Info
-from ...model.results import Result
 from ...network import stored
-from ...network.access import AccessRequest, ResolvedAccess
+from ...network.access import AccessRequest
 from ...network.secret import Secret
-from ..interface import Origin
+from ..context import BoxContext
+from ..interface import ForkSource, Keeper
 from ..job import Job
-from .protocol import VERSION, Answerer, Lost
+from ..lifetime import Lifetime
+from .protocol import VERSION, RpcServer
 
-if TYPE_CHECKING:
-    from ..local import LocalKeeper
-    from .server import Desk
+Handler = Callable[..., Coroutine[Any, Any, object]]
 
 # How long a box that is ending waits for a client's forks to start.
-_TIME_TO_FORK = 10.0
+_FORK_GRACE = 10.0
 
 
-class Visit(Answerer):
-    """The client numbers what it starts, so that it can clear up after a call whose answer it missed."""
+class ClientConnection(RpcServer):
+    """Serves one client, for the box that its `hello` names.
 
-    def __init__(self, desk: Desk) -> None:
-        self.handlers = {"hello": self.do_hello}
-        self._desk = desk
-        self._keeper: LocalKeeper
+    The client numbers what it starts, so that it can clean up after a call whose reply it missed.
+    """
+
+    _keeper: Keeper
+    _context: BoxContext
+    _lifetime: Lifetime
+
+    def __init__(self, keepers: Mapping[Keeper, tuple[BoxContext, Lifetime]]) -> None:
+        self.handlers = {"hello": self._hello}
+        self._keepers = keepers
         self._jobs: dict[int, Job] = {}
         self._runs: set[int] = set()
-        """Those of the jobs that are a `run` with live output."""
+        """The jobs that are a `run` with live output, and not a `spawn`."""
         self._helpers: dict[int, Running] = {}
-        self._grants: dict[int, ResolvedAccess] = {}
+        self._grants: set[int] = set()
         self._cells: dict[int, int] = {}
-        self._origins: dict[int, contextlib.AsyncExitStack] = {}
-        self._use = contextlib.ExitStack()
-        self._reporting: list[asyncio.Task[None]] = []
+        self._fork_sources: dict[int, contextlib.AsyncExitStack] = {}
+        self._on_disconnect = contextlib.ExitStack()
 
-    def _box_handlers(self, keeper: LocalKeeper) -> dict[str, Any]:
+    def _box_handlers(self, keeper: Keeper) -> dict[str, Handler]:
+        """The calls that follow `hello`. Their names are part of the protocol."""
         return {
+            "attach": self._attach,
+            "event": self._event,
             "file_call": keeper.file_call,
             "share": keeper.share,
             "expose": keeper.expose,
-            "settle": keeper.settle,
-            "enter": self.do_enter,
-            "destroy": self.do_destroy,
-            "extend": self.do_extend,
-            "stop": self.do_stop,
-            "event": self.do_event,
-            "run": self.do_run,
-            "spawn": self.do_spawn,
-            "job": self.do_job,
-            "more": self.do_more,
-            "leave": self.do_leave,
-            "result": self.do_result,
-            "wait": self.do_wait,
-            "forget": self.do_forget,
-            "start_helper": self.do_start_helper,
-            "helper": self.do_helper,
-            "end_helper": self.do_end_helper,
-            "widen": self.do_widen,
-            "narrow": self.do_narrow,
-            "begin_cell": self.do_begin_cell,
-            "next_of_cell": self.do_next_of_cell,
-            "cancel_cell": self.do_cancel_cell,
-            "snapshot": self.do_snapshot,
-            "rollback": self.do_rollback,
-            "origin": self.do_origin,
-            "release": self.do_release,
+            "flush_audit": keeper.flush_audit,
+            "snapshot": _uncancellable(keeper.snapshot),
+            "rollback": _uncancellable(keeper.rollback),
+            "extend": _uncancellable(keeper.extend),
+            "stop": _uncancellable(keeper.stop),
+            "destroy": _uncancellable(keeper.destroy),
+            "grant": self._grant,
+            "revoke": self._revoke,
+            "fork.capture": self._capture_for_forks,
+            "fork.release": self._release_fork_source,
+            "run": lambda command, max_output, *rest: keeper.job(command, max_output).run(*rest),
+            "job.start": self._start_job,
+            "job.read": self._read_job,
+            "job.stop_reading": self._stop_reading_job,
+            "job.result": lambda number: self._jobs[number].observe(),
+            "job.wait": self._wait_for_job,
+            "job.forget": self._forget_job,
+            "job.kill": partial(self._call_job, Job.kill),
+            "job.write": partial(self._call_job, Job.write),
+            "job.close_stdin": partial(self._call_job, Job.close_stdin),
+            "job.signal": partial(self._call_job, Job.signal),
+            "job.resize": partial(self._call_job, Job.resize),
+            "helper.start": self._start_helper,
+            "helper.read": self._read_helper,
+            "helper.write": lambda number, data: self._helpers[number].write(data),
+            "helper.close_stdin": lambda number: self._helpers[number].close_stdin(),
+            "helper.kill": self._kill_helper,
+            "cell.begin": self._begin_cell,
+            "cell.next": self._next_of_cell,
+            "cell.cancel": self._cancel_cell,
         }
 
-    async def serve(self, own: socket.socket) -> None:
+    async def serve(self, sock: socket.socket) -> None:
         try:
-            await super().serve(own)
+            await super().serve(sock)
         finally:
-            self._use.close()
-            for task in self._reporting:
-                task.cancel()
-            # Spawned processes go on. All else was for this client alone.
+            self._on_disconnect.close()
+            # Spawned processes keep running. Everything else was for this client alone.
             for table, drop in (
-                (self._grants, self.do_narrow),
-                (self._origins, self.do_release),
-                (self._jobs, self.do_forget),
-                (self._helpers, self.do_end_helper),
-                (self._cells, self.do_cancel_cell),
+                (self._grants, self._revoke),
+                (self._fork_sources, self._release_fork_source),
+                (self._jobs, self._forget_job),
+                (self._helpers, self._kill_helper),
+                (self._cells, self._cancel_cell),
             ):
                 for number in list(table):
                     background(drop(number))
@@ -98,174 +106,145 @@ class Visit(Answerer):
     async def dispatch(self, name: str, arguments: list[Any]) -> object:
         try:
             return await super().dispatch(name, arguments)
-        except Lost:
-            raise
         except SandboxGone:
-            # The keeper hears of it a moment later, and knows whether the files are kept.
+            # The keeper learns of it a moment later, and knows whether the files are kept.
             await asyncio.sleep(0.01)
             self._keeper.check()
             raise
 
-    async def do_hello(self, version: int, box_id: str) -> bool:
+    async def _hello(self, version: int, box_id: str) -> bool:
         if version != VERSION:
             raise Unsupported(f"The keeper of {box_id} is from another version of sandlot. Use that one.")
-        for keeper in self._desk.keepers:
+        for keeper, parts in self._keepers.items():
             if keeper.id == box_id:
                 self._keeper = keeper
+                self._context, self._lifetime = parts
                 self.handlers |= self._box_handlers(keeper)
                 return True
         return False
 
-    async def do_enter(self, secrets: list[Secret]) -> dict[str, object]:
-        keeper = self._keeper
-        await keeper.opened.wait()
+    async def _attach(self, secrets: list[Secret]) -> dict[str, object]:
+        keeper, context = self._keeper, self._context
+        await context.opened.wait()
         keeper.check()
-        self._use.enter_context(keeper.lifetime.in_use())
-        stored.rotate_secrets(keeper.grant, secrets, keeper.box.info.secrets)
+        self._on_disconnect.enter_context(self._lifetime.in_use())
+        stored.rotate_secrets(context.access, secrets, context.box.info.secrets)
         await keeper.transfers.persist()
-        self._reporting = [background(self._report_policy()), background(self._report_end())]
-        names = ("id", "workdir", "name", "labels", "info", "shared_folder")
-        return {name: getattr(keeper, name) for name in names} | {"keep": keeper.spec.keep}
+        self._on_disconnect.callback(background(self._report_policy()).cancel)
+        self._on_disconnect.callback(background(self._report_end()).cancel)
+        identity = {"id": keeper.id, "workdir": keeper.workdir, "name": keeper.name, "labels": keeper.labels}
+        state = {"info": keeper.info, "shared_folder": keeper.shared_folder, "keep": context.spec.keep}
+        return {**identity, **state}
 
-    async def do_destroy(self) -> None:
-        await uncancelled(self._keeper.destroy())
-
-    async def do_extend(self, ttl: float | None, sliding: bool) -> None:
-        await uncancelled(self._keeper.extend(ttl, sliding))
-
-    async def do_stop(self, if_unused: bool) -> None:
-        await uncancelled(self._keeper.stop(if_unused))
-
-    async def do_event(self, kind: str, detail: dict[str, object]) -> None:
+    async def _event(self, kind: str, detail: dict[str, object]) -> None:
         self._keeper.event(kind, **detail)
 
-    async def do_run(self, command: Command, most: int, timeout: float | None, stdin: bytes | None) -> Result:
-        return await Job(self._keeper, command, most).run(timeout, stdin)
+    async def _grant(self, number: int, request: AccessRequest) -> dict[str, str]:
+        self._grants.add(number)
+        env = await self._keeper.grant((self, number), request)
+        # Not in the reply, which the client may read after a later notification.
+        self.notify("info", self._keeper.info)
+        return env
 
-    async def do_spawn(
-        self, number: int, command: Command, most: int, timeout: float | None, stdin: bytes | None
+    async def _revoke(self, number: int) -> None:
+        self._grants.discard(number)
+        await self._keeper.revoke((self, number))
+        self.notify("info", self._keeper.info)
+
+    async def _capture_for_forks(self, number: int, count: int, network: AccessRequest | None) -> ForkSource:
+        self._fork_sources[number] = stack = contextlib.AsyncExitStack()
+
+        async def capture() -> ForkSource:
+            source = await stack.enter_async_context(self._keeper.fork_source(count, network))
+            stack.callback(background(self._release_after_end(number)).cancel)
+            return source
+
+        return await uncancelled(capture())
+
+    async def _release_fork_source(self, number: int) -> None:
+        if stack := self._fork_sources.pop(number, None):
+            await uncancelled(stack.aclose())
+
+    async def _release_after_end(self, number: int) -> None:
+        """Release a fork source once the box is ending, so that a suspended client can't block that."""
+        await self._context.end_state.wait()
+        await asyncio.sleep(_FORK_GRACE)
+        await self._release_fork_source(number)
+
+    async def _start_job(
+        self, number: int, command: Command, max_output: int, timeout: float | None, stdin: bytes | None
     ) -> None:
-        self._jobs[number] = job = Job(self._keeper, command, most)
+        self._jobs[number] = job = Job(self._context, command, max_output)
         # Only `spawn` leaves the input open.
         if stdin or not command.stdin:
             self._runs.add(number)
         await job.start(timeout, stdin)
 
-    async def do_job(self, number: int, name: str, *arguments: object) -> None:
+    async def _call_job(self, method: Handler, number: int, *arguments: object) -> None:
         if job := self._jobs.get(number):
-            calls: dict[str, Any] = {"kill": job.kill, "write": job.write, "close_stdin": job.close_stdin}
-            calls |= {"signal": job.signal, "resize": job.resize}
-            await calls[name](*arguments)
+            await method(job, *arguments)
 
-    async def do_more(self, number: int, reader: int | None) -> tuple[list[Output], tuple[str, ...]]:
+    async def _read_job(self, number: int, reader: int | None) -> tuple[list[Output], tuple[str, ...]]:
         job = self._jobs[number]
         job.reader = reader
-        await job.more()
+        await job.wait_for_output()
         return [job.unread.popleft() for _ in range(len(job.unread))], job.refusals
 
-    async def do_leave(self, number: int) -> None:
-        self._jobs[number].leave()
+    async def _stop_reading_job(self, number: int) -> None:
+        self._jobs[number].stop_reading()
 
-    async def do_result(self, number: int) -> Result:
-        return await self._jobs[number].outcome()
-
-    async def do_wait(self, number: int, timeout: float | None, waiter: int) -> None:
+    async def _wait_for_job(self, number: int, timeout: float | None, waiter: int) -> None:
         # Shielded: a client that exits while it waits leaves the process running.
         await shielded(background(self._jobs[number].wait(timeout, waiter)))
 
-    async def do_forget(self, number: int) -> None:
-        """Nobody will read its output now, which must not hold it up."""
-        if (job := self._jobs.pop(number, None)) and job.result is None:
-            job.leave()
+    async def _forget_job(self, number: int) -> None:
+        """Kill a `run`. Let a `spawn` continue, without blocking on output that nobody will read."""
+        job = self._jobs.pop(number, None)
+        if job and job.result is None:
+            job.stop_reading()
             background(job.abandon() if number in self._runs else job.wait(None, self))
         self._runs.discard(number)
 
-    async def do_start_helper(self, number: int, command: Command) -> None:
+    async def _start_helper(self, number: int, command: Command) -> None:
         self._helpers[number] = await self._keeper.start(command, confirm=False)
 
-    async def do_helper(self, number: int, name: str, *arguments: object) -> object:
-        helper = self._helpers[number]
-        calls: dict[str, Any] = {
-            "read": helper.read,
-            "write": helper.write,
-            "close_stdin": helper.close_stdin,
-        }
-        value = await calls[name](*arguments)
-        if isinstance(value, Exit):
+    async def _read_helper(self, number: int) -> Output | Exit:
+        event = await self._helpers[number].read()
+        if isinstance(event, Exit):
             del self._helpers[number]
-        return value
+        return event
 
-    async def do_end_helper(self, number: int) -> None:
+    async def _kill_helper(self, number: int) -> None:
         if helper := self._helpers.pop(number, None):
             await self._keeper.with_watchdog(helper.kill())
 
-    async def do_widen(self, number: int, access: AccessRequest) -> tuple[dict[str, str], Info]:
-        self._grants[number] = ResolvedAccess()
-        return await self._keeper.widen(self._grants[number], access), self._announce_info()
-
-    async def do_narrow(self, number: int) -> Info:
-        if grant := self._grants.pop(number, None):
-            await self._keeper.narrow(grant)
-        return self._announce_info()
-
-    async def do_begin_cell(self, number: int, *arguments: Any) -> None:
+    async def _begin_cell(self, number: int, *arguments: Any) -> None:
         self._cells[number] = await self._keeper.interpreter.begin(*arguments)
 
-    async def do_next_of_cell(self, number: int) -> dict[str, Any]:
-        news = await self._keeper.interpreter.next(self._cells[number])
-        if "cell" in news:
+    async def _next_of_cell(self, number: int) -> dict[str, Any]:
+        step = await self._keeper.interpreter.next(self._cells[number])
+        if "cell" in step:
             self._cells.pop(number, None)
-        return news
+        return step
 
-    async def do_cancel_cell(self, number: int) -> None:
+    async def _cancel_cell(self, number: int) -> None:
         if number in self._cells:
             await self._keeper.interpreter.cancel(self._cells.pop(number))
 
-    async def do_snapshot(self, snapshot_id: str, name: str | None) -> dict[str, Any]:
-        return await uncancelled(self._keeper.snapshot(snapshot_id, name))
-
-    async def do_rollback(self, record: dict[str, Any]) -> None:
-        await uncancelled(self._keeper.rollback(record))
-
-    async def do_origin(self, number: int, count: int, access: AccessRequest | None) -> Origin:
-        self._origins[number] = held = contextlib.AsyncExitStack()
-
-        async def hold() -> Origin:
-            origin = await held.enter_async_context(self._keeper.origin(count, access))
-            held.callback(background(self._release_at_the_end(number)).cancel)
-            return origin
-
-        return await uncancelled(hold())
-
-    async def do_release(self, number: int) -> None:
-        if held := self._origins.pop(number, None):
-            await uncancelled(held.aclose())
-
-    async def _release_at_the_end(self, number: int) -> None:
-        """A client that is suspended, as by Ctrl-Z, must not keep the box from being removed or expiring."""
-        with self._keeper.waking(ending := asyncio.Event()):
-            if not self._keeper.closed:
-                await ending.wait()
-        await asyncio.sleep(_TIME_TO_FORK)
-        await self.do_release(number)
-
-    def _announce_info(self) -> Info:
-        """News is heeded in order. An answer may be read after later news."""
-        self.announce("info", info := self._keeper.info)
-        return info
-
     async def _report_policy(self) -> None:
-        self._keeper.on_policy_change.append(changed := asyncio.Event())
+        changed = asyncio.Event()
+        self._context.policy_listeners.append(changed)
         try:
             while await changed.wait():
                 changed.clear()
-                self._announce_info()
+                self.notify("info", self._keeper.info)
         finally:
-            self._keeper.on_policy_change.remove(changed)
+            self._context.policy_listeners.remove(changed)
 
     async def _report_end(self) -> None:
-        await self._keeper.freed.wait()
-        try:
-            self._keeper.check()
-        except SandlotError as error:
-            self.announce("ended", str(error))
+        await self._context.freed.wait()
+        self.notify("ended", self._context.end_state.message)
+
+
+def _uncancellable(handler: Handler) -> Handler:
+    return lambda *arguments: uncancelled(handler(*arguments))

@@ -1,6 +1,4 @@
-"""Where other processes reach this one's keepers: a socket, in a folder that this process holds locked."""
-
-from __future__ import annotations
+"""The socket on which other processes reach this one's keepers."""
 
 import asyncio
 import contextlib
@@ -10,28 +8,27 @@ import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...base.errors import Unsupported
 from ...base.loop import background
 from ...boxes.sockets import Listener
 from ...state.home import state_home
 from ...state.owned_folder import OwnedFolder
-
-if TYPE_CHECKING:
-    from ..local import LocalKeeper
+from ..context import BoxContext
+from ..interface import Keeper
+from ..lifetime import Lifetime
 
 _UNIX_SOCKET = getattr(socket, "AF_UNIX", None)
-_desks: dict[Path, Desk] = {}
+_servers: dict[Path, "KeeperServer"] = {}
 
 
-class Desk:
-    """It lasts for as long as it has a keeper."""
+class KeeperServer:
+    """A Unix socket, in a folder that this process holds locked. It closes with its last keeper."""
 
     def __init__(self) -> None:
-        self.keepers: set[LocalKeeper] = set()
-        self.visits: set[asyncio.Task[None]] = set()
-        self.fault: OSError | None = None
+        self._keepers: dict[Keeper, tuple[BoxContext, Lifetime]] = {}
+        self.connections: set[asyncio.Task[None]] = set()
+        self._error: OSError | None = None
         """Why there is no socket. Not every file system can hold one."""
         self.home = state_home()
         self._folder = OwnedFolder.create("keeper", parent="keepers")
@@ -40,44 +37,51 @@ class Desk:
         if _UNIX_SOCKET is not None:
             self._listen(socket.socket(_UNIX_SOCKET))
 
-    def _listen(self, own: socket.socket) -> None:
+    def _listen(self, sock: socket.socket) -> None:
         try:
             with address(self._folder.path) as path:
-                own.bind(path)
-            own.listen(1024)
+                sock.bind(path)
+            sock.listen(1024)
         except OSError as error:
-            self.fault = error
-        self._listener = Listener(own)
-        if not self.fault:
-            self._listener.serve_sockets(self._receive)
+            self._error = error
+        self._listener = Listener(sock)
+        if not self._error:
+            self._listener.serve_sockets(self._accept)
 
     @classmethod
-    def seat(cls, keeper: LocalKeeper) -> Desk:
+    def register(cls, keeper: Keeper, context: BoxContext, lifetime: Lifetime) -> "KeeperServer":
         home = state_home()
-        desk = _desks[home] = _desks.get(home) or cls()
-        desk.keepers.add(keeper)
-        return desk
+        server = _servers[home] = _servers.get(home) or cls()
+        server._keepers[keeper] = context, lifetime
+        return server
 
-    def leave(self, keeper: LocalKeeper) -> None:
-        self.keepers.discard(keeper)
-        if not self.keepers:
-            del _desks[self.home]
+    def unregister(self, keeper: Keeper) -> None:
+        self._keepers.pop(keeper, None)
+        if not self._keepers:
+            del _servers[self.home]
             if self._listener:
                 self._listener.close()
             self._folder.remove()
 
-    def _receive(self, visitor: socket.socket) -> None:
-        from .connection import Visit
+    def require_socket(self) -> None:
+        if self._error:
+            raise Unsupported(
+                f"A kept box needs a socket in SANDLOT_HOME: {self._error}. Move that to a local disk."
+            )
 
-        if _is_outside_any_box(visitor):
-            self.visits.add(task := background(Visit(self).serve(visitor)))
-            task.add_done_callback(self.visits.discard)
+    def _accept(self, client: socket.socket) -> None:
+        from .connection import ClientConnection
+
+        if _is_outside_any_box(client):
+            task = background(ClientConnection(self._keepers).serve(client))
+            self.connections.add(task)
+            task.add_done_callback(self.connections.discard)
         else:
-            visitor.close()
+            client.close()
 
 
-def require_sockets() -> int:
-    """The family of a desk's socket."""
+def socket_family() -> int:
+    """Return `AF_UNIX`, or raise `Unsupported` where there is none."""
     if _UNIX_SOCKET is None:
         raise Unsupported(
             "On Windows a box can't be kept, or reached from another process. Use it where it was created, "
@@ -88,7 +92,7 @@ def require_sockets() -> int:
 
 @contextlib.contextmanager
 def address(folder: Path) -> Iterator[str]:
-    """A socket's whole path may have only about 100 bytes."""
+    """Give a short path to the socket in `folder`, since a socket's path may have only about 100 bytes."""
     if sys.platform != "linux":
         yield str(folder / "socket")
         return
@@ -99,24 +103,24 @@ def address(folder: Path) -> Iterator[str]:
         os.close(fd)
 
 
-def _is_outside_any_box(visitor: socket.socket) -> bool:
-    """A read-only mount of the user's home would show a box this socket, and let it connect.
+def _is_outside_any_box(client: socket.socket) -> bool:
+    """Whether a client is this user's, and not in a box, which could connect through a mount of the home.
 
     An ordinary user's box has that user's uid. But every box has a PID namespace of its own.
     """
     if sys.platform != "linux":
         return True
-    pid, uid, _ = struct.unpack("iII", visitor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    pid, uid, _ = struct.unpack("iII", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     try:
-        return uid == os.geteuid() and _depth(str(pid)) == _depth("self")
+        return uid == os.geteuid() and _pid_namespace_depth(str(pid)) == _pid_namespace_depth("self")
     except (OSError, StopIteration):
         return False
 
 
-def _depth(process: str) -> int:
+def _pid_namespace_depth(process: str) -> int:
     with open(f"/proc/{process}/status", "rb") as status:
         return len(next((line for line in status if line.startswith(b"NSpid:")), b"").split())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_desks.clear)
+    os.register_at_fork(after_in_child=_servers.clear)

@@ -30,10 +30,10 @@ def preload() -> None:
         _import_all(f"sandlot.{name}")
     importlib.import_module("idna.uts46data")
 
-    from ...boxes.shell import channel
-    from ...boxes.stream import loader
-    from ...network.proxy.authority import Authority
-    from ..python import kernel_process
+    from ..boxes.shell import channel
+    from ..boxes.stream import loader
+    from ..network.proxy.authority import Authority
+    from .python import kernel_process
 
     # cryptography imports parts of itself on first use.
     Authority("preload").context_for("localhost")

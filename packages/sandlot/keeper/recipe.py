@@ -1,0 +1,143 @@
+"""The `packages` and `setup` of a box, and the id of the snapshot in which their result is cached.
+
+An id is a keyed hash of everything that the setup could read or reach. The key is a file in the state
+folder, so a box or a log that shows an id can't be used to test guesses at a secret. Whoever reads that
+folder could still guess a short secret. So a setup with one uses a key in its caller's memory instead, and
+its snapshot is deleted once that process has ended.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..base.errors import InvalidArgument
+from ..images import store
+from ..model import arguments
+from ..model.spec import Spec
+from ..network import stored
+from ..network.access import AccessRequest
+from ..providers.base import Provider
+from ..state import snapshot_records
+from ..state.files import save_json
+from ..state.home import state_folder, state_home
+from ..state.locks import locked
+from ..state.owned_folder import OwnedFolder, unowned
+
+_MIN_UNGUESSABLE = 20
+_KEY_SIZE = 32
+_OWNER_SIZE = 6
+_ROUNDS = 20_000
+_OWNERS = "setup-owners-1"
+_PRIVATE_ID = re.compile(r"setup-([0-9a-f]{12})[0-9a-f]{24}")
+_MIRROR_VARIABLES = re.compile(r"(?i)(pip|uv)_.*(index|index_url|links)|npm_config_.*(registry|_auth.*)")
+_MIRROR_FILES = {
+    "PIP_CONFIG_FILE": "~/.pip/pip.conf",
+    "NETRC": "~/.netrc",
+    "NPM_CONFIG_USERCONFIG": "~/.npmrc",
+}
+_key_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to install and run in a new box before it is handed over."""
+
+    packages: tuple[str, ...]
+    command: str | list[str] | None
+    access: AccessRequest
+    """`network` and `secrets` as they were given. They are only hashed into the id."""
+    key: bytes | None = field(default=None, repr=False)
+    """The caller's in-memory key, which a kept box's keeper must use too."""
+
+    def snapshot_id(self, provider: Provider, spec: Spec) -> str:
+        """Compute the id of the cached snapshot. This blocks."""
+        inputs: dict[str, object] = {
+            "packages": sorted(self.packages),
+            "command": self.command,
+            "python": sys.version_info[:2],
+            "provider": [provider.name, provider.snapshot_scope(spec)],
+            "options": {name: value for name, value in spec.options.items() if name not in ("pull", "lease")},
+            # A command may read any variable, and pip only its own.
+            "env": {
+                name: value for name, value in spec.env.items() if self.command or name.startswith("PIP_")
+            },
+            "mounts": {target: str(source) for target, source in spec.mounts.items()},
+            "start": [spec.snapshot, spec.image],
+        }
+        if spec.image and os.path.isabs(spec.image):
+            inputs["image"] = store.identify(spec.image).stamp()
+        if provider.billed:
+            # A service's snapshot fixes the size of the boxes that start from it.
+            inputs["limits"] = dict(spec.limits)
+        access = stored.fingerprint(self.access)
+        facts = json.dumps([inputs, access, _mirrors()], sort_keys=True, default=repr)
+        values = [secret._value for secret in sorted(self.access.secrets, key=lambda secret: secret.name)]
+        message, rounds = b"\n".join([facts.encode(), *values]), _ROUNDS if values else 1
+        digest = hashlib.pbkdf2_hmac("sha256", message, self.key or _stored_key(), rounds)
+        return f"setup-{(self.key or b'')[:_OWNER_SIZE].hex()}{digest.hex()[:24]}"
+
+
+def make_recipe(packages: object, setup: object, access: AccessRequest) -> Recipe | None:
+    """Check the `packages` and `setup` arguments. Returns None if there is nothing to do."""
+    given = [packages] if isinstance(packages, str) else [] if packages is None else packages
+    if not isinstance(given, Iterable):
+        raise InvalidArgument(f"packages must be a list of names, not {packages!r:.80}.")
+    names = tuple(arguments.text("An entry in packages", name).strip() for name in given)
+    if wrong := [name for name in names if not name or name.startswith("-")]:
+        raise InvalidArgument(f"packages: {wrong[0]!r} is not a package. For pip's options, use setup.")
+    try:
+        command = arguments.command(setup) if setup else None
+    except InvalidArgument as error:
+        raise InvalidArgument(f"setup: {error}") from None
+    if not names and not command:
+        return None
+    if all(len(secret._value) >= _MIN_UNGUESSABLE for secret in access.secrets):
+        return Recipe(names, command, access)
+    with _key_lock:
+        return Recipe(names, command, access, _key_of_process(os.getpid(), state_home()))
+
+
+def unreachable_snapshots(provider: str) -> Iterator[str]:
+    """Yield the ids of the provider's cached setups whose key ended with its process. This blocks."""
+    for folder in unowned(_OWNERS):
+        folder.remove()
+    for record in snapshot_records.records():
+        match = _PRIVATE_ID.fullmatch(record["id"]) if record["provider"] == provider else None
+        if match and not (state_folder(_OWNERS) / f"setup-{match[1]}").exists():
+            yield record["id"]
+
+
+@functools.cache
+def _key_of_process(pid: int, home: Path) -> bytes:
+    """Make an in-memory key. It begins with the name of a folder that is locked while this process lives."""
+    owner = OwnedFolder.create("setup", parent=_OWNERS)
+    return bytes.fromhex(owner.id.removeprefix("setup-")) + os.urandom(_KEY_SIZE)
+
+
+def _stored_key() -> bytes:
+    with locked("setup-key-1") as folder:
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            if len(key := bytes.fromhex(json.loads((folder / "key.json").read_bytes()))) == _KEY_SIZE:
+                return key
+        key = os.urandom(_KEY_SIZE)
+        save_json(folder / "key.json", key.hex())
+        return key
+
+
+def _mirrors() -> list[str]:
+    """The settings for the host's pip and npm mirrors, as files and variables. Asking them is too slow."""
+    found = sorted(f"{name}={os.environ[name]}" for name in filter(_MIRROR_VARIABLES.fullmatch, os.environ))
+    own = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    files = [os.environ.get(name, default) for name, default in _MIRROR_FILES.items()]
+    for file in (*files, f"{own}/pip/pip.conf", f"{sys.prefix}/pip.conf", "/etc/pip.conf"):
+        with contextlib.suppress(OSError):
+            found.append(Path(os.path.expanduser(file)).read_bytes().hex())
+    return found
