@@ -136,9 +136,10 @@ def undo(
 
     If you have edited one of its files since, nothing is written. Run it again to go further back.
     """
-    from ..transfer.undo import latest, take_back
+    from ..transfer.undo import latest_backup
 
-    report = take_back(latest(folder, redo=redo), overwrite=overwrite, dry_run=dry_run)
+    latest = TransferReport(local=folder, undo_id=latest_backup(folder, redo=redo))
+    report = latest.undo(overwrite=overwrite, dry_run=dry_run)
     if as_json:
         echo_json(dataclasses.asdict(report))
         return
