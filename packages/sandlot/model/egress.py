@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
+    """A host that a box may reach, and on which ports."""
+
     host: str
     """A name or an address; `*.` and a name for all below it; or `*` for every public host."""
     ports: frozenset[int] | None
@@ -28,6 +30,8 @@ class Credential:
 
 @dataclass(frozen=True, kw_only=True)
 class Egress:
+    """A box's whole network policy, for a provider to enforce."""
+
     routes: tuple[Route, ...] = ()
     """All that the box may reach, the credentials' routes included. With none, its network is closed."""
     credentials: tuple[Credential, ...] = ()

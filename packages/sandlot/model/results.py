@@ -172,6 +172,7 @@ class Check:
     """One finding about this machine, for `sandlot doctor`."""
 
     name: str
-    status: Literal["ok", "warning", "failed"]
+    status: Literal["ok", "warning", "failed", "not set up"]
+    """A provider that is not installed, or has no key, is `"not set up"`. A broken one has `"failed"`."""
     detail: str
     remedy: str = ""
