@@ -89,6 +89,6 @@ use_or_prepare() {
 
 # Tests use state folders of their own, where one that `sandlot setup` unpacked would not be found.
 name_bubblewrap() {
-  SANDLOT_BWRAP=$(python -c 'from sandlot.providers.bubblewrap import host; print(host.find_bwrap())')
+  SANDLOT_BWRAP=$(python -c 'from sandlot.providers.local import jail; print(jail.find_bwrap())')
   export SANDLOT_BWRAP
 }

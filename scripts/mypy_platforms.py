@@ -11,7 +11,12 @@ from mypy.plugin import Plugin
 _LINUX = (
     *("sandlot.guest.*", "sandlot.keeper.kernel.*", "sandlot.providers.bubblewrap.*"),
     *("sandlot.providers.qemu.*", "sandlot.providers.subprocess", "sandlot.providers.local.local_box"),
-    *("sandlot.providers.local.disk_watch", "sandlot.audit.file_scan", "sandlot.audit.file_watch"),
+    *(
+        "sandlot.providers.local.disk_watch",
+        "sandlot.providers.local.jail",
+        "sandlot.audit.file_scan",
+        "sandlot.audit.file_watch",
+    ),
 )
 # Behind an `Unsupported` on Windows.
 _UNIX = (

@@ -40,7 +40,7 @@ def machine(monkeypatch):
         stand_in = type(name, (StandIn,), {"name": name, "isolation": isolation})
         monkeypatch.setitem(discovery._providers, name, stand_in())
     # It would not know these names' snapshots for its own.
-    monkeypatch.setattr("sandlot.providers.bubblewrap.layers.collect", lambda: None)
+    monkeypatch.setattr("sandlot.providers.bubblewrap.layer_store.collect", lambda: None)
     monkeypatch.delenv("SANDLOT_AUTO")
     return Machine
 
@@ -154,7 +154,7 @@ class TestMinIsolation:
 
     def test_an_emulated_vm_meets_it_only_if_that_is_asked_for(self, monkeypatch):
         host = SimpleNamespace(why_no_kvm=lambda: "there is no /dev/kvm")
-        monkeypatch.setattr("sandlot.providers.qemu.host.find", lambda _: host)
+        monkeypatch.setattr("sandlot.providers.qemu.provider.find_host", lambda _: host)
         monkeypatch.setenv("SANDLOT_AUTO", "bubblewrap qemu")
         with pytest.raises(Unavailable, match="needs KVM, but there is no /dev/kvm"):
             chosen(min_isolation="gvisor")

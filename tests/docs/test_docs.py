@@ -24,7 +24,7 @@ import pytest
 
 import sandlot
 from sandlot import Sandbox, Secret
-from sandlot.providers.bubblewrap.host import find_bwrap
+from sandlot.providers.local.jail import find_bwrap
 from sandlot.state import box_records
 from sandlot_testing.conformance._base import eventually
 from support import command_line, manual

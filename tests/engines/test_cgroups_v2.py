@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 
 from engines.vm import OnQemu
-from sandlot.providers.bubblewrap.host import find_bwrap
+from sandlot.providers.local.jail import find_bwrap
 
 # What it takes to make a box that has no network.
 _PACKAGES = ("sandlot", "platformdirs")

@@ -94,7 +94,7 @@ class TestReaching:
         assert sandlot.gc() == []
 
     def test_an_engine_that_never_answers(self, short, monkeypatch):
-        monkeypatch.setattr(options, "_FIRST_ANSWER", 0.2)
+        monkeypatch.setattr(options, "_INFO_TIMEOUT", 0.2)
         mute = socket.create_server(str(short / "mute"), family=socket.AF_UNIX)
         with mute, pytest.raises(Unavailable, match="did not answer"):
             Sandbox.create("docker", options={"host": short / "mute"})

@@ -56,7 +56,7 @@ class TestWalls(OnQemu):
         assert not {"home", "root", "tmp", "proc", "run", "var"} & set(os.listdir(qemu / "root"))
 
     def test_root_owns_the_box_but_cannot_lift_its_limits(self, box, guard):
-        box.files.write("busybox", _host.find().busybox.read_bytes())
+        box.files.write("busybox", _host.find_host().busybox.read_bytes())
         box.run("chmod +x busybox && touch a /usr/a && chown 7:7 a && rm /usr/a").check()
         attempts = [
             "echo max > /sys/fs/cgroup/pids.max",
@@ -92,7 +92,7 @@ class TestWalls(OnQemu):
 class TestHistory(OnQemu):
     def test_a_snapshot_a_rollback_and_a_fork(self, create, own_state, monkeypatch):
         # So the rollback stacks a new disk on its snapshot, and the fork copies one.
-        monkeypatch.setattr(_box, "_DEEP", 2)
+        monkeypatch.setattr(_box, "_COPY_FROM_DEPTH", 2)
         box = create(disk="64MiB")
         box.run("echo one > a; rm /usr/bin/yes; rm -r /etc/apt; mkdir /etc/apt; sleep 99 &").check()
         snapshot = box.snapshot()
@@ -129,11 +129,11 @@ class TestMachine(OnQemu):
         """KVM can be opened, and each boot that is tried on it is listed, and fails."""
         tried = []
 
-        async def why_no_boot(host, *, kvm, patience):
+        async def why_no_boot(host, *, kvm, timeout):
             tried.append(kvm)
             return "it was silent"
 
-        monkeypatch.setattr(_host.Host, "why_no_kvm", lambda _: None)
+        monkeypatch.setattr(_host.QemuHost, "why_no_kvm", lambda _: None)
         monkeypatch.setattr(accelerator, "why_no_boot", why_no_boot)
         return tried
 
@@ -148,7 +148,7 @@ class TestMachine(OnQemu):
         assert ("kvm" in info.capabilities, trials) == (False, [True, True])
 
     def test_a_vm_that_is_silent_is_given_up(self, shared):  # noqa: F811
-        why = run_sync(on_loop(accelerator.why_no_boot(_host.find(), kvm=False, patience=0)))
+        why = run_sync(on_loop(accelerator.why_no_boot(_host.find_host(), kvm=False, timeout=0)))
         assert "silent" in why
 
     def test_doctor_boots_a_vm_and_says_that_it_is_emulated(self, monkeypatch, tmp_path):

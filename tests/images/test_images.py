@@ -19,7 +19,8 @@ import pytest
 import sandlot
 from sandlot import AsyncSandbox, InvalidArgument, Sandbox, SandlotError, Snapshot, Unavailable, Unsupported
 from sandlot.config import BoxFlags
-from sandlot.images import store, unpack
+from sandlot.images import unpack
+from sandlot.images.source import identify
 from sandlot_testing.conformance._base import eventually
 from support import images
 from support.command_line import output
@@ -103,7 +104,7 @@ class TestSources:
         monkeypatch.chdir(tmp_path)
         (tmp_path / "python").mkdir()
         for given in (name, f"docker://{name}"):
-            assert (store.identify(given).name, store.identify(given).kind) == (name, "registry")
+            assert (identify(given).name, identify(given).kind) == (name, "registry")
 
     @pytest.mark.parametrize("name", ["Python", "--help", "a b", "a:", "a\nb", "a" * 600, "http://a/b"])
     def test_a_malformed_name_is_refused(self, name, create):
@@ -112,8 +113,8 @@ class TestSources:
 
     @pytest.mark.parametrize("host", ["localhost.example.com", "127.0.0.1.example.com:5000", "10.0.0.1"])
     def test_only_loopback_goes_without_tls(self, host):
-        assert not store.identify(f"{host}/a").on_loopback
-        assert store.identify("127.0.0.1:5000/a").on_loopback
+        assert not identify(f"{host}/a").on_loopback
+        assert identify("127.0.0.1:5000/a").on_loopback
 
     def test_each_form_starts_a_box(self, tmp_path, create):
         entries = [*BUSYBOX, entry("mark", b"here")]
@@ -137,7 +138,7 @@ class TestSources:
             **{tmp_path / name: "rootfs-tar" for name in files},
         }
         for image, kind in forms.items():
-            assert (store.identify(image).kind, out(create(image), "cat /mark")) == (kind, "here")
+            assert (identify(image).kind, out(create(image), "cat /mark")) == (kind, "here")
 
     def test_a_tag_picks_one_image_of_several(self, build, create):
         for tag in "ab":

@@ -64,7 +64,7 @@ def test_every_kind_of_file_survives(subject, sandlot_create, guard):
 
 
 def test_merged_layers_keep_what_was_deleted_deleted(subject, guard, monkeypatch):
-    monkeypatch.setattr(_snapshots, "_MOST_LAYERS", 2)
+    monkeypatch.setattr(_snapshots, "_MAX_LAYERS", 2)
     steps = [
         "mkdir -p d/old e; touch d/old/a gone f",
         ODDITIES,

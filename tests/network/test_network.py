@@ -278,7 +278,7 @@ class TestHttp:
     def _way_out(self, request, monkeypatch):
         """bubblewrap's guest hands its proxy port to the host. Other providers' guests must relay."""
         if request.param == "relayed":
-            monkeypatch.setattr(layout, "HAND_OVER_FD", None)
+            monkeypatch.setattr(layout, "LISTENER_FD", None)
 
     @pytest.fixture(params=["plain", "opened", "tunnel"])
     def route(self, request, sandlot_create, plain, secure):

@@ -13,7 +13,7 @@ from typing import Literal
 from ..base.errors import InvalidArgument
 from ..model import arguments
 
-Kind = Literal["registry", "oci-layout", "oci-archive", "docker-archive", "rootfs-folder", "rootfs-tar"]
+SourceKind = Literal["registry", "oci-layout", "oci-archive", "docker-archive", "rootfs-folder", "rootfs-tar"]
 
 _TRANSPORT = re.compile(r"(oci|oci-archive|docker-archive):(?=.)")
 _PATH = re.compile(r"[./~\\]|[A-Za-z]:[/\\]|[^:]*\.(tar(\.\w+)?|tgz|txz)\Z", re.IGNORECASE)
@@ -24,29 +24,31 @@ _NAME = re.compile(
     re.ASCII,
 )
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/")
-_IN_A_ROOT = frozenset({"bin", "dev", "etc", "lib", "sbin", "usr"})
+_ROOT_FOLDERS = frozenset({"bin", "dev", "etc", "lib", "sbin", "usr"})
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageSource:
+    """Where an image comes from: a registry, or a file or folder."""
+
     name: str
-    """It means the same from any folder: a name in a registry, or an absolute path and any tag."""
+    """A name in a registry, or an absolute path and any tag."""
     path: Path | None = None
     tag: str | None = None
     """Which image, of a layout or an archive that has several."""
 
     @property
     def on_loopback(self) -> bool:
-        """Such a registry needs no TLS, as with docker."""
+        """Whether its registry is on this machine, and so needs no TLS, as with docker."""
         return self.path is None and bool(_LOOPBACK.match(self.name))
 
     @functools.cached_property
-    def kind(self) -> Kind:
-        """This blocks, as it may read a whole archive."""
+    def kind(self) -> SourceKind:
+        """Its format. This blocks, as it may read a whole archive."""
         if self.path is None:
             return "registry"
         if self.path.is_dir():
-            kind: Kind = "oci-layout" if (self.path / "oci-layout").is_file() else "rootfs-folder"
+            kind: SourceKind = "oci-layout" if (self.path / "oci-layout").is_file() else "rootfs-folder"
         else:
             kind = _kind_of_tar(self.path)
         if self.tag and kind.startswith("rootfs"):
@@ -54,12 +56,12 @@ class Source:
         return kind
 
     def stamp(self) -> str:
-        """It changes whenever a local image does. This blocks, as it may walk a whole folder."""
+        """Return a hash that changes whenever a local image does. This blocks, as it may walk a folder."""
         digest = hashlib.sha256(os.fsencode(self.name))
         try:
             for name, status in self._parts():
-                facts = name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-                digest.update(ascii(facts).encode())
+                identity = name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                digest.update(ascii(identity).encode())
         except OSError as error:
             raise unreadable(self.name, error) from None
         return digest.hexdigest()
@@ -76,13 +78,13 @@ class Source:
 
 
 def absolute(image: object, start: Path = Path()) -> str:
-    """The same image, as named from any folder. Whatever is not a path is left for its provider to judge."""
+    """Make an image's path absolute, from the folder `start`. Any other name is left to its provider."""
     given = arguments.path("image", image).strip()
     return _as_path(given, image, start) or given
 
 
-def identify(image: object) -> Source:
-    """Raises `InvalidArgument` if it is neither a well-formed name nor a path that exists."""
+def identify(image: object) -> ImageSource:
+    """Parse `image=`. Raises `InvalidArgument` unless it is a well-formed name, or a path that exists."""
     given = arguments.path("image", image).strip()
     if (text := _as_path(given, image)) is None:
         name = given.removeprefix("docker://")
@@ -91,18 +93,18 @@ def identify(image: object) -> Source:
                 f'image={given!r:.200} is not a name such as "python:3.12-slim", which is in lower case. '
                 'A path begins with "/" or "./".'
             )
-        return Source(name)
+        return ImageSource(name)
     # A tag may have colons of its own, and so may a path.
     for end in (len(text), *(colon.start() for colon in reversed(list(re.finditer(":", text))))):
         if os.path.isfile(text[:end]) or (end > 1 and os.path.isdir(text[:end])):
-            return Source(text, Path(text[:end]), text[end + 1 :] or None)
+            return ImageSource(text, Path(text[:end]), text[end + 1 :] or None)
     if text == os.sep:
         raise InvalidArgument("image='/' would copy this whole machine. Leave image out to use its tools.")
     raise InvalidArgument(f"image={given!r:.200}: there is no such file or folder.")
 
 
 def walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Each relative path, a folder before what is in it. It follows no link, and enters no mount."""
+    """Yield each relative path, a folder before its content. It follows no symlink, and enters no mount."""
     device, folders = root.stat().st_dev, [""]
     while folders:
         folder = folders.pop()
@@ -124,15 +126,16 @@ def _as_path(given: str, image: object, start: Path = Path()) -> str | None:
     return os.path.abspath(start / os.path.expanduser(given[transport.end() if transport else 0 :]))
 
 
-def _kind_of_tar(path: Path) -> Kind:
+def _kind_of_tar(path: Path) -> SourceKind:
     import tarfile
 
-    tops = set()
+    top_names = set()
     try:
         with tarfile.open(path) as archive:
             for member in archive:
-                tops.add(top := member.name.removeprefix("./").lstrip("/").partition("/")[0])
-                if top in _IN_A_ROOT:
+                top = member.name.removeprefix("./").lstrip("/").partition("/")[0]
+                top_names.add(top)
+                if top in _ROOT_FOLDERS:
                     return "rootfs-tar"
     except PermissionError as error:
         raise unreadable(str(path), error) from None
@@ -143,6 +146,6 @@ def _kind_of_tar(path: Path) -> Kind:
             "or xz."
         ) from None
     # What a recent docker saves is both.
-    if "manifest.json" in tops:
+    if "manifest.json" in top_names:
         return "docker-archive"
-    return "oci-archive" if "oci-layout" in tops else "rootfs-tar"
+    return "oci-archive" if "oci-layout" in top_names else "rootfs-tar"

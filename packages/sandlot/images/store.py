@@ -28,21 +28,21 @@ from ..state.files import save_json
 from ..state.home import state_folder, state_home
 from ..state.locks import locked
 from ..state.owned_folder import OwnedFolder, unowned
-from .source import Source, identify
-
-__all__ = ["TOOLS", "Image", "Source", "collect", "fetch", "held", "hold", "identify"]
+from .source import ImageSource, identify
 
 FORMAT = 1
 TOOLS = ("skopeo", "umoci")
 _KEY = re.compile(r"[0-9a-f]{64}(-\d+)?")
 _VARIABLE = re.compile(r"([^=\0\ud800-\udfff]+)=([^\0\ud800-\udfff]*)")
-_HELD = "image-ref-"
-_USERS = ("bubblewrap", "qemu", "boxlite")
-_turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+_REF_PREFIX = "image-ref-"
+_PROVIDERS = ("bubblewrap", "qemu", "boxlite")
+_fetch_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class Image:
+    """An unpacked image in the store."""
+
     key: str
     """Its name in the store."""
     digest: str
@@ -53,7 +53,7 @@ class Image:
 
     @property
     def root(self) -> Path:
-        """It has no devices, setuid bits or xattrs. Its links lead anywhere: follow none on the host."""
+        """Its files, with no devices, setuid bits or xattrs. Follow none of its symlinks on the host."""
         return self.folder / "root"
 
     @property
@@ -64,7 +64,7 @@ class Image:
 
 
 async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: bool = False) -> Image:
-    """The image, which stays for as long as the folder `holder` does. That must be in SANDLOT_HOME.
+    """Get an image, and keep it for as long as the folder `holder`, in SANDLOT_HOME, exists.
 
     Its files belong to `owner`, or else to this user. A registry is asked only the first time, or with
     `pull`. Raises `InvalidArgument` for an image that is missing or bad, and `Unavailable` for a missing
@@ -72,7 +72,7 @@ async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: boo
     """
     stop = threading.Event()
     # Those who wait for the same image do so here, where they take up no thread.
-    async with _turns.setdefault(image, asyncio.Lock()):
+    async with _fetch_locks.setdefault(image, asyncio.Lock()):
         work = background(in_thread(lambda: _fetch(identify(image), holder, owner, pull, stop)))
         try:
             return await shielded(work)
@@ -83,7 +83,7 @@ async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: boo
 
 
 def hold(key: str, holder: Path) -> Image:
-    """The image that a snapshot names, which now stays for as long as `holder` does. This blocks."""
+    """Find an image by its key, and keep it for as long as the folder `holder` exists. This blocks."""
     if not _KEY.fullmatch(key) or (image := _hold(key, holder)) is None:
         raise SandlotError("The image that this was made from has been deleted from SANDLOT_HOME.")
     return image
@@ -91,51 +91,52 @@ def hold(key: str, holder: Path) -> Image:
 
 def held(holder: Path) -> list[str]:
     """The keys of the images that a box's folder holds."""
-    return [path.name.removeprefix(_HELD) for path in holder.glob(f"{_HELD}*")]
+    return [path.name.removeprefix(_REF_PREFIX) for path in holder.glob(f"{_REF_PREFIX}*")]
 
 
 def collect() -> None:
     """Delete the images that no box or snapshot uses. This blocks."""
     if not (state_home() / "image-names").is_dir():
         return
-    with _draft() as trash, locked("images") as folder:
+    with _scratch_folder() as trash, locked("images") as folder:
         unheld = [path for path in folder.iterdir() if not _is_held(path)]
-        # After the links: a box lets go of an image only once the record that names it is written.
-        kept = [snapshot_records.states(provider) for provider in _USERS]
+        # After the links: a box releases an image only once the record that names it is written.
+        kept = [snapshot_records.states(provider) for provider in _PROVIDERS]
         named = [state.get("image") for states in kept for state in states or ()]
         for path in () if None in kept else unheld:
             if path.name not in named:
                 path.rename(trash / path.name)
-        left = {path.name[:64] for path in folder.iterdir()}
-        for note in state_folder("image-names").iterdir():
-            if not note.suffix and _noted(note) not in left:
-                note.unlink()
+        remaining = {path.name[:64] for path in folder.iterdir()}
+        for name_file in state_folder("image-names").iterdir():
+            if not name_file.suffix and _cached_digest(name_file) not in remaining:
+                name_file.unlink()
 
 
-def _fetch(source: Source, holder: Path, owner: int | None, pull: bool, stop: threading.Event) -> Image:
-    note = state_folder("image-names") / source.stamp()
+def _fetch(source: ImageSource, holder: Path, owner: int | None, pull: bool, stop: threading.Event) -> Image:
+    name_file = state_folder("image-names") / source.stamp()
     suffix = "" if owner is None else f"-{owner}"
 
-    def known() -> Image | None:
-        digest = None if pull else _noted(note)
+    def cached() -> Image | None:
+        digest = None if pull else _cached_digest(name_file)
         return _hold(digest + suffix, holder) if digest else None
 
-    if image := known():
+    if image := cached():
         return image
-    from .unpack import Unpacking
+    from .unpack import ImageUnpacker
 
-    with _turn(note.name, stop), _draft() as draft:
-        if image := known():
+    with _fetch_lock(name_file.name, stop), _scratch_folder() as draft:
+        if image := cached():
             return image
-        unpacking = Unpacking(source, draft, stop)
-        digest, config = unpacking.fetch()
+        unpacker = ImageUnpacker(source, draft, stop)
+        digest, config = unpacker.fetch()
         key = digest.removeprefix("sha256:") + suffix
         if (image := _hold(key, holder)) is None:
-            (made := draft / "image").mkdir()
+            made = draft / "image"
+            made.mkdir()
             made.chmod(0o755)
             save_json(made / "image.json", {"format": FORMAT, "digest": digest, "config": config})
             (made / "ref").touch()
-            unpacking.unpack(made / "root", owner)
+            unpacker.unpack(made / "root", owner)
             with locked("images") as folder:
                 # Another name may have led to the same image meanwhile.
                 if not (folder / key).exists():
@@ -143,7 +144,7 @@ def _fetch(source: Source, holder: Path, owner: int | None, pull: bool, stop: th
                 _link(key, holder)
             image = hold(key, holder)
         with locked("images"):
-            save_json(note, {"format": FORMAT, "digest": digest}, durable=False)
+            save_json(name_file, {"format": FORMAT, "digest": digest}, durable=False)
         return image
 
 
@@ -166,7 +167,7 @@ def _hold(key: str, holder: Path) -> Image | None:
 
 def _link(key: str, holder: Path) -> None:
     with contextlib.suppress(FileExistsError):
-        os.link(state_folder("images") / key / "ref", holder / f"{_HELD}{key}")
+        os.link(state_folder("images") / key / "ref", holder / f"{_REF_PREFIX}{key}")
 
 
 def _is_held(image: Path) -> bool:
@@ -175,28 +176,28 @@ def _is_held(image: Path) -> bool:
     return False
 
 
-def _noted(note: Path) -> str | None:
+def _cached_digest(name_file: Path) -> str | None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        digest = str(json.loads(note.read_bytes())["digest"]).removeprefix("sha256:")
+        digest = str(json.loads(name_file.read_bytes())["digest"]).removeprefix("sha256:")
         return digest if _KEY.fullmatch(digest) else None
     return None
 
 
 @contextlib.contextmanager
-def _turn(stamp: str, stop: threading.Event) -> Iterator[None]:
-    """So that processes which want one image at once fetch it once."""
-    while (turn := OwnedFolder.claim(f"turn-{stamp}", parent="image-work")) is None:
+def _fetch_lock(stamp: str, stop: threading.Event) -> Iterator[None]:
+    """Lock an image's name, so that processes which want it at the same time fetch it once."""
+    while (lock := OwnedFolder.claim(f"turn-{stamp}", parent="image-work")) is None:
         if stop.wait(0.05):
             raise SandlotError("Getting the image was cancelled.")
     try:
         yield
     finally:
-        turn.remove()
+        lock.remove()
 
 
 @contextlib.contextmanager
-def _draft() -> Iterator[Path]:
-    """A folder that goes afterwards, or after a crash with the next use of this."""
+def _scratch_folder() -> Iterator[Path]:
+    """Make a folder that is deleted afterwards, or after a crash by the next call."""
     for leftover in unowned("image-work"):
         leftover.remove()
     draft = OwnedFolder.create("draft", parent="image-work")
@@ -207,4 +208,4 @@ def _draft() -> Iterator[Path]:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.clear)
+    os.register_at_fork(after_in_child=_fetch_locks.clear)

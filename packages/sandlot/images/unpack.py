@@ -1,7 +1,7 @@
 """From a source to a root filesystem that is safe to keep on the host. All of this blocks.
 
 skopeo turns every source but a folder into an OCI layout, and umoci unpacks that. They check each
-layer's digest, apply whiteouts, and keep every path and link of a hostile layer inside the root.
+layer's digest, apply whiteouts, and keep every path and symlink of a hostile layer inside the root.
 """
 
 import bz2
@@ -23,7 +23,7 @@ from typing import Any
 
 from ..base.errors import AuthFailed, InvalidArgument, ProviderError, SandlotError, Unavailable
 from ..base.printable import printable
-from .source import Source, unreadable, walk
+from .source import ImageSource, unreadable, walk
 
 _STALL_TIME = 120.0
 _SPARE_DISK = 256 << 20
@@ -42,32 +42,30 @@ def find_tool(name: str) -> str:
     return os.path.abspath(found)
 
 
-class Unpacking:
-    """Works in the folder `draft`, and gives up soon after `stop` is set."""
+class ImageUnpacker:
+    """Fetches and unpacks one image in the folder `draft`. It gives up soon after `stop` is set."""
 
-    def __init__(self, source: Source, draft: Path, stop: threading.Event) -> None:
+    def __init__(self, source: ImageSource, draft: Path, stop: threading.Event) -> None:
         self._source = source
         self._draft = draft
         self._stop = stop
 
     def fetch(self) -> tuple[str, dict[str, Any]]:
-        """The image's digest, and its settings."""
+        """Download or convert the image. Returns its digest and its settings."""
         if self._source.kind == "rootfs-folder":
             return f"sha256:{self._source.stamp()}", {}
         skopeo, _ = find_tool("skopeo"), find_tool("umoci")
         source = self._source
         has_policy = not source.path and any(os.path.exists(os.path.expanduser(each)) for each in _POLICIES)
         command = [skopeo, "--override-os=linux", *(() if has_policy else ["--insecure-policy"]), "copy"]
+        command += ["--quiet", "--remove-signatures"]
         # Older releases of umoci read only gzip.
-        command += [
-            "--quiet",
-            "--remove-signatures",
-            "--dest-compress-format=gzip",
-            "--dest-compress-level=1",
-        ]
+        command += ["--dest-compress-format=gzip", "--dest-compress-level=1"]
         command += ["--src-tls-verify=false"] if source.on_loopback else []
-        if said := self._run([*command, self._address(), "oci:layout:image"], may_stall=not source.path):
-            raise self._failure(said)
+        if error_text := self._run(
+            [*command, self._address(), "oci:layout:image"], may_stall=not source.path
+        ):
+            raise self._failure(error_text)
         try:
             index = json.loads((self._draft / "layout/index.json").read_bytes())
             digest = self._blob(index["manifests"][0]["digest"])["config"]["digest"]
@@ -85,19 +83,20 @@ class Unpacking:
         return digest, config
 
     def unpack(self, root: Path, owner: int | None) -> None:
+        """Write the fetched image's files to `root`, as those of the uid `owner`."""
         if self._source.kind == "rootfs-folder":
             self._copy_folder(root)
         else:
             command = [find_tool("umoci"), "raw", "unpack", "--rootless", "--image", "layout:image"]
-            if said := self._run([*command, str(root)]):
-                raise InvalidArgument(f"image={self._source.name!r} can't be unpacked: {said}")
+            if error_text := self._run([*command, str(root)]):
+                raise InvalidArgument(f"image={self._source.name!r} can't be unpacked: {error_text}")
         try:
             if root.is_symlink():
-                raise OSError(errno.ELOOP, "its root is a link")
-            _tame(str(root), root.lstat(), owner)
+                raise OSError(errno.ELOOP, "its root is a symlink")
+            _sanitize(str(root), root.lstat(), owner)
             for name, status in walk(root):
-                self._check()
-                _tame(f"{root}/{name}", status, owner)
+                self._check_cancelled()
+                _sanitize(f"{root}/{name}", status, owner)
         except OSError as error:
             raise InvalidArgument(f"image={self._source.name!r} can't be used: {error.strerror}.") from None
         # Or a crash of the host could leave an image that has its name but not its files.
@@ -109,14 +108,15 @@ class Unpacking:
             # skopeo refuses a name with both a tag and a digest.
             return "docker://" + re.sub(r":[\w.-]+@", "@", source.name)
         # It also can't take a path with a colon.
-        (link := self._draft / "source").symlink_to(source.path)
+        link = self._draft / "source"
+        link.symlink_to(source.path)
         if source.kind == "rootfs-tar":
             self._decompress(link)
         transport = {"oci-layout": "oci", "rootfs-tar": "tarball"}.get(source.kind, source.kind)
         return f"{transport}:source" + (f":{source.tag}" if source.tag else "")
 
     def _decompress(self, link: Path) -> None:
-        """In a root filesystem's tar, skopeo knows only gzip."""
+        """Replace a bzip2 or xz tar with a plain copy, since skopeo reads only gzip."""
         with link.open("rb") as file:
             magic = file.read(4)
             file.seek(0)
@@ -126,7 +126,7 @@ class Unpacking:
             with bz2.open(file) if b"BZh" in magic else lzma.open(file) as plain, link.open("wb") as copy:
                 try:
                     while chunk := plain.read(1 << 20):
-                        self._check_room()
+                        self._check_disk_space()
                         copy.write(chunk)
                 except (EOFError, lzma.LZMAError):
                     raise InvalidArgument(f"image={self._source.name!r} is not a whole tar file.") from None
@@ -139,7 +139,7 @@ class Unpacking:
         root.mkdir()
         copies: dict[int, Path] = {}
         for name, status in walk(top):
-            self._check_room()
+            self._check_disk_space()
             source, target = top / name, root / name
             if stat.S_ISDIR(status.st_mode):
                 target.mkdir()
@@ -162,66 +162,70 @@ class Unpacking:
         return json.loads((self._draft / "layout/blobs" / digest.replace(":", "/")).read_bytes())
 
     def _run(self, command: list[str], *, may_stall: bool = False) -> str:
-        """What it said, if it failed."""
+        """Run a tool. Returns its last line of output if it failed, and otherwise nothing."""
         env = {**os.environ, "TMPDIR": str(self._draft)}
         with (self._draft / "errors").open("w+b") as errors:
             process = subprocess.Popen(
                 command, cwd=self._draft, env=env, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors
             )
             try:
-                size, grew = 0, time.monotonic()
+                size, grew_at = 0, time.monotonic()
                 while process.poll() is None:
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(0.2)
-                    self._check_room()
-                    if may_stall and (now := self._fetched()) != size:
-                        size, grew = now, time.monotonic()
-                    if may_stall and time.monotonic() > grew + _STALL_TIME:
+                    self._check_disk_space()
+                    if may_stall and (now := self._downloaded_size()) != size:
+                        size, grew_at = now, time.monotonic()
+                    if may_stall and time.monotonic() > grew_at + _STALL_TIME:
                         return f"the registry sent nothing for {_STALL_TIME:g} seconds."
             finally:
                 process.kill()
                 process.wait()
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
-            said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-        said = re.sub(r'^time=.*? msg="(.*)"\s*$', r"\1", said).replace('\\"', '"').lstrip(" \u2a2f")
-        return printable(said or "it was killed.") if process.returncode else ""
+            error_text = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        error_text = (
+            re.sub(r'^time=.*? msg="(.*)"\s*$', r"\1", error_text).replace('\\"', '"').lstrip(" \u2a2f")
+        )
+        return printable(error_text or "it was killed.") if process.returncode else ""
 
-    def _fetched(self) -> int:
+    def _downloaded_size(self) -> int:
         with contextlib.suppress(FileNotFoundError):
             return sum(status.st_size for _, status in walk(self._draft / "layout"))
         return 0
 
-    def _check(self) -> None:
+    def _check_cancelled(self) -> None:
         if self._stop.is_set():
             raise SandlotError("Getting the image was cancelled.")
 
-    def _check_room(self) -> None:
-        self._check()
+    def _check_disk_space(self) -> None:
+        self._check_cancelled()
         if shutil.disk_usage(self._draft).free < _SPARE_DISK:
             raise SandlotError(
                 f"There is no room for the image {self._source.name}. Free some space on the disk of "
                 "SANDLOT_HOME. `sandlot gc` deletes the images that nothing uses."
             )
 
-    def _failure(self, said: str) -> SandlotError:
+    def _failure(self, error_text: str) -> SandlotError:
         name = self._source.name
         if self._source.path:
             return InvalidArgument(
-                f"image={name!r} can't be read: {said}\nIf it has several images, name one as PATH:TAG."
+                f"image={name!r} can't be read: {error_text}\nIf it has several images, name one as PATH:TAG."
             )
         hint = f' For the local path, write "./{name}".' if os.path.exists(name) else ""
-        if _DENIED.search(said.replace(name, "")):
+        if _DENIED.search(error_text.replace(name, "")):
             return AuthFailed(
                 f"The image {name} does not exist, or is private. Check the name, or run `skopeo login`."
-                f"{hint}\n{said}"
+                f"{hint}\n{error_text}"
             )
-        if _MISSING.search(said.replace(name, "")):
-            return InvalidArgument(f"The image {name} does not exist. Check its name and tag.{hint}\n{said}")
-        return ProviderError(f"The image {name} could not be pulled.{hint}\n{said}", transient=True)
+        if _MISSING.search(error_text.replace(name, "")):
+            return InvalidArgument(
+                f"The image {name} does not exist. Check its name and tag.{hint}\n{error_text}"
+            )
+        return ProviderError(f"The image {name} could not be pulled.{hint}\n{error_text}", transient=True)
 
 
-def _tame(path: str, status: os.stat_result, owner: int | None) -> None:
-    """Leave only folders, links and plain files, which grant nothing and which their owner can read."""
+def _sanitize(path: str, status: os.stat_result, owner: int | None) -> None:
+    """Delete a special file. Strip any other of setuid bits and xattrs, and let its owner read it."""
     if not stat.S_ISLNK(status.st_mode):
         if stat.S_ISDIR(status.st_mode):
             mode = status.st_mode & 0o1777 | 0o700

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..base.errors import InvalidArgument
-from ..images import store
+from ..images.source import identify
 from ..model import arguments
 from ..model.spec import Spec
 from ..network import stored
@@ -73,7 +73,7 @@ class Recipe:
             "start": [spec.snapshot, spec.image],
         }
         if spec.image and os.path.isabs(spec.image):
-            inputs["image"] = store.identify(spec.image).stamp()
+            inputs["image"] = identify(spec.image).stamp()
         if provider.billed:
             # A service's snapshot fixes the size of the boxes that start from it.
             inputs["limits"] = dict(spec.limits)

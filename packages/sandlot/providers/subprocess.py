@@ -19,6 +19,7 @@ from ..state.owned_folder import OwnedFolder
 from .base import Provider
 from .local import python_runtime
 from .local.local_box import LocalBox, Pidfd
+from .reporting import box_info
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _WAIVED = {
@@ -29,6 +30,8 @@ _WAIVED = {
 
 
 class SubprocessProvider(Provider):
+    """Runs commands as ordinary processes of this user. For trusted code only."""
+
     name = "subprocess"
     isolation = "process"
     capabilities = GUEST_CAPABILITIES | {"keep"}
@@ -41,7 +44,7 @@ class SubprocessProvider(Provider):
     async def revive(self, box_id: str, spec: Spec) -> Box:
         return await self._start(spec, box_id)
 
-    async def _start(self, spec: Spec, stopped: str | None) -> Box:
+    async def _start(self, spec: Spec, stopped_id: str | None) -> Box:
         if sys.platform != "linux":
             raise Unavailable("The subprocess provider needs Linux.")
         if spec.mounts:
@@ -49,22 +52,17 @@ class SubprocessProvider(Provider):
                 "The subprocess provider can't make read-only mounts: its commands see the host's files as "
                 'they are. Leave out mounts, or use "bubblewrap".'
             )
-        remedy = 'the subprocess provider has no walls. Use "bubblewrap".'
+        remedy = 'the subprocess provider has no isolation. Use "bubblewrap".'
         limits = {
             name: settle_limit(name, spec, default=None, enforced_by=None, remedy=remedy)
             for name in LIMIT_NAMES
         }
-        info = Info(
-            provider=self.name,
-            isolation=self.isolation,
-            network="host",
-            capabilities=self.capabilities,
-            limits=limits,
-            waived=self.waived,
-        )
+        info = box_info(self, limits, network="host")
         runtime = await python_runtime.cached("runtime", lambda: None, python_runtime.install)
         folder = (
-            await in_thread(lambda: OwnedFolder.reopen(stopped)) if stopped else OwnedFolder.create(self.name)
+            await in_thread(lambda: OwnedFolder.reopen(stopped_id))
+            if stopped_id
+            else OwnedFolder.create(self.name)
         )
         box = _SubprocessBox(folder, info, spec, runtime)
         await box.boot()
@@ -75,6 +73,8 @@ class SubprocessProvider(Provider):
 
 
 class _SubprocessBox(LocalBox):
+    """A folder, and a guest that is a plain child process."""
+
     def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, runtime: Path) -> None:
         path = folder.path.resolve()
         env = python_runtime.environment(home=f"{path}/home", venv=f"{path}/venv", path=_SYSTEM_PATH)
@@ -87,10 +87,10 @@ class _SubprocessBox(LocalBox):
         self._guest: tuple[subprocess.Popen[bytes], Pidfd] | None = None
 
     def written(self) -> list[Written]:
-        folders = [
-            self._folder.path.resolve() / name for name in ("workspace", "home", "tmp", "root", "venv")
+        path = self._folder.path.resolve()
+        return [
+            Written(str(path / name), path / name) for name in ("workspace", "home", "tmp", "root", "venv")
         ]
-        return [Written(str(folder), folder) for folder in folders]
 
     async def _launch(self, link: int, errors: int) -> None:
         path, python = self._folder.path, str(python_runtime.EXECUTABLE)
@@ -104,9 +104,9 @@ class _SubprocessBox(LocalBox):
             )
         if (path / "venv/bin/python").resolve() == python_runtime.EXECUTABLE:
             self.venv = f"{path}/venv", python_runtime.VERSION
-        for link_to_pip in path.glob("venv/lib/*/site-packages/sandlot-pip.pth"):
+        for pip_path_file in path.glob("venv/lib/*/site-packages/sandlot-pip.pth"):
             # The runtime that it named may have been cleared from the cache since.
-            link_to_pip.write_text(f"{self._runtime}/pip\n")
+            pip_path_file.write_text(f"{self._runtime}/pip\n")
         # It returns as soon as the program is loaded; asyncio's own would want a thread for each child.
         process = subprocess.Popen(  # noqa: ASYNC220
             python_runtime.guest_command(python, self._runtime),
@@ -127,10 +127,10 @@ class _SubprocessBox(LocalBox):
             await pidfd.exited()
             pidfd.close()
             process.poll()
-            await in_thread(self._kill_strays)
+            await in_thread(self._kill_orphans)
 
-    def _kill_strays(self) -> None:
-        """A guest that was killed has not ended its commands."""
+    def _kill_orphans(self) -> None:
+        """Kill the commands that a killed guest has left running."""
         from ..guest import processes
 
         deadline = time.monotonic() + 5

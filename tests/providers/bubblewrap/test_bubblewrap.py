@@ -18,6 +18,7 @@ import pytest
 from sandlot import InvalidArgument, Sandbox, SandboxGone, Unavailable
 from sandlot.providers import discovery
 from sandlot.providers.bubblewrap import host, layout
+from sandlot.providers.local import jail
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.programs import require
 from support.wheels import make_wheel
@@ -286,7 +287,7 @@ class TestWhenItCannotWork:
     )
     def test_each_restriction_has_its_remedy(self, monkeypatch, setting, value, remedy):
         monkeypatch.setattr(host, "_setting", {setting: value}.get)
-        assert remedy in host.remedy(host.find_bwrap(), "Permission denied")
+        assert remedy in host.remedy(jail.find_bwrap(), "Permission denied")
 
 
 class TestUnderUbuntusProfileForBubblewrap:
@@ -295,7 +296,7 @@ class TestUnderUbuntusProfileForBubblewrap:
     @pytest.fixture
     def restrict(self, monkeypatch):
         """Imitates the profile, and if asked the sysctl that leaves other programs no usable namespace."""
-        real, bwrap = subprocess.Popen, host.find_bwrap()
+        real, bwrap = subprocess.Popen, jail.find_bwrap()
         no_namespaces = [bwrap, "--unshare-user", "--disable-userns", "--dev-bind", "/", "/", "--"]
 
         def restrict(*, sysctl):
@@ -325,7 +326,7 @@ class TestUnderUbuntusProfileForBubblewrap:
             assert fork.files.read("/usr/local/a.txt") == b"kept"
 
     def test_elsewhere_the_profile_is_named_with_its_remedy(self, restrict, monkeypatch):
-        monkeypatch.setattr(host, "box_uid", lambda: None)
+        monkeypatch.setattr(jail, "box_uid", lambda: None)
         restrict(sysctl=True)
         with pytest.raises(
             Unavailable, match=r"bwrap-userns-restrict.*sudo install.*SANDLOT_BWRAP="

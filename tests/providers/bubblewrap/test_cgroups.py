@@ -234,7 +234,7 @@ class TestFilesOfV2:
 
     def test_one_group_holds_every_limit(self, make, tmp_path):
         group = make(memory=1 << 27, cpus=0.25, pids=20)
-        assert group.doors == [str(tmp_path / "sandlot-box/cgroup.procs")]
+        assert group.join_files == [str(tmp_path / "sandlot-box/cgroup.procs")]
         assert {path.name: path.read_text() for path in group.folders[0].iterdir()} == {
             "memory.max": "134217728",
             "memory.swap.max": "0",
@@ -249,7 +249,7 @@ class TestFilesOfV2:
 
     def test_no_limit_needs_no_group(self, make):
         group = make()
-        assert (group.folders, group.doors, group.memory_kills()) == ([], [], 0)
+        assert (group.folders, group.join_files, group.memory_kills()) == ([], [], 0)
 
     def test_kills_are_counted(self, make):
         group = make(memory=1 << 27)

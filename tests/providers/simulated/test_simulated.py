@@ -65,7 +65,7 @@ def test_a_timeout_ends_a_runaway(box, monkeypatch, runaway):
 )
 def test_without_one_it_meets_a_bound_and_says_so(box, monkeypatch, runaway, words):
     monkeypatch.setattr(_script, "JQ_SECONDS", 0.2)
-    monkeypatch.setattr(_script, "MOST_TURNS", 10_000)
+    monkeypatch.setattr(_script, "MAX_ITERATIONS", 10_000)
     result = box.run(runaway, timeout=None)
     assert not result.ok
     assert words in result.stderr

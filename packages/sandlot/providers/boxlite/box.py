@@ -9,31 +9,32 @@ from ...boxes.interface import Exit, Output, Running
 from ...boxes.stream.stream_box import StreamBox
 from ...model.info import Info
 from ...model.spec import Spec
-from .runtime import Missing, asking
+from ..error_mapping import ResourceMissing
+from .sdk import calls
 
-_MOST_SAID = 65536
+_MAX_OUTPUT = 65536
 
 
 async def remove(runtime: Any, name: str) -> None:
-    with contextlib.suppress(Missing):
-        async with asking():
+    with contextlib.suppress(ResourceMissing):
+        async with calls.once():
             await runtime.remove(name, force=True)
 
 
 async def output_of(native: Any, script: str) -> str:
-    """What a short script prints. It must succeed."""
-    process, said = await Process.start(native, ["sh", "-c", script]), b""
-    async with asking():
-        while isinstance(event := await process.read(), Output) and len(said) < _MOST_SAID:
-            said += event.data
-    text = said.decode(errors="replace")
+    """Run a short script that must succeed, and return what it prints."""
+    process, output = await ExecProcess.start(native, ["sh", "-c", script]), b""
+    async with calls.once():
+        while isinstance(event := await process.read(), Output) and len(output) < _MAX_OUTPUT:
+            output += event.data
+    text = output.decode(errors="replace")
     if event != Exit(status=0):
         raise ProviderError(f"`{script}` failed in the BoxLite box: {printable(text[-300:])}")
     return text
 
 
-class Process(Running):
-    """The SDK gives output as text, which is all that the guest writes."""
+class ExecProcess(Running):
+    """A process in the VM. The SDK gives output as text, which is all that the guest writes."""
 
     def __init__(self, execution: Any) -> None:
         self._execution = execution
@@ -41,16 +42,16 @@ class Process(Running):
         self._ended = False
 
     @classmethod
-    async def start(cls, native: Any, argv: list[str]) -> "Process":
-        async with asking(120):
+    async def start(cls, native: Any, argv: list[str]) -> "ExecProcess":
+        async with calls.within(120).once():
             return cls(await native.exec(argv[0], argv[1:], cwd="/"))
 
     async def read(self) -> Output | Exit:
-        async with asking(None):
+        async with calls.within(None).once():
             if (text := await anext(self._stdout, None)) is not None:
                 return Output("stdout", text.encode())
         # A guest writes to stderr only as it fails, so that needs no reader of its own until now.
-        async with asking():
+        async with calls.once():
             if (text := await anext(self._stderr, None)) is not None:
                 return Output("stderr", text.encode())
             result = await self._execution.wait()
@@ -66,17 +67,19 @@ class Process(Running):
 
     async def kill(self) -> None:
         with contextlib.suppress(SandlotError):
-            async with asking():
+            async with calls.once():
                 await self._execution.kill()
 
     async def close(self) -> None:
-        """The guest ends with its input, and the SDK lets go of its connection with that."""
+        """Close its input, at which the guest exits, and the SDK closes its connection."""
         if not self._ended:
             with contextlib.suppress(RuntimeError):
                 await self._stdin.close()
 
 
 class BoxliteBox(StreamBox):
+    """A BoxLite VM, on this machine or on a server."""
+
     most_per_write = 256 << 10
 
     def __init__(
@@ -88,20 +91,20 @@ class BoxliteBox(StreamBox):
         self._remote = remote
 
     async def execute(self, argv: list[str]) -> Running:
-        return await Process.start(self._native, argv)
+        return await ExecProcess.start(self._native, argv)
 
     async def why_gone(self) -> str | None:
         try:
-            async with asking():
+            async with calls.once():
                 found = await self._runtime.get_info(self._native.id)
-        except Missing:
+        except ResourceMissing:
             found = None
         if found is None:
             return "it was deleted"
         return None if found.state.running else f"BoxLite says that it is {printable(found.state.status)}"
 
     async def renew(self, seconds: float) -> None:
-        """A server stops a box that has been idle for a lease, and a new command shows that it is not."""
+        """Run an empty command, since a server stops a box that has been idle for a lease."""
         if self._remote:
             await output_of(self._native, ":")
 

@@ -11,17 +11,16 @@ from ...base.sizes import GIB, MIB
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
-from ...model.info import Info, Limit
+from ...model.info import Limit
 from ...model.results import Check
 from ...model.spec import LimitName, Spec
+from ..reporting import box_info, failed_check
 from ..stream_provider import StreamProvider
-from . import box
-from . import runtime as _runtime
-from .runtime import asking
+from . import box, sdk
 
 DEFAULT_IMAGE = "python:3.12-slim"
-_LEAST_MEMORY = 128 * MIB
-_PULLING_TIME = 1800
+_MIN_MEMORY = 128 * MIB
+_PULL_TIMEOUT = 1800
 # A box stops with its first process, and an image's own command may exit at once.
 _IDLE = ["sh", "-c", "while :; do sleep 3600; done"]
 _WAIVED = {
@@ -30,6 +29,8 @@ _WAIVED = {
 
 
 class BoxliteProvider(StreamProvider):
+    """Makes each box a BoxLite microVM, with no network device."""
+
     name = "boxlite"
     isolation = "vm"
     options = StreamProvider.options | {"url", "path_prefix"}
@@ -39,7 +40,7 @@ class BoxliteProvider(StreamProvider):
     tested_on = "a stand-in"
 
     def __init__(self) -> None:
-        self._runtimes = _runtime.Runtimes()
+        self._runtimes = sdk.Runtimes()
 
     async def provision(self, box_id: str, spec: Spec) -> StreamBox:
         if spec.mounts:
@@ -50,28 +51,17 @@ class BoxliteProvider(StreamProvider):
         runtime = await self._runtimes.get(**server)
         self.note(box_id, {"server": server})
         options = _options(spec, limits, lease=math.ceil(self.lease(spec)) if server["url"] else None)
+        slow = sdk.calls.within(_PULL_TIMEOUT)
 
         async def create() -> Any:
-            async with asking(_PULLING_TIME):
+            async with slow.once():
                 # The name is what makes trying again safe.
                 return (await runtime.get_or_create(options, name=box_id))[0]
 
-        async def start() -> None:
-            async with asking(_PULLING_TIME):
-                await native.start()
-
         native = await retry(lambda: finish(create()))
-        await retry(start)
-        await _check_closed(native)
-        info = Info(
-            provider=self.name,
-            isolation=self.isolation,
-            network="none",
-            capabilities=self.capabilities,
-            limits=limits,
-            waived=self.waived,
-            native_id=native.id,
-        )
+        await slow.call(native.start)
+        await _check_no_network(native)
+        info = box_info(self, limits, native_id=native.id)
         return box.BoxliteBox(box_id, info, spec, runtime, native, remote=server["url"] is not None)
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
@@ -83,17 +73,16 @@ class BoxliteProvider(StreamProvider):
 
     async def check(self) -> list[Check]:
         try:
-            _runtime.require_sdk()
-            _runtime.require_hypervisor()
+            sdk.require_sdk()
+            sdk.require_hypervisor()
         except SandlotError as error:
-            problem, _, remedy = str(error).partition(". ")
-            return [Check(name="vm", status="failed", detail=problem, remedy=remedy)]
+            return [failed_check("vm", error)]
         remedy = "`sandlot run --provider boxlite -- true` tries it."
         return [Check(name="vm", status="warning", detail="installed, but no VM was booted", remedy=remedy)]
 
 
 def _server(spec: Spec) -> dict[str, Any]:
-    """Never from the environment, or `auto` could send a box's files to another machine."""
+    """Read the server from the options. Never from a variable, or `auto` could send files elsewhere."""
     url, prefix = spec.options.get("url"), spec.options.get("path_prefix")
     if url is not None:
         try:
@@ -115,26 +104,26 @@ def _limits(spec: Spec) -> dict[LimitName, Limit]:
         if spec.limits.get(name, 1) is None:
             raise Unsupported(f'A BoxLite VM has a size, so {name} can\'t be "unlimited". Give a number.')
     cpus, memory = spec.limits.get("cpus") or 2, spec.limits.get("memory") or 2 * GIB
-    if cpus > 255 or not _LEAST_MEMORY <= memory < 1 << 50:
+    if cpus > 255 or not _MIN_MEMORY <= memory < 1 << 50:
         raise Unsupported("A BoxLite VM has at most 255 cpus, and at least 128 MiB of memory.")
     if cpus % 1 and not spec.approximate_limits:
         raise Unsupported(
             f"The limit cpus={cpus:g} can't be enforced: a BoxLite VM has whole processors. Ask for "
             f"{math.ceil(cpus)}, or pass approximate_limits=True to have it rounded up."
         )
-    none = 'the boxlite provider has no such limit. Leave it out, or use "qemu".'
-    disk = settle_limit("disk", spec, default=None, enforced_by=None, remedy=none)
+    remedy = 'the boxlite provider has no such limit. Leave it out, or use "qemu".'
+    disk = settle_limit("disk", spec, default=None, enforced_by=None, remedy=remedy)
     return {
         "cpus": Limit(value=math.ceil(cpus), enforcement="enforced", how="the VM's processors"),
         "memory": Limit(value=memory // MIB * MIB, enforcement="enforced", how="the VM's memory"),
         "disk": dataclasses.replace(disk, how="no one file can be larger") if disk.value else disk,
-        "pids": settle_limit("pids", spec, default=None, enforced_by=None, remedy=none),
+        "pids": settle_limit("pids", spec, default=None, enforced_by=None, remedy=remedy),
     }
 
 
 def _options(spec: Spec, limits: dict[LimitName, Limit], *, lease: int | None) -> Any:
-    """Without a `lease`, the VM is a child of this process, and ends with it."""
-    boxlite = _runtime.sdk()
+    """Build the SDK's options. Without a `lease`, the VM is a child of this process, and ends with it."""
+    boxlite = sdk.load()
     # A box that woke by itself would have lost its processes unnoticed.
     lifetime = {"auto_stop": lease, "auto_delete": lease + 60, "auto_resume": False} if lease else {}
     return boxlite.BoxOptions(
@@ -155,8 +144,8 @@ def _options(spec: Spec, limits: dict[LimitName, Limit], *, lease: int | None) -
     )
 
 
-async def _check_closed(native: Any) -> None:
-    """A server may pass over a setting that it doesn't know."""
+async def _check_no_network(native: Any) -> None:
+    """Check that the box has no route out, since a server may ignore a setting that it doesn't know."""
     routes = (await box.output_of(native, "cat /proc/net/route")).splitlines()[1:]
     if any(route.split()[1:2] == ["00000000"] for route in routes):
         raise Unsupported("BoxLite gave the box a way out, though none was asked for. Update BoxLite.")

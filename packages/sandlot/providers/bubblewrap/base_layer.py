@@ -1,11 +1,11 @@
-"""The bottom layer of every box: a small made-up root, built once and cached.
+"""The bottom layer of every box: a small generated root, built once and cached.
 
-root/   the box's `/`: links, empty folders, an /etc without secrets, and a venv
+root/   the box's `/`: symlinks, empty folders, an /etc without secrets, and a venv
 usr/    empty folders that lie over the host's /usr
 opt/    /opt/sandlot: the guest, pip, and places to mount Python
-empty/  what covers things that a box must not see
+empty/  mounted over what a box must not see
 
-A box with an image has only the last two, and the layers in `_graft`.
+A box with an image has only the last two, and the layers in `image_overlays`.
 """
 
 import contextlib
@@ -17,8 +17,7 @@ import stat
 from pathlib import Path
 
 from ..local import python_runtime
-from . import image_overlays
-from . import python as _python
+from . import host_python, image_overlays
 
 WORKDIR = "/workspace"
 HOME = "/home/agent"
@@ -28,10 +27,10 @@ SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 
 _FOLDERS = (
     *(WORKDIR, HOME, "/tmp", "/var/tmp", "/var/log", "/var/cache", "/var/lib", "/run/lock"),
-    *("/root", "/mnt", "/srv", "/usr", "/etc", "/proc", "/dev", _python.RUNTIME),
+    *("/root", "/mnt", "/srv", "/usr", "/etc", "/proc", "/dev", host_python.RUNTIME),
 )
 # An overlay takes a folder's owner from its top layer. So a box can add to these, and delete from
-# them, while the host's files in them stay as readable as they are to any stranger. Mapping the
+# them, while the host's files in them stay as readable as they are to any other user. Mapping the
 # host's root to the box's would make all of /usr writable, but would also open root's private files.
 WRITABLE_IN_USR = (
     *("bin", "sbin", "lib", "lib/node_modules", "libexec", "include", "share", "src", "local", "local/bin"),
@@ -47,7 +46,7 @@ _FROM_ETC = (
     *("java*/*.properties", "java*/*.cfg", "java*/security", "maven/m2.conf", "maven/logging"),
     *("perl/Net", "groff", "texmf", "ImageMagick-*", "R/Renviron", "R/Makeconf", "R/ldpaths"),
 )
-_MADE_UP_ETC = {
+_GENERATED_ETC = {
     "passwd": f"root:x:0:0:root:{HOME}:/bin/bash\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
     "group": "root:x:0:\nnogroup:x:65534:\n",
     "hostname": f"{HOSTNAME}\n",
@@ -59,19 +58,19 @@ _MADE_UP_ETC = {
 
 
 async def get(uid: int | None) -> Path:
-    """`uid` is the box's user on the host, if that is not the caller."""
+    """Return the base's folder, built if need be. `uid` is the box's user, if that is not the caller."""
     return await python_runtime.cached("base", lambda: (uid, _stamps()), functools.partial(_build, uid))
 
 
 def _stamps() -> list[int]:
-    """These change when the host's packages do, or this file."""
+    """Times that change when the host's packages do, or the code that builds the base."""
     paths: tuple[str, ...] = ("/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs")
-    paths += (__file__, _python.__file__, image_overlays.__file__)
+    paths += (__file__, host_python.__file__, image_overlays.__file__)
     return [os.stat(path).st_mtime_ns if os.path.exists(path) else 0 for path in paths]
 
 
 def _build(uid: int | None, base: Path) -> None:
-    python = _python.find()
+    python = host_python.find()
     _build_root(base / "root", python)
     for name in ("", *WRITABLE_IN_USR):
         host = Path("/usr", name)
@@ -81,9 +80,9 @@ def _build(uid: int | None, base: Path) -> None:
     (base / "empty").mkdir()
     python_runtime.install(base / "opt")
     (base / "opt" / "shared").mkdir()
-    image_overlays.build(base, WORKDIR, _MADE_UP_ETC)
+    image_overlays.build(base, WORKDIR, _GENERATED_ETC)
     for target, source in python.shares.items():
-        point = base / "opt" / os.path.relpath(target, _python.RUNTIME)
+        point = base / "opt" / os.path.relpath(target, host_python.RUNTIME)
         point.parent.mkdir(parents=True, exist_ok=True)
         point.mkdir() if source.is_dir() else point.touch()
 
@@ -99,7 +98,7 @@ def _build(uid: int | None, base: Path) -> None:
         (base / name).chmod(0o1777)
 
 
-def _build_root(root: Path, python: _python.Python) -> None:
+def _build_root(root: Path, python: host_python.SharedPython) -> None:
     for folder in _FOLDERS:
         (root / folder[1:]).mkdir(parents=True)
     for folder in SYSTEM_FOLDERS:
@@ -109,15 +108,17 @@ def _build_root(root: Path, python: _python.Python) -> None:
         for source in map(Path, glob.glob(f"/etc/{pattern}")):
             if all(parent.stat().st_mode & 0o001 for parent in source.parents):
                 _copy_public(source, root / source.relative_to("/"))
-    for name, content in _MADE_UP_ETC.items():
+    for name, content in _GENERATED_ETC.items():
         (root / "etc" / name).write_text(content)
     (root / "etc/mtab").symlink_to("../proc/self/mounts")
     (root / "var/run").symlink_to("../run")
-    python_runtime.make_venv(root / VENV[1:], seen_at=VENV, python=python.executable, runtime=_python.RUNTIME)
+    python_runtime.make_venv(
+        root / VENV[1:], seen_at=VENV, python=python.executable, runtime=host_python.RUNTIME
+    )
     for alias in map(Path, python.aliases):
         link = root / alias.relative_to("/")
-        through_link = link.parent.resolve() != root.resolve() / alias.parent.relative_to("/")
-        if not alias.is_relative_to(WORKDIR) and not through_link and not os.path.lexists(link):
+        through_symlink = link.parent.resolve() != root.resolve() / alias.parent.relative_to("/")
+        if not alias.is_relative_to(WORKDIR) and not through_symlink and not os.path.lexists(link):
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(python.prefix)
 

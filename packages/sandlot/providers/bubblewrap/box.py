@@ -21,23 +21,20 @@ from ...model.spec import Spec
 from ...state.owned_folder import OwnedFolder
 from ..local import python_runtime
 from ..local.local_box import LocalBox, Pidfd
-from . import base_layer, host, image_overlays, layers, layout, shared
-from . import cgroups as _cgroups
-from . import disk as _disk
-from . import seccomp as _seccomp
+from . import base_layer, cgroups, disk, host, image_overlays, layer_store, layout, seccomp, shared
 from .launcher import Launcher, LaunchFailed
 
 
 @dataclass(frozen=True, kw_only=True)
-class Means:
-    """What the provider has found to make a box with."""
+class BoxSetup:
+    """What the provider has found on this machine to make a box with."""
 
     bwrap: str
     uid: int | None
     base: Path
     launcher: Launcher
-    cgroups: _cgroups.Parents
-    disk: _disk.Kind
+    cgroup_parents: cgroups.Parents
+    disk_kind: disk.DiskKind
     image: Image | None = None
 
 
@@ -46,10 +43,12 @@ def start_failure(bwrap: str, errors: str) -> Unavailable:
 
 
 class BubblewrapBox(LocalBox):
-    def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, means: Means) -> None:
+    """A box whose guest is PID 1 of its own namespaces. `LayeredBox` adds snapshots."""
+
+    def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) -> None:
         env = {"USER": "root", "LOGNAME": "root"}
-        if means.image:
-            env |= image_overlays.environment(means.image)
+        if setup.image:
+            env |= image_overlays.environment(setup.image)
         else:
             env |= python_runtime.environment(
                 home=base_layer.HOME, venv=base_layer.VENV, path=image_overlays.PATH
@@ -57,21 +56,21 @@ class BubblewrapBox(LocalBox):
             env["SHELL"] = "/bin/bash"
             self.venv = base_layer.VENV, python_runtime.VERSION
         super().__init__(
-            folder, info, workdir=base_layer.WORKDIR, env=env | dict(spec.env), hand_over=layout.HAND_OVER_FD
+            folder, info, workdir=base_layer.WORKDIR, env=env | dict(spec.env), hand_over=layout.LISTENER_FD
         )
-        self.shared_folder = shared.folder_of(folder.path), shared.IN_THE_BOX
+        self.shared_folder = shared.folder_of(folder.path), shared.BOX_PATH
         self._spec = spec
-        self._means = means
-        self._group = _cgroups.Group(means.cgroups, self.id, info.limits)
+        self._setup = setup
+        self._group = cgroups.Group(setup.cgroup_parents, self.id, info.limits)
         self._launching: asyncio.Task[Pidfd] | None = None
         self._report = -1
         self._guest: Pidfd | None = None
-        self._hand_over: socket.socket | None = None
+        self._listener_socket: socket.socket | None = None
         self._listener: Listener | None = None
         self._accept: Callable[[Connection], None] | None = None
         self._lowers: list[str] = []
         """The stored layers under the box's own changes, from the top down."""
-        self._bottom = image_overlays.layers(means.image) if means.image else ["base/root"]
+        self._bottom = image_overlays.layers(setup.image) if setup.image else ["base/root"]
 
     def memory_kills(self) -> int:
         return self._group.memory_kills()
@@ -103,9 +102,10 @@ class BubblewrapBox(LocalBox):
         await super().destroy(why)
 
     def _take_listener(self) -> None:
-        assert self._hand_over is not None
+        """Receive the guest's listening socket for the proxy, so that connections bypass the link."""
+        assert self._listener_socket is not None
         with contextlib.suppress(BlockingIOError):
-            for fd in socket.recv_fds(self._hand_over, 1, 1)[1]:
+            for fd in socket.recv_fds(self._listener_socket, 1, 1)[1]:
                 self._listener = Listener.adopt(fd)
         if self._listener and self._accept:
             self._listener.serve(self._accept)
@@ -120,19 +120,19 @@ class BubblewrapBox(LocalBox):
             await self.destroy("it failed to start")
             if error.errno == errno.EMFILE:
                 raise
-            way = "" if error.errno == errno.ENOSPC else " options={'cgroups': False} uses no cgroup."
-            raise Unsupported(f"The box's folder or cgroup could not be made: {error}.{way}") from None
+            hint = "" if error.errno == errno.ENOSPC else " options={'cgroups': False} uses no cgroup."
+            raise Unsupported(f"The box's folder or cgroup could not be made: {error}.{hint}") from None
         await super().boot()
 
     async def _launch(self, link: int, errors: int) -> None:
         plan = await self._plan()
         self._report = linux.memfd_create("report")
-        self._hand_over, theirs = socket.socketpair()
-        self._hand_over.setblocking(False)
-        with theirs, os.fdopen(linux.memfd_create("seccomp"), "wb") as seccomp:
-            os.pwrite(seccomp.fileno(), _seccomp.program(), 0)
-            fds = [link, errors, seccomp.fileno(), self._report, theirs.fileno()]
-            self._launching = background(self._means.launcher.launch(plan, fds))
+        self._listener_socket, theirs = socket.socketpair()
+        self._listener_socket.setblocking(False)
+        with theirs, os.fdopen(linux.memfd_create("seccomp"), "wb") as filter_file:
+            os.pwrite(filter_file.fileno(), seccomp.program(), 0)
+            fds = [link, errors, filter_file.fileno(), self._report, theirs.fileno()]
+            self._launching = background(self._setup.launcher.launch(plan, fds))
             try:
                 await shielded(self._launching)
             except LaunchFailed as error:
@@ -143,31 +143,32 @@ class BubblewrapBox(LocalBox):
                     await asyncio.wait([self._launching])
 
     async def _plan(self) -> dict[str, object]:
-        means, limits, image = self._means, self.info.limits, self._means.image
+        """Describe the box for `launcher_main.py`."""
+        setup, limits, image = self._setup, self.info.limits, self._setup.image
 
         def prepare_disk() -> dict[str, object]:
-            return _disk.prepare(means.disk, self._folder.path, limits["disk"].value, means.uid)
+            return disk.prepare(setup.disk_kind, self._folder.path, limits["disk"].value, setup.uid)
 
         return {
-            **(await in_thread(prepare_disk) if means.disk == "image" else prepare_disk()),
-            "uid": means.uid,
-            "cgroups": self._group.doors,
-            "base": str(means.base),
+            **(await in_thread(prepare_disk) if setup.disk_kind == "image" else prepare_disk()),
+            "uid": setup.uid,
+            "cgroups": self._group.join_files,
+            "base": str(setup.base),
             "image": image and str(image.root),
             "bottom": self._bottom,
-            "lowers": [str(layers.path_of(layer)) for layer in self._lowers],
+            "lowers": [str(layer_store.path_of(layer)) for layer in self._lowers],
             "keep": self._spec.keep,
             "used": bool(self._lowers or image) or self._folder.kept,
             "pids": limits["pids"].value,
             "overlay_usr": not image and layout.usr_can_be_overlaid(),
             "shares": layout.shares(
-                means.base,
+                setup.base,
                 self._folder.path,
                 self._spec.mounts,
-                privileged=means.uid is not None,
+                privileged=setup.uid is not None,
                 on_image=bool(image),
             ),
-            "argv": layout.command(means.bwrap, limits["memory"].value),
+            "argv": layout.command(setup.bwrap, limits["memory"].value),
         }
 
     async def _stop(self) -> None:
@@ -188,8 +189,8 @@ class BubblewrapBox(LocalBox):
             work.chmod(0o700)
 
     def _close_boot_fds(self) -> None:
-        if self._hand_over:
-            self._hand_over.close()
+        if self._listener_socket:
+            self._listener_socket.close()
         if self._report >= 0:
             os.close(self._report)
             self._report = -1
@@ -199,6 +200,6 @@ class BubblewrapBox(LocalBox):
             if errors.startswith((f"{target}: ", f"{source}: ")):
                 why = errors.rpartition(": ")[2]
                 return InvalidArgument(f"mounts: {str(source)!r} can't be mounted at {target!r}: {why}.")
-        if self._means.image and not errors.startswith(("bwrap:", "mounting ", "making ")):
+        if self._setup.image and not errors.startswith(("bwrap:", "mounting ", "making ")):
             return SandlotError(f"The box could not start on its image: {errors}. Try another image.")
-        return start_failure(self._means.bwrap, errors)
+        return start_failure(self._setup.bwrap, errors)

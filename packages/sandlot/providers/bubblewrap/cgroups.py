@@ -21,7 +21,7 @@ _PROC, _RUN = Path("/proc"), Path("/run")
 
 @dataclass(frozen=True)
 class Parents:
-    """Where boxes' groups go, for each limit that a cgroup can hold here."""
+    """Where boxes' groups go, for each limit that a cgroup can enforce here."""
 
     version: int = 0
     folders: Mapping[LimitName, Path] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Scope:
 
 
 def own() -> Parents:
-    """The caller's own groups, where it may make children that have limits."""
+    """Find the caller's own groups, where it may make children that have limits."""
     groups = _groups_of("self")
     if v1 := {name: groups[key] for name, key in _CONTROLLERS.items() if key in groups}:
         return Parents(1, {name: path for name, path in v1.items() if os.access(path, os.W_OK)})
@@ -94,7 +94,7 @@ class Group:
         self._events = -1
 
     @property
-    def doors(self) -> list[str]:
+    def join_files(self) -> list[str]:
         """The files that a process writes "0" to, to join.
 
         Under v1 that is `tasks`: moving a whole process takes a global lock, and about 10 ms.
@@ -161,6 +161,7 @@ def _has_our_manager(runtime: Path | str) -> bool:
 
 
 def _delegate(group: Path) -> Parents:
+    """Enable a v2 group's controllers for its children, as far as that is allowed."""
     control = group / "cgroup.subtree_control"
     try:
         offered = (group / "cgroup.controllers").read_text().split()

@@ -11,8 +11,8 @@ from typing import Literal
 from ...base.errors import Conflict, SandlotError, Unsupported
 from ...base.printable import printable
 
-Kind = Literal["folder", "image", "tmpfs"]
-METHODS: dict[Kind, str | None] = {
+DiskKind = Literal["folder", "image", "tmpfs"]
+METHODS: dict[DiskKind, str | None] = {
     "folder": None,
     "image": "an ext4 image of that size",
     "tmpfs": "a tmpfs of that size, whose files count as memory too",
@@ -31,10 +31,10 @@ def image_of(folder: Path) -> Path:
 
 
 def recover(folder: Path) -> None:
-    """Mend a stopped box's image, if it has one. With no journal, a crash leaves it in any state."""
+    """Repair a stopped box's image, if it has one. With no journal, a crash leaves it in any state."""
     if not (image := image_of(folder)).exists():
         return
-    # The kernel lets go of it a moment after the box's last process has ended.
+    # The kernel releases it a moment after the box's last process has ended.
     deadline = time.monotonic() + _UNMOUNT_TIME
     while _is_attached(image):
         if time.monotonic() > deadline:
@@ -43,9 +43,9 @@ def recover(folder: Path) -> None:
     done = subprocess.run(
         ["e2fsck", "-y", image], env={"PATH": _SYSTEM_PATH}, capture_output=True, check=False
     )
-    # Lower codes mean that it was sound, or has been mended.
+    # Lower codes mean that it was sound, or has been repaired.
     if done.returncode >= 4:
-        raise SandlotError(f"The box's disk, {image}, is damaged, and e2fsck could not mend it.")
+        raise SandlotError(f"The box's disk, {image}, is damaged, and e2fsck could not repair it.")
 
 
 def _is_attached(image: Path) -> bool:
@@ -56,8 +56,8 @@ def _is_attached(image: Path) -> bool:
     return False
 
 
-def prepare(kind: Kind, folder: Path, size: float | None, uid: int | None) -> dict[str, object]:
-    """Make the place, and return the launcher's part in it. Only "image" takes any time."""
+def prepare(kind: DiskKind, folder: Path, size: float | None, uid: int | None) -> dict[str, object]:
+    """Make the folder or image, and return its part of the launcher's plan. Only "image" blocks."""
     layer = folder / "layer"
     layer.mkdir(exist_ok=True)
     if uid is not None:
@@ -77,25 +77,12 @@ def prepare(kind: Kind, folder: Path, size: float | None, uid: int | None) -> di
 
 def _make_image(image: Path, size: int, uid: int) -> Path:
     # No journal: it would take much of a small disk, and few boxes outlive a crash of the host.
-    options = [
-        "-q",
-        "-F",
-        "-b",
-        "4096",
-        "-i",
-        "8192",
-        "-I",
-        "256",
-        "-m",
-        "0",
-        "-O",
-        "^has_journal,^resize_inode",
-    ]
+    options = ["-b", "4096", "-i", "8192", "-I", "256", "-m", "0", "-O", "^has_journal,^resize_inode"]
     extended = f"lazy_itable_init=1,nodiscard,root_owner={uid}:{uid}"
     try:
         with image.open("wb") as file:
             file.truncate(size)
-        command = ["mkfs.ext4", *options, "-E", extended, str(image)]
+        command = ["mkfs.ext4", "-q", "-F", *options, "-E", extended, str(image)]
         subprocess.run(
             command, env={"PATH": _SYSTEM_PATH}, capture_output=True, text=True, check=True, timeout=60
         )

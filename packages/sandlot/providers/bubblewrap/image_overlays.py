@@ -1,6 +1,6 @@
 """What a box needs that an image may lack, or get wrong. These layers are part of the base.
 
-over/    lies over the image: real folders to mount on, where a hostile image would have links
+over/    lies over the image: real folders to mount on, where a hostile image would have symlinks
 apt/     likewise, for an image that has apt
 under/   lies under it, so it shows only where the image has nothing
 """
@@ -11,19 +11,19 @@ from pathlib import Path
 
 from ...images.store import Image
 from ..local import python_runtime
-from . import python
+from . import host_python
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _HOME = "/root"
-_STAND_INS = f"{python.RUNTIME}/stand-ins"
-_PIP = f'#!/bin/sh\nexec python3 {python.RUNTIME}/pip/pip "$@"\n'
-_MOST_LINKS = 40
+_SHIMS = f"{host_python.RUNTIME}/stand-ins"
+_PIP = f'#!/bin/sh\nexec python3 {host_python.RUNTIME}/pip/pip "$@"\n'
+_MAX_SYMLINKS = 40
 
 
 def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
     files = {
         **{f"over/etc/{name}": etc[name] for name in ("hosts", "hostname", "resolv.conf")},
-        # The guest's own loader would obey it too.
+        # The guest's own loader would load what the image lists there.
         "over/etc/ld.so.preload": "",
         # A box has one user, so apt can't become another.
         "apt/etc/apt/apt.conf.d/99sandlot": 'APT::Sandbox::User "root";\n',
@@ -37,49 +37,46 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
         (base / name).parent.mkdir(parents=True, exist_ok=True)
         (base / name).write_text(content)
         (base / name).chmod(0o755 if content.startswith("#!") else 0o644)
-    for folder in ("/proc", "/dev", "/tmp", workdir, python.RUNTIME):
+    for folder in ("/proc", "/dev", "/tmp", workdir, host_python.RUNTIME):
         (base / f"over{folder}").mkdir(parents=True)
     (base / f"under{_HOME}").mkdir()
 
 
 def layers(image: Image) -> list[str]:
-    """From the top down. "base" and "image" stand for those two folders."""
+    """List the bottom layers of a box with this image, from the top down, as the launcher names them."""
     apt = ["base/apt"] if _has(image, "/etc/apt") else []
     return ["base/over", *apt, "image", "base/under"]
 
 
 def environment(image: Image) -> dict[str, str]:
     # The box is disposable, so the system's Python needs no protection from pip.
-    env = {
-        **python_runtime.SETTINGS,
-        "PATH": PATH,
-        "HOME": _HOME,
-        "PIP_BREAK_SYSTEM_PACKAGES": "1",
-        **image.env,
-    }
+    defaults = {"PATH": PATH, "HOME": _HOME, "PIP_BREAK_SYSTEM_PACKAGES": "1"}
+    env = python_runtime.SETTINGS | defaults | image.env
 
     def on_path(program: str) -> bool:
         return any(_has(image, f"{folder}/{program}") for folder in env["PATH"].split(":")[:100])
 
     # Debian's python3 comes with neither, and `box.python` and `packages` need them.
     if on_path("python3") and not (on_path("python") and on_path("pip")):
-        env["PATH"] += f":{_STAND_INS}"
+        env["PATH"] += f":{_SHIMS}"
     return env
 
 
 def _has(image: Image, path: str) -> bool:
-    """Links are followed as the box would follow them, and so never out of the image."""
-    here, left, links = "/", path.split("/")[::-1], 0
-    while left:
-        step = posixpath.normpath(posixpath.join(here, left.pop()))
-        if not os.path.lexists(real := f"{image.root}{step}"):
+    """Whether the image has `path`. Symlinks are followed as in the box, and so never out of the image."""
+    here, pending, links = "/", path.split("/")[::-1], 0
+    while pending:
+        step = posixpath.normpath(posixpath.join(here, pending.pop()))
+        real = f"{image.root}{step}"
+        if not os.path.lexists(real):
             return False
         if not os.path.islink(real):
             here = step
-        elif (links := links + 1) > _MOST_LINKS:
+        elif links == _MAX_SYMLINKS:
             return False
         else:
+            links += 1
             target = os.readlink(real)
             here = "/" if target.startswith("/") else here
-            left += target.split("/")[::-1]
+            pending += target.split("/")[::-1]
     return True

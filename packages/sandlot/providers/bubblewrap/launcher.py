@@ -18,17 +18,19 @@ from ..local import python_runtime
 from ..local.local_box import Pidfd
 from . import cgroups, host
 
-_ANSWER_TIME = 30.0
+_REPLY_TIMEOUT = 30.0
 _SCRIPT = Path(__file__).with_name("launcher_main.py")
-# These, and `_host.NO_CAPABILITIES`, match that script.
+# These, and `host.NO_CAPABILITIES`, match that script.
 _IN_NAMESPACE, _OWN_NAMESPACE = "--in-namespace", "--own-namespace"
 
 
 class LaunchFailed(Exception):
-    """Its message is what the launcher or bubblewrap said."""
+    """A process could not be started. The message is the launcher's or bubblewrap's own."""
 
 
 class Launcher:
+    """Starts the launcher process, and asks it for boxes, one at a time."""
+
     def __init__(self, bwrap: str, *, privileged: bool) -> None:
         self.cgroups = cgroups.Parents()
         self._script = [str(python_runtime.EXECUTABLE), "-I", "-S", "-X", "utf8", str(_SCRIPT)]
@@ -38,7 +40,7 @@ class Launcher:
             as_root = ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
             self._command = [bwrap, *as_root, "--dev-bind", "/", "/", "--", *self._script, _IN_NAMESPACE]
         self._socket: socket.socket | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def ready(self) -> None:
         """Start the launcher, unless it is running."""
@@ -46,7 +48,7 @@ class Launcher:
 
     async def launch(self, plan: dict[str, Any], fds: Sequence[int]) -> Pidfd:
         """Start a box's process. Don't cancel this: the answer must be collected."""
-        async with self._turn:
+        async with self._lock:
             try:
                 if self._socket is None:
                     raise LaunchFailed("the launcher has ended")
@@ -63,7 +65,7 @@ class Launcher:
         return Pidfd(pidfds[0], answer["pid"])
 
     async def _ready(self) -> None:
-        async with self._turn:
+        async with self._lock:
             if self._socket is not None:
                 return
             if scope := cgroups.plan_scope():
@@ -115,31 +117,31 @@ class Launcher:
             answer, _ = await self._receive()
             if "pid" not in answer:
                 errors.seek(0)
-                said = printable(errors.read(2000).decode(errors="replace").strip())
-                raise LaunchFailed(said or "the launcher did not start")
+                output = printable(errors.read(2000).decode(errors="replace").strip())
+                raise LaunchFailed(output or "the launcher did not start")
         return int(answer["pid"])
 
     async def _reap(self, process: "subprocess.Popen[bytes]", pidfd: Pidfd, own: socket.socket) -> None:
         await pidfd.exited(timeout=None)
         pidfd.close()
         process.poll()
-        async with self._turn:
+        async with self._lock:
             if self._socket is own:
-                self._hang_up()
+                self._disconnect()
 
     async def _receive(self) -> tuple[dict[str, Any], list[int]]:
-        """The next message. An empty one means that the launcher is of no more use."""
+        """Read the next message. An empty one means that the launcher has ended or hangs."""
         assert self._socket is not None
-        await readable(self._socket.fileno(), _ANSWER_TIME)
+        await readable(self._socket.fileno(), _REPLY_TIMEOUT)
         try:
             message, fds, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
         except OSError:
             message, fds = b"", []
         if not message:
-            self._hang_up()
+            self._disconnect()
         return marshal.loads(message) if message else {}, fds
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._socket is not None:
             release_private(self._socket.fileno())
             self._socket.close()

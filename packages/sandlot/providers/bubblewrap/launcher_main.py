@@ -5,7 +5,7 @@ the box's root, and becomes bubblewrap. Doing that here costs about a millisecon
 `unshare`, `sh` and `mount` costs several and a fork of the owner is unsafe. It also works the same
 with every bubblewrap, of which only the newest can mount an overlay.
 
-When its owner hangs up or dies, it exits, and the kernel kills every box that it started.
+When its owner disconnects or dies, it exits, and the kernel kills every box that it started.
 
 It needs privilege to mount. Root has that. For anyone else it runs as root of a user namespace,
 which bubblewrap makes, or which it makes itself if it is given OWN_NAMESPACE.
@@ -40,7 +40,7 @@ _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _TREE_CLONE, _FROM_FD, _TO_FD = 0x1, 0x4, 0x40
 # Mounts are put together here, in a mount namespace that nothing else sees.
 STAGE = "/tmp"
-# Where bubblewrap finds its filter and its report, and the guest a socket to hand its proxy port over.
+# Where bubblewrap finds its filter and its report, and the guest a socket to send its proxy's listener on.
 PASSED_FDS = (3, 4, 5)
 # These match `launcher.py`.
 IN_NAMESPACE, OWN_NAMESPACE = "--in-namespace", "--own-namespace"
@@ -50,8 +50,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _namespaces: dict[tuple[int, int], int] = {}
 
 
-def _call(what: str, function: Any, *arguments: object) -> int:
-    # Variadic calls need whole words.
+def _checked(what: str, function: Any, *arguments: object) -> int:
+    # Variadic functions need their integers as longs.
     result = function(*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments))
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), what)
@@ -60,20 +60,20 @@ def _call(what: str, function: Any, *arguments: object) -> int:
 
 def _mount(kind: str, target: str, options: str) -> None:
     arguments = kind.encode(), os.fsencode(target), kind.encode(), _MS_NOSUID_NODEV, options.encode()
-    _call(f"mounting {kind}", _libc.mount, *arguments)
+    _checked(f"mounting {kind}", _libc.mount, *arguments)
 
 
 def _set_attributes(tree: int, attributes: int, namespace: int = 0) -> None:
     # Private, or a mount made on this copy would appear on the original too.
     request = struct.pack("=4Q", attributes, 0, _MS_PRIVATE, namespace)
     flags = _AT_EMPTY_PATH | _AT_RECURSIVE
-    _call("mount_setattr", _libc.syscall, _MOUNT_SETATTR, tree, b"", flags, request, len(request))
+    _checked("mount_setattr", _libc.syscall, _MOUNT_SETATTR, tree, b"", flags, request, len(request))
 
 
-def _take(path: str, *, writable: bool = False, owner: list[int] | None = None) -> int:
-    """A detached copy of the mounts at `path`. With `owner`, that user's files are the box's own."""
+def _clone_mounts(path: str, *, writable: bool = False, owner: list[int] | None = None) -> int:
+    """Return a detached copy of the mounts at `path`. With `owner`, that user's files are the box's own."""
     flags = _TREE_CLONE | os.O_CLOEXEC | _AT_RECURSIVE
-    tree = _call(path, _libc.syscall, _OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags)
+    tree = _checked(path, _libc.syscall, _OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags)
     _set_attributes(tree, _NOSUID_NODEV | (0 if writable else _READ_ONLY))
     if owner:
         try:
@@ -86,62 +86,62 @@ def _take(path: str, *, writable: bool = False, owner: list[int] | None = None) 
     return tree
 
 
-def _attach(tree: int, root: str, target: str, *, mend: bool = False) -> None:
-    """Mount at `target`, making it if need be. No link is followed: one could lead out of `root`.
+def _attach(tree: int, root: str, target: str, *, repair: bool = False) -> None:
+    """Mount at `target`, making it if need be. No symlink is followed: one could lead out of `root`.
 
-    With `mend`, what a tenant left in the way is moved aside, so that no snapshot is past booting.
+    With `repair`, whatever the box left in the way is moved aside, so that any snapshot can boot.
     """
     names = target.strip("/").split("/")
     is_folder = os.path.isdir(f"/proc/self/fd/{tree}")
-    place = os.open(root, os.O_PATH)
+    parent_fd = os.open(root, os.O_PATH)
     try:
         for index, name in enumerate(names, 1):
             folder = is_folder or index < len(names)
-            if mend:
-                _clear_way(place, name, folder)
-            if not os.access(name, os.F_OK, dir_fd=place, follow_symlinks=False):
+            if repair:
+                _move_obstacle(parent_fd, name, folder)
+            if not os.access(name, os.F_OK, dir_fd=parent_fd, follow_symlinks=False):
                 if folder:
-                    os.mkdir(name, dir_fd=place)
+                    os.mkdir(name, dir_fd=parent_fd)
                 else:
-                    os.mknod(name, dir_fd=place)
-            place = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=place)
-            if os.stat(place).st_mode & 0o170000 == 0o120000:
-                raise OSError(errno.ELOOP, f"/{'/'.join(names[:index])} is a link in the box")
-        _call(target, _libc.syscall, _MOVE_MOUNT, tree, b"", place, b"", _FROM_FD | _TO_FD)
+                    os.mknod(name, dir_fd=parent_fd)
+            parent_fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent_fd)
+            if os.stat(parent_fd).st_mode & 0o170000 == 0o120000:
+                raise OSError(errno.ELOOP, f"/{'/'.join(names[:index])} is a symlink in the box")
+        _checked(target, _libc.syscall, _MOVE_MOUNT, tree, b"", parent_fd, b"", _FROM_FD | _TO_FD)
     except OSError as error:
         raise OSError(error.errno, error.strerror, target) from None
 
 
-def _clear_way(place: int, name: str, folder: bool) -> None:
+def _move_obstacle(parent_fd: int, name: str, folder: bool) -> None:
     try:
-        mode = os.lstat(name, dir_fd=place).st_mode
+        mode = os.lstat(name, dir_fd=parent_fd).st_mode
     except FileNotFoundError:
         return
     if folder and mode & 0o170000 != 0o040000:
-        os.rename(name, f"{name}.moved", src_dir_fd=place, dst_dir_fd=place)
+        os.rename(name, f"{name}.moved", src_dir_fd=parent_fd, dst_dir_fd=parent_fd)
     elif folder and not mode & 0o100:
-        os.chmod(name, mode | 0o100, dir_fd=place)
+        os.chmod(name, mode | 0o100, dir_fd=parent_fd)
 
 
 def _enter_new_user_namespace() -> None:
-    """This process's user and group become root's there."""
+    """Enter a user namespace in which this process's user and group are root's."""
     maps = {"setgroups": "deny", "uid_map": f"0 {os.geteuid()} 1", "gid_map": f"0 {os.getegid()} 1"}
-    _call("making a user namespace", _libc.unshare, _NEW_USER)
+    _checked("making a user namespace", _libc.unshare, _NEW_USER)
     for name, text in maps.items():
         with open(f"/proc/self/{name}", "wb", buffering=0) as file:
             file.write(text.encode())
 
 
-def _limit_processes(most: int) -> None:
-    """The guest does this too, but it may have loaded a snapshot's /etc/ld.so.preload.
+def _limit_processes(limit: int) -> None:
+    """Set RLIMIT_NPROC. The guest does too, but it may have loaded a snapshot's /etc/ld.so.preload.
 
     The limit is counted in the namespace that holds it, so the box first gets one of its own.
     """
     _enter_new_user_namespace()
     hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     # One more for bubblewrap's own process.
-    most = most + 1 if hard == resource.RLIM_INFINITY else min(most + 1, hard)
-    resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+    limit = limit + 1 if hard == resource.RLIM_INFINITY else min(limit + 1, hard)
+    resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
 
 
 def _overlay(stored: list[str], base: list[str], name: str, target: str, *, kept: bool) -> None:
@@ -162,31 +162,32 @@ def _mount_disk(plan: Plan) -> None:
             raise OSError(errno.EIO, "mount failed", "the box's disk")
 
 
-def _become_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
+def _exec_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
+    """In a fork: join the cgroups, mount the box's root, and become bubblewrap."""
     os.setsid()
     os.umask(0o022)
-    for door in plan["cgroups"]:
-        os.write(os.open(door, os.O_WRONLY), b"0")
+    for join_file in plan["cgroups"]:
+        os.write(os.open(join_file, os.O_WRONLY), b"0")
     bwrap = os.open(plan["argv"][0], os.O_PATH)
 
-    _call("unshare", _libc.unshare, _NEW_MOUNTS)
-    _call("making mounts private", _libc.mount, None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    _checked("unshare", _libc.unshare, _NEW_MOUNTS)
+    _checked("making mounts private", _libc.mount, None, b"/", None, _MS_REC | _MS_PRIVATE, None)
     _mount_disk(plan)
-    # Everything is taken first: the stage hides a host folder, and privilege is about to go.
-    staged = {"layer": _take(plan["layer"], writable=True), "base": _take(plan["base"])}
-    stored = {str(index): _take(path) for index, path in enumerate(plan["lowers"])}
+    # Everything is cloned first: the stage hides a host folder, and privilege is about to go.
+    staged = {"layer": _clone_mounts(plan["layer"], writable=True), "base": _clone_mounts(plan["base"])}
+    stored = {str(index): _clone_mounts(path) for index, path in enumerate(plan["lowers"])}
     if plan["image"]:
-        staged["image"] = _take(plan["image"])
-    usr = None if plan["image"] or plan["overlay_usr"] else _take("/usr")
-    shares = [(share, _take(share["source"], owner=share["owner"])) for share in plan["shares"]]
+        staged["image"] = _clone_mounts(plan["image"])
+    usr = None if plan["image"] or plan["overlay_usr"] else _clone_mounts("/usr")
+    shares = [(share, _clone_mounts(share["source"], owner=share["owner"])) for share in plan["shares"]]
     if plan["uid"] is not None:
         os.setgroups([])
-        _call("entering a user namespace", _libc.setns, _namespaces[0, 0], _NEW_USER)
+        _checked("entering a user namespace", _libc.setns, _namespaces[0, 0], _NEW_USER)
         os.setresgid(0, 0, 0)
         os.setresuid(0, 0, 0)
         # A change of uid clears this, and /proc/self would then belong to someone else.
-        _call("prctl", _libc.prctl, 4, 1, 0, 0, 0)
-        _call("unshare", _libc.unshare, _NEW_MOUNTS)
+        _checked("prctl", _libc.prctl, 4, 1, 0, 0, 0)
+        _checked("unshare", _libc.unshare, _NEW_MOUNTS)
 
     _mount("tmpfs", STAGE, "mode=755,size=64k")
     os.chdir(STAGE)
@@ -200,9 +201,9 @@ def _become_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
         _attach(usr, "root", "usr")
     for share, tree in shares:
         try:
-            _attach(tree, "root", share["target"], mend=plan["used"])
+            _attach(tree, "root", share["target"], repair=plan["used"])
         except PermissionError:
-            # What the box can't reach needs no cover.
+            # What the box can't reach need not be hidden.
             if not share["cover"]:
                 raise
     if plan["used"] and plan["pids"]:
@@ -215,7 +216,7 @@ def _become_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
 
 
 def _make_namespace(inside: tuple[int, int], outside: int) -> int:
-    """A user namespace in which the uid and gid `inside` are the host's `outside`."""
+    """Make a user namespace in which the uid and gid `inside` are the host's `outside`."""
     ours, theirs = _socket.socketpair()
     pid = os.fork()
     if not pid:
@@ -250,7 +251,7 @@ def _launch(plan: Plan, link: int, errors: int, *passed: int) -> int:
             os.setsid()
             os.dup2(errors, 1)
             os.execve(plan["run"][0], plan["run"], {})
-        _become_box(plan, link, passed)
+        _exec_box(plan, link, passed)
     except BaseException as error:
         os.write(2, _describe(error).encode(errors="replace"))
     finally:
@@ -263,7 +264,7 @@ def _describe(error: BaseException) -> str:
     return repr(error)
 
 
-def _bury(pid: int) -> None:
+def _kill_and_reap(pid: int) -> None:
     # If bubblewrap is killed as it starts, its child waits for it for ever, still in its group.
     # Until the leader is reaped, that group's number can't have been reused.
     for target in (pid, -pid):
@@ -286,7 +287,7 @@ def _serve(children: dict[int, int]) -> None:
     while True:
         for ready, _ in poller.poll():
             if ready in children:
-                _bury(children.pop(ready))
+                _kill_and_reap(children.pop(ready))
                 poller.unregister(ready)
                 os.close(ready)
                 continue
@@ -297,7 +298,7 @@ def _serve(children: dict[int, int]) -> None:
             try:
                 pid = _launch(marshal.loads(message), *fds)
                 # Not every Python has `os.pidfd_open`.
-                pidfd = _call("pidfd_open", _libc.syscall, _PIDFD_OPEN, pid, 0)
+                pidfd = _checked("pidfd_open", _libc.syscall, _PIDFD_OPEN, pid, 0)
             except (OSError, TypeError) as error:
                 owner.send(marshal.dumps({"error": _describe(error)}))
             else:
@@ -317,7 +318,7 @@ def _require_capabilities(how: str) -> None:
     try:
         if how == OWN_NAMESPACE:
             _enter_new_user_namespace()
-        _call("unshare", _libc.unshare, _NEW_MOUNTS)
+        _checked("unshare", _libc.unshare, _NEW_MOUNTS)
     except OSError as error:
         denied = how == IN_NAMESPACE and isinstance(error, PermissionError)
         sys.exit(NO_CAPABILITIES if denied else _describe(error))
@@ -333,7 +334,7 @@ def main() -> None:
         pass
     finally:
         for pid in children.values():
-            _bury(pid)
+            _kill_and_reap(pid)
 
 
 if __name__ == "__main__":

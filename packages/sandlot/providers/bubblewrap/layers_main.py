@@ -1,7 +1,7 @@
 """Makes one overlay layer out of others: `copy TARGET SOURCE`, or `merge TARGET TOP ... BOTTOM`.
 
-It is a script that the launcher runs, because only the launcher may read what a tenant has made
-unreadable. It goes by descriptors and follows no link, so a tenant can't lead it elsewhere. Neither
+It is a script that the launcher runs, because only the launcher may read what a box has made
+unreadable. It goes by descriptors and follows no symlink, so a box can't lead it elsewhere. Neither
 tar nor shutil keeps the whiteouts and opaque folders that record what was deleted.
 """
 
@@ -16,13 +16,15 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class _Builder:
+    """Writes a layer under the descriptor `top`. With `link`, files are hard-linked instead of copied."""
+
     def __init__(self, top: int, *, link: bool) -> None:
         self._top = top
         self._link = link
         self._copied: dict[int, str] = {}
 
     def folder(self, sources: list[int], name: str, parent: int, path: str) -> None:
-        """`sources` are the folders in which `name` may stand, from the top layer down."""
+        """Merge the folder `name` of each of `sources`, from the top layer down, into `parent`."""
         stack: list[int] = []
         opaque = False
         for source in sources:
@@ -46,7 +48,7 @@ class _Builder:
                 if stat.S_ISDIR(status.st_mode):
                     self.folder(stack[index:], child, target, f"{path}/{child}")
                 else:
-                    self._other(source, child, status, target, f"{path}/{child}")
+                    self._non_folder(source, child, status, target, f"{path}/{child}")
         if opaque:
             os.setxattr(target, _OPAQUE, b"y")
         if stack:
@@ -54,7 +56,7 @@ class _Builder:
         for fd in (*stack, target):
             os.close(fd)
 
-    def _other(self, source: int, name: str, status: os.stat_result, target: int, path: str) -> None:
+    def _non_folder(self, source: int, name: str, status: os.stat_result, target: int, path: str) -> None:
         if stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
         elif not stat.S_ISREG(status.st_mode):
@@ -119,8 +121,8 @@ def _copy_file(folder: int, name: str, into: int) -> None:
 
 
 def main(how: str, target: str, *sources: str) -> None:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     sys.setrecursionlimit(100_000)
     top, layers = os.open(target, _FOLDER), [os.open(source, _FOLDER) for source in sources]
     builder = _Builder(top, link=how == "merge")

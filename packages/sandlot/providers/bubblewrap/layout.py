@@ -1,4 +1,4 @@
-"""What a box sees of the host, and the bubblewrap command that closes it in."""
+"""What a box sees of the host, and the bubblewrap command that confines it."""
 
 import contextlib
 import os
@@ -9,23 +9,22 @@ from pathlib import Path
 from ...base.errors import InvalidArgument
 from ...base.sizes import GIB
 from ...state.home import state_home
-from . import base_layer, shared
-from . import python as _python
+from . import base_layer, host_python, shared
 
 # These match `launcher_main.py`, which is a script for Linux alone.
 _STAGED_ROOT, _SECCOMP_FD, _INFO_FD = "/tmp/root", "3", "4"
-HAND_OVER_FD = 5
-_RESERVED = ("/proc", "/dev", _python.RUNTIME)
+LISTENER_FD = 5
+_RESERVED = ("/proc", "/dev", host_python.RUNTIME)
 # Configuration and data that happen to live in /usr, where world-readable tokens are common.
 _NOT_SYSTEM = ("/usr/etc", "/usr/local/etc", "/usr/local/var")
 _TOOLS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include")
 _PROJECT_MARKS = (".git", "pyproject.toml", "package.json")
-_MOST_MOUNTS = 100
+_MAX_MOUNTS = 100
 
 
 def check_mounts(mounts: Mapping[str, Path]) -> None:
-    if len(mounts) > _MOST_MOUNTS:
-        raise InvalidArgument(f"mounts has {len(mounts)} entries, and may have {_MOST_MOUNTS}.")
+    if len(mounts) > _MAX_MOUNTS:
+        raise InvalidArgument(f"mounts has {len(mounts)} entries, and may have {_MAX_MOUNTS}.")
     for target in map(Path, mounts):
         for kept in map(Path, _RESERVED):
             if target.is_relative_to(kept) or kept.is_relative_to(target):
@@ -37,31 +36,31 @@ def check_mounts(mounts: Mapping[str, Path]) -> None:
 def shares(
     base: Path, box_folder: Path, mounts: Mapping[str, Path], *, privileged: bool, on_image: bool
 ) -> list[dict[str, object]]:
-    """The read-only mounts to make, in order."""
+    """List the read-only mounts to make, in order."""
 
     def share(target: str, source: Path, *, owned: bool = False) -> dict[str, object]:
-        # Root's boxes run as a stranger, who could not otherwise read what root asked to share.
+        # Root's boxes run as another user, who could not otherwise read what root asked to share.
         status = source.stat() if owned and privileged else None
         owner = status and [status.st_uid, status.st_gid]
         return {"target": target, "source": str(source), "owner": owner, "cover": source == base / "empty"}
 
-    python = _python.find()
+    python = host_python.find()
     system = [
         Path(path) for path in base_layer.SYSTEM_FOLDERS if os.path.isdir(path) and not os.path.islink(path)
     ]
     private = [] if on_image else _private_folders()
     return [
         *(share(str(path), path) for path in system if not on_image),
-        share(_python.RUNTIME, base / "opt"),
-        share(shared.IN_THE_BOX, shared.folder_of(box_folder)),
+        share(host_python.RUNTIME, base / "opt"),
+        share(shared.BOX_PATH, shared.folder_of(box_folder)),
         *(share(target, source, owned=python.private) for target, source in python.shares.items()),
-        *(share(target, base / "empty") for target in (*python.covers, *private)),
+        *(share(target, base / "empty") for target in (*python.hidden, *private)),
         *(share(target, mounts[target], owned=True) for target in sorted(mounts)),
     ]
 
 
 def usr_can_be_overlaid() -> bool:
-    """The kernel refuses if something is mounted below it, as under WSL."""
+    """Whether the kernel allows an overlay on /usr. Not if something is mounted below it, as under WSL."""
     with open("/proc/self/mountinfo", "rb") as mounts:
         return not any(line.split(b" ")[4].startswith(b"/usr/") for line in mounts)
 
@@ -73,22 +72,12 @@ def command(bwrap: str, memory: float | None) -> list[str]:
         *(bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--uid", "0", "--gid", "0"),
         *("--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1", "--clearenv"),
         *("--hostname", base_layer.HOSTNAME, "--seccomp", _SECCOMP_FD, "--info-fd", _INFO_FD),
-        *(
-            "--bind",
-            _STAGED_ROOT,
-            "/",
-            "--chdir",
-            "/",
-            "--proc",
-            "/proc",
-            "--ro-bind",
-            "/proc/sys",
-            "/proc/sys",
-        ),
+        *("--bind", _STAGED_ROOT, "/", "--chdir", "/"),
+        *("--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"),
         # It would list the names of the user's kernel keys.
         *(("--ro-bind", "/dev/null", "/proc/keys") if os.path.exists("/proc/keys") else ()),
         *("--dev", "/dev", "--perms", "1777", "--size", str(shared_memory), "--tmpfs", "/dev/shm"),
-        *("--remount-ro", "/dev", "--", *_python.find().guest_command),
+        *("--remount-ro", "/dev", "--", *host_python.find().guest_command),
     ]
 
 
@@ -102,7 +91,7 @@ def _private_folders() -> list[str]:
         if path.is_relative_to("/usr")
         and (path not in system or path.name == "src")
         and not any(path.is_relative_to(folder) for folder in tools)
-        and not Path(_python.find().executable).is_relative_to(path)
+        and not Path(host_python.find().executable).is_relative_to(path)
         and path.is_dir()
     }
     return sorted(str(path) for path in found if found.isdisjoint(path.parents))

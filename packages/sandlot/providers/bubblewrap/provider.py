@@ -1,4 +1,4 @@
-"""Deciding how a box will be held on this machine."""
+"""Choosing the bubblewrap, user, cgroups and disk that a box gets on this machine."""
 
 import dataclasses
 import os
@@ -17,10 +17,10 @@ from ...model.spec import LIMIT_NAMES, LimitName, Spec
 from ...state.home import state_folder
 from ...state.owned_folder import OwnedFolder
 from ..base import Provider
-from . import base_layer, host, layers, layout, seccomp
-from . import cgroups as _cgroups
-from . import disk as _disk
-from .box import Means, start_failure
+from ..local import jail
+from ..reporting import box_info, failed_check
+from . import base_layer, cgroups, disk, host, layer_store, layout, seccomp
+from .box import BoxSetup, start_failure
 from .launcher import Launcher, LaunchFailed
 from .snapshots import LayeredBox
 
@@ -41,6 +41,8 @@ _NO_KEPT_DISK = "without root, a disk limit is held in memory, where a kept box'
 
 
 class BubblewrapProvider(Provider):
+    """Makes boxes of Linux namespaces, on the host's own tools or on an image."""
+
     name = "bubblewrap"
     isolation = "namespace"
     options = frozenset({"bwrap", "cgroups", "pull"})
@@ -52,52 +54,46 @@ class BubblewrapProvider(Provider):
         self._launchers: dict[tuple[str, int], Launcher] = {}
 
     async def create(self, spec: Spec) -> Box:
-        info, means = await self._prepare(spec, disk_images=True)
-        return await _boot(OwnedFolder.create(self.name), info, spec, means)
+        info, setup = await self._prepare(spec, disk_images=True)
+        return await _boot(OwnedFolder.create(self.name), info, spec, setup)
 
     async def revive(self, box_id: str, spec: Spec) -> Box:
-        image = _disk.image_of(state_folder("boxes") / box_id).exists()
+        image = disk.image_of(state_folder("boxes") / box_id).exists()
         # A rollback that was cut short leaves no image, but only an image can have enforced a disk limit.
-        info, means = await self._prepare(spec, disk_images=image or not spec.approximate_limits)
-        if image and means.disk != "image":
+        info, setup = await self._prepare(spec, disk_images=image or not spec.approximate_limits)
+        if image and setup.disk_kind != "image":
             raise Unavailable(
                 f"The files of {box_id} are in a disk image, which needs root and loop devices."
             )
-        return await _boot(await in_thread(lambda: OwnedFolder.reopen(box_id)), info, spec, means)
+        return await _boot(await in_thread(lambda: OwnedFolder.reopen(box_id)), info, spec, setup)
 
-    async def _prepare(self, spec: Spec, *, disk_images: bool) -> tuple[Info, Means]:
+    async def _prepare(self, spec: Spec, *, disk_images: bool) -> tuple[Info, BoxSetup]:
         host.require_linux()
         seccomp.program()
         layout.check_mounts(spec.mounts)
         for name in ("cgroups", "pull"):
             if not isinstance(value := spec.options.get(name, False), bool):
                 raise InvalidArgument(f"options[{name!r}] is {value!r}, and must be True or False.")
-        bwrap, uid = host.find_bwrap(spec.options.get("bwrap")), host.box_uid()
+        bwrap, uid = jail.find_bwrap(spec.options.get("bwrap")), jail.box_uid()
         launcher = await self._launcher(bwrap, uid)
-        cgroups = launcher.cgroups if spec.options.get("cgroups", True) else _cgroups.Parents()
-        disk, limits = _plan_limits(spec, cgroups, privileged=disk_images and uid is not None)
-        info = Info(
-            provider=self.name,
-            isolation=self.isolation,
-            network="none",
-            capabilities=self.capabilities,
-            limits=limits,
-            waived={},
-        )
+        parents = launcher.cgroups if spec.options.get("cgroups", True) else cgroups.Parents()
+        disk_kind, limits = _plan_limits(spec, parents, privileged=disk_images and uid is not None)
         base = await base_layer.get(uid)
-        return info, Means(bwrap=bwrap, uid=uid, base=base, launcher=launcher, cgroups=cgroups, disk=disk)
+        setup = BoxSetup(
+            bwrap=bwrap, uid=uid, base=base, launcher=launcher, cgroup_parents=parents, disk_kind=disk_kind
+        )
+        return box_info(self, limits), setup
 
     async def collect(self) -> None:
-        await in_thread(layers.collect)
+        await in_thread(layer_store.collect)
 
     async def check(self) -> list[Check]:
         try:
             box = await self.create(Spec())
         except SandlotError as error:
-            problem, _, remedy = str(error).partition(". ")
-            return [Check(name="box", status="failed", detail=problem, remedy=remedy)]
+            return [failed_check("box", error)]
         await box.destroy("it was only a check")
-        bwrap = host.find_bwrap()
+        bwrap = jail.find_bwrap()
         version = await in_thread(lambda: host.version(bwrap))
         checks = [Check(name="bwrap", status="ok", detail=f"{'.'.join(map(str, version))}, {bwrap}")]
         for name in LIMIT_NAMES:
@@ -118,9 +114,11 @@ class BubblewrapProvider(Provider):
     async def setup(self) -> str | None:
         host.require_linux()
         try:
-            host.find_bwrap()
+            jail.find_bwrap()
         except Unavailable:
-            return await in_thread(host.install)
+            from .setup import install_bubblewrap
+
+            return await in_thread(install_bubblewrap)
         return None
 
     async def _launcher(self, bwrap: str, uid: int | None) -> Launcher:
@@ -134,10 +132,10 @@ class BubblewrapProvider(Provider):
         return self._launchers[key]
 
 
-async def _boot(folder: OwnedFolder, info: Info, spec: Spec, means: Means) -> Box:
+async def _boot(folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) -> Box:
     try:
-        image = await _take_image(folder, spec, means.uid)
-        box = LayeredBox(folder, info, spec, dataclasses.replace(means, image=image))
+        image = await _image_for(folder, spec, setup.uid)
+        box = LayeredBox(folder, info, spec, dataclasses.replace(setup, image=image))
     except BaseException:
         await in_thread(folder.remove)
         raise
@@ -145,8 +143,8 @@ async def _boot(folder: OwnedFolder, info: Info, spec: Spec, means: Means) -> Bo
     return box
 
 
-async def _take_image(folder: OwnedFolder, spec: Spec, uid: int | None) -> store.Image | None:
-    """A kept box or a snapshot stays on the image that it began with, wherever its name now leads."""
+async def _image_for(folder: OwnedFolder, spec: Spec, uid: int | None) -> store.Image | None:
+    """Fetch or hold the box's image. A kept box or a snapshot stays on the one that it began with."""
     state = spec.snapshot or {}
     key = next(iter(store.held(folder.path)), None) if folder.kept else state.get("image")
     if spec.image is not None and not folder.kept and spec.image != state.get("image_name"):
@@ -160,8 +158,9 @@ async def _take_image(folder: OwnedFolder, spec: Spec, uid: int | None) -> store
 
 
 def _plan_limits(
-    spec: Spec, cgroups: _cgroups.Parents, *, privileged: bool
-) -> tuple[_disk.Kind, dict[LimitName, Limit]]:
+    spec: Spec, parents: cgroups.Parents, *, privileged: bool
+) -> tuple[disk.DiskKind, dict[LimitName, Limit]]:
+    """Decide where the box's writes go, and how each limit is enforced."""
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free_disk = shutil.disk_usage(state_folder("boxes")).free
     defaults: dict[LimitName, float] = {
@@ -170,28 +169,29 @@ def _plan_limits(
         "disk": max(64 * MIB, min(_DEFAULT_DISK, free_disk // 2 // MIB * MIB)),
         "pids": _DEFAULT_PIDS,
     }
-    disk: _disk.Kind = "folder"
+    kind: disk.DiskKind = "folder"
     if size := spec.limits.get("disk"):
         # Files in memory can't be killed, so they must leave room for processes.
-        roomy = max(defaults["memory"] + size, 2 * size)
-        memory = spec.limits.get("memory", roomy)
-        if privileged and _disk.images_work():
-            disk = "image"
+        with_disk = max(defaults["memory"] + size, 2 * size)
+        memory = spec.limits.get("memory", with_disk)
+        if privileged and disk.images_work():
+            kind = "image"
         elif not spec.keep and size <= min((memory or host_memory) / 2, host_memory / 4):
-            disk, defaults["memory"] = "tmpfs", roomy
+            kind, defaults["memory"] = "tmpfs", with_disk
     methods: dict[LimitName, str | None] = {
-        "cpus": cgroups.method("cpus"),
-        "memory": cgroups.method("memory"),
-        "disk": _disk.METHODS[disk],
-        "pids": cgroups.method("pids") or "RLIMIT_NPROC in the box's user namespace",
+        "cpus": parents.method("cpus"),
+        "memory": parents.method("memory"),
+        "disk": disk.METHODS[kind],
+        "pids": parents.method("pids") or "RLIMIT_NPROC in the box's user namespace",
     }
-    return disk, {
+    remedies = {"disk": _NO_KEPT_DISK if spec.keep else _NO_DISK}
+    return kind, {
         name: settle_limit(
             name,
             spec,
             default=defaults[name],
             enforced_by=methods[name],
-            remedy=_NO_CGROUP if name != "disk" else _NO_KEPT_DISK if spec.keep else _NO_DISK,
+            remedy=remedies.get(name, _NO_CGROUP),
         )
         for name in LIMIT_NAMES
     }

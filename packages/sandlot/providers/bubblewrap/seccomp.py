@@ -1,6 +1,6 @@
-"""The seccomp filter: it takes away the parts of the kernel that a box has no business in.
+"""The seccomp filter: it blocks the system calls that a box does not need.
 
-Most of these calls already fail for want of a capability. The filter keeps their code from being
+Most of these calls already fail for lack of a capability. The filter keeps their code from being
 reached at all, and closes those that need no privilege and have a record of exploits.
 """
 
@@ -56,7 +56,7 @@ _SOCKET, _SOCKETPAIR = (41, 198), (53, 199)
 # "Not implemented" makes libraries fall back to older calls. These are io_uring, the new mount API,
 # clone3 (a filter can't see its flags) and mount_setattr; they have one number everywhere.
 _ABSENT = (*range(425, 434), 435, 442)
-# futex_requeue. Newer calls have not been judged, and the x32 ABI lies above it too.
+# futex_requeue. Newer calls have not been reviewed, and the x32 ABI lies above it too.
 _NEWEST = 456
 
 _NEW_NAMESPACES = 0x7E020000
@@ -92,6 +92,7 @@ def _one_of(values: tuple[int, ...], then: _Code) -> _Code:
 
 @functools.cache
 def program() -> bytes:
+    """Return the filter as compiled BPF, which bubblewrap loads."""
     machine = platform.machine()
     if machine not in _ARCHITECTURES or struct.calcsize("P") != 8:
         raise Unavailable(f"The bubblewrap provider needs a 64-bit x86 or Arm system, and this is {machine}.")
@@ -100,17 +101,17 @@ def program() -> bytes:
     refuse, absent, no_family = _fail(errno.EPERM), _fail(errno.ENOSYS), _fail(errno.EAFNOSUPPORT)
 
     no_namespaces = _argument(0) + _when(_NEW_NAMESPACES, refuse, _IF_ANY_BIT) + _ALLOW
-    no_typing = _argument(1) + _one_of((_TIOCSTI, _TIOCLINUX), refuse) + _ALLOW
+    no_input_injection = _argument(1) + _one_of((_TIOCSTI, _TIOCLINUX), refuse) + _ALLOW
     netlink = _argument(2) + _one_of((_NETLINK_ROUTE, _NETLINK_SOCK_DIAG), _ALLOW) + no_family
     families = _argument(0) + _one_of(_FAMILIES, _ALLOW) + _when(_AF_NETLINK, netlink) + no_family
     # The guest is PID 1, and shares its uid with commands, which could otherwise starve it of files.
     only_reads = _argument(2) + _when(0, _argument(2, high=True) + _when(0, _ALLOW)) + refuse
-    spare_guest = _argument(0) + _when(1, only_reads) + _ALLOW
+    protect_guest = _argument(0) + _when(1, only_reads) + _ALLOW
 
     code = [*_load(4), (_IF_EQUAL, 1, 0, audit_arch), *absent, *_load(0)]
-    code += _when(_IOCTL[column], no_typing)
+    code += _when(_IOCTL[column], no_input_injection)
     code += _one_of(_CHOWN[column], _fail(0))
-    code += _when(_PRLIMIT[column], spare_guest)
+    code += _when(_PRLIMIT[column], protect_guest)
     code += _one_of((_CLONE[column], _UNSHARE[column]), no_namespaces)
     code += _one_of((_SOCKET[column], _SOCKETPAIR[column]), families)
     code += _when(_NEWEST, absent, _IF_GREATER) + _one_of(_ABSENT, absent) + _one_of(denied, refuse) + _ALLOW

@@ -13,9 +13,9 @@ from pathlib import Path
 from ...base.errors import InvalidArgument
 from ...state.cache import cached
 from ...state.files import remove_tree
-from . import python
+from . import host_python
 
-IN_THE_BOX = f"{python.RUNTIME}/shared"
+BOX_PATH = f"{host_python.RUNTIME}/shared"
 
 
 def folder_of(box_folder: Path) -> Path:
@@ -23,16 +23,16 @@ def folder_of(box_folder: Path) -> Path:
 
 
 def put(box_folder: Path, name: str, content: bytes) -> str:
-    """`name` must depend on the content alone."""
+    """Write a small file for the box, and return its path there. `name` must depend on the content alone."""
     path = folder_of(box_folder) / name
     if not path.exists():
         path.write_bytes(content)
         path.chmod(0o644)
-    return f"{IN_THE_BOX}/{name}"
+    return f"{BOX_PATH}/{name}"
 
 
 def share(box_folder: Path, source: Path) -> str:
-    """This blocks. Links and special files in a folder are left out."""
+    """Show a file or folder, without symlinks or special files. Returns its path in the box. This blocks."""
     try:
         status = source.stat()
         if not stat.S_ISDIR(status.st_mode) and not stat.S_ISREG(status.st_mode):
@@ -52,7 +52,7 @@ def share(box_folder: Path, source: Path) -> str:
         raise InvalidArgument(
             f"path: {error.filename or source} can't be shared: {error.strerror}."
         ) from None
-    return f"{IN_THE_BOX}/{place}"
+    return f"{BOX_PATH}/{place}"
 
 
 def _stamp(source: Path, status: os.stat_result) -> str:
@@ -73,7 +73,7 @@ def _link_tree(source: Path, target: Path) -> None:
             _link_tree(child, target / child.name)
     elif stat.S_ISREG(status.st_mode):
         try:
-            # Root's boxes run as a stranger, who must be able to do what the owner can.
+            # Root's boxes run as another user, who must be able to do what the owner can.
             if status.st_mode >> 6 & ~status.st_mode & 0o5:
                 raise PermissionError
             os.link(source, target)
@@ -82,7 +82,7 @@ def _link_tree(source: Path, target: Path) -> None:
 
 
 def _link_copy(source: Path, target: Path, status: os.stat_result) -> None:
-    """For a file that can't be linked, as from another disk. A large one is copied once for all boxes."""
+    """Copy a file that can't be linked, as from another disk. A large one is copied once for all boxes."""
 
     def copy(to: Path) -> None:
         shutil.copyfile(source, to)
@@ -91,7 +91,5 @@ def _link_copy(source: Path, target: Path, status: os.stat_result) -> None:
     if status.st_size < 16 << 20:
         copy(target)
     else:
-        os.link(
-            cached(f"file-{_stamp(source, status)}", lambda folder: copy(folder / "file")) / "file",
-            target,
-        )
+        folder = cached(f"file-{_stamp(source, status)}", lambda draft: copy(draft / "file"))
+        os.link(folder / "file", target)

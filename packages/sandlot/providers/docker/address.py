@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,8 @@ _FORMS = "unix:///path/to/socket, tcp://host:port, ssh://user@host or npipe:////
 
 
 class Address(NamedTuple):
+    """How to reach an engine. It is stored as a list, so the order of its fields must stay."""
+
     family: Family
     url: str
     certificates: str | None = None
@@ -29,15 +32,11 @@ class Address(NamedTuple):
 
 
 def find(family: Family, host: object = None) -> Address:
-    variable = "DOCKER_HOST" if family == "docker" else "CONTAINER_HOST"
+    """Return the engine at `host`, else the one that the user has configured, else the usual one."""
     if host is not None:
         return _given(family, host, "options['host']")
-    if host := os.environ.get(variable, "").strip():
-        return _given(family, host, variable)
-    if family == "docker":
-        name = os.environ.get("DOCKER_CONTEXT") or docker_settings().get("currentContext")
-        if name and name != "default":
-            return _context(str(name))
+    if configured := _configured(family):
+        return configured
     if sys.platform == "win32":
         pipe = "docker_engine" if family == "docker" else "podman-machine-default"
         return Address(family, f"npipe:////./pipe/{pipe}")
@@ -47,8 +46,26 @@ def find(family: Family, host: object = None) -> Address:
     return Address(family, f"unix://{(usable or there or sockets)[0]}")
 
 
+def is_installed(family: Family) -> bool:
+    """Whether the user seems to have such an engine, running or not."""
+    return bool(
+        shutil.which(family) or _configured(family) or any(map(os.path.exists, _usual_sockets(family)))
+    )
+
+
 def docker_settings() -> dict[str, Any]:
     return _read(_docker_folder() / "config.json") or {}
+
+
+def _configured(family: Family) -> Address | None:
+    variable = "DOCKER_HOST" if family == "docker" else "CONTAINER_HOST"
+    if host := os.environ.get(variable, "").strip():
+        return _given(family, host, variable)
+    if family == "docker":
+        name = os.environ.get("DOCKER_CONTEXT") or docker_settings().get("currentContext")
+        if name and name != "default":
+            return _context(str(name))
+    return None
 
 
 def _docker_folder() -> Path:

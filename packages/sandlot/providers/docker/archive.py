@@ -21,17 +21,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from ...base.errors import InvalidArgument
-from ...images.source import Source, unreadable, walk
+from ...images.source import ImageSource, unreadable, walk
 
-Open = Callable[[str], IO[bytes]]
+_OpenPart = Callable[[str], IO[bytes]]
 
-_MOST_JSON = 16 << 20
+_MAX_JSON = 16 << 20
 _NAME = "org.opencontainers.image.ref.name"
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, EOFError, RecursionError)
+_PARSE_ERRORS = (KeyError, IndexError, TypeError, ValueError, AttributeError, EOFError, RecursionError)
 
 
-def pack(source: Source, name: str, architecture: str, into: IO[bytes]) -> None:
+def pack(source: ImageSource, name: str, architecture: str, into: IO[bytes]) -> None:
+    """Write the image to `into`, as an archive that `docker load` tags with `name`."""
     try:
         with tarfile.open(fileobj=into, mode="w") as archive:
             if source.kind.startswith("rootfs"):
@@ -43,14 +44,14 @@ def pack(source: Source, name: str, architecture: str, into: IO[bytes]) -> None:
             )
     except InvalidArgument:
         raise
-    except (*_DAMAGE, tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except (*_PARSE_ERRORS, tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise InvalidArgument(f"image={source.name!r} is damaged: {error!r:.200}.") from None
     except OSError as error:
         raise unreadable(source.name, error) if error.filename else error from None
     into.seek(0)
 
 
-def _add_image(archive: tarfile.TarFile, source: Source, architecture: str) -> list[str]:
+def _add_image(archive: tarfile.TarFile, source: ImageSource, architecture: str) -> list[str]:
     with _opened(source) as open_part:
         if source.kind == "docker-archive":
             images = _json(open_part, "manifest.json")
@@ -65,28 +66,28 @@ def _add_image(archive: tarfile.TarFile, source: Source, architecture: str) -> l
     return names
 
 
-def _parts_of_layout(open_part: Open, source: Source, architecture: str) -> tuple[str, list[str]]:
+def _parts_of_layout(open_part: _OpenPart, source: ImageSource, architecture: str) -> tuple[str, list[str]]:
     def blob(descriptor: dict[str, Any]) -> str:
         if not re.fullmatch(r"\w+:[0-9a-f]+", descriptor["digest"]):
             raise ValueError("a bad digest")
         return "blobs/" + str(descriptor["digest"]).replace(":", "/")
 
-    def fitting(index: dict[str, Any]) -> list[dict[str, Any]]:
+    def for_platform(index: dict[str, Any]) -> list[dict[str, Any]]:
         ours = {"os": "linux", "architecture": architecture}
         found = [each for each in index["manifests"] if ours.items() <= each.get("platform", ours).items()]
         if not found:
             raise InvalidArgument(f"image={source.name!r} has nothing for linux/{architecture}.")
         return found
 
-    entries = fitting(_json(open_part, "index.json"))
+    entries = for_platform(_json(open_part, "index.json"))
     named = [([name] if (name := each.get("annotations", {}).get(_NAME)) else [], each) for each in entries]
     manifest = _json(open_part, blob(_choose(source, named)))
     if "manifests" in manifest:
-        manifest = _json(open_part, blob(fitting(manifest)[0]))
+        manifest = _json(open_part, blob(for_platform(manifest)[0]))
     return blob(manifest["config"]), [blob(layer) for layer in manifest["layers"]]
 
 
-def _choose(source: Source, images: list[tuple[list[str], dict[str, Any]]]) -> dict[str, Any]:
+def _choose(source: ImageSource, images: list[tuple[list[str], dict[str, Any]]]) -> dict[str, Any]:
     wanted = (f"/{source.tag}", f"/{source.tag}:latest", f":{source.tag}")
     fits = [
         image for names, image in images if not source.tag or any(f"/{n}".endswith(wanted) for n in names)
@@ -100,7 +101,7 @@ def _choose(source: Source, images: list[tuple[list[str], dict[str, Any]]]) -> d
 
 
 @contextlib.contextmanager
-def _opened(source: Source) -> Iterator[Open]:
+def _opened(source: ImageSource) -> Iterator[_OpenPart]:
     assert source.path is not None
     if (path := source.path).is_dir():
         yield lambda name: (path / name).open("rb")
@@ -116,7 +117,7 @@ def _opened(source: Source) -> Iterator[Open]:
         yield open_part
 
 
-def _add_root(archive: tarfile.TarFile, source: Source, architecture: str) -> list[str]:
+def _add_root(archive: tarfile.TarFile, source: ImageSource, architecture: str) -> list[str]:
     assert source.path is not None
     with _layer(source.path) as layer:
         digest = hashlib.sha256()
@@ -159,9 +160,9 @@ def _plain(file: IO[bytes]) -> contextlib.AbstractContextManager[IO[bytes]]:
     return found[0](file) if found else contextlib.nullcontext(file)
 
 
-def _json(open_part: Open, name: str) -> Any:
+def _json(open_part: _OpenPart, name: str) -> Any:
     with open_part(name) as file:
-        return json.loads(file.read(_MOST_JSON))
+        return json.loads(file.read(_MAX_JSON))
 
 
 def _add_json(archive: tarfile.TarFile, name: str, value: object) -> None:

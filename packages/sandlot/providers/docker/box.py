@@ -16,17 +16,17 @@ from ...model.info import Info
 from ...model.spec import Spec
 from . import snapshots, volumes
 from .container import Container, Runtime
-from .process import Process
+from .process import AttachedProcess
 
-# About as fast as a disk can be filled. It sets how soon the next look must be.
+# About as fast as a disk can be filled. It sets how soon the next measurement must be.
 _BYTES_PER_SECOND = 400 * MIB
-# A box that has been stopped may still write this much, so that it can clear up.
+# A box that has been stopped may still write this much, so that it can clean up.
 _GRACE = 4 * MIB
-_UNSEEN = "the runtime keeps the box's files to itself, so only the size of each file is limited"
+_PER_FILE_ONLY = "the runtime keeps the box's files to itself, so only the size of each file is limited"
 
 
 class ContainerBox(StreamBox):
-    """The guest is the container's first process, which nothing in the container can kill."""
+    """A container whose first process is the guest, so that nothing in the container can kill that."""
 
     def __init__(
         self,
@@ -41,10 +41,10 @@ class ContainerBox(StreamBox):
         super().__init__(box_id, info, spec, **settings)
         self._config, self._runtime = config, runtime
         self._container = container
-        self._first: Process | None = None
-        self._starved = 0
+        self._init_process: AttachedProcess | None = None
+        self._oom_restarts = 0
         self._captured: dict[str, Any] | None = None
-        self._measuring: asyncio.Task[None] | None = None
+        self._disk_watch: asyncio.Task[None] | None = None
 
     async def boot(self) -> None:
         await super().boot()
@@ -53,7 +53,7 @@ class ContainerBox(StreamBox):
         if not self._container.shows_files:
             if self.spec.keep:
                 raise Unsupported("gVisor's overlay can't keep a box's files. Give runsc `--overlay2=none`.")
-            limits = {**self.info.limits, "disk": dataclasses.replace(disk, how=_UNSEEN)}
+            limits = {**self.info.limits, "disk": dataclasses.replace(disk, how=_PER_FILE_ONLY)}
             self.info = dataclasses.replace(
                 self.info,
                 capabilities=self.info.capabilities - {"snapshots", "keep"},
@@ -61,17 +61,17 @@ class ContainerBox(StreamBox):
                 waived={8: "gVisor's overlay loses the box's files if a command kills its first process"},
             )
         elif disk.value and disk.enforcement == "approximate":
-            self._measuring = background(self._watch_disk(disk.value))
+            self._disk_watch = background(self._watch_disk(disk.value))
 
     async def execute(self, argv: list[str]) -> Running:
-        """`argv` is the container's own command already."""
-        if self._first is not None:
-            await self._first.close()
+        """Start the container, whose own command is `argv` already."""
+        if self._init_process is not None:
+            await self._init_process.close()
             await self._container.halt()
             if not self._container.shows_files:
                 raise ProviderError("its files went with gVisor's overlay")
-        self._first = await self._container.start(self._runtime)
-        return self._first
+        self._init_process = await self._container.start(self._runtime)
+        return self._init_process
 
     async def why_gone(self) -> str | None:
         if (state := await self._container.state()) is None:
@@ -81,7 +81,7 @@ class ContainerBox(StreamBox):
         # gVisor lets a command kill the first process, and a cgroup may. Then it is started again.
         by_itself = self._runtime.kernel == "gvisor" or state.get("OOMKilled")
         if by_itself and state["Status"] == "exited" and not await self._container.was_signalled(state):
-            self._starved += bool(state.get("OOMKilled"))
+            self._oom_restarts += bool(state.get("OOMKilled"))
             return None
         why = f"its container was {'paused' if state['Status'] == 'paused' else 'stopped'}"
         if self.spec.keep:
@@ -90,7 +90,7 @@ class ContainerBox(StreamBox):
         return why
 
     def memory_kills(self) -> int:
-        return super().memory_kills() + self._starved
+        return super().memory_kills() + self._oom_restarts
 
     def abandon(self) -> bool:
         # Only looking up a name needs what an exiting interpreter no longer has.
@@ -102,7 +102,7 @@ class ContainerBox(StreamBox):
         return self._captured
 
     async def make_durable(self, state: Mapping[str, Any]) -> None:
-        snapshots.retain(state)
+        snapshots.keep(state)
         self._captured = None
 
     async def release(self) -> None:
@@ -115,32 +115,32 @@ class ContainerBox(StreamBox):
         engine = self._container.engine
         image = await snapshots.image_of(engine, state)
         config = {**self._config, "Image": image}
-        spare = await volumes.create_container(engine, self.id, config, state, self.spec.mounts)
+        unused = await volumes.create_container(engine, self.id, config, state, self.spec.mounts)
         try:
             async with self.restart():
-                if self._first:
-                    await self._first.close()
-                self._container, spare = spare, self._container
-                self._first = None
+                if self._init_process:
+                    await self._init_process.close()
+                self._container, unused = unused, self._container
+                self._init_process = None
                 self.info = dataclasses.replace(self.info, native_id=self._container.id)
         finally:
-            await spare.delete()
+            await unused.delete()
 
     async def free(self) -> None:
         await self._container.delete()
         await snapshots.collect()
 
     async def disconnect(self) -> None:
-        if self._measuring:
-            self._measuring.cancel()
-            await asyncio.wait([self._measuring])
-        if self._first:
-            await self._first.close()
+        if self._disk_watch:
+            self._disk_watch.cancel()
+            await asyncio.wait([self._disk_watch])
+        if self._init_process:
+            await self._init_process.close()
 
     async def _watch_disk(self, limit: float) -> None:
         allowed, used, took = limit, 0, 0.0
         while True:
-            # The engine walks the box's files to answer, so it is given a rest.
+            # The engine walks the box's files to answer, so it is not asked too often.
             await asyncio.sleep(
                 max(0.1, (allowed - used) / _BYTES_PER_SECOND, took if took < 1 else 10 * took)
             )

@@ -18,8 +18,8 @@ from .address import Address
 _READ_SIZE = 256 << 10
 
 
-class Line:
-    """It raises `OSError` once it is broken."""
+class EngineConnection:
+    """A byte stream to an engine. It raises `OSError` once it is broken."""
 
     def __init__(
         self,
@@ -53,9 +53,9 @@ class Line:
                 undo.callback(ours.close)
                 ssh = _start_ssh(address, theirs)
                 undo.callback(_end_ssh, ssh)
-                line = cls(*await asyncio.open_connection(sock=ours, limit=_READ_SIZE), ssh)
+                connection = cls(*await asyncio.open_connection(sock=ours, limit=_READ_SIZE), ssh)
                 undo.pop_all()
-            return line
+            return connection
         raise OSError(f"{scheme}:// can't be used on this system")
 
     async def read(self) -> bytes:

@@ -13,14 +13,15 @@ from ...base.printable import printable
 from ...base.retry import finish
 from ...boxes.interface import Exit
 from ...boxes.stream.loader import GUEST_ARGV
-from .engine import PATIENCE, Engine, Refused
-from .process import Process
+from ..error_mapping import RequestRefused
+from .engine import TIMEOUT, Engine
+from .process import AttachedProcess
 
-Kernel = Literal["host", "gvisor", "vm"]
+KernelKind = Literal["host", "gvisor", "vm"]
 
-# The first process names its kernel, and waits to be let go on. If it is given a path, it leaves a mark
+# The first process names its kernel, and waits for a line of input. If it is given a path, it leaves a mark
 # there for a moment, to show whether the engine can see the box's files. The engine has copied its host's
-# names and name servers in, which are none of the box's business.
+# names and name servers in, which the box should not see.
 _ENTRY = r"""
 read -r kernel </proc/version; [ ! -e /proc/sentry-meminfo ] || kernel="$kernel gvisor"
 echo "$kernel"; read -r mark || exit
@@ -34,14 +35,16 @@ _GVISOR = ("gvisor", "#1 SMP Sun Jan 10 15:06:54 PST 2016")
 
 @dataclass(frozen=True)
 class Runtime:
-    name: str
-    kernel: Kernel
-    hosts_release: str
+    """An engine's OCI runtime, and the kind of kernel that it should give a box."""
 
-    def confirm(self, version: str) -> None:
-        """An engine runs whatever it was set up to run under that name, and Podman ignores the name."""
+    name: str
+    kernel: KernelKind
+    host_release: str
+
+    def check_kernel(self, version: str) -> None:
+        """Check a box's /proc/version. A runtime's name proves nothing, and Podman even ignores it."""
         release = "".join(version.split()[2:3])
-        own = "vm" if release and release != self.hosts_release else "host"
+        own = "vm" if release and release != self.host_release else "host"
         if self.kernel not in ("host", "gvisor" if any(words in version for words in _GVISOR) else own):
             wanted = "gVisor" if self.kernel == "gvisor" else "a virtual machine"
             raise Unavailable(
@@ -51,6 +54,8 @@ class Runtime:
 
 
 class Container:
+    """A container in an engine."""
+
     def __init__(self, engine: Engine, container_id: str) -> None:
         self.engine, self.id = engine, container_id
         self.shows_files = True
@@ -62,19 +67,19 @@ class Container:
         name = f"{box_id}-{os.urandom(2).hex()}"
         return cls(engine, (await finish(engine.call("POST /containers/create", config, name=name)))["Id"])
 
-    async def start(self, runtime: Runtime) -> Process:
+    async def start(self, runtime: Runtime) -> AttachedProcess:
         try:
-            process = await Process.attach(self.engine, self.id)
-        except Refused as error:
-            if '"sh"' in error.said or "`sh`" in error.said or "executable" in error.said:
+            process = await AttachedProcess.attach(self.engine, self.id)
+        except RequestRefused as error:
+            if '"sh"' in error.reason or "`sh`" in error.reason or "executable" in error.reason:
                 raise Unsupported(f"The image has no `sh`, which a box needs. {error}") from None
             raise
         try:
-            runtime.confirm(await self._line(process))
+            runtime.check_kernel(await self._read_line(process))
             if runtime.kernel == "gvisor":
                 mark = f"/.sandlot-{os.urandom(4).hex()}"
                 await process.write(f"{mark}\n".encode())
-                await self._line(process)
+                await self._read_line(process)
                 self.shows_files = await self._has(mark)
             await process.write(b"\n")
         except BaseException:
@@ -83,12 +88,12 @@ class Container:
         return process
 
     async def state(self) -> dict[str, Any] | None:
-        """None if it has been deleted."""
+        """Return the engine's `State` of it, or None if it has been deleted."""
         found = await self.engine.find(f"GET /containers/{self.id}/json")
         return None if not found or found["State"]["Status"] in ("removing", "dead") else found["State"]
 
     async def size(self) -> int:
-        """How much the box has written."""
+        """Return how many bytes the box has written."""
         found = await self.engine.call(f"GET /containers/{self.id}/json", size=True)
         return int(found.get("SizeRw") or 0)
 
@@ -102,7 +107,7 @@ class Container:
 
     async def halt(self) -> None:
         # It may have stopped already.
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(RequestRefused):
             await self.engine.call(f"POST /containers/{self.id}/kill")
         await self.engine.call(f"POST /containers/{self.id}/wait")
 
@@ -111,7 +116,7 @@ class Container:
             try:
                 await self.engine.find(f"DELETE /containers/{self.id}", force=True, v=True)
                 return
-            except Refused:
+            except RequestRefused:
                 # Somebody else may be deleting it, or it may be half way through starting or stopping.
                 if not tries_left:
                     raise
@@ -121,16 +126,16 @@ class Container:
         changes = await self.engine.call(f"GET /containers/{self.id}/changes")
         return any(change["Path"] == path for change in changes or ())
 
-    async def _line(self, process: Process) -> str:
-        line, complaints = b"", b""
+    async def _read_line(self, process: AttachedProcess) -> str:
+        line, stderr = b"", b""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 while len(line) < 4096 and not isinstance(event := await process.read(), Exit):
                     if event.stream == "stderr":
-                        complaints = (complaints + event.data)[-500:]
+                        stderr = (stderr + event.data)[-500:]
                     elif (line := line + event.data).endswith(b"\n"):
                         return line.decode(errors="replace")
-        said = printable(complaints.decode(errors="replace").strip())
+        message = printable(stderr.decode(errors="replace").strip())
         raise ProviderError(
-            f"The container's `sh` did not start. Is the image for this processor? {said}".strip()
+            f"The container's `sh` did not start. Is the image for this processor? {message}".strip()
         )

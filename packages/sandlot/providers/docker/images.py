@@ -10,27 +10,30 @@ from typing import Any
 
 from ...base.errors import AuthFailed, InvalidArgument, ProviderError, RateLimited
 from ...base.loop import in_thread
-from ...images.source import Source
+from ...images.source import ImageSource
+from ..error_mapping import RequestRefused
 from .address import docker_settings
-from .engine import Engine, Refused
+from .engine import Engine
 
-DEFAULT = "python:3.12-slim"
+DEFAULT_IMAGE = "python:3.12-slim"
 # A name that begins so is never looked for in a registry.
 _LOADED = "localhost/sandlot-image"
 # What Docker files the login for its own registry under.
-_HUB = "https://index.docker.io/v1/"
+_DEFAULT_REGISTRY = "https://index.docker.io/v1/"
 
 
 class Images:
+    """The images of one engine."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._turns: dict[str, asyncio.Lock] = {}
+        self._locks: dict[str, asyncio.Lock] = {}
 
-    async def get(self, source: Source, architecture: str, *, pull: bool) -> str:
-        """The engine's id for the image."""
+    async def get(self, source: ImageSource, architecture: str, *, pull: bool) -> str:
+        """Pull or load an image if need be, and return the engine's id for it."""
         name = f"{_LOADED}:{(await in_thread(source.stamp))[:32]}" if source.path else source.name
         # So that twenty boxes that are asked for at once fetch it once.
-        async with self._turns.setdefault(name, asyncio.Lock()):
+        async with self._locks.setdefault(name, asyncio.Lock()):
             found = None if pull and not source.path else await self._find(name)
             if found is None:
                 await (self._load(source, name, architecture) if source.path else self._pull(name))
@@ -50,33 +53,35 @@ class Images:
         whole = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
         try:
             await self._engine.follow("POST /images/create", None, headers if login else {}, fromImage=whole)
-        except Refused as error:
-            said, failed = error.said.lower(), f"image={name!r} could not be pulled: {error.said}."
-            if "toomanyrequests" in said:
+        except RequestRefused as error:
+            message, failed = error.reason.lower(), f"image={name!r} could not be pulled: {error.reason}."
+            if "toomanyrequests" in message:
                 raise RateLimited(f"{failed} Log in to its registry, or wait.", transient=False) from None
-            if any(words in said for words in ("manifest unknown", "not found", "not exist", "name unknown")):
+            if any(
+                words in message for words in ("manifest unknown", "not found", "not exist", "name unknown")
+            ):
                 raise InvalidArgument(f"{failed} Check its name and tag.") from None
-            if any(words in said for words in ("unauthorized", "denied", "authentication", "credentials")):
+            if any(words in message for words in ("unauthorized", "denied", "authentication", "credentials")):
                 login_command = f"{self._engine.address.family} login"
                 raise AuthFailed(f"{failed} Check its name, or run `{login_command}`.") from None
             raise ProviderError(f"{failed} The engine must be able to reach its registry.") from None
 
-    async def _load(self, source: Source, name: str, architecture: str) -> None:
+    async def _load(self, source: ImageSource, name: str, architecture: str) -> None:
         from .archive import pack
 
         with tempfile.TemporaryFile() as archive:
             await in_thread(lambda: pack(source, name, architecture, archive))
             try:
                 await self._engine.follow("POST /images/load", archive, quiet=True)
-            except Refused as error:
+            except RequestRefused as error:
                 raise InvalidArgument(f"image={source.name!r} could not be loaded. {error}") from None
 
 
 def _login(name: str) -> dict[str, Any]:
-    """What `docker login` stored for the image's registry. This blocks. Podman finds its own by itself."""
+    """Return what `docker login` stored for the image's registry. This blocks. Podman finds its own."""
     first, slash, _ = name.partition("/")
     is_host = slash and ("." in first or ":" in first or first == "localhost")
-    registry = first if is_host and first not in ("docker.io", "index.docker.io") else _HUB
+    registry = first if is_host and first not in ("docker.io", "index.docker.io") else _DEFAULT_REGISTRY
     settings = docker_settings()
     # Without a login the pull may work yet, and if it doesn't, its error says to log in.
     with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, KeyError, AttributeError):

@@ -19,7 +19,7 @@ _relays: set[asyncio.Future[Any]] = set()
 
 
 async def connect(path: str) -> socket.socket:
-    """Raises `OSError` as opening the pipe does. Closing the socket closes the pipe."""
+    """Open a pipe, or raise `OSError`. Closing the returned socket closes the pipe."""
     ours, theirs = socket.socketpair()
     try:
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_open(path, theirs), _proactor()))

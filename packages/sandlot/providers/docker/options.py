@@ -11,15 +11,15 @@ from ...boxes.limits import settle_limit
 from ...model.info import Limit
 from ...model.spec import LimitName, Spec
 from ..labels import Listed
-from .container import ARGV, Kernel, Runtime
+from .container import ARGV, KernelKind, Runtime
 from .engine import Engine
 
 FORMAT = 1
 # An image's labels, and so a snapshot's, mix with the container's. This one says which are the box's.
-_TERMS = "sandlot-terms"
+_SPEC_LABEL = "sandlot-terms"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _PERIOD = 100_000
-_FIRST_ANSWER = 30.0
+_INFO_TIMEOUT = 30.0
 # What a package manager needs, to own files and to drop to another user.
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"]
 _CONTROLLERS = {
@@ -27,15 +27,17 @@ _CONTROLLERS = {
     "memory": ("MemoryLimit", "memory"),
     "pids": ("PidsLimit", "pids"),
 }
-DELEGATE = "A rootless engine needs cgroup v2, and `Delegate=cpu memory pids` for user@.service."
-_NO_CGROUP = f"the engine has no cgroup for it. {DELEGATE}"
+DELEGATION_HINT = "A rootless engine needs cgroup v2, and `Delegate=cpu memory pids` for user@.service."
+_NO_CGROUP = f"the engine has no cgroup for it. {DELEGATION_HINT}"
 _NO_QUOTA = (
     "the engine has no quotas. Docker has them on XFS that is mounted with pquota, for images with no VOLUME."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class EngineInfo:
+    """What an engine says about itself and its machine."""
+
     podman: bool
     version: str
     kernel: str
@@ -51,17 +53,17 @@ class Facts:
 
     @classmethod
     async def of(cls, engine: Engine) -> Self:
-        info = await engine.call("GET /info", patience=_FIRST_ANSWER)
+        info = await engine.call("GET /info", timeout=_INFO_TIMEOUT)
         if not isinstance(info, dict) or info.get("OSType") != "linux":
             raise Unavailable(f"{engine} does not run Linux containers. Switch it to those.")
         security, podman = str(info.get("SecurityOptions")), "BuildahVersion" in info
         version = str(info.get("CgroupVersion") or 1)
-        held = {name: controller for name, (flag, controller) in _CONTROLLERS.items() if info.get(flag)}
+        enforced = {name: controller for name, (flag, controller) in _CONTROLLERS.items() if info.get(flag)}
         if podman and "name=rootless" in security:
-            # It claims every limit, and passes over those that it can't set.
+            # It claims every limit, and ignores those that it can't set.
             host = (await engine.call("GET /v4.0.0/libpod/info"))["host"]
             delegated = (host.get("cgroupControllers") or ()) if version == "2" else ()
-            held = {name: controller for name, controller in held.items() if controller in delegated}
+            enforced = {name: controller for name, controller in enforced.items() if controller in delegated}
         return cls(
             podman=podman,
             version=str(info["ServerVersion"]),
@@ -69,7 +71,9 @@ class Facts:
             architecture=_ARCHITECTURES.get(info["Architecture"]) or str(info["Architecture"]),
             cores=info["NCPU"],
             memory=info["MemTotal"],
-            cgroups=dict.fromkeys(held if info.get("CgroupDriver") != "none" else (), f"cgroup v{version}"),
+            cgroups=dict.fromkeys(
+                enforced if info.get("CgroupDriver") != "none" else (), f"cgroup v{version}"
+            ),
             on_xfs=info.get("Driver") == "overlay2" and ["Backing Filesystem", "xfs"] in info["DriverStatus"],
             seccomp="name=seccomp" in security and "unconfined" not in security,
             runtimes=list(info.get("Runtimes") or ()),
@@ -78,16 +82,20 @@ class Facts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
-    """A box's limits, and who holds each: the engine, with `resources`, or the guest, with `settings`."""
+class LimitPlan:
+    """A box's limits, and who enforces each: the engine, by `resources`, or the guest, by `settings`."""
 
     limits: dict[LimitName, Limit]
     resources: dict[str, Any]
     settings: dict[str, Any]
 
 
-def plan(spec: Spec, facts: Facts, kernel: Kernel, *, quotas: bool) -> Terms:
-    methods = {**facts.cgroups, **({"disk": "XFS project quota"} if quotas and "disk" in spec.limits else {})}
+def plan(spec: Spec, facts: EngineInfo, kernel: KernelKind, *, quotas: bool) -> LimitPlan:
+    """Decide how each limit is enforced. `quotas` says whether the engine can limit a disk."""
+    methods = {
+        **facts.cgroups,
+        **({"disk": "XFS project quota"} if quotas and "disk" in spec.limits else {}),
+    }
     if kernel != "host":
         # The host's cgroup would count the runtime's threads, and not the box's processes.
         methods.pop("pids", None)
@@ -113,18 +121,18 @@ def plan(spec: Spec, facts: Facts, kernel: Kernel, *, quotas: bool) -> Terms:
         )
         for name, default in defaults.items()
     }
-    held = {name: limit.value for name, limit in limits.items() if limit.value and name in methods}
+    enforced = {name: limit.value for name, limit in limits.items() if limit.value and name in methods}
     resources: dict[str, Any] = {"PidsLimit": -1} if "pids" in facts.cgroups else {}
-    settings: dict[str, Any] = {"own_disk": "disk" in held}
-    if "cpus" in held:
-        resources |= {"CpuPeriod": _PERIOD, "CpuQuota": round(held["cpus"] * _PERIOD)}
-    if "disk" in held:
-        resources["StorageOpt"] = {"size": str(int(held["disk"]))}
+    settings: dict[str, Any] = {"own_disk": "disk" in enforced}
+    if "cpus" in enforced:
+        resources |= {"CpuPeriod": _PERIOD, "CpuQuota": round(enforced["cpus"] * _PERIOD)}
+    if "disk" in enforced:
+        resources["StorageOpt"] = {"size": str(int(enforced["disk"]))}
         # /etc/hosts and its like are files of the engine's, outside the quota.
-        settings["file_size"] = int(held["disk"])
-    memory, ceiling = int(limits["memory"].value or 0), int(held.get("memory", 0))
+        settings["file_size"] = int(enforced["disk"])
+    memory, ceiling = int(limits["memory"].value or 0), int(enforced.get("memory", 0))
     if kernel == "gvisor":
-        settings["pids"] = held.get("pids")
+        settings["pids"] = enforced.get("pids")
         if spec.limits.get("pids"):
             # Each user that a command became would get an allowance of its own.
             resources["CapAdd"] = [name for name in _CAPABILITIES if name != "SETUID"]
@@ -133,16 +141,17 @@ def plan(spec: Spec, facts: Facts, kernel: Kernel, *, quotas: bool) -> Terms:
             settings["watch_memory"] = max(16 * MIB, int(memory * 0.9) - 64 * MIB)
         elif memory and "memory" in facts.cgroups:
             ceiling = memory * 3 // 2 + 512 * MIB
-    elif "pids" in held:
-        resources["PidsLimit"] = int(held["pids"])
+    elif "pids" in enforced:
+        resources["PidsLimit"] = int(enforced["pids"])
     if ceiling:
         resources |= {"Memory": ceiling, "MemorySwap": ceiling}
     # Files in memory can't be killed, so they must leave room for processes.
     resources["ShmSize"] = min(GIB, memory // 4 or GIB)
-    return Terms(limits=limits, resources=resources, settings=settings)
+    return LimitPlan(limits=limits, resources=resources, settings=settings)
 
 
-def mounts(spec: Spec, engine: Engine, facts: Facts, runtime: Runtime) -> dict[str, Any]:
+def mounts(spec: Spec, engine: Engine, facts: EngineInfo, runtime: Runtime) -> dict[str, Any]:
+    """Return the part of `HostConfig` that makes the box's read-only mounts."""
     if spec.mounts and runtime.kernel != "host":
         # runsc 20240729 lets a box empty a file in a read-only mount, by opening it with O_TRUNC.
         raise Unsupported(f"mounts can't be relied on to stay read-only under {runtime.name}. Use push.")
@@ -155,17 +164,21 @@ def mounts(spec: Spec, engine: Engine, facts: Facts, runtime: Runtime) -> dict[s
             )
     # Not recursive, because what is mounted below the source would stay writable.
     if facts.podman:
-        if odd := [path for pair in spec.mounts.items() for path in map(str, pair) if ":" in path[2:]]:
-            raise Unsupported(f"mounts: Podman can't mount a path that has a colon, as {odd[0]!r} does.")
+        if invalid := [path for pair in spec.mounts.items() for path in map(str, pair) if ":" in path[2:]]:
+            raise Unsupported(f"mounts: Podman can't mount a path that has a colon, as {invalid[0]!r} does.")
         return {"Binds": [f"{source}:{target}:ro,bind" for target, source in spec.mounts.items()]}
     bind = {"Type": "bind", "ReadOnly": True, "BindOptions": {"NonRecursive": True}}
     return {
-        "Mounts": [{**bind, "Source": str(path), "Target": target} for target, path in spec.mounts.items()]
+        "Mounts": [
+            {**bind, "ImageSource": str(path), "Target": target} for target, path in spec.mounts.items()
+        ]
     }
 
 
-def container(labels: dict[str, str], host: dict[str, Any], facts: Facts, runtime: Runtime) -> dict[str, Any]:
-    """The box's variables are not here, where the engine would store and show them."""
+def container_config(
+    labels: dict[str, str], host: dict[str, Any], facts: EngineInfo, runtime: Runtime
+) -> dict[str, Any]:
+    """Return the body of a create request. It lacks the box's variables, which the engine would store."""
     proxies = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "no")] if facts.podman else []
     return {
         "Entrypoint": ARGV,
@@ -199,28 +212,28 @@ def container(labels: dict[str, str], host: dict[str, Any], facts: Facts, runtim
 
 def labels(box_id: str, spec: Spec) -> dict[str, str]:
     own = Listed.labels_for(box_id, spec)
-    terms = {"format": FORMAT, "labels": own, "created": time.time(), "ttl": spec.ttl}
-    terms |= {"limits": dict(spec.limits), "approximate": spec.approximate_limits}
-    return {**own, _TERMS: json.dumps(terms)}
+    stored = {"format": FORMAT, "labels": own, "created": time.time(), "ttl": spec.ttl}
+    stored |= {"limits": dict(spec.limits), "approximate": spec.approximate_limits}
+    return {**own, _SPEC_LABEL: json.dumps(stored)}
 
 
-def recall(spec: Spec, labels: dict[str, str]) -> Spec:
-    """A box's limits are known to its container, whichever machine made it."""
-    terms = json.loads(labels[_TERMS])
-    return replace(spec, limits=terms["limits"], approximate_limits=terms["approximate"])
+def with_stored_limits(spec: Spec, labels: dict[str, str]) -> Spec:
+    """Put the limits from a container's labels in `spec`, which may be empty on another machine."""
+    stored = json.loads(labels[_SPEC_LABEL])
+    return replace(spec, limits=stored["limits"], approximate_limits=stored["approximate"])
 
 
 def listed(entry: dict[str, Any]) -> Listed | None:
-    """None for a container that is no box, such as one that somebody started from a snapshot's image."""
+    """Describe a listed container. None if it is no box, as when somebody ran a snapshot's image."""
     try:
-        terms = json.loads(entry["Labels"][_TERMS])
+        stored = json.loads(entry["Labels"][_SPEC_LABEL])
         box = Listed.from_labels(
-            terms["labels"],
+            stored["labels"],
             running=entry["State"] in ("running", "paused"),
-            created=terms["created"],
-            expires=terms["ttl"] and terms["created"] + terms["ttl"],
+            created=stored["created"],
+            expires=stored["ttl"] and stored["created"] + stored["ttl"],
         )
         named = box and any(name.lstrip("/").startswith(box.id) for name in entry["Names"])
-        return box if named and terms["format"] == FORMAT else None
+        return box if named and stored["format"] == FORMAT else None
     except (ValueError, TypeError, KeyError, AttributeError):
         return None

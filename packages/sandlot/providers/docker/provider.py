@@ -10,31 +10,36 @@ from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
 from ...images.source import identify
 from ...model import arguments
-from ...model.info import Info, Isolation
+from ...model.info import Isolation
 from ...model.results import Check
 from ...model.spec import Spec
 from ...state import box_records
 from ...state.home import state_folder
+from ..error_mapping import RequestRefused
 from ..labels import Listed
+from ..reporting import NotSetUp, box_info, failed_check
 from ..stream_provider import StreamProvider
-from . import address, snapshots, volumes
-from . import images as _images
-from . import options as _terms
+from . import address, options, snapshots, volumes
 from .box import ContainerBox
-from .container import Container, Kernel, Runtime
-from .engine import Engine, Refused
-from .options import Facts
+from .container import Container, KernelKind, Runtime
+from .engine import Engine
+from .images import DEFAULT_IMAGE, Images
+from .options import EngineInfo, LimitPlan
 
 # A container that is this young, and has not started, may be about to.
-_TIME_TO_START = 600
+_START_TIMEOUT = 600
 
 
-class _Known(NamedTuple):
-    facts: Facts
-    images: _images.Images
+class _EngineCache(NamedTuple):
+    """What is kept for each engine between boxes."""
+
+    facts: EngineInfo
+    images: Images
 
 
 class DockerProvider(StreamProvider):
+    """Makes each box a container with no network and few capabilities."""
+
     name = "docker"
     isolation: ClassVar[Isolation] = "container"
     options = frozenset({"host", "pull"})
@@ -43,12 +48,12 @@ class DockerProvider(StreamProvider):
     enforces = frozenset({"cpus", "memory", "pids"})
     tested_on: ClassVar[Literal["the real thing", "a stand-in"] | None] = "the real thing"
     family: ClassVar[address.Family] = "docker"
-    kernel: ClassVar[Kernel] = "host"
+    kernel: ClassVar[KernelKind] = "host"
     runtimes: ClassVar[tuple[str, ...]] = ()
     """What its runtime is usually called."""
 
     def __init__(self) -> None:
-        self._known: dict[address.Address, _Known] = {}
+        self._engines: dict[address.Address, _EngineCache] = {}
 
     async def provision(self, box_id: str, spec: Spec) -> StreamBox:
         engine = self._engine(spec)
@@ -56,42 +61,43 @@ class DockerProvider(StreamProvider):
             return await self._provision(engine, box_id, spec)
         except Unavailable:
             # It may come back set up differently.
-            self._known.pop(engine.address, None)
+            self._engines.pop(engine.address, None)
             raise
 
     async def _provision(self, engine: Engine, box_id: str, spec: Spec) -> StreamBox:
         pull = arguments.flag("options['pull']", spec.options.get("pull", False))
-        source = None if spec.snapshot else identify(spec.image or _images.DEFAULT)
-        labels = _terms.labels(box_id, spec)
-        facts, images = await self._learn(engine)
+        source = None if spec.snapshot else identify(spec.image or DEFAULT_IMAGE)
+        labels = options.labels(box_id, spec)
+        facts, images = await self._inspect(engine)
         runtime = self._runtime(engine, facts, spec)
-        mounts = _terms.mounts(spec, engine, facts, runtime)
-        terms = _terms.plan(spec, facts, runtime.kernel, quotas=facts.on_xfs)
+        mounts = options.mounts(spec, engine, facts, runtime)
+        plan = options.plan(spec, facts, runtime.kernel, quotas=facts.on_xfs)
         if source:
             image = await images.get(source, facts.architecture, pull=pull)
         else:
             image = await snapshots.image_of(engine, spec.snapshot or {})
-        if "StorageOpt" in terms.resources:
+        if "StorageOpt" in plan.resources:
             # A quota does not cover the volumes that an image asks for.
             config = (await engine.call(f"GET /images/{image}/json")).get("Config") or {}
-            terms = _terms.plan(spec, facts, runtime.kernel, quotas=not config.get("Volumes"))
+            plan = options.plan(spec, facts, runtime.kernel, quotas=not config.get("Volumes"))
         self.note(box_id, {"engine": engine.address})
         while True:
-            config = {**_terms.container(labels, terms.resources | mounts, facts, runtime), "Image": image}
+            config = options.container_config(labels, plan.resources | mounts, facts, runtime)
+            config["Image"] = image
             try:
                 container = await volumes.create_container(
                     engine, box_id, config, spec.snapshot or {}, spec.mounts
                 )
-                return self._box(box_id, spec, container, config, runtime, terms)
-            except Refused as error:
+                return self._box(box_id, spec, container, config, runtime, plan)
+            except RequestRefused as error:
                 # Only trying tells whether XFS was mounted with quotas.
-                if "StorageOpt" not in terms.resources or "storage-opt" not in error.said:
+                if "StorageOpt" not in plan.resources or "storage-opt" not in error.reason:
                     raise
-                terms = _terms.plan(spec, facts, runtime.kernel, quotas=False)
+                plan = options.plan(spec, facts, runtime.kernel, quotas=False)
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
         engine = self._engine(spec, box_id)
-        facts, _ = await self._learn(engine)
+        facts, _ = await self._inspect(engine)
         if not (found := await self._containers(engine, f"sandlot-id={box_id}")):
             raise NotFound(f"There is no box {box_id}: its container has been deleted from {engine}.")
         # A keeper that was killed in a rollback leaves two, and the older is as it was before.
@@ -106,13 +112,12 @@ class DockerProvider(StreamProvider):
             if other["Id"] != container.id:
                 await Container(engine, other["Id"]).delete()
         stored = await engine.call(f"GET /containers/{container.id}/json")
-        spec, host = _terms.recall(spec, entry["Labels"]), stored["HostConfig"]
+        spec, host = options.with_stored_limits(spec, entry["Labels"]), stored["HostConfig"]
         runtime = self._runtime(engine, facts, spec, host.get("Runtime"))
-        terms = _terms.plan(spec, facts, runtime.kernel, quotas=bool(host.get("StorageOpt")))
-        config = _terms.container(
-            entry["Labels"], terms.resources | _terms.mounts(spec, engine, facts, runtime), facts, runtime
-        )
-        return self._box(box_id, spec, container, config, runtime, terms)
+        plan = options.plan(spec, facts, runtime.kernel, quotas=bool(host.get("StorageOpt")))
+        mounts = options.mounts(spec, engine, facts, runtime)
+        config = options.container_config(entry["Labels"], plan.resources | mounts, facts, runtime)
+        return self._box(box_id, spec, container, config, runtime, plan)
 
     async def remove(self, box_id: str) -> None:
         if self._never_made(box_id):
@@ -134,10 +139,10 @@ class DockerProvider(StreamProvider):
             if box.running
             # Its label can't be changed, so only its record knows of a ttl that was extended.
             or box_records.is_kept(box.id)
-            or (box.keep and (box.expires is None or now < box.expires + _TIME_TO_START))
+            or (box.keep and (box.expires is None or now < box.expires + _START_TIMEOUT))
             or (
                 entry["State"] not in ("exited", "stopped", "dead")
-                and now < entry["Created"] + _TIME_TO_START
+                and now < entry["Created"] + _START_TIMEOUT
             )
         }
         return sorted({box.id for _, box in found} - wanted)
@@ -152,25 +157,29 @@ class DockerProvider(StreamProvider):
         await snapshots.collect()
 
     async def check(self) -> builtins.list[Check]:
-        """It makes no box, which might mean pulling an image."""
+        """Ask the engine about itself. No box is made, since that might mean pulling an image."""
         try:
-            facts = await Facts.of(engine := self._engine(Spec()))
+            engine = self._engine(Spec())
+            if not address.is_installed(self.family):
+                raise NotSetUp(f"{self.family.title()} is not installed. Install it, and start it.")
+            facts = await EngineInfo.of(engine)
             runtime = self._runtime(engine, facts, Spec())
         except SandlotError as error:
-            problem, _, remedy = str(error).partition(". ")
-            return [Check(name="engine", status="failed", detail=problem, remedy=remedy)]
+            return [failed_check("engine", error)]
         detail = f"{engine}, version {facts.version}, with the runtime {runtime.name}"
         checks = [Check(name="engine", status="ok", detail=detail)]
         if missing := [name for name in ("cpus", "memory", "pids") if name not in facts.cgroups]:
             detail = f"no cgroup for {', '.join(missing)}"
-            checks.append(Check(name="limits", status="warning", detail=detail, remedy=_terms.DELEGATE))
+            checks.append(
+                Check(name="limits", status="warning", detail=detail, remedy=options.DELEGATION_HINT)
+            )
         if not facts.seccomp and runtime.kernel == "host":
             detail, remedy = "the engine filters no system calls", "Turn its default seccomp profile on."
             checks.append(Check(name="seccomp", status="warning", detail=detail, remedy=remedy))
         return checks
 
     def _engine(self, spec: Spec, box_id: str | None = None) -> Engine:
-        """A box stays with the engine that made it, whichever is chosen since."""
+        """Find the engine. A box stays with the one that made it, whichever has been chosen since."""
         noted = self.noted(box_id).get("engine") if box_id else None
         return Engine(
             address.Address(*noted) if noted else address.find(self.family, spec.options.get("host"))
@@ -179,22 +188,24 @@ class DockerProvider(StreamProvider):
     def _never_made(self, box_id: str) -> bool:
         return (state_folder("claims") / box_id).is_dir() and not self.noted(box_id)
 
-    async def _learn(self, engine: Engine) -> _Known:
-        if engine.address not in self._known:
-            self._known.setdefault(engine.address, _Known(await Facts.of(engine), _images.Images(engine)))
-        return self._known[engine.address]
+    async def _inspect(self, engine: Engine) -> _EngineCache:
+        if engine.address not in self._engines:
+            self._engines.setdefault(
+                engine.address, _EngineCache(await EngineInfo.of(engine), Images(engine))
+            )
+        return self._engines[engine.address]
 
     async def _containers(
         self, engine: Engine, label: str = "sandlot-box=true"
     ) -> builtins.list[tuple[dict[str, Any], Listed]]:
         entries = await engine.call("GET /containers/json", all=True, filters={"label": [label]})
-        found = ((entry, _terms.listed(entry)) for entry in entries or ())
+        found = ((entry, options.listed(entry)) for entry in entries or ())
         return [(entry, box) for entry, box in found if box and box.id.startswith(f"{self.name}-")]
 
-    def _runtime(self, engine: Engine, facts: Facts, spec: Spec, used: str | None = None) -> Runtime:
+    def _runtime(self, engine: Engine, facts: EngineInfo, spec: Spec, used: str | None = None) -> Runtime:
         if not self.runtimes:
             is_gvisor = any(name in facts.default_runtime for name in GvisorProvider.runtimes)
-            kernel: Kernel = "gvisor" if is_gvisor else "host"
+            kernel: KernelKind = "gvisor" if is_gvisor else "host"
             return Runtime(facts.default_runtime, kernel, facts.kernel)
         given = spec.options.get("runtime", used)
         names = self.runtimes if given is None else [arguments.text("options['runtime']", given)]
@@ -202,7 +213,7 @@ class DockerProvider(StreamProvider):
             # The engine finds a containerd shim by its name, and does not list it.
             if name in facts.runtimes or (given and name.startswith("io.containerd.")):
                 return Runtime(name, self.kernel, facts.kernel)
-        raise Unavailable(
+        raise NotSetUp(
             f"{engine} has no runtime {names[0]!r:.80}, only {', '.join(facts.runtimes)}. Install it, "
             "or give its name in options['runtime']."
         )
@@ -214,26 +225,25 @@ class DockerProvider(StreamProvider):
         container: Container,
         config: Mapping[str, Any],
         runtime: Runtime,
-        terms: _terms.Terms,
+        plan: LimitPlan,
     ) -> StreamBox:
         can_mount = container.engine.address.is_local and runtime.kernel == "host"
-        info = Info(
-            provider=self.name,
-            isolation=self.isolation,
-            network="none",
-            capabilities=self.capabilities - (set() if can_mount else {"mounts"}),
-            limits=terms.limits,
-            waived=self.waived,
+        info = box_info(
+            self, plan.limits, capabilities=self.capabilities - (set() if can_mount else {"mounts"})
         )
-        return ContainerBox(box_id, info, spec, container, config, runtime, terms.settings)
+        return ContainerBox(box_id, info, spec, container, config, runtime, plan.settings)
 
 
 class PodmanProvider(DockerProvider):
+    """The same, through Podman's Docker-compatible API."""
+
     name = "podman"
     family = "podman"
 
 
 class GvisorProvider(DockerProvider):
+    """Docker with the runsc runtime, which gives each box a kernel in user space."""
+
     name = "gvisor"
     isolation = "gvisor"
     options = DockerProvider.options | {"runtime"}
@@ -243,6 +253,8 @@ class GvisorProvider(DockerProvider):
 
 
 class KataProvider(DockerProvider):
+    """Docker with a Kata runtime, which puts each box in a VM."""
+
     name = "kata"
     isolation = "vm"
     options = GvisorProvider.options

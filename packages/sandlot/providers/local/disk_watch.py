@@ -15,22 +15,23 @@ from ...base.sizes import MIB
 
 _INTERVAL = 0.1
 # What an empty file counts for, so that a flood of them is stopped too.
-_LEAST_FILE = 4096
-# A box that has been stopped may still write this much, so that it can clear up.
+_MIN_FILE_SIZE = 4096
+# A box that has been stopped may still write this much, so that it can clean up.
 _GRACE = 4 * MIB
-# Deleted files that are still open escape the walk. If the host's disk is this low and sinking this
-# fast, commands are stopped without it.
-_LOW = 512 * MIB
-_FAST = 16 * MIB
+# Deleted files that are still open escape the walk. If the host's disk is this low, and loses this much
+# between two polls, commands are stopped without it.
+_LOW_SPACE = 512 * MIB
+_FAST_LOSS = 16 * MIB
 
 
 class DiskWatch:
+    """Calls `on_excess` when a folder is over its limit: with True if every command should be killed."""
+
     def __init__(self, folder: Path, limit: float, on_excess: Callable[[bool], None]) -> None:
-        """`on_excess` is told whether it is past time for half measures."""
         self._folder = folder
         self._limit = self._allowed = limit
         self._on_excess = on_excess
-        self._at_most = 0.0
+        self._upper_bound = 0.0
         self._measuring = False
         # Boxes' folders are siblings, and their parent outlasts them.
         self._disk = folder.parent
@@ -43,21 +44,21 @@ class DiskWatch:
         self._on_excess = lambda _: None
         _watches.get(self._disk, set()).discard(self)
 
-    def notice(self, lost: int, free: int) -> None:
-        self._at_most += lost
-        if free < _LOW and lost > _FAST:
+    def on_space_lost(self, lost: int, free: int) -> None:
+        self._upper_bound += lost
+        if free < _LOW_SPACE and lost > _FAST_LOSS:
             self._on_excess(True)
-        elif self._at_most > self._allowed and not self._measuring:
+        elif self._upper_bound > self._allowed and not self._measuring:
             self._measuring = True
             background(self._measure())
 
     async def _measure(self) -> None:
-        self._at_most = 0
+        self._upper_bound = 0
         try:
             used = await in_thread(lambda: _size(self._folder))
         finally:
             self._measuring = False
-        self._at_most += used
+        self._upper_bound += used
         if used > self._allowed:
             self._on_excess(self._allowed > self._limit)
             self._allowed = used + _GRACE
@@ -72,10 +73,10 @@ async def _poll(disk: Path, before: tuple[int, int]) -> None:
     while _watches[disk]:
         await asyncio.sleep(_INTERVAL)
         space, files = _free(disk)
-        lost = max(0, before[0] - space) + max(0, before[1] - files) * _LEAST_FILE
+        lost = max(0, before[0] - space) + max(0, before[1] - files) * _MIN_FILE_SIZE
         before = space, files
         for watch in list(_watches[disk]) if lost else ():
-            watch.notice(lost, space)
+            watch.on_space_lost(lost, space)
     del _watches[disk]
 
 
@@ -96,9 +97,9 @@ def _size(top: Path) -> int:
                     status = entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
-                        total += _LEAST_FILE
+                        total += _MIN_FILE_SIZE
                     else:
-                        total += max(_LEAST_FILE, status.st_blocks * 512 // max(1, status.st_nlink))
+                        total += max(_MIN_FILE_SIZE, status.st_blocks * 512 // max(1, status.st_nlink))
     return total
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+from abc import abstractmethod
 from collections.abc import Mapping
 
 from ...base.errors import SandlotError
@@ -20,12 +21,12 @@ from .disk_watch import DiskWatch
 from .lost_packages import warn_of_lost_packages
 
 _BOOT_TIME = 30.0
-_DYING_TIME = 30.0
+_EXIT_TIMEOUT = 30.0
 _log = logging.getLogger("sandlot")
 
 
 class Pidfd:
-    """A handle on a process that can never come to mean another process."""
+    """A handle on a process which, unlike a pid, can never come to mean another process."""
 
     def __init__(self, fd: int, pid: int = 0) -> None:
         self.pid = pid
@@ -35,7 +36,7 @@ class Pidfd:
         with contextlib.suppress(ProcessLookupError):
             linux.pidfd_send_signal(self._fd, signal.SIGKILL)
 
-    async def exited(self, timeout: float | None = _DYING_TIME) -> None:
+    async def exited(self, timeout: float | None = _EXIT_TIMEOUT) -> None:
         await readable(self._fd, timeout)
 
     def close(self) -> None:
@@ -43,7 +44,7 @@ class Pidfd:
 
 
 class LocalBox(GuestBox):
-    """Subclasses start the guest in `_launch`, and see to its end in `_stop`."""
+    """A box whose guest is a child of this process. Subclasses implement `_launch` and `_stop`."""
 
     venv: tuple[str, str] | None = None
     """The path in the box of the virtual environment that sandlot made, and the version of its Python."""
@@ -91,29 +92,30 @@ class LocalBox(GuestBox):
             raise self._boot_failure(self._read_errors() or self._link.end_state.reason)
 
     async def _halt(self) -> None:
-        """End the guest, with a view to `_start` again."""
+        """Stop the guest, so that `_start` can start another."""
         self._replace_link()
         await self._stop()
         self._close_errors()
 
     def _close_errors(self) -> None:
         if self._errors >= 0:
-            # One whose start was cancelled has only that to complain of.
+            # A guest whose start was cancelled would only report that.
             if self._booted and (errors := self._read_errors()):
                 _log.warning("The guest of %s reported: %s", self.id, errors)
             os.close(self._errors)
             self._errors = -1
 
+    @abstractmethod
     async def _launch(self, link: int, errors: int) -> None:
         """Start the guest, with `link` as its stdin and stdout, and `errors` as its stderr."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def _stop(self) -> None:
         """End every process, and wait for that. `_launch` may have got only part of the way."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _boot_failure(self, errors: str) -> SandlotError:
-        raise NotImplementedError
+        """Turn the stderr of a guest that did not start into an error."""
 
     async def _connect(self) -> None:
         # A socket, because a pipe could be opened again through /proc by anything in the box.

@@ -5,16 +5,16 @@ import re
 
 from ...base.errors import TooLarge
 from ...boxes.interface import Box
-from ...model import file_replies as answers
+from ...model import file_replies
 
 _LIBRARY = re.compile(r"python(3\.\d{1,3})")
 _DISTRIBUTION = re.compile(r"([\w.]{1,100})-([\w.!+]{1,50})\.dist-info", re.ASCII)
-_MOST_LISTING = 4 << 20
+_MAX_LISTING = 4 << 20
 _log = logging.getLogger("sandlot")
 
 
 async def warn_of_lost_packages(box: Box, venv: str, version: str) -> None:
-    """Name each package in `venv` that Python `version` doesn't have, until it is installed again."""
+    """Log the packages in `venv` that are installed for another Python, and not for `version`."""
     libraries = filter(None, map(_LIBRARY.fullmatch, await _names(box, f"{venv}/lib")))
     for other in sorted({found[1] for found in libraries} - {version}):
         present, before = await _packages(box, venv, version), await _packages(box, venv, other)
@@ -32,10 +32,10 @@ async def _packages(box: Box, venv: str, version: str) -> dict[str, str]:
 
 
 async def _names(box: Box, folder: str) -> list[str]:
-    """Empty if the folder can't be listed: a box may do as it likes with its files, and must still start."""
+    """List a folder, or nothing if that fails: a box must start whatever it has done to its files."""
     try:
         request = {"path": folder, "apart": None, "most": 20_000}
-        _, payload = await box.file_call("list", request, None, _MOST_LISTING)
+        _, payload = await box.file_call("list", request, None, _MAX_LISTING)
     except TooLarge:
         return []
-    return [answers.file_info(item).name for item in answers.items(payload)] if payload else []
+    return [file_replies.file_info(item).name for item in file_replies.items(payload)] if payload else []

@@ -34,7 +34,7 @@ _built: dict[tuple[Path, str], Path] = {}
 
 
 def guest_command(python: str, runtime: str) -> list[str]:
-    """-I and -S keep a tenant's files, such as a `json.py`, out of the guest's imports."""
+    """The guest's command line. -I and -S keep the box's files, such as a `json.py`, out of its imports."""
     start = "import sys; sys.path.insert(0, sys.argv[1]); from guest.main import main; main()"
     return [python, "-I", "-S", "-X", "utf8", "-c", start, runtime]
 
@@ -55,9 +55,9 @@ def install(folder: Path) -> None:
 
 
 def make_venv(folder: Path, *, seen_at: str, python: str, runtime: str) -> None:
-    """`python -m venv` takes seconds, and writes this machine's paths where a box has others.
+    """Write a venv in `folder`, which the box sees at `seen_at`. One that exists is moved to `python`.
 
-    One that is there already is moved to `python`, and keeps its files.
+    `python -m venv` takes seconds, and writes this machine's paths where a box has others.
     """
     packages = folder / "lib" / f"python{VERSION}" / "site-packages"
     packages.mkdir(parents=True, exist_ok=True)
@@ -78,13 +78,14 @@ def make_venv(folder: Path, *, seen_at: str, python: str, runtime: str) -> None:
         script.chmod(0o755)
 
 
-async def cached(kind: str, ingredients: Callable[[], object], build: Callable[[Path], None]) -> Path:
-    """A folder that holds the runtime, built again when the runtime or `ingredients` has changed."""
-    key = (state_home(), f"{kind}:{(made_from := ingredients())!r}")
+async def cached(kind: str, inputs: Callable[[], object], build: Callable[[Path], None]) -> Path:
+    """Return a cached folder, which `build` makes again when the guest, Python, pip or `inputs()` changes."""
+    values = inputs()
+    key = (state_home(), f"{kind}:{values!r}")
     if key not in _built or not _built[key].is_dir():
 
         def find() -> Path:
-            digest = hashlib.sha256(repr((made_from, _fingerprint())).encode()).hexdigest()
+            digest = hashlib.sha256(repr((values, _fingerprint())).encode()).hexdigest()
             return cache.cached(f"{kind}-{digest[:16]}", build)
 
         _built[key] = await in_thread(find)

@@ -17,42 +17,44 @@ from ...model.spec import Spec
 from ...state.files import save_json
 from ...state.owned_folder import OwnedFolder
 from . import disks
-from .host import Host
-from .machine import Machine, Plan
+from .host import QemuHost
+from .machine import QemuProcess, VmConfig
 
 DEFAULT_IMAGE = "python:3.12-slim"
 FORMAT = 1
 _RECORD = "vm.json"
 # From this depth on, a snapshot's top layer is copied to be the box's own disk, and not stacked on.
-_DEEP = 4
+_COPY_FROM_DEPTH = 4
 # A microvm has slots for 24 devices.
-_MOST_LAYERS = 20
+_MAX_LAYERS = 20
 _ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
 
 
 class QemuBox(StreamBox):
+    """A VM whose root is an overlay of the image, any snapshot layers, and a disk of its own."""
+
     def __init__(
-        self, folder: OwnedFolder, spec: Spec, info: Info, host: Host, plan: Plan, disk_size: int
+        self, folder: OwnedFolder, spec: Spec, info: Info, host: QemuHost, config: VmConfig, disk_size: int
     ) -> None:
         super().__init__(folder.id, info, spec, own_disk=True)
         self.claim = folder
         self._path = folder.path
         self._host = host
-        self._plan = plan
+        self._config = config
         self._disk_size = disk_size
-        self._machine: Machine | None = None
+        self._machine: QemuProcess | None = None
         self._layers: list[str] = []
         self._own = "own"
 
-    async def furnish(self) -> None:
+    async def create_disks(self) -> None:
         """Make a new box's disks."""
         if self.spec.snapshot is not None:
-            await in_thread(lambda: self._adopt(*self._prepare(self.spec.snapshot or {})))
+            await in_thread(lambda: self._use_disks(*self._prepare(self.spec.snapshot or {})))
             return
         name, pull = self.spec.image or DEFAULT_IMAGE, self.spec.options.get("pull") is True
         image = await store.fetch(name, self._path, pull=pull)
         await in_thread(
-            lambda: self._adopt(*self._prepare({"format": FORMAT, "image": image.key, "layers": []}))
+            lambda: self._use_disks(*self._prepare({"format": FORMAT, "image": image.key, "layers": []}))
         )
 
     def reopen(self) -> None:
@@ -71,23 +73,23 @@ class QemuBox(StreamBox):
         layers = {f"layer{n}": disks.held(self._path, layer) for n, layer in enumerate(self._layers)}
         image = await in_thread(lambda: disks.of_image(self._image, self._path))
         env = _ENV | self._image.env
-        plan = dataclasses.replace(
-            self._plan,
-            settings=dataclasses.replace(self._plan.settings, argv=argv, env=env, layers=list(layers)),
+        config = dataclasses.replace(
+            self._config,
+            settings=dataclasses.replace(self._config.settings, argv=argv, env=env, layers=list(layers)),
             disks={"own": self._path / self._own, "image": image, **layers},
         )
-        self._machine = machine = Machine()
+        self._machine = machine = QemuProcess()
         try:
-            await machine.start(self._host, plan, self.boot_time)
+            await machine.start(self._host, config, self.boot_time)
         except ProviderError as error:
             raise Unavailable(f"The VM did not boot: {error}. `sandlot doctor` may say more.") from None
         self.info = dataclasses.replace(self.info, native_id=str(machine.pid))
         return machine
 
     async def why_gone(self) -> str | None:
-        """A VM ends with its guest. To boot another would silently lose what that had not yet written out."""
-        said = self._machine and self._machine.last_words
-        return f"its VM stopped, or no longer answers{f' ({said[-300:]})' if said else ''}"
+        """Always give a reason: a VM ends with its guest, and a new boot would lose unsaved writes."""
+        output = self._machine and self._machine.console_tail
+        return f"its VM stopped, or no longer answers{f' ({output[-300:]})' if output else ''}"
 
     async def _has_vanished(self) -> bool:
         gone = await super()._has_vanished()
@@ -99,7 +101,7 @@ class QemuBox(StreamBox):
         return False
 
     async def stop(self, why: str) -> None:
-        # The folder must stay locked until the VM has let go of its disk.
+        # The folder must stay locked until the VM has closed its disk.
         folder, self.claim = self.claim, None
         try:
             await super().stop(why)
@@ -126,11 +128,11 @@ class QemuBox(StreamBox):
         assert machine is not None
         async with self.paused():
             try:
-                if not await machine.order("freeze"):
-                    raise SandlotError("The box's disk could not be held still for a snapshot. Try again.")
+                if not await machine.send_command("freeze"):
+                    raise SandlotError("The box's disk could not be frozen for a snapshot. Try again.")
                 await in_thread(lambda: disks.copy(self._path / self._own, disks.held(self._path, layer)))
             finally:
-                if not await machine.order("unfreeze"):
+                if not await machine.send_command("unfreeze"):
                     await machine.kill()
         disks.publish(self._path, layer)
         layers = [layer, *self._layers]
@@ -141,7 +143,7 @@ class QemuBox(StreamBox):
             await in_thread(lambda: disks.flush(disks.held(self._path, layer)))  # noqa: B023
 
     async def release(self) -> None:
-        await in_thread(self._tidy)
+        await in_thread(self._remove_unused_disks)
 
     async def restore(self, state: Mapping[str, Any]) -> None:
         try:
@@ -149,7 +151,7 @@ class QemuBox(StreamBox):
             prepared = await in_thread(lambda: self._prepare(state))
             async with self.restart():
                 await self.free()
-                await in_thread(lambda: self._adopt(*prepared))
+                await in_thread(lambda: self._use_disks(*prepared))
         finally:
             await self.release()
 
@@ -160,11 +162,11 @@ class QemuBox(StreamBox):
         image, layers = store.hold(state["image"], self._path), list(state["layers"])
         disks.hold(self._path, layers)
         own = self._path / f"own-{os.urandom(4).hex()}"
-        top = disks.held(self._path, layers[0]) if len(layers) >= _DEEP else None
+        top = disks.held(self._path, layers[0]) if len(layers) >= _COPY_FROM_DEPTH else None
         if top and top.stat().st_size == self._disk_size and state.get("journal", False) >= self.spec.keep:
             disks.copy(top, own)
             del layers[0]
-        elif len(layers) > _MOST_LAYERS:
+        elif len(layers) > _MAX_LAYERS:
             raise InvalidArgument(
                 "That snapshot has too many layers. Use the disk size that it was made with."
             )
@@ -172,7 +174,8 @@ class QemuBox(StreamBox):
             disks.make_own(own, self._disk_size, journal=self.spec.keep)
         return image, layers, own.name
 
-    def _adopt(self, image: store.Image, layers: list[str], own: str) -> None:
+    def _use_disks(self, image: store.Image, layers: list[str], own: str) -> None:
+        """Switch to these disks. A kept box records that durably."""
         if self.spec.keep:
             for path in (self._path / own, *(disks.held(self._path, layer) for layer in layers)):
                 disks.flush(path)
@@ -180,7 +183,7 @@ class QemuBox(StreamBox):
             save_json(self._path / _RECORD, record)
         self._image, self._layers, self._own = image, layers, own
 
-    def _tidy(self) -> None:
+    def _remove_unused_disks(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             for path in set(self._path.glob("own-*")) - {self._path / self._own}:
                 path.unlink()

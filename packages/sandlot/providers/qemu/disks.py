@@ -35,12 +35,12 @@ _FEATURES = (
 
 
 def of_image(image: Image, scratch: Path) -> Path:
-    """Made on first use, in the folder `scratch`."""
+    """Return the image as a disk, which is made on first use, in the folder `scratch`."""
     import fcntl
 
     disk = image.folder / "disk-1"
-    with (image.folder / "ref").open("rb") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with (image.folder / "ref").open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if not disk.exists():
             sizes = [status.st_size for _, status in walk(image.root)]
             room = sum(sizes) * 11 // 10 + 2 * _BLOCK * len(sizes) + 32 * MIB
@@ -58,7 +58,7 @@ def of_image(image: Image, scratch: Path) -> Path:
 
 
 def make_own(path: Path, size: int, *, journal: bool) -> None:
-    """Only a kept box's disk is used again after a crash."""
+    """Format a disk for a box to write to. Only a kept box's is used after a crash, and needs a journal."""
     features = _FEATURES + (",has_journal" if journal else "")
     # A small disk gets more inodes for its size, so that many small files don't fill it early.
     _format(path, size, features, "-i", str(16384 if size >= GIB else 8192))
@@ -75,7 +75,7 @@ def flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path, *, writing: bool) -> Iterator[int]:
-    """A VM inherits the lock on its own disk. So this waits for one that is still saving its files."""
+    """Open a disk. For writing, wait for the lock of any VM that is still saving its files to it."""
     import fcntl
 
     fd = keep_private(os.open(path, os.O_RDWR if writing else os.O_RDONLY))
@@ -94,6 +94,7 @@ def opened(path: Path, *, writing: bool) -> Iterator[int]:
 
 
 def held(holder: Path, layer: str) -> Path:
+    """The path of a box's hard link to a layer."""
     return holder / f"layer-{layer}"
 
 
@@ -121,7 +122,7 @@ def collect() -> None:
         return
     with locked(_LAYERS) as folder:
         unheld = [path for path in folder.iterdir() if path.stat().st_nlink == 1]
-        # After the links: a box lets go of a layer only once the record that names it is written.
+        # After the links: a box releases a layer only once the record that names it is written.
         states = snapshot_records.states("qemu") if unheld else None
         for path in () if states is None else unheld:
             if not any(path.name in state.get("layers", ()) for state in states or ()):
@@ -132,12 +133,12 @@ def _format(path: Path, size: int, features: str, *options: str) -> None:
     with path.open("wb") as file:
         file.truncate(size)
     extended = "lazy_itable_init=1,lazy_journal_init=1,nodiscard,root_owner=0:0"
-    shape = "-b", str(_BLOCK), "-I", "256", "-m", "0", "-O", features, "-E", extended
-    _run(find_tool("mke2fs"), "-q", "-F", *shape, *options, str(path))
+    layout = "-b", str(_BLOCK), "-I", "256", "-m", "0", "-O", features, "-E", extended
+    _run(find_tool("mke2fs"), "-q", "-F", *layout, *options, str(path))
 
 
 def _run(*command: str, script: str = "") -> None:
     done = subprocess.run(command, input=script.encode(), capture_output=True, check=False)
     if done.returncode:
-        said = printable(done.stderr.decode(errors="replace").strip()[-500:])
-        raise SandlotError(f"A VM's disk could not be made: {said}\nCheck for room in SANDLOT_HOME.")
+        output = printable(done.stderr.decode(errors="replace").strip()[-500:])
+        raise SandlotError(f"A VM's disk could not be made: {output}\nCheck for room in SANDLOT_HOME.")

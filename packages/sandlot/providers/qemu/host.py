@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import SandlotError, Unavailable
-from . import kernel as _kernel
+from ..local.jail import box_uid, find_bwrap
+from ..reporting import NotSetUp
+from .kernel import Kernel, find_busybox, find_kernel
 
 KVM = Path("/dev/kvm")
 _PACKAGES = "qemu-system-x86 e2fsprogs skopeo umoci"
@@ -20,10 +22,12 @@ _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternati
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host:
+class QemuHost:
+    """The programs and files that VMs are started with."""
+
     qemu: str
     version: str
-    kernel: _kernel.Kernel
+    kernel: Kernel
     busybox: Path
     uid: int | None
     """Whom QEMU runs as, if this is root."""
@@ -31,11 +35,11 @@ class Host:
     """The start of a bubblewrap command. Empty where that doesn't work."""
 
     def credentials(self, *, kvm: bool) -> dict[str, Any]:
-        """Arguments for `Popen`."""
+        """Return the arguments for `Popen` that make QEMU run as that user."""
         return _credentials(self.uid, [gid] if kvm and (gid := KVM.stat().st_gid) else [])
 
     def why_no_kvm(self) -> str | None:
-        """None if QEMU could open it, which is not yet to say that it works."""
+        """Return why QEMU can't open /dev/kvm, or None. None does not yet mean that KVM works."""
         if not KVM.exists():
             return f"there is no {KVM}"
         if self.uid is None:
@@ -45,30 +49,26 @@ class Host:
         return None if usable else f"{KVM} is for root alone, and QEMU is never run as root"
 
 
-def find(kernel: object = None) -> Host:
+def find_host(kernel: object = None) -> QemuHost:
     require_platform()
-    from ..bubblewrap import host as bubblewrap
-
     qemu = find_tool("qemu-system-x86_64")
-    found, uid = _kernel.find(kernel), bubblewrap.box_uid()
+    found, uid = find_kernel(kernel), box_uid()
     try:
-        bwrap = bubblewrap.find_bwrap()
+        bwrap = find_bwrap()
     except SandlotError:
         bwrap = None
-    version, jail = _try_out(qemu, bwrap, uid)
-    return Host(
-        qemu=qemu, version=version, kernel=found, busybox=_kernel.find_busybox(found), uid=uid, jail=jail
-    )
+    version, jail = _probe(qemu, bwrap, uid)
+    return QemuHost(qemu=qemu, version=version, kernel=found, busybox=find_busybox(found), uid=uid, jail=jail)
 
 
 def require_platform() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise Unavailable('The qemu provider needs Linux on x86-64. Use "boxlite" or "docker".')
+        raise NotSetUp('The qemu provider needs Linux on x86-64. Use "boxlite" or "docker".')
 
 
 def find_tool(name: str) -> str:
     if not (found := shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")):
-        raise Unavailable(
+        raise NotSetUp(
             f"{name} is not installed, and a VM needs it. Install it, as with `sudo apt-get install "
             f"--no-install-recommends {_PACKAGES}`."
         )
@@ -83,16 +83,22 @@ def tsc_khz() -> int | None:
 
 
 @functools.cache
-def _try_out(qemu: str, bwrap: str | None, uid: int | None) -> tuple[str, tuple[str, ...]]:
-    """QEMU's version, and the jail if it runs in one."""
+def _probe(qemu: str, bwrap: str | None, uid: int | None) -> tuple[str, tuple[str, ...]]:
+    """Run QEMU, in a jail if that works. Returns its version, and that jail."""
     jails: list[tuple[str, ...]] = [()]
     if bwrap:
         prefix = Path(qemu).resolve().parent.parent
         own = [str(prefix / part) for part in ("bin", "lib", "share/qemu")]
         shown = [word for path in (*_SYSTEM, *own, qemu) for word in ("--ro-bind-try", path, path)]
-        walls = "--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent", "--new-session"
-        jails.insert(0, (bwrap, *walls, "--dev", "/dev", *shown))
-    said = ""
+        isolation = (
+            "--unshare-all",
+            "--unshare-user",
+            "--disable-userns",
+            "--die-with-parent",
+            "--new-session",
+        )
+        jails.insert(0, (bwrap, *isolation, "--dev", "/dev", *shown))
+    output = ""
     for jail in jails:
         try:
             done = subprocess.run(
@@ -105,12 +111,12 @@ def _try_out(qemu: str, bwrap: str | None, uid: int | None) -> tuple[str, tuple[
                 **_credentials(uid, []),
             )
         except (OSError, subprocess.SubprocessError) as error:
-            said = str(error)
+            output = str(error)
             continue
         if version := re.search(rb"version ([\d.]+)", done.stdout):
             return version[1].decode(), jail
-        said = done.stderr.decode(errors="replace").strip()
-    raise Unavailable(f"{qemu} does not run: {said!r:.300}. Install it again, where any user can run it.")
+        output = done.stderr.decode(errors="replace").strip()
+    raise Unavailable(f"{qemu} does not run: {output!r:.300}. Install it again, where any user can run it.")
 
 
 def _credentials(uid: int | None, groups: list[int]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 #!/bin/sh
 # shellcheck disable=SC1091,SC2154
-# A VM's first process, in its initrd, on BusyBox. It starts the guest in the box's root, and then obeys the host.
+# A VM's first process, in its initrd, on BusyBox. It starts the guest in the box's root, and then serves the host.
 # /settings has the limits, the disks and, as the arguments, the guest's command. With none, the boot is a trial.
 set -e
 export PATH=/bin
@@ -94,9 +94,9 @@ ln -s /proc/$!/ns/user /users
   reboot -f
 ) &
 
-while read -r order <&3; do
-  fsfreeze "--$order" /disks/own && echo ok >&3 || echo failed >&3
+while read -r request <&3; do
+  fsfreeze "--$request" /disks/own && echo ok >&3 || echo failed >&3
 done
-# The host has let go, or has died. `reboot` saves what was written.
+# The host has disconnected, or has died. `reboot` saves what was written.
 kill -KILL -1
 fsfreeze --unfreeze /disks/own 2>/dev/null

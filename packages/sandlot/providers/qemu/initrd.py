@@ -38,11 +38,13 @@ _ORDINARY = """
 /dev/null /box/proc/sysrq-trigger none bind
 """
 
-Entry = tuple[str, int, bytes, tuple[int, int]]
+_CpioEntry = tuple[str, int, bytes, tuple[int, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class InitSettings:
+    """What `init.sh` is told about one box."""
+
     argv: Sequence[str] = ()
     """With none, the VM only shows that it boots."""
     env: Mapping[str, str] = field(default_factory=dict)
@@ -54,8 +56,8 @@ class Settings:
     privileged: bool = False
 
 
-def build(kernel: Kernel, busybox: Path, settings: Settings) -> bytes:
-    """A cpio archive in the "newc" format. This blocks."""
+def build(kernel: Kernel, busybox: Path, settings: InitSettings) -> bytes:
+    """Return the initrd, a cpio archive in the "newc" format. This blocks."""
     parts = []
     entries = [*_entries(kernel, busybox, settings), _file("TRAILER!!!", b"")]
     for number, (name, mode, content, device) in enumerate(entries, 1):
@@ -65,7 +67,7 @@ def build(kernel: Kernel, busybox: Path, settings: Settings) -> bytes:
     return b"".join(parts)
 
 
-def _entries(kernel: Kernel, busybox: Path, settings: Settings) -> Iterator[Entry]:
+def _entries(kernel: Kernel, busybox: Path, settings: InitSettings) -> Iterator[_CpioEntry]:
     disks = [f"disks/{name}" for name in ("", "own", "image", *settings.layers)]
     own = ["box", "devices", "devices/pts", "devices/shm", *disks]
     for name in ("bin", "dev", "etc", "proc", "sys", "modules", *own):
@@ -84,11 +86,11 @@ def _entries(kernel: Kernel, busybox: Path, settings: Settings) -> Iterator[Entr
     yield _file("etc/fstab", _mounts(settings).encode())
 
 
-def _file(name: str, content: bytes) -> Entry:
+def _file(name: str, content: bytes) -> _CpioEntry:
     return name, stat.S_IFREG | 0o755, content, (0, 0)
 
 
-def _script(settings: Settings) -> str:
+def _script(settings: InitSettings) -> str:
     values = {
         "layers": " ".join(settings.layers),
         "privileged": "yes" if settings.privileged else "",
@@ -107,7 +109,7 @@ def _script(settings: Settings) -> str:
     return "\n".join([*lines, f"set -- {shlex.join(command)}\n"])
 
 
-def _mounts(settings: Settings) -> str:
+def _mounts(settings: InitSettings) -> str:
     # Files in /dev/shm count as memory but can't be killed, so they get only part of it.
     return _EVERY_BOX.format(
         devices="none /box/dev devtmpfs defaults" if settings.privileged else "/devices /box/dev none bind",

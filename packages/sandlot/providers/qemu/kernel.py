@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ...base.errors import InvalidArgument, Unavailable
 from ...state.home import state_home
+from ..reporting import NotSetUp
 
 FOLDER = "vm-kernel-1"
 SETUP = "Run `sandlot setup qemu`"
@@ -24,6 +25,8 @@ _PT_INTERP = 3
 
 @dataclass(frozen=True)
 class Kernel:
+    """A vmlinuz, and the modules that are installed beside it."""
+
     path: Path
     version: str
 
@@ -55,23 +58,25 @@ class Kernel:
         return list(self.driver_files.values())
 
 
-def find(chosen: object = None) -> Kernel:
-    """The one that was named, else the one that `setup` fetched, else the one that this machine runs."""
+def find_kernel(chosen: object = None) -> Kernel:
+    """Return the kernel that was named, else the one that `setup` fetched, else this machine's own."""
     source = "options['kernel']" if chosen is not None else "SANDLOT_KERNEL"
     if chosen is not None or (chosen := os.environ.get("SANDLOT_KERNEL") or None):
-        if isinstance(chosen, str | os.PathLike) and (kernel := read(Path(chosen).expanduser().absolute())):
+        if isinstance(chosen, str | os.PathLike) and (
+            kernel := read_kernel(Path(chosen).expanduser().absolute())
+        ):
             return kernel
         raise InvalidArgument(
             f"{source} is {chosen!r:.200}, which is not a Linux kernel that can be read. Give the path of a "
             "vmlinuz for x86-64."
         )
     for path in (state_home() / FOLDER / "boot/vmlinuz", Path(f"/boot/vmlinuz-{platform.release()}")):
-        if kernel := read(path):
+        if kernel := read_kernel(path):
             return kernel
-    raise Unavailable(f"There is no kernel for a VM to boot. {SETUP}, or name a vmlinuz in SANDLOT_KERNEL.")
+    raise NotSetUp(f"There is no kernel for a VM to boot. {SETUP}, or name a vmlinuz in SANDLOT_KERNEL.")
 
 
-def read(path: Path) -> Kernel | None:
+def read_kernel(path: Path) -> Kernel | None:
     try:
         return _read(path, path.stat().st_mtime_ns) if path.is_file() else None
     except (OSError, ValueError):
@@ -92,7 +97,7 @@ def find_busybox(kernel: Kernel) -> Path:
     for path in (*places, *map(Path, filter(None, map(shutil.which, ("busybox", "busybox.static"))))):
         if _is_static(path):
             return path
-    raise Unavailable(f"A VM starts with a static BusyBox, and there is none. {SETUP}, or install one.")
+    raise NotSetUp(f"A VM starts with a static BusyBox, and there is none. {SETUP}, or install one.")
 
 
 def _is_static(path: Path) -> bool:

@@ -16,15 +16,16 @@ from ...model.spec import LIMIT_NAMES, LimitName, Spec
 from ...state.home import state_folder
 from ...state.owned_folder import OwnedFolder
 from ..base import Provider
+from ..reporting import box_info, failed_check
 from . import disks, initrd
-from . import host as _host
 from .accelerator import Accelerator, why_no_boot
 from .box import QemuBox
-from .machine import Plan
+from .host import QemuHost, find_host, find_tool, require_platform
+from .machine import VmConfig
 
-_KERNELS_SHARE = 112 * MIB
-_MOST_PROCESSORS = 64
-_LARGEST_DISK = 4096 * GIB
+_KERNEL_MEMORY = 112 * MIB
+_MAX_PROCESSORS = 64
+_MAX_DISK = 4096 * GIB
 _PRIVILEGED = "root in a privileged box could lift it. Leave out options['privileged']."
 _GET_KVM = (
     "VMs are many times slower, and QEMU does not count emulation as a security boundary. Turn on "
@@ -33,6 +34,8 @@ _GET_KVM = (
 
 
 class QemuProvider(Provider):
+    """Makes each box a QEMU microvm, on KVM or emulated."""
+
     name = "qemu"
     isolation = "vm"
     options = frozenset({"kernel", "kvm", "privileged", "pull"})
@@ -44,10 +47,10 @@ class QemuProvider(Provider):
         self._accelerator = Accelerator()
 
     async def create(self, spec: Spec) -> Box:
-        means = await self._prepare(spec)
-        box = QemuBox(OwnedFolder.create(self.name), spec, *means)
+        prepared = await self._prepare(spec)
+        box = QemuBox(OwnedFolder.create(self.name), spec, *prepared)
         try:
-            await box.furnish()
+            await box.create_disks()
             await box.boot()
         except BaseException:
             await uncancelled(box.destroy("it failed to start"))
@@ -55,9 +58,9 @@ class QemuProvider(Provider):
         return box
 
     async def revive(self, box_id: str, spec: Spec) -> Box:
-        means = await self._prepare(spec)
+        prepared = await self._prepare(spec)
         folder = await in_thread(lambda: OwnedFolder.reopen(box_id))
-        box = QemuBox(folder, spec, *means)
+        box = QemuBox(folder, spec, *prepared)
         try:
             await in_thread(box.reopen)
             await box.boot()
@@ -72,14 +75,13 @@ class QemuProvider(Provider):
 
     async def check(self) -> list[Check]:
         try:
-            host = await in_thread(_host.find)
-            _host.find_tool("mke2fs")
+            host = await in_thread(find_host)
+            find_tool("mke2fs")
             why = await self._accelerator.why_no_kvm(host, again=True)
-            if why and (failure := await why_no_boot(host, kvm=False, patience=QemuBox.boot_time)):
+            if why and (failure := await why_no_boot(host, kvm=False, timeout=QemuBox.boot_time)):
                 raise Unavailable(f"No VM boots: {failure.replace('. ', '; ')}. Run `sandlot setup qemu`.")
         except SandlotError as error:
-            problem, _, remedy = str(error).partition(". ")
-            return [Check(name="vm", status="failed", detail=problem, remedy=remedy)]
+            return [failed_check("vm", error)]
         kvm = Check(name="kvm", status="ok", detail="a guest boots on it")
         if why:
             kvm = Check(name="kvm", status="warning", detail=f"emulated, since {why}", remedy=_GET_KVM)
@@ -97,16 +99,16 @@ class QemuProvider(Provider):
     async def setup(self) -> str | None:
         from .setup import fetch_kernel
 
-        _host.require_platform()
+        require_platform()
         return await in_thread(fetch_kernel)
 
-    async def _prepare(self, spec: Spec) -> tuple[Info, _host.Host, Plan, int]:
+    async def _prepare(self, spec: Spec) -> tuple[Info, QemuHost, VmConfig, int]:
         for name in self.options - {"kernel"}:
             if not isinstance(value := spec.options.get(name, False), bool):
                 raise InvalidArgument(f"options[{name!r}] is {value!r:.80}, and must be True or False.")
         if spec.mounts:
             raise Unsupported("A VM shares no folder with the host, so it has no mounts. Use box.push().")
-        host = await in_thread(lambda: _host.find(spec.options.get("kernel")))
+        host = await in_thread(lambda: find_host(spec.options.get("kernel")))
         kvm = spec.options.get("kvm") is not False
         if kvm and (why := await self._accelerator.why_no_kvm(host)):
             if spec.options.get("kvm"):
@@ -117,22 +119,16 @@ class QemuProvider(Provider):
                     'emulation as a security boundary. To accept it, name "qemu" with options={"kvm": False}.'
                 )
             kvm = False
-        limits, plan, disk = _plan(spec, kvm=kvm)
-        info = Info(
-            provider=self.name,
-            isolation=self.isolation,
-            network="none",
-            capabilities=self.capabilities | ({"kvm"} if kvm else set()),
-            limits=limits,
-            waived={8: "Root in a privileged box can stop its VM."} if plan.settings.privileged else {},
-        )
-        return info, host, plan, disk
+        limits, config, disk = _plan_vm(spec, kvm=kvm)
+        capabilities = self.capabilities | ({"kvm"} if kvm else set())
+        waived = {8: "Root in a privileged box can stop its VM."} if config.settings.privileged else {}
+        return box_info(self, limits, capabilities=capabilities, waived=waived), host, config, disk
 
 
-def _plan(spec: Spec, *, kvm: bool) -> tuple[dict[LimitName, Limit], Plan, int]:
-    """Memory, whole processors and the disk are the VM's hardware. The rest is a cgroup in it."""
+def _plan_vm(spec: Spec, *, kvm: bool) -> tuple[dict[LimitName, Limit], VmConfig, int]:
+    """Size the VM and its disk. Limits that are not its hardware, such as pids, are a cgroup in it."""
     privileged = spec.options.get("privileged") is True
-    cores = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
+    cores = min(len(os.sched_getaffinity(0)), _MAX_PROCESSORS)
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free_disk = shutil.disk_usage(state_folder("boxes")).free
     defaults: dict[LimitName, float | None] = {
@@ -160,12 +156,12 @@ def _plan(spec: Spec, *, kvm: bool) -> tuple[dict[LimitName, Limit], Plan, int]:
         for name in LIMIT_NAMES
     }
     pids = int(values["pids"]) if values["pids"] else None
-    plan = Plan(
-        settings=initrd.Settings(memory=memory, pids=pids, cpus=quota, privileged=privileged),
+    config = VmConfig(
+        settings=initrd.InitSettings(memory=memory, pids=pids, cpus=quota, privileged=privileged),
         kvm=kvm,
         processors=processors,
         # A fiftieth goes on keeping track of the rest.
-        ram=memory + memory // 50 + _KERNELS_SHARE + processors * 2 * MIB,
+        ram=memory + memory // 50 + _KERNEL_MEMORY + processors * 2 * MIB,
         keep=spec.keep,
     )
-    return limits, plan, min(int(values["disk"] or max(free_disk, 64 * MIB)), _LARGEST_DISK)
+    return limits, config, min(int(values["disk"] or max(free_disk, 64 * MIB)), _MAX_DISK)

@@ -6,30 +6,34 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...base.errors import InvalidCwd
 from ...base.loop import in_thread
+from ...boxes.errors import cwd_error
 from ...boxes.interface import Command, Running
 from ...boxes.plain.os_adapter import DiskOs
 from ...boxes.plain.plain_box import PlainBox
 from ...model.info import Info
 from . import snapshots
 from .disk import HOME, MemoryDisk
-from .script import Script
+from .script import ScriptProcess
 
 
 class SimulatedBox(PlainBox):
+    """A file system in memory, and the scripts that are running on it."""
+
     disk: MemoryDisk
 
     def __init__(self, box_id: str, info: Info, env: Mapping[str, str]) -> None:
         super().__init__(box_id, info, MemoryDisk(self.check))
         self._env = {"HOME": HOME, "PATH": "/usr/local/bin:/usr/bin:/bin", **env}
-        self._scripts: set[Script] = set()
+        self._scripts: set[ScriptProcess] = set()
         self._captured: dict[str, Any] | None = None
 
     async def execute(self, command: Command) -> Running:
-        cwd = await self._enter(command.cwd)
+        cwd = await self._resolve_cwd(command.cwd)
         self.check()
-        script = Script(command, self.disk.files, cwd=cwd, env={**self._env, **command.env}, check=self.check)
+        script = ScriptProcess(
+            command, self.disk.files, cwd=cwd, env={**self._env, **command.env}, check=self.check
+        )
         self._scripts.add(script)
         script.task.add_done_callback(lambda _: self._scripts.discard(script))
         return script
@@ -60,7 +64,7 @@ class SimulatedBox(PlainBox):
     async def _end_scripts(self) -> None:
         await asyncio.gather(*(script.kill() for script in list(self._scripts)))
 
-    async def _enter(self, cwd: str | None) -> str:
+    async def _resolve_cwd(self, cwd: str | None) -> str:
         if await self.disk.look(self.workdir) is None:
             await self.disk.make_folder(self.workdir)
         if cwd is None:
@@ -69,8 +73,5 @@ class SimulatedBox(PlainBox):
         try:
             await disk_os.run(lambda: disk_os.chdir(cwd))
         except OSError as error:
-            raise InvalidCwd(
-                f"cwd={cwd!r} can't be entered in the box: {os.strerror(error.errno or errno.EIO)}. "
-                f"Relative paths start at {self.workdir}."
-            ) from None
+            raise cwd_error(cwd, self.workdir, os.strerror(error.errno or errno.EIO)) from None
         return disk_os.getcwdb().decode()

@@ -13,7 +13,7 @@ from ...boxes.plain.disk import Disk, Entry
 
 HOME = "/home/sandbox"
 _KINDS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK, "fifo": stat.S_IFIFO}
-# bashkit has only words for these.
+# bashkit gives these only as text.
 _ERRORS = {
     "unsafe character": errno.EINVAL,
     "file too large": errno.EFBIG,
@@ -28,9 +28,9 @@ _ERRORS = {
 }
 
 
-def entry_of(facts: Mapping[str, Any]) -> Entry:
-    mode = _KINDS.get(facts["file_type"], stat.S_IFCHR) | facts["mode"] & 0o7777
-    return Entry(mode, facts["size"], int(facts["modified"] * 1e9))
+def entry_of(metadata: Mapping[str, Any]) -> Entry:
+    mode = _KINDS.get(metadata["file_type"], stat.S_IFCHR) | metadata["mode"] & 0o7777
+    return Entry(mode, metadata["size"], int(metadata["modified"] * 1e9))
 
 
 def new_shell(files: bashkit.FileSystem, **settings: Any) -> bashkit.Bash:
@@ -40,12 +40,14 @@ def new_shell(files: bashkit.FileSystem, **settings: Any) -> bashkit.Bash:
 
 
 def set_times(files: bashkit.FileSystem, times: Mapping[str, int]) -> None:
-    """In seconds. Only the shell can do it."""
+    """Set files' modification times, in seconds. Only bashkit's shell can do that."""
     steps = "\n".join(f"touch -d @{max(0, time)} {shlex.quote(path)}" for path, time in times.items())
     new_shell(files, max_commands=2 * len(times) + 1).execute_sync(steps)
 
 
 class MemoryDisk(Disk):
+    """A bashkit file system. `check` raises once its box has ended."""
+
     def __init__(self, check: Callable[[], None]) -> None:
         self.files = bashkit.FileSystem()
         self._check = check
@@ -104,6 +106,5 @@ class MemoryDisk(Disk):
         except UnicodeEncodeError:
             raise OSError(errno.EINVAL, "") from None
         except RuntimeError as error:
-            raise OSError(
-                next((n for words, n in _ERRORS.items() if words in str(error)), errno.EIO), ""
-            ) from None
+            code = next((code for words, code in _ERRORS.items() if words in str(error)), errno.EIO)
+            raise OSError(code, "") from None

@@ -1,3 +1,5 @@
+"""Making simulated boxes. bashkit is loaded only then."""
+
 import importlib
 import os
 from collections.abc import Mapping
@@ -6,10 +8,11 @@ from typing import Any, ClassVar
 from ...base.errors import Unavailable, Unsupported
 from ...base.loop import in_thread
 from ...boxes.interface import Box
-from ...model.info import Info, Limit
+from ...model.info import Limit
 from ...model.results import Check
 from ...model.spec import LimitName, Spec, format_limit
 from ..base import Provider
+from ..reporting import NotSetUp, box_info, failed_check
 from . import snapshots
 
 _LIMITS: dict[LimitName, Limit] = {
@@ -24,6 +27,8 @@ _MISSING = "The simulated provider needs bashkit. In your sandlot clone: pip ins
 
 
 class SimulatedProvider(Provider):
+    """Makes boxes that have a shell and files, but no processes. It works on any system."""
+
     name = "simulated"
     isolation = "simulated"
     capabilities = frozenset({"sync", "snapshots"})
@@ -32,7 +37,7 @@ class SimulatedProvider(Provider):
         "must be printable UTF-8.",
         4: "There are no processes and no programs, only bashkit's own commands. A command waits for what it "
         "starts with &, gets its input all at once, and does not wait at a FIFO.",
-        5: "A jq filter that is stopped may compute on, unheard, for up to 10 s.",
+        5: "A jq filter that is stopped may keep computing for up to 10 s.",
         6: "Some tools cut their own output short, as yes and seq do, and each holds all of it in memory.",
         7: "There is no memory limit. A script that goes past one of bashkit's bounds fails, and says so.",
         8: "The shell runs in the owner's process, so a fault in bashkit could end that.",
@@ -54,14 +59,7 @@ class SimulatedProvider(Provider):
             raise Unavailable(_MISSING)
         from .box import SimulatedBox
 
-        info = Info(
-            provider=self.name,
-            isolation=self.isolation,
-            network="none",
-            capabilities=self.capabilities,
-            limits=_LIMITS,
-            waived=self.waived,
-        )
+        info = box_info(self, _LIMITS)
         box = SimulatedBox(f"{self.name}-{os.urandom(6).hex()}", info, spec.env)
         if spec.snapshot is not None:
             await box.restore(spec.snapshot)
@@ -75,7 +73,7 @@ class SimulatedProvider(Provider):
 
     async def check(self) -> list[Check]:
         if not await in_thread(_has_bashkit):
-            return [Check(name="bashkit", status="warning", detail=_MISSING)]
+            return [failed_check("bashkit", NotSetUp(_MISSING))]
         return [Check(name="bashkit", status="ok", detail="a shell and files in memory, and only when named")]
 
 

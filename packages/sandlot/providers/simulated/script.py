@@ -15,15 +15,17 @@ from ...boxes.interface import Command, Exit, Output, Running
 from ...model.results import Stream
 from .disk import new_shell
 
-# These two bound what does not heed a cancellation: an empty loop in awk, and any filter in jq.
-MOST_TURNS = 1_000_000
+# These two bound what ignores a cancellation: an empty loop in awk, and any filter in jq.
+MAX_ITERATIONS = 1_000_000
 JQ_SECONDS = 10.0
 _NO_LIMIT = 10**8
-_TIME_TO_STOP = 1.0
-_UNREAD = 16
+_STOP_TIMEOUT = 1.0
+_MAX_UNREAD = 16
 
 
-class Script(Running):
+class ScriptProcess(Running):
+    """A script in a bashkit shell of its own. It starts at the first `read`."""
+
     def __init__(
         self,
         command: Command,
@@ -33,19 +35,23 @@ class Script(Running):
         env: Mapping[str, str],
         check: Callable[[], None],
     ) -> None:
-        code = command.command if isinstance(command.command, str) else _words(command.command)
+        code = command.command if isinstance(command.command, str) else _quote(command.command)
         try:
             "".join([code, *env, *env.values()]).encode()
         except UnicodeEncodeError:
             raise InvalidArgument("A simulated box takes only UTF-8 in a command and in env.") from None
-        limits = {"max_commands": _NO_LIMIT, "max_loop_iterations": MOST_TURNS, "timeout_seconds": _NO_LIMIT}
+        limits = {
+            "max_commands": _NO_LIMIT,
+            "max_loop_iterations": MAX_ITERATIONS,
+            "timeout_seconds": _NO_LIMIT,
+        }
         self._shell = new_shell(files, cwd=cwd, env=env, **limits)
         self._shell.add_command("jq", functools.partial(_jq, files))
         self._check = check
         self._input: bytearray | None = None
         self._input_ends = asyncio.Event()
         self._unread: asyncio.Queue[Output | None] = asyncio.Queue()
-        self._room = asyncio.Semaphore(_UNREAD)
+        self._slots = asyncio.Semaphore(_MAX_UNREAD)
         self._exit: Exit | None = None
         self._begin = asyncio.Event()
         self.task = start_task(self._run(code))
@@ -56,7 +62,7 @@ class Script(Running):
         output = await self._unread.get()
         self._check()
         if output is not None:
-            self._room.release()
+            self._slots.release()
             return output
         self._unread.put_nowait(None)
         return self._exit or self.task.result()
@@ -77,8 +83,8 @@ class Script(Running):
         self._shell.cancel()
         self._begin.set()
         self._input_ends.set()
-        self._room.release()
-        await asyncio.wait([self.task], timeout=_TIME_TO_STOP)
+        self._slots.release()
+        await asyncio.wait([self.task], timeout=_STOP_TIMEOUT)
         self.task.cancel()
         await asyncio.wait([self.task])
 
@@ -90,21 +96,21 @@ class Script(Running):
             await self._input_ends.wait()
             self._shell.add_command("sandlot-input", self._give_input)
             code = f"sandlot-input | bash -c {shlex.quote(code)}"
-        sinks = [functools.partial(self._take, stream) for stream in ("stdout", "stderr")]
+        sinks = [functools.partial(self._on_output, stream) for stream in ("stdout", "stderr")]
         try:
             result = await self._shell.execute(code, capture=0, stdout=sinks[0], stderr=sinks[1])
-            status, complaint = result.exit_code % 256, result.error
+            status, error_text = result.exit_code % 256, result.error
         except Exception as error:
-            status, complaint = 1, str(error)
-        if complaint:
-            await self._take("stderr", f"bash: {complaint}\n".encode())
+            status, error_text = 1, str(error)
+        if error_text:
+            await self._on_output("stderr", f"bash: {error_text}\n".encode())
         return Exit(status=status)
 
-    async def _take(self, stream: Stream, data: bytes) -> None:
+    async def _on_output(self, stream: Stream, data: bytes) -> None:
         if not self._exit:
-            await self._room.acquire()
+            await self._slots.acquire()
         if self._exit:
-            self._room.release()
+            self._slots.release()
         else:
             self._unread.put_nowait(Output(stream, data))
 
@@ -118,7 +124,7 @@ class Script(Running):
 async def _jq(files: bashkit.FileSystem, context: bashkit.CommandContext) -> int:
     """In a thread of its own: a filter that never ends would take one of the few that all boxes share."""
     given = b"".join([piece async for piece in context.stdin])
-    code = f"{_words(['jq', *context.argv])} </.jq/in >/.jq/out 2>/.jq/err"
+    code = f"{_quote(['jq', *context.argv])} </.jq/in >/.jq/out 2>/.jq/err"
     cwd, env, scratch = context.cwd, context.env, bashkit.FileSystem()
 
     def run() -> bashkit.ExecResult:
@@ -134,6 +140,6 @@ async def _jq(files: bashkit.FileSystem, context: bashkit.CommandContext) -> int
     return result.exit_code
 
 
-def _words(argv: list[str]) -> str:
-    """Each is quoted, or the first might be taken for a keyword or an assignment."""
+def _quote(argv: list[str]) -> str:
+    """Quote every word, or the first might be taken for a keyword or an assignment."""
     return " ".join("'" + word.replace("'", "'\\''") + "'" for word in argv)

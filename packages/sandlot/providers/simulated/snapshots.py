@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 # One that no record names is being used for a fork, unless it is this old.
-_FORSAKEN_AFTER = 3600
+_ABANDONED_AFTER = 3600
 
 
 def save(files: bashkit.FileSystem) -> dict[str, Any]:
@@ -35,10 +35,10 @@ def save(files: bashkit.FileSystem) -> dict[str, Any]:
         with tarfile.open(_path(state), "x", encoding="utf-8") as archive:
             for folder in folders:
                 for each in _listing(files, folder):
-                    path, facts = posixpath.join(folder, each["name"]), each["metadata"]
+                    path, metadata = posixpath.join(folder, each["name"]), each["metadata"]
                     member = tarfile.TarInfo(path[1:])
-                    member.type = kinds.get(facts["file_type"], tarfile.REGTYPE)
-                    member.mode, member.mtime = facts["mode"], int(facts["modified"])
+                    member.type = kinds.get(metadata["file_type"], tarfile.REGTYPE)
+                    member.mode, member.mtime = metadata["mode"], int(metadata["modified"])
                     # A command that is under way may have deleted it.
                     with contextlib.suppress(RuntimeError):
                         member.linkname = files.read_link(path) if member.issym() else ""
@@ -98,7 +98,7 @@ def collect() -> None:
         return
     for path in set(state_folder("simulated").glob("*.tar")) - {_path(state) for state in states}:
         with contextlib.suppress(FileNotFoundError):
-            if path.stat().st_mtime < time.time() - _FORSAKEN_AFTER:
+            if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                 path.unlink()
 
 

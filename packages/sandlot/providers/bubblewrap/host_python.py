@@ -18,10 +18,12 @@ _LOADER = re.compile(r"ld-(linux|musl|\d).*")
 
 
 @dataclass(frozen=True)
-class Python:
+class SharedPython:
+    """The mounts and paths by which a box uses the host's Python."""
+
     shares: dict[str, Path]
     """Box path to host path."""
-    covers: list[str]
+    hidden: list[str]
     """Box paths to hide."""
     aliases: list[str]
     """Paths that were compiled into it, which must lead to `prefix`."""
@@ -34,7 +36,7 @@ class Python:
 
 
 @functools.cache
-def find() -> Python:
+def find() -> SharedPython:
     prefix, stdlib = Path(sys.base_prefix).resolve(), Path(os.__file__).resolve().parent
     executable = python_runtime.EXECUTABLE
     if not executable.is_relative_to(prefix) or not stdlib.is_relative_to(prefix):
@@ -44,7 +46,7 @@ def find() -> Python:
     system = prefix.is_relative_to("/usr")
     parts = [stdlib] if system else [prefix / name for name in _SHARED if (prefix / name).is_dir()]
     shares = {f"{_PREFIX}/{part.relative_to(prefix)}": part for part in (executable, *parts)}
-    covers = [
+    hidden = [
         f"{target}/{packages.relative_to(part)}"
         for target, part in shares.items()
         if not system and part.name in ("lib", "lib64")
@@ -53,7 +55,7 @@ def find() -> Python:
     ]
     inside = f"{_PREFIX}/{executable.relative_to(prefix)}"
 
-    # The guest gets its loader and libraries from read-only mounts too, so nothing that a tenant does
+    # The guest gets its loader and libraries from read-only mounts too, so nothing that a command does
     # to the box's own /usr can break it, and an image needs no C library.
     loader, folders = _loaded_libraries()
     search = [] if system else [f"{_PREFIX}/lib"]
@@ -65,9 +67,9 @@ def find() -> Python:
             command = [f"{search[-1]}/{loader.name}", "--library-path", "", *command]
     if command[0] != inside:
         command[2] = ":".join(search)
-    return Python(
+    return SharedPython(
         shares=shares,
-        covers=covers,
+        hidden=hidden,
         aliases=[] if system else sorted({str(prefix), os.path.normpath(sys.base_prefix)}),
         prefix=_PREFIX,
         executable=str(executable) if system else inside,
@@ -77,10 +79,12 @@ def find() -> Python:
 
 
 def _system_folders(folders: list[Path]) -> list[Path]:
-    """Where /lib is not a link into /usr, libraries are spread over both."""
-    apart = [folder for folder in folders if folder.parts[1].startswith("lib")]
-    twins = [twin for folder in apart if (twin := Path("/usr", *folder.parts[1:])).is_dir()]
-    return sorted({*apart, *twins, *(folder for folder in folders if folder.is_relative_to("/usr"))})
+    """Pick the system's library folders. Where /lib is not a symlink into /usr, both count."""
+    outside_usr = [folder for folder in folders if folder.parts[1].startswith("lib")]
+    inside_usr = [other for folder in outside_usr if (other := Path("/usr", *folder.parts[1:])).is_dir()]
+    return sorted(
+        {*outside_usr, *inside_usr, *(folder for folder in folders if folder.is_relative_to("/usr"))}
+    )
 
 
 def _loaded_libraries() -> tuple[Path | None, list[Path]]:

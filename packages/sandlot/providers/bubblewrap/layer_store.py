@@ -27,7 +27,7 @@ def path_of(layer: str) -> Path:
 
 
 def draft(box_folder: Path, name: str | None = None) -> Path:
-    """An empty layer. Until it is stored, it goes with the box."""
+    """Make an empty layer. Until it is stored, it is deleted with the box."""
     path = box_folder / f"draft-{name or new_name()}"
     path.mkdir(exist_ok=True)
     path.chmod(0o755)
@@ -39,7 +39,7 @@ def new_name() -> str:
 
 
 def store(box_folder: Path, finished: Path, layer: str) -> str:
-    """If a crash cuts this short, it may be done again."""
+    """Move a draft into the store, held by this box. If a crash cuts this short, it may be done again."""
     for name in ("root", "usr"):
         (finished / name).mkdir(exist_ok=True)
     (finished / "ref").touch()
@@ -51,6 +51,7 @@ def store(box_folder: Path, finished: Path, layer: str) -> str:
 
 
 def hold(box_folder: Path, layers: Iterable[str]) -> None:
+    """Keep these layers for as long as the box's folder exists."""
     (box_folder / "refs").mkdir(exist_ok=True)
     with locked("layers", shared=True):
         for layer in layers:
@@ -63,6 +64,7 @@ def hold(box_folder: Path, layers: Iterable[str]) -> None:
 
 
 def hold_only(box_folder: Path, layers: Collection[str]) -> None:
+    """Release all of the box's layers but these."""
     if unused := [ref for ref in box_folder.glob("refs/*") if ref.name not in layers]:
         for ref in unused:
             ref.unlink()
@@ -70,7 +72,7 @@ def hold_only(box_folder: Path, layers: Collection[str]) -> None:
 
 
 def flush() -> None:
-    """Boxes' overlays never sync, so what must survive a crash of the host is synced here."""
+    """Sync the store's disk, since boxes' overlays never do."""
     command = ["sync", "-f", str(state_folder("layers"))]
     # In its own session, so that Ctrl-C at a terminal doesn't turn into a failed write.
     if subprocess.run(command, env={"PATH": os.defpath}, start_new_session=True, check=False).returncode:
@@ -84,7 +86,7 @@ def collect() -> None:
     trash = None
     with locked("layers") as folder:
         unheld = [path for path in folder.iterdir() if not _is_held(path)]
-        # After the links: a box lets go of a layer only once the record that names it is written.
+        # After the links: a box releases a layer only once the record that names it is written.
         states = snapshot_records.states("bubblewrap") if unheld else []
         if states is None:
             return
