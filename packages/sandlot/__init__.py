@@ -38,6 +38,7 @@ from .base.loop import run_sync
 from .base.printable import printable
 from .model.info import Info, Limit
 from .model.results import Chunk, CommandFailed, FileInfo, Found, Match, Page, Replacements, Result, Text
+from .network.proxy.masking import mask_secrets
 from .network.secret import Secret
 from .state.home import state_folder
 from .transfer.changes import Changes
@@ -94,6 +95,7 @@ __all__ = [
     "amap",
     "gc",
     "map",
+    "mask_secrets",
     "printable",
     "run_sync",
     "save_unapplied",

@@ -146,7 +146,7 @@ tunnel = connection.sock
         assert result.stdout_bytes == STARS + b" real\n"
 
     def test_tls_that_begins_late_does_not_pass_unread(self, box, server, monkeypatch):
-        monkeypatch.setattr(_proxy, "_SILENCE", 0)
+        monkeypatch.setattr(_proxy, "_SNIFF_TIME", 0)
         script = (
             "time.sleep(0.3); ssl.create_default_context().wrap_socket(tunnel, server_hostname='127.0.0.1')"
         )

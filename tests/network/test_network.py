@@ -349,12 +349,12 @@ class TestHttp:
 
     def test_open_connections_are_limited(self, sandlot_create, plain):
         box = sandlot_create(network=[plain.host])
-        hold = f"for _ in {{1..{egress.MOST_CONNECTIONS}}}; do exec {{fd}}<>{PROXY}; done"
+        hold = f"for _ in {{1..{egress.MAX_CONNECTIONS}}}; do exec {{fd}}<>{PROXY}; done"
         assert "128 open at once" in box.run(f"{hold}; curl -s {plain.url}").stdout
         assert eventually(lambda: curl(box, f"-f {plain.url}").ok)
 
     def test_dead_clients_give_up_their_places(self, sandlot_create, plain, monkeypatch):
-        monkeypatch.setattr(egress, "MOST_CONNECTIONS", 3)
+        monkeypatch.setattr(egress, "MAX_CONNECTIONS", 3)
         over = threading.Event()
         plain.routes["/silent"] = lambda _: over.wait(60)
         box = sandlot_create(network=[plain.host])

@@ -15,10 +15,10 @@ from sandlot import InvalidArgument, Sandbox, Secret, TooLarge
 from sandlot.boxes.interface import Connection
 from sandlot.network.access import make_access
 from sandlot.network.hosts import PUBLIC, Target, is_public, parse_rule, split_authority
-from sandlot.network.policy import BoxSecret, Policy, Refused
+from sandlot.network.policy import BoxSecret, Policy, PolicyViolation
 from sandlot.network.proxy import connection, dialer, http
+from sandlot.network.proxy.context import ProxyContext
 from sandlot.network.proxy.masking import Masker, spellings
-from sandlot.network.proxy.traffic import Passage
 
 VALUE = "s3cr3t/value+0123456789"
 
@@ -112,7 +112,7 @@ async def test_only_the_public_answers_of_a_look_up_are_dialled(monkeypatch):
         assert await dialer._routes(target, rule) == [(socket.AF_INET, ("1.1.1.1", 443))]
     assert len(await dialer._routes(target, parse_rule("", "a.example.com"))) == 3
     monkeypatch.setattr(dialer, "_is_own", lambda *_: True)
-    with pytest.raises(Refused, match="private address"):
+    with pytest.raises(PolicyViolation, match="private address"):
         await dialer._routes(target, PUBLIC)
 
 
@@ -195,7 +195,7 @@ class TestDecisions:
         )
 
     def test_plain_http_carries_a_secret_only_where_that_was_written(self):
-        with pytest.raises(Refused, match="without TLS"):
+        with pytest.raises(PolicyViolation, match="without TLS"):
             self.decide(Secret("KEY", VALUE, ["a.com"]), tls=False)
         assert self.decide(Secret("KEY", VALUE, ["a.com"]), tls=False, header="none") == "none"
         assert VALUE in self.decide(Secret("KEY", VALUE, ["http://a.com"]), tls=False)
@@ -207,13 +207,13 @@ class TestDecisions:
     def test_other_paths_are_closed_or_get_no_secret(self, path):
         secret = Secret("KEY", VALUE, ["a.com"], paths=["/v1/*", "/ok"])
         assert VALUE in self.decide(secret, "/v1/a.b") and VALUE in self.decide(secret, "/ok")
-        with pytest.raises(Refused, match=r"GET|dot segments"):
+        with pytest.raises(PolicyViolation, match=r"GET|dot segments"):
             self.decide(secret, path)
         assert "placeholder" in self.decide(secret, path, network=["public"])
 
     @pytest.mark.parametrize("header", ["Bearer theirs", "", "Bearer theirs, {}", "Basic dGhlaXJz"])
     def test_an_exclusive_secret_refuses_any_other(self, header):
-        with pytest.raises(Refused, match="only credential must be KEY"):
+        with pytest.raises(PolicyViolation, match="only credential must be KEY"):
             self.decide(Secret("KEY", VALUE, ["a.com"], exclusive=True), header=header, network=["public"])
 
 
@@ -285,19 +285,16 @@ class Answering(Wire):
 def through_the_proxy(held, *pieces):
     dialled = []
 
-    class EgressController:
-        policy = Policy(make_access(["b.com"], ()).rules, [held])
-        traffic = 0
-        refused = failed = masked = staticmethod(lambda *_, **__: None)
-        passing = staticmethod(lambda *about: Passage(EgressController.refused, *about))
+    context = ProxyContext(None, lambda *_, **__: None)
+    context.policy = Policy(make_access(["b.com"], ()).rules, [held])
 
-    class Session(connection.Session):
+    class Session(connection.ProxyConnection):
         async def _dial(self, target, *_, **__):
             dialled.append((target, Answering()))
             return dialled[-1][1]
 
     async def run():
-        await asyncio.wait_for(Session(EgressController(), client).run(), 10)
+        await asyncio.wait_for(Session(context, client).run(), 10)
 
     client = Wire(*pieces)
     asyncio.run(run())

@@ -130,7 +130,7 @@ class TestPrograms:
             assert raw.recv(12) == b"HTTP/1.1 400"
 
     def test_silent_connections_keep_nobody_out(self, url, client, monkeypatch):
-        monkeypatch.setattr(forwarder, "MOST_CONNECTIONS", 4)
+        monkeypatch.setattr(forwarder, "MAX_CONNECTIONS", 4)
         with contextlib.ExitStack() as silent:
             for _ in range(10):
                 silent.enter_context(socket.create_connection(address_of(url)))

@@ -68,11 +68,11 @@ class ResolvedAccess:
             await self._add_preset(name)
 
     def user_secrets(self) -> list[BoxSecret]:
-        """Those that the user gave, and not a preset."""
+        """The secrets that the user gave, without those that presets added."""
         return [held for held in self.secrets if held.secret.name in self.env]
 
     def copy(self) -> "ResolvedAccess":
-        """Placeholders stay as they are, since the box may have saved them in its files."""
+        """A copy for a fork. It keeps the placeholders, since the box may have saved them in its files."""
         return dataclasses.replace(
             self, secrets=list(map(dataclasses.replace, self.secrets)), env=dict(self.env)
         )
@@ -88,10 +88,10 @@ class ResolvedAccess:
             held.placeholder = seeded.env[held.secret.name] = held.placeholder[:-32] + digest[:32]
         return seeded
 
-    async def narrowed(self, access: AccessRequest) -> "ResolvedAccess":
-        """Only `access`, which must lie within this, and this one's secrets for the hosts that are left."""
-        child = await access.resolve()
-        if any(name not in self.presets for name in access.presets) and child.secrets:
+    async def narrowed(self, request: AccessRequest) -> "ResolvedAccess":
+        """The access of a fork that asks for less. It keeps the secrets for the hosts that remain."""
+        child = await request.resolve()
+        if any(name not in self.presets for name in request.presets) and child.secrets:
             raise InvalidArgument("network: a fork can't have a mirror's credentials that its parent lacks.")
         open_rules = Policy(self.rules, self.secrets).open_rules()
         child.rules = [_within(rule, open_rules) for rule in child.rules]
@@ -104,9 +104,9 @@ class ResolvedAccess:
         return child
 
     async def _add_preset(self, name: str) -> None:
-        from . import presets as _presets
+        from .presets import resolve_preset
 
-        preset = await in_thread(lambda: _presets.resolve(name))
+        preset = await in_thread(lambda: resolve_preset(name))
         self.rules += preset.rules
         self.secrets += preset.secrets
         self.certificates += preset.certificates
@@ -115,6 +115,7 @@ class ResolvedAccess:
 
 
 def make_access(network: object, secrets: object) -> AccessRequest:
+    """Check the user's `network` and `secrets` arguments."""
     entries = [] if network is None else [network] if isinstance(network, str) else network
     if not isinstance(entries, list | tuple | set | frozenset):
         raise InvalidArgument(f'network must be "none", "public" or a list of hosts, not {network!r:.80}.')
@@ -174,6 +175,7 @@ def _within(rule: HostRule, parents: list[HostRule]) -> HostRule:
 
 
 def overlap(secrets: HostRule, allowed: HostRule) -> HostRule | None:
+    """The part of a secret's host rule that `allowed` also covers, if any."""
     inner = allowed if _covers_host(secrets, allowed) else secrets if _covers_host(allowed, secrets) else None
     ports = (
         secrets.ports & allowed.ports if secrets.ports and allowed.ports else secrets.ports or allowed.ports

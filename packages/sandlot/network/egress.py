@@ -1,10 +1,9 @@
-"""One box's way out: what is granted now, the variables that tell programs so, and the open connections."""
+"""Controls a box's outgoing traffic: its current grants, its proxy variables, and its open connections."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-from collections import deque
 from collections.abc import Callable
 from string import Template
 from typing import TYPE_CHECKING
@@ -13,16 +12,14 @@ from ..base.loop import background, in_thread
 from ..boxes.interface import Box, Connection
 from ..model.egress import summarize_hosts
 from .access import ResolvedAccess
-from .hosts import HostRule, Target, is_loopback
+from .hosts import HostRule, is_loopback
 from .policy import Policy
-from .proxy.traffic import Asked, Passage
+from .proxy.context import ProxyContext, ProxyRequest
 
 if TYPE_CHECKING:
-    from .proxy.authority import Authority
-    from .proxy.connection import Session
+    from .proxy.connection import ProxyConnection
 
-MOST_CONNECTIONS = 128
-_MOST_REFUSALS = 5
+MAX_CONNECTIONS = 128
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
 _BUNDLE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
@@ -31,131 +28,89 @@ _BUNDLE_VARIABLES = (
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
-class EgressController:
-    """The proxy's modules are slow to import, and most boxes never need them. So they come in late."""
+class EgressController(ProxyContext):
+    """Runs one box's proxy. Most boxes never use it, so its slow modules are imported late."""
 
     def __init__(self, box: Box, event: Callable[..., None]) -> None:
-        self.box = box
-        self.policy = Policy()
+        super().__init__(box, event)
         self.env: dict[str, str] = {}
-        """What every command needs to use the policy as it is now."""
-        self.trusted = b""
-        self.refusal_count = 0
-        self.traffic = 0
-        """How many bytes have passed, either way."""
-        self._event = event
+        """The variables that every command needs in order to use the current policy."""
         self._grants: list[ResolvedAccess] = []
-        self._sessions: dict[asyncio.Task[None], Session] = {}
-        self._turning_away = 0
+        self._connections: dict[asyncio.Task[None], ProxyConnection] = {}
+        self._rejecting = 0
         self._closed = False
-        self._refusals: deque[tuple[int, str]] = deque(maxlen=100)
-        self._masks: dict[str, int] = {}
-        self._authority: Authority | None = None
         self._bundle = self._wgetrc = ""
-        self._changing = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._url = box.relay(self._accept)
         self._update_policy()
 
-    @property
-    def authority(self) -> Authority:
-        assert self._authority is not None
-        return self._authority
-
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
-        """The hosts that can be reached, and where each secret is held."""
+        """The values of `Info.network` and `Info.secrets`."""
         secrets = {held.secret.name: "host" for held in self.policy.secrets}
         return summarize_hosts(map(str, self._all_rules())), secrets
 
-    async def grant(self, grant: ResolvedAccess) -> dict[str, str]:
-        async with self._changing:
-            if grant.rules or grant.secrets:
-                await self._share_trust([*self._grants, grant])
-            for variable, content in grant.files.items():
-                filled = Template(content).safe_substitute(grant.env, SSL_CERT_FILE=self._bundle)
-                grant.env[variable] = await self._put(filled.encode(), ".conf")
-            self._grants.append(grant)
+    async def grant(self, access: ResolvedAccess) -> dict[str, str]:
+        """Add `access` to the policy, and return the variables that programs need to use it."""
+        async with self._lock:
+            if access.rules or access.secrets:
+                await self._install_certificates([*self._grants, access])
+            for variable, content in access.files.items():
+                filled = Template(content).safe_substitute(access.env, SSL_CERT_FILE=self._bundle)
+                access.env[variable] = await self._write_file(filled.encode(), ".conf")
+            self._grants.append(access)
             self._update_policy()
-            self._cut_what_is_not_allowed()
-        self._event(
+            self._close_disallowed()
+        self.event(
             "grant",
-            network=[str(rule) for rule in grant.rules],
-            secrets=[held.secret.name for held in grant.secrets],
+            network=[str(rule) for rule in access.rules],
+            secrets=[held.secret.name for held in access.secrets],
         )
-        return self.env | grant.env
+        return self.env | access.env
 
-    def revoke(self, grant: ResolvedAccess) -> None:
-        if grant in self._grants:
-            self._grants.remove(grant)
+    def revoke(self, access: ResolvedAccess) -> None:
+        """Withdraw a grant, if it is in force, and close the connections that relied on it."""
+        if access in self._grants:
+            self._grants.remove(access)
             self._update_policy()
-            self._event("revoke")
-            self._cut_what_is_not_allowed()
+            self.event("revoke")
+            self._close_disallowed()
 
     async def close(self) -> None:
         self._closed = True
         self._grants.clear()
         self._update_policy()
-        for task in (tasks := list(self._sessions)):
+        tasks = list(self._connections)
+        for task in tasks:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks)
 
-    def refused(self, message: str) -> None:
-        """Note a refusal for the results of the commands that are running."""
-        self.refusal_count += 1
-        self._refusals.append((self.refusal_count, message))
-
-    def masked(self, name: str, target: Target) -> None:
-        """Note for the same results that an answer was changed. No number of refusals crowds this out."""
-        message = (
-            f"sandlot replaced the value of {name} with asterisks in an answer from {target.short}, "
-            "so what was received differs from what that host sent."
-        )
-        self.refusal_count += 1
-        # Replaced whole, since other threads read it.
-        others = [item for item in self._masks.items() if item[0] != message]
-        self._masks = dict([*others[-_MOST_REFUSALS:], (message, self.refusal_count)])
-
-    def failed(self, message: str, asked: Asked, *, allowed: bool = False) -> None:
-        """Note for the audit a request that went nowhere. If `allowed`, that was not the policy's doing."""
-        self._event("network", **asked.detail() | {"allowed": allowed, "error": message})
-
-    def passing(self, asked: Asked, secrets: list[str]) -> Passage:
-        return Passage(self._event, asked, secrets)
-
     def report_traffic(self) -> None:
-        for session in self._sessions.values():
-            if session.passage:
-                session.passage.report()
+        for proxied in self._connections.values():
+            if proxied.counter:
+                proxied.counter.report()
 
-    def refusals_since(self, count: int) -> tuple[str, ...]:
-        """The latest few, without repeats. This may be called from any thread."""
-        latest = (message for number, message in reversed(self._refusals.copy()) if number > count)
-        masks = (message for message, number in self._masks.items() if number > count)
-        return (*tuple(dict.fromkeys(latest))[:_MOST_REFUSALS][::-1], *masks)
-
-    def _cut_what_is_not_allowed(self) -> None:
-        for task, session in self._sessions.items():
-            if not session.is_allowed_by(self.policy):
+    def _close_disallowed(self) -> None:
+        for task, proxied in self._connections.items():
+            if not proxied.is_allowed_by(self.policy):
                 task.cancel()
 
-    async def _share_trust(self, grants: list[ResolvedAccess]) -> None:
+    async def _install_certificates(self, accesses: list[ResolvedAccess]) -> None:
         def gather() -> bytes:
-            from .proxy import connection as _proxy  # noqa: F401
-            from .proxy import trust
+            # `connection` is imported here so that the I/O thread need not wait for it.
+            from .proxy import authority, connection, trust  # noqa: F401
 
             # Even with no secret yet, so that a process which is running trusts it when one comes.
-            if self._authority is None:
-                from .proxy.authority import Authority
-
-                self._authority = Authority(self.box.id)
-            return trust.host_bundle(file for grant in grants for file in grant.certificates)
+            if not hasattr(self, "authority"):
+                self.authority = authority.Authority(self.box.id)
+            return trust.host_bundle(file for access in accesses for file in access.certificates)
 
         self.trusted = await in_thread(gather)
-        self._bundle = await self._put(self.trusted + self.authority.certificate, ".pem")
+        self._bundle = await self._write_file(self.trusted + self.authority.certificate, ".pem")
         # wget reads none of the variables.
-        self._wgetrc = await self._put(f"ca_certificate={self._bundle}\n".encode(), ".conf")
+        self._wgetrc = await self._write_file(f"ca_certificate={self._bundle}\n".encode(), ".conf")
 
-    async def _put(self, content: bytes, suffix: str) -> str:
+    async def _write_file(self, content: bytes, suffix: str) -> str:
         return await self.box.put(hashlib.sha256(content).hexdigest()[:16] + suffix, content)
 
     def _all_rules(self) -> list[HostRule]:
@@ -163,8 +118,8 @@ class EgressController:
 
     def _update_policy(self) -> None:
         self.policy = Policy(
-            [rule for grant in self._grants for rule in grant.rules],
-            [held for grant in self._grants for held in grant.secrets],
+            [rule for access in self._grants for rule in access.rules],
+            [held for access in self._grants for held in access.secrets],
         )
         # The box's own servers are reached directly, unless that name is also wanted for the host's.
         named = {rule.host for rule in self._all_rules() if is_loopback(rule.host)}
@@ -177,37 +132,37 @@ class EgressController:
                 "NODE_USE_ENV_PROXY": "1",
                 "SYSTEM_WGETRC": self._wgetrc,
             }
-        self.env = env | {name: value for grant in self._grants for name, value in grant.env.items()}
+        self.env = env | {name: value for access in self._grants for name, value in access.env.items()}
 
     def _accept(self, connection: Connection) -> None:
-        from .proxy.connection import Session
+        from .proxy.connection import ProxyConnection
 
-        if len(self._sessions) >= MOST_CONNECTIONS:
+        if len(self._connections) >= MAX_CONNECTIONS:
             # A server that never answers would otherwise keep a dead client's place for ever.
-            for stale in [task for task, session in self._sessions.items() if session.abandoned][:1]:
-                del self._sessions[stale]
+            for stale in [task for task, proxied in self._connections.items() if proxied.abandoned][:1]:
+                del self._connections[stale]
                 stale.cancel()
         if self._closed:
             connection.close()
-        elif len(self._sessions) < MOST_CONNECTIONS:
-            session = Session(self, connection)
-            task = background(session.run())
-            self._sessions[task] = session
-            task.add_done_callback(lambda _: self._sessions.pop(task, None))
+        elif len(self._connections) < MAX_CONNECTIONS:
+            proxied = ProxyConnection(self, connection)
+            task = background(proxied.run())
+            self._connections[task] = proxied
+            task.add_done_callback(lambda _: self._connections.pop(task, None))
             # A task that is cancelled before its first step never reaches its own `finally`.
             task.add_done_callback(lambda _: connection.close())
-        elif self._turning_away < MOST_CONNECTIONS:
-            self._turning_away += 1
-            background(self._turn_away(connection))
+        elif self._rejecting < MAX_CONNECTIONS:
+            self._rejecting += 1
+            background(self._reject(connection))
         else:
             connection.close()
 
-    async def _turn_away(self, connection: Connection) -> None:
+    async def _reject(self, connection: Connection) -> None:
         from .proxy.http import error_response
 
-        message = f"sandlot refused a connection: a box may have {MOST_CONNECTIONS} open at once. Close some."
-        self.refused(message)
-        self.failed(message, Asked())
+        message = f"sandlot refused a connection: a box may have {MAX_CONNECTIONS} open at once. Close some."
+        self.note_refusal(message)
+        self.note_failure(message, ProxyRequest())
         try:
             await connection.write(error_response(503, message))
             await connection.end()
@@ -215,5 +170,5 @@ class EgressController:
             # The client has gone.
             pass
         finally:
-            self._turning_away -= 1
+            self._rejecting -= 1
             connection.close()

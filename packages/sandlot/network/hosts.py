@@ -1,4 +1,4 @@
-"""Host names and addresses, as people type them and as clients send them."""
+"""Parses and matches host names and addresses, as people type them and as clients send them."""
 
 import ipaddress
 import re
@@ -23,6 +23,8 @@ _NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("192.0.0.0/24", "192.88.99.0/24",
 
 
 class Target(NamedTuple):
+    """The host and port that a connection goes to."""
+
     host: str
     port: int
 
@@ -73,6 +75,7 @@ PUBLIC = HostRule("*")
 
 
 def parse_rule(name: str, given: object) -> HostRule:
+    """Parse a host, wildcard or URL. `name` is the argument that it came from, for error messages."""
     if not isinstance(given, str):
         raise InvalidArgument(f"{name} must hold strings, but has a {type(given).__name__}.")
     parts = _URL.fullmatch(given.strip())
@@ -140,7 +143,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_public(address: Address) -> bool:
-    """False of loopback, private, link-local and every other address that isn't on the open internet."""
+    """Whether an address is on the open internet, and so is not loopback, private, link-local or such."""
     if isinstance(address, ipaddress.IPv6Address):
         if address in _NAT64:
             return is_public(ipaddress.IPv4Address(int(address) & 0xFFFFFFFF))

@@ -1,4 +1,4 @@
-"""The egress policy, as pure functions: what may be reached, and which requests get which secrets."""
+"""The network policy, without any I/O: what may be reached, and which requests get which secrets."""
 
 import base64
 import binascii
@@ -14,22 +14,22 @@ from .secret import Secret
 Headers = list[tuple[bytes, bytes]]
 
 _CREDENTIAL_HEADERS = re.compile(rb"(?i)authorization|cookie|.*(api-?key|token)")
-_REJECTED_FOR = 60.0
+_REJECTION_TIME = 60.0
 # A server may resolve these to a path other than the one that was checked.
-_SLIPPERY_PATH = re.compile(r"(^|/)\.\.?(/|;|$)|\\|%(2e|2f|5c|25)", re.IGNORECASE)
+_AMBIGUOUS_PATH = re.compile(r"(^|/)\.\.?(/|;|$)|\\|%(2e|2f|5c|25)", re.IGNORECASE)
 
 
-class Refused(Exception):
-    """The policy does not allow this. The message is for the agent, and for its owner."""
+class PolicyViolation(Exception):
+    """The policy does not allow a request. The message is for both the agent and its owner."""
 
 
-class NoCredential(Refused):
-    """Answered with a 401, since git sends its credential only when it is asked for one."""
+class NoCredential(PolicyViolation):
+    """A required secret is missing. It gets a 401, since git sends its credential only when challenged."""
 
 
 @dataclass(eq=False)
 class BoxSecret:
-    """A secret as one box has it."""
+    """A secret, and the placeholder that stands for it in one box."""
 
     secret: Secret
     placeholder: str = field(default_factory=lambda: f"sandlot-placeholder-{randomness.token_hex(16)}")
@@ -38,7 +38,7 @@ class BoxSecret:
 
     def note_rejection(self) -> None:
         if self.secret.exclusive:
-            self.rejected_until = time.monotonic() + _REJECTED_FOR
+            self.rejected_until = time.monotonic() + _REJECTION_TIME
 
     @property
     def is_masked(self) -> bool:
@@ -53,7 +53,7 @@ class BoxSecret:
         if secret.methods is not None and method not in secret.methods:
             return False
         return secret.paths is None or any(
-            path.startswith(allowed[:-1]) and not _SLIPPERY_PATH.search(path)
+            path.startswith(allowed[:-1]) and not _AMBIGUOUS_PATH.search(path)
             if allowed.endswith("*")
             else path == allowed
             for allowed in secret.paths
@@ -67,12 +67,14 @@ class Decision:
     rule: HostRule
     headers: Headers
     used: list[BoxSecret]
-    made: list[bytes]
+    encoded: list[bytes]
     """Encoded forms of secrets that are in `headers`, which an echo of them must not show."""
 
 
 @dataclass(frozen=True)
 class Policy:
+    """All the hosts and secrets that a box may use at one moment."""
+
     rules: Sequence[HostRule] = ()
     secrets: Sequence[BoxSecret] = ()
 
@@ -80,7 +82,7 @@ class Policy:
         return [held for held in self.secrets if held.rule_for(target)]
 
     def open_rules(self) -> list[HostRule]:
-        """The rules by which anything at all may be sent."""
+        """The rules that allow any traffic at all, and not only some paths or methods."""
         secrets = [held.secret for held in self.secrets]
         unrestricted = [s for s in secrets if s.paths is None and s.methods is None and not s.exclusive]
         return [*self.rules, *(rule for secret in unrestricted for rule in secret._rules)]
@@ -89,43 +91,48 @@ class Policy:
         return _best(self.open_rules(), target)
 
     def decide(self, target: Target, method: str, path: str, headers: Headers, *, tls: bool) -> Decision:
-        """Raises `Refused`. The caller has checked that the Host header and any TLS name are `target`."""
+        """Check a request, and swap in its secrets. Raises `PolicyViolation`.
+
+        The caller has checked that the Host header and any TLS name are `target`.
+        """
         for_host = self.secrets_for(target)
         covering = [held for held in for_host if held.covers(method, path)]
         rules = [self.tunnel_rule(target), *(held.rule_for(target) for held in covering)]
         rule = _best([rule for rule in rules if rule], target)
-        if rule is None and for_host and _SLIPPERY_PATH.search(path):
-            raise Refused(
+        if rule is None and for_host and _AMBIGUOUS_PATH.search(path):
+            raise PolicyViolation(
                 f"sandlot refused {path[:200]} on {target.short}: a secret's paths with a '*' don't cover "
                 "dot segments or encoded slashes. The box's owner can list that exact path."
             )
         if rule is None:
             raise self.refusal(target, f"{method} {path[:200]}" if for_host else None)
         used: list[BoxSecret] = []
-        made: list[bytes] = []
-        swapped = [(name, _swap(value, covering, used, made)) for name, value in headers]
+        encoded: list[bytes] = []
+        swapped = [(name, _substitute(value, covering, used, encoded)) for name, value in headers]
         if any(held.secret.exclusive for held in covering):
             _require_only(covering, headers, target, bool(used))
         for held in used:
             name = held.secret.name
             if not (tls or is_loopback(target.host) or _allows_plain(held.secret, target)):
-                raise Refused(
+                raise PolicyViolation(
                     f"sandlot refused to send the secret {name} to {target.short} without TLS. Use https, "
                     f"or the box's owner can write the secret's host as \"http://{target.short}\"."
                 )
             if held.rejected_until > time.monotonic():
-                raise Refused(
+                raise PolicyViolation(
                     f"{target.short} rejected the key in {name} with a 401 authentication error, so sandlot "
                     "won't send it again. The box's owner must give a valid key."
                 )
-        return Decision(rule, swapped, used, made)
+        return Decision(rule, swapped, used, encoded)
 
-    def refusal(self, target: Target, request: str | None = None) -> Refused:
+    def refusal(self, target: Target, request: str | None = None) -> PolicyViolation:
         what = f"{request} on {target.short}" if request else f"a connection to {target.short}"
-        return Refused(f"sandlot refused {what}: the box's network policy doesn't allow it. {remedy(target)}")
+        return PolicyViolation(
+            f"sandlot refused {what}: the box's network policy doesn't allow it. {how_to_allow(target)}"
+        )
 
 
-def remedy(target: Target) -> str:
+def how_to_allow(target: Target) -> str:
     # The proxy can't tell who reads this: a kept box may serve the CLI and a program at once.
     return (
         f"The box's owner can allow it with the flag --allow {target.short}, "
@@ -134,7 +141,7 @@ def remedy(target: Target) -> str:
 
 
 def _best(rules: Iterable[HostRule], target: Target) -> HostRule | None:
-    """A rule that names the host exactly is preferred, since only that may lead to a private address."""
+    """The matching rule. An exact one is preferred, since only that may lead to a private address."""
     return max((rule for rule in rules if rule.matches(target)), key=lambda rule: rule.exact, default=None)
 
 
@@ -142,7 +149,7 @@ def _allows_plain(secret: Secret, target: Target) -> bool:
     return any(rule.plain and rule.matches(target) for rule in secret._rules)
 
 
-def _swap(value: bytes, secrets: list[BoxSecret], used: list[BoxSecret], made: list[bytes]) -> bytes:
+def _substitute(value: bytes, secrets: list[BoxSecret], used: list[BoxSecret], encoded: list[bytes]) -> bytes:
     if not secrets:
         return value
     basic = _decode_basic(value)
@@ -153,8 +160,8 @@ def _swap(value: bytes, secrets: list[BoxSecret], used: list[BoxSecret], made: l
             used.append(held)
     if basic is None or swapped == basic:
         return swapped if basic is None else value
-    made.append(base64.b64encode(swapped))
-    return b"Basic " + made[-1]
+    encoded.append(base64.b64encode(swapped))
+    return b"Basic " + encoded[-1]
 
 
 def _decode_basic(value: bytes) -> bytes | None:
@@ -166,7 +173,7 @@ def _decode_basic(value: bytes) -> bytes | None:
 
 
 def _require_only(secrets: list[BoxSecret], headers: Headers, target: Target, used: bool) -> None:
-    """Otherwise the box could send what it has read to someone else's account on an allowed host."""
+    """Refuse other credentials, with which the box could send data to someone else's account."""
     placeholders = {held.placeholder.encode() for held in secrets}
 
     def is_ours(value: bytes) -> bool:
@@ -179,5 +186,5 @@ def _require_only(secrets: list[BoxSecret], headers: Headers, target: Target, us
     )
     if foreign or not used:
         names = " or ".join(sorted({held.secret.name for held in secrets}))
-        why = f"sandlot refused a request to {target.short}: its only credential must be {names}."
-        raise Refused(why) if foreign else NoCredential(why)
+        message = f"sandlot refused a request to {target.short}: its only credential must be {names}."
+        raise PolicyViolation(message) if foreign else NoCredential(message)

@@ -1,4 +1,4 @@
-"""`@pip`, `@npm` and `@apt`: the hosts that this machine's own package clients say that they use."""
+"""Resolves `@pip`, `@npm` and `@apt` to the registries that this machine's own package clients use."""
 
 import base64
 import contextlib
@@ -22,7 +22,7 @@ from .policy import BoxSecret
 from .secret import Secret
 
 # pip has no public way to give its settings together with its defaults.
-_ASK_PIP = """
+_PIP_QUERY = """
 import json
 from pip._internal.commands import create_command
 from pip._internal.models.index import PyPI
@@ -40,12 +40,14 @@ _NPM_CREDENTIAL = re.compile(r"(//.+):(_authToken|_auth|_password|username)")
 
 @dataclass
 class Preset:
+    """The hosts, credentials and settings that one package client needs in a box."""
+
     name: str
     rules: list[HostRule] = field(default_factory=list)
     secrets: list[BoxSecret] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
-    """A variable that must name a file in the box, and its content, where `$NAME` is an earlier one."""
+    """As in `ResolvedAccess`."""
     certificates: list[str] = field(default_factory=list)
     proxy: str | None = field(default=None, repr=False)
 
@@ -53,25 +55,25 @@ class Preset:
         """Allow a URL's host. Returns the URL for the box, with a placeholder for any password."""
         parts = urlsplit(url)
         self.rules.append(dataclasses.replace(parse_rule(self.name, url), proxy=self.proxy))
-        place = parts.netloc.rpartition("@")[2]
+        host = parts.netloc.rpartition("@")[2]
         if parts.username is not None:
             login = unquote(parts.username), unquote(parts.password or "")
         if not login or not any(login):
             return url
         # The user's name is hidden too, since that is where some mirrors take their token.
-        user = self.hide(login[0], url, masked=_is_token(*login)) if login[0] else ""
-        password = self.hide(login[1], url) if login[1] else ""
-        return parts._replace(netloc=f"{user}:{password}@{place}").geturl()
+        user = self.add_credential(login[0], url, masked=_is_token(*login)) if login[0] else ""
+        password = self.add_credential(login[1], url) if login[1] else ""
+        return parts._replace(netloc=f"{user}:{password}@{host}").geturl()
 
-    def hide(self, value: str, url: str, *, masked: bool = True) -> str:
+    def add_credential(self, value: str, url: str, *, masked: bool = True) -> str:
         # For reading only: a token that can install can often publish too.
         name = f"{self.name[1:].upper()}_CREDENTIAL_{len(self.secrets) + 1}"
         self.secrets.append(BoxSecret(Secret(name, value, [url], methods=["GET", "HEAD"]), masked=masked))
         return self.secrets[-1].placeholder
 
 
-def resolve(name: str) -> Preset:
-    """This blocks. Each call makes new placeholders."""
+def resolve_preset(name: str) -> Preset:
+    """Read a client's settings. This blocks, and each call makes new placeholders."""
     preset = Preset(name)
     {"@pip": _pip, "@npm": _npm, "@apt": _apt}[name](preset)
     if not preset.rules:
@@ -81,7 +83,7 @@ def resolve(name: str) -> Preset:
 
 def _pip(preset: Preset) -> None:
     found = json.loads(
-        _ask(preset, [sys.executable, "-P", "-c", _ASK_PIP], lambda out: json.loads(out)["files"])
+        _query(preset, [sys.executable, "-P", "-c", _PIP_QUERY], lambda out: json.loads(out)["files"])
     )
     index = found["index"]
     if index == found["default"]:
@@ -91,7 +93,9 @@ def _pip(preset: Preset) -> None:
     logins = _netrc(os.environ.get("NETRC", "~/.netrc"))
 
     def allow(urls: Iterable[str]) -> str:
-        return " ".join(preset.allow(url, logins.get(urlsplit(url).hostname or "")) for url in _web(urls))
+        return " ".join(
+            preset.allow(url, logins.get(urlsplit(url).hostname or "")) for url in _http_urls(urls)
+        )
 
     settings = {
         ("PIP_INDEX_URL", "UV_DEFAULT_INDEX"): allow([index]),
@@ -109,7 +113,7 @@ def _npm(preset: Preset) -> None:
         return [json.loads(output)[key] for key in ("globalconfig", "userconfig")]
 
     # --global leaves out a project's own .npmrc, with which a repository could widen its sandbox.
-    output = _ask(preset, ["npm", "config", "list", "--json", "--global"], files)
+    output = _query(preset, ["npm", "config", "list", "--json", "--global"], files)
     found = json.loads(output)
     # npm won't print credentials, nor a URL that has them, so those are read from its files.
     written = {key: value for file in files(output) for key, value in _npmrc(file).items()}
@@ -119,20 +123,22 @@ def _npm(preset: Preset) -> None:
     registries = {
         key: url for key, url in (found | written).items() if re.fullmatch(r"(@[\w.-]+:)?registry", key)
     }
-    lines = [f"{key}={preset.allow(url)}" for key, url in registries.items() if _web([url])]
+    lines = [f"{key}={preset.allow(url)}" for key, url in registries.items() if _http_urls([url])]
     for key, value in written.items():
         match = _NPM_CREDENTIAL.fullmatch(key)
         url = match and next((u for u in registries.values() if _host(u) == _host(f"x:{match[1]}")), None)
         if match and url and value:
-            lines.append(f"{key}={_hide_npm(preset, match[2], value, url)}")
+            lines.append(f"{key}={_add_npm_credential(preset, match[2], value, url)}")
     preset.files["NPM_CONFIG_GLOBALCONFIG"] = "\n".join([*lines, ""])
 
 
-def _hide_npm(preset: Preset, kind: str, value: str, url: str) -> str:
+def _add_npm_credential(preset: Preset, kind: str, value: str, url: str) -> str:
     if kind in ("_authToken", "username"):
-        return preset.hide(value, url, masked=kind != "username")
+        return preset.add_credential(value, url, masked=kind != "username")
     try:
-        return base64.b64encode(preset.hide(base64.b64decode(value).decode(), url).encode()).decode()
+        return base64.b64encode(
+            preset.add_credential(base64.b64decode(value).decode(), url).encode()
+        ).decode()
     except ValueError:
         raise Unsupported(
             f"network: @npm can't use the {kind} for {_host(url)}, which isn't base64."
@@ -140,20 +146,20 @@ def _hide_npm(preset: Preset, kind: str, value: str, url: str) -> str:
 
 
 def _apt(preset: Preset) -> None:
-    ask = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
-    urls = set(_ask(preset, ask).split())
+    command = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    urls = set(_query(preset, command).split())
     for listed in [url for url in urls if url.startswith("mirror+file:")]:
         with contextlib.suppress(OSError):
             urls |= set(Path(urlsplit(listed).path).read_text().split())
     wanted = ["PROXY", "Acquire::http::Proxy", "FILE", "Dir::Etc::netrc/f", "PARTS", "Dir::Etc::netrcparts/d"]
-    settings = dict(re.findall(r"(\w+)='(.*)'", _ask(preset, ["apt-config", "shell", *wanted])))
-    preset.proxy = next(iter(_web([settings.get("PROXY", "")])), None)
+    settings = dict(re.findall(r"(\w+)='(.*)'", _query(preset, ["apt-config", "shell", *wanted])))
+    preset.proxy = next(iter(_http_urls([settings.get("PROXY", "")])), None)
     files = [settings.get("FILE", ""), *map(str, sorted(Path(settings.get("PARTS", "/-")).glob("*.conf")))]
     logins = {
         _host(key if "://" in key else f"x://{key}"): login for f in files for key, login in _netrc(f).items()
     }
     lines = []
-    for url in _web(sorted(urls)):
+    for url in _http_urls(sorted(urls)):
         parts = urlsplit(preset.allow(url, logins.get(_host(url))))
         if parts.username is not None:
             lines.append(
@@ -165,14 +171,14 @@ def _apt(preset: Preset) -> None:
     )
 
 
-_answers: dict[object, tuple[str, list[str], list[int]]] = {}
+_cache: dict[object, tuple[str, list[str], list[int]]] = {}
 
 
-def _ask(preset: Preset, command: list[str], files: Callable[[str], list[str]] | None = None) -> str:
-    """A client's output. It is remembered for as long as the environment and its `files` stay the same."""
+def _query(preset: Preset, command: list[str], files: Callable[[str], list[str]] | None = None) -> str:
+    """Run a client and return its output, which is cached until the environment or its `files` change."""
     key = (tuple(command), hash(frozenset(os.environ.items())))
-    if key in _answers and _stamps(_answers[key][1]) == _answers[key][2]:
-        return _answers[key][0]
+    if key in _cache and _mtimes(_cache[key][1]) == _cache[key][2]:
+        return _cache[key][0]
     try:
         output = subprocess.run(
             [shutil.which(command[0]) or command[0], *command[1:]],
@@ -184,31 +190,31 @@ def _ask(preset: Preset, command: list[str], files: Callable[[str], list[str]] |
             check=True,
         ).stdout
         if files:
-            _answers[key] = output, files(output), _stamps(files(output))
+            _cache[key] = output, files(output), _mtimes(files(output))
     except (OSError, ValueError, KeyError, subprocess.SubprocessError) as error:
-        # Not the client's own words, which may quote a URL with its password.
-        why = (
+        # The client's own output is left out, since it may quote a URL with its password.
+        reason = (
             "is not installed"
             if isinstance(error, FileNotFoundError)
             else "fails when asked for its settings"
         )
         raise Unsupported(
-            f"network: {preset.name} follows this machine's {preset.name[1:]}, which {why}. "
-            "Mend that, or name the registry's hosts."
+            f"network: {preset.name} follows this machine's {preset.name[1:]}, which {reason}. "
+            "Fix that, or name the registry's hosts."
         ) from None
     return output
 
 
 def _is_token(user: str, password: str) -> bool:
-    """A real user's name must not be masked: it is often part of the packages' names."""
+    """Whether a user name is really a token. A real one is not masked: package names often contain it."""
     return not password or len(user) >= 32
 
 
-def _stamps(files: list[str]) -> list[int]:
+def _mtimes(files: list[str]) -> list[int]:
     return [os.stat(file).st_mtime_ns if os.path.exists(file) else 0 for file in files]
 
 
-def _web(urls: Iterable[str]) -> list[str]:
+def _http_urls(urls: Iterable[str]) -> list[str]:
     return [url for url in urls if url.lower().startswith(("http://", "https://"))]
 
 

@@ -48,10 +48,10 @@ class ProviderEgress(EgressController):
     def _update_policy(self) -> None:
         super()._update_policy()
         if not self._all_rules():
-            self.env = {name: value for grant in self._grants for name, value in grant.env.items()}
+            self.env = {name: value for access in self._grants for name, value in access.env.items()}
             return
         # NO_PROXY can name hosts, but can't say "all the others", so the proxy must allow them too.
-        direct = [_rule(route) for grant in self._grants for route in grant.provider_routes]
+        direct = [_rule(route) for access in self._grants for route in access.provider_routes]
         self.policy = Policy([*self.policy.rules, *direct], self.policy.secrets)
         secret_hosts = [rule.host for held in self.policy.secrets for rule in held.secret._rules]
         suffixes = dict.fromkeys(rule.host.removeprefix("*") for rule in direct if rule.host != "*")

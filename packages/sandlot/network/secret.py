@@ -1,4 +1,4 @@
-"""A value that a box may use but never see."""
+"""`Secret`: a credential that a box can use but cannot read."""
 
 import io
 import os
@@ -12,23 +12,36 @@ from ..model import arguments
 from .hosts import parse_rule
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_LONGEST_VALUE = 16 << 10
-_LONGEST_DOTENV = 1 << 20
+_MAX_VALUE_SIZE = 16 << 10
+_MAX_DOTENV_SIZE = 1 << 20
 
 Names = str | Iterable[str]
 
 
 class Secret:
-    """The box gets a placeholder in the variable `name`. On the way out, the host swaps in `value`.
+    """A credential that code in a box can use in HTTP requests, but cannot read.
+
+    The box gets a placeholder in the variable `name`. sandlot's proxy replaces it with the value in
+    request headers, Basic auth included, and masks the value in responses.
 
     Args:
-        name: The variable's name.
-        value: The real value. It is only ever put in request headers, Basic auth included.
-        hosts: The only hosts that get it. Naming a host here also lets the box reach it.
-        paths: If given, only these paths get it, and only these are opened. `/v1/*` is all below `/v1/`.
-        methods: The same for HTTP methods.
-        exclusive: Refuse requests there that carry any other credential, or none. Also, once the host
-            has rejected this one with a 401, refuse to send it again, which cuts short a client's retries.
+        name: The environment variable that holds the placeholder.
+        value: The real value: one line, of at most 16 KiB.
+        hosts: The only hosts that get the value. Naming a host here also lets the box reach it.
+        paths: Allow only these paths at those hosts. `/v1/*` covers everything below `/v1/`.
+        methods: Allow only these HTTP methods.
+        exclusive: Refuse requests to those hosts that carry another credential, or none. After a 401,
+            also stop sending this one for a minute, which cuts short a client's retries.
+
+    Raises:
+        InvalidArgument: The name, value, hosts or paths are malformed.
+
+    Example:
+        ```python
+        token = Secret.from_env("GITHUB_TOKEN", hosts=["api.github.com"])
+        with Sandbox.create(secrets=[token]) as box:
+            box.run('curl -H "Authorization: Bearer $GITHUB_TOKEN" https://api.github.com/user')
+        ```
     """
 
     __slots__ = ("_rules", "_value", "exclusive", "methods", "name", "paths")
@@ -47,20 +60,22 @@ class Secret:
         if not isinstance(value, str) or not value.strip():
             raise InvalidArgument(f"The value of the secret {name} must be a string that is not empty.")
         self._value = arguments.encoded(f"The value of the secret {name}", value.strip())
-        if re.search(rb"[\x00-\x1f\x7f]", self._value) or len(self._value) > _LONGEST_VALUE:
+        if re.search(rb"[\x00-\x1f\x7f]", self._value) or len(self._value) > _MAX_VALUE_SIZE:
             raise InvalidArgument(
                 f"The value of the secret {name} must fit in a header: one line, of at most 16 KiB. "
                 "To give the box the value itself, use env."
             )
         self.name = name
-        self._rules = tuple(parse_rule(f"hosts of {name}", host) for host in _some(f"hosts of {name}", hosts))
+        self._rules = tuple(
+            parse_rule(f"hosts of {name}", host) for host in _strings(f"hosts of {name}", hosts)
+        )
         if any(rule.host == "public" for rule in self._rules):
             raise InvalidArgument(f"hosts of {name} can't be 'public'. Name the hosts that may have it.")
-        self.paths = None if paths is None else _some(f"paths of {name}", paths)
+        self.paths = None if paths is None else _strings(f"paths of {name}", paths)
         if not all(path.startswith("/") and "*" not in path[:-1] for path in self.paths or ()):
             raise InvalidArgument(f"paths of {name} must start with '/', and may have a '*' only at the end.")
         self.methods = (
-            None if methods is None else tuple(map(str.upper, _some(f"methods of {name}", methods)))
+            None if methods is None else tuple(map(str.upper, _strings(f"methods of {name}", methods)))
         )
         self.exclusive = bool(exclusive)
 
@@ -75,7 +90,13 @@ class Secret:
         methods: Names | None = None,
         exclusive: bool = False,
     ) -> Self:
-        """Take the value from this process's variable `name`, or from that line of a `.env` `file`."""
+        """Make a secret from this process's variable `name`, or from that line of the `.env` `file`.
+
+        The other arguments are those of `Secret`.
+
+        Raises:
+            InvalidArgument: The variable is missing or empty, or the file can't be read.
+        """
         _check_name(name)
         value = os.environ.get(name) if file is None else _from_dotenv(name, file)
         if not value:
@@ -85,10 +106,11 @@ class Secret:
 
     @property
     def hosts(self) -> tuple[str, ...]:
+        """The hosts that get the value, as `box.info.network` lists them."""
         return tuple(map(str, self._rules))
 
     def is_in(self, data: bytes) -> bool:
-        """Whether `data` holds the value. It is for checking what is about to go into a box."""
+        """Whether `data` contains the value. Use it to check what is about to go into a box."""
         return self._value in data
 
     def __repr__(self) -> str:
@@ -101,7 +123,7 @@ def _check_name(name: object) -> None:
         raise InvalidArgument("A Secret's name must be a variable's name, such as 'GITHUB_TOKEN'.")
 
 
-def _some(name: str, given: Names) -> tuple[str, ...]:
+def _strings(name: str, given: Names) -> tuple[str, ...]:
     items = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, Iterable) else ()
     if not items or not all(isinstance(item, str) for item in items):
         raise InvalidArgument(f"{name} must be a list of one or more strings.")
@@ -116,25 +138,25 @@ def _from_dotenv(name: str, file: arguments.StrPath) -> str | None:
     path = Path(arguments.path("file", file)).expanduser()
     try:
         with path.open("rb") as source:
-            data = source.read(_LONGEST_DOTENV + 1)
+            data = source.read(_MAX_DOTENV_SIZE + 1)
     except OSError as error:
         raise InvalidArgument(f"file={str(path)!r} can't be read: {error.strerror}.") from None
-    if len(data) > _LONGEST_DOTENV:
+    if len(data) > _MAX_DOTENV_SIZE:
         raise TooLarge(f"{path} is over 1 MiB, which is too large for a .env file.")
-    value, near, literal = None, None, False
+    value, similar, literal = None, None, False
     for line in parse_stream(io.StringIO(read_settings(data, str(path)), newline=None)):
         if line.key == name:
             value, literal = line.value, line.original.string.partition("=")[2].lstrip().startswith("'")
         elif line.key and line.key.lower() == name.lower():
-            near = line.key
+            similar = line.key
         elif line.error and re.match(rf"\s*(export\s+)?{re.escape(name)}\b", line.original.string):
             blank = line.original.string.partition(name)[0].count("\n")
             raise InvalidArgument(
                 f"Line {line.original.line + blank} of {path} should be {name}=value. Check its quotes."
             )
-    if near and not value:
+    if similar and not value:
         raise InvalidArgument(
-            f"{path} has {near!r}, but not {name!r}. Letter case counts in a variable's name."
+            f"{path} has {similar!r}, but not {name!r}. Letter case counts in a variable's name."
         )
     if value and not literal and re.search(r"\$[{(]|^\$[A-Z_]+$", value):
         raise InvalidArgument(

@@ -1,4 +1,4 @@
-"""A kept box's access, as its record holds it: no value, no mirror's credentials, and no upstream proxy."""
+"""Saves and restores a kept box's access. Secret values, registry logins and proxies are never saved."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -14,21 +14,27 @@ Stored = dict[str, Any]
 _RESTRICTIONS = ("paths", "methods", "exclusive")
 
 
-def store(grant: ResolvedAccess) -> Stored:
+def store(access: ResolvedAccess) -> Stored:
     secrets = [
-        {"name": held.secret.name, "placeholder": held.placeholder, **_terms(held.secret)}
-        for held in grant.user_secrets()
+        {"name": held.secret.name, "placeholder": held.placeholder, **_store_scope(held.secret)}
+        for held in access.user_secrets()
     ]
-    return {"rules": list(map(_stored_rule, grant.rules)), "presets": list(grant.presets), "secrets": secrets}
+    return {
+        "rules": list(map(_store_rule, access.rules)),
+        "presets": list(access.presets),
+        "secrets": secrets,
+    }
 
 
 def fingerprint(access: AccessRequest) -> list[list[str]]:
-    """All that `access` allows, less its secrets' values, in a form that their order doesn't change."""
+    """What `access` allows, without secret values and in a fixed order, for use in a cache key."""
 
     def rules(given: Sequence[HostRule]) -> list[str]:
-        return sorted({repr(_stored_rule(rule)) for rule in given})
+        return sorted({repr(_store_rule(rule)) for rule in given})
 
-    secrets = (repr([each.name, _terms(each) | {"rules": rules(each._rules)}]) for each in access.secrets)
+    secrets = (
+        repr([each.name, _store_scope(each) | {"rules": rules(each._rules)}]) for each in access.secrets
+    )
     return [rules(access.rules), sorted(access.presets), sorted(secrets)]
 
 
@@ -38,29 +44,30 @@ def hosts_of_secrets(access: ResolvedAccess | None) -> dict[str, list[str]]:
 
 
 async def restore(stored: Stored, secrets: Sequence[Secret]) -> ResolvedAccess:
+    """Rebuild a stopped box's access. `secrets` must supply every value again."""
     check_secrets(stored, secrets, complete=True)
     given = {secret.name: secret for secret in secrets}
-    grant = await AccessRequest(presets=tuple(stored["presets"])).resolve()
-    proxies = {rule.host: rule.proxy for rule in grant.rules}
-    rules = [_rule(each, proxies.get(each["host"])) for each in stored["rules"]]
+    access = await AccessRequest(presets=tuple(stored["presets"])).resolve()
+    proxies = {rule.host: rule.proxy for rule in access.rules}
+    rules = [_load_rule(each, proxies.get(each["host"])) for each in stored["rules"]]
     # A preset may have come to mean another mirror.
-    grant.rules = rules + [rule for rule in grant.rules if all(rule.host != old.host for old in rules)]
+    access.rules = rules + [rule for rule in access.rules if all(rule.host != old.host for old in rules)]
     for each in stored["secrets"]:
         secret = copy.copy(given[each["name"]])
-        secret._rules, secret.exclusive = tuple(map(_rule, each["rules"])), each["exclusive"]
+        secret._rules, secret.exclusive = tuple(map(_load_rule, each["rules"])), each["exclusive"]
         secret.paths, secret.methods = (each[key] and tuple(each[key]) for key in ("paths", "methods"))
-        grant.secrets.append(BoxSecret(secret, each["placeholder"]))
-        grant.env[secret.name] = each["placeholder"]
-    return grant
+        access.secrets.append(BoxSecret(secret, each["placeholder"]))
+        access.env[secret.name] = each["placeholder"]
+    return access
 
 
 def rotate_secrets(
-    grant: ResolvedAccess | None, secrets: Sequence[Secret], holders: Mapping[str, str]
+    access: ResolvedAccess | None, secrets: Sequence[Secret], holders: Mapping[str, str]
 ) -> None:
-    """Have a live box use these values in place of its present ones. `holders` are services that have one."""
-    check_secrets(store(grant) if grant else None, secrets, complete=False)
+    """Give a running box's secrets new values. `holders` names the service that has each, if one does."""
+    check_secrets(store(access) if access else None, secrets, complete=False)
     values = {secret.name: secret._value for secret in secrets}
-    own = grant.user_secrets() if grant else []
+    own = access.user_secrets() if access else []
     changed = [held for held in own if values.get(held.secret.name, held.secret._value) != held.secret._value]
     if name := next((held.secret.name for held in changed if held.secret.name in holders), None):
         raise Unsupported(
@@ -73,19 +80,22 @@ def rotate_secrets(
 
 
 def check_secrets(stored: Stored | None, given: Sequence[Secret], *, complete: bool) -> None:
-    """A box's policy is fixed when it is made, so a secret that is given again must allow what it did."""
-    had = {each["name"]: each for each in stored["secrets"]} if stored else {}
+    """Check that `given` allows what the box was created with, and if `complete`, that none is missing."""
+    expected = {each["name"]: each for each in stored["secrets"]} if stored else {}
     for secret in given:
-        if (old := had.pop(secret.name, None)) is None:
+        old = expected.pop(secret.name, None)
+        if old is None:
             raise InvalidArgument(f"secrets: the box was not made with {secret.name}. To add it, use grant.")
-        terms = _terms(secret)
-        covered = all(any(_covers(own, _rule(rule)) for own in secret._rules) for rule in old["rules"])
-        if not covered or any(terms[key] and terms[key] != old[key] for key in _RESTRICTIONS):
-            raise InvalidArgument(f"secrets: {secret.name} must be given as it was, which is {_call(old)}.")
-    if complete and had:
+        scope = _store_scope(secret)
+        covered = all(any(_covers(own, _load_rule(rule)) for own in secret._rules) for rule in old["rules"])
+        if not covered or any(scope[key] and scope[key] != old[key] for key in _RESTRICTIONS):
+            raise InvalidArgument(
+                f"secrets: {secret.name} must be given as it was, which is {_as_code(old)}."
+            )
+    if complete and expected:
         raise InvalidArgument(
             "The box has stopped. Secrets are never stored, so they must be given again to start it: "
-            f"attach it with secrets=[{', '.join(map(_call, had.values()))}]."
+            f"attach it with secrets=[{', '.join(map(_as_code, expected.values()))}]."
         )
 
 
@@ -99,28 +109,28 @@ def _covers(outer: HostRule, inner: HostRule) -> bool:
 
 
 def _hosts(secret: Stored) -> list[str]:
-    return ["http://" * rule["plain"] + str(_rule(rule)) for rule in secret["rules"]]
+    return ["http://" * rule["plain"] + str(_load_rule(rule)) for rule in secret["rules"]]
 
 
-def _call(secret: Stored) -> str:
+def _as_code(secret: Stored) -> str:
     more = "".join(f", {key}={secret[key]!r}" for key in _RESTRICTIONS if secret[key])
     return f"Secret({secret['name']!r}, ..., hosts={_hosts(secret)!r}{more})"
 
 
-def _terms(secret: Secret) -> Stored:
+def _store_scope(secret: Secret) -> Stored:
     return {
-        "rules": list(map(_stored_rule, secret._rules)),
+        "rules": list(map(_store_rule, secret._rules)),
         "paths": None if secret.paths is None else sorted(secret.paths),
         "methods": None if secret.methods is None else sorted(secret.methods),
         "exclusive": secret.exclusive,
     }
 
 
-def _stored_rule(rule: HostRule) -> Stored:
+def _store_rule(rule: HostRule) -> Stored:
     ports = None if rule.ports is None else sorted(rule.ports)
     return {"host": rule.host, "ports": ports, "plain": rule.plain, "public_only": rule.public_only}
 
 
-def _rule(stored: Stored, proxy: str | None = None) -> HostRule:
+def _load_rule(stored: Stored, proxy: str | None = None) -> HostRule:
     ports = None if stored["ports"] is None else frozenset(stored["ports"])
     return HostRule(stored["host"], ports, stored["plain"], proxy, stored["public_only"])

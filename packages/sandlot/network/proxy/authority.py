@@ -29,6 +29,8 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 class Authority:
+    """Issues the certificates with which the proxy reads TLS traffic to a secret's hosts."""
+
     def __init__(self, box_id: str) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"sandlot {box_id}"[:64])
@@ -58,7 +60,8 @@ class Authority:
         password = secrets.token_hex(32).encode()
         locked = serialization.BestAvailableEncryption(password)
         with tempfile.TemporaryDirectory() as folder:
-            with open(path := os.path.join(folder, "chain.pem"), "wb") as file:
+            path = os.path.join(folder, "chain.pem")
+            with open(path, "wb") as file:
                 file.write(certificate.public_bytes(_PEM))
                 file.write(key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked))
             context.load_cert_chain(path, password=password)

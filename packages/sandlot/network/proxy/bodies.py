@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from .masking import Masker, Unmaskable
 
-_PIECE = 256 << 10
-_MOST_HELD = 16 << 20
+_CHUNK_SIZE = 256 << 10
+_MAX_BUFFERED = 16 << 20
 
 
 class Body:
@@ -57,7 +57,7 @@ class DecodedBody(Body):
         return map(self._masker.feed, self._inflater.feed(data))
 
     def finish(self) -> bytes:
-        if self._inflater.is_midway:
+        if self._inflater.is_incomplete:
             raise Unmaskable("its compressed body is cut short")
         return super().finish()
 
@@ -83,7 +83,7 @@ class CheckedBody(Body):
             yield self._output(self._masker.feed(piece))
         self._parts.append((self._decoded, data))
         self._waiting += len(data)
-        if self._waiting > _MOST_HELD:
+        if self._waiting > _MAX_BUFFERED:
             raise Unmaskable("its compressed body is malformed")
         yield self._output(b"")
 
@@ -107,16 +107,16 @@ class _Inflater:
 
     def __init__(self) -> None:
         self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        self.is_midway = False
+        self.is_incomplete = False
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         piece = b""
-        while data or (self.is_midway and len(piece) == _PIECE):
+        while data or (self.is_incomplete and len(piece) == _CHUNK_SIZE):
             try:
-                piece = self._stream.decompress(data, _PIECE)
+                piece = self._stream.decompress(data, _CHUNK_SIZE)
             except zlib.error:
                 raise Unmaskable("its compressed body is malformed") from None
-            data, self.is_midway = self._stream.unconsumed_tail, not self._stream.eof
+            data, self.is_incomplete = self._stream.unconsumed_tail, not self._stream.eof
             if self._stream.eof:
                 data, self._stream = self._stream.unused_data, zlib.decompressobj(zlib.MAX_WBITS | 32)
             yield piece

@@ -15,16 +15,16 @@ from ...base.loop import in_thread
 from ...boxes.interface import Connection
 from ...boxes.sockets import Socket
 from ..hosts import Address, HostRule, Target, address_of, is_loopback, is_public
-from ..policy import Refused, remedy
+from ..policy import PolicyViolation, how_to_allow
 from . import trust
-from .streams import Layer, Tls
+from .http import MAX_HEAD
+from .streams import TlsStream, Wrapper
 
 DIAL_TIME = 30.0
 # For an address that isn't the last, so that a dead IPv6 route doesn't use up all of the time.
 _ATTEMPT_TIME = 4.0
-_MOST_HEAD = 64 << 10
 
-Route = tuple[int, tuple[Any, ...]]
+Endpoint = tuple[int, tuple[Any, ...]]
 
 
 class Unreachable(Exception):
@@ -63,16 +63,16 @@ async def dial(
     tls: bool,
     tunnel: bool = True,
 ) -> Connection:
-    """With `tls`, the certificate is verified. Without `tunnel`, this stops at the upstream proxy."""
+    """Connect to `target`, over verified TLS if `tls`. Without `tunnel`, stop at the upstream proxy."""
     try:
         async with asyncio.timeout(DIAL_TIME):
             with contextlib.ExitStack() as on_failure:
                 connection = await _connect(
-                    await _routes(target, rule) if not proxy else await _resolve(_at(proxy))
+                    await _routes(target, rule) if not proxy else await _resolve(_proxy_target(proxy))
                 )
                 on_failure.callback(connection.close)
                 if proxy and proxy.scheme == "https":
-                    connection = await _secure(connection, _at(proxy).host, trusted)
+                    connection = await _start_tls(connection, _proxy_target(proxy).host, trusted)
                 if proxy and tunnel:
                     # By address unless the user named it: the proxy's own look-up might give a private one.
                     via = (
@@ -80,49 +80,55 @@ async def dial(
                     )
                     connection = await _tunnel(connection, via, proxy)
                 if tls:
-                    connection = await _secure(connection, target.host, trusted)
+                    connection = await _start_tls(connection, target.host, trusted)
                 on_failure.pop_all()
                 return connection
     except ssl.SSLCertVerificationError as error:
-        why = f"its certificate is not trusted on the host ({error.verify_message})"
+        reason = f"its certificate is not trusted on the host ({error.verify_message})"
     except TimeoutError:
-        why = "it did not answer in time"
+        reason = "it did not answer in time"
     except socket.gaierror as error:
-        why = f"the name could not be looked up on the host ({error.strerror})"
+        reason = f"the name could not be looked up on the host ({error.strerror})"
     except OSError as error:
-        why = os.strerror(error.errno) if error.errno and not isinstance(error, ssl.SSLError) else str(error)
-    raise Unreachable(f"sandlot can't reach {target.short}{' through the proxy' * bool(proxy)}: {why}.")
+        reason = (
+            os.strerror(error.errno) if error.errno and not isinstance(error, ssl.SSLError) else str(error)
+        )
+    raise Unreachable(f"sandlot can't reach {target.short}{' through the proxy' * bool(proxy)}: {reason}.")
 
 
-def _at(proxy: SplitResult) -> Target:
+def _proxy_target(proxy: SplitResult) -> Target:
     return Target(proxy.hostname or "", proxy.port or (443 if proxy.scheme == "https" else 80))
 
 
-async def _resolve(target: Target) -> list[Route]:
+async def _resolve(target: Target) -> list[Endpoint]:
     # Names under .localhost are loopback by definition, whatever a resolver says.
     host = "localhost" if target.host.endswith(".localhost") else target.host
     found = await asyncio.get_running_loop().getaddrinfo(host, target.port, type=socket.SOCK_STREAM)
     return [(family, address) for family, _, _, _, address in found]
 
 
-async def _routes(target: Target, rule: HostRule) -> list[Route]:
-    """The addresses that may be dialled. They are judged after the look-up, and not looked up again."""
-    routes = await _resolve(target)
+async def _routes(target: Target, rule: HostRule) -> list[Endpoint]:
+    """The addresses that may be dialled. They are checked after the look-up, and not looked up again."""
+    endpoints = await _resolve(target)
     if is_loopback(target.host):
-        routes = [route for route in routes if ipaddress.ip_address(route[1][0]).is_loopback]
+        endpoints = [endpoint for endpoint in endpoints if ipaddress.ip_address(endpoint[1][0]).is_loopback]
     if not rule.exact:
-        judged = ((route, ipaddress.ip_address(route[1][0])) for route in routes)
-        routes = [route for route, address in judged if is_public(address) and not _is_own(address, route[0])]
-    if not routes:
-        raise Refused(
-            f"sandlot refused a connection to {target.short}: it is a private address, which only a host "
-            f"that is named exactly may be. {remedy(target)}"
+        judged = ((endpoint, ipaddress.ip_address(endpoint[1][0])) for endpoint in endpoints)
+        endpoints = [
+            endpoint
+            for endpoint, address in judged
+            if is_public(address) and not _is_own(address, endpoint[0])
+        ]
+    if not endpoints:
+        raise PolicyViolation(
+            f"sandlot refused a connection to {target.short}: it is a private address, which is only "
+            f"allowed for a host that is named exactly. {how_to_allow(target)}"
         )
-    return routes
+    return endpoints
 
 
 def _is_own(address: Address, family: int) -> bool:
-    """A server's own public address leads to services that its firewall hides from everyone else."""
+    """Whether this is the host's own public address, which leads to services behind its firewall."""
     # Connecting a UDP socket only picks the route: it sends nothing.
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((str(address), 9))
@@ -130,26 +136,27 @@ def _is_own(address: Address, family: int) -> bool:
     return False
 
 
-async def _connect(routes: list[Route]) -> Connection:
-    for route in routes[:-1]:
+async def _connect(endpoints: list[Endpoint]) -> Connection:
+    for endpoint in endpoints[:-1]:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_ATTEMPT_TIME):
-                return await _attempt(*route)
-    return await _attempt(*routes[-1])
+                return await _attempt(*endpoint)
+    return await _attempt(*endpoints[-1])
 
 
 async def _attempt(family: int, address: tuple[Any, ...]) -> Connection:
-    connection = Socket(own := socket.socket(family))
+    raw = socket.socket(family)
+    connection = Socket(raw)
     try:
-        await asyncio.get_running_loop().sock_connect(own, address)
+        await asyncio.get_running_loop().sock_connect(raw, address)
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-async def _secure(connection: Connection, name: str, trusted: bytes) -> Connection:
-    tls = Tls(connection, await in_thread(lambda: trust.client_context(trusted)), name)
+async def _start_tls(connection: Connection, name: str, trusted: bytes) -> Connection:
+    tls = TlsStream(connection, await in_thread(lambda: trust.client_context(trusted)), name)
     await tls.handshake()
     return tls
 
@@ -158,16 +165,17 @@ async def _tunnel(connection: Connection, target: Target, proxy: SplitResult) ->
     headers = [(b"Host", str(target).encode()), *proxy_credentials(proxy)]
     lines = [f"CONNECT {target} HTTP/1.1".encode(), *(b": ".join(header) for header in headers), b"", b""]
     await connection.write(b"\r\n".join(lines))
-    answer = b""
-    while b"\r\n\r\n" not in answer:
-        answer += (data := await connection.read())
-        if not data or len(answer) > _MOST_HEAD + len(data):
+    response = b""
+    while b"\r\n\r\n" not in response:
+        data = await connection.read()
+        response += data
+        if not data or len(response) > MAX_HEAD + len(data):
             raise OSError("the proxy gave no answer")
-    head, _, early = answer.partition(b"\r\n\r\n")
+    head, _, early = response.partition(b"\r\n\r\n")
     status = head[9:12]
     if not status.startswith(b"2"):
         raise OSError(f"the proxy answered {int(status) if status.isdigit() else 'nonsense'}")
-    return Layer(connection, early)
+    return Wrapper(connection, early)
 
 
 def _bypasses(target: Target, proxies: dict[str, str]) -> bool:

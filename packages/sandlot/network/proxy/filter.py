@@ -1,4 +1,4 @@
-"""What is changed in one HTTP request and its answer, so that masking sees all that the box will."""
+"""Rewrites an HTTP request and its response, so that masking sees all that the box will."""
 
 import re
 
@@ -13,12 +13,12 @@ _OPTIONAL_UPGRADE = re.compile(rb"h2c?|tls/.*")
 # Object stores repeat whatever an uploader called the encoding.
 _NOT_COMPRESSED = (b"identity", b"none", b"binary", b"utf-8", b"utf8", b"aws-chunked")
 _DEFLATED = (b"gzip", b"x-gzip", b"deflate")
-_ABOUT_THE_BYTES = (b"content-length", b"transfer-encoding", b"content-md5", b"content-digest")
+_BODY_HEADERS = (b"content-length", b"transfer-encoding", b"content-md5", b"content-digest")
 _RANGE = re.compile(rb"(?i)bytes=(?:(\d{1,18})-(\d{1,18})?|-(\d{1,18}))")
 _CONTENT_RANGE = re.compile(rb"(?i)bytes[ =](\d{1,18})-(\d{1,18})/(?:(\d{1,18})|\*)")
 
 
-class Filter:
+class MaskingFilter:
     """Masks one exchange. With a masker that has nothing to hide, it changes nothing."""
 
     def __init__(self, masker: Masker) -> None:
@@ -39,7 +39,7 @@ class Filter:
             raise Unmaskable(f"it asks to switch to {upgrades[0][:40].decode('latin-1')!r}, not WebSocket")
         return kept if method == b"HEAD" else self._widen_range(kept)
 
-    def answer(self, status: int, headers: Headers, *, has_body: bool) -> tuple[int, Headers, Body]:
+    def response(self, status: int, headers: Headers, *, has_body: bool) -> tuple[int, Headers, Body]:
         """The status and headers to pass on, and what to put the body through. Raises `Unmaskable`."""
         body = Body(self.masker)
         if not self.masker.reach:
@@ -89,7 +89,7 @@ class Filter:
         start, end, reach = int(given[1]), int(given[2]) + 1, self.masker.reach
         size = int(given[3]) if given[3] else end + reach
         first, stop, _ = (self._range or slice(None)).indices(size)
-        headers = _without(headers, (*_ABOUT_THE_BYTES, b"content-range"))
+        headers = _without(headers, (*_BODY_HEADERS, b"content-range"))
         if first >= size and given[3]:
             headers += [(b"Content-Range", b"bytes */%d" % size), (b"Content-Length", b"0")]
             return 416, headers, TrimmedBody(self.masker, 0, 0)
@@ -106,7 +106,7 @@ class Filter:
             named = self.masker.mask(b", ".join(_values(headers, b"content-encoding")))
             raise Unmaskable(f"it is encoded as {named[:40].decode('latin-1')!r}, which was not asked for")
         if codings[0].removeprefix(b"x-") in self._accepted:
-            return _without(headers, (*_ABOUT_THE_BYTES, b"content-encoding")), DecodedBody(self.masker)
+            return _without(headers, (*_BODY_HEADERS, b"content-encoding")), DecodedBody(self.masker)
         # This client won't decompress it, and may check its hash, as pip does with a .tar.gz.
         return headers, CheckedBody(self.masker)
 

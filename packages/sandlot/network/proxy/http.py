@@ -1,4 +1,4 @@
-"""HTTP/1.1 over a connection. h11 parses each message and writes it anew, so none can hide in another."""
+"""HTTP/1.1 over a connection. h11 parses and rewrites each message, which prevents request smuggling."""
 
 import asyncio
 import contextlib
@@ -10,35 +10,39 @@ import h11
 
 from ...boxes.interface import Connection
 from ..hosts import Target, split_authority
-from ..policy import Headers, Refused
+from ..policy import Headers, PolicyViolation
 from .bodies import Body
-from .filter import Filter
-from .streams import QUIET_TIME, Layer, pour, together
+from .filter import MaskingFilter
+from .streams import QUIET_TIME, Wrapper, copy_stream, run_together
 from .websocket import relay_frames
 
-MOST_HEAD = 64 << 10
+MAX_HEAD = 64 << 10
 _LATE_BODY_TIME = 300.0
 _ABSOLUTE = re.compile(rb"(?i)(https?)://([^/?#]*)([^#]*)")
-_FOR_THE_PROXY = (b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host")
+_PROXY_HEADERS = (b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host")
 
 
 class BadRequest(Exception):
-    def __init__(self, why: str, status: int = 400) -> None:
-        super().__init__(f"sandlot's proxy can't take this request: {why}.")
+    """A request that the proxy can't parse or won't accept."""
+
+    def __init__(self, reason: str, status: int = 400) -> None:
+        super().__init__(f"sandlot's proxy can't take this request: {reason}.")
         self.status = status
 
 
 class Origin(NamedTuple):
+    """Where a request goes, and whether over TLS."""
+
     target: Target
     tls: bool
 
 
-class Peer:
-    """One side of the proxy."""
+class HttpPeer:
+    """The client or the server at one side of the proxy."""
 
     def __init__(self, connection: Connection, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.connection = connection
-        self.http = h11.Connection(role, max_incomplete_event_size=MOST_HEAD)
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
         self.hung_up = False
 
     async def receive(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
@@ -59,15 +63,15 @@ class Peer:
             self.hung_up = True
             raise
 
-    async def complain(self, status: int, message: str) -> None:
+    async def send_error(self, status: int, message: str) -> None:
         """Answer with an error, unless an answer has begun. Many clients show only the reason phrase."""
         if self.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             await self.connection.write(error_response(status, message))
             await self.connection.end()
 
-    def rest(self) -> Connection:
+    def raw_stream(self) -> Connection:
         """The connection, once it no longer speaks HTTP."""
-        return Layer(self.connection, self.http.trailing_data[0])
+        return Wrapper(self.connection, self.http.trailing_data[0])
 
     def reuse(self) -> bool:
         if self.http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
@@ -90,15 +94,16 @@ def parse_target(authority: bytes, default_port: int | None) -> Target:
         host, port = split_authority(authority.decode("ascii"))
     except ValueError as error:
         raise BadRequest(f"{authority[:100].decode('latin-1')!r} is not a host: {error}") from None
-    if not (port := port or default_port):
+    port = port or default_port
+    if not port:
         raise BadRequest("CONNECT needs a port")
     return Target(host, port)
 
 
-def understand(request: h11.Request, within: Origin | None) -> tuple[Origin, bytes, Headers]:
-    """Where a request goes, its path, and its headers. `within` is the tunnel that it came through."""
-    headers = [(name, value) for name, value in request.headers.raw_items()]
-    if len(request.target) + sum(len(name) + len(value) + 4 for name, value in headers) > MOST_HEAD:
+def parse_request(request: h11.Request, tunnel_to: Origin | None) -> tuple[Origin, bytes, Headers]:
+    """A request's origin, path and headers. `tunnel_to` is the tunnel that it came through, if any."""
+    headers = list(request.headers.raw_items())
+    if len(request.target) + sum(len(name) + len(value) + 4 for name, value in headers) > MAX_HEAD:
         raise BadRequest("its headers are over 64 KiB", 431)
     named = dict(request.headers)
     if b"content-length" in named and b"transfer-encoding" in named:
@@ -107,24 +112,28 @@ def understand(request: h11.Request, within: Origin | None) -> tuple[Origin, byt
         tls = absolute[1].lower() == b"https"
         origin = Origin(parse_target(absolute[2], 443 if tls else 80), tls)
         path = absolute[3] if absolute[3].startswith(b"/") else b"/" + absolute[3]
-    elif within and request.target.startswith(b"/"):
-        origin, path = within, request.target
+    elif tunnel_to and request.target.startswith(b"/"):
+        origin, path = tunnel_to, request.target
     else:
         raise BadRequest("it must name a whole http URL, or be a CONNECT")
     host = named.get(b"host", str(origin.target).encode())
     claimed = parse_target(host, 443 if origin.tls else 80)
-    if claimed != origin.target or origin != (within or origin):
-        raise Refused(
-            f"sandlot refused a request to {(within or origin).target.short}: its URL or its Host header "
+    if claimed != origin.target or origin != (tunnel_to or origin):
+        raise PolicyViolation(
+            f"sandlot refused a request to {(tunnel_to or origin).target.short}: its URL or its Host header "
             f"names another host, {(claimed if claimed != origin.target else origin.target).short}."
         )
-    return origin, path, [(b"Host", host), *(h for h in headers if h[0].lower() not in _FOR_THE_PROXY)]
+    return origin, path, [(b"Host", host), *(h for h in headers if h[0].lower() not in _PROXY_HEADERS)]
 
 
 async def exchange(
-    client: Peer, server: Peer, request: h11.Request, masking: Filter, on_status: Callable[[int], None]
+    client: HttpPeer,
+    server: HttpPeer,
+    request: h11.Request,
+    masking: MaskingFilter,
+    on_status: Callable[[int], None],
 ) -> None:
-    """Pass one request and its answer across, each as it comes."""
+    """Stream one request to the server, and its response to the client."""
 
     async def upload() -> None:
         while True:
@@ -154,7 +163,7 @@ async def exchange(
 
     async def download() -> None:
         try:
-            await _answer(client, server, request, masking, on_status)
+            await _relay_response(client, server, request, masking, on_status)
             if client.http.their_state is h11.SEND_BODY and b"expect" not in dict(request.headers):
                 # The answer came early. The server may still want the rest of the request.
                 await asyncio.wait([uploading], timeout=_LATE_BODY_TIME)
@@ -169,31 +178,39 @@ async def exchange(
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     if server.http.their_state is h11.SWITCHED_PROTOCOL:
-        inside, outside = client.rest(), server.rest()
+        inside, outside = client.raw_stream(), server.raw_stream()
         masker = masking.masker
-        answers = relay_frames(outside, inside, masker) if masker.reach else pour(outside, inside)
-        await together(pour(inside, outside), answers)
+        responses = relay_frames(outside, inside, masker) if masker.reach else copy_stream(outside, inside)
+        await run_together(copy_stream(inside, outside), responses)
 
 
-async def _answer(
-    client: Peer, server: Peer, request: h11.Request, masking: Filter, on_status: Callable[[int], None]
+async def _relay_response(
+    client: HttpPeer,
+    server: HttpPeer,
+    request: h11.Request,
+    masking: MaskingFilter,
+    on_status: Callable[[int], None],
 ) -> None:
-    while isinstance(head := await server.receive(), h11.InformationalResponse | h11.Response):
+    while True:
+        head = await server.receive()
+        if not isinstance(head, h11.InformationalResponse | h11.Response):
+            raise ConnectionResetError
         on_status(head.status_code)
         has_body = (
             head.status_code >= 200 and head.status_code not in (204, 304) and request.method != b"HEAD"
         )
-        status, headers, body = masking.answer(head.status_code, head.headers.raw_items(), has_body=has_body)
+        status, headers, body = masking.response(
+            head.status_code, head.headers.raw_items(), has_body=has_body
+        )
         reason = masking.masker.mask(head.reason) if status == head.status_code else b""
         await client.send(type(head)(status_code=status, headers=headers, reason=reason))
         if status >= 200:
-            await _pass_body(client, server, body)
+            await _relay_body(client, server, body)
         if status >= 200 or status == 101:
             return
-    raise ConnectionResetError
 
 
-async def _pass_body(client: Peer, server: Peer, body: Body) -> None:
+async def _relay_body(client: HttpPeer, server: HttpPeer, body: Body) -> None:
     async def send(data: bytes) -> None:
         if data:
             await client.send(h11.Data(data))

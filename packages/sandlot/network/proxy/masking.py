@@ -1,4 +1,4 @@
-"""Hiding a secret that a server echoes back. The mask is as long as the value, so lengths stay true."""
+"""Hides a secret that a server echoes back. A mask is as long as the value, so lengths stay correct."""
 
 import base64
 import html
@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from urllib.parse import quote_from_bytes, quote_plus
 
 # Anything shorter would turn up by chance, and masking would then corrupt downloads.
-_SHORTEST = 6
-_SHORTEST_ENCODED = 12
+_MIN_LENGTH = 6
+_MIN_ENCODED_LENGTH = 12
 
 
 class Unmaskable(Exception):
-    """An answer in which a secret can't be hidden. The message is a clause that says why."""
+    """A response in which a secret can't be hidden. The message is a clause that says why."""
 
 
 def spellings(value: bytes) -> set[bytes]:
@@ -22,14 +22,14 @@ def spellings(value: bytes) -> set[bytes]:
     written = {escaped, escaped.replace("/", "\\/"), html.escape(text), html.escape(text, quote=False)}
     written |= {quote_from_bytes(value, safe=""), quote_from_bytes(value), quote_plus(value)}
     found = {value, *(each.encode() for each in written)}
-    if len(value) >= _SHORTEST:
+    if len(value) >= _MIN_LENGTH:
         # Without its last zero, this is in either byte order.
         found.add(text.encode("utf-16-le").removesuffix(b"\0"))
     for shift in range(3):
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
             # The characters at each end also depend on what surrounds the value.
             core = encode(bytes(shift) + value)[(shift * 4 + 2) // 3 : (shift + len(value)) * 4 // 3]
-            if len(core) >= _SHORTEST_ENCODED:
+            if len(core) >= _MIN_ENCODED_LENGTH:
                 found.add(core)
     return found
 
@@ -38,7 +38,7 @@ class Masker:
     """Replaces each of `needles` with asterisks, and calls `on_mask` with those that it finds."""
 
     def __init__(self, needles: Iterable[bytes], on_mask: Callable[[bytes], None] = lambda _: None) -> None:
-        self._needles = {needle for needle in needles if len(needle) >= _SHORTEST}
+        self._needles = {needle for needle in needles if len(needle) >= _MIN_LENGTH}
         self._on_mask = on_mask
         self.reach = max(map(len, self._needles), default=1) - 1
         """How far a match can extend beyond one of its bytes. It is 0 if there is nothing to hide."""
@@ -62,8 +62,10 @@ class Masker:
         """
         if not self.reach:
             return data
-        seam = self._recent + data[: self.reach]
-        if len(data) > self.reach and not any(needle in seam or needle in data for needle in self._needles):
+        boundary = self._recent + data[: self.reach]
+        if len(data) > self.reach and not any(
+            needle in boundary or needle in data for needle in self._needles
+        ):
             # The usual case, with one copy: each costs as much as the search.
             held, self._recent = self.held, data[-self.reach :]
             self.held = self._recent.rpartition(b"\n")[2]
@@ -111,3 +113,12 @@ def _overlap(data: bytes, needle: bytes) -> int:
             return len(data) - at
         at += 1
     return 0
+
+
+def mask_secrets(data: bytes, values: Iterable[bytes]) -> bytes:
+    """Replace each of `values` in `data` with as many asterisks, as the proxy does in responses.
+
+    A value is also found in its URL, JSON, HTML, UTF-16 and base64 encodings. Values under 6 bytes are
+    left alone, since they would match by chance.
+    """
+    return Masker(form for value in values for form in spellings(value)).mask(data)

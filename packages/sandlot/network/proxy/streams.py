@@ -1,4 +1,4 @@
-"""Connections that the proxy holds: TLS over any connection, and one with bytes put back."""
+"""Wrappers that add TLS, counting or masking to a connection, and copying between connections."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,12 @@ from .masking import Masker
 T = TypeVar("T")
 # How long a stream is silent before what masking holds back is passed on.
 QUIET_TIME = 0.25
+_DRAIN_TIME = 2.0
 _TLS_RECORD = 16 << 10
 
 
-class Layer(Connection):
-    """Passes everything on to `inner`, after giving back bytes that were read from it too soon."""
+class Wrapper(Connection):
+    """Delegates to `inner`. The first read returns `early`, which was read from it ahead of time."""
 
     def __init__(self, inner: Connection, early: bytes = b"") -> None:
         self._inner = inner
@@ -36,17 +37,16 @@ class Layer(Connection):
         self._inner.close()
 
 
-class Watched(Layer):
-    """Says when the other side has ended its input."""
+class EndWatcher(Wrapper):
+    """Calls `on_end` when the peer has finished sending."""
 
     def __init__(self, inner: Connection, on_end: Callable[[], None]) -> None:
         super().__init__(inner)
-        self.ended = False
-        """This side has said all that it has to say."""
+        self._ended = False
         self._on_end = on_end
 
     async def end(self) -> None:
-        self.ended = True
+        self._ended = True
         await super().end()
 
     async def read(self) -> bytes:
@@ -54,9 +54,15 @@ class Watched(Layer):
             self._on_end()
         return data
 
+    async def drain(self) -> None:
+        """Discard input. Closing with any unread resets the connection, and the client loses its response."""
+        async with asyncio.timeout(_DRAIN_TIME):
+            while self._ended and await self.read():  # noqa: ASYNC110
+                await asyncio.sleep(0)
 
-class Counted(Layer):
-    """Says how many bytes were sent, and how many received."""
+
+class ByteCounter(Wrapper):
+    """Calls `count` with the numbers of bytes sent and received."""
 
     def __init__(self, inner: Connection, count: Callable[[int, int], None]) -> None:
         super().__init__(inner)
@@ -72,8 +78,8 @@ class Counted(Layer):
         await self._inner.write(data)
 
 
-class Tls(Layer):
-    """With a `name`, the client's side. asyncio's own TLS only works over its sockets."""
+class TlsStream(Wrapper):
+    """TLS over any connection, since asyncio's needs a socket. With a `name`, it is the client."""
 
     def __init__(self, inner: Connection, context: ssl.SSLContext, name: str | None = None) -> None:
         super().__init__(inner)
@@ -88,7 +94,7 @@ class Tls(Layer):
         try:
             parts = [await self._drive(lambda: self._tls.read(_TLS_RECORD))]
         except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
-            # Few servers say goodbye properly. HTTP's own framing catches what is cut short.
+            # Few servers close TLS properly. HTTP's own framing catches what is cut short.
             return b""
         with contextlib.suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
             while parts[-1] and self._incoming.pending:
@@ -124,8 +130,8 @@ class Tls(Layer):
                 await self._inner.write(self._outgoing.read())
 
 
-class Masked(Layer):
-    """Masks what is read, for a protocol that is not known. A quiet peer may be waiting for an answer."""
+class MaskedStream(Wrapper):
+    """Masks what is read in an unknown protocol. Held bytes are released when the peer goes quiet."""
 
     def __init__(self, inner: Connection, masker: Masker) -> None:
         super().__init__(inner)
@@ -146,7 +152,7 @@ class Masked(Layer):
                 return masked
 
 
-async def pour(source: Connection, sink: Connection) -> None:
+async def copy_stream(source: Connection, sink: Connection) -> None:
     while data := await source.read():
         await sink.write(data)
         # Neither call waits while data keeps coming, and other boxes share this thread.
@@ -154,7 +160,7 @@ async def pour(source: Connection, sink: Connection) -> None:
     await sink.end()
 
 
-async def together(*jobs: Coroutine[Any, Any, None]) -> None:
+async def run_together(*jobs: Coroutine[Any, Any, None]) -> None:
     """Run these to their ends. The first error stops the others, and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:
@@ -164,7 +170,7 @@ async def together(*jobs: Coroutine[Any, Any, None]) -> None:
         raise errors.exceptions[0] from None
 
 
-async def peek_tls_name(connection: Connection, first: bytes, most: int) -> tuple[str | None, bytes]:
+async def peek_tls_name(connection: Connection, first: bytes, max_bytes: int) -> tuple[str | None, bytes]:
     """The server name in the TLS greeting that starts with `first`, and all that was read to find it."""
     names: list[str | None] = []
 
@@ -178,12 +184,13 @@ async def peek_tls_name(connection: Connection, first: bytes, most: int) -> tupl
     incoming = ssl.MemoryBIO()
     tls = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
     seen = data = first
-    while data and len(seen) <= most + len(data):
+    while data and len(seen) <= max_bytes + len(data):
         incoming.write(data)
         try:
             tls.do_handshake()
         except ssl.SSLWantReadError:
-            seen += (data := await connection.read())
+            data = await connection.read()
+            seen += data
         except ssl.SSLError:
             break
     if not names:

@@ -8,7 +8,7 @@ from .masking import Masker, Unmaskable
 
 _FINAL, _RESERVED, _CONTROL, _MASKED = 0x80, 0x70, 0x08, 0x80
 # A longer frame is passed on as several, which the protocol allows.
-_LONGEST_FRAME = 1 << 20
+_MAX_FRAME = 1 << 20
 
 
 class _Reader:
@@ -50,9 +50,9 @@ async def _relay_frame(reader: _Reader, client: Connection, masker: Masker) -> N
         # It may come between the frames of a message, and is no part of that.
         await client.write(_frame(flags, masker.mask(await reader.read(left))))
         return
-    while left > _LONGEST_FRAME:
-        await client.write(_frame(flags & ~_FINAL, masker.feed(await reader.read(_LONGEST_FRAME))))
-        flags, left = flags & _FINAL, left - _LONGEST_FRAME
+    while left > _MAX_FRAME:
+        await client.write(_frame(flags & ~_FINAL, masker.feed(await reader.read(_MAX_FRAME))))
+        flags, left = flags & _FINAL, left - _MAX_FRAME
         await asyncio.sleep(0)
     payload = masker.feed(await reader.read(left))
     await client.write(_frame(flags, payload + masker.finish() if flags & _FINAL else payload))

@@ -1,0 +1,114 @@
+"""The state that a box's proxied connections share, and what they report to the audit log."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...boxes.interface import Box
+from ..hosts import Target
+from ..policy import Policy
+
+if TYPE_CHECKING:
+    from .authority import Authority
+
+_MAX_NOTICES = 5
+_refs = itertools.count(1)
+
+
+class ProxyRequest(NamedTuple):
+    """A request as the audit log has it. `path` has no query, since that so often holds a token."""
+
+    target: Target | None = None
+    method: str | None = None
+    path: str | None = None
+
+    def detail(self) -> dict[str, object]:
+        host, port = self.target or (None, None)
+        return {
+            "host": host,
+            "port": port,
+            "method": self.method,
+            "path": self.path,
+            "allowed": True,
+            "secrets": [],
+            "status": None,
+            "sent": 0,
+            "received": 0,
+            "duration": None,
+            "error": None,
+        }
+
+
+class TrafficCounter:
+    """Counts the bytes of one request or tunnel. It is logged as it begins, since it may never end."""
+
+    def __init__(self, event: Callable[..., None], request: ProxyRequest, secrets: list[str]) -> None:
+        self.status: int | None = None
+        self.sent = self.received = 0
+        self._event = event
+        self._ref = next(_refs)
+        self._started = time.monotonic()
+        self._reported = (0, 0)
+        event("network", **request.detail() | {"ref": self._ref, "secrets": secrets})
+
+    def report(self) -> None:
+        """Log the counts so far, if they have changed."""
+        if self._reported != (self.sent, self.received):
+            self._emit()
+
+    def end(self, error: str | None) -> None:
+        self._emit(duration=time.monotonic() - self._started, error=error)
+
+    def _emit(self, **more: object) -> None:
+        self._reported = self.sent, self.received
+        self._event(
+            "traffic", of=self._ref, status=self.status, sent=self.sent, received=self.received, **more
+        )
+
+
+class ProxyContext:
+    """What all of one box's connections share: the policy, the certificates, and where to report."""
+
+    def __init__(self, box: Box, event: Callable[..., None]) -> None:
+        self.box = box
+        self.event = event
+        self.policy = Policy()
+        self.authority: Authority
+        """The box's CA. It is set before the policy first allows anything."""
+        self.trusted = b""
+        """The certificates that servers are verified against."""
+        self.refusal_count = 0
+        self.traffic = 0
+        """How many bytes have passed, either way."""
+        self._refusals: deque[tuple[int, str]] = deque(maxlen=100)
+        self._masks: dict[str, int] = {}
+
+    def note_refusal(self, message: str) -> None:
+        """Note a refusal for the results of the commands that are running."""
+        self.refusal_count += 1
+        self._refusals.append((self.refusal_count, message))
+
+    def note_masking(self, name: str, target: Target) -> None:
+        """Note for the same results that a response was masked. Refusals never crowd this out."""
+        message = (
+            f"sandlot replaced the value of {name} with asterisks in an answer from {target.short}, "
+            "so what was received differs from what that host sent."
+        )
+        self.refusal_count += 1
+        # Replaced whole, since other threads read it.
+        others = [item for item in self._masks.items() if item[0] != message]
+        self._masks = dict([*others[-_MAX_NOTICES:], (message, self.refusal_count)])
+
+    def note_failure(self, message: str, request: ProxyRequest, *, allowed: bool = False) -> None:
+        """Log a request that failed. `allowed` means that the policy was not the cause."""
+        self.event("network", **request.detail() | {"allowed": allowed, "error": message})
+
+    def refusals_since(self, count: int) -> tuple[str, ...]:
+        """The latest few notices since `refusal_count` was `count`. Any thread may call this."""
+        latest = (message for number, message in reversed(self._refusals.copy()) if number > count)
+        masks = (message for message, number in self._masks.items() if number > count)
+        return (*tuple(dict.fromkeys(latest))[:_MAX_NOTICES][::-1], *masks)
