@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from sandlot.network.proxy.masking import Masker, spellings
+from sandlot import mask_secrets
 
 from ._messages import Json, parse
 
@@ -19,14 +19,13 @@ class Scrubber:
     """Replaces known secret values, and any Anthropic key, with masks of the same length."""
 
     def __init__(self, values: Iterable[str]) -> None:
-        self._values: set[bytes] = set()
+        self._values: frozenset[bytes] = frozenset()
         self._lock = threading.Lock()
         self.add(values)
 
     def add(self, values: Iterable[str]) -> None:
         with self._lock:
-            self._values.update(form for value in values for form in spellings(value.encode()))
-            self._masker = Masker(self._values)
+            self._values |= {value.encode() for value in values}
 
     def add_from_headers(self, headers: Iterable[tuple[str, str]]) -> None:
         """Mask the values of credential headers too. No such header is stored, but a body may repeat one."""
@@ -40,7 +39,7 @@ class Scrubber:
                 self.add(value.split()[-1:])
 
     def text(self, text: str) -> str:
-        data = self._masker.mask(text.encode(errors="surrogatepass"))
+        data = mask_secrets(text.encode(errors="surrogatepass"), self._values)
         data = _ANY_ANTHROPIC_KEY.sub(lambda key: b"*" * len(key[0]), data)
         return data.decode(errors="surrogatepass")
 

@@ -452,3 +452,15 @@ def test_the_level_is_checked_and_can_be_off(sandlot_create):
     with pytest.raises(Unsupported, match='audit="off"'):
         box.audit()
     assert not (state_folder("audit") / box.id).exists()
+
+
+def test_a_secrets_new_value_is_kept_out_of_the_log_too(own_state):
+    first, second = (Secret("KEY", f"dummy-{word}-value", ["a.test"]) for word in ("first", "second"))
+    box = Sandbox.create(keep=True, secrets=[first])
+    try:
+        with Sandbox.attach(box.id, secrets=[second]) as again:
+            again.run("echo dummy-first-value dummy-second-value")
+            assert "-value" not in stored(again)
+            assert details(again, "command")[-1]["command"] == "echo [secret KEY] [secret KEY]"
+    finally:
+        box.destroy()

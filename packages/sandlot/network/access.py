@@ -7,6 +7,7 @@ rules (`egress`), a provider's (`provider_egress`) and a kept box's record (`sto
 
 import copy
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -34,8 +35,18 @@ class AccessRequest:
 
     async def resolve(self) -> "ResolvedAccess":
         """Expand the presets, and give each secret a random placeholder."""
-        access = ResolvedAccess()
-        await access.fill(self)
+        secrets = [BoxSecret(secret) for secret in self.secrets]
+        env = {held.secret.name: held.placeholder for held in secrets}
+        access = ResolvedAccess(list(self.rules), secrets, env, presets=self.presets)
+        for name in self.presets:
+            from .presets import resolve_preset
+
+            preset = await in_thread(functools.partial(resolve_preset, name))
+            access.rules += preset.rules
+            access.secrets += preset.secrets
+            access.certificates += preset.certificates
+            access.env |= preset.env
+            access.files |= preset.files
         return access
 
 
@@ -53,19 +64,6 @@ class ResolvedAccess:
     presets: tuple[str, ...] = ()
     provider_routes: tuple[Route, ...] = ()
     """What the box reaches without the proxy, because its provider enforces that part."""
-    seed: str | None = None
-    """Fixes the placeholders, for boxes that start from files in which they may have been saved."""
-
-    async def fill(self, access: AccessRequest) -> None:
-        self.rules += access.rules
-        self.secrets += [BoxSecret(secret) for secret in access.secrets]
-        for held in self.secrets if self.seed else ():
-            digest = hashlib.sha256(f"{self.seed} {held.secret.name}".encode()).hexdigest()
-            held.placeholder = held.placeholder[:-32] + digest[:32]
-        self.env |= {held.secret.name: held.placeholder for held in self.secrets}
-        self.presets = access.presets
-        for name in access.presets:
-            await self._add_preset(name)
 
     def user_secrets(self) -> list[BoxSecret]:
         """The secrets that the user gave, without those that presets added."""
@@ -102,16 +100,6 @@ class ResolvedAccess:
                 child.secrets.append(BoxSecret(secret, held.placeholder))
                 child.env[secret.name] = held.placeholder
         return child
-
-    async def _add_preset(self, name: str) -> None:
-        from .presets import resolve_preset
-
-        preset = await in_thread(lambda: resolve_preset(name))
-        self.rules += preset.rules
-        self.secrets += preset.secrets
-        self.certificates += preset.certificates
-        self.env |= preset.env
-        self.files |= preset.files
 
 
 def make_access(network: object, secrets: object) -> AccessRequest:
