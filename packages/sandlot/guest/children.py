@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Process slots that commands may not take, so that one can still be started to clear up.
 _SPARE_PIDS = 3
-_DYING_TIME = 5.0
+_KILL_TIMEOUT = 5.0
 _FEW_BLOCKS = 64
 
 
@@ -32,7 +32,7 @@ class Child(GuestChannel):
         self.pid = 0
         self.ended: Message | None = None
         self.stopped_for: str | None = None
-        self.dying = 0
+        self.pending_kills = 0
 
     def on_cancel(self) -> None:
         self.children.end_tree(self.number, "asked")
@@ -40,9 +40,9 @@ class Child(GuestChannel):
     def on_late_kill(self, why: str) -> None:
         """The process has exited, and what it left behind is about to be killed."""
 
-    def settle(self) -> None:
+    def finish_if_done(self) -> None:
         """Finish once the process has been reaped, and any kill of its tree is over."""
-        if self.ended is not None and not self.dying and not self.closed:
+        if self.ended is not None and not self.pending_kills and not self.closed:
             self.finish(self.ended)
 
     def finish(self, ended: Message) -> None:
@@ -58,7 +58,7 @@ class Children:
         self._live: dict[int, Child] = {}
         self._pids = settings.get("pids")
         self._own_disk = bool(settings.get("own_disk"))
-        self._own_mark = resource.getrlimit(processes.MARK)
+        self._guest_mark = resource.getrlimit(processes.MARK)
         self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self._own_score = os.read(self._oom_score, 16)
         limit = settings.get("watch_memory")
@@ -71,23 +71,23 @@ class Children:
 
     def start(self, child: Child, spawn: Callable[[], int]) -> None:
         """Call `spawn` while the guest wears what the child must inherit."""
-        resource.setrlimit(processes.MARK, (self.marks[child.number], self._own_mark[1]))
+        resource.setrlimit(processes.MARK, (self.marks[child.number], self._guest_mark[1]))
         # When memory runs out, the kernel then takes any command before it takes the guest.
         os.pwrite(self._oom_score, b"1000", 0)
         try:
             child.pid = spawn()
         finally:
             os.pwrite(self._oom_score, self._own_score, 0)
-            resource.setrlimit(processes.MARK, self._own_mark)
+            resource.setrlimit(processes.MARK, self._guest_mark)
         self._live[child.pid] = child
         if self._pids:
-            most = self._pids - _SPARE_PIDS
+            limit = self._pids - _SPARE_PIDS
             try:
-                resource.prlimit(child.pid, resource.RLIMIT_NPROC, (most, most))
+                resource.prlimit(child.pid, resource.RLIMIT_NPROC, (limit, limit))
             except OSError:
                 pass
         if self._memory:
-            self._memory.wake()
+            self._memory.schedule()
 
     def kill(self, number: int, request: Message) -> None:
         """The `kill` operation. It is answered when the tree is gone."""
@@ -101,22 +101,22 @@ class Children:
         for channel in list(self.link.channels.values()):
             if isinstance(channel, Child) and channel.ended is not None and number in (None, channel.number):
                 channel.on_late_kill(why)
-        held = [child for child in self._live.values() if number in (None, child.number)]
-        for child in held:
+        targets = [child for child in self._live.values() if number in (None, child.number)]
+        for child in targets:
             child.stopped_for = child.stopped_for or why
-            child.dying += 1
+            child.pending_kills += 1
         # A session id is only known not to have been reused while its leader is unreaped.
-        session = held[0].pid if held and number is not None else 0
-        deadline = time.monotonic() + _DYING_TIME
+        session = targets[0].pid if targets and number is not None else 0
+        deadline = time.monotonic() + _KILL_TIMEOUT
 
         def attempt(session: int = 0) -> None:
             if processes.kill(marks, session=session) and time.monotonic() < deadline:
                 self.link.loop.later(0.002, attempt)
                 return
             self._reap()
-            for child in held:
-                child.dying -= 1
-                child.settle()
+            for child in targets:
+                child.pending_kills -= 1
+                child.finish_if_done()
             if then:
                 then()
 
@@ -158,4 +158,4 @@ class Children:
                     "peak": usage.ru_maxrss << 10,
                     "touched": usage.ru_minflt << 12,
                 }
-                child.settle()
+                child.finish_if_done()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh")
 # Linux refuses a single argument of 128 KiB, so a longer script is passed as a file.
-_LONGEST_INLINE = 120 << 10
+_MAX_INLINE = 120 << 10
 _SCRIPT_FD = 63
 _READ_SIZE = 64 << 10
 # After a command's exit: how often what still holds its output is looked at, and how long a filter may take.
@@ -109,18 +109,20 @@ class CommandChannel(Streaming):
                 raise RequestRefused("cwd", errno=errno.errorcode.get(error.errno or 0)) from None
             # It is given absolute paths, and must start whatever has become of the working folder.
             os.chdir("/")
-        theirs: list[int] = []
+        child_fds: list[int] = []
         try:
-            self._spawn(request, {**env, **request["env"]}, theirs)
+            self._spawn(request, {**env, **request["env"]}, child_fds)
         finally:
-            for fd in theirs:
+            for fd in child_fds:
                 os.close(fd)
         if request["confirm"] and not self.closed:
             self.link.send(wire.frame(wire.CONTROL, number, b"{}"))
 
-    def _spawn(self, request: Message, env: dict[str, str], theirs: list[int]) -> None:
+    def _spawn(self, request: Message, env: dict[str, str], child_fds: list[int]) -> None:
         actions = (
-            self._open_terminal(request, theirs) if self._terminal else self._open_pipes(request, theirs)
+            self._open_terminal(request, child_fds)
+            if self._terminal
+            else self._open_pipes(request, child_fds)
         )
         argv = request["command"]
         if request["helper"]:
@@ -131,10 +133,10 @@ class CommandChannel(Streaming):
         if isinstance(argv, str):
             shell = next((path for path in _SHELLS if os.access(path, os.X_OK)), _SHELLS[0])
             script = os.fsencode(argv)
-            if len(script) > _LONGEST_INLINE:
-                theirs.append(linux.memfd_create("command"))
-                write_all(theirs[-1], script)
-                actions.append((os.POSIX_SPAWN_DUP2, theirs[-1], _SCRIPT_FD))
+            if len(script) > _MAX_INLINE:
+                child_fds.append(linux.memfd_create("command"))
+                write_all(child_fds[-1], script)
+                actions.append((os.POSIX_SPAWN_DUP2, child_fds[-1], _SCRIPT_FD))
                 script = b". /dev/fd/%d" % _SCRIPT_FD
             program, argv = shell, [shell.rpartition("/")[2], "-c", "--", script]
         else:
@@ -144,8 +146,8 @@ class CommandChannel(Streaming):
             self._start(_which(program, env.get("PATH", "")), argv, env, actions)
         except OSError as error:
             # As a shell would report it: the caller gets a result, whichever form the command had.
-            complaint, status = spawning.not_started(program, error)
-            self.send(complaint, wire.STDERR)
+            message, status = spawning.start_failure(program, error)
+            self.send(message, wire.STDERR)
             self.close({"status": status})
 
     def _start_without_shell(self, script: str, env: dict[str, str], actions: list[tuple[Any, ...]]) -> bool:
@@ -164,23 +166,23 @@ class CommandChannel(Streaming):
         spawn = self.children.spawn or spawning.spawn
         self.children.start(self, lambda: spawn(path, argv, env, actions))
 
-    def _open_pipes(self, request: Message, theirs: list[int]) -> list[tuple[Any, ...]]:
+    def _open_pipes(self, request: Message, child_fds: list[int]) -> list[tuple[Any, ...]]:
         # The guest's own stdin is /dev/null, which a command without input inherits.
         actions = []
         if request["stdin"]:
             read_end, self._stdin = os.pipe()
             self._own_input = f"pipe:[{os.fstat(read_end).st_ino}]"
-            theirs.append(read_end)
+            child_fds.append(read_end)
             os.set_blocking(self._stdin, False)
             actions.append((os.POSIX_SPAWN_DUP2, read_end, 0))
         for target, kind in ((1, wire.DATA), (2, wire.STDERR)):
-            theirs.append(self.pipe(kind))
-            actions.append((os.POSIX_SPAWN_DUP2, theirs[-1], target))
+            child_fds.append(self.pipe(kind))
+            actions.append((os.POSIX_SPAWN_DUP2, child_fds[-1], target))
         return actions
 
-    def _open_terminal(self, request: Message, theirs: list[int]) -> list[tuple[Any, ...]]:
+    def _open_terminal(self, request: Message, child_fds: list[int]) -> list[tuple[Any, ...]]:
         master, slave = os.openpty()
-        theirs.append(slave)
+        child_fds.append(slave)
         self.add_output(master, wire.DATA)
         self._stdin = os.dup(master)
         _resize(master, *request["pty"])
@@ -216,7 +218,7 @@ class CommandChannel(Streaming):
             # Something else has its output: a `tee` that is about to finish, or a server that never will.
             self._drain_later()
         else:
-            self._conclude()
+            self._report_exit()
 
     def on_late_kill(self, why: str) -> None:
         if self._draining and self.ended is not None:
@@ -246,13 +248,13 @@ class CommandChannel(Streaming):
         elif flowing and not last_chance:
             self._drain_later(last_chance=True)
         else:
-            self._conclude(cut=flowing or filtering)
+            self._report_exit(cut=flowing or filtering)
 
     def on_outputs_closed(self) -> None:
-        if self.ended is not None and not self.dying:
-            self._conclude()
+        if self.ended is not None and not self.pending_kills:
+            self._report_exit()
 
-    def _conclude(self, *, cut: bool = False) -> None:
+    def _report_exit(self, *, cut: bool = False) -> None:
         if not self.closed and self.ended is not None:
             self.close({**self.ended, "cut": True} if cut else self.ended)
 

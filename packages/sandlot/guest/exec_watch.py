@@ -17,7 +17,7 @@ import sys
 from . import processes, wire
 from .codec import dumps
 from .link import GuestChannel, RequestRefused
-from .spawning import become
+from .spawning import exec_in_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _RECEIVE, _ANSWER, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _NOTICE = "=QI4xi12x6Q"
 _AT_FDCWD = -100 & 0xFFFFFFFF
 _PATH_MAX = 4096
-_MOST_WORDS, _MOST_BYTES = 99, 4000
+_MAX_WORDS, _MAX_BYTES = 99, 4000
 
 
 class ExecWatch(GuestChannel):
@@ -89,19 +89,19 @@ class ExecWatch(GuestChannel):
     def _spawn(self, path: str, argv: list[Any], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
         """`posix_spawn` would wait for the `execve`, which waits for the guest. So this forks."""
         os.stat(path)
-        ready, theirs = os.pipe()
+        ready, write_end = os.pipe()
         try:
             try:
-                pid = os.fork() or become(path, argv, env, actions)
+                pid = os.fork() or exec_in_fork(path, argv, env, actions)
             finally:
-                os.close(theirs)
+                os.close(write_end)
             # Until then it has no session, and a signal for it would be lost.
             os.read(ready, 1)
         finally:
             os.close(ready)
         # A fork of the guest is as unreadable as the guest.
-        words = [os.fsencode(word[: _MOST_BYTES + 1]) for word in argv[: _MOST_WORDS + 1]]
-        self._expected[pid] = {"program": path, "cwd": _link("self", "cwd"), **_fitted(words)}
+        words = [os.fsencode(word[: _MAX_BYTES + 1]) for word in argv[: _MAX_WORDS + 1]]
+        self._expected[pid] = {"program": path, "cwd": _proc_link("self", "cwd"), **_truncate(words)}
         return pid
 
     def _on_notice(self) -> None:
@@ -137,8 +137,8 @@ class ExecWatch(GuestChannel):
                 path = os.fsdecode(_string(memory, name, _PATH_MAX))
                 start = "cwd" if folder == _AT_FDCWD else f"fd/{folder}"
                 # These name other things for the guest than for the caller.
-                personal = not path or path.startswith(("/proc/", "/dev/"))
-                if not personal and not os.path.lexists(os.path.join(f"/proc/{pid}/{start}", path)):
+                per_process = not path or path.startswith(("/proc/", "/dev/"))
+                if not per_process and not os.path.lexists(os.path.join(f"/proc/{pid}/{start}", path)):
                     return None
                 words = _words(memory, argv)
             finally:
@@ -147,40 +147,40 @@ class ExecWatch(GuestChannel):
             # It has made itself unreadable, which is worth knowing too.
             return {}
         if start != "cwd" and not path.startswith("/"):
-            path = f"{_link(pid, start)}/{path}".rstrip("/")
-        return {"program": path, "cwd": _link(pid, "cwd"), **_fitted(words)}
+            path = f"{_proc_link(pid, start)}/{path}".rstrip("/")
+        return {"program": path, "cwd": _proc_link(pid, "cwd"), **_truncate(words)}
 
 
-def _link(pid: int | str, name: str) -> str | None:
+def _proc_link(pid: int | str, name: str) -> str | None:
     try:
         return os.readlink(f"/proc/{pid}/{name}")
     except OSError:
         return None
 
 
-def _string(memory: int, address: int, most: int) -> bytes:
+def _string(memory: int, address: int, limit: int) -> bytes:
     data = os.pread(memory, 256, address)
     if b"\0" not in data:
-        data = os.pread(memory, most, address)
+        data = os.pread(memory, limit, address)
     return data.partition(b"\0")[0]
 
 
 def _words(memory: int, address: int) -> list[bytes]:
-    table = os.pread(memory, 8 * (_MOST_WORDS + 1), address) if address else b""
+    table = os.pread(memory, 8 * (_MAX_WORDS + 1), address) if address else b""
     words: list[bytes] = []
     size = 0
     for (pointer,) in _struct.iter_unpack("=Q", table[: len(table) // 8 * 8]):
-        if not pointer or size > _MOST_BYTES:
+        if not pointer or size > _MAX_BYTES:
             break
-        words.append(_string(memory, pointer, _MOST_BYTES + 1))
+        words.append(_string(memory, pointer, _MAX_BYTES + 1))
         size += len(words[-1])
     return words
 
 
-def _fitted(words: list[bytes]) -> Message:
+def _truncate(words: list[bytes]) -> Message:
     argv: list[str] = []
-    room = _MOST_BYTES
-    for word in words[:_MOST_WORDS]:
+    room = _MAX_BYTES
+    for word in words[:_MAX_WORDS]:
         argv.append(os.fsdecode(word[:room]))
         room -= len(word)
         if room < 0:

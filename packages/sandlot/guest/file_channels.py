@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def _search(path: str, request: Message, worker: bool) -> Answer:
     if not worker:
-        raise files.Slow
+        raise files.NeedsWorker
     from . import search
 
     return search.FileSearch(path, request).answer()
@@ -65,8 +65,8 @@ def open_file_channel(children: Children, paths: Paths, number: int, request: Me
             outcome, payload = operation(path, request, False)
             if len(payload) > wire.WINDOW - wire.CHUNK:
                 # The rest would wait for credit in the guest's own memory.
-                raise files.Slow
-        except files.Slow:
+                raise files.NeedsWorker
+        except files.NeedsWorker:
             _Worker(children, number, lambda: operation(path, request, True), done)
         else:
             chunks = (payload[at : at + wire.CHUNK] for at in range(0, len(payload), wire.CHUNK))

@@ -29,7 +29,7 @@ _QUICK_ENTRIES = 2000
 _COUNTED_BYTES = 32 << 20
 
 
-class Slow(Exception):
+class NeedsWorker(Exception):
     """This would hold up other calls. Run it again in a worker."""
 
 
@@ -80,8 +80,8 @@ class Replacement:
         self._in_place = old is not None and (
             old.st_nlink > 1 or old.st_uid != os.geteuid() or folder != os.path.dirname(path)
         )
-        self._draft: str | None = f"{folder}/{name}"
-        self._fd = os.open(self._draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+        self._temp: str | None = f"{folder}/{name}"
+        self._fd = os.open(self._temp, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
         if old and not self._in_place:
             os.fchmod(self._fd, stat.S_IMODE(old.st_mode))
 
@@ -89,10 +89,10 @@ class Replacement:
         write_all(self._fd, data)
 
     def commit(self) -> None:
-        if self._draft and not self._in_place:
+        if self._temp and not self._in_place:
             try:
-                os.rename(self._draft, self._path)
-                self._draft = None
+                os.rename(self._temp, self._path)
+                self._temp = None
                 return
             except OSError as error:
                 # The file is a mount.
@@ -123,9 +123,9 @@ class Replacement:
 
     def close(self) -> None:
         os.close(self._fd)
-        if self._draft:
+        if self._temp:
             try:
-                os.unlink(self._draft)
+                os.unlink(self._temp)
             except OSError:
                 pass
 
@@ -153,7 +153,7 @@ def list_folder(path: str, request: Message, worker: bool, system: Any = os) -> 
         for entry in entries:
             found.append(entry.path)
             if len(found) > _QUICK_ENTRIES and not worker:
-                raise Slow
+                raise NeedsWorker
             if len(found) > request["most"]:
                 raise RequestRefused("too many")
     described = []
@@ -167,11 +167,11 @@ def list_folder(path: str, request: Message, worker: bool, system: Any = os) -> 
 
 def read_limit(size: int, request: Message) -> int:
     """The most to take of a file that says it has `size` bytes left. One in /proc has more than it says."""
-    most: int = request["most"]
+    limit: int = request["most"]
     length: int | None = request["length"]
-    if (size if length is None else min(size, length)) > most:
+    if (size if length is None else min(size, length)) > limit:
         raise RequestRefused("too large", size=size)
-    return most + 1 if length is None else length
+    return limit + 1 if length is None else length
 
 
 def read_lines(path: str, request: Message, worker: bool) -> Answer:
@@ -182,7 +182,7 @@ def read_lines(path: str, request: Message, worker: bool) -> Answer:
         # A file in /proc has more than it says.
         data = b"" if size > _QUICK_BYTES else file.read(size + 1 if size else _QUICK_BYTES + 1)
         if len(data) != size and (size or len(data) > _QUICK_BYTES):
-            raise Slow
+            raise NeedsWorker
         return read_page(io.BytesIO(data), size, request)
 
 
@@ -192,7 +192,7 @@ def read_page(file: BinaryIO, size: int, request: Message) -> Answer:
     encoding = request["encoding"] or text.require_utf8(file, last if size > _COUNTED_BYTES else None)
     lines: list[str] = []
     count, mid_line, clipped = 0, False, False
-    for chunk in text.pieces(file, encoding):
+    for chunk in text.lines_of(file, encoding):
         count += not mid_line
         if first < count <= last and not mid_line:
             line = chunk.removesuffix("\n")
@@ -253,14 +253,14 @@ def move(path: str, request: Message, worker: bool) -> Answer:
         if error.errno != errno.EXDEV:
             raise
         if not worker:
-            raise Slow from None
+            raise NeedsWorker from None
         import shutil
 
-        if (_direct(target) + "/").startswith(_direct(path) + "/"):
+        if (_canonical(target) + "/").startswith(_canonical(path) + "/"):
             raise OSError(errno.EINVAL, "") from None
         if os.path.isdir(target):
             os.rmdir(target)
-        path, target = _direct(path), _direct(target)
+        path, target = _canonical(path), _canonical(target)
         if stat.S_ISDIR(os.lstat(path).st_mode):
             shutil.copytree(path, target, symlinks=True)
             _remove_tree(path)
@@ -277,15 +277,15 @@ def remove(path: str, request: Message, worker: bool) -> Answer:
     elif not request["recursive"]:
         os.rmdir(path)
     elif not worker:
-        raise Slow
+        raise NeedsWorker
     elif os.path.realpath(path) == "/":
         raise OSError(errno.EPERM, "")
     else:
-        _remove_tree(_direct(path))
+        _remove_tree(_canonical(path))
     return {}, b""
 
 
-def _direct(path: str) -> str:
+def _canonical(path: str) -> str:
     """The same entry, by a path with no link or `..` on the way: those may lie in what is to be deleted."""
     folder, name = os.path.split(path)
     return os.path.join(os.path.realpath(folder), name)

@@ -51,7 +51,7 @@ class GuestChannel:
         self.number = number
         self.credit = wire.WINDOW
         self.closed = False
-        self._owed = 0
+        self._unacknowledged = 0
         link.channels[number] = self
 
     def on_data(self, data: bytes) -> None:
@@ -77,10 +77,10 @@ class GuestChannel:
         self.link.send(wire.frame(kind, self.number, data))
 
     def consumed(self, cost: int) -> None:
-        self._owed += cost
-        if self._owed >= wire.WINDOW // 4:
-            self.link.send(wire.credit_frame(self.number, self._owed))
-            self._owed = 0
+        self._unacknowledged += cost
+        if self._unacknowledged >= wire.WINDOW // 4:
+            self.link.send(wire.credit_frame(self.number, self._unacknowledged))
+            self._unacknowledged = 0
 
     def close(self, outcome: Message) -> None:
         if not self.closed:
@@ -118,7 +118,7 @@ class GuestLink:
                 frames, self._incoming = self._incoming, []
                 self._dispatch(frames)
             self._flush()
-            self.loop.turn()
+            self.loop.run_once()
 
     def open(self, request: Message) -> int:
         """Ask something of the host, and return the new channel's number."""
@@ -137,10 +137,10 @@ class GuestLink:
     def wait_for(self, kind: int, number: int) -> None:
         """Stop everything until that frame comes. Others that come first are handled afterwards."""
         self._flush()
-        put_off: list[tuple[int, int, bytes]] = []
-        while (kind, number, b"") not in put_off:
-            put_off += self._read()
-        self._incoming += put_off
+        deferred: list[tuple[int, int, bytes]] = []
+        while (kind, number, b"") not in deferred:
+            deferred += self._read()
+        self._incoming += deferred
 
     def _flush(self) -> None:
         # Blocking is safe: the host never stops reading, and credit bounds what it must hold.

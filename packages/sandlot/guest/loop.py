@@ -38,7 +38,7 @@ class Loop:
     def later(self, delay: float, callback: Callable[[], None]) -> None:
         self._timers.append((time.monotonic() + delay, callback))
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         """Wait for something to happen, and handle it. Callbacks must bear a spurious call."""
         wait = -1.0
         if self._timers:

@@ -25,7 +25,7 @@ _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class _KeepWayOpen:
+class _ImportPathRepair:
     """Runs before each late import. The guest's library is read-only, but the folders above it are not."""
 
     @staticmethod
@@ -54,7 +54,7 @@ def main(make_link: Callable[[int, int], GuestLink] = GuestLink) -> None:
     _prctl(_PR_SET_DUMPABLE, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if os.getpid() == 1:
-        sys.meta_path.insert(0, _KeepWayOpen)
+        sys.meta_path.insert(0, _ImportPathRepair)
 
     link.operations["exec"] = lambda *request: CommandChannel(children, paths, settings["env"], *request)
     link.operations["kill"] = children.kill
@@ -96,18 +96,18 @@ def _apply_limits(settings: Message) -> None:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(files, 65536), files))
     # 1 rather than 0: it is the one value that also keeps dumps from the host's crash handler.
-    _lower(resource.RLIMIT_CORE, 1)
-    _lower(resource.RLIMIT_NPROC, settings.get("pids"))
-    _lower(resource.RLIMIT_FSIZE, settings.get("file_size"))
+    _lower_limit(resource.RLIMIT_CORE, 1)
+    _lower_limit(resource.RLIMIT_NPROC, settings.get("pids"))
+    _lower_limit(resource.RLIMIT_FSIZE, settings.get("file_size"))
     if settings.get("cores"):
         os.sched_setaffinity(0, settings["cores"])
 
 
-def _lower(which: int, most: int | None) -> None:
-    if most is not None:
+def _lower_limit(which: int, limit: int | None) -> None:
+    if limit is not None:
         hard = resource.getrlimit(which)[1]
-        most = most if hard == resource.RLIM_INFINITY else min(most, hard)
-        resource.setrlimit(which, (most, most))
+        limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        resource.setrlimit(which, (limit, limit))
 
 
 def _prctl(option: int, value: int) -> None:

@@ -24,16 +24,16 @@ class MemoryWatch:
         self._loop = loop
         self._marks = marks
         self._limit = limit
-        self._kill_tree = end_tree
-        self._awake = False
+        self._end_tree = end_tree
+        self._scheduled = False
 
-    def wake(self, used: int = 0) -> None:
-        if not self._awake:
-            self._awake = True
-            self._loop.later(min(0.25, max(0.02, (self._limit - used) / _BYTES_PER_SECOND)), self._look)
+    def schedule(self, used: int = 0) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.later(min(0.25, max(0.02, (self._limit - used) / _BYTES_PER_SECOND)), self._measure)
 
-    def _look(self) -> None:
-        self._awake = False
+    def _measure(self) -> None:
+        self._scheduled = False
         if not has_children():
             return
         marks = {pid: processes.mark_of(pid) for pid in processes.all_pids()}
@@ -46,8 +46,8 @@ class MemoryWatch:
             commands: dict[int, int] = {}
             for pid, size in sizes.items():
                 commands[marks[pid]] = commands.get(marks[pid], 0) + size
-            self._kill_tree(max(commands, key=commands.__getitem__) - self._marks.start, "memory")
-        self.wake(used)
+            self._end_tree(max(commands, key=commands.__getitem__) - self._marks.start, "memory")
+        self.schedule(used)
 
 
 def has_children() -> bool:

@@ -78,17 +78,17 @@ class Paths:
             raise OSError(errno.EISDIR, "")
         return path, alias
 
-    def resolve(self, path: str, apart: list[str] | None) -> tuple[str, str]:
+    def resolve(self, path: str, reserved: list[str] | None) -> tuple[str, str]:
         """The path to use, and the name in `/` that `relink` should keep up, if any.
 
-        `apart` is None for a plain request. Otherwise a first name that `/` doesn't have means that
+        `reserved` is None for a plain request. Otherwise a first name that `/` doesn't have means that
         name in the working folder, unless it is listed. So does a path that only exists there.
         """
         path = self.absolute(path)
         top = path.split("/")[1]
-        if apart is None or not top or (path + "/").startswith(self.workdir + "/"):
+        if reserved is None or not top or (path + "/").startswith(self.workdir + "/"):
             return path, ""
-        if top in apart:
+        if top in reserved:
             return (self._spare_root or "") + path, ""
         if self._system.path.lexists("/" + top) and not self._is_alias(top):
             meant_here = top in _PROJECT_NAMES or self._system.path.lexists(self.workdir + path)

@@ -14,34 +14,34 @@ if TYPE_CHECKING:
     from .link import GuestLink
 
 # A process in uninterruptible sleep, such as the parent of a stopped vfork, never stops.
-_TIME_TO_STOP = 2.0
+_STOP_TIMEOUT = 2.0
 
 
 def pause(link: GuestLink, number: int, marks: range) -> None:
     """Say whether anything is running, and do nothing at all until the host ends its input."""
     # Unless it is PID 1, "every process" would take in the user's own, or a service's.
-    alone = os.getpid() == 1
+    is_init = os.getpid() == 1
 
-    def tenants() -> set[int]:
-        return set(processes.all_pids()) if alone else processes.find(marks)
+    def box_pids() -> set[int]:
+        return set(processes.all_pids()) if is_init else processes.find(marks)
 
     def stop() -> bool:
-        for pid in [-1] if alone else tenants():
+        for pid in [-1] if is_init else box_pids():
             processes.signal(pid, _signal.SIGSTOP)
-        return all(map(_is_still, tenants()))
+        return all(map(_is_stopped, box_pids()))
 
     channel = GuestChannel(link, number)
-    pids = tenants()
+    pids = box_pids()
     left_stopped = {pid for pid in pids if _states(pid) == {b"T"}}
     try:
-        deadline = time.monotonic() + _TIME_TO_STOP
+        deadline = time.monotonic() + _STOP_TIMEOUT
         while not stop() and time.monotonic() < deadline:
             time.sleep(0.001)
         channel.send(b"busy" if pids or _has_shared_memory() else b"idle")
         link.wait_for(wire.EOF, number)
     finally:
         # Children first, so that no shell wakes to find its job stopped.
-        for pid in sorted(tenants() - left_stopped, reverse=True):
+        for pid in sorted(box_pids() - left_stopped, reverse=True):
             processes.signal(pid, _signal.SIGCONT)
     channel.close({})
 
@@ -61,5 +61,5 @@ def _states(pid: int) -> set[bytes]:
     return {processes.read_proc(pid, f"task/{thread}/stat").rpartition(b") ")[2][:1] for thread in threads}
 
 
-def _is_still(pid: int) -> bool:
+def _is_stopped(pid: int) -> bool:
     return _states(pid) <= {b"T", b"t", b"Z", b"X", b""}

@@ -81,9 +81,9 @@ def find(marks: range, *, session: int = 0, stop: bool = False) -> set[int]:
         children.setdefault(int(fields[1]), []).append(pid)
     parents = list(found)
     while parents:
-        kin = children.pop(parents.pop(), [])
-        found.update(kin)
-        parents += kin
+        descendants = children.pop(parents.pop(), [])
+        found.update(descendants)
+        parents += descendants
     return found
 
 

@@ -27,10 +27,10 @@ _DEFAULTS = {
     "PIP_ROOT_USER_ACTION": "ignore",
 }
 # The host says something at least every few seconds.
-_FORSAKEN_AFTER = 300.0
+_HOST_TIMEOUT = 300.0
 _WAKE_AFTER = 3
-_PIDS = 1 << 22
-_OF_THE_START = ("PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
+_PID_MAX = 1 << 22
+_STARTUP_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 
 
 class TextLink(GuestLink):
@@ -42,40 +42,40 @@ class TextLink(GuestLink):
         self._counter = _open_counter()
         self._kills = -1
         self._heard = True
-        self._forsaken = False
+        self._disconnected = False
 
     def settings(self) -> Message:
         settings = super().settings()
-        image = {name: value for name, value in os.environ.items() if name not in _OF_THE_START}
+        image = {name: value for name, value in os.environ.items() if name not in _STARTUP_VARIABLES}
         settings["env"] = {**_DEFAULTS, **image, **settings["env"]}
-        _end_guest(settings.get("predecessor"))
+        _kill_old_guest(settings.get("predecessor"))
         return settings
 
     def serve(self) -> None:
         if os.getpid() != 1:
-            _keep_waking(self.loop)
-            self._expect_word()
+            _resist_sigstop(self.loop)
+            self._check_host()
         try:
             super().serve()
         except EOFError:
             if os.getpid() == 1:
                 raise
         # The box goes on without this host, so what runs in it must not be held up by its output.
-        self._forsaken = True
+        self._disconnected = True
         self.loop.unwatch(self._read_fd)
         for channel in list(self.channels.values()):
             channel.close({})
         while has_children():
             self._outgoing.clear()
-            self.loop.turn()
+            self.loop.run_once()
         os._exit(0)
 
-    def _expect_word(self) -> None:
+    def _check_host(self) -> None:
         """Some services leave a process's stdin open after its client has gone."""
         if not self._heard:
             raise EOFError
         self._heard = False
-        self.loop.later(_FORSAKEN_AFTER, lambda: None if self._forsaken else self._expect_word())
+        self.loop.later(_HOST_TIMEOUT, lambda: None if self._disconnected else self._check_host())
 
     def _flush(self) -> None:
         if not self._outgoing and not self._notes:
@@ -123,7 +123,7 @@ def main(early: bytes) -> None:
     local.main(lambda read_fd, write_fd: TextLink(read_fd, write_fd, early))
 
 
-def _keep_waking(loop: Loop) -> None:
+def _resist_sigstop(loop: Loop) -> None:
     """A command may stop a guest that is not PID 1. The kernel continues one that fails to put off a timer.
 
     A timer that repeats would not do: it lapses once its signal has been ignored, or dropped by a stop.
@@ -131,9 +131,9 @@ def _keep_waking(loop: Loop) -> None:
     import ctypes
     import struct
 
-    def put_off() -> None:
+    def postpone() -> None:
         c.timer_settime(timer, 0, struct.pack("4l", 0, 0, _WAKE_AFTER, 0), None)
-        loop.later(_WAKE_AFTER / 3, put_off)
+        loop.later(_WAKE_AFTER / 3, postpone)
 
     # Before glibc 2.34, timers were in a library of their own.
     for library in (None, "librt.so.1"):
@@ -141,7 +141,7 @@ def _keep_waking(loop: Loop) -> None:
             c, timer = ctypes.CDLL(library), ctypes.c_void_p()
             event = struct.pack("Pii", 0, _signal.SIGCONT, 0).ljust(64, b"\0")
             if c.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0:
-                put_off()
+                postpone()
             return
         except (OSError, AttributeError):
             pass
@@ -160,12 +160,12 @@ def _open_counter() -> int:
 def _identity(pid: int) -> int:
     """A pid is used again, most of all after a rollback, but not with the same start time."""
     fields = processes.read_proc(pid, "stat").rpartition(b") ")[2].split()
-    return int(fields[19]) * _PIDS + pid if fields else 0
+    return int(fields[19]) * _PID_MAX + pid if fields else 0
 
 
-def _end_guest(identity: int | None) -> None:
+def _kill_old_guest(identity: int | None) -> None:
     """One whose stream was lost may not know it, and holds the proxy's port."""
-    pid, deadline = (identity or 0) % _PIDS, time.monotonic() + 5
+    pid, deadline = (identity or 0) % _PID_MAX, time.monotonic() + 5
     while pid and pid != os.getpid() and time.monotonic() < deadline:
         # Only a zombie is sure to have closed its sockets.
         state = processes.read_proc(pid, "stat").rpartition(b") ")[2][:1]

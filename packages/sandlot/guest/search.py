@@ -187,7 +187,7 @@ def _lacks(data: bytes, needle: str) -> bool:
 def _numbered(file: BinaryIO, encoding: str, overlap: int) -> Iterator[tuple[int, str]]:
     """A very long line comes in parts that overlap."""
     number, carried = 1, ""
-    for chunk in text.pieces(file, encoding):
+    for chunk in text.lines_of(file, encoding):
         line = carried + chunk.removesuffix("\n")
         yield number, line
         ended = chunk.endswith("\n")

@@ -26,7 +26,7 @@ def spawn(path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> 
 
 def _fork_and_execute(path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> int:
     # Like every descriptor of the guest's, this pipe closes when the program starts.
-    ours, theirs = os.pipe()
+    read_end, write_end = os.pipe()
     try:
         try:
             if not (pid := os.fork()):
@@ -34,29 +34,29 @@ def _fork_and_execute(path: str, argv: list[Any], env: dict[str, str], actions: 
                     _leave_guest(actions, session=True)
                     os.execve(path, argv, env)
                 except OSError as error:
-                    os.write(theirs, b"%d" % (error.errno or errno.EIO))
+                    os.write(write_end, b"%d" % (error.errno or errno.EIO))
                 finally:
                     os._exit(126)
         finally:
-            os.close(theirs)
-        failure = os.read(ours, 16)
+            os.close(write_end)
+        failure = os.read(read_end, 16)
     finally:
-        os.close(ours)
+        os.close(read_end)
     if failure:
         os.waitpid(pid, 0)
         raise OSError(int(failure), os.strerror(int(failure)))
     return pid
 
 
-def become(path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> int:
+def exec_in_fork(path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> int:
     """In a fork of the guest that nobody waits for: a failure is told as a shell would tell it."""
     status = 126
     try:
         _close_others(_leave_guest(actions, session=True))
         os.execve(path, argv, env)
     except OSError as error:
-        complaint, status = not_started(path, error)
-        os.write(2, complaint)
+        message, status = start_failure(path, error)
+        os.write(2, message)
     finally:
         os._exit(status)
 
@@ -74,7 +74,7 @@ def run_helper(name: str, actions: Actions) -> int:
         os._exit(status)
 
 
-def not_started(program: str, error: OSError) -> tuple[bytes, int]:
+def start_failure(program: str, error: OSError) -> tuple[bytes, int]:
     missing = error.errno == errno.ENOENT
     why = "command not found" if missing else error.strerror
     if error.errno == errno.EAGAIN:

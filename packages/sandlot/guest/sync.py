@@ -8,7 +8,7 @@ import os
 import time
 
 from . import sync_wire as wire
-from .sync_files import SyncWriter, error_stamp, look
+from .sync_files import SyncWriter, error_stamp, stamp_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _NOT_FILES = (b"/proc", b"/sys", b"/dev")
 # The name that shows that a folder may have one, the kind of its rules, and the rest of its path.
 _IGNORE_FILES = ((b".git", b"info/exclude", b"/info/exclude"), (b".gitignore", b".gitignore", b""))
-_LONGEST_IGNORE_FILE = 1 << 20
+_MAX_IGNORE_FILE = 1 << 20
 
 
 def main() -> None:
@@ -86,8 +86,8 @@ class SyncServer:
 
         If it is to be `live`, the ignore files that it comes across add to the host's rules.
         """
-        most, live, *rules = arguments
-        self._answer(self._walk([b""], int(most), _rules(rules), bool(live)))
+        limit, live, *rules = arguments
+        self._answer(self._walk([b""], int(limit), _rules(rules), bool(live)))
 
     def on_left(self, _: list[bytes]) -> None:
         """Give the paths and stamps that the last scan left out, but not what those hold."""
@@ -95,15 +95,15 @@ class SyncServer:
 
     def on_walk(self, arguments: list[bytes]) -> None:
         """As a scan of some folders, with no rules."""
-        most, *folders = arguments
-        self._answer(self._walk([folder + b"/" for folder in folders], int(most), None, False))
+        limit, *folders = arguments
+        self._answer(self._walk([folder + b"/" for folder in folders], int(limit), None, False))
 
-    def _walk(self, folders: list[bytes], most: int, rules: Rules | None, live: bool) -> list[bytes]:
+    def _walk(self, folders: list[bytes], limit: int, rules: Rules | None, live: bool) -> list[bytes]:
         found: list[bytes] = []
         self._left_out: list[bytes] = []
         root = self.system.getcwdb()
         pending: list[tuple[bytes, bool | None]] = [(folder, None) for folder in folders]
-        while pending and len(found) <= 2 * most:
+        while pending and len(found) <= 2 * limit:
             folder, inherited = pending.pop()
             try:
                 entries = {entry.name: entry for entry in self.system.scandir(folder or b".")}
@@ -127,8 +127,8 @@ class SyncServer:
                     continue
                 slash = b"/" if status.st_mode & wire.KIND == wire.FOLDER else b""
                 # Git knows its own folder whatever the rules say.
-                unruled = live and name == b".git"
-                verdict = rules.decide(folder, name + slash, inherited) if rules and not unruled else None
+                is_git = live and name == b".git"
+                verdict = rules.decide(folder, name + slash, inherited) if rules and not is_git else None
                 if verdict is not False:
                     found += (path, wire.stamp(status))
                 else:
@@ -145,10 +145,10 @@ class SyncServer:
 
         try:
             status = self.system.lstat(path)
-            if status.st_mode & wire.KIND != wire.FILE or status.st_size > _LONGEST_IGNORE_FILE:
+            if status.st_mode & wire.KIND != wire.FILE or status.st_size > _MAX_IGNORE_FILE:
                 return []
             with self._reader(path) as file:
-                return lines(file.read(_LONGEST_IGNORE_FILE))
+                return lines(file.read(_MAX_IGNORE_FILE))
         except OSError:
             return []
 
@@ -157,7 +157,7 @@ class SyncServer:
 
     def on_stat(self, paths: list[bytes]) -> None:
         real: dict[bytes, bool] = {}
-        self._answer([look(path, real, self.system) for path in paths])
+        self._answer([stamp_at(path, real, self.system) for path in paths])
 
     def on_clock(self, _: list[bytes]) -> None:
         """Give a time that is later than that of any file written so far."""

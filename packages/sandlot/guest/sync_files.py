@@ -18,7 +18,7 @@ def error_stamp(error: OSError) -> bytes:
     return b"!" + errno.errorcode.get(error.errno or 0, "EIO").encode()
 
 
-def look(path: bytes, real: dict[bytes, bool], system: Any) -> bytes:
+def stamp_at(path: bytes, real: dict[bytes, bool], system: Any) -> bytes:
     """A path's stamp. What lies behind a link is not there. `real` remembers which folders are no links."""
     folder = path.rpartition(b"/")[0]
     try:
@@ -57,7 +57,7 @@ class SyncWriter:
                     self._system.mkdir(path, 0o700)
                 self._folders.append((path, mode, mtime))
                 return b"%d 0 0 0 0" % mode
-            status = self._land(path, mode, mtime, expected)
+            status = self._install(path, mode, mtime, expected)
         except OSError as error:
             self._failed.add(path)
             while self._unread:
@@ -80,17 +80,17 @@ class SyncWriter:
     def _wait_for_ctime(self, ctime: int) -> None:
         wire.wait_for_ctime(ctime)
 
-    def _land(self, path: bytes, mode: int, mtime: int, expected: bytes) -> os.stat_result:
+    def _install(self, path: bytes, mode: int, mtime: int, expected: bytes) -> os.stat_result:
         if not expected and self._unread <= wire.CHUNK:
             # Nothing is at stake, and a rename would add half to the cost of a small file.
             return self._create(path, mode, mtime)
-        draft = self._system.path.join(self._system.path.dirname(path), wire.temp_name())
-        self._create(draft, mode, mtime)
+        temp = self._system.path.join(self._system.path.dirname(path), wire.temp_name())
+        self._create(temp, mode, mtime)
         try:
             _expect(path, expected, self._system)
-            self._system.rename(draft, path)
+            self._system.rename(temp, path)
         except OSError:
-            self._system.unlink(draft)
+            self._system.unlink(temp)
             raise
         status: os.stat_result = self._system.lstat(path)
         return status
@@ -121,7 +121,7 @@ class SyncWriter:
 
 
 def _expect(path: bytes, expected: bytes, system: Any) -> None:
-    if not wire.same_status(look(path, {}, system), expected):
+    if not wire.same_status(stamp_at(path, {}, system), expected):
         raise OSError(errno.EEXIST, "")
 
 

@@ -92,7 +92,7 @@ class Patterns:
                 parts.append(b".+" if last else b"")
             else:
                 parts[-1] += self._segment(tokens) + (b"" if last else b"/")
-        regex = parts[0] + b"".join(self._earliest(b"(?:[^/]*/)*?" + part) for part in parts[1:-1] if part)
+        regex = parts[0] + b"".join(self._atomic(b"(?:[^/]*/)*?" + part) for part in parts[1:-1] if part)
         return regex + (b"(?:.*/)?" + parts[-1] if len(parts) > 1 else b"")
 
     def _segment(self, tokens: list[bytes]) -> bytes:
@@ -102,10 +102,10 @@ class Patterns:
                 parts.append(b"")
             else:
                 parts[-1] += token
-        regex = parts[0] + b"".join(self._earliest(b"[^/]*?" + part) for part in parts[1:-1])
+        regex = parts[0] + b"".join(self._atomic(b"[^/]*?" + part) for part in parts[1:-1])
         return regex + (b"[^/]*" + parts[-1] if len(parts) > 1 else b"")
 
-    def _earliest(self, regex: bytes) -> bytes:
+    def _atomic(self, regex: bytes) -> bytes:
         """An atomic group. With backtracking, `*a*a*a*b` and `**/a/**/a/**/b` take exponential time."""
         self._groups += 1
         return b"(?=(?P<g%d>%s))(?P=g%d)" % (self._groups, regex, self._groups)
@@ -159,7 +159,7 @@ class Rules:
         self.sources: list[tuple[bytes, bytes, bytes, list[bytes]]] = []
         self.include = self._exclude = Patterns(())
         self._overridden = False
-        self._leads: list[bytes] = []
+        self._prefixes: list[bytes] = []
         self._ignore_case: dict[bytes, bool] = {}
         self._files: dict[bytes, list[tuple[bytes, int, bytes, Patterns]]] = {}
         self._chains: dict[bytes, list[tuple[bytes, int, bytes, Patterns]]] = {}
@@ -177,7 +177,7 @@ class Rules:
         elif kind == b"include":
             self.include = Patterns(patterns)
             paths = [line.lstrip(b"/") for line in patterns if b"/" in line[:-1] and line[:1] != b"!"]
-            self._leads = [re.sub(rb"(?s)[*?[\\].*", b"*", path) for path in paths]
+            self._prefixes = [re.sub(rb"(?s)[*?[\\].*", b"*", path) for path in paths]
         elif kind == b"ignorecase":
             self._ignore_case[folder] = patterns == [b"true"]
         else:
@@ -207,7 +207,7 @@ class Rules:
     def excludes(self, path: bytes, name: bytes) -> bool:
         return bool(self._exclude.verdict(path, name))
 
-    def bars(self, folder: bytes, name: bytes) -> bool:
+    def excludes_tracked(self, folder: bytes, name: bytes) -> bool:
         """Whether a rule other than git's leaves it out. Those hold even for what git tracks."""
         path = folder + name
         own = (source for source in self._chain(folder) if source[0] == b".sandlotignore")
@@ -217,8 +217,8 @@ class Rules:
     def reaches_into(self, path: bytes, name: bytes) -> bool:
         """Whether `include` may name something in a folder that is otherwise left out."""
         return not self.excludes(path, name) and any(
-            lead.startswith(path) or (lead.endswith(b"*") and path.startswith(lead[:-1]))
-            for lead in self._leads
+            prefix.startswith(path) or (prefix.endswith(b"*") and path.startswith(prefix[:-1]))
+            for prefix in self._prefixes
         )
 
     def _chain(self, folder: bytes) -> list[tuple[bytes, int, bytes, Patterns]]:

@@ -61,9 +61,9 @@ def sample(file: BinaryIO, lines: int | None = None) -> bytes:
     if block.startswith(codecs.BOM_UTF8) or (_SHIFT not in block and _is_utf8(block)):
         return b""
     # ASCII says nothing of an encoding, and much of it drowns what does.
-    telling = (line for line in (block + file.read(CHUNK)).splitlines(True) if not _is_plain(line))
+    non_ascii = (line for line in (block + file.read(CHUNK)).splitlines(True) if not _is_plain(line))
     found = top if _is_plain(top) else b""
-    for line in telling:
+    for line in non_ascii:
         found += line[max(0, len(line) - len(line.lstrip(_ASCII_BUT_ESCAPE)) - 100) :]
         if len(found) >= _SAMPLE:
             break
@@ -109,7 +109,7 @@ def newline(head: bytes) -> str:
     return "\r" if b"\r" in head[:HEAD] and b"\n" not in head[:HEAD] else "\n"
 
 
-def pieces(file: BinaryIO, encoding: str) -> Iterator[str]:
+def lines_of(file: BinaryIO, encoding: str) -> Iterator[str]:
     """A file's lines, each ending in "\\n" if it had an ending. A very long line comes in pieces."""
     head = file.read(HEAD)
     bom, codec = split_bom(head, encoding)

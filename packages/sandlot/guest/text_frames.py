@@ -13,7 +13,7 @@ import binascii
 from .wire import BadFrame
 
 _PER_LINE = 48 << 10
-_LONGEST_LINE = 128 << 10
+_MAX_LINE = 128 << 10
 
 
 class TextFramer:
@@ -37,7 +37,7 @@ class TextFramer:
     def decode(self, text: bytes) -> list[tuple[bytes, int, bytes]]:
         """Each line's name, number and data."""
         *lines, rest = (self._rest + text).split(b"\n")
-        self._rest = rest if len(rest) <= _LONGEST_LINE else b""
+        self._rest = rest if len(rest) <= _MAX_LINE else b""
         found = []
         for line in lines:
             try:

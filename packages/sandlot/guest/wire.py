@@ -49,10 +49,10 @@ def cost(data: bytes) -> int:
 
 
 class Decoder:
-    """Cuts a byte stream into frames. A length over `most` is refused before its body arrives."""
+    """Cuts a byte stream into frames. A length over `max_length` is refused before its body arrives."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, max_length: int) -> None:
+        self._max_length = max_length
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:
@@ -64,7 +64,7 @@ class Decoder:
             kind, channel, length = header >> 64, header >> 32 & 0xFFFFFFFF, header & 0xFFFFFFFF
             if not HELLO <= kind <= CLOSE:
                 raise BadFrame(f"a frame of unknown kind {kind}")
-            if length > self._most:
+            if length > self._max_length:
                 raise BadFrame(f"a frame of {length} bytes")
             end = _HEADER + length
             if len(buffer) < end:

@@ -30,9 +30,9 @@ class ApplyOperation:
     def done(self) -> dict[bytes, Version | None]:
         """What the host now has as the box does, even if the rest was interrupted."""
         done = dict(self.already)
-        for path, landed in self.update.done.items():
+        for path, written in self.update.done.items():
             new = self._changes[path].new
-            done[path] = new._replace(host=landed.host) if new and landed else None
+            done[path] = new._replace(host=written.host) if new and written else None
         return done
 
     def run(self) -> None:

@@ -206,7 +206,7 @@ class Changes:
         return named
 
     def _move_baseline(self, operation: ApplyOperation) -> None:
-        from .rewind import applies_after
+        from .rewind import updated_applies
 
         baseline, done = self._baselines.all.get(self._root), operation.done
         if not done or baseline is None or baseline.local != self._local:
@@ -224,7 +224,7 @@ class Changes:
                 pack = self._baselines.pack
                 entries[path] = entry._replace(pack=pack, offset=pack.add(text))
         others = {path: entry for path, entry in baseline.others.items() if path not in done}
-        applies = applies_after(baseline, operation.update.undo_id, done, operation.already)
+        applies = updated_applies(baseline, operation.update.undo_id, done, operation.already)
         moved = dataclasses.replace(baseline, entries=entries, others=others, applies=applies)
         self._baselines.put(self._root, moved)
 

@@ -43,7 +43,7 @@ class PullOperation:
         if kind_of(stamp) == wire.FOLDER:
             root, renamed = os.path.realpath(self.local), {}
             rules = Rules([(b"exclude", b"", b"", self.exclude)])
-            listed = queries.admitted(queries.scan(box, rules, self.limits.files), rules)
+            listed = queries.apply_rules(queries.scan(box, rules, self.limits.files), rules)
         elif kind_of(stamp) == wire.FILE:
             # The name on the host comes from the caller alone.
             root, path = os.path.split(self.local)
@@ -62,13 +62,11 @@ class PullOperation:
             with tree:
                 if why := ProtectedPaths(tree).refusal(next(iter(renamed), b"")):
                     raise InvalidArgument(f"Nothing can be pulled to {quoted([self.local])}: {why}.")
-                landing = _Landing(self, box, tree, listed, renamed)
-                landing.decide(named)
-                if renamed and landing.refused:
-                    raise Conflict(
-                        f"{quoted([self.remote])} can't be pulled: {landing.refused.popitem()[1]}."
-                    )
-                return landing.run()
+                pull = _PullRun(self, box, tree, listed, renamed)
+                pull.plan(named)
+                if renamed and pull.refused:
+                    raise Conflict(f"{quoted([self.remote])} can't be pulled: {pull.refused.popitem()[1]}.")
+                return pull.run()
         except BaseException:
             for folder in missing:
                 with contextlib.suppress(OSError):
@@ -76,7 +74,7 @@ class PullOperation:
             raise
 
 
-class _Landing:
+class _PullRun:
     def __init__(
         self,
         pull: PullOperation,
@@ -102,16 +100,16 @@ class _Landing:
         self._conflicts: list[bytes] = []
         self._unchanged = 0
 
-    def decide(self, named: set[bytes]) -> None:
-        barred: set[bytes] = set()
+    def plan(self, named: set[bytes]) -> None:
+        blocked: set[bytes] = set()
         alike, autorun = [], AutorunPaths(self._tree.root)
         for path, stamp in sorted(self._listed.items()):
             self._box.check()
-            if within(path, barred):
+            if within(path, blocked):
                 continue
             if why := self._refusal(path, stamp):
                 self.refused[path] = why
-                barred.add(path)
+                blocked.add(path)
                 continue
             status = parse(stamp)
             if autorun.withholds(path, named, folder=status.kind == wire.FOLDER):
@@ -119,17 +117,17 @@ class _Landing:
                 continue
             here = self._tree.status(path)
             kind = here.st_mode & wire.KIND if here else 0
-            ours = self._present[path] = wire.stamp(here) if here else b""
+            on_host = self._present[path] = wire.stamp(here) if here else b""
             if status.kind == wire.FOLDER:
-                if kind == wire.LINK and not self._pulled_files.wrote(path, ours):
+                if kind == wire.LINK and not self._pulled_files.wrote(path, on_host):
                     self.refused[path] = "a link is in its place here"
-                    barred.add(path)
+                    blocked.add(path)
                 elif kind != wire.FOLDER:
                     self._folders[path] = status
                     self._in_the_way |= {path} if kind else set()
             elif kind == wire.FOLDER:
                 self.refused[path] = "a folder is in its place here"
-            elif here and self._pulled_files.is_current(path, ours, self._origin(stamp)):
+            elif here and self._pulled_files.is_current(path, on_host, self._origin(stamp)):
                 self._unchanged += 1
             else:
                 self._wanted[path] = status
@@ -182,13 +180,13 @@ class _Landing:
         return f"{self._box.box_id} {stamp.decode('latin-1')}"
 
     def _drop_identical(self, paths: list[bytes]) -> None:
-        theirs = queries.digests(self._box, [self._renamed.get(path, path) for path in paths])
-        for path, (stamp, digest) in zip(paths, theirs.values(), strict=True):
-            if (ours := self._tree.entry(path, self._box.check)) and digest and ours.digest == digest:
+        in_box = queries.digests(self._box, [self._renamed.get(path, path) for path in paths])
+        for path, (stamp, digest) in zip(paths, in_box.values(), strict=True):
+            if (on_host := self._tree.version(path, self._box.check)) and digest and on_host.digest == digest:
                 del self._wanted[path]
                 self._unchanged += 1
                 if self._pulled_files.wrote(path, self._present[path]):
-                    self._pulled_files.note(path, self._present[path], self._origin(stamp))
+                    self._pulled_files.record(path, self._present[path], self._origin(stamp))
 
     def _refuse(self, path: bytes, why: str) -> None:
         self.refused[path] = why
@@ -211,17 +209,17 @@ class _Landing:
         """Gives the id of the backup."""
         update = HostUpdate("pull", self._tree, self._spelling, self._box.check)
         with update.begin(map(self._spelling.on_disk, (*self._wanted, *self._folders))):
-            self._draft(update, links)
+            self._stage(update, links)
             # Pulls that may overwrite take turns, or each would take the other's file for an edit.
             with locked("overwriting") if self._pull.overwrite else contextlib.nullcontext():
-                self._land(update)
+                self._commit(update)
         return update.undo_id
 
-    def _land(self, update: HostUpdate) -> None:
+    def _commit(self, update: HostUpdate) -> None:
         tree, place = self._tree, self._spelling.on_disk
         found, pulled = {}, set()
         for path in (*self._wanted, *self._folders):
-            entry = tree.entry(path, self._box.check)
+            entry = tree.version(path, self._box.check)
             is_folder = entry is not None and entry.kind == wire.FOLDER
             if is_folder and path in self._folders:
                 # Many boxes may pull into one folder at once.
@@ -237,11 +235,11 @@ class _Landing:
             update.commit(found, keep_times=True, pulled=pulled)
         finally:
             for path in self._wanted:
-                if (landed := update.done.get(place(path))) and landed.host:
-                    self._pulled_files.note(path, landed.host, self._origin(self._listed[path]))
+                if (written := update.done.get(place(path))) and written.host:
+                    self._pulled_files.record(path, written.host, self._origin(self._listed[path]))
             self._pulled_files.save()
 
-    def _draft(self, update: HostUpdate, links: dict[bytes, bytes]) -> None:
+    def _stage(self, update: HostUpdate, links: dict[bytes, bytes]) -> None:
         def put(path: bytes, status: FileStatus, content: Iterable[bytes]) -> None:
             # The user's own file is not replaced by one that a power cut could leave empty.
             durable = bool(self._present[path]) and not self._pulled_files.wrote(path, self._present[path])

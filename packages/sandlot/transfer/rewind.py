@@ -12,7 +12,7 @@ from ..base.errors import Unsupported
 from ..guest import sync_wire as wire
 from .baselines.baseline import Baseline, Version
 from .baselines.manager import Baselines
-from .host.backup import Backup, Record, backups
+from .host.backup import Backup, BackupRecord, backups
 
 # How many earlier transfers to a folder are searched for the one that wrote a change.
 _RECENT = 20
@@ -33,7 +33,7 @@ def rewind(baselines: Baselines) -> None:
         baselines.put(root, dataclasses.replace(baseline, entries=entries, applies=applies))
 
 
-def applies_after(
+def updated_applies(
     baseline: Baseline, undo_id: str | None, done: Collection[bytes], already: Mapping[bytes, Version | None]
 ) -> dict[str, tuple[bytes, ...]]:
     """A baseline's list after an apply of `done`, which found `already` on the host before it began.
@@ -59,7 +59,7 @@ def _undone(ids: Collection[str]) -> list[Backup]:
 
 
 def _move_back(
-    entries: dict[bytes, Version], record: Record, paths: Collection[bytes], baselines: Baselines
+    entries: dict[bytes, Version], record: BackupRecord, paths: Collection[bytes], baselines: Baselines
 ) -> None:
     emptied, restored = {}, []
     for path in record.steps.keys() & paths:

@@ -29,7 +29,7 @@ from .report import TransferReport
 
 MAX_SIZE = 4 * GIB
 MAX_FILES = 200_000
-_TURN_TIME = 120.0
+_LOCK_TIMEOUT = 120.0
 T = TypeVar("T")
 
 
@@ -38,7 +38,7 @@ class Transfers:
 
     def __init__(self, keeper: SupportsTransfers) -> None:
         self._keeper = keeper
-        self._baselines = Baselines(self._note_apply)
+        self._baselines = Baselines(self._record_apply)
         # Those that the box started from, or that were last stored with a snapshot.
         self._stored: BaselineState | None = None
         self._pausing = asyncio.Lock()
@@ -74,12 +74,12 @@ class Transfers:
         """Wait for a push, diff or apply to end, and hold back others, so that files and baselines agree."""
         # One waiter at a time, so that waiters can't take up the threads which the holder needs.
         async with self._pausing:
-            turn = contextlib.ExitStack()
+            lock = contextlib.ExitStack()
             try:
-                await in_thread(lambda: turn.enter_context(self._baselines.locked(self._patience())))
+                await in_thread(lambda: lock.enter_context(self._baselines.locked(self._lock_timeout())))
                 yield
             finally:
-                await in_thread(turn.close)
+                await in_thread(lock.close)
 
     async def state(self) -> BaselineState:
         return BaselineState(await in_thread(self._baselines.current))
@@ -105,7 +105,7 @@ class Transfers:
 
     async def roll_back(self, snapshot_id: str, restore: Callable[[], Awaitable[None]]) -> None:
         """While paused: `restore` the files, and take the baselines of their time."""
-        from .box.pending import either
+        from .box.pending import before_or_after
 
         def adopt(baselines: BaselineMap) -> None:
             self._baselines.adopt(baselines)
@@ -113,14 +113,14 @@ class Transfers:
 
         then = (await self.state_of(snapshot_id)).baselines
         # In case this process dies before the last step.
-        await in_thread(lambda: adopt(either(self._baselines.all, then)))
+        await in_thread(lambda: adopt(before_or_after(self._baselines.all, then)))
         await restore()
         await in_thread(lambda: adopt(then))
 
     async def persist(self) -> None:
         """Keep the baselines on disk from now on, where every handle on this box finds them."""
         state_folder("baselines")
-        folder, check = box_records.baselines_of(self._keeper.id), self._patience()
+        folder, check = box_records.baselines_of(self._keeper.id), self._lock_timeout()
         await in_thread(lambda: self._baselines.persist(folder, check))
 
     def close(self) -> None:
@@ -130,10 +130,10 @@ class Transfers:
 
     def detach(self) -> None:
         """Let go of a box that goes on. A `Changes` that is still held can still move its baseline."""
-        self._baselines = Baselines(self._note_apply)
+        self._baselines = Baselines(self._record_apply)
 
-    def _patience(self) -> Callable[[], None]:
-        deadline = clock() + _TURN_TIME
+    def _lock_timeout(self) -> Callable[[], None]:
+        deadline = clock() + _LOCK_TIMEOUT
 
         def check() -> None:
             self._keeper.check()
@@ -147,7 +147,7 @@ class Transfers:
         if sys.platform == "win32":
             # Nothing else there can open a file without following a link that the box has planted.
             raise Unsupported(f"On Windows there is no {op}. Use box.files, or run sandlot in WSL 2.")
-        began, ref, detail = time.monotonic(), os.urandom(6).hex(), dict[str, object]()
+        started, ref, detail = time.monotonic(), os.urandom(6).hex(), dict[str, object]()
         self._keeper.event("transfer", ref=ref, op=op, path=os.fsdecode(remote))
         try:
             result = await run_transfer(self._keeper, op, work, progress)
@@ -159,9 +159,9 @@ class Transfers:
             detail["error"] = type(error).__name__
             raise
         finally:
-            self._keeper.event("transfer", of=ref, **detail, duration=time.monotonic() - began)
+            self._keeper.event("transfer", of=ref, **detail, duration=time.monotonic() - started)
 
-    def _note_apply(self, **detail: object) -> None:
+    def _record_apply(self, **detail: object) -> None:
         soon(lambda: self._keeper.event("transfer", op="apply", **detail))
 
     def _remote(self, value: object) -> bytes:

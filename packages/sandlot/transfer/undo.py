@@ -11,7 +11,7 @@ from ..guest import sync_wire as wire
 from ..model import arguments
 from ..model.arguments import StrPath
 from .baselines.baseline import Version
-from .host.backup import KEPT_DAYS, KEPT_SIZE, Backup, Record, backups
+from .host.backup import KEPT_DAYS, KEPT_SIZE, Backup, BackupRecord, backups
 from .host.preflight import PathChange, Preflight
 from .host.pulled_files import PulledFiles
 from .host.spelling import folded
@@ -48,7 +48,7 @@ def latest_backup(folder: StrPath, *, redo: bool) -> str:
     raise InvalidArgument(f"There is {what} in {quoted([place])}. {_HOW_LONG}")
 
 
-def _touches(record: Record, place: bytes) -> bool:
+def _touches(record: BackupRecord, place: bytes) -> bool:
     """Whether a transfer changed anything at or below `place`, however either of them spells it."""
     depth = place.rstrip(b"/").count(b"/") + 1
     starts = {b"/".join(os.path.join(record.root, path).split(b"/")[:depth]) or b"/" for path in record.steps}
@@ -81,7 +81,7 @@ def undo_transfer(backup_id: str, *, overwrite: bool, dry_run: bool) -> UndoResu
 
 
 class _Undo:
-    def __init__(self, backup: Backup, record: Record, tree: HostTree) -> None:
+    def __init__(self, backup: Backup, record: BackupRecord, tree: HostTree) -> None:
         self._backup = backup
         self._record = record
         self._tree = tree
@@ -111,7 +111,7 @@ class _Undo:
         undo_id = None
         if not dry_run:
             undo_id = self._write(preflight, restored)
-            self._remove_drafts()
+            self._remove_temp_files()
         files = {path for path, entry in preflight.found.items() if entry and entry.kind != wire.FOLDER}
         return UndoResult(
             copied=sorted_names(restored),
@@ -121,7 +121,7 @@ class _Undo:
             undo_id=undo_id,
         )
 
-    def _remove_drafts(self) -> None:
+    def _remove_temp_files(self) -> None:
         """A transfer that was killed has left some."""
         for folder in {b"", *(parent for path in self._record.steps for parent in wire.parents(path))}:
             with contextlib.suppress(OSError):
@@ -143,7 +143,7 @@ class _Undo:
                     update.put_folder(path, old.mode, old.mtime, old.attributes)
                 elif old and path in restored:
                     content = old.entry.chunks()
-                    draft = update.put_file(
+                    staged = update.put_file(
                         path,
                         old.mode,
                         old.entry.size,
@@ -152,12 +152,12 @@ class _Undo:
                         durable=True,
                         attributes=old.attributes,
                     )
-                    if draft.digest != old.entry.digest:
+                    if staged.digest != old.entry.digest:
                         raise Conflict(f"The copy of {quoted([path])} is damaged, so nothing was undone.")
             update.commit(found, before_writing=self._backup.begin_undo)
         pulled_files = PulledFiles(self._tree.root)
-        for path, landed in update.done.items():
-            if landed and landed.host and steps[path].pulled:
-                pulled_files.note(path, landed.host, "")
+        for path, written in update.done.items():
+            if written and written.host and steps[path].pulled:
+                pulled_files.record(path, written.host, "")
         pulled_files.save()
         return update.undo_id

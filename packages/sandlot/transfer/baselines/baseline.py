@@ -97,7 +97,7 @@ class Baseline:
 BaselineMap = MappingProxyType[bytes, Baseline]
 
 
-def place_of(key: bytes, baseline: Baseline) -> bytes:
+def base_folder(key: bytes, baseline: Baseline) -> bytes:
     """The folder in the box at which a baseline's paths start."""
     return key if baseline.rules is not None else posixpath.dirname(key) or b"."
 

@@ -37,7 +37,7 @@ class ContentPack:
         except FileNotFoundError:
             return False
 
-    def catch_up(self) -> None:
+    def seek_end(self) -> None:
         """Go on after what other processes have added."""
         with self._lock:
             self._written = os.fstat(self._fd).st_size

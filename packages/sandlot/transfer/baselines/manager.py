@@ -10,7 +10,7 @@ from types import MappingProxyType
 from ...base.errors import InvalidArgument
 from ...guest import sync_wire as wire
 from ..paths import quoted, relative
-from .baseline import Baseline, BaselineMap, Version, place_of
+from .baseline import Baseline, BaselineMap, Version, base_folder
 from .content_pack import ContentPack
 from .store import BaselineStore
 
@@ -23,7 +23,7 @@ class Baselines:
         self.all: BaselineMap = MappingProxyType({})
         self._pack: ContentPack | None = None
         self._store: BaselineStore | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._replacing = threading.Lock()
         self._closed = False
         self.generation = 0
@@ -37,13 +37,13 @@ class Baselines:
     @contextlib.contextmanager
     def locked(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Pushes, diffs, applies and snapshots take turns, since each starts from what the last one left."""
-        while not self._turn.acquire(timeout=0.05):
+        while not self._lock.acquire(timeout=0.05):
             check()
         try:
-            with self._in_step(self._store, check) if self._store else contextlib.nullcontext():
+            with self._synced(self._store, check) if self._store else contextlib.nullcontext():
                 yield
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def persist(self, folder: Path, check: Callable[[], None]) -> None:
         """From now on, keep them in `folder`, where other processes find them. This blocks."""
@@ -86,7 +86,7 @@ class Baselines:
             self.all, self._pack, self._store, self._closed = MappingProxyType({}), None, None, True
 
     @contextlib.contextmanager
-    def _in_step(self, store: BaselineStore, check: Callable[[], None]) -> Iterator[None]:
+    def _synced(self, store: BaselineStore, check: Callable[[], None]) -> Iterator[None]:
         with store.locked(check):
             self.all, self.generation = store.load() or (MappingProxyType({}), self.generation)
             before = self.all
@@ -118,7 +118,7 @@ class Baselines:
         found = {}
         # The deepest last: a push into a pushed folder is the later word on what lies there.
         for key, baseline in sorted(self.all.items(), key=lambda item: len(item[0])):
-            place = place_of(key, baseline)
+            place = base_folder(key, baseline)
             if place == root or relative(place, root) or relative(root, place):
                 for path, entry in {**baseline.entries, **baseline.others}.items():
                     inner = relative(path if place == b"." else posixpath.join(place, path), root)
@@ -130,7 +130,7 @@ class Baselines:
         """As `pushed_before`, for one file, at a cost that does not grow with the number of others."""
         for key in (target, *_keys_above(target)):
             if baseline := self.all.get(key):
-                path = relative(target, place_of(key, baseline)) or b""
+                path = relative(target, base_folder(key, baseline)) or b""
                 entry = baseline.others.get(path) or baseline.entries.get(path)
                 if entry and entry.digest and entry.host:
                     return entry

@@ -25,7 +25,7 @@ class Nesting:
         """By their paths, each before those that it holds."""
         self._outer = [(path, folders[key]) for key, path in baselines.folders_above(root).items()]
 
-    def foreign(self, own: Baseline) -> Callable[[bytes], bool]:
+    def foreign_test(self, own: Baseline) -> Callable[[bytes], bool]:
         """A test for the paths that belong in another folder's diff."""
 
         def is_foreign(path: bytes) -> bool:
@@ -69,13 +69,13 @@ class Nesting:
         for place, inner in self.inner.items():
             own, entries = self._is_part(place, inner), _below(place, written)
             intents = {path: each._replace(own=own) for path, each in _below(place, pending).items()}
-            told = dataclasses.replace(
+            updated = dataclasses.replace(
                 inner,
                 entries={**inner.entries, **entries} if own else inner.entries,
                 others=inner.others if own else {**inner.others, **entries},
                 pending=intents,
             )
-            self._baselines.put(place if self._root == b"." else os.path.join(self._root, place), told)
+            self._baselines.put(place if self._root == b"." else os.path.join(self._root, place), updated)
 
     def _is_part(self, place: bytes, inner: Baseline) -> bool:
         return os.path.join(self._local, place) == inner.local

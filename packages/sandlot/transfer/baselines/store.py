@@ -18,11 +18,11 @@ from .baseline import BaselineMap, Version
 from .content_pack import ContentPack
 
 FORMAT = 2
-_FIRST = "content"
+_CONTENT = "content"
 # Below this, versions that nothing names any more are not worth a rewrite.
 _SLACK = 1 << 20
 # Enough of an index to hold its revision, which no other index has.
-_HEAD = 64
+_HEAD_SIZE = 64
 
 
 class BaselineStore:
@@ -36,7 +36,7 @@ class BaselineStore:
         self._folder = folder
         self._index = folder / "index.jsonl"
         # Format 1 is one record, in a file of this name. The first save replaces it.
-        self._first_format = folder / "index.json"
+        self._format_1_index = folder / "index.json"
         self._pack: ContentPack | None = None
         self._known: BaselineMap = MappingProxyType({})
         self._generation = 0
@@ -50,7 +50,7 @@ class BaselineStore:
     @property
     def pack(self) -> ContentPack:
         with self._lock:
-            self._pack = self._pack or ContentPack(self._folder / _FIRST)
+            self._pack = self._pack or ContentPack(self._folder / _CONTENT)
             return self._pack
 
     @contextlib.contextmanager
@@ -65,12 +65,12 @@ class BaselineStore:
             check()
             time.sleep(0.02)
         try:
-            self._catch_up()
+            self._seek_end()
             yield
         finally:
             try:
                 # What a failed push had yet to write would later land on another process's content.
-                self._catch_up()
+                self._seek_end()
             finally:
                 locks.release(lock)
 
@@ -78,7 +78,7 @@ class BaselineStore:
         """The baselines and their generation. None if none were ever saved."""
         with self._lock:
             # Another process may replace the index, or move the content, between any two steps.
-            for index in (self._index, self._first_format, self._index, self._index):
+            for index in (self._index, self._format_1_index, self._index, self._index):
                 try:
                     self._read(index)
                     return self._known, self._generation
@@ -87,7 +87,7 @@ class BaselineStore:
                 except (ValueError, TypeError, KeyError, AttributeError):
                     break
             self._head, self._index_limit = b"", 0
-            for index in filter(Path.exists, (self._index, self._first_format)):
+            for index in filter(Path.exists, (self._index, self._format_1_index)):
                 raise Unsupported(
                     f"{index} is damaged, or was made by a later sandlot. Delete it, and push again."
                 )
@@ -101,24 +101,24 @@ class BaselineStore:
                 self._content_limit = 2 * _size(baselines) + _SLACK
             moved = pack.end > self._content_limit or not pack.is_at(pack.path)
             if moved:
-                pack = ContentPack(self._folder / f"{_FIRST}-{revision}")
+                pack = ContentPack(self._folder / f"{_CONTENT}-{revision}")
             known = {} if moved else self._known.copy()
             changed = {
                 root: dataclasses.replace(
-                    each, entries=_take(pack, each.entries), others=_take(pack, each.others)
+                    each, entries=_copy_content(pack, each.entries), others=_copy_content(pack, each.others)
                 )
                 for root, each in baselines.items()
                 if each is not known.get(root)
             }
-            here = MappingProxyType(baselines | changed)
+            stored = MappingProxyType(baselines | changed)
             pack.flush(durable=True)
             if moved or self._read_to >= self._index_limit or self._index.stat().st_size != self._read_to:
-                self._rewrite(revision, pack, here, generation)
+                self._rewrite(revision, pack, stored, generation)
             else:
-                gone = known.keys() - here.keys()
+                gone = known.keys() - stored.keys()
                 before = {root: known[root] for root in (*changed, *gone) if root in known}
                 self._append(serialization.encode(before, changed), generation)
-            self._pack, self._known, self._generation = pack, here, generation
+            self._pack, self._known, self._generation = pack, stored, generation
             return self._known
         # The box has ended meanwhile.
         return baselines
@@ -127,9 +127,9 @@ class BaselineStore:
         assert pack.path is not None
         head = {"format": FORMAT, "revision": revision, "content": pack.path.name, "generation": generation}
         save_json(self._index, {**head, "baselines": serialization.encode({}, baselines)})
-        self._head, self._read_to = json.dumps(head).encode()[:_HEAD], self._index.stat().st_size
+        self._head, self._read_to = json.dumps(head).encode()[:_HEAD_SIZE], self._index.stat().st_size
         self._index_limit = 2 * self._read_to + _SLACK
-        for old in {self._first_format, *self._folder.glob(f"{_FIRST}*")} - {pack.path}:
+        for old in {self._format_1_index, *self._folder.glob(f"{_CONTENT}*")} - {pack.path}:
             old.unlink(missing_ok=True)
 
     def _append(self, changes: dict[str, object], generation: int) -> None:
@@ -143,7 +143,7 @@ class BaselineStore:
     def _read(self, index: Path) -> None:
         """Take in the records that are new to this process."""
         with index.open("rb") as file:
-            head = file.read(_HEAD)
+            head = file.read(_HEAD_SIZE)
             read_to = self._read_to if head == self._head else 0
             file.seek(read_to)
             first, *later = file.read().split(b"\n")
@@ -159,7 +159,7 @@ class BaselineStore:
             record, baselines, read_to = json.loads(first), {}, len(first)
             if record["format"] not in (1, FORMAT):
                 raise ValueError
-            content = self._folder / record.get("content", _FIRST)
+            content = self._folder / record.get("content", _CONTENT)
             pack = pack if pack and pack.is_at(content) else ContentPack(content, create=False)
             serialization.decode(baselines, record["baselines"], pack)
             generation, limit = int(record["generation"]), 2 * read_to + _SLACK if index == self._index else 0
@@ -177,10 +177,10 @@ class BaselineStore:
         self._known, self._generation, self._pack = MappingProxyType(baselines), generation, pack
         self._head, self._read_to, self._index_limit = head, read_to, limit
 
-    def _catch_up(self) -> None:
+    def _seek_end(self) -> None:
         with self._lock:
             if self._pack:
-                self._pack.catch_up()
+                self._pack.seek_end()
 
 
 def _size(baselines: BaselineMap) -> int:
@@ -188,7 +188,7 @@ def _size(baselines: BaselineMap) -> int:
     return sum(entry.size for group in groups for entry in group.values() if entry.pack)
 
 
-def _take(pack: ContentPack, entries: Mapping[bytes, Version]) -> dict[bytes, Version]:
+def _copy_content(pack: ContentPack, entries: Mapping[bytes, Version]) -> dict[bytes, Version]:
     taken = dict(entries)
     for path, entry in entries.items():
         if entry.pack is not None and entry.pack is not pack:

@@ -21,12 +21,12 @@ from ...guest import sync_wire as wire
 
 T = TypeVar("T")
 
-# The box may be silent for this long. In all it gets that, and a second for every `_SLOWEST` bytes,
+# The box may be silent for this long. In all it gets that, and a second for every `_MIN_RATE` bytes,
 # so that it can't hold the host for ever by a trickle.
 SILENCE_TIMEOUT = 300.0
-_SLOWEST = 16 << 10
-_GLANCE = 0.05
-_TO_CLEAR_UP = 2.0
+_MIN_RATE = 16 << 10
+_POLL_INTERVAL = 0.05
+_CLEANUP_TIMEOUT = 2.0
 _BATCH = 128 << 10
 
 
@@ -65,19 +65,19 @@ class TransferChannel:
         self._loop = asyncio.get_running_loop()
         self._running: Running | None = None
         self._ended = False
-        self._complaint = b""
+        self._stderr = b""
         self._socket: socket.socket | None = None
         self._outgoing = bytearray()
         self._incoming = b""
-        self._taken = 0
-        self._allowance = SILENCE_TIMEOUT
+        self._offset = 0
+        self._time_left = SILENCE_TIMEOUT
         self._awaiting_outcome = False
 
     def check(self) -> None:
         if self.cancelled and not self._awaiting_outcome:
             raise TransferCancelled
         if self.cancelled:
-            self._allowance = min(self._allowance, _TO_CLEAR_UP)
+            self._time_left = min(self._time_left, _CLEANUP_TIMEOUT)
         self._keeper.check()
 
     def cancel(self) -> None:
@@ -106,14 +106,14 @@ class TransferChannel:
         while count := min(size - offset, 4 * wire.CHUNK):
             if offset < direct:
                 try:
-                    count = self._patiently(self._send_part, (fd, offset, min(count, direct - offset)))
+                    count = self._retry(self._send_part, (fd, offset, min(count, direct - offset)))
                 except OSError as error:
                     if error.errno not in (errno.EINVAL, errno.ENOSYS):
                         raise
                     # Not every file system can do it.
                     direct = 0
                     continue
-                self._allowance += count / _SLOWEST
+                self._time_left += count / _MIN_RATE
             else:
                 self._send(chunk := os.pread(fd, min(count, wire.CHUNK), offset))
                 count = len(chunk)
@@ -128,11 +128,11 @@ class TransferChannel:
             data, self._outgoing = bytes(self._outgoing), bytearray()
             self._send(data)
 
-    def read_some(self, most: int) -> bytes:
-        if self._taken == len(self._incoming):
-            self._incoming, self._taken = self._receive(), 0
-        data = self._incoming[self._taken : self._taken + most]
-        self._taken += len(data)
+    def read_some(self, limit: int) -> bytes:
+        if self._offset == len(self._incoming):
+            self._incoming, self._offset = self._receive(), 0
+        data = self._incoming[self._offset : self._offset + limit]
+        self._offset += len(data)
         return data
 
     def read(self, size: int) -> bytes:
@@ -141,17 +141,17 @@ class TransferChannel:
             data += self.read_some(size - len(data))
         return bytes(data)
 
-    def block(self) -> bytes:
+    def read_block(self) -> bytes:
         size = int.from_bytes(self.read(4))
         if size > wire.MAX_BLOCK:
             raise protocol_error(f"a block of {size} bytes")
         return self.read(size)
 
-    def answer(self, count: int, *, exactly: bool = True) -> list[bytes]:
+    def read_reply(self, count: int, *, exactly: bool = True) -> list[bytes]:
         """A list of `count` short fields, or of at most that many."""
         fields: list[bytes] = []
         room = 100 * count + wire.MAX_PATH
-        while body := self.block():
+        while body := self.read_block():
             room -= len(body)
             if room < 0:
                 raise protocol_error("more than was asked for")
@@ -163,13 +163,13 @@ class TransferChannel:
     def finish_writing(self, count: int, *, exactly: bool = True) -> list[bytes]:
         """The box's answer to `count` writes. It says what has landed, so a cancellation waits a moment."""
         self._awaiting_outcome = True
-        stamps = self.answer(count, exactly=exactly)
+        stamps = self.read_reply(count, exactly=exactly)
         self._awaiting_outcome = self.writing = False
         return stamps
 
     def stop_writing(self, count: int) -> list[bytes]:
         """End the input early. Gives the answers to those writes that arrived: `count` and one, at most."""
-        self._awaiting_outcome, self._allowance = True, _TO_CLEAR_UP
+        self._awaiting_outcome, self._time_left = True, _CLEANUP_TIMEOUT
         if self._socket is None:
             assert self._running is not None
             self._wait(self._running.close_stdin())
@@ -178,8 +178,8 @@ class TransferChannel:
                 self._socket.shutdown(socket.SHUT_WR)
         return self.finish_writing(count + 1, exactly=False)
 
-    def output_of(self, argv: list[str], folder: bytes, env: dict[str, str], most: int) -> bytes:
-        """Run a command in the box, and give its stdout, which may be at most `most` bytes."""
+    def run_command(self, argv: list[str], folder: bytes, env: dict[str, str], limit: int) -> bytes:
+        """Run a command in the box, and give its stdout, which may be at most `limit` bytes."""
         command = Command(command=argv, cwd=os.fsdecode(posixpath.join(self.workdir, folder)), env=env)
 
         async def run() -> bytes:
@@ -187,7 +187,7 @@ class TransferChannel:
             try:
                 while not isinstance(event := await running.read(), Exit):
                     output += event.data if event.stream == "stdout" else b""
-                    if len(output) > most:
+                    if len(output) > limit:
                         raise protocol_error("more than was asked for")
             except BaseException:
                 with contextlib.suppress(SandboxGone):
@@ -201,7 +201,7 @@ class TransferChannel:
         """Start the box's end. On the same kernel, go round the link, through a socket."""
         self._wait(self._start())
         if (shared := self._keeper.shared_folder) and sys.platform == "linux":
-            self._meet(*shared)
+            self._open_socket(*shared)
 
     def close(self) -> None:
         if self._socket is not None:
@@ -215,54 +215,54 @@ class TransferChannel:
             if self.writing:
                 await self._running.close_stdin()
                 with contextlib.suppress(TimeoutError, SandlotError):
-                    async with asyncio.timeout(_TO_CLEAR_UP):
+                    async with asyncio.timeout(_CLEANUP_TIMEOUT):
                         while await self._output():
                             pass
             if not self._ended:
                 await self._keeper.with_watchdog(self._running.kill())
 
-    def _meet(self, here: Path, there: str) -> None:
+    def _open_socket(self, host_folder: Path, box_folder: str) -> None:
         name = f"sync-{os.urandom(8).hex()}"
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             try:
-                folder = os.open(here, os.O_RDONLY | os.O_DIRECTORY)
+                folder = os.open(host_folder, os.O_RDONLY | os.O_DIRECTORY)
                 stack.callback(os.close, folder)
                 # A socket's whole path may have only 108 bytes.
                 listener.bind(f"/proc/self/fd/{folder}/{name}")
             except OSError:
                 # Not every file system can hold a socket, and the link does the same work.
                 return
-            stack.callback((here / name).unlink, missing_ok=True)
+            stack.callback((host_folder / name).unlink, missing_ok=True)
             # The box may run as another user. Nobody else can get to this folder.
             os.chmod(name, 0o666, dir_fd=folder)
             listener.listen(1)
             listener.setblocking(False)
-            self.request(b"connect", [os.fsencode(there), name.encode()])
-            if self.answer(1) == [b""]:
+            self.request(b"connect", [os.fsencode(box_folder), name.encode()])
+            if self.read_reply(1) == [b""]:
                 try:
                     self._socket = listener.accept()[0]
                 except BlockingIOError:
                     raise protocol_error("word of a connection that it had not made") from None
                 keep_private(self._socket.fileno())
-                self._socket.settimeout(_GLANCE)
+                self._socket.settimeout(_POLL_INTERVAL)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * wire.CHUNK)
 
     def _send(self, data: bytes) -> None:
-        self._allowance += len(data) / _SLOWEST
+        self._time_left += len(data) / _MIN_RATE
         if self._socket is None:
             assert self._running is not None
             self._wait(self._running.write(data))
             return
         rest, send = memoryview(data), self._socket.send
         while rest:
-            rest = rest[self._patiently(send, rest) :]
+            rest = rest[self._retry(send, rest) :]
 
     def _send_part(self, part: tuple[int, int, int]) -> int:
         assert self._socket is not None
         room = select.poll()
         room.register(self._socket, select.POLLOUT)
-        if room.poll(_GLANCE * 1000):
+        if room.poll(_POLL_INTERVAL * 1000):
             with contextlib.suppress(BlockingIOError):
                 return os.sendfile(self._socket.fileno(), *part)
         raise TimeoutError
@@ -271,37 +271,37 @@ class TransferChannel:
         if self._socket is None:
             data = self._wait(self._output())
         else:
-            data = self._patiently(self._socket.recv, wire.CHUNK // 4)
+            data = self._retry(self._socket.recv, wire.CHUNK // 4)
         if not data:
-            raise self._cut_short()
-        self._allowance += len(data) / _SLOWEST
+            raise self._ended_error()
+        self._time_left += len(data) / _MIN_RATE
         return data
 
-    def _patiently(self, attempt: Callable[[Any], T], argument: object) -> T:
+    def _retry(self, attempt: Callable[[Any], T], argument: object) -> T:
         start = clock()
-        while clock() - start < min(SILENCE_TIMEOUT, self._allowance):
+        while clock() - start < min(SILENCE_TIMEOUT, self._time_left):
             self.check()
             try:
                 result = attempt(argument)
             except TimeoutError:
                 continue
             except ConnectionError:
-                raise self._cut_short() from None
-            self._allowance -= clock() - start
+                raise self._ended_error() from None
+            self._time_left -= clock() - start
             return result
         raise SandlotError("The box all but stopped answering, so the transfer was given up. Try it again.")
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
-            return self._patiently(future.result, _GLANCE)
+            return self._retry(future.result, _POLL_INTERVAL)
         finally:
             future.cancel()
 
-    def _cut_short(self) -> SandlotError:
+    def _ended_error(self) -> SandlotError:
         while not self._ended and self._wait(self._output()):
-            self._allowance -= _GLANCE
-        why = repr(self._complaint.decode(errors="replace")) if self._complaint else "it was killed"
+            self._time_left -= _POLL_INTERVAL
+        why = repr(self._stderr.decode(errors="replace")) if self._stderr else "it was killed"
         return SandlotError(f"The transfer's process in the box ended early: {why}. Try it again.")
 
     async def _start(self) -> None:
@@ -312,21 +312,21 @@ class TransferChannel:
         assert self._running is not None
         while not isinstance(event := await self._running.read(), Exit):
             if event.stream == "stderr":
-                self._complaint = (self._complaint + event.data)[-300:]
+                self._stderr = (self._stderr + event.data)[-300:]
             elif event.data:
                 return event.data
         if event.stopped_for in ("memory", "disk"):
-            self._complaint = f"the box ran out of {event.stopped_for}".encode()
+            self._stderr = f"the box ran out of {event.stopped_for}".encode()
         self._ended = True
         return b""
 
 
 async def run_transfer(
-    keeper: SupportsTransfers, op: str, work: Callable[[TransferChannel], T], bar: bool
+    keeper: SupportsTransfers, op: str, work: Callable[[TransferChannel], T], progress: bool
 ) -> T:
     """From the I/O thread: run `work`, which blocks. A cancellation waits for it to clear up."""
     keeper.check()
-    session = TransferChannel(keeper, Progress(op, enabled=bar))
+    session = TransferChannel(keeper, Progress(op, enabled=progress))
 
     def run() -> T:
         try:

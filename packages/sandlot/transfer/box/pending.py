@@ -4,7 +4,7 @@ import dataclasses
 from types import MappingProxyType
 
 from ...guest import sync_wire as wire
-from ..baselines.baseline import Baseline, BaselineMap, Version, WriteIntent, place_of, same
+from ..baselines.baseline import Baseline, BaselineMap, Version, WriteIntent, base_folder, same
 from ..baselines.manager import Baselines
 from . import queries
 from .channel import TransferChannel
@@ -22,11 +22,11 @@ def resolve_pending(box: TransferChannel, baselines: Baselines, key: bytes) -> N
     baseline = baselines.all.get(key)
     if baseline is None or not baseline.pending:
         return
-    there = queries.enter_folder(box, place_of(key, baseline))
+    exists = queries.enter_folder(box, base_folder(key, baseline))
     paths = list(baseline.pending)
-    stamps = queries.stat(box, paths) if there else dict.fromkeys(paths, b"")
+    stamps = queries.stat(box, paths) if exists else dict.fromkeys(paths, b"")
     entries, others = dict(baseline.entries), dict(baseline.others)
-    landed: dict[bytes, FileStatus] = {}
+    written: dict[bytes, FileStatus] = {}
     doubtful: dict[bytes, Version] = {}
     for path, intent in baseline.pending.items():
         stamp, known = stamps[path], entries if intent.own else others
@@ -42,7 +42,7 @@ def resolve_pending(box: TransferChannel, baselines: Baselines, key: bytes) -> N
         elif path in known and known[path].box == stamp:
             continue
         elif _matches(parse(stamp), intent):
-            landed[path] = parse(stamp)
+            written[path] = parse(stamp)
         elif path in known and known[path].digest and intent.mode:
             doubtful[path] = known[path]
     for path, (stamp, digest) in queries.digests(box, list(doubtful)).items():
@@ -51,18 +51,18 @@ def resolve_pending(box: TransferChannel, baselines: Baselines, key: bytes) -> N
         ):
             # The box has edited it, and nothing says which version it started from.
             entries[path] = doubtful[path]._replace(digest=_UNKNOWN, host=_PUSHED, box=None, equivalent=b"")
-    sizes = Limits(sum(baseline.pending[path].size for path in landed), len(landed))
-    for path, stamp, content in queries.fetch(box, landed, sizes):
+    sizes = Limits(sum(baseline.pending[path].size for path in written), len(written))
+    for path, stamp, content in queries.fetch(box, written, sizes):
         if failed(stamp):
             raise queries.error_of(stamp, path)
-        entry = queries.keep(baselines.pack, stamp, content, only_text=True)
+        entry = queries.store_content(baselines.pack, stamp, content, only_text=True)
         if not _matches(parse(stamp), baseline.pending[path]):
             raise queries.changed_error(path)
         (entries if baseline.pending[path].own else others)[path] = entry._replace(host=_PUSHED)
     baselines.put(key, dataclasses.replace(baseline, entries=entries, others=others, pending={}))
 
 
-def either(before: BaselineMap, after: BaselineMap) -> BaselineMap:
+def before_or_after(before: BaselineMap, after: BaselineMap) -> BaselineMap:
     """Baselines that are right whether or not the box's files go from `before` to `after`."""
     merged = dict(after)
     for key, old in before.items():

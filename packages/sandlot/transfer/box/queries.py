@@ -17,12 +17,12 @@ from .channel import TransferChannel, protocol_error
 
 _STAMP = re.compile(rb"(\d{1,6}) (\d{1,19}) (-?\d{1,28}) -?\d{1,28} \d{1,20}")
 _BAD_PATH = re.compile(rb"(?:\A|/)(?:\.{0,2}|[^/]{256,})(?:/|\Z)")
-_LATEST = 2**63 - 1
-_ROOM_FOR_A_PATH = 512
+_MAX_TIME = 2**63 - 1
+_BYTES_PER_PATH = 512
 # Judging a path costs the square of its depth.
-_DEEPEST = 128
+_MAX_DEPTH = 128
 MAX_IGNORED = 2_000_000
-_TOO_MANY_HIDDEN = "Those are ignored ones. Delete some in the box, or move them out of the pushed folder."
+_TOO_MANY_IGNORED = "Those are ignored ones. Delete some in the box, or move them out of the pushed folder."
 
 
 class FileStatus(NamedTuple):
@@ -51,7 +51,9 @@ class Limits(NamedTuple):
 def parse(stamp: bytes) -> FileStatus:
     if not (match := _STAMP.fullmatch(stamp)):
         raise protocol_error(f"{stamp!r:.60} for a file's status")
-    return FileStatus(plain_mode(int(match[1])), int(match[2]), max(-_LATEST, min(_LATEST, int(match[3]))))
+    return FileStatus(
+        plain_mode(int(match[1])), int(match[2]), max(-_MAX_TIME, min(_MAX_TIME, int(match[3])))
+    )
 
 
 def failed(stamp: bytes) -> bool:
@@ -76,7 +78,7 @@ def unreadable(stamp: bytes) -> str:
 def enter(box: TransferChannel, path: bytes, *, make: bool = False) -> tuple[bytes, bytes]:
     """Go to a folder, or to where a file is. Gives its stamp, and a file's name there."""
     box.request(b"enter", [posixpath.join(box.workdir, path), b"make" if make else b""])
-    stamp, name = box.answer(2)
+    stamp, name = box.read_reply(2)
     return stamp, name
 
 
@@ -95,28 +97,28 @@ def enter_folder(box: TransferChannel, folder: bytes) -> bool:
 def clock(box: TransferChannel) -> int:
     """The time in the box, in nanoseconds."""
     box.request(b"clock", [])
-    (now,) = box.answer(1)
-    if not re.fullmatch(rb"\d{1,19}", now) or int(now) > _LATEST - 10**9:
+    (now,) = box.read_reply(1)
+    if not re.fullmatch(rb"\d{1,19}", now) or int(now) > _MAX_TIME - 10**9:
         raise protocol_error(f"{now!r:.60} for the time")
     return int(now)
 
 
-def scan(box: TransferChannel, rules: Rules, most: int, *, live: bool = False) -> dict[bytes, bytes]:
+def scan(box: TransferChannel, rules: Rules, limit: int, *, live: bool = False) -> dict[bytes, bytes]:
     """The stamps of all that the rules let through. A `.git` is listed, but not what it holds.
 
     With `live`, the box adds the rules of its own ignore files.
     """
-    request = [b"%d" % most, b"live" if live else b""]
+    request = [b"%d" % limit, b"live" if live else b""]
     for kind, folder, above, patterns in rules.sources:
         request += (kind, folder, above, b"%d" % len(patterns), *patterns)
     box.request(b"scan", request)
-    return _listing(box, most, "Leave some out, or raise max_files.")
+    return _read_listing(box, limit, "Leave some out, or raise max_files.")
 
 
 def left_out(box: TransferChannel) -> dict[bytes, bytes]:
     """The stamps of what the last scan did not let through."""
     box.request(b"left", [])
-    return _listing(box, MAX_IGNORED, _TOO_MANY_HIDDEN)
+    return _read_listing(box, MAX_IGNORED, _TOO_MANY_IGNORED)
 
 
 def walk(box: TransferChannel, folders: list[bytes]) -> dict[bytes, bytes]:
@@ -124,18 +126,18 @@ def walk(box: TransferChannel, folders: list[bytes]) -> dict[bytes, bytes]:
     if not folders:
         return {}
     box.request(b"walk", [b"%d" % MAX_IGNORED, *folders])
-    return _listing(box, MAX_IGNORED, _TOO_MANY_HIDDEN)
+    return _read_listing(box, MAX_IGNORED, _TOO_MANY_IGNORED)
 
 
-def _listing(box: TransferChannel, most: int, advice: str) -> dict[bytes, bytes]:
+def _read_listing(box: TransferChannel, limit: int, advice: str) -> dict[bytes, bytes]:
     fields: list[bytes] = []
-    room = most * _ROOM_FOR_A_PATH + wire.MAX_BLOCK
-    while body := box.block():
+    room = limit * _BYTES_PER_PATH + wire.MAX_BLOCK
+    while body := box.read_block():
         fields += body.split(b"\0")[:-1]
         room -= len(body)
-        if len(fields) > 2 * most or room < 0:
+        if len(fields) > 2 * limit or room < 0:
             raise TooLarge(
-                f"The folder in the box holds more than {most:,} files and folders. Nothing was written. "
+                f"The folder in the box holds more than {limit:,} files and folders. Nothing was written. "
                 + advice
             )
     if len(fields) % 2:
@@ -146,9 +148,9 @@ def _listing(box: TransferChannel, most: int, advice: str) -> dict[bytes, bytes]
     for path, stamp in found.items():
         if _BAD_PATH.search(path) or len(path) > 2 * wire.MAX_PATH or (os.sep != "/" and b"\\" in path):
             raise protocol_error(f"the name {os.fsdecode(path)!r:.200}")
-        if path.count(b"/") > _DEEPEST:
+        if path.count(b"/") > _MAX_DEPTH:
             raise TooLarge(
-                f"{os.fsdecode(path)!r:.100} is over {_DEEPEST} folders deep. Delete or exclude it."
+                f"{os.fsdecode(path)!r:.100} is over {_MAX_DEPTH} folders deep. Delete or exclude it."
             )
         if not stamp:
             raise protocol_error("a name without a status")
@@ -160,7 +162,7 @@ def _listing(box: TransferChannel, most: int, advice: str) -> dict[bytes, bytes]
     return found
 
 
-def admitted(found: dict[bytes, bytes], rules: Rules) -> dict[bytes, bytes]:
+def apply_rules(found: dict[bytes, bytes], rules: Rules) -> dict[bytes, bytes]:
     """The rules are the host's to enforce. The box only uses them to save time."""
     if not rules.sources:
         return found
@@ -185,7 +187,7 @@ def stat(box: TransferChannel, paths: list[bytes]) -> dict[bytes, bytes]:
     if not paths:
         return {}
     box.request(b"stat", paths)
-    return dict(zip(paths, box.answer(len(paths)), strict=True))
+    return dict(zip(paths, box.read_reply(len(paths)), strict=True))
 
 
 def digests(box: TransferChannel, paths: list[bytes]) -> dict[bytes, tuple[bytes, bytes]]:
@@ -193,24 +195,24 @@ def digests(box: TransferChannel, paths: list[bytes]) -> dict[bytes, tuple[bytes
     if not paths:
         return {}
     box.request(b"hash", paths)
-    fields = box.answer(2 * len(paths))
+    fields = box.read_reply(2 * len(paths))
     return dict(zip(paths, zip(fields[::2], fields[1::2], strict=True), strict=True))
 
 
 def fetch(
-    box: TransferChannel, listed: dict[bytes, FileStatus], limits: Limits, *, already: int = 0
+    box: TransferChannel, listed: dict[bytes, FileStatus], limits: Limits, *, fetched: int = 0
 ) -> Iterator[tuple[bytes, bytes, Iterable[bytes]]]:
     """Each path, its stamp, and its content, which must be read to the end before the next is taken.
 
-    `already` is how many bytes count against the limit from an earlier call.
+    `fetched` is how many bytes count against the limit from an earlier call.
     """
     box.progress.total = sum(status.size for status in listed.values())
-    limits.check_size(already + box.progress.total)
+    limits.check_size(fetched + box.progress.total)
     if listed:
         box.request(b"get", list(listed))
-    total = already
+    total = fetched
     for path, before in listed.items():
-        stamp = box.block()
+        stamp = box.read_block()
         if failed(stamp):
             yield path, stamp, ()
             continue
@@ -222,7 +224,9 @@ def fetch(
         yield path, stamp, _content(box, path, status.size)
 
 
-def keep(pack: ContentPack, stamp: bytes, content: Iterable[bytes], *, only_text: bool = False) -> Version:
+def store_content(
+    pack: ContentPack, stamp: bytes, content: Iterable[bytes], *, only_text: bool = False
+) -> Version:
     """The entry for what `fetch` gave, with its content in `pack`. A baseline needs only that of text."""
     status, offset, stored = parse(stamp), pack.end, True
     if only_text and status.size <= MAX_TEXT_SIZE:

@@ -50,17 +50,17 @@ class BoxListing:
     ):
         self._box = box
         self._baseline = baseline
-        self._is_foreign = nesting.foreign(baseline)
+        self._is_foreign = nesting.foreign_test(baseline)
         self._above_inner = {parent for path in nesting.inner for parent in wire.parents(path)}
         if not queries.enter_folder(box, root):
             raise FileNotFoundError(
                 errno.ENOENT, "The pushed folder was moved or deleted in the box", os.fsdecode(root)
             )
-        most = limits.files + len(baseline.entries) + len(baseline.others)
+        limit = limits.files + len(baseline.entries) + len(baseline.others)
         assert baseline.rules is not None
         # A baseline of format 1 has the rules of the pushed files too.
         rules = Rules([(b"caches", b"", b"", _CACHES), *unpushed_rules(baseline.rules, baseline.entries)])
-        found = queries.scan(box, rules, most, live=True)
+        found = queries.scan(box, rules, limit, live=True)
         left_out = queries.left_out(box)
         known = [path for path in baseline.entries if not (self._is_foreign(path) or _below_git(path))]
         self.has_git = b".git" in found
@@ -69,37 +69,37 @@ class BoxListing:
         self.stamps |= queries.stat(box, [path for path, stamp in self.stamps.items() if not stamp])
         # The user's own rules are the host's to enforce.
         self._own_rules = Rules(source for source in baseline.rules.sources if source[0] in _OWN_RULES)
-        self.stamps |= queries.admitted(self._new(found), self._own_rules)
+        self.stamps |= queries.apply_rules(self._new(found), self._own_rules)
         self.hidden = self._new(left_out)
         """What is new and ignored. A folder stands for all in it that is not listed itself."""
-        self._opened: set[bytes] = set()
+        self._expanded: set[bytes] = set()
         # An ignored folder that holds something known may hold something new too.
         above = {
             parent for path in self.stamps.keys() - baseline.entries.keys() for parent in wire.parents(path)
         }
-        self.open({path: stamp for path, stamp in left_out.items() if path in self.stamps or path in above})
-        self.reveal(above)
+        self.expand({path: stamp for path, stamp in left_out.items() if path in self.stamps or path in above})
+        self.unignore(above)
         self._follow_git(root, found)
 
-    def open(self, stamps: Mapping[bytes, bytes]) -> None:
+    def expand(self, stamps: Mapping[bytes, bytes]) -> None:
         """Add what these ignored folders hold to `hidden`."""
         starts = [
             path
             for path, stamp in stamps.items()
-            if kind_of(stamp) == wire.FOLDER and not within(path, self._opened)
+            if kind_of(stamp) == wire.FOLDER and not within(path, self._expanded)
         ]
-        self._opened.update(starts)
+        self._expanded.update(starts)
         found = self._new(queries.walk(self._box, starts))
         self.hidden |= {path: stamp for path, stamp in found.items() if path not in self.stamps}
 
-    def reveal(self, paths: Iterable[bytes]) -> dict[bytes, bytes]:
+    def unignore(self, paths: Iterable[bytes]) -> dict[bytes, bytes]:
         """Let those of `paths` that are ignored count, with the folders above them. Gives their stamps."""
-        revealed = {}
+        stamps = {}
         for path in paths:
             for each in (path, *wire.parents(path)):
                 if each in self.hidden:
-                    revealed[each] = self.stamps[each] = self.hidden.pop(each)
-        return revealed
+                    stamps[each] = self.stamps[each] = self.hidden.pop(each)
+        return stamps
 
     def ignored(self) -> tuple[dict[bytes, bool], set[bytes]]:
         """The ignored paths, each with whether it is a cache, and the new folders that hold nothing else.
@@ -117,10 +117,10 @@ class BoxListing:
             for path in self.stamps.keys() - self._baseline.entries.keys() - above
             for parent in wire.parents(path)
         }
-        hollow = (above - in_use) & self.stamps.keys()
+        only_ignored = (above - in_use) & self.stamps.keys()
         groups: dict[bytes, list[bytes]] = {}
         for path in leaves:
-            top = [path, *(parent for parent in wire.parents(path) if parent in hollow)][-1]
+            top = [path, *(parent for parent in wire.parents(path) if parent in only_ignored)][-1]
             groups.setdefault(top, []).append(path)
         ignored = {}
         for top, paths in groups.items():
@@ -128,7 +128,7 @@ class BoxListing:
             stamp = self.hidden.get(shown) or self.stamps[shown]
             if not (shown in self._baseline.others and self._baseline.others[shown].box == stamp):
                 ignored[shown + b"/" * (kind_of(stamp) == wire.FOLDER)] = all(leaves[path] for path in paths)
-        return ignored, hollow
+        return ignored, only_ignored
 
     def _new(self, found: dict[bytes, bytes]) -> dict[bytes, bytes]:
         entries = self._baseline.entries
@@ -155,9 +155,9 @@ class BoxListing:
             del self.stamps[path]
         forced = {path for path in tracked - self.stamps.keys() if not is_cache(path)}
         above = {parent for path in forced for parent in wire.parents(path)}
-        self.open({path: self.hidden[path] for path in above & self.hidden.keys()})
+        self.expand({path: self.hidden[path] for path in above & self.hidden.keys()})
         listed = {path: self.hidden[path] for path in forced if path in self.hidden}
-        self.reveal(queries.admitted(listed, self._own_rules))
+        self.unignore(queries.apply_rules(listed, self._own_rules))
 
 
 def _below_git(path: bytes) -> bool:
@@ -170,7 +170,7 @@ def _tracked(box: TransferChannel, root: bytes, repositories: list[bytes]) -> se
     for start in range(0, len(repositories), _REPOSITORIES_AT_ONCE):
         folders = repositories[start : start + _REPOSITORIES_AT_ONCE]
         command = ["sh", "-c", _LIST_TRACKED, "sh", *map(os.fsdecode, folders)]
-        names = iter(box.output_of(command, root, _GIT_ENV, queries.MAX_IGNORED * 100).split(b"\0"))
+        names = iter(box.run_command(command, root, _GIT_ENV, queries.MAX_IGNORED * 100).split(b"\0"))
         for folder in folders:
             tracked |= {folder + name for name in itertools.takewhile(bool, names)}
     return tracked

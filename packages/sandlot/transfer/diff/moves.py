@@ -27,7 +27,7 @@ _INSTALLED = re.compile(rb"(?:\A|/)(?:node_modules|site-packages|dist-packages)/
 # What may be read from the box for the sake of comparing edited files.
 _BUDGET = Limits(size=64 << 20, files=5000)
 _COMPARISONS_PER_FILE = 50
-_TWINS_SOUGHT, _TWINS_COMPARED = 500, 5
+_COPIES_SOUGHT, _COPIES_COMPARED = 500, 5
 Lines = collections.Counter[bytes]
 _Key = Callable[[bytes], bytes]
 
@@ -50,7 +50,7 @@ class MoveFinder:
         self._lost: dict[bytes, Version] = {}
         self._hidden: dict[bytes, FileStatus] = {}
         self._lines: dict[bytes, Lines | None] = {}
-        self._survivors: list[bytes] = []
+        self._unmoved: list[bytes] = []
         self._hidden_paths: list[bytes] = []
         self._budget = _BUDGET
         self._mirrors: dict[tuple[bytes, ...], bool] = {}
@@ -64,12 +64,12 @@ class MoveFinder:
         if not self._lost:
             return {}
         listing = self._listing
-        listing.open(listing.hidden)
+        listing.expand(listing.hidden)
         for path, stamp in listing.hidden.items():
             if kind_of(stamp) in (wire.FILE, wire.LINK):
                 self._hidden[path] = parse(stamp)
-        self._survivors, self._hidden_paths = (
-            sorted(filter(self._survives, self._entries)),
+        self._unmoved, self._hidden_paths = (
+            sorted(filter(self._is_unmoved, self._entries)),
             sorted(self._hidden),
         )
         # The surest evidence first, and at each degree what is in the diff already before what is ignored.
@@ -94,7 +94,12 @@ class MoveFinder:
         inodes = {self._listing.hidden[path].rpartition(b" ")[2]: path for path in self._hidden}
         for path, old in list(self._lost.items()):
             target = inodes.get(old.box.rpartition(b" ")[2]) if old.box else None
-            if target and target in self._hidden and self._fits(path, target) and confirm(path, target):
+            if (
+                target
+                and target in self._hidden
+                and self._is_candidate(path, target)
+                and confirm(path, target)
+            ):
                 self._match(path, target)
 
     def _same_content(self, path: bytes, target: bytes) -> bool:
@@ -154,7 +159,7 @@ class MoveFinder:
                 self._box.check()
                 group = groups.get((old.digest, key(path)), {})
                 for target in list(itertools.islice(group, _COMPARISONS_PER_FILE)):
-                    untouched = self._same_status(path, target) and self._fits(path, target)
+                    untouched = self._same_status(path, target) and self._is_candidate(path, target)
                     if (untouched and not self._in_mirror(path, target)) or (
                         old.size and self._could_be_moved(path, target)
                     ):
@@ -178,7 +183,7 @@ class MoveFinder:
         if if_similar:
             self._read([target for _, target in pairs])
         for path, target in pairs:
-            possible = path in self._lost and target in self._hidden and self._fits(path, target)
+            possible = path in self._lost and target in self._hidden and self._is_candidate(path, target)
             if possible and (not if_similar or self._same_content(path, target)):
                 self._match(path, target)
 
@@ -209,7 +214,7 @@ class MoveFinder:
         del self._lost[path]
         self._hidden.pop(target, None)
 
-    def _fits(self, path: bytes, target: bytes) -> bool:
+    def _is_candidate(self, path: bytes, target: bytes) -> bool:
         """Editors rename a file to keep a backup of it, such as `a.txt~`, and write a new one."""
         backup = (
             self._changes[path].after
@@ -224,11 +229,11 @@ class MoveFinder:
 
     def _could_be_moved(self, path: bytes, target: bytes) -> bool:
         """Whether likeness alone is enough to make it a move."""
-        successor = self._changes[path].after
+        replacement = self._changes[path].after
         return (
             # What a move leaves in its place is small, such as a module that only points to the new one.
-            (successor is None or 2 * successor.size <= self._lost[path].size)
-            and self._fits(path, target)
+            (replacement is None or 2 * replacement.size <= self._lost[path].size)
+            and self._is_candidate(path, target)
             and not _is_installed(target)
             and not self._in_mirror(path, target)
         )
@@ -243,31 +248,31 @@ class MoveFinder:
         old, new = _folders(stem, new_stem)
         pair = old, new, *ends
         if pair not in self._mirrors:
-            ours, theirs = _under(old, self._survivors), _under(new, self._hidden_paths)
+            ours, theirs = _under(old, self._unmoved), _under(new, self._hidden_paths)
             names = (
-                (self._survivors[at][len(old) :].removesuffix(ends[0]) for at in ours[:_TWINS_SOUGHT])
+                (self._unmoved[at][len(old) :].removesuffix(ends[0]) for at in ours[:_COPIES_SOUGHT])
                 if len(ours) < len(theirs)
                 else (
-                    self._hidden_paths[at][len(new) :].removesuffix(ends[1]) for at in theirs[:_TWINS_SOUGHT]
+                    self._hidden_paths[at][len(new) :].removesuffix(ends[1]) for at in theirs[:_COPIES_SOUGHT]
                 )
             )
             pairs = ((old + name + ends[0], new + name + ends[1]) for name in names)
-            twins = (
-                (self._entries[each], twin)
-                for each, twin in pairs
-                if twin in self._hidden and self._survives(each)
+            copies = (
+                (self._entries[each], copy)
+                for each, copy in pairs
+                if copy in self._hidden and self._is_unmoved(each)
             )
-            sample = list(itertools.islice(twins, _TWINS_COMPARED))
-            self._read([twin for _, twin in sample])
+            sample = list(itertools.islice(copies, _COPIES_COMPARED))
+            self._read([copy for _, copy in sample])
             self._mirrors[pair] = any(
-                _similar(_lines_of(entry), self._lines.get(twin))
+                _similar(_lines_of(entry), self._lines.get(copy))
                 if entry.pack
-                else entry.size == self._hidden[twin].size
-                for entry, twin in sample
+                else entry.size == self._hidden[copy].size
+                for entry, copy in sample
             )
         return self._mirrors[pair]
 
-    def _survives(self, path: bytes) -> bool:
+    def _is_unmoved(self, path: bytes) -> bool:
         """Whether a pushed file is still in its place. An `__init__.py` is alike in any two packages."""
         gone = path in self._lost or path in self._moves
         return (

@@ -35,7 +35,7 @@ def diff(box: TransferChannel, baselines: Baselines, remote: bytes | None, limit
             comparison = _Comparison(box, baseline, limits, ProtectedPaths(tree), has_git=listing.has_git)
             comparison.add(listing.stamps)
             moves = MoveFinder(box, listing, baseline.entries, comparison.changes).run()
-            comparison.add(listing.reveal(moves.values()))
+            comparison.add(listing.unignore(moves.values()))
             ignored, ignored_folders = listing.ignored()
             comparison.finish(moves, ignored_folders)
         if comparison.fresh:
@@ -117,13 +117,13 @@ class _Comparison:
         for path in [path for path, change in self.changes.items() if change.before and path in others]:
             if others[path].host and others[path].digest:
                 self.refused[path] = "a file from elsewhere was pushed in its place"
-        barred = set(self.refused)
+        blocked = set(self.refused)
         for path, target in moves.items():
-            if within(target, barred):
+            if within(target, blocked):
                 self.refused.setdefault(path, "it was moved to a path that is refused")
         # A folder that something refused has replaced is not simply deleted.
-        barred = set(self.refused)
-        self.changes = {path: change for path, change in self.changes.items() if not within(path, barred)}
+        blocked = set(self.refused)
+        self.changes = {path: change for path, change in self.changes.items() if not within(path, blocked)}
 
     def _fail(self, path: bytes, stamp: bytes) -> None:
         """What can't be read may be changed, unchanged or gone, so there is no true diff."""
@@ -160,12 +160,12 @@ class _Comparison:
         if not wanted:
             return
         pack = self._pack = self._pack or ContentPack()
-        for path, stamp, content in queries.fetch(self._box, wanted, self._limits, already=pack.end):
+        for path, stamp, content in queries.fetch(self._box, wanted, self._limits, fetched=pack.end):
             if failed(stamp):
                 self._fail(path, stamp)
                 continue
             old, status = self._baseline.entries.get(path), parse(stamp)
-            new = queries.keep(pack, stamp, content)._replace(mode=self._mode(status, old))
+            new = queries.store_content(pack, stamp, content)._replace(mode=self._mode(status, old))
             if not same(old, new):
                 self.changes[path] = PathChange(old, new, status.mtime)
         pack.flush()
@@ -176,6 +176,6 @@ class _Comparison:
             return status.mode
         if old.mode == status.mode | stat.S_IWGRP:
             return old.mode
-        gits = wire.FILE | (0o755 if old.mode & stat.S_IXUSR else 0o644)
-        by_git = self._has_git and status.mode == gits and not old.is_chmod(status.mode, status.mtime)
+        git_mode = wire.FILE | (0o755 if old.mode & stat.S_IXUSR else 0o644)
+        by_git = self._has_git and status.mode == git_mode and not old.is_chmod(status.mode, status.mtime)
         return old.mode if by_git else status.mode

@@ -9,7 +9,7 @@ from .repository import GitConfig
 SETTINGS, ATTRIBUTES = b"sandlot/config", b"sandlot/attributes"
 FILTER, FILTERED = b"sandlot/filter", b"sandlot/filtered"
 
-_CARRIED = re.compile(
+_COPIED = re.compile(
     rb"""(?x)
     core\.(?:filemode|symlinks|ignorecase|autocrlf|eol|quotepath|abbrev|sparsecheckout|sparsecheckoutcone)
     | status\.\w+ | diff\.(?:renames|renamelimit|ignoresubmodules)
@@ -67,7 +67,7 @@ def main_file(config: GitConfig) -> bytes:
 def settings_file(config: GitConfig, attributes: bytes, filters: Iterable[bytes] = ()) -> bytes:
     """The settings, with the path of the user's global attributes, and stand-ins for these filters."""
     # A later push compares refs file by file.
-    settings = [(b"gc.packrefs", b"false"), (b"core.attributesfile", attributes), *_carried(config)]
+    settings = [(b"gc.packrefs", b"false"), (b"core.attributesfile", attributes), *_copied(config)]
     # The names go into a shell command.
     for name in sorted(name for name in filters if re.fullmatch(rb"[\w.-]+", name)):
         for way in (b"clean", b"smudge"):
@@ -81,9 +81,9 @@ def promisor_setting() -> bytes:
     return _format([(b"remote.host.promisor", b"true"), (b"remote.host.skipfetchall", b"true")])
 
 
-def _carried(config: GitConfig) -> Iterator[tuple[bytes, bytes]]:
+def _copied(config: GitConfig) -> Iterator[tuple[bytes, bytes]]:
     for key, value, _ in config.settings:
-        if _CARRIED.fullmatch(key) and _PLAIN.fullmatch(value):
+        if _COPIED.fullmatch(key) and _PLAIN.fullmatch(value):
             yield key, value
         elif match := _SUBMODULE_URL.fullmatch(key):
             yield b"submodule.%s.active" % match[1], b"true"

@@ -24,7 +24,7 @@ _HOOKS = b"""applypatch-msg commit-msg fsmonitor-watchman post-applypatch post-c
     pre-merge-commit pre-push pre-rebase pre-receive prepare-commit-msg proc-receive push-to-checkout
     reference-transaction sendemail-validate update""".split()
 _WORD = re.compile(rb""""([^"]*)"|'([^']*)'|((?:\\.|[^\s"';&|()<>=!`])+)""")
-_MOST_LINKS = 40
+_MAX_SYMLINKS = 40
 
 
 def paths_git_runs(repository: Repository | None) -> set[bytes]:
@@ -61,13 +61,13 @@ def submodules(repository: Repository) -> Iterator[Repository]:
 def with_links(path: bytes) -> set[bytes]:
     """Where an absolute path leads, and each link that it passes through."""
     links: set[bytes] = set()
-    place, ahead, hops = b"/", path.split(b"/")[::-1], 0
-    while ahead and hops <= _MOST_LINKS:
-        step = os.path.normpath(os.path.join(place, ahead.pop()))
+    place, remaining, hops = b"/", path.split(b"/")[::-1], 0
+    while remaining and hops <= _MAX_SYMLINKS:
+        step = os.path.normpath(os.path.join(place, remaining.pop()))
         if os.path.islink(step):
             target = os.readlink(step)
             links.add(step)
-            ahead += target.split(b"/")[::-1]
+            remaining += target.split(b"/")[::-1]
             place = b"/" if os.path.isabs(target) else place
             hops += 1
         else:

@@ -122,10 +122,10 @@ class Git:
                         raise InvalidArgument(f"git took over {_TIMEOUT} s to read {place}.") from None
         if process.returncode in (0, allow):
             return output
-        said = errors.decode("utf-8", "replace").strip()[-300:]
+        message = errors.decode("utf-8", "replace").strip()[-300:]
         if process.returncode == _FATAL:
-            raise InvalidArgument(f"git can't read {place}: {said!r}. Repair it, or exclude that folder.")
-        raise Unsupported(f"git exited with {process.returncode} on {place}: {said!r}.")
+            raise InvalidArgument(f"git can't read {place}: {message!r}. Repair it, or exclude that folder.")
+        raise Unsupported(f"git exited with {process.returncode} on {place}: {message!r}.")
 
     def config(self) -> "GitConfig":
         """The settings in force, with those that are included. Without git there are none."""

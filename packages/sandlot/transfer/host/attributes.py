@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 # Not `security.capability`: like the setuid bit, it was granted to the old content.
-_CARRIED = ("user.", "system.posix_acl_", "security.selinux")
+_COPIED = ("user.", "system.posix_acl_", "security.selinux")
 
 
 class Attributes(NamedTuple):
@@ -16,7 +16,7 @@ class Attributes(NamedTuple):
     group: int = -1
     extended: tuple[tuple[str, bytes], ...] = ()
 
-    def give_to(self, fd: int) -> None:
+    def set_on(self, fd: int) -> None:
         """Set what this user may set, and this disk can hold."""
         if sys.platform == "win32":
             return
@@ -36,7 +36,7 @@ def attributes_of(fd: int) -> Attributes:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             extended += (
-                (name, os.getxattr(fd, name)) for name in os.listxattr(fd) if name.startswith(_CARRIED)
+                (name, os.getxattr(fd, name)) for name in os.listxattr(fd) if name.startswith(_COPIED)
             )
     return Attributes(status.st_uid, status.st_gid, tuple(extended))
 

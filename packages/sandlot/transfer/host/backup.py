@@ -32,7 +32,7 @@ _SWEEP_EVERY = 60
 _SWEEP_ABOVE = 1 << 20
 
 
-class Saved(NamedTuple):
+class SavedFile(NamedTuple):
     """A file, link or folder as the user had it."""
 
     entry: Version
@@ -45,14 +45,14 @@ class Saved(NamedTuple):
 class Step(NamedTuple):
     """What a transfer found at one path, and what it was to leave there."""
 
-    old: Saved | None = None
+    old: SavedFile | None = None
     new: Version | None = None
     pulled: bool = False
     """Whether `old` was as a pull had left it."""
 
 
 @dataclass
-class Record:
+class BackupRecord:
     """What one transfer was about to do. If that was interrupted, it did only a part."""
 
     op: str
@@ -135,7 +135,9 @@ class Backup:
         finally:
             locks.release(lock)
 
-    def save(self, tree: HostTree, path: bytes, found: Version, check: Callable[[], None]) -> Saved | None:
+    def save(
+        self, tree: HostTree, path: bytes, found: Version, check: Callable[[], None]
+    ) -> SavedFile | None:
         """Copy what is at `path`. None if it has gone. The caller checks that it is still `found`."""
         status, attributes = tree.status(path), tree.attributes(path)
         if status is None or attributes is None:
@@ -144,13 +146,13 @@ class Backup:
             pack = self._pack = self._pack or ContentPack(self._content)
             found = found._replace(pack=pack, offset=pack.end)
             for chunk in (
-                [tree.read_link(path)] if found.kind == wire.LINK else _pieces(tree, path, found.size)
+                [tree.read_link(path)] if found.kind == wire.LINK else _chunks(tree, path, found.size)
             ):
                 pack.add(chunk)
                 check()
-        return Saved(found, status.st_mode, status.st_mtime_ns, attributes)
+        return SavedFile(found, status.st_mode, status.st_mtime_ns, attributes)
 
-    def write(self, record: Record) -> None:
+    def write(self, record: BackupRecord) -> None:
         """Store the record. If it has anything of the user's, all is on the disk when this returns."""
         if self._pack:
             self._pack.flush(durable=True)
@@ -159,7 +161,7 @@ class Backup:
             "root": os.fsdecode(record.root),
             "draft_prefix": os.fsdecode(record.temp_prefix),
             "made": [os.fsdecode(folder) for folder in record.made],
-            "steps": {os.fsdecode(path): _stored(step) for path, step in record.steps.items()},
+            "steps": {os.fsdecode(path): _encode_step(step) for path, step in record.steps.items()},
         }
         save_json(self._record, stored, durable=self._pack is not None)
         for folder in self.folder.parents[:2] if self._pack else ():
@@ -169,19 +171,19 @@ class Backup:
             finally:
                 os.close(fd)
 
-    def read(self) -> Record:
+    def read(self) -> BackupRecord:
         """The stored record. Its entries have no pack once their content has expired."""
         pack = None
         with contextlib.suppress(FileNotFoundError):
             pack = ContentPack(self._content, create=False)
         try:
             stored = json.loads(self._record.read_bytes())
-            return Record(
+            return BackupRecord(
                 stored["op"],
                 os.fsencode(stored["root"]),
                 os.fsencode(stored["draft_prefix"]),
                 [os.fsencode(folder) for folder in stored["made"]],
-                {os.fsencode(path): _step(step, pack) for path, step in stored["steps"].items()},
+                {os.fsencode(path): _decode_step(step, pack) for path, step in stored["steps"].items()},
             )
         except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             raise Unsupported(f"{self._record} is damaged, so that transfer can't be undone.") from None
@@ -234,7 +236,7 @@ def _hash(root: bytes) -> str:
     return hashlib.sha256(root).hexdigest()[:8]
 
 
-def _pieces(tree: HostTree, path: bytes, size: int) -> Iterator[bytes]:
+def _chunks(tree: HostTree, path: bytes, size: int) -> Iterator[bytes]:
     fd = tree.open(path)
     try:
         while size > 0 and (chunk := os.read(fd, min(size, wire.CHUNK))):
@@ -244,7 +246,7 @@ def _pieces(tree: HostTree, path: bytes, size: int) -> Iterator[bytes]:
         os.close(fd)
 
 
-def _stored(step: Step) -> dict[str, object]:
+def _encode_step(step: Step) -> dict[str, object]:
     stored: dict[str, object] = {"pulled": True} if step.pulled else {}
     if step.old:
         entry, mode, mtime, attributes = step.old
@@ -265,16 +267,16 @@ def _stored(step: Step) -> dict[str, object]:
     return stored
 
 
-def _step(stored: dict[str, Any], pack: ContentPack | None) -> Step:
+def _decode_step(stored: dict[str, Any], pack: ContentPack | None) -> Step:
     old, new = stored.get("old"), stored.get("new")
     return Step(
-        _saved(old, pack) if old else None,
+        _decode_saved(old, pack) if old else None,
         Version(new["mode"], new["size"], new["digest"].encode()) if new else None,
         stored.get("pulled", False),
     )
 
 
-def _saved(stored: dict[str, Any], pack: ContentPack | None) -> Saved:
+def _decode_saved(stored: dict[str, Any], pack: ContentPack | None) -> SavedFile:
     entry = Version(
         plain_mode(stored["mode"]),
         stored["size"],
@@ -285,6 +287,6 @@ def _saved(stored: dict[str, Any], pack: ContentPack | None) -> Saved:
         equivalent=stored["equivalent"].encode(),
     )
     extended = tuple((name, bytes.fromhex(value)) for name, value in stored["extended"].items())
-    return Saved(
+    return SavedFile(
         entry, stored["mode"], stored["mtime"], Attributes(stored["user"], stored["group"], extended)
     )

@@ -35,7 +35,7 @@ class Preflight:
         self.spelling = Spelling(tree)
         self._tree = tree
         self._changes = changes
-        found = {path: tree.entry(path) if self._is_itself(path) else None for path in changes}
+        found = {path: tree.version(path) if self._is_exact_name(path) else None for path in changes}
         self.todo = {path: change for path, change in changes.items() if not same(found[path], change.new)}
         self.found = {path: found[path] for path in self.todo}
 
@@ -46,10 +46,10 @@ class Preflight:
     def check_obstacles(self, advice: str) -> None:
         """Raise `Conflict` if something that is to stay is where a new path must go."""
         tree, todo = self._tree, self.todo
-        coming = [path for path, change in self._changes.items() if change.new]
-        self.spelling.check_distinct(coming)
+        incoming = [path for path, change in self._changes.items() if change.new]
+        self.spelling.check_distinct(incoming)
         blockers = []
-        for path in filter(todo.__contains__, coming):
+        for path in filter(todo.__contains__, incoming):
             obstacle = tree.obstacle(path)
             if obstacle and self.spelling.on_disk(obstacle) not in todo:
                 blockers.append(obstacle)
@@ -62,7 +62,7 @@ class Preflight:
             where = f"{quoted(set(blockers))} in {quoted([tree.root])}"
             raise Conflict(f"{where} is in the way, so nothing was written. {advice}")
 
-    def _is_itself(self, path: bytes) -> bool:
+    def _is_exact_name(self, path: bytes) -> bool:
         """False if the disk would answer for `path` with a file that has another name."""
         stored = self.spelling.on_disk(path)
         if stored == path:
@@ -76,7 +76,7 @@ class Preflight:
         for start in (path, *wire.parents(path)):
             stored = self.spelling.on_disk(start)
             leaving = stored in self.todo and not self.todo[stored].new
-            if not self._is_itself(start) and not leaving and self._tree.status(start):
+            if not self._is_exact_name(start) and not leaving and self._tree.status(start):
                 raise self.spelling.clash([start, stored])
 
     def _left_in(self, folder: bytes) -> list[bytes]:

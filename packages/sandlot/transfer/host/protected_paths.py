@@ -29,7 +29,7 @@ _AUTORUN_NAMES = frozenset(
         *(".lefthook", ".lefthook-local"),
     }
 )
-_MOST_HOPS = 40
+_MAX_SYMLINKS = 40
 
 
 def _spellings(path: bytes) -> list[str]:
@@ -152,29 +152,29 @@ class ProtectedPaths:
 
     def refused_symlinks(self, links: Mapping[bytes, bytes], check: Callable[[], None]) -> dict[bytes, str]:
         """Which of these new links are refused, and why."""
-        coming = dict(links)
+        new_links = dict(links)
         bad: dict[bytes, str] = {}
         while True:
             found = {}
             # The disk may take other spellings for these links' names, or it may not. Both must be safe.
-            by_key = {folded(path): target for path, target in coming.items()}
-            for path in coming:
+            by_key = {folded(path): target for path, target in new_links.items()}
+            for path in new_links:
                 check()
-                if why := self._symlink_refusal(path, coming, {}) or self._symlink_refusal(
-                    path, coming, by_key
+                if why := self._symlink_refusal(path, new_links, {}) or self._symlink_refusal(
+                    path, new_links, by_key
                 ):
                     found[path] = why
             bad |= found
             # What a refused link would have replaced stays, and others may lead through that.
             if not any(self._link_at(path) for path in found):
                 return bad
-            coming = {path: target for path, target in coming.items() if path not in found}
+            new_links = {path: target for path, target in new_links.items() if path not in found}
 
     def _symlink_refusal(
-        self, path: bytes, coming: Mapping[bytes, bytes], by_key: Mapping[bytes, bytes]
+        self, path: bytes, new_links: Mapping[bytes, bytes], by_key: Mapping[bytes, bytes]
     ) -> str | None:
-        """Follow a link as the kernel will, through those that are `coming` and those that are there."""
-        target = coming[path]
+        """Follow a link as the kernel will, through those that are `new_links` and those that are there."""
+        target = new_links[path]
         if not target or b"\0" in target:
             return "it is a link to no valid path"
         if any(own.startswith(folded(os.path.join(self._tree.root, path)) + b"/") for own in self._own):
@@ -184,9 +184,9 @@ class ProtectedPaths:
         if re.search(rb"(?:\A|/)(?!\.\.?/)[^/]+/+(?:\./+)*\.\.(?:/|\Z)", target):
             return f"{leaves}, or could come to"
         *place, name = path.split(b"/")
-        ahead, hops = [name], 0
-        while ahead and hops <= _MOST_HOPS:
-            name = ahead.pop()
+        remaining, hops = [name], 0
+        while remaining and hops <= _MAX_SYMLINKS:
+            name = remaining.pop()
             if name == b"..":
                 if not place:
                     return leaves
@@ -195,13 +195,13 @@ class ProtectedPaths:
                 here = b"/".join([*place, name])
                 if why := self.refusal(here):
                     return f"it is a link to a path that is refused: {why}"
-                onward = coming.get(here) or by_key.get(folded(here)) or self._link_at(here)
-                if onward is None:
+                next_target = new_links.get(here) or by_key.get(folded(here)) or self._link_at(here)
+                if next_target is None:
                     place.append(name)
-                elif onward.startswith(b"/"):
+                elif next_target.startswith(b"/"):
                     return leaves
                 else:
-                    ahead += reversed(onward.split(b"/"))
+                    remaining += reversed(next_target.split(b"/"))
                     hops += 1
         return None
 

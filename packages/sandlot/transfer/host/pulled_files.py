@@ -19,7 +19,7 @@ class PulledFiles:
     def __init__(self, root: bytes) -> None:
         self._path = state_folder("pulled") / f"{hashlib.sha256(root).hexdigest()[:32]}.json"
         self._files = self._read()
-        self._news: dict[str, list[str]] = {}
+        self._unsaved: dict[str, list[str]] = {}
 
     def wrote(self, path: bytes, stamp: bytes) -> bool:
         return self._files.get(os.fsdecode(path), [])[:1] == [stamp.decode()]
@@ -27,18 +27,18 @@ class PulledFiles:
     def is_current(self, path: bytes, stamp: bytes, origin: str) -> bool:
         return self._files.get(os.fsdecode(path)) == [stamp.decode(), origin]
 
-    def note(self, path: bytes, stamp: bytes, origin: str) -> None:
-        self._news[os.fsdecode(path)] = [stamp.decode(), origin]
+    def record(self, path: bytes, stamp: bytes, origin: str) -> None:
+        self._unsaved[os.fsdecode(path)] = [stamp.decode(), origin]
 
     def save(self) -> None:
-        if not self._news:
+        if not self._unsaved:
             return
         # Many boxes may pull into one folder at once.
         with locked("pulled"):
             if not self._path.exists():
                 self._prune()
             draft = self._path.with_suffix(".draft")
-            draft.write_text(json.dumps({"format": _FORMAT, "files": self._read() | self._news}))
+            draft.write_text(json.dumps({"format": _FORMAT, "files": self._read() | self._unsaved}))
             draft.replace(self._path)
 
     def _read(self) -> dict[str, list[str]]:

@@ -58,7 +58,7 @@ class Spelling:
             folder, _, name = each.rpartition(b"/")
             alike[folder, folded(name)].append(name)
         for (folder, _), names in sorted(alike.items()):
-            if len(names) > 1 and not self._tree.tells_apart(folder, names):
+            if len(names) > 1 and not self._tree.distinguishes(folder, names):
                 raise self.clash([os.path.join(folder, name) for name in names])
 
     def clash(self, paths: list[bytes]) -> Conflict:

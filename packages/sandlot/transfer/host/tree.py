@@ -22,33 +22,33 @@ class HostTree:
         self.temp_prefix = wire.temp_name()
         """How the name of each of this tree's drafts begins."""
         self._flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-        self._top: int | None = None
+        self._root_fd: int | None = None
         self._last: tuple[bytes, int] | None = None
-        self._drafts: dict[bytes, bytes] = {}
-        self._drafted = 0
+        self._staged: dict[bytes, bytes] = {}
+        self._temp_count = 0
         self._latest = 1
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for draft in self._drafts.values():
+        for temp in self._staged.values():
             with contextlib.suppress(OSError):
-                self.remove(draft, wire.FILE)
-        self._forget()
-        if self._top is not None:
-            os.close(self._top)
+                self.remove(temp, wire.FILE)
+        self._close_last()
+        if self._root_fd is not None:
+            os.close(self._root_fd)
         wire.wait_for_ctime(self._latest)
 
     def status(self, path: bytes) -> os.stat_result | None:
         """None if it isn't there, or only behind a link."""
         try:
-            folder, name = self._reach(path)
+            folder, name = self._parent(path)
             return os.stat(name, dir_fd=folder, follow_symlinks=False)
         except OSError as error:
             if error.errno in _BLOCKED:
                 return None
-            raise self._named(error, path) from None
+            raise self._with_path(error, path) from None
 
     def stamp(self, path: bytes) -> bytes:
         status = self.status(path)
@@ -56,16 +56,16 @@ class HostTree:
 
     def open(self, path: bytes) -> int:
         try:
-            folder, name = self._reach(path)
+            folder, name = self._parent(path)
             return os.open(name, wire.READING, dir_fd=folder)
         except OSError as error:
-            raise self._named(error, path) from None
+            raise self._with_path(error, path) from None
 
     def read_link(self, path: bytes) -> bytes:
-        folder, name = self._reach(path)
+        folder, name = self._parent(path)
         return os.readlink(name, dir_fd=folder)
 
-    def entry(self, path: bytes, check: Callable[[], None] = lambda: None) -> Version | None:
+    def version(self, path: bytes, check: Callable[[], None] = lambda: None) -> Version | None:
         """What is there now, with its digest."""
         if (status := self.status(path)) is None:
             return None
@@ -95,7 +95,7 @@ class HostTree:
         return Attributes(status.st_uid, status.st_gid)
 
     def names(self, folder: bytes) -> list[bytes]:
-        with self._naming(folder):
+        with self._errors_about(folder):
             return [os.fsencode(name) for name in os.listdir(self._folder(folder))]
 
     def children(self, path: bytes) -> list[bytes]:
@@ -108,18 +108,18 @@ class HostTree:
     def make_root(self) -> None:
         for folder in reversed(self.missing_folders()):
             above, name = os.path.split(folder)
-            with HostTree(above) as tree, tree._naming(name):
+            with HostTree(above) as tree, tree._errors_about(name):
                 tree._folder(name, make=True)
 
-    def tells_apart(self, folder: bytes, names: list[bytes]) -> bool:
+    def distinguishes(self, folder: bytes, names: list[bytes]) -> bool:
         """Whether these names would be different files in `folder`. It tries them in a scratch folder."""
         if missing := self.missing_folders():
             with HostTree(os.path.dirname(missing[-1])) as nearest:
-                return nearest.tells_apart(b"", names)
-        with self._naming(folder), contextlib.ExitStack() as made:
-            scratch = self._draft_path(os.path.join(folder, names[0]))
+                return nearest.distinguishes(b"", names)
+        with self._errors_about(folder), contextlib.ExitStack() as made:
+            scratch = self._temp_path(os.path.join(folder, names[0]))
             for path in (scratch, *(os.path.join(scratch, name) for name in names)):
-                above, name = self._reach(path)
+                above, name = self._parent(path)
                 try:
                     os.mkdir(name, 0o700, dir_fd=above)
                 except FileExistsError:
@@ -130,7 +130,7 @@ class HostTree:
     def obstacle(self, path: bytes) -> bytes | None:
         """The file or link that stands where a folder above `path` should be."""
         with contextlib.suppress(OSError):
-            self._reach(path)
+            self._parent(path)
             return None
         for parent in reversed(list(wire.parents(path))):
             if (status := self.status(parent)) is None:
@@ -153,9 +153,9 @@ class HostTree:
 
         Gives the mode that it has, since not every disk keeps the one that was asked for.
         """
-        with self._naming(path):
-            self._drafts[path] = self._draft_path(beside or path)
-            folder, name = self._reach(self._drafts[path])
+        with self._errors_about(path):
+            self._staged[path] = self._temp_path(beside or path)
+            folder, name = self._parent(self._staged[path])
             attributes = attributes or inherited_from(folder)
             if mode & wire.KIND == wire.LINK:
                 os.symlink(b"".join(content), name, dir_fd=folder)
@@ -165,7 +165,7 @@ class HostTree:
             with open(os.open(name, wire.CREATING, 0o600, dir_fd=folder), "wb", 8192) as file:
                 file.writelines(content)
                 file.flush()
-                attributes.give_to(file.fileno())
+                attributes.set_on(file.fileno())
                 status = os.fstat(file.fileno())
                 # A setuid or setgid bit must not come to stand for someone else.
                 same_owner = (status.st_uid, status.st_gid) == (attributes.user, attributes.group)
@@ -176,56 +176,56 @@ class HostTree:
 
     def install(self, path: bytes, mtime: int) -> bytes:
         """Put a draft in its place, and give its stamp."""
-        self.set_time(self._drafts[path], mtime)
-        with self._naming(path):
-            folder, draft = self._reach(self._drafts[path])
+        self.set_time(self._staged[path], mtime)
+        with self._errors_about(path):
+            folder, temp = self._parent(self._staged[path])
             source = os.dup(folder)
             try:
-                folder, name = self._reach(path, make=True)
-                os.rename(draft, name, src_dir_fd=source, dst_dir_fd=folder)
+                folder, name = self._parent(path, make=True)
+                os.rename(temp, name, src_dir_fd=source, dst_dir_fd=folder)
             finally:
                 os.close(source)
-            del self._drafts[path]
+            del self._staged[path]
             status = os.stat(name, dir_fd=folder, follow_symlinks=False)
         self._latest = max(self._latest, status.st_ctime_ns)
         return wire.stamp(status)
 
     def make_folder(self, path: bytes, mode: int, attributes: Attributes | None) -> None:
-        with self._naming(path):
+        with self._errors_about(path):
             fd = self._folder(path, make=True)
             inherited = os.fstat(fd).st_mode & stat.S_ISGID
             if attributes:
-                attributes.give_to(fd)
+                attributes.set_on(fd)
             # Its owner must be able to write to it, and to delete it.
             os.chmod(fd, stat.S_IMODE(mode) | inherited | 0o700)
 
     def set_time(self, path: bytes, mtime: int) -> None:
-        with self._naming(path):
-            folder, name = self._reach(path)
+        with self._errors_about(path):
+            folder, name = self._parent(path)
             os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
 
-    def respell(self, path: bytes, name: bytes) -> None:
+    def rename_alias(self, path: bytes, name: bytes) -> None:
         """Rename `path` to a `name` that the disk takes for the one it has."""
-        with self._naming(path):
-            folder, old = self._reach(path)
+        with self._errors_about(path):
+            folder, old = self._parent(path)
             # Linux does nothing if both names lead to one file. This is no draft: it holds the user's files.
-            between = b"sandlot-renaming-" + os.urandom(8).hex().encode()
-            os.rename(old, between, src_dir_fd=folder, dst_dir_fd=folder)
+            interim = b"sandlot-renaming-" + os.urandom(8).hex().encode()
+            os.rename(old, interim, src_dir_fd=folder, dst_dir_fd=folder)
             try:
-                os.rename(between, name, src_dir_fd=folder, dst_dir_fd=folder)
+                os.rename(interim, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:
-                os.rename(between, old, src_dir_fd=folder, dst_dir_fd=folder)
+                os.rename(interim, old, src_dir_fd=folder, dst_dir_fd=folder)
                 raise
 
     def remove(self, path: bytes, kind: int) -> None:
-        with self._naming(path):
-            folder, name = self._reach(path)
+        with self._errors_about(path):
+            folder, name = self._parent(path)
             (os.rmdir if kind == wire.FOLDER else os.unlink)(name, dir_fd=folder)
 
-    def _draft_path(self, path: bytes) -> bytes:
-        self._drafted += 1
+    def _temp_path(self, path: bytes) -> bytes:
+        self._temp_count += 1
         folder = next((parent for parent in wire.parents(path) if self._is_folder(parent)), b"")
-        return os.path.join(folder, b"%s%x" % (self.temp_prefix, self._drafted))
+        return os.path.join(folder, b"%s%x" % (self.temp_prefix, self._temp_count))
 
     def _is_folder(self, path: bytes) -> bool:
         try:
@@ -236,45 +236,45 @@ class HostTree:
             return False
         return True
 
-    def _reach(self, path: bytes, *, make: bool = False) -> tuple[int, bytes]:
+    def _parent(self, path: bytes, *, make: bool = False) -> tuple[int, bytes]:
         folder, _, name = path.rpartition(b"/")
         return self._folder(folder, make=make), name
 
     def _folder(self, path: bytes, *, make: bool = False) -> int:
         """A descriptor that is good until the next call."""
-        if self._top is None:
-            self._top = os.open(self.root, self._flags)
+        if self._root_fd is None:
+            self._root_fd = os.open(self.root, self._flags)
         if not path:
-            return self._top
+            return self._root_fd
         if self._last is None or self._last[0] != path:
-            self._forget()
-            fd = os.dup(self._top)
+            self._close_last()
+            fd = os.dup(self._root_fd)
             for name in path.split(b"/"):
                 above = fd
                 try:
                     made = make and _make_folder(above, name)
                     fd = os.open(name, self._flags, dir_fd=above)
                     if made:
-                        inherited_from(above).give_to(fd)
+                        inherited_from(above).set_on(fd)
                 finally:
                     os.close(above)
             self._last = path, fd
         return self._last[1]
 
-    def _forget(self) -> None:
+    def _close_last(self) -> None:
         last, self._last = self._last, None
         if last is not None:
             os.close(last[1])
 
-    def _named(self, error: OSError, path: bytes) -> OSError:
+    def _with_path(self, error: OSError, path: bytes) -> OSError:
         return OSError(error.errno, error.strerror, os.fsdecode(os.path.join(self.root, path)))
 
     @contextlib.contextmanager
-    def _naming(self, path: bytes) -> Iterator[None]:
+    def _errors_about(self, path: bytes) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise self._named(error, path) from None
+            raise self._with_path(error, path) from None
 
 
 def _make_folder(above: int, name: bytes) -> bool:

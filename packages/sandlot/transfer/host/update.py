@@ -14,7 +14,7 @@ from ...guest import sync_wire as wire
 from ..baselines.baseline import Version, plain_mode, same
 from ..paths import quoted
 from .attributes import Attributes
-from .backup import Backup, Record, Step
+from .backup import Backup, BackupRecord, Step
 from .spelling import Spelling
 from .tree import HostTree
 
@@ -48,7 +48,7 @@ class HostUpdate:
         self._tree = tree
         self._spelling = spelling
         self._check = check
-        self._record = Record(op, tree.root, tree.temp_prefix, tree.missing_folders())
+        self._record = BackupRecord(op, tree.root, tree.temp_prefix, tree.missing_folders())
         self._files: dict[bytes, _Planned] = {}
         self._folders: dict[bytes, _Planned] = {}
 
@@ -78,7 +78,7 @@ class HostUpdate:
     ) -> Version:
         """Draft a file or a link. It has the `attributes` of the one it replaces, unless others are given."""
         state = wire.hasher(size)
-        hashed = _passing(content, state.update, in_background=size > _LARGE)
+        hashed = _tee(content, state.update, in_background=size > _LARGE)
         alias = self._spelling.first_alias(path)
         status = None if attributes or alias else self._tree.status(path)
         if status and status.st_mode & wire.KIND != wire.FOLDER:
@@ -115,11 +115,11 @@ class HostUpdate:
         before_writing(self._backup.id)
         self.undo_id = self._backup.id
         times = self._times(keep_times)
-        respelled = {self._spelling.on_disk(path): path for path in self._folders}
+        aliases = {self._spelling.on_disk(path): path for path in self._folders}
         for path in sorted(found, reverse=True):
             old = found[path]
             if old and (old.kind == wire.FOLDER or path not in self._files):
-                self._remove(path, old, respelled.get(path))
+                self._remove(path, old, aliases.get(path))
         # First, so that a private folder's files are never in an open one.
         for path, planned in sorted(self._folders.items()):
             self._tree.make_folder(path, planned.mode, planned.attributes)
@@ -162,12 +162,12 @@ class HostUpdate:
             return
         # The stamp alone also moves when another hard link to the file is replaced.
         stamp = self._tree.stamp(path)
-        if stamp != (found.host if found else b"") and not same(self._tree.entry(path), found):
+        if stamp != (found.host if found else b"") and not same(self._tree.version(path), found):
             raise Conflict(
                 f"{quoted([path])} changed here during the {self._record.op}, and was kept. {outcome}"
             )
 
-    def _remove(self, path: bytes, old: Version, respelled: bytes | None) -> None:
+    def _remove(self, path: bytes, old: Version, aliases: bytes | None) -> None:
         self._check_again(path, _PARTLY)
         try:
             self._tree.remove(path, old.kind)
@@ -175,17 +175,15 @@ class HostUpdate:
             if error.errno != errno.ENOTEMPTY or path in self._files:
                 raise
             # A deleted folder stays for as long as it holds something of the user's.
-            if respelled is None:
+            if aliases is None:
                 return
-            self._tree.respell(path, os.path.basename(respelled))
+            self._tree.rename_alias(path, os.path.basename(aliases))
         self._found[path] = self.done[path] = None
         if old.kind != wire.FOLDER:
             self.deleted.append(path)
 
 
-def _passing(
-    content: Iterable[bytes], use: Callable[[bytes], None], *, in_background: bool
-) -> Iterator[bytes]:
+def _tee(content: Iterable[bytes], use: Callable[[bytes], None], *, in_background: bool) -> Iterator[bytes]:
     """Yield each piece, and give it to `use` too. Hashing a large file takes longer than writing it."""
     if not in_background:
         for chunk in content:

@@ -43,11 +43,11 @@ def add_history(source: PushSource, local: bytes, check: Callable[[], None], in_
         raise InvalidArgument(
             f"git=True, but {os.fsdecode(local)!r} is not the top of a repository. {hint}, or leave out git."
         )
-    mirrored = set()
-    for mirror in _mirrors(source, repository, check):
-        mirror.add(in_box)
-        mirrored.add(mirror.prefix + b".git")
-    source.ignored = [path for path in source.ignored if path.rstrip(b"/") not in mirrored]
+    copied = set()
+    for copy in _examine_all(source, repository, check):
+        copy.add(in_box)
+        copied.add(copy.prefix + b".git")
+    source.ignored = [path for path in source.ignored if path.rstrip(b"/") not in copied]
     add_parents(source, lambda _: _NEW_FOLDER)
 
 
@@ -57,25 +57,25 @@ def add_equivalents(source: PushSource, local: bytes, check: Callable[[], None])
     if repository and repository.top == local:
         probe = PushSource(source.rules, dict(source.stamps), ignored=source.ignored)
         with probe.scratch:
-            _mirrors(probe, repository, check)
+            _examine_all(probe, repository, check)
         source.equivalents = probe.equivalents
 
 
-def _mirrors(source: PushSource, top: Repository, check: Callable[[], None]) -> list["_Mirror"]:
+def _examine_all(source: PushSource, top: Repository, check: Callable[[], None]) -> list["_Mirror"]:
     """Examine the files of a repository, and of each submodule that is checked out and sent."""
     nested = {path.rstrip(b"/")[:-5] for path in source.ignored if path.rstrip(b"/").endswith(b"/.git")}
     with HostTree(top.top) as tree:
-        mirrors = [_Mirror(source, b"", Git(top, check))]
-        for mirror in mirrors:
-            mirror.examine(tree, {folder for folder in nested if not mirror.prefix.startswith(folder + b"/")})
-            for path in nested & mirror.submodules:
+        copies = [_RepositoryCopy(source, b"", Git(top, check))]
+        for copy in copies:
+            copy.examine(tree, {folder for folder in nested if not copy.prefix.startswith(folder + b"/")})
+            for path in nested & copy.submodules:
                 inner = find_repository(os.path.join(top.top, path))
                 if inner and inner.top == os.path.join(top.top, path):
-                    mirrors.append(_Mirror(source, path + b"/", Git(inner, check)))
-    return mirrors
+                    copies.append(_RepositoryCopy(source, path + b"/", Git(inner, check)))
+    return copies
 
 
-class _Mirror:
+class _RepositoryCopy:
     """Adds one repository's `.git` to a source. `prefix` is its folder there: "", or ending in "/"."""
 
     def __init__(self, source: PushSource, prefix: bytes, git: Git) -> None:
@@ -96,13 +96,13 @@ class _Mirror:
         """Add the files of `.git`. This comes after `examine`, which may find more to leave out."""
         refs = read_refs(self._git)
         entries = self._without_withheld(self._entries, refs.head)
-        self._make(b"index", index_file(entries, self._algorithm))
+        self._add_content(b"index", index_file(entries, self._algorithm))
         for name, content in refs.made.items():
-            self._make(name, content)
+            self._add_content(name, content)
         for name, path in refs.copied.items():
-            self._copy(name, path)
+            self._add_file(name, path)
         if refs.has_stash:
-            self._note(b"refs/stash", "the stash stays on the host, as it does in a clone")
+            self._warn(b"refs/stash", "the stash stays on the host, as it does in a clone")
         self._add_objects(refs.tips, entries, in_box)
         self._add_settings()
 
@@ -148,7 +148,7 @@ class _Mirror:
             and path not in source.host_paths
             and not within(path, nested)
         }
-        self._note_spellings(entries, files)
+        self._warn_of_spellings(entries, files)
         attributes = checkout.attributes(scratch, files)
         staged = {entry.path: entry for entry in entries if not entry.stage and stat.S_ISREG(entry.mode)}
         from_files, from_index, modes = [], [], {}
@@ -197,14 +197,14 @@ class _Mirror:
         same_size = entry.size == status.size % 2**32
         if same_size and entry.mtime in (status.mtime, status.mtime - status.mtime % 10**9):
             name = b"/".join((box_config.FILTERED, entry.oid, entry.path))
-            self._copy(name, os.path.join(self._repository.top, entry.path))
+            self._add_file(name, os.path.join(self._repository.top, entry.path))
             return True
         if same_size or not (entry.size or entry.flags & INTENT_TO_ADD):
             why = (
                 "a filtered file was touched since git last read it, so the box may show it as modified. "
                 "If it is not, run `git status` here and push again"
             )
-            self._note(box_config.FILTERED + b"/" + entry.path, why)
+            self._warn(box_config.FILTERED + b"/" + entry.path, why)
         return False
 
     def _without_withheld(self, entries: list[IndexEntry], head: bytes) -> list[IndexEntry]:
@@ -231,7 +231,7 @@ class _Mirror:
                     )
         return kept
 
-    def _note_spellings(self, entries: list[IndexEntry], files: dict[bytes, bytes]) -> None:
+    def _warn_of_spellings(self, entries: list[IndexEntry], files: dict[bytes, bytes]) -> None:
         """The host's disk may take two names for one, and the box's does not."""
         if self._config.is_true(b"core.ignorecase") or self._config.is_true(b"core.precomposeunicode"):
             names = {entry.path for entry in entries}
@@ -239,7 +239,7 @@ class _Mirror:
             for path in names - files.keys():
                 if folded(path) in untracked:
                     why = "the disk and git spell this name differently, so the box shows it as deleted"
-                    self._note(b"index/" + path, why)
+                    self._warn(b"index/" + path, why)
 
     def _add_objects(self, tips: set[bytes], entries: list[IndexEntry], in_box: list[bytes]) -> None:
         scratch, partial = self._scratch, box_config.is_partial(self._config)
@@ -249,45 +249,47 @@ class _Mirror:
         present = {path[len(folder) :] for path in in_box if path.startswith(folder)}
         store = os.path.join(self._repository.common, b"objects")
         for name, path in objects.object_files(scratch, store, wanted, present).items():
-            self._copy(b"objects/" + name, path)
+            self._add_file(b"objects/" + name, path)
             if partial and name.endswith(b".pack"):
-                self._make(b"objects/" + name[:-4] + b"promisor", b"\n")
+                self._add_content(b"objects/" + name[:-4] + b"promisor", b"\n")
         if missing:
             why = f"this partial clone lacks {missing:,} objects, which git in the box can't fetch"
-            self._note(b"objects", why)
+            self._warn(b"objects", why)
 
     def _add_settings(self) -> None:
         config, repository = self._config, self._repository
-        self._make(b"config", box_config.main_file(config))
+        self._add_content(b"config", box_config.main_file(config))
         settings = box_config.settings_file(config, b".git/" + box_config.ATTRIBUTES, self._filters)
         promisor = box_config.promisor_setting() if box_config.is_partial(config) else b""
-        self._make(box_config.SETTINGS, settings + promisor)
-        self._make(box_config.FILTER, box_config.FILTER_SCRIPT if self._filters else b"")
-        self._make(box_config.ATTRIBUTES, self._global_attributes)
-        self._make(b"info/attributes", read_info_file(repository, b"attributes"))
+        self._add_content(box_config.SETTINGS, settings + promisor)
+        self._add_content(box_config.FILTER, box_config.FILTER_SCRIPT if self._filters else b"")
+        self._add_content(box_config.ATTRIBUTES, self._global_attributes)
+        self._add_content(b"info/attributes", read_info_file(repository, b"attributes"))
         # The later pattern wins, so in this order they rank as on the host.
         patterns = lines(config.global_file(b"core.excludesfile", b"ignore"))
         patterns += lines(read_info_file(repository, b"exclude"))
-        self._make(b"info/exclude", b"".join(pattern + b"\n" for pattern in patterns))
-        self._make(b"info/sparse-checkout", read_file(os.path.join(repository.own, b"info/sparse-checkout")))
+        self._add_content(b"info/exclude", b"".join(pattern + b"\n" for pattern in patterns))
+        self._add_content(
+            b"info/sparse-checkout", read_file(os.path.join(repository.own, b"info/sparse-checkout"))
+        )
         for name in _SHALLOW_FILES:
-            self._make(name, read_file(os.path.join(repository.common, name)))
+            self._add_content(name, read_file(os.path.join(repository.common, name)))
         # Git wants the first two even if they are empty, and people expect the others.
         for name in (b"objects", b"refs", b"info", b"hooks"):
             self._source.stamps[self.prefix + b".git/" + name] = _NEW_FOLDER
 
-    def _make(self, name: bytes, content: bytes) -> None:
+    def _add_content(self, name: bytes, content: bytes) -> None:
         """Add a file, unless it is empty. Its stamp has a digest for an inode, and so changes with it."""
         if content:
             path, inode = self.prefix + b".git/" + name, int(wire.digest(content)[:15], 16)
             self._source.made[path] = content
             self._source.stamps[path] = b"%d %d 0 0 %d" % (wire.FILE | 0o644, len(content), inode)
 
-    def _copy(self, name: bytes, place: bytes) -> None:
+    def _add_file(self, name: bytes, place: bytes) -> None:
         path = self.prefix + b".git/" + name
         self._source.host_paths[path] = place
         self._source.stamps[path] = wire.stamp(os.lstat(place))
 
-    def _note(self, name: bytes, why: str) -> None:
+    def _warn(self, name: bytes, why: str) -> None:
         """Say in the report why git in the box will differ from the host's."""
         self._source.refused[self.prefix + b".git/" + name] = why

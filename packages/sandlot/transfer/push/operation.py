@@ -28,8 +28,8 @@ from .plan import PushPlan
 from .send import PushSender
 from .source import PushSource, walk
 
-_MOST_IN_THE_BOX = 2_000_000
-_Record = Callable[[dict[bytes, Version], dict[bytes, WriteIntent]], None]
+_MAX_BOX_FILES = 2_000_000
+_Recorder = Callable[[dict[bytes, Version], dict[bytes, WriteIntent]], None]
 T = TypeVar("T")
 
 
@@ -62,9 +62,9 @@ class PushOperation:
         for key in [key for key, baseline in self.baselines.all.items() if baseline.pending]:
             if key == root or relative(key, root) or relative(root, key):
                 resolve_pending(box, self.baselines, key)
-        there = queries.enter_folder(box, root)
+        exists = queries.enter_folder(box, root)
         nesting = Nesting(self.baselines, root, local)
-        earlier = (self.baselines.folders().get(root) or nesting.inherited()) if there else None
+        earlier = (self.baselines.folders().get(root) or nesting.inherited()) if exists else None
         # Or else this is a first push, or another folder goes to the same place.
         last = earlier if earlier and earlier.local == local else None
         base = nesting.latest(last.entries) if last else {}
@@ -72,22 +72,22 @@ class PushOperation:
         if base:
             box.request(b"stat", list(base))
         source = walk(local, self.include, self.exclude, box.check)
-        stamps = dict(zip(base, box.answer(len(base)), strict=True)) if base else {}
+        stamps = dict(zip(base, box.read_reply(len(base)), strict=True)) if base else {}
         if self.git:
             scratch.push(source.scratch)
             add_history(source, local, box.check, [path for path, stamp in stamps.items() if kind_of(stamp)])
         elif stamps.get(b".git/HEAD"):
             add_equivalents(source, local, box.check)
-        if last is None and there:
+        if last is None and exists:
             base = self.baselines.pushed_before(root)
         elif not any(stamps.values()):
             # The box has lost all of it, so all is sent again.
             base = {}
         listed: dict[bytes, bytes] = {}
-        if there and (self.delete or last is None):
-            listed = queries.admitted(queries.scan(box, source.rules, _MOST_IN_THE_BOX), source.rules)
+        if exists and (self.delete or last is None):
+            listed = queries.apply_rules(queries.scan(box, source.rules, _MAX_BOX_FILES), source.rules)
             stamps |= listed
-        if there and (last or stamps or source.rules.sources):
+        if exists and (last or stamps or source.rules.sources):
             stamps |= queries.stat(box, [path for path in source.stamps if path not in stamps])
         with HostTree(local) as tree:
             plan = PushPlan(box, tree, source, base, stamps, related=last is not None)
@@ -102,13 +102,13 @@ class PushOperation:
                 nesting.record({path: entries[path] for path in ours & entries.keys()}, pending)
                 if earlier and not last and not self.delete:
                     # The place stays the first folder's, or its changes would be applied to this one.
-                    self._set_apart(root, earlier, entries, pending)
+                    self._record_foreign(root, earlier, entries, pending)
                     return
                 rest = {path: entry for path, entry in others.items() if path not in ours}
                 rules, applies = Rules(unpushed_rules(source.rules, entries)), last.applies if last else {}
                 self.baselines.put(root, Baseline(local, entries, rules, rest, pending, applies))
 
-            return self._carry_out(box, plan, root, there, record)
+            return self._execute(box, plan, root, exists, record)
 
     def _file(self, box: TransferChannel) -> TransferReport:
         local, target = os.path.realpath(self.local), self.remote
@@ -118,7 +118,7 @@ class PushOperation:
         folder, above = folder or b".", self.baselines.folders_above(target)
         for key in (*above, target):
             resolve_pending(box, self.baselines, key)
-        there = queries.enter_folder(box, folder)
+        exists = queries.enter_folder(box, folder)
         known = self.baselines.all
         # A file of a pushed folder shares that folder's baseline.
         key, path, baseline = target, name, Baseline(local, {}, None, {})
@@ -128,7 +128,7 @@ class PushOperation:
             if os.path.join(known[root].local, inner) == local:
                 key, path, baseline = root, inner, known[root]
         source = PushSource(stamps={name: wire.stamp(os.stat(local))}, host_paths={name: local})
-        stamps = queries.stat(box, [name]) if there else {}
+        stamps = queries.stat(box, [name]) if exists else {}
         base = {name: baseline.entries[path]} if path in baseline.entries and stamps.get(name) else {}
         related = bool(base)
         if not related and (earlier := self.baselines.pushed_at(target)):
@@ -140,14 +140,16 @@ class PushOperation:
             for root, inner in above.items():
                 if root != key:
                     parents = {parent: Version(wire.FOLDER) for parent in wire.parents(inner)}
-                    self._set_apart(root, known[root], parents | _at(inner, entries), _at(inner, pending))
+                    self._record_foreign(
+                        root, known[root], parents | _at(inner, entries), _at(inner, pending)
+                    )
 
         with HostTree(os.path.dirname(local)) as tree:
             plan = PushPlan(box, tree, source, base, stamps, related=related)
             plan.make(overwrite=self.overwrite, mirror=False)
-            return self._carry_out(box, plan, folder, there, record)
+            return self._execute(box, plan, folder, exists, record)
 
-    def _set_apart(
+    def _record_foreign(
         self,
         root: bytes,
         baseline: Baseline,
@@ -159,42 +161,42 @@ class PushOperation:
         others = {**baseline.others, **entries}
         self.baselines.put(root, dataclasses.replace(baseline, others=others, pending=foreign))
 
-    def _carry_out(
-        self, box: TransferChannel, plan: PushPlan, root: bytes, there: bool, record: _Record
+    def _execute(
+        self, box: TransferChannel, plan: PushPlan, root: bytes, exists: bool, record: _Recorder
     ) -> TransferReport:
         """Send what the plan says. However that ends, `record` is told what the box then has."""
         if plan.conflicts:
-            look = "git, there" if all(map(in_git, plan.conflicts)) else "diff()"
+            tool = "git, there" if all(map(in_git, plan.conflicts)) else "diff()"
             raise Conflict(
                 f"{quoted(plan.conflicts)} changed both here and in the box, so nothing was pushed. "
-                f"See the box's side with {look}, or replace it with overwrite=True."
+                f"See the box's side with {tool}, or replace it with overwrite=True."
             )
         if self.dry_run:
             sender = PushSender(box, plan, None)
             sender.run(lambda: None)
             return self._report(plan, sender)
-        if not there and failed(stamp := queries.enter(box, root, make=True)[0]):
+        if not exists and failed(stamp := queries.enter(box, root, make=True)[0]):
             raise error_of(stamp, root)
         sender = PushSender(box, plan, self.baselines.pack)
 
-        def note() -> None:
+        def record_progress() -> None:
             # What a first push has yet to replace is no change, and the next push may replace it.
             left = (
                 {} if plan.related else {p: e for p, e in plan.in_box.items() if e and p in sender.unfinished}
             )
             record(left | plan.entries, sender.pending)
 
-        def note_ahead() -> None:
-            note()
+        def record_intents() -> None:
+            record_progress()
             self.baselines.save()
 
         try:
-            sender.run(note_ahead)
+            sender.run(record_intents)
         except BaseException:
             if sender.unfinished or sender.pending or sender.deleted:
-                note()
+                record_progress()
             raise
-        note()
+        record_progress()
         return self._report(plan, sender)
 
     def _report(self, plan: PushPlan, sender: PushSender) -> TransferReport:

@@ -55,10 +55,10 @@ class PushPlan:
 
     def make(self, *, overwrite: bool, mirror: bool) -> None:
         doubtful = []
-        settled = self._settle_history()
+        handled = self._plan_git_objects()
         for path, stamp in self.source.stamps.items():
             entry, theirs = self.entries.get(path), self.stamps.get(path)
-            if path in settled:
+            if path in handled:
                 continue
             if entry is None and not theirs:
                 self.send.append(path)
@@ -72,13 +72,13 @@ class PushPlan:
         self.in_box = self._in_box(doubtful)
         for path in doubtful:
             self._decide(path, self.in_box[path], overwrite, mirror)
-        self._renew_equivalents()
-        self._drop_the_departed(overwrite)
+        self._update_equivalents()
+        self._drop_deleted(overwrite)
         for index in {folder + b"index" for folder in self._committed}.intersection(self.send):
             # Under the box's own commits, the host's index would stage their reversal.
             self.send.remove(index)
             self.source.refused[index] = "the box has commits of its own, so it keeps its own index"
-        self._clear_the_way(overwrite or mirror)
+        self._resolve_obstacles(overwrite or mirror)
 
     def mirror(self, listed: Mapping[bytes, bytes], nested: set[bytes], *, overwrite: bool) -> None:
         """Delete what the host doesn't have. What a push leaves out is left alone."""
@@ -102,9 +102,9 @@ class PushPlan:
         paths = [path for path in listed if path not in self.source.stamps and path not in self.remove]
         return {path: entry for path, entry in self._in_box(paths).items() if entry}
 
-    def _settle_history(self) -> set[bytes]:
+    def _plan_git_objects(self) -> set[bytes]:
         """Deal with the files of `.git` that need no comparison, and give their paths."""
-        settled = set()
+        handled = set()
         for path in (*self.source.made, *self.source.host_paths):
             folder, name = _split_git(path)
             if not folder:
@@ -112,12 +112,12 @@ class PushPlan:
             if self.stamps.get(path):
                 if _LOOSE_OBJECT.fullmatch(name):
                     # It is the same object, even if the box has compressed it differently.
-                    settled.add(path)
+                    handled.add(path)
             elif name.startswith(b"objects/") or not self.stamps.get(folder + b"HEAD"):
                 # The box has pruned it, or lost the whole repository.
-                settled.add(path)
+                handled.add(path)
                 self.send.append(path)
-        return settled
+        return handled
 
     def _decide(self, path: bytes, theirs: Version | None, overwrite: bool, mirror: bool) -> None:
         base, ours = self._base.get(path), self._on_host(path)
@@ -147,21 +147,21 @@ class PushPlan:
         else:
             self.conflicts.append(path)
 
-    def _renew_equivalents(self) -> None:
+    def _update_equivalents(self) -> None:
         """They depend on git's settings too, and so can change for a file that has not."""
         for path, equivalent in self.source.equivalents.items():
             entry = self.entries.get(path)
             if entry and entry.equivalent != equivalent and entry.host == self.source.stamps.get(path):
                 self.entries[path] = entry._replace(equivalent=equivalent)
 
-    def _drop_the_departed(self, overwrite: bool) -> None:
-        departed = self.entries.keys() - self.source.stamps.keys()
-        for path in [path for path in departed if not self.stamps.get(path)]:
+    def _drop_deleted(self, overwrite: bool) -> None:
+        deleted = self.entries.keys() - self.source.stamps.keys()
+        for path in [path for path in deleted if not self.stamps.get(path)]:
             del self.entries[path]
-            departed.remove(path)
+            deleted.remove(path)
         # A branch that the host has deleted goes, and so does the state of a merge that it has finished.
         stale = []
-        for path in departed:
+        for path in deleted:
             folder, name = _split_git(path)
             if folder + b"HEAD" in self.source.made and name.partition(b"/")[0] != b"objects":
                 stale.append(path)
@@ -169,7 +169,7 @@ class PushPlan:
             if overwrite or same(theirs, self.entries[path]):
                 self.remove.add(path)
 
-    def _clear_the_way(self, force: bool) -> None:
+    def _resolve_obstacles(self, force: bool) -> None:
         """Deal with files that have become folders or the reverse, and with folders that the box deleted."""
         if not self.stamps:
             return
@@ -208,10 +208,10 @@ class PushPlan:
         if path in self.source.made:
             return Version(status.mode, status.size, wire.digest(self.source.made[path]), stamp)
         if path not in self.source.host_paths:
-            return self.tree.entry(path, self._box.check)
+            return self.tree.version(path, self._box.check)
         folder, name = os.path.split(self.source.host_paths[path])
         with HostTree(folder) as tree:
-            return tree.entry(name, self._box.check)
+            return tree.version(name, self._box.check)
 
     def _in_box(self, paths: list[bytes]) -> dict[bytes, Version | None]:
         found: dict[bytes, Version | None] = {}

@@ -67,9 +67,9 @@ class PushSender:
         except BaseException:
             # If the box can't say how far it got, the next push or diff finds out from `pending`.
             with contextlib.suppress(SandlotError, TransferCancelled):
-                self._note(box.stop_writing(len(self._records)))
+                self._record_replies(box.stop_writing(len(self._records)))
             raise
-        self._note(box.finish_writing(len(self._records)))
+        self._record_replies(box.finish_writing(len(self._records)))
 
     def _intents(self) -> dict[bytes, WriteIntent]:
         plan, intents = self._plan, dict.fromkeys(self._plan.remove, WriteIntent(0))
@@ -93,7 +93,7 @@ class PushSender:
     def _send_all(self) -> None:
         plan = self._plan
         for path in sorted(plan.remove, reverse=True):
-            self._announce(path, 0, 0)
+            self._send_header(path, 0, 0)
             self._records.append((path, None))
             if kind_of(plan.stamps.pop(path)) != wire.FOLDER:
                 self.deleted.append(path)
@@ -106,7 +106,7 @@ class PushSender:
             else:
                 self.unfinished.discard(path)
 
-    def _note(self, stamps: list[bytes]) -> None:
+    def _record_replies(self, stamps: list[bytes]) -> None:
         """Record the box's answers, which are for the first of the records if it was stopped."""
         entries = self._plan.entries
         for (path, entry), stamp in zip(self._records, stamps, strict=False):
@@ -123,7 +123,7 @@ class PushSender:
         assert self._pack is not None
         self._pack.flush()
 
-    def _announce(self, path: bytes, mode: int, size: int, data: bytes = b"") -> None:
+    def _send_header(self, path: bytes, mode: int, size: int, data: bytes = b"") -> None:
         if self._pack:
             expected = self._plan.stamps.get(path, b"")
             record = b"%s\0%d\0%d\0%d\0%s" % (path, mode, size, self._mtimes[path], expected)
@@ -138,12 +138,12 @@ class PushSender:
         kind = int(mode) & wire.KIND
         if kind == wire.FOLDER:
             if send:
-                self._announce(path, plain_mode(int(mode)), 0)
+                self._send_header(path, plain_mode(int(mode)), 0)
             return Version(plain_mode(int(mode)), host=stamp)
         if kind == wire.LINK or path in source.made:
             wire.wait_for_ctime(int(ctime))
             data = source.made[path] if path in source.made else tree.read_link(path)
-            return self._whole(path, plain_mode(int(mode)), stamp, data, send)
+            return self._send_small(path, plain_mode(int(mode)), stamp, data, send)
         try:
             fd = (
                 os.open(source.host_paths[path], wire.READING)
@@ -162,50 +162,50 @@ class PushSender:
             if status.st_mode & wire.KIND != wire.FILE:
                 raise _changed_error(path)
             if status.st_size > MAX_TEXT_SIZE:
-                return self._large(path, fd, status, send)
+                return self._send_large(path, fd, status, send)
             status, data = _read_whole(path, fd, status)
             stamp = wire.stamp_of_open(fd, status)
         finally:
             os.close(fd)
-        if len(data) < MAX_SECRET_SIZE and holds_secret(path, data) and not self._asked_for(path):
+        if len(data) < MAX_SECRET_SIZE and holds_secret(path, data) and not self._is_named(path):
             source.secrets.append(path)
             return None
-        return self._whole(path, plain_mode(status.st_mode), stamp, data, send)
+        return self._send_small(path, plain_mode(status.st_mode), stamp, data, send)
 
-    def _asked_for(self, path: bytes) -> bool:
+    def _is_named(self, path: bytes) -> bool:
         source = self._source
         return path in source.host_paths or bool(source.rules.include.verdict(path, os.path.basename(path)))
 
-    def _whole(self, path: bytes, mode: int, stamp: bytes, data: bytes, send: bool) -> Version:
+    def _send_small(self, path: bytes, mode: int, stamp: bytes, data: bytes, send: bool) -> Version:
         if send:
-            self._announce(path, mode, len(data), data)
+            self._send_header(path, mode, len(data), data)
             self._box.progress.advance(len(data))
         pack, equivalent = self._pack if is_text(data) else None, self._source.equivalents.get(path, b"")
         offset = pack.add(data) if pack else 0
         return Version(mode, len(data), wire.digest(data), stamp, None, pack, offset, equivalent)
 
-    def _large(self, path: bytes, fd: int, status: os.stat_result, send: bool) -> Version:
+    def _send_large(self, path: bytes, fd: int, status: os.stat_result, send: bool) -> Version:
         """Hashing takes longer than sending, so it has a thread of its own."""
         box, mode, size = self._box, plain_mode(status.st_mode), status.st_size
         if not self._pack:
             return Version(mode, size, b"not read")
         _wait_for_writer(fd, status)
-        stamp, given_up = wire.stamp_of_open(fd, status), threading.Event()
+        stamp, stopped = wire.stamp_of_open(fd, status), threading.Event()
 
         def check() -> None:
             box.check()
-            if given_up.is_set():
+            if stopped.is_set():
                 raise TransferCancelled
 
         with concurrent.futures.ThreadPoolExecutor(1, "sandlot-digest") as pool:
             hashing = pool.submit(wire.digest_file, fd, size, check)
             try:
                 if send:
-                    self._announce(path, mode, size)
+                    self._send_header(path, mode, size)
                 whole = not send or box.write_file(fd, size - 1)
                 digest, last = hashing.result(), os.pread(fd, 1, size - 1)
             finally:
-                given_up.set()
+                stopped.set()
         # The two reads must have seen the same content. Without its last byte, the box drops the file.
         if not whole or wire.stamp(os.fstat(fd)) != wire.stamp(status):
             raise _changed_error(path)

@@ -39,7 +39,7 @@ def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callabl
     rules, stamps = source.rules, source.stamps
     rules.add(b"include", b"", b"", include)
     rules.add(b"exclude", b"", b"", exclude)
-    tracked = _inherit(root, source, check)
+    tracked = _add_outer_rules(root, source, check)
     own = own_folders() + _git_folders(root)
     # The last item says that the folder is a likely secret, entered only for what `include` names in it.
     pending: list[tuple[bytes, bool | None, bool]] = [(b"", None, False)]
@@ -57,7 +57,7 @@ def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callabl
             continue
         if folder and b".git" in entries:
             try:
-                tracked |= _nested(place[:-1], folder, source, check)
+                tracked |= _add_nested_rules(place[:-1], folder, source, check)
                 own += _git_folders(place[:-1])
             except InvalidArgument as error:
                 # Without its rules, there is no telling what was meant to stay.
@@ -77,28 +77,30 @@ def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callabl
             except FileNotFoundError:
                 continue
             kind, path = status.st_mode & wire.KIND, folder + name
-            shown, spelled = (path + b"/", name + b"/") if kind == wire.FOLDER else (path, name)
+            marked, last_name = (path + b"/", name + b"/") if kind == wire.FOLDER else (path, name)
             if (
                 name == b".git"
                 or name.startswith(wire.TEMP_PREFIX)
                 or (kind == wire.FOLDER and entry.path in own)
             ):
-                source.ignored.append(shown)
+                source.ignored.append(marked)
                 continue
-            verdict = rules.decide(folder, spelled, inherited)
-            wanted = verdict is not False or (shown in tracked and not rules.bars(folder, spelled))
-            withheld = (secret or is_secret_name(shown, spelled)) and not rules.include.verdict(
-                shown, spelled
+            verdict = rules.decide(folder, last_name, inherited)
+            wanted = verdict is not False or (
+                marked in tracked and not rules.excludes_tracked(folder, last_name)
+            )
+            withheld = (secret or is_secret_name(marked, last_name)) and not rules.include.verdict(
+                marked, last_name
             )
             if withheld or not wanted:
-                if kind == wire.FOLDER and rules.reaches_into(shown, spelled):
-                    pending.append((shown, verdict, withheld))
+                if kind == wire.FOLDER and rules.reaches_into(marked, last_name):
+                    pending.append((marked, verdict, withheld))
                 else:
-                    (source.secrets if withheld else source.ignored).append(shown)
+                    (source.secrets if withheld else source.ignored).append(marked)
             elif kind in (wire.FILE, wire.LINK, wire.FOLDER):
                 stamps[path] = wire.stamp(status)
                 if kind == wire.FOLDER:
-                    pending.append((shown, verdict, False))
+                    pending.append((marked, verdict, False))
             else:
                 source.refused[path] = SPECIAL
     if include:
@@ -133,7 +135,7 @@ def _ignores_itself(
     )
 
 
-def _inherit(root: bytes, source: PushSource, check: Callable[[], None]) -> set[bytes]:
+def _add_outer_rules(root: bytes, source: PushSource, check: Callable[[], None]) -> set[bytes]:
     """Add the user's rules, and those of the repository that `root` is in. Gives what git tracks."""
     rules, repository = source.rules, find_repository(root)
     git = Git(repository, check)
@@ -185,7 +187,9 @@ def _is_ignored(steps: list[bytes], found: list[tuple[bytes, int, list[bytes]]],
     return False
 
 
-def _nested(place: bytes, folder: bytes, source: PushSource, check: Callable[[], None]) -> set[bytes]:
+def _add_nested_rules(
+    place: bytes, folder: bytes, source: PushSource, check: Callable[[], None]
+) -> set[bytes]:
     """Add the rules of a repository inside the pushed folder. Gives what it tracks."""
     repository = find_repository(place)
     if repository is None or repository.top != place:
