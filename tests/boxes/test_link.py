@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandlot import Info, Limit, SandboxGone, SandlotError, TooLarge
-from sandlot.guest import codec, wire
+from sandlot.guest import wire
 from sandlot.keeper.capture import Capture
 from sandlot.model import file_replies
 from sandlot.providers import Command, GuestBox
@@ -61,7 +61,7 @@ def test_frames_survive_any_cutting(frames, step):
 
 @given(JSON)
 def test_the_guests_json_is_json(value):
-    assert json.loads(codec.dumps(value)) == codec.loads(json.dumps(value).encode()) == value
+    assert json.loads(wire.dumps(value)) == wire.loads(json.dumps(value).encode()) == value
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .link import Message
     from .loop import Loop
     from .paths import Paths
+    from .spawning import Actions
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh")
 # Linux refuses a single argument of 128 KiB, so a longer script is passed as a file.
@@ -119,11 +120,8 @@ class CommandChannel(Streaming):
             self.link.send(wire.frame(wire.CONTROL, number, b"{}"))
 
     def _spawn(self, request: Message, env: dict[str, str], child_fds: list[int]) -> None:
-        actions = (
-            self._open_terminal(request, child_fds)
-            if self._terminal
-            else self._open_pipes(request, child_fds)
-        )
+        open_streams = self._open_terminal if self._terminal else self._open_pipes
+        actions = open_streams(request, child_fds)
         argv = request["command"]
         if request["helper"]:
             self.children.start(self, lambda: os.fork() or spawning.run_helper(argv, actions))
@@ -150,7 +148,7 @@ class CommandChannel(Streaming):
             self.send(message, wire.STDERR)
             self.close({"status": status})
 
-    def _start_without_shell(self, script: str, env: dict[str, str], actions: list[tuple[Any, ...]]) -> bool:
+    def _start_without_shell(self, script: str, env: dict[str, str], actions: Actions) -> bool:
         # While programs are watched, a failed start is not known at once.
         if self.children.spawn or not (words := simple_commands.split_words(script, env)):
             return False
@@ -162,11 +160,11 @@ class CommandChannel(Streaming):
             return False
         return True
 
-    def _start(self, path: str, argv: list[Any], env: dict[str, str], actions: list[tuple[Any, ...]]) -> None:
+    def _start(self, path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> None:
         spawn = self.children.spawn or spawning.spawn
         self.children.start(self, lambda: spawn(path, argv, env, actions))
 
-    def _open_pipes(self, request: Message, child_fds: list[int]) -> list[tuple[Any, ...]]:
+    def _open_pipes(self, request: Message, child_fds: list[int]) -> Actions:
         # The guest's own stdin is /dev/null, which a command without input inherits.
         actions = []
         if request["stdin"]:
@@ -180,7 +178,7 @@ class CommandChannel(Streaming):
             actions.append((os.POSIX_SPAWN_DUP2, child_fds[-1], target))
         return actions
 
-    def _open_terminal(self, request: Message, child_fds: list[int]) -> list[tuple[Any, ...]]:
+    def _open_terminal(self, request: Message, child_fds: list[int]) -> Actions:
         master, slave = os.openpty()
         child_fds.append(slave)
         self.add_output(master, wire.DATA)

@@ -15,7 +15,6 @@ import select
 import sys
 
 from . import processes, wire
-from .codec import dumps
 from .link import GuestChannel, RequestRefused
 from .spawning import exec_in_fork
 
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
     from .children import Children
     from .link import Message
+    from .spawning import Actions
 
 # The audit architecture, and the numbers of seccomp, execve and execveat.
 _MACHINES = {"x86_64": (0xC000003E, 317, 59, 322), "aarch64": (0xC00000B7, 277, 221, 281)}
@@ -86,7 +86,7 @@ class ExecWatch(GuestChannel):
                     return int(listener)
         raise RequestRefused("unsupported", detail="the kernel gave it no seccomp listener")
 
-    def _spawn(self, path: str, argv: list[Any], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
+    def _spawn(self, path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> int:
         """`posix_spawn` would wait for the `execve`, which waits for the guest. So this forks."""
         os.stat(path)
         ready, write_end = os.pipe()
@@ -118,14 +118,14 @@ class ExecWatch(GuestChannel):
             return
         token, pid, call, *arguments = _struct.unpack(_NOTICE, notice)
         report = self._expected.get(pid) or self._inspect(pid, call, arguments)
-        fields = processes.read_proc(pid, "stat").rpartition(b")")[2].split()
+        fields = processes.stat_fields(pid)
         try:
             fcntl.ioctl(self._listener, _ANSWER, _struct.pack("=QqiI", token, 0, 0, _CONTINUE))
         except OSError:
             return
         self._expected.pop(pid, None)
         if report is not None:
-            self.send(dumps({**report, "pid": pid, "parent": int(fields[1]) if fields else None}))
+            self.send(wire.dumps({**report, "pid": pid, "parent": int(fields[1]) if fields else None}))
 
     def _inspect(self, pid: int, call: int, arguments: list[int]) -> Message | None:
         """None for a program that isn't there: a search along PATH tries many."""

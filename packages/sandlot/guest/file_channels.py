@@ -6,7 +6,6 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from . import files, linux, wire
-from .codec import dumps, loads
 from .command import Streaming
 from .link import GuestChannel, error_outcome, write_all
 
@@ -154,7 +153,7 @@ class _Worker(Streaming):
     def finish(self, ended: Message) -> None:
         self.flush()
         if ended["status"] == 0:
-            self.close(self._done(loads(os.pread(self._outcome, wire.CHUNK, 0))))
+            self.close(self._done(wire.loads(os.pread(self._outcome, wire.CHUNK, 0))))
         else:
             self.close({"refused": "killed"})
 
@@ -177,7 +176,7 @@ def _work(work: Callable[[], Answer], payload_fd: int, outcome_fd: int) -> int:
         except Exception as error:
             outcome, payload = error_outcome(error), b""
         write_all(payload_fd, payload)
-        write_all(outcome_fd, dumps(outcome))
+        write_all(outcome_fd, wire.dumps(outcome))
         status = 0
     finally:
         os._exit(status)

@@ -12,8 +12,8 @@ import os
 import stat
 
 from . import text
-from .codec import dumps
 from .link import RequestRefused, write_all
+from .wire import dumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

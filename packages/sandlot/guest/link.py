@@ -6,7 +6,6 @@ import errno
 import os
 
 from . import wire
-from .codec import dumps, loads
 from .loop import Loop
 
 TYPE_CHECKING = False
@@ -87,7 +86,7 @@ class GuestChannel:
             self.closed = True
             del self.link.channels[self.number]
             self.release()
-            self.link.send(wire.frame(wire.CLOSE, self.number, dumps(outcome)))
+            self.link.send(wire.frame(wire.CLOSE, self.number, wire.dumps(outcome)))
 
 
 class GuestLink:
@@ -106,12 +105,12 @@ class GuestLink:
         """Wait for the host's greeting."""
         while not self._incoming:
             self._incoming = self._read()
-        settings: Message = loads(self._incoming.pop(0)[2])
+        settings: Message = wire.loads(self._incoming.pop(0)[2])
         return settings
 
     def serve(self) -> None:
         """Answer the host until it hangs up, which raises EOFError."""
-        self.send(wire.frame(wire.HELLO, 0, dumps({"version": wire.VERSION})))
+        self.send(wire.frame(wire.HELLO, 0, wire.dumps({"version": wire.VERSION})))
         self.loop.watch(self._read_fd, lambda: self._incoming.extend(self._read()))
         while True:
             while self._incoming:
@@ -123,7 +122,7 @@ class GuestLink:
     def open(self, request: Message) -> int:
         """Ask something of the host, and return the new channel's number."""
         self._last_number += 2
-        self.send(wire.frame(wire.OPEN, self._last_number, dumps(request)))
+        self.send(wire.frame(wire.OPEN, self._last_number, wire.dumps(request)))
         return self._last_number
 
     def send(self, frame: bytes) -> None:
@@ -165,7 +164,7 @@ class GuestLink:
         for kind, number, body in frames:
             try:
                 if kind == wire.OPEN:
-                    request = loads(body)
+                    request = wire.loads(body)
                     self.operations[request["op"]](number, request)
                 elif number in self.channels:
                     self._deliver(self.channels[number], kind, body)
@@ -184,6 +183,6 @@ class GuestLink:
             channel.credit += int.from_bytes(body, "big")
             channel.on_credit()
         elif kind == wire.CONTROL:
-            channel.on_control(loads(body))
+            channel.on_control(wire.loads(body))
         elif kind == wire.CLOSE:
             channel.on_cancel()

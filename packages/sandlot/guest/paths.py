@@ -13,23 +13,9 @@ if TYPE_CHECKING:
 
     from .link import Message
 
-
 # Names in `/` that projects use too. Nobody means to put a new file in the system's own.
 _PROJECT_NAMES = ("bin", "sbin", "lib", "lib32", "lib64")
-_SYSTEM_NAMES = (
-    *_PROJECT_NAMES,
-    "boot",
-    "dev",
-    "etc",
-    "home",
-    "opt",
-    "root",
-    "run",
-    "srv",
-    "tmp",
-    "usr",
-    "var",
-)
+_SYSTEM_NAMES = ("boot", "dev", "etc", "home", "opt", "root", "run", "srv", "tmp", "usr", "var")
 
 
 class Paths:
@@ -72,7 +58,8 @@ class Paths:
         request["workdir"] = self.workdir
         if "to" in request:
             request["to"] = self.resolve(request["to"], request["apart"])[0]
-        if request["op"] == "remove" and request["apart"] is not None and path[1:] in _SYSTEM_NAMES:
+        is_system = path[1:] in _PROJECT_NAMES + _SYSTEM_NAMES
+        if request["op"] == "remove" and request["apart"] is not None and is_system:
             raise RequestRefused("system folder")
         if request["op"] == "write" and request["path"].endswith("/"):
             raise OSError(errno.EISDIR, "")

@@ -51,6 +51,11 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of `/proc/PID/stat` from the state on, or none if the process has gone."""
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
+
+
 def signal(pid: int, number: int) -> None:
     try:
         os.kill(pid, number)
@@ -72,7 +77,7 @@ def find(marks: range, *, session: int = 0, stop: bool = False) -> set[int]:
         if marked and stop:
             # At once, so that a fork bomb loses ground while the scan goes on.
             signal(pid, SIGSTOP)
-        fields = read_proc(pid, "stat").rpartition(b")")[2].split()
+        fields = stat_fields(pid)
         # A zombie whose other threads still run is alive.
         if not fields or (fields[0] in b"ZX" and fields[17] in b"01"):
             continue

@@ -114,9 +114,8 @@ def listen(link: GuestLink, port: int, hand_over: int | None) -> None:
     server.setblocking(False)
     if hand_over is not None:
         host = _socket.socket(fileno=hand_over)
-        host.sendmsg(
-            [b"1"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, server.fileno().to_bytes(4, "little"))]
-        )
+        descriptor = server.fileno().to_bytes(4, "little")
+        host.sendmsg([b"1"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptor)])
         host.close()
         server.close()
         return

@@ -159,7 +159,7 @@ def _open_counter() -> int:
 
 def _identity(pid: int) -> int:
     """A pid is used again, most of all after a rollback, but not with the same start time."""
-    fields = processes.read_proc(pid, "stat").rpartition(b") ")[2].split()
+    fields = processes.stat_fields(pid)
     return int(fields[19]) * _PID_MAX + pid if fields else 0
 
 

@@ -10,9 +10,9 @@ import stat
 import sys
 
 from . import text
-from .codec import dumps
 from .files import describe, open_regular
 from .link import RequestRefused
+from .wire import dumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

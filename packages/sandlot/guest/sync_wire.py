@@ -37,13 +37,8 @@ _WRITEBACK = 120 * _SECOND
 
 
 def stamp(status: os.stat_result) -> bytes:
-    return b"%d %d %d %d %d" % (
-        status.st_mode,
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-        status.st_ino,
-    )
+    fields = status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return b"%d %d %d %d %d" % fields
 
 
 def stamp_of_open(fd: int, status: os.stat_result) -> bytes:

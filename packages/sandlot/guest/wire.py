@@ -6,6 +6,12 @@ big-endian. The host opens odd channels and the guest even ones; channel 0 carri
 
 from __future__ import annotations
 
+import _json
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 VERSION = 1
 
 HELLO = 1  # JSON: the version and, from the host, the guest's settings
@@ -72,3 +78,26 @@ class Decoder:
             frames.append((kind, channel, bytes(buffer[_HEADER:end])))
             del buffer[:end]
         return frames
+
+
+class _ScannerOptions:
+    """The settings that the C scanner reads."""
+
+    strict = True
+    object_hook = object_pairs_hook = array_hook = None
+    parse_int = int
+    parse_float = parse_constant = float
+
+
+# JSON through the C accelerator alone: the `json` package imports `re`, which would slow every box's start.
+_c: Any = _json
+_scan = _c.make_scanner(_ScannerOptions)
+_encode = _c.make_encoder(None, repr, _c.encode_basestring_ascii, None, ":", ",", False, False, False)
+
+
+def dumps(value: object) -> bytes:
+    return "".join(_encode(value, 0)).encode()
+
+
+def loads(body: bytes) -> Any:
+    return _scan(body.decode(), 0)[0]

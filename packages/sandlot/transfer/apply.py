@@ -1,12 +1,10 @@
 """Apply: check that the host is as a set of changes expects, before anything is written."""
 
 import os
-from collections.abc import Mapping
 
 from ..base.errors import Conflict
-from ..guest import sync_wire as wire
 from .baselines.baseline import Version
-from .host.preflight import PathChange, Preflight
+from .host.preflight import ChangeMap, Preflight, new_symlinks
 from .host.protected_paths import ProtectedPaths
 from .host.tree import HostTree
 from .host.update import HostUpdate
@@ -16,7 +14,7 @@ from .paths import quoted
 class ApplyOperation:
     """One apply of some changes to the folder that was pushed."""
 
-    def __init__(self, tree: HostTree, changes: Mapping[bytes, PathChange]) -> None:
+    def __init__(self, tree: HostTree, changes: ChangeMap) -> None:
         if not os.path.isdir(tree.root) or os.path.realpath(tree.root) != tree.root:
             raise Conflict(f"The pushed folder {quoted([tree.root])} has been moved or deleted. Put it back.")
         self._tree = tree
@@ -38,9 +36,7 @@ class ApplyOperation:
     def run(self) -> None:
         preflight, update = self._preflight, self.update
         self._check()
-        self.already = {
-            path: change.new for path, change in self._changes.items() if path not in preflight.todo
-        }
+        self.already = {path: each.new for path, each in self._changes.items() if path not in preflight.todo}
         if not preflight.todo:
             return
         with update.begin(preflight.todo):
@@ -65,10 +61,6 @@ class ApplyOperation:
                 "written. Apply the other paths, and merge these from the patch."
             )
         self._preflight.check_obstacles("Move it, or apply its own change too.")
-        links = {
-            path: b"".join(change.after.chunks())
-            for path, change in self._preflight.todo.items()
-            if change.after and change.after.kind == wire.LINK
-        }
+        links = new_symlinks(self._preflight.todo)
         for path, why in ProtectedPaths(self._tree).refused_symlinks(links, lambda: None).items():
             raise Conflict(f"{quoted([path])} can't be written: {why}. Nothing was. Apply the other paths.")

@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, BinaryIO
 
 from ..base.errors import InvalidArgument
-from ..guest import sync_wire as wire
 from ..model import arguments
 from ..model.arguments import StrPath
 from .baselines.manager import Baselines
-from .paths import quoted, sorted_names, sorted_reasons, within
+from .paths import all_parents, quoted, sorted_names, sorted_reasons, within
 from .report import TransferReport
 
 if TYPE_CHECKING:
@@ -38,13 +37,11 @@ class Changes:
         local: bytes,
         changes: Mapping[bytes, PathChange],
         refused: Mapping[bytes, str],
-        *,
         ignored: Mapping[bytes, bool],
         moves: Mapping[bytes, bytes],
     ) -> None:
-        """`ignored` says of each path whether it is a cache. `moves` has the new place of an old path."""
-        self._ignored = ignored
-        self._moves = moves
+        self._ignored = ignored  # Each path, with whether it is a cache.
+        self._moves = moves  # The new path of each moved file.
         self._baselines = baselines
         self._generation = baselines.generation
         self._root = root
@@ -140,17 +137,14 @@ class Changes:
         from .rewind import rewind
 
         named = self._named(paths)
-        chosen = {
-            path: change
-            for path, change in self._changes.items()
-            if paths is None or b"." in named or within(path, named)
-        }
+        everything = paths is None or b"." in named
+        chosen = {path: each for path, each in self._changes.items() if everything or within(path, named)}
         autorun = AutorunPaths(self._local)
         held = {path for path in chosen if autorun.withholds(path, named, folder=not _is_file(chosen[path]))}
         # Half of a move would only delete.
         held |= {path for path, target in self._moves.items() if target in held and path in chosen} - named
         chosen = {path: change for path, change in chosen.items() if path not in held}
-        for parent in {parent for path in chosen if chosen[path].new for parent in wire.parents(path)}:
+        for parent in all_parents(path for path in chosen if chosen[path].new):
             if (change := self._changes.get(parent)) and change.old is None:
                 chosen[parent] = change
         with self._baselines.locked(), HostTree(self._local) as tree:
@@ -198,7 +192,7 @@ class Changes:
         named = {os.fsencode(posixpath.normpath(arguments.path("A path in paths", path))) for path in given}
         for path in named & self._refused.keys():
             raise InvalidArgument(f"{quoted([path])} can't be applied: {self._refused[path]}. Leave it out.")
-        known = {b".", *self._changes, *(parent for path in self._changes for parent in wire.parents(path))}
+        known = {b".", *self._changes, *all_parents(self._changes)}
         if unknown := named - known:
             raise InvalidArgument(
                 f"There is no change at {quoted(unknown)}. Give paths from added, modified or deleted."
@@ -209,9 +203,8 @@ class Changes:
         from .rewind import updated_applies
 
         baseline, done = self._baselines.all.get(self._root), operation.done
-        if not done or baseline is None or baseline.local != self._local:
-            return
-        if self._generation != self._baselines.generation:
+        rolled_back = self._generation != self._baselines.generation
+        if not done or baseline is None or baseline.local != self._local or rolled_back:
             return
         entries = dict(baseline.entries)
         for path, entry in done.items():

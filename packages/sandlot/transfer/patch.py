@@ -148,7 +148,8 @@ def _anchors(a: list[bytes], b: list[bytes]) -> list[tuple[int, int]]:
     steps: dict[int, tuple[int, int]] = {}
     for p, line in enumerate(a):
         if line in places:
-            length = bisect.bisect(ends, q := places[line])
+            q = places[line]
+            length = bisect.bisect(ends, q)
             steps[q] = p, ends[length - 1] if length else -1
             ends[length : length + 1] = [q]
     run, q = [], ends[-1] if ends else -1

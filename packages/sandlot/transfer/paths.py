@@ -20,6 +20,11 @@ def within(path: bytes, folders: set[bytes]) -> bool:
     return bool(folders) and (path in folders or not folders.isdisjoint(wire.parents(path)))
 
 
+def all_parents(paths: Iterable[bytes]) -> set[bytes]:
+    """Every folder above any of `paths`."""
+    return {parent for path in paths for parent in wire.parents(path)}
+
+
 def sorted_names(paths: Iterable[bytes]) -> list[str]:
     return sorted(map(os.fsdecode, paths))
 

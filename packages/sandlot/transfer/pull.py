@@ -172,9 +172,8 @@ class _PullRun:
         if why := self._protected.refusal(path):
             return why
         obstacle = self._tree.obstacle(path)
-        return (
-            "a link or a file is in its way here" if obstacle and obstacle not in self._in_the_way else None
-        )
+        blocked = obstacle and obstacle not in self._in_the_way
+        return "a symlink or a file is in its way on the host" if blocked else None
 
     def _origin(self, stamp: bytes) -> str:
         return f"{self._box.box_id} {stamp.decode('latin-1')}"

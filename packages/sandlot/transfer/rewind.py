@@ -9,10 +9,10 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from ..base.errors import Unsupported
-from ..guest import sync_wire as wire
 from .baselines.baseline import Baseline, Version
 from .baselines.manager import Baselines
 from .host.backup import Backup, BackupRecord, backups
+from .paths import all_parents
 
 # How many earlier transfers to a folder are searched for the one that wrote a change.
 _RECENT = 20
@@ -77,7 +77,7 @@ def _move_back(
     stamps = {entry.digest: entry.box for entry in emptied.values() if entry.digest}
     for path in restored:
         entries[path] = entries[path]._replace(box=stamps.get(entries[path].digest))
-    for parent in {parent for path in entries for parent in wire.parents(path)} if emptied else ():
+    for parent in all_parents(entries) if emptied else ():
         if parent in emptied:
             entries[parent] = emptied[parent]
 

@@ -188,9 +188,9 @@ def _patterns(name: str, value: object) -> list[bytes]:
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     """A call's keyword arguments, with its patterns and limits checked and converted."""
-    checked = options | {
-        name: _patterns(name, options[name]) for name in ("include", "exclude") if name in options
-    }
+    checked = dict(options)
+    if "include" in checked:
+        checked |= {name: _patterns(name, checked[name]) for name in ("include", "exclude")}
     if "max_size" in checked:
         size, files = checked.pop("max_size"), checked.pop("max_files")
         size = 2**62 if size == "unlimited" else parse_size("max_size", size)

@@ -17,7 +17,7 @@ from .host.pulled_files import PulledFiles
 from .host.spelling import folded
 from .host.tree import HostTree
 from .host.update import HostUpdate
-from .paths import quoted, sorted_names
+from .paths import all_parents, quoted, sorted_names
 
 _HOW_LONG = f"Copies are kept for {KEPT_DAYS} days, and up to {format_size(KEPT_SIZE)} in all."
 _EXPIRED = f"That transfer can no longer be undone. {_HOW_LONG}"
@@ -123,7 +123,7 @@ class _Undo:
 
     def _remove_temp_files(self) -> None:
         """A transfer that was killed has left some."""
-        for folder in {b"", *(parent for path in self._record.steps for parent in wire.parents(path))}:
+        for folder in {b"", *all_parents(self._record.steps)}:
             with contextlib.suppress(OSError):
                 for name in self._tree.names(folder):
                     if name.startswith(self._record.temp_prefix):
@@ -142,17 +142,11 @@ class _Undo:
                 if (old := steps[path].old) and old.entry.kind == wire.FOLDER:
                     update.put_folder(path, old.mode, old.mtime, old.attributes)
                 elif old and path in restored:
-                    content = old.entry.chunks()
+                    entry, mode, mtime, attributes = old
                     staged = update.put_file(
-                        path,
-                        old.mode,
-                        old.entry.size,
-                        old.mtime,
-                        content,
-                        durable=True,
-                        attributes=old.attributes,
+                        path, mode, entry.size, mtime, entry.chunks(), durable=True, attributes=attributes
                     )
-                    if staged.digest != old.entry.digest:
+                    if staged.digest != entry.digest:
                         raise Conflict(f"The copy of {quoted([path])} is damaged, so nothing was undone.")
             update.commit(found, before_writing=self._backup.begin_undo)
         pulled_files = PulledFiles(self._tree.root)

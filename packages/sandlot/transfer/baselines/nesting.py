@@ -51,9 +51,8 @@ class Nesting:
         """This folder's share of the baseline of one above, if it was pushed as a part of that."""
         for place, outer in reversed(self._outer):
             if os.path.join(outer.local, place) == self._local:
-                return Baseline(
-                    self._local, _below(place, outer.entries), outer.rules, _below(place, outer.others)
-                )
+                entries, others = _below(place, outer.entries), _below(place, outer.others)
+                return Baseline(self._local, entries, outer.rules, others)
         return None
 
     def latest(self, entries: Mapping[bytes, Version]) -> Mapping[bytes, Version]:
@@ -69,12 +68,10 @@ class Nesting:
         for place, inner in self.inner.items():
             own, entries = self._is_part(place, inner), _below(place, written)
             intents = {path: each._replace(own=own) for path, each in _below(place, pending).items()}
-            updated = dataclasses.replace(
-                inner,
-                entries={**inner.entries, **entries} if own else inner.entries,
-                others=inner.others if own else {**inner.others, **entries},
-                pending=intents,
-            )
+            if own:
+                updated = dataclasses.replace(inner, entries={**inner.entries, **entries}, pending=intents)
+            else:
+                updated = dataclasses.replace(inner, others={**inner.others, **entries}, pending=intents)
             self._baselines.put(place if self._root == b"." else os.path.join(self._root, place), updated)
 
     def _is_part(self, place: bytes, inner: Baseline) -> bool:

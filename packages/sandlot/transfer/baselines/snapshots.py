@@ -10,6 +10,7 @@ from types import MappingProxyType
 from ...state import snapshot_records
 from ...state.files import remove_tree
 from ...state.locks import locked
+from ...state.snapshot_records import Record
 from .baseline import BaselineMap
 from .store import BaselineStore
 
@@ -30,11 +31,8 @@ _loaded: weakref.WeakValueDictionary[str, BaselineState] = weakref.WeakValueDict
 
 
 def store(
-    snapshot_id: str,
-    baselines: BaselineMap,
-    last: BaselineState | None,
-    register: Callable[[], snapshot_records.Record],
-) -> snapshot_records.Record:
+    snapshot_id: str, baselines: BaselineMap, last: BaselineState | None, register: Callable[[], Record]
+) -> Record:
     """Store them, and only then `register` the snapshot. If they are `last` again, its files are shared."""
     if not baselines:
         return register()
@@ -42,12 +40,8 @@ def store(
         folder = snapshot_records.baselines_of(snapshot_id)
         folder.mkdir(0o700, exist_ok=True)
         try:
-            if not (
-                last
-                and last.snapshot_id
-                and last.baselines is baselines
-                and _link(last.snapshot_id, snapshot_id)
-            ):
+            same_as = last.snapshot_id if last and last.baselines is baselines else None
+            if not (same_as and _link(same_as, snapshot_id)):
                 for file in folder.iterdir():
                     file.unlink()
                 BaselineStore(folder).save(baselines, 0)
@@ -62,9 +56,8 @@ def load(snapshot_id: str) -> BaselineState:
     state = _loaded.get(snapshot_id)
     if state is None:
         stored = BaselineStore(snapshot_records.baselines_of(snapshot_id)).load()
-        state = _loaded[snapshot_id] = BaselineState(
-            stored[0] if stored else MappingProxyType({}), snapshot_id
-        )
+        baselines = stored[0] if stored else MappingProxyType({})
+        state = _loaded[snapshot_id] = BaselineState(baselines, snapshot_id)
     return state
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import MappingProxyType
 
@@ -14,7 +14,7 @@ from ...base.errors import Unsupported
 from ...state import locks
 from ...state.files import save_json
 from . import serialization
-from .baseline import BaselineMap, Version
+from .baseline import Baseline, BaselineMap
 from .content_pack import ContentPack
 
 FORMAT = 2
@@ -104,9 +104,7 @@ class BaselineStore:
                 pack = ContentPack(self._folder / f"{_CONTENT}-{revision}")
             known = {} if moved else self._known.copy()
             changed = {
-                root: dataclasses.replace(
-                    each, entries=_copy_content(pack, each.entries), others=_copy_content(pack, each.others)
-                )
+                root: _copied_to(pack, each)
                 for root, each in baselines.items()
                 if each is not known.get(root)
             }
@@ -149,17 +147,13 @@ class BaselineStore:
             first, *later = file.read().split(b"\n")
         if read_to and not later:
             return
-        baselines, generation, pack, limit = (
-            dict(self._known),
-            self._generation,
-            self._pack,
-            self._index_limit,
-        )
+        baselines, generation = dict(self._known), self._generation
+        pack, limit = self._pack, self._index_limit
         if not read_to:
             record, baselines, read_to = json.loads(first), {}, len(first)
             if record["format"] not in (1, FORMAT):
                 raise ValueError
-            content = self._folder / record.get("content", _CONTENT)
+            content = self._folder / record["content"]
             pack = pack if pack and pack.is_at(content) else ContentPack(content, create=False)
             serialization.decode(baselines, record["baselines"], pack)
             generation, limit = int(record["generation"]), 2 * read_to + _SLACK if index == self._index else 0
@@ -188,11 +182,13 @@ def _size(baselines: BaselineMap) -> int:
     return sum(entry.size for group in groups for entry in group.values() if entry.pack)
 
 
-def _copy_content(pack: ContentPack, entries: Mapping[bytes, Version]) -> dict[bytes, Version]:
-    taken = dict(entries)
-    for path, entry in entries.items():
-        if entry.pack is not None and entry.pack is not pack:
-            taken[path] = entry._replace(pack=pack, offset=pack.end)
-            for chunk in entry.chunks():
-                pack.add(chunk)
-    return taken
+def _copied_to(pack: ContentPack, baseline: Baseline) -> Baseline:
+    """The same baseline, with all its content in `pack`."""
+    entries, others = dict(baseline.entries), dict(baseline.others)
+    for group in (entries, others):
+        for path, entry in group.items():
+            if entry.pack is not None and entry.pack is not pack:
+                group[path] = entry._replace(pack=pack, offset=pack.end)
+                for chunk in entry.chunks():
+                    pack.add(chunk)
+    return dataclasses.replace(baseline, entries=entries, others=others)

@@ -115,7 +115,8 @@ class TransferChannel:
                     continue
                 self._time_left += count / _MIN_RATE
             else:
-                self._send(chunk := os.pread(fd, min(count, wire.CHUNK), offset))
+                chunk = os.pread(fd, min(count, wire.CHUNK), offset)
+                self._send(chunk)
                 count = len(chunk)
             if not count:
                 return False
@@ -185,15 +186,16 @@ class TransferChannel:
         async def run() -> bytes:
             output, running = bytearray(), await self._keeper.start(command, confirm=False)
             try:
-                while not isinstance(event := await running.read(), Exit):
+                while len(output) <= limit:
+                    event = await running.read()
+                    if isinstance(event, Exit):
+                        return bytes(output)
                     output += event.data if event.stream == "stdout" else b""
-                    if len(output) > limit:
-                        raise protocol_error("more than was asked for")
+                raise protocol_error("more than was asked for")
             except BaseException:
                 with contextlib.suppress(SandboxGone):
                     await self._keeper.with_watchdog(running.kill())
                 raise
-            return bytes(output)
 
         return self._wait(run())
 
@@ -289,7 +291,7 @@ class TransferChannel:
                 raise self._ended_error() from None
             self._time_left -= clock() - start
             return result
-        raise SandlotError("The box all but stopped answering, so the transfer was given up. Try it again.")
+        raise SandlotError("The box answered too slowly, so the transfer was stopped. Try it again.")
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -310,7 +312,10 @@ class TransferChannel:
 
     async def _output(self) -> bytes:
         assert self._running is not None
-        while not isinstance(event := await self._running.read(), Exit):
+        while True:
+            event = await self._running.read()
+            if isinstance(event, Exit):
+                break
             if event.stream == "stderr":
                 self._stderr = (self._stderr + event.data)[-300:]
             elif event.data:

@@ -73,9 +73,8 @@ def before_or_after(before: BaselineMap, after: BaselineMap) -> BaselineMap:
         pending |= dict.fromkeys(new.entries.keys() - old.entries.keys(), WriteIntent(0))
         for path, entry in old.entries.items():
             if not same(entry, new.entries.get(path)):
-                pending[path] = WriteIntent(
-                    entry.mode, entry.size, parse(entry.box).mtime if entry.box else 0
-                )
+                mtime = parse(entry.box).mtime if entry.box else 0
+                pending[path] = WriteIntent(entry.mode, entry.size, mtime)
         merged[key] = dataclasses.replace(new, pending=pending)
     return MappingProxyType(merged)
 

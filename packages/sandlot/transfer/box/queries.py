@@ -51,9 +51,8 @@ class Limits(NamedTuple):
 def parse(stamp: bytes) -> FileStatus:
     if not (match := _STAMP.fullmatch(stamp)):
         raise protocol_error(f"{stamp!r:.60} for a file's status")
-    return FileStatus(
-        plain_mode(int(match[1])), int(match[2]), max(-_MAX_TIME, min(_MAX_TIME, int(match[3])))
-    )
+    mode, size, mtime = int(match[1]), int(match[2]), int(match[3])
+    return FileStatus(plain_mode(mode), size, max(-_MAX_TIME, min(_MAX_TIME, mtime)))
 
 
 def failed(stamp: bytes) -> bool:

@@ -13,7 +13,7 @@ from ..baselines.nesting import Nesting
 from ..box import queries
 from ..box.channel import TransferChannel
 from ..box.queries import Limits, kind_of
-from ..paths import within
+from ..paths import all_parents, within
 
 # Tools make these on their own, and make them again. They are ignored unless a rule says otherwise.
 _CACHES = [
@@ -51,7 +51,7 @@ class BoxListing:
         self._box = box
         self._baseline = baseline
         self._is_foreign = nesting.foreign_test(baseline)
-        self._above_inner = {parent for path in nesting.inner for parent in wire.parents(path)}
+        self._above_inner = all_parents(nesting.inner)
         if not queries.enter_folder(box, root):
             raise FileNotFoundError(
                 errno.ENOENT, "The pushed folder was moved or deleted in the box", os.fsdecode(root)
@@ -74,20 +74,15 @@ class BoxListing:
         """What is new and ignored. A folder stands for all in it that is not listed itself."""
         self._expanded: set[bytes] = set()
         # An ignored folder that holds something known may hold something new too.
-        above = {
-            parent for path in self.stamps.keys() - baseline.entries.keys() for parent in wire.parents(path)
-        }
+        above = all_parents(self.stamps.keys() - baseline.entries.keys())
         self.expand({path: stamp for path, stamp in left_out.items() if path in self.stamps or path in above})
         self.unignore(above)
         self._follow_git(root, found)
 
     def expand(self, stamps: Mapping[bytes, bytes]) -> None:
         """Add what these ignored folders hold to `hidden`."""
-        starts = [
-            path
-            for path, stamp in stamps.items()
-            if kind_of(stamp) == wire.FOLDER and not within(path, self._expanded)
-        ]
+        folders = (path for path, stamp in stamps.items() if kind_of(stamp) == wire.FOLDER)
+        starts = [path for path in folders if not within(path, self._expanded)]
         self._expanded.update(starts)
         found = self._new(queries.walk(self._box, starts))
         self.hidden |= {path: stamp for path, stamp in found.items() if path not in self.stamps}
@@ -111,12 +106,8 @@ class BoxListing:
             for path, stamp in self.hidden.items()
             if path.rpartition(b"/")[0] not in self.hidden
         }
-        above = {parent for path in leaves for parent in wire.parents(path)} - self._baseline.entries.keys()
-        in_use = {
-            parent
-            for path in self.stamps.keys() - self._baseline.entries.keys() - above
-            for parent in wire.parents(path)
-        }
+        above = all_parents(leaves) - self._baseline.entries.keys()
+        in_use = all_parents(self.stamps.keys() - self._baseline.entries.keys() - above)
         only_ignored = (above - in_use) & self.stamps.keys()
         groups: dict[bytes, list[bytes]] = {}
         for path in leaves:
@@ -141,12 +132,11 @@ class BoxListing:
     def _follow_git(self, root: bytes, found: dict[bytes, bytes]) -> None:
         """No rule hides what git tracks, and a pushed cache that it doesn't track may change freely."""
         entries = self._baseline.entries
+        left_out = {path: self.stamps[path] for path in self.stamps.keys() - found.keys() if is_cache(path)}
         caches = {
             path
-            for path in self.stamps.keys() - found.keys()
-            if is_cache(path)
-            and kind_of(self.stamps[path]) == wire.FILE
-            and self.stamps[path] != entries[path].box
+            for path, stamp in left_out.items()
+            if kind_of(stamp) == wire.FILE and stamp != entries[path].box
         }
         doubtful = any(not (is_cache(path) or is_cache(path + b"/")) for path in self.hidden)
         repositories = [path[:-4] for path in found if path == b".git" or path.endswith(b"/.git")]
@@ -154,7 +144,7 @@ class BoxListing:
         for path in caches - tracked:
             del self.stamps[path]
         forced = {path for path in tracked - self.stamps.keys() if not is_cache(path)}
-        above = {parent for path in forced for parent in wire.parents(path)}
+        above = all_parents(forced)
         self.expand({path: self.hidden[path] for path in above & self.hidden.keys()})
         listed = {path: self.hidden[path] for path in forced if path in self.hidden}
         self.unignore(queries.apply_rules(listed, self._own_rules))

@@ -16,11 +16,11 @@ from posixpath import basename
 
 from ...base.errors import Conflict
 from ...guest import sync_wire as wire
-from ..baselines.baseline import MAX_TEXT_SIZE, Version, is_text
+from ..baselines.baseline import MAX_TEXT_SIZE, Baseline, Version, is_text
 from ..box import queries
 from ..box.channel import TransferChannel
 from ..box.queries import FileStatus, Limits, kind_of, parse
-from ..host.preflight import PathChange
+from ..host.preflight import ChangeMap, PathChange
 from .listing import BoxListing, is_cache
 
 _INSTALLED = re.compile(rb"(?:\A|/)(?:node_modules|site-packages|dist-packages)/")
@@ -35,16 +35,10 @@ _Key = Callable[[bytes], bytes]
 class MoveFinder:
     """`run` gives each old path whose content is now elsewhere, with that place, ignored or not."""
 
-    def __init__(
-        self,
-        box: TransferChannel,
-        listing: BoxListing,
-        entries: Mapping[bytes, Version],
-        changes: Mapping[bytes, PathChange],
-    ) -> None:
+    def __init__(self, box: TransferChannel, listing: BoxListing, baseline: Baseline, changes: ChangeMap):
         self._box = box
         self._listing = listing
-        self._entries = entries
+        self._entries = baseline.entries
         self._changes = changes
         self._moves: dict[bytes, bytes] = {}
         self._lost: dict[bytes, Version] = {}
@@ -56,11 +50,8 @@ class MoveFinder:
         self._mirrors: dict[tuple[bytes, ...], bool] = {}
 
     def run(self) -> dict[bytes, bytes]:
-        self._lost = {
-            path: change.before
-            for path, change in self._changes.items()
-            if change.before and _is_lost(change)
-        }
+        changes = self._changes.items()
+        self._lost = {path: change.before for path, change in changes if change.before and _is_lost(change)}
         if not self._lost:
             return {}
         listing = self._listing
@@ -68,10 +59,8 @@ class MoveFinder:
         for path, stamp in listing.hidden.items():
             if kind_of(stamp) in (wire.FILE, wire.LINK):
                 self._hidden[path] = parse(stamp)
-        self._unmoved, self._hidden_paths = (
-            sorted(filter(self._is_unmoved, self._entries)),
-            sorted(self._hidden),
-        )
+        self._unmoved = sorted(filter(self._is_unmoved, self._entries))
+        self._hidden_paths = sorted(self._hidden)
         # The surest evidence first, and at each degree what is in the diff already before what is ignored.
         self._by_inode(self._same_content)
         self._added_by_digest()
@@ -94,12 +83,7 @@ class MoveFinder:
         inodes = {self._listing.hidden[path].rpartition(b" ")[2]: path for path in self._hidden}
         for path, old in list(self._lost.items()):
             target = inodes.get(old.box.rpartition(b" ")[2]) if old.box else None
-            if (
-                target
-                and target in self._hidden
-                and self._is_candidate(path, target)
-                and confirm(path, target)
-            ):
+            if target and self._is_candidate(path, target) and confirm(path, target):
                 self._match(path, target)
 
     def _same_content(self, path: bytes, target: bytes) -> bool:
@@ -160,20 +144,16 @@ class MoveFinder:
                 group = groups.get((old.digest, key(path)), {})
                 for target in list(itertools.islice(group, _COMPARISONS_PER_FILE)):
                     untouched = self._same_status(path, target) and self._is_candidate(path, target)
-                    if (untouched and not self._in_mirror(path, target)) or (
-                        old.size and self._could_be_moved(path, target)
-                    ):
+                    by_status = untouched and not self._in_mirror(path, target)
+                    if by_status or (old.size and self._could_be_moved(path, target)):
                         del group[target]
                         self._match(path, target)
                         break
 
     def _by_folder(self, *, if_similar: bool) -> None:
         """What was beside a moved file, and is now beside it again, has moved too."""
-        folders = dict(
-            _folders(path, target)
-            for path, target in self._moves.items()
-            if basename(path) == basename(target)
-        )
+        moves = self._moves.items()
+        folders = dict(_folders(path, target) for path, target in moves if basename(path) == basename(target))
         pairs = [
             (path, folders[folder] + path[len(folder) :])
             for path in self._lost
@@ -183,16 +163,15 @@ class MoveFinder:
         if if_similar:
             self._read([target for _, target in pairs])
         for path, target in pairs:
-            possible = path in self._lost and target in self._hidden and self._is_candidate(path, target)
+            possible = path in self._lost and self._is_candidate(path, target)
             if possible and (not if_similar or self._same_content(path, target)):
                 self._match(path, target)
 
     def _by_similarity(self, key: _Key) -> None:
         if not self._lost:
             return
-        groups = _grouped(
-            {path: each.size for path, each in self._hidden.items() if not _is_installed(path)}, key
-        )
+        sizes = {path: each.size for path, each in self._hidden.items() if not _is_installed(path)}
+        groups = _grouped(sizes, key)
         candidates = {
             path: [
                 each for each in _nearest(old, groups.get(key(path), [])) if self._could_be_moved(path, each)
@@ -216,12 +195,9 @@ class MoveFinder:
 
     def _is_candidate(self, path: bytes, target: bytes) -> bool:
         """Editors rename a file to keep a backup of it, such as `a.txt~`, and write a new one."""
-        backup = (
-            self._changes[path].after
-            and posixpath.dirname(path) == posixpath.dirname(target)
-            and basename(path) in basename(target)
-        )
-        return self._hidden[target].kind == self._lost[path].kind and not backup
+        beside = posixpath.dirname(path) == posixpath.dirname(target)
+        backup = self._changes[path].after and beside and basename(path) in basename(target)
+        return target in self._hidden and self._hidden[target].kind == self._lost[path].kind and not backup
 
     def _same_status(self, path: bytes, target: bytes) -> bool:
         stamp = self._lost[path].box
@@ -249,51 +225,36 @@ class MoveFinder:
         pair = old, new, *ends
         if pair not in self._mirrors:
             ours, theirs = _under(old, self._unmoved), _under(new, self._hidden_paths)
-            names = (
-                (self._unmoved[at][len(old) :].removesuffix(ends[0]) for at in ours[:_COPIES_SOUGHT])
-                if len(ours) < len(theirs)
-                else (
-                    self._hidden_paths[at][len(new) :].removesuffix(ends[1]) for at in theirs[:_COPIES_SOUGHT]
-                )
-            )
+            if len(ours) < len(theirs):
+                paths, places, start, end = self._unmoved, ours, len(old), ends[0]
+            else:
+                paths, places, start, end = self._hidden_paths, theirs, len(new), ends[1]
+            names = (paths[at][start:].removesuffix(end) for at in places[:_COPIES_SOUGHT])
             pairs = ((old + name + ends[0], new + name + ends[1]) for name in names)
-            copies = (
-                (self._entries[each], copy)
-                for each, copy in pairs
-                if copy in self._hidden and self._is_unmoved(each)
-            )
+            copies = ((each, copy) for each, copy in pairs if copy in self._hidden and self._is_unmoved(each))
             sample = list(itertools.islice(copies, _COPIES_COMPARED))
             self._read([copy for _, copy in sample])
-            self._mirrors[pair] = any(
-                _similar(_lines_of(entry), self._lines.get(copy))
-                if entry.pack
-                else entry.size == self._hidden[copy].size
-                for entry, copy in sample
-            )
+            self._mirrors[pair] = any(self._is_copy(self._entries[each], copy) for each, copy in sample)
         return self._mirrors[pair]
+
+    def _is_copy(self, entry: Version, target: bytes) -> bool:
+        if entry.pack:
+            return _similar(_lines_of(entry), self._lines.get(target))
+        return entry.size == self._hidden[target].size
 
     def _is_unmoved(self, path: bytes) -> bool:
         """Whether a pushed file is still in its place. An `__init__.py` is alike in any two packages."""
         gone = path in self._lost or path in self._moves
-        return (
-            path in self._entries
-            and bool(self._entries[path].digest)
-            and not gone
-            and basename(path) != b"__init__.py"
-        )
+        is_file = path in self._entries and bool(self._entries[path].digest)
+        return is_file and not gone and basename(path) != b"__init__.py"
 
     def _read(self, paths: list[bytes]) -> None:
         wanted: dict[bytes, FileStatus] = {}
         size, files = self._budget
         for path in paths:
             status = self._hidden.get(path)
-            if (
-                status
-                and path not in self._lines
-                and path not in wanted
-                and files
-                and status.size <= min(size, MAX_TEXT_SIZE)
-            ):
+            is_new = path not in self._lines and path not in wanted
+            if status and is_new and files and status.size <= min(size, MAX_TEXT_SIZE):
                 wanted[path], size, files = status, size - status.size, files - 1
         limits, self._budget = Limits(2 * _BUDGET.size, len(wanted)), Limits(size, files)
         for path, _, content in queries.fetch(self._box, wanted, limits):

@@ -14,7 +14,7 @@ from ..box.channel import TransferChannel
 from ..box.pending import resolve_pending
 from ..box.queries import FileStatus, Limits, error_of, failed, parse, unreadable
 from ..changes import Changes
-from ..host.preflight import PathChange
+from ..host.preflight import PathChange, new_symlinks
 from ..host.protected_paths import SPECIAL, ProtectedPaths, in_git
 from ..host.tree import HostTree
 from ..paths import within
@@ -32,9 +32,9 @@ def diff(box: TransferChannel, baselines: Baselines, remote: bytes | None, limit
         baseline = baselines.all[root]
         listing = BoxListing(box, root, baseline, Nesting(baselines, root, baseline.local), limits)
         with HostTree(baseline.local) as tree:
-            comparison = _Comparison(box, baseline, limits, ProtectedPaths(tree), has_git=listing.has_git)
+            comparison = _Comparison(box, baseline, limits, tree, listing.has_git)
             comparison.add(listing.stamps)
-            moves = MoveFinder(box, listing, baseline.entries, comparison.changes).run()
+            moves = MoveFinder(box, listing, baseline, comparison.changes).run()
             comparison.add(listing.unignore(moves.values()))
             ignored, ignored_folders = listing.ignored()
             comparison.finish(moves, ignored_folders)
@@ -42,13 +42,7 @@ def diff(box: TransferChannel, baselines: Baselines, remote: bytes | None, limit
             entries = {**baseline.entries, **comparison.fresh}
             baselines.put(root, dataclasses.replace(baseline, entries=entries))
         return Changes(
-            baselines,
-            root,
-            baseline.local,
-            comparison.changes,
-            comparison.refused,
-            ignored=ignored,
-            moves=moves,
+            baselines, root, baseline.local, comparison.changes, comparison.refused, ignored, moves
         )
 
 
@@ -56,13 +50,7 @@ class _Comparison:
     """Compares paths in the box with the baseline, and fetches those that differ."""
 
     def __init__(
-        self,
-        box: TransferChannel,
-        baseline: Baseline,
-        limits: Limits,
-        protected: ProtectedPaths,
-        *,
-        has_git: bool,
+        self, box: TransferChannel, baseline: Baseline, limits: Limits, tree: HostTree, has_git: bool
     ) -> None:
         self.changes: dict[bytes, PathChange] = {}
         self.refused: dict[bytes, str] = {}
@@ -71,7 +59,7 @@ class _Comparison:
         self._box = box
         self._baseline = baseline
         self._limits = limits
-        self._protected = protected
+        self._protected = ProtectedPaths(tree)
         self._has_git = has_git
         self._pack: ContentPack | None = None
 
@@ -108,12 +96,7 @@ class _Comparison:
         others = self._baseline.others
         for path in ignored_folders:
             self.changes.pop(path, None)
-        links = {
-            path: b"".join(change.new.chunks())
-            for path, change in self.changes.items()
-            if change.new and change.new.kind == wire.LINK
-        }
-        self.refused |= self._protected.refused_symlinks(links, self._box.check)
+        self.refused |= self._protected.refused_symlinks(new_symlinks(self.changes), self._box.check)
         for path in [path for path, change in self.changes.items() if change.before and path in others]:
             if others[path].host and others[path].digest:
                 self.refused[path] = "a file from elsewhere was pushed in its place"
@@ -135,9 +118,8 @@ class _Comparison:
             raise queries.changed_error(path)
 
     def _versions(self, path: bytes) -> list[Version]:
-        return [
-            entry for entry in (self._baseline.entries.get(path), self._baseline.others.get(path)) if entry
-        ]
+        versions = self._baseline.entries.get(path), self._baseline.others.get(path)
+        return [version for version in versions if version]
 
     def _drop_identical(self, wanted: dict[bytes, FileStatus]) -> None:
         alike = [

@@ -77,7 +77,8 @@ def _last_checkout(git: Git, own: bytes) -> bytes:
 def _state_files(own: bytes) -> dict[bytes, bytes]:
     names = [name for name in os.listdir(own) if _STATE_FILES.fullmatch(name)]
     for folder in _STATE_FOLDERS:
-        if os.path.isdir(path := os.path.join(own, folder)) and not os.path.islink(path):
+        path = os.path.join(own, folder)
+        if os.path.isdir(path) and not os.path.islink(path):
             names += [folder + b"/" + name for name in os.listdir(path)]
     paths = {name: os.path.join(own, name) for name in names}
     return {name: path for name, path in paths.items() if is_file(path)}

@@ -58,8 +58,9 @@ def find_repository(folder: bytes) -> Repository | None:
             if os.path.isfile(os.path.join(own, b"HEAD")):
                 common = os.path.join(own, read_file(os.path.join(own, b"commondir")).strip())
                 return Repository(folder, os.path.realpath(own), os.path.realpath(common))
-        if folder == (folder := os.path.dirname(folder)):
+        if folder == os.path.dirname(folder):
             return None
+        folder = os.path.dirname(folder)
 
 
 class Git:
@@ -97,20 +98,15 @@ class Git:
         command += [b"--work-tree=" + top] if self.repository else []
         # Reading the index would start the monitor.
         command += [] if arguments[0] == "config" else ["-c", "core.fsmonitor="]
+        command += arguments
         place = f"the repository at {os.fsdecode(top)!r}" if self.repository else "its own config"
         pipe, deadline = subprocess.PIPE, time.monotonic() + _TIMEOUT
-        with (
-            # Unlike a pipe, a file needs no feeding between two waits.
-            tempfile.TemporaryFile() as given,
-            contextlib.ExitStack() as stack,
-        ):
+        # Unlike a pipe, a file needs no feeding between two waits.
+        with tempfile.TemporaryFile() as given, contextlib.ExitStack() as stack:
             given.write(stdin)
             given.seek(0)
-            process = stack.enter_context(
-                subprocess.Popen(
-                    [*command, *arguments], cwd=top, env=self.env, stdin=given, stdout=pipe, stderr=pipe
-                )
-            )
+            process = subprocess.Popen(command, cwd=top, env=self.env, stdin=given, stdout=pipe, stderr=pipe)
+            stack.enter_context(process)
             stack.callback(process.kill)
             while True:
                 try:

@@ -35,9 +35,8 @@ def attributes_of(fd: int) -> Attributes:
     extended: list[tuple[str, bytes]] = []
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            extended += (
-                (name, os.getxattr(fd, name)) for name in os.listxattr(fd) if name.startswith(_COPIED)
-            )
+            names = (name for name in os.listxattr(fd) if name.startswith(_COPIED))
+            extended += ((name, os.getxattr(fd, name)) for name in names)
     return Attributes(status.st_uid, status.st_gid, tuple(extended))
 
 

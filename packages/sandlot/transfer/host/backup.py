@@ -87,10 +87,8 @@ class Backup:
         finally:
             locks.release(lock)
         with contextlib.suppress(FileNotFoundError):
-            if (
-                backup._size() < _SWEEP_ABOVE
-                and time.time() - (store / "swept").stat().st_mtime < _SWEEP_EVERY
-            ):
+            recent = time.time() - (store / "swept").stat().st_mtime < _SWEEP_EVERY
+            if recent and backup._size() < _SWEEP_ABOVE:
                 return
         sweep()
 
@@ -118,9 +116,8 @@ class Backup:
 
     def begin_undo(self, undo_id: str | None) -> None:
         """Note that an undo, whose own backup this names, is about to write."""
-        with open(
-            self.folder / "undoing", "a", opener=lambda path, flags: os.open(path, flags, 0o600)
-        ) as file:
+        fd = os.open(self.folder / "undoing", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        with open(fd, "a") as file:
             file.write(f"{undo_id or ''}\n")
 
     def finish_undo(self) -> None:
@@ -145,9 +142,8 @@ class Backup:
         if found.kind in (wire.FILE, wire.LINK):
             pack = self._pack = self._pack or ContentPack(self._content)
             found = found._replace(pack=pack, offset=pack.end)
-            for chunk in (
-                [tree.read_link(path)] if found.kind == wire.LINK else _chunks(tree, path, found.size)
-            ):
+            chunks = [tree.read_link(path)] if found.kind == wire.LINK else _chunks(tree, path, found.size)
+            for chunk in chunks:
                 pack.add(chunk)
                 check()
         return SavedFile(found, status.st_mode, status.st_mtime_ns, attributes)
@@ -287,6 +283,5 @@ def _decode_saved(stored: dict[str, Any], pack: ContentPack | None) -> SavedFile
         equivalent=stored["equivalent"].encode(),
     )
     extended = tuple((name, bytes.fromhex(value)) for name, value in stored["extended"].items())
-    return SavedFile(
-        entry, stored["mode"], stored["mtime"], Attributes(stored["user"], stored["group"], extended)
-    )
+    attributes = Attributes(stored["user"], stored["group"], extended)
+    return SavedFile(entry, stored["mode"], stored["mtime"], attributes)

@@ -28,10 +28,19 @@ class PathChange(NamedTuple):
         return self.new if self.new and self.new.kind != wire.FOLDER else None
 
 
+ChangeMap = Mapping[bytes, PathChange]
+
+
+def new_symlinks(changes: ChangeMap) -> dict[bytes, bytes]:
+    """The target of each symlink that `changes` would write."""
+    after = {path: change.new for path, change in changes.items()}
+    return {path: b"".join(new.chunks()) for path, new in after.items() if new and new.kind == wire.LINK}
+
+
 class Preflight:
     """What a host folder has at the paths of some changes."""
 
-    def __init__(self, tree: HostTree, changes: Mapping[bytes, PathChange]) -> None:
+    def __init__(self, tree: HostTree, changes: ChangeMap) -> None:
         self.spelling = Spelling(tree)
         self._tree = tree
         self._changes = changes

@@ -152,29 +152,27 @@ class ProtectedPaths:
 
     def refused_symlinks(self, links: Mapping[bytes, bytes], check: Callable[[], None]) -> dict[bytes, str]:
         """Which of these new links are refused, and why."""
-        new_links = dict(links)
+        new = dict(links)
         bad: dict[bytes, str] = {}
         while True:
             found = {}
             # The disk may take other spellings for these links' names, or it may not. Both must be safe.
-            by_key = {folded(path): target for path, target in new_links.items()}
-            for path in new_links:
+            by_key = {folded(path): target for path, target in new.items()}
+            for path in new:
                 check()
-                if why := self._symlink_refusal(path, new_links, {}) or self._symlink_refusal(
-                    path, new_links, by_key
-                ):
+                if why := self._symlink_refusal(path, new, {}) or self._symlink_refusal(path, new, by_key):
                     found[path] = why
             bad |= found
             # What a refused link would have replaced stays, and others may lead through that.
             if not any(self._link_at(path) for path in found):
                 return bad
-            new_links = {path: target for path, target in new_links.items() if path not in found}
+            new = {path: target for path, target in new.items() if path not in found}
 
     def _symlink_refusal(
-        self, path: bytes, new_links: Mapping[bytes, bytes], by_key: Mapping[bytes, bytes]
+        self, path: bytes, new: Mapping[bytes, bytes], by_key: Mapping[bytes, bytes]
     ) -> str | None:
-        """Follow a link as the kernel will, through those that are `new_links` and those that are there."""
-        target = new_links[path]
+        """Follow a link as the kernel will, through those that are `new` and those that are there."""
+        target = new[path]
         if not target or b"\0" in target:
             return "it is a link to no valid path"
         if any(own.startswith(folded(os.path.join(self._tree.root, path)) + b"/") for own in self._own):
@@ -195,7 +193,7 @@ class ProtectedPaths:
                 here = b"/".join([*place, name])
                 if why := self.refusal(here):
                     return f"it is a link to a path that is refused: {why}"
-                next_target = new_links.get(here) or by_key.get(folded(here)) or self._link_at(here)
+                next_target = new.get(here) or by_key.get(folded(here)) or self._link_at(here)
                 if next_target is None:
                     place.append(name)
                 elif next_target.startswith(b"/"):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...base.errors import Conflict
 from ...guest import sync_wire as wire
 from ..baselines.baseline import Version, plain_mode, same
-from ..paths import quoted
+from ..paths import all_parents, quoted
 from .attributes import Attributes
 from .backup import Backup, BackupRecord, Step
 from .spelling import Spelling
@@ -137,7 +137,7 @@ class HostUpdate:
             for path, found in self._found.items():
                 old = self._backup.save(self._tree, path, found, self._check) if found else None
                 steps[path] = Step(old, planned[path].entry if path in planned else None, path in pulled)
-            for parent in {parent for path in planned for parent in wire.parents(path)} - steps.keys():
+            for parent in all_parents(planned) - steps.keys():
                 if self._tree.status(parent) is None:
                     steps[parent] = Step(None, Version(wire.FOLDER))
             self._record.steps = steps

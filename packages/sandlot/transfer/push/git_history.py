@@ -13,22 +13,14 @@ from ...base.errors import InvalidArgument
 from ...guest import sync_wire as wire
 from ...guest.sync_ignore import lines
 from ..box.queries import kind_of, parse
-from ..git import box_config, checkout, objects
-from ..git.index import (
-    ASSUME_UNCHANGED,
-    INTENT_TO_ADD,
-    SKIP_WORKTREE,
-    IndexEntry,
-    index_file,
-    read_index,
-    read_tree,
-)
+from ..git import box_config, checkout, index, objects
+from ..git.index import IndexEntry
 from ..git.refs import read_refs
 from ..git.repository import GITLINK, Git, Repository, find_repository, read_file, read_info_file
 from ..host.spelling import folded
 from ..host.tree import HostTree
 from ..paths import within
-from .likely_secrets import MAX_SECRET_SIZE, has_secret_name, holds_secret
+from .likely_secrets import MAX_SECRET_SIZE, has_secret_name
 from .source import PushSource, add_parents
 
 _NEW_FOLDER = b"%d 0 0 0 0" % (wire.FOLDER | 0o755)
@@ -61,7 +53,7 @@ def add_equivalents(source: PushSource, local: bytes, check: Callable[[], None])
         source.equivalents = probe.equivalents
 
 
-def _examine_all(source: PushSource, top: Repository, check: Callable[[], None]) -> list["_Mirror"]:
+def _examine_all(source: PushSource, top: Repository, check: Callable[[], None]) -> list["_RepositoryCopy"]:
     """Examine the files of a repository, and of each submodule that is checked out and sent."""
     nested = {path.rstrip(b"/")[:-5] for path in source.ignored if path.rstrip(b"/").endswith(b"/.git")}
     with HostTree(top.top) as tree:
@@ -88,7 +80,7 @@ class _RepositoryCopy:
         self._algorithm = box_config.algorithm(self._config)
         self._global_attributes = self._config.global_file(b"core.attributesfile", b"attributes")
         self._filters: set[bytes] = set()
-        self._entries = read_index(git)
+        self._entries = index.read_index(git)
         self._scratch = self._scratch_repository(self._entries)
         self.submodules = {prefix + entry.path for entry in self._entries if entry.mode == GITLINK}
 
@@ -96,7 +88,7 @@ class _RepositoryCopy:
         """Add the files of `.git`. This comes after `examine`, which may find more to leave out."""
         refs = read_refs(self._git)
         entries = self._without_withheld(self._entries, refs.head)
-        self._add_content(b"index", index_file(entries, self._algorithm))
+        self._add_content(b"index", index.index_file(entries, self._algorithm))
         for name, content in refs.made.items():
             self._add_content(name, content)
         for name, path in refs.copied.items():
@@ -108,14 +100,13 @@ class _RepositoryCopy:
 
     def _scratch_repository(self, entries: list[IndexEntry]) -> Git:
         """Git as the box will have it, on the host's files and objects. It may write, and can run nothing."""
-        folder = os.fsencode(
-            self._source.scratch.enter_context(tempfile.TemporaryDirectory("", "sandlot-git-"))
-        )
+        temporary = tempfile.TemporaryDirectory("", "sandlot-git-")
+        folder = os.fsencode(self._source.scratch.enter_context(temporary))
         attributes = os.path.join(folder, box_config.ATTRIBUTES)
         files = {
             b"HEAD": b"ref: refs/heads/none\n",
             b"config": box_config.main_file(self._config),
-            b"index": index_file((entry._replace(flags=0) for entry in entries), self._algorithm),
+            b"index": index.index_file((entry._replace(flags=0) for entry in entries), self._algorithm),
             b"objects/info/alternates": os.path.join(self._repository.common, b"objects\n"),
             b"info/attributes": read_info_file(self._repository, b"attributes"),
             box_config.SETTINGS: box_config.settings_file(self._config, attributes),
@@ -158,7 +149,8 @@ class _RepositoryCopy:
             # What can't be opened is reported when it is to be sent.
             with suppress(FileNotFoundError, PermissionError), open(tree.open(whole), "rb", 0) as file:
                 start = file.read(MAX_SECRET_SIZE)
-                if self._is_secret(whole, start):
+                # Sending would find it too, but the index must know of it before that.
+                if source.is_secret(whole, start):
                     source.secrets.append(whole)
                     del source.stamps[whole]
                     continue
@@ -168,7 +160,7 @@ class _RepositoryCopy:
                 filtered = given.get(b"filter", b"unset") not in (b"set", b"unset")
                 self._filters |= {given[b"filter"]} if filtered else set()
                 restored = filtered and entry and self._keep_filtered(entry, stamp)
-                if entry and not restored and (filtered or entry.flags & ASSUME_UNCHANGED):
+                if entry and not restored and (filtered or entry.flags & index.ASSUME_UNCHANGED):
                     # Git takes the index's version for the whole file, though the host has more.
                     from_index.append(path)
                 elif not restored and checkout.may_convert(self._config, given, start, status.size):
@@ -179,11 +171,6 @@ class _RepositoryCopy:
                     source.equivalents[whole] = b"%o %s" % (mode, digest)
         for path, digest in checkout.checkout_digests(scratch, from_files, from_index).items():
             source.equivalents[self.prefix + path] = b"%o %s" % (modes[path], digest)
-
-    def _is_secret(self, path: bytes, start: bytes) -> bool:
-        """Sending would find it too, but the index must know of it before that."""
-        included = self._source.rules.include.verdict(path, os.path.basename(path))
-        return len(start) < MAX_SECRET_SIZE and holds_secret(path, start) and not included
 
     def _git_mode(self, mode: int, entry: IndexEntry | None) -> int:
         if not self._config.is_true(b"core.filemode", default=True):
@@ -199,7 +186,7 @@ class _RepositoryCopy:
             name = b"/".join((box_config.FILTERED, entry.oid, entry.path))
             self._add_file(name, os.path.join(self._repository.top, entry.path))
             return True
-        if same_size or not (entry.size or entry.flags & INTENT_TO_ADD):
+        if same_size or not (entry.size or entry.flags & index.INTENT_TO_ADD):
             why = (
                 "a filtered file was touched since git last read it, so the box may show it as modified. "
                 "If it is not, run `git status` here and push again"
@@ -220,15 +207,14 @@ class _RepositoryCopy:
         if not withheld:
             return entries
         secrets = {path.rstrip(b"/") for path in source.secrets}
-        skipped = on_host | {entry.path for entry in entries if entry.flags & SKIP_WORKTREE}
+        skipped = on_host | {entry.path for entry in entries if entry.flags & index.SKIP_WORKTREE}
         kept = [entry for entry in entries if entry.path not in withheld]
-        for entry in read_tree(self._git, head) if head else ():
+        for entry in index.read_tree(self._git, head) if head else ():
             if entry.path in withheld:
-                kept.append(entry._replace(flags=SKIP_WORKTREE if entry.path in skipped else 0))
+                kept.append(entry._replace(flags=index.SKIP_WORKTREE if entry.path in skipped else 0))
                 if within(prefix + entry.path, secrets):
-                    source.refused[prefix + entry.path] = (
-                        "it stays behind, but the history has what was committed"
-                    )
+                    why = "it stays behind, but the history has what was committed"
+                    source.refused[prefix + entry.path] = why
         return kept
 
     def _warn_of_spellings(self, entries: list[IndexEntry], files: dict[bytes, bytes]) -> None:
@@ -269,9 +255,8 @@ class _RepositoryCopy:
         patterns = lines(config.global_file(b"core.excludesfile", b"ignore"))
         patterns += lines(read_info_file(repository, b"exclude"))
         self._add_content(b"info/exclude", b"".join(pattern + b"\n" for pattern in patterns))
-        self._add_content(
-            b"info/sparse-checkout", read_file(os.path.join(repository.own, b"info/sparse-checkout"))
-        )
+        sparse = b"info/sparse-checkout"
+        self._add_content(sparse, read_file(os.path.join(repository.own, sparse)))
         for name in _SHALLOW_FILES:
             self._add_content(name, read_file(os.path.join(repository.common, name)))
         # Git wants the first two even if they are empty, and people expect the others.

@@ -29,7 +29,9 @@ from .send import PushSender
 from .source import PushSource, walk
 
 _MAX_BOX_FILES = 2_000_000
-_Recorder = Callable[[dict[bytes, Version], dict[bytes, WriteIntent]], None]
+_Entries = dict[bytes, Version]
+_Pending = dict[bytes, WriteIntent]
+_Recorder = Callable[[_Entries, _Pending], None]
 T = TypeVar("T")
 
 
@@ -97,7 +99,7 @@ class PushOperation:
             # After a first push, all else that appears there is the box's own work.
             others = last.others if last else plan.others(listed)
 
-            def record(entries: dict[bytes, Version], pending: dict[bytes, WriteIntent]) -> None:
+            def record(entries: _Entries, pending: _Pending) -> None:
                 ours = {*plan.send, *plan.adopt}
                 nesting.record({path: entries[path] for path in ours & entries.keys()}, pending)
                 if earlier and not last and not self.delete:
@@ -134,28 +136,21 @@ class PushOperation:
         if not related and (earlier := self.baselines.pushed_at(target)):
             base = {name: earlier}
 
-        def record(entries: dict[bytes, Version], pending: dict[bytes, WriteIntent]) -> None:
+        def record(entries: _Entries, pending: _Pending) -> None:
             merged = {**baseline.entries, **_at(path, entries)}
             self.baselines.put(key, dataclasses.replace(baseline, entries=merged, pending=_at(path, pending)))
             for root, inner in above.items():
                 if root != key:
                     parents = {parent: Version(wire.FOLDER) for parent in wire.parents(inner)}
-                    self._record_foreign(
-                        root, known[root], parents | _at(inner, entries), _at(inner, pending)
-                    )
+                    written = parents | _at(inner, entries)
+                    self._record_foreign(root, known[root], written, _at(inner, pending))
 
         with HostTree(os.path.dirname(local)) as tree:
             plan = PushPlan(box, tree, source, base, stamps, related=related)
             plan.make(overwrite=self.overwrite, mirror=False)
             return self._execute(box, plan, folder, exists, record)
 
-    def _record_foreign(
-        self,
-        root: bytes,
-        baseline: Baseline,
-        entries: dict[bytes, Version],
-        pending: dict[bytes, WriteIntent],
-    ) -> None:
+    def _record_foreign(self, root: bytes, baseline: Baseline, entries: _Entries, pending: _Pending) -> None:
         """What was pushed into a folder from elsewhere is not the box's doing."""
         foreign = {path: intent._replace(own=False) for path, intent in pending.items()}
         others = {**baseline.others, **entries}
@@ -175,15 +170,16 @@ class PushOperation:
             sender = PushSender(box, plan, None)
             sender.run(lambda: None)
             return self._report(plan, sender)
-        if not exists and failed(stamp := queries.enter(box, root, make=True)[0]):
-            raise error_of(stamp, root)
+        if not exists:
+            stamp = queries.enter(box, root, make=True)[0]
+            if failed(stamp):
+                raise error_of(stamp, root)
         sender = PushSender(box, plan, self.baselines.pack)
 
         def record_progress() -> None:
             # What a first push has yet to replace is no change, and the next push may replace it.
-            left = (
-                {} if plan.related else {p: e for p, e in plan.in_box.items() if e and p in sender.unfinished}
-            )
+            in_box = {} if plan.related else plan.in_box
+            left = {path: entry for path, entry in in_box.items() if entry and path in sender.unfinished}
             record(left | plan.entries, sender.pending)
 
         def record_intents() -> None:
@@ -205,15 +201,14 @@ class PushOperation:
         for path, stamp in sender.failures.items():
             raise error_of(stamp, posixpath.normpath(posixpath.join(self.remote, path)))
         source = plan.source
+        ignored = (path for path in source.ignored if not (self.git and path.rstrip(b"/") == b".git"))
         return TransferReport(
             copied=sorted_names(sender.copied),
             deleted=sorted_names(sender.deleted),
             unchanged=plan.unchanged,
             size=sender.size,
             kept=sorted_names(plan.kept),
-            ignored=sorted_names(
-                path for path in source.ignored if not (self.git and path.rstrip(b"/") == b".git")
-            ),
+            ignored=sorted_names(ignored),
             secrets=sorted_names(source.secrets),
             refused=sorted_reasons(source.refused),
             dry_run=self.dry_run,

@@ -16,7 +16,6 @@ from ..box.channel import TransferCancelled, TransferChannel
 from ..box.queries import failed, kind_of
 from ..host.protected_paths import in_git
 from ..paths import quoted
-from .likely_secrets import MAX_SECRET_SIZE, holds_secret
 from .plan import PushPlan
 
 _SECOND = 10**9
@@ -81,12 +80,9 @@ class PushSender:
         if newer and self._pack:
             now = queries.clock(self._box)
             # Among themselves they stay in order, so that nothing is rebuilt that is up to date on the host.
-            ranks = {
-                mtime: rank for rank, mtime in enumerate(sorted({intents[path].mtime for path in newer}))
-            }
-            intents |= {
-                path: intents[path]._replace(mtime=now + ranks[intents[path].mtime]) for path in newer
-            }
+            times = sorted({intents[path].mtime for path in newer})
+            renewed = {mtime: now + rank for rank, mtime in enumerate(times)}
+            intents |= {path: intents[path]._replace(mtime=renewed[intents[path].mtime]) for path in newer}
         self._mtimes = {path: intent.mtime for path, intent in intents.items()}
         return intents
 
@@ -145,11 +141,8 @@ class PushSender:
             data = source.made[path] if path in source.made else tree.read_link(path)
             return self._send_small(path, plain_mode(int(mode)), stamp, data, send)
         try:
-            fd = (
-                os.open(source.host_paths[path], wire.READING)
-                if path in source.host_paths
-                else tree.open(path)
-            )
+            host_path = source.host_paths.get(path)
+            fd = os.open(host_path, wire.READING) if host_path else tree.open(path)
         except FileNotFoundError:
             return None
         except PermissionError:
@@ -167,14 +160,10 @@ class PushSender:
             stamp = wire.stamp_of_open(fd, status)
         finally:
             os.close(fd)
-        if len(data) < MAX_SECRET_SIZE and holds_secret(path, data) and not self._is_named(path):
+        if source.is_secret(path, data):
             source.secrets.append(path)
             return None
         return self._send_small(path, plain_mode(status.st_mode), stamp, data, send)
-
-    def _is_named(self, path: bytes) -> bool:
-        source = self._source
-        return path in source.host_paths or bool(source.rules.include.verdict(path, os.path.basename(path)))
 
     def _send_small(self, path: bytes, mode: int, stamp: bytes, data: bytes, send: bool) -> Version:
         if send:

@@ -11,7 +11,8 @@ from ...guest import text
 from ...guest.sync_ignore import Patterns, Rules, lines
 from ..git.repository import GITLINK, Git, find_repository, read_file, read_info_file
 from ..host.protected_paths import SPECIAL, own_folders
-from .likely_secrets import is_secret_name
+from ..paths import all_parents
+from .likely_secrets import MAX_SECRET_SIZE, holds_secret, is_secret_name
 
 _IGNORE_FILES = (b".gitignore", b".sandlotignore")
 
@@ -32,6 +33,12 @@ class PushSource:
     refused: dict[bytes, str] = field(default_factory=dict)
     scratch: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Holds the temporary files among `host_paths`. Close it once they are sent."""
+
+    def is_secret(self, path: bytes, content: bytes) -> bool:
+        """Whether a file stays behind for its content. One that the caller named is sent anyway."""
+        if len(content) >= MAX_SECRET_SIZE or not holds_secret(path, content):
+            return False
+        return not (path in self.host_paths or self.rules.include.verdict(path, os.path.basename(path)))
 
 
 def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callable[[], None]) -> PushSource:
@@ -77,23 +84,16 @@ def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callabl
             except FileNotFoundError:
                 continue
             kind, path = status.st_mode & wire.KIND, folder + name
-            marked, last_name = (path + b"/", name + b"/") if kind == wire.FOLDER else (path, name)
-            if (
-                name == b".git"
-                or name.startswith(wire.TEMP_PREFIX)
-                or (kind == wire.FOLDER and entry.path in own)
-            ):
+            marked, leaf = (path + b"/", name + b"/") if kind == wire.FOLDER else (path, name)
+            is_own = name.startswith(wire.TEMP_PREFIX) or (kind == wire.FOLDER and entry.path in own)
+            if name == b".git" or is_own:
                 source.ignored.append(marked)
                 continue
-            verdict = rules.decide(folder, last_name, inherited)
-            wanted = verdict is not False or (
-                marked in tracked and not rules.excludes_tracked(folder, last_name)
-            )
-            withheld = (secret or is_secret_name(marked, last_name)) and not rules.include.verdict(
-                marked, last_name
-            )
+            verdict = rules.decide(folder, leaf, inherited)
+            wanted = verdict is not False or (marked in tracked and not rules.excludes_tracked(folder, leaf))
+            withheld = (secret or is_secret_name(marked, leaf)) and not rules.include.verdict(marked, leaf)
             if withheld or not wanted:
-                if kind == wire.FOLDER and rules.reaches_into(marked, last_name):
+                if kind == wire.FOLDER and rules.reaches_into(marked, leaf):
                     pending.append((marked, verdict, withheld))
                 else:
                     (source.secrets if withheld else source.ignored).append(marked)
@@ -110,9 +110,7 @@ def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callabl
 
 def add_parents(source: PushSource, stamp: Callable[[bytes], bytes]) -> None:
     folders = {path.rpartition(b"/")[0] for path in source.stamps} - {b""}
-    missing = {
-        parent for folder in folders for parent in (folder, *wire.parents(folder))
-    } - source.stamps.keys()
+    missing = (folders | all_parents(folders)) - source.stamps.keys()
     source.stamps.update({path: stamp(path) for path in missing})
 
 
@@ -216,4 +214,4 @@ def _tracked(git: Git, source: PushSource, folder: bytes, above: bytes) -> set[b
         if path.startswith(above)
     }
     folders = {path.rpartition(b"/")[0] for path in paths} - {b""}
-    return paths | {each + b"/" for inner in folders for each in (inner, *wire.parents(inner))}
+    return paths | {each + b"/" for each in folders | all_parents(folders)}
