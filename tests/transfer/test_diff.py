@@ -127,7 +127,7 @@ def test_flagged_and_refused_paths(box, home):
     assert (report.copied, report.flagged) == (["n"], changes.flagged)
     assert not (home / ".claude").exists()
     assert changes.apply(".claude").copied == [".claude/s"]
-    with pytest.raises(InvalidArgument, match="leaves the target"):
+    with pytest.raises(InvalidArgument, match="points outside the folder"):
         changes.apply("out")
 
 

@@ -51,7 +51,7 @@ def test_links_that_leave_the_target_are_reported(box, out, tmp_path):
     report = box.pull(".", out)
     assert report.copied == ["alias", "d/fine", "d/up"]
     assert list(report.refused) == ["abs", "chain", "hooks", "l", "sly", "via"]
-    assert "leaves the target" in report.refused["l"]
+    assert "points outside the folder" in report.refused["l"]
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

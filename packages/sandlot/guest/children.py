@@ -1,4 +1,4 @@
-"""The guest's children: starting them marked, reaping them, and ending their trees."""
+"""The guest's child processes: starting them with a mark, reaping them, and killing their trees."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Child(GuestChannel):
         self.children.end_tree(self.number, "asked")
 
     def on_late_kill(self, why: str) -> None:
-        """The process has exited, and what it left behind is about to be killed."""
+        """Called when the process has exited, and what it left running is about to be killed."""
 
     def finish_if_done(self) -> None:
         """Finish once the process has been reaped, and any kill of its tree is over."""
@@ -50,6 +50,8 @@ class Child(GuestChannel):
 
 
 class Children:
+    """Every process that the guest has started and not yet reaped."""
+
     def __init__(self, link: GuestLink, settings: Message) -> None:
         self.link = link
         self.marks = range(settings["mark"], settings["mark"] + processes.MARKS_PER_BOX)
@@ -70,7 +72,7 @@ class Children:
         link.loop.watch(self._wakeup, self._on_signal)
 
     def start(self, child: Child, spawn: Callable[[], int]) -> None:
-        """Call `spawn` while the guest wears what the child must inherit."""
+        """Call `spawn`, with the mark and OOM score that the child must inherit set on the guest."""
         resource.setrlimit(processes.MARK, (self.marks[child.number], self._guest_mark[1]))
         # When memory runs out, the kernel then takes any command before it takes the guest.
         os.pwrite(self._oom_score, b"1000", 0)

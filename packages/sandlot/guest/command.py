@@ -91,6 +91,8 @@ class Streaming(Child):
 
 
 class CommandChannel(Streaming):
+    """A running command. It feeds the command's stdin, and reports its output and exit."""
+
     def __init__(self, children: Children, paths: Paths, env: dict[str, str], number: int, request: Message):
         super().__init__(children, number)
         self._stdin = -1
@@ -227,7 +229,7 @@ class CommandChannel(Streaming):
         self.loop.later(_DRAIN_STEP, lambda: self._drain(before, last_chance))
 
     def _drain(self, forwarded_before: int, last_chance: bool) -> None:
-        """Wait on for output that is sure to end. If any other is still coming, say that it was cut."""
+        """Keep waiting for output that is sure to end. If other output still flows, report it as cut."""
         if self.closed:
             return
         poll = select.poll()
@@ -289,7 +291,7 @@ class CommandChannel(Streaming):
 
 
 def _read(fd: int) -> bytes | None:
-    """What is there, nothing at the end, or None if more may come."""
+    """Read without blocking. Returns b"" at the end, and None if there is nothing yet."""
     try:
         return os.read(fd, _READ_SIZE)
     except BlockingIOError:

@@ -78,7 +78,7 @@ def _count(content: str, old: str, every: bool) -> int:
 
 
 def _is_verbatim(content: str, old: str, new: str) -> bool:
-    """Whether `new` goes in as it is. Whoever spells out a CR in `old` means to change line endings."""
+    """Whether `new` keeps its own line endings. A CR in `old` shows that the caller means to."""
     return "\r" in old or "\n" not in new or "\r" not in content
 
 
@@ -88,7 +88,7 @@ def _is_literal(content: str, old: str) -> bool:
 
 
 def _spans(content: str, old: str) -> Iterator[tuple[int, int]]:
-    """Where `old` stands. A "\\n" in it matches any line ending, unless it also spells out a CR."""
+    """The start and end of each match. A "\\n" in `old` matches any line ending, unless `old` has a CR."""
     if _is_literal(content, old):
         at = content.find(old)
         while at >= 0:

@@ -40,6 +40,8 @@ _MAX_WORDS, _MAX_BYTES = 99, 4000
 
 
 class ExecWatch(GuestChannel):
+    """Installs the seccomp filter, and sends the host a report of each `execve`."""
+
     def __init__(self, children: Children, number: int) -> None:
         if os.uname().machine not in _MACHINES or sys.maxsize < 1 << 32:
             raise RequestRefused("unsupported", detail="it needs a 64-bit x86 or Arm system")
@@ -57,7 +59,7 @@ class ExecWatch(GuestChannel):
         self.loop.watch(self._listener, self._on_notice)
 
     def on_cancel(self) -> None:
-        """A filter is for good, and nothing could start without its listener."""
+        """Do nothing: a filter can't be removed, and no program could start without its listener."""
 
     def _install(self) -> int:
         steps = [
@@ -87,7 +89,7 @@ class ExecWatch(GuestChannel):
         raise RequestRefused("unsupported", detail="the kernel gave it no seccomp listener")
 
     def _spawn(self, path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> int:
-        """`posix_spawn` would wait for the `execve`, which waits for the guest. So this forks."""
+        """Start a program by forking. `posix_spawn` would wait for `execve`, which waits for the guest."""
         os.stat(path)
         ready, write_end = os.pipe()
         try:
@@ -128,7 +130,7 @@ class ExecWatch(GuestChannel):
             self.send(wire.dumps({**report, "pid": pid, "parent": int(fields[1]) if fields else None}))
 
     def _inspect(self, pid: int, call: int, arguments: list[int]) -> Message | None:
-        """None for a program that isn't there: a search along PATH tries many."""
+        """Read a call's program and arguments. None if there is no such file, as in a PATH search."""
         folder, name, argv = arguments[:3] if call == self._execveat else (_AT_FDCWD, *arguments[:2])
         folder &= 0xFFFFFFFF
         try:

@@ -92,6 +92,8 @@ def _read(link: GuestLink, number: int, path: str, request: Message, done: Done)
 
 
 class _Download(GuestChannel):
+    """Sends data to the host as its credit allows."""
+
     def __init__(
         self,
         link: GuestLink,
@@ -119,6 +121,8 @@ class _Download(GuestChannel):
 
 
 class _Upload(GuestChannel):
+    """Receives a file's new content, and commits it at the end."""
+
     def __init__(self, link: GuestLink, number: int, replacement: files.Replacement, done: Done) -> None:
         super().__init__(link, number)
         self._replacement = replacement

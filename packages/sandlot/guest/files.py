@@ -1,7 +1,7 @@
-"""File operations that give their whole answer at once.
+"""File operations that reply all at once.
 
 Each takes a path, the request, and whether it runs in a worker. It returns an outcome and a payload.
-`system` is `os`, or on the host, what stands for it in a box that has no guest.
+`system` is `os`, or on the host, an adapter for a box that has no guest.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _COUNTED_BYTES = 32 << 20
 
 
 class NeedsWorker(Exception):
-    """This would hold up other calls. Run it again in a worker."""
+    """The operation would block other calls, and must be run again in a worker process."""
 
 
 def open_regular(path: str) -> io.BufferedReader:
@@ -60,7 +60,7 @@ def make_parent(path: str, system: Any = os) -> None:
 
 
 class Replacement:
-    """New content for a file. It takes the old content's place whole, or not at all."""
+    """New content for a file, written to a temporary file until `commit`."""
 
     def __init__(self, path: str) -> None:
         self._path = path = os.path.realpath(path) if os.path.islink(path) else path
@@ -101,7 +101,7 @@ class Replacement:
         self._copy_over()
 
     def _copy_over(self) -> None:
-        """The part past the old end goes first: if the disk is too full for it, nothing is lost yet."""
+        """Overwrite the file in place. The new tail goes first, so a full disk loses nothing."""
         target = os.open(self._path, os.O_WRONLY | os.O_NONBLOCK)
         try:
             old, new = os.fstat(target).st_size, os.fstat(self._fd).st_size
@@ -131,7 +131,7 @@ class Replacement:
 
 
 def describe(path: str, system: Any = os) -> list[object]:
-    """A link is described by what it points to, if that exists."""
+    """A path's mode, size, time and symlink target. A symlink is followed if its target exists."""
     status = system.lstat(path)
     target = None
     if stat.S_ISLNK(status.st_mode):
@@ -166,7 +166,7 @@ def list_folder(path: str, request: Message, worker: bool, system: Any = os) -> 
 
 
 def read_limit(size: int, request: Message) -> int:
-    """The most to take of a file that says it has `size` bytes left. One in /proc has more than it says."""
+    """How much to read of a file with `size` bytes left. Files in /proc have more than their size."""
     limit: int = request["most"]
     length: int | None = request["length"]
     if (size if length is None else min(size, length)) > limit:
@@ -286,13 +286,13 @@ def remove(path: str, request: Message, worker: bool) -> Answer:
 
 
 def _canonical(path: str) -> str:
-    """The same entry, by a path with no link or `..` on the way: those may lie in what is to be deleted."""
+    """Resolve the symlinks and `..` above a path, since those may lie in what is to be deleted."""
     folder, name = os.path.split(path)
     return os.path.join(os.path.realpath(folder), name)
 
 
 def _remove_tree(path: str) -> None:
-    """By descriptors, since a tree can be deeper than a path may be long."""
+    """Delete a folder by descriptors, since a tree can be deeper than the maximum path length."""
     # For each folder on the way down: its descriptor, and the subfolders that it still has.
     levels: list[tuple[int | None, list[str]]] = [(None, [path])]
     while levels[0][1]:

@@ -1,4 +1,4 @@
-"""The guest's end of the link: channels, and the credit that each may spend."""
+"""The guest's end of the link: channels, and their flow control."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class RequestRefused(Exception):
-    """A request that can't be met for a reason that has no errno. The host words the error."""
+    """A request failed for a reason that has no errno. The host writes the message."""
 
     def __init__(self, why: str, **detail: object) -> None:
         super().__init__(why)
@@ -25,7 +25,6 @@ class RequestRefused(Exception):
 
 
 def error_outcome(error: Exception) -> Message:
-    """The outcome that reports `error`."""
     if isinstance(error, RequestRefused):
         return error.outcome
     if isinstance(error, MemoryError):
@@ -42,7 +41,7 @@ def write_all(fd: int, data: bytes | bytearray) -> None:
 
 
 class GuestChannel:
-    """One operation. Subclasses override the events that they care about."""
+    """One operation on the link. Subclasses override the events that they handle."""
 
     def __init__(self, link: GuestLink, number: int) -> None:
         self.link = link
@@ -69,7 +68,7 @@ class GuestChannel:
         self.close({"refused": "cancelled"})
 
     def release(self) -> None:
-        """Let go of descriptors and the like. Called once, however the channel ends."""
+        """Free descriptors and other resources. Called once, however the channel ends."""
 
     def send(self, data: bytes, kind: int = wire.DATA) -> None:
         self.credit -= wire.cost(data)
@@ -90,6 +89,8 @@ class GuestChannel:
 
 
 class GuestLink:
+    """The connection to the host. It reads frames, and passes each to its channel."""
+
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self.loop = Loop()
         self.channels: dict[int, GuestChannel] = {}
@@ -109,7 +110,7 @@ class GuestLink:
         return settings
 
     def serve(self) -> None:
-        """Answer the host until it hangs up, which raises EOFError."""
+        """Answer the host until it disconnects, which raises EOFError."""
         self.send(wire.frame(wire.HELLO, 0, wire.dumps({"version": wire.VERSION})))
         self.loop.watch(self._read_fd, lambda: self._incoming.extend(self._read()))
         while True:
@@ -129,7 +130,7 @@ class GuestLink:
         self._outgoing.append(frame)
 
     def drain(self) -> None:
-        """Write out what is waiting if that is much, so that many answers at once can't fill the memory."""
+        """Flush the output if it is large, so that many replies at once can't fill the memory."""
         if sum(map(len, self._outgoing)) > wire.WINDOW:
             self._flush()
 

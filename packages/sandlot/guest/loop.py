@@ -15,6 +15,8 @@ READ, WRITE = 1, 4
 
 
 class Loop:
+    """Calls back when a descriptor is ready or a timer is due."""
+
     def __init__(self) -> None:
         # epoll reports descriptors in the order they became ready, which keeps stdout and stderr
         # in the order they were written as far as two pipes allow.
@@ -39,7 +41,7 @@ class Loop:
         self._timers.append((time.monotonic() + delay, callback))
 
     def run_once(self) -> None:
-        """Wait for something to happen, and handle it. Callbacks must bear a spurious call."""
+        """Wait for events, and handle them. Callbacks must tolerate a spurious call."""
         wait = -1.0
         if self._timers:
             wait = max(0.0, min(when for when, _ in self._timers) - time.monotonic())

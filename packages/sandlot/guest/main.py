@@ -1,4 +1,4 @@
-"""The guest's start: take the link, shield itself from its tenants, and serve."""
+"""The guest's entry point: open the link, protect itself from the box's commands, and serve."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class _ImportPathRepair:
-    """Runs before each late import. The guest's library is read-only, but the folders above it are not."""
+    """An import hook that makes the folders above the guest's library searchable again after a `chmod`."""
 
     @staticmethod
     def find_spec(*_: object) -> None:
@@ -36,7 +36,7 @@ class _ImportPathRepair:
 
 
 def main(make_link: Callable[[int, int], GuestLink] = GuestLink) -> None:
-    """Serve the link on stdin and stdout, until the host hangs up."""
+    """Serve the link on stdin and stdout, until the host disconnects."""
     link = make_link(os.dup(0), os.dup(1))
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)

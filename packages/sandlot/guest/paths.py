@@ -1,4 +1,4 @@
-"""What a path in a request means."""
+"""Resolving the paths in file requests."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _SYSTEM_NAMES = ("boot", "dev", "etc", "home", "opt", "root", "run", "srv", "tmp
 
 
 class Paths:
+    """Maps a request's paths to real ones, and keeps the working folder usable."""
+
     def __init__(self, settings: Message, system: Any = os) -> None:
         self._system = system
         self.workdir: str = settings["workdir"]
@@ -26,7 +28,7 @@ class Paths:
         self._spare_root: str | None = settings.get("spare_root")
 
     def absolute(self, path: str) -> str:
-        """`..` is left for the kernel, which knows about links."""
+        """Make a path absolute. `..` is left for the kernel, which knows about symlinks."""
         if not path.startswith("/"):
             path = f"{self.workdir}/{path}"
             self._restore_workdir()
@@ -53,7 +55,7 @@ class Paths:
                 os.chmod(self.workdir, mode)
 
     def resolve_request(self, request: Message) -> tuple[str, str]:
-        """What `resolve` gives for a file call's path. The request's other paths are filled in."""
+        """`resolve` a file request's path, and fill in its other paths."""
         path, alias = self.resolve(request["path"], request["apart"])
         request["workdir"] = self.workdir
         if "to" in request:
@@ -66,10 +68,10 @@ class Paths:
         return path, alias
 
     def resolve(self, path: str, reserved: list[str] | None) -> tuple[str, str]:
-        """The path to use, and the name in `/` that `relink` should keep up, if any.
+        """Return the path to use, and the name in `/` that `relink` should maintain, if any.
 
-        `reserved` is None for a plain request. Otherwise a first name that `/` doesn't have means that
-        name in the working folder, unless it is listed. So does a path that only exists there.
+        `reserved` is None for a plain request. Otherwise `/name`, if `/` has no such name and it is not
+        reserved, means `name` in the working folder. So does a path that exists only there.
         """
         path = self.absolute(path)
         top = path.split("/")[1]

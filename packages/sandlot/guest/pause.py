@@ -1,4 +1,4 @@
-"""The `pause` operation: hold the box still while the host copies its files."""
+"""The `pause` operation: stop the box's processes while the host copies its files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _STOP_TIMEOUT = 2.0
 
 
 def pause(link: GuestLink, number: int, marks: range) -> None:
-    """Say whether anything is running, and do nothing at all until the host ends its input."""
+    """Stop every process, report whether there were any, and resume them when the host sends EOF."""
     # Unless it is PID 1, "every process" would take in the user's own, or a service's.
     is_init = os.getpid() == 1
 

@@ -18,6 +18,8 @@ _NO_LINGER = (1).to_bytes(4, "little") + bytes(4)
 
 
 class RelayChannel(GuestChannel):
+    """One TCP connection, relayed in both directions."""
+
     def __init__(self, link: GuestLink, number: int, fd: int) -> None:
         super().__init__(link, number)
         self._socket = _socket.socket(fileno=fd)

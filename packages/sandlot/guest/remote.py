@@ -34,6 +34,8 @@ _STARTUP_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 
 
 class TextLink(GuestLink):
+    """A link in text frames, which also answers pings and reports out-of-memory kills."""
+
     def __init__(self, read_fd: int, write_fd: int, early: bytes) -> None:
         super().__init__(read_fd, write_fd)
         self._framer = TextFramer()
@@ -71,7 +73,7 @@ class TextLink(GuestLink):
         os._exit(0)
 
     def _check_host(self) -> None:
-        """Some services leave a process's stdin open after its client has gone."""
+        """Disconnect if the host has gone silent. Some services leave stdin open after it has left."""
         if not self._heard:
             raise EOFError
         self._heard = False
@@ -119,14 +121,14 @@ class TextLink(GuestLink):
 
 
 def main(early: bytes) -> None:
-    """`early` is what the loader read past its own line."""
+    """Run the guest. `early` is the input that the loader has already read."""
     local.main(lambda read_fd, write_fd: TextLink(read_fd, write_fd, early))
 
 
 def _resist_sigstop(loop: Loop) -> None:
-    """A command may stop a guest that is not PID 1. The kernel continues one that fails to put off a timer.
+    """Keep postponing a timer that sends SIGCONT, since a command can stop a guest that is not PID 1.
 
-    A timer that repeats would not do: it lapses once its signal has been ignored, or dropped by a stop.
+    A repeating timer would not do: it lapses once its signal has been ignored, or dropped by a stop.
     """
     import ctypes
     import struct
@@ -148,7 +150,7 @@ def _resist_sigstop(loop: Loop) -> None:
 
 
 def _open_counter() -> int:
-    """Where the kernel counts its kills for lack of memory: in the box's cgroup, or in a VM, in all."""
+    """Open the kernel's count of out-of-memory kills: the cgroup's, or in a VM, the system's."""
     for path in _COUNTERS:
         try:
             return os.open(path, os.O_RDONLY)
@@ -158,13 +160,13 @@ def _open_counter() -> int:
 
 
 def _identity(pid: int) -> int:
-    """A pid is used again, most of all after a rollback, but not with the same start time."""
+    """A pid combined with its start time, since pids are reused, above all after a rollback."""
     fields = processes.stat_fields(pid)
     return int(fields[19]) * _PID_MAX + pid if fields else 0
 
 
 def _kill_old_guest(identity: int | None) -> None:
-    """One whose stream was lost may not know it, and holds the proxy's port."""
+    """Kill an earlier guest. It may not know that its stream was lost, and it holds the proxy's port."""
     pid, deadline = (identity or 0) % _PID_MAX, time.monotonic() + 5
     while pid and pid != os.getpid() and time.monotonic() < deadline:
         # Only a zombie is sure to have closed its sockets.

@@ -29,10 +29,12 @@ _WIDE = ("utf-16", "utf-32")
 
 
 class OutOfTime(BaseException):
-    pass
+    """Stops a search whose time is up."""
 
 
 class FileSearch:
+    """One glob, grep or sampling of files, within limits on time and results."""
+
     def __init__(self, root: str, request: Message, system: Any = os) -> None:
         self._system = system
         self._root = root
@@ -89,7 +91,7 @@ class FileSearch:
                 continue
 
     def grep(self) -> Iterator[object]:
-        """The matches. In place of those of a file that is not UTF-8, its path, for the host to ask again."""
+        """Yield the matches. For a file that is not UTF-8, yield its path, so that the host asks again."""
         encoding = self._request["encoding"]
         if "files" in self._request:
             files = iter(self._request["files"].items())
@@ -151,7 +153,7 @@ class FileSearch:
         return not self._patterns or any(self.name_matches(pattern, subject) for pattern in self._patterns)
 
     def _walk(self) -> Iterator[os.DirEntry[str]]:
-        """What matches the patterns. Links are followed only where a pattern spells them out."""
+        """What matches the patterns. Symlinks are followed only where a pattern spells them out."""
         skip = len(self._root.rstrip("/")) + 1
         fixed, by_name = self._request["fixed"], self._request["by_name"]
         folders = [(self._system.path.join(self._root, *fixed), len(fixed) + 1)]
@@ -180,12 +182,12 @@ class FileSearch:
 
 
 def _lacks(data: bytes, needle: str) -> bool:
-    """True if UTF-8 can't hold `needle`, as its bytes show. U+FFFD may stand for any stray byte."""
+    """Whether UTF-8 `data` certainly lacks `needle`. U+FFFD may match any stray byte."""
     return "\ufffd" not in needle and needle.encode("utf-8", "surrogatepass") not in data
 
 
 def _numbered(file: BinaryIO, encoding: str, overlap: int) -> Iterator[tuple[int, str]]:
-    """A very long line comes in parts that overlap."""
+    """Yield numbered lines. A very long one comes in parts that overlap."""
     number, carried = 1, ""
     for chunk in text.lines_of(file, encoding):
         line = carried + chunk.removesuffix("\n")

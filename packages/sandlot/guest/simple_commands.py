@@ -27,5 +27,5 @@ def split_words(script: str, env: dict[str, str]) -> list[str] | None:
 
 
 def environment(env: dict[str, str], program: str) -> dict[str, str]:
-    """As bash would pass it on."""
+    """The environment that bash would give the program."""
     return {**env, "PWD": os.getcwd(), "SHLVL": "0", "_": program}

@@ -49,7 +49,7 @@ def _fork_and_execute(path: str, argv: list[Any], env: dict[str, str], actions: 
 
 
 def exec_in_fork(path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> int:
-    """In a fork of the guest that nobody waits for: a failure is told as a shell would tell it."""
+    """Execute a program in a fork of the guest. A failure is reported as a shell would."""
     status = 126
     try:
         _close_others(_leave_guest(actions, session=True))
@@ -83,7 +83,7 @@ def start_failure(program: str, error: OSError) -> tuple[bytes, int]:
 
 
 def _leave_guest(actions: Actions, *, session: bool) -> int:
-    """Gives the highest descriptor that the child is meant to have."""
+    """Reset a fork's signals and descriptors. Returns the highest descriptor that it should keep."""
     if session:
         os.setsid()
         for number in _RESTORED:

@@ -33,6 +33,8 @@ def main() -> None:
 
 
 class SyncServer:
+    """Serves one transfer. Each `on_` method is a request."""
+
     # On the host, what stands for `os` in a box that has no guest.
     system: Any = os
 
@@ -63,7 +65,7 @@ class SyncServer:
         self._attach(fd, fd)
 
     def on_enter(self, arguments: list[bytes]) -> None:
-        """Give an absolute path's stamp. If it is a folder, later paths start there."""
+        """Reply with an absolute path's stamp. If it is a folder, later paths start there."""
         path, make = arguments
         try:
             if make:
@@ -82,7 +84,7 @@ class SyncServer:
             self._answer([error_stamp(error), b""])
 
     def on_scan(self, arguments: list[bytes]) -> None:
-        """Give paths and their stamps, parents first. It stops once there are more than the host takes.
+        """Reply with paths and their stamps, parents first. It stops once there are more than the host takes.
 
         If it is to be `live`, the ignore files that it comes across add to the host's rules.
         """
@@ -90,11 +92,11 @@ class SyncServer:
         self._answer(self._walk([b""], int(limit), _rules(rules), bool(live)))
 
     def on_left(self, _: list[bytes]) -> None:
-        """Give the paths and stamps that the last scan left out, but not what those hold."""
+        """Reply with the paths and stamps that the last scan left out, but not their contents."""
         self._answer(self._left_out)
 
     def on_walk(self, arguments: list[bytes]) -> None:
-        """As a scan of some folders, with no rules."""
+        """Scan some folders, with no rules."""
         limit, *folders = arguments
         self._answer(self._walk([folder + b"/" for folder in folders], int(limit), None, False))
 
@@ -140,7 +142,7 @@ class SyncServer:
         return found
 
     def _patterns(self, path: bytes) -> list[bytes]:
-        """None from a link, as in git. One that can't be read hides nothing."""
+        """Read an ignore file. As in git, a symlink or an unreadable file has no patterns."""
         from .sync_ignore import lines
 
         try:
@@ -160,11 +162,11 @@ class SyncServer:
         self._answer([stamp_at(path, real, self.system) for path in paths])
 
     def on_clock(self, _: list[bytes]) -> None:
-        """Give a time that is later than that of any file written so far."""
+        """Reply with a time that is later than that of any file written so far."""
         self._answer([b"%d" % time.time_ns()])
 
     def on_hash(self, paths: list[bytes]) -> None:
-        """Give each path's stamp, and the digest of the content that goes with it."""
+        """Reply with each path's stamp, and the digest of the content that goes with it."""
         found: list[bytes] = []
         for path in paths:
             try:
@@ -203,7 +205,7 @@ class SyncServer:
             self._output.write(b"-" if left or rewritten else b"+")
 
     def on_put(self, _: list[bytes]) -> None:
-        """Take records, each followed by its content, and give the stamp that each path then has.
+        """Write records, each followed by its content, and reply with each path's new stamp.
 
         If the input ends first, the stamps are those of the records that were carried out.
         """
@@ -254,7 +256,7 @@ class SyncServer:
 
 
 def _rules(fields: list[bytes]) -> Rules | None:
-    """Each source comes as its kind, folder, path from above, number of patterns, and patterns."""
+    """Parse rules. Each source is its kind, folder, path from above, number of patterns, and patterns."""
     if not fields:
         return None
     from .sync_ignore import Rules
@@ -266,7 +268,7 @@ def _rules(fields: list[bytes]) -> Rules | None:
 
 
 def _open(path: bytes) -> tuple[os.stat_result, int | bytes]:
-    """A file's status and descriptor, or a link's status and target."""
+    """A file's status and descriptor, or a symlink's status and target."""
     status = os.lstat(path)
     if status.st_mode & wire.KIND == wire.LINK:
         wire.wait_for_ctime(status.st_ctime_ns)

@@ -1,4 +1,4 @@
-"""Looking at and writing a pushed tree, without going through its links."""
+"""Reading stamps from a pushed folder and writing to it, without following its symlinks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def error_stamp(error: OSError) -> bytes:
 
 
 def stamp_at(path: bytes, real: dict[bytes, bool], system: Any) -> bytes:
-    """A path's stamp. What lies behind a link is not there. `real` remembers which folders are no links."""
+    """A path's stamp, which is empty behind a symlink. `real` caches which folders are not symlinks."""
     folder = path.rpartition(b"/")[0]
     try:
         if folder not in real:
@@ -44,7 +44,7 @@ class SyncWriter:
         self._failed: set[bytes] = set()
 
     def write(self, path: bytes, mode: int, size: int, mtime: int, expected: bytes) -> bytes:
-        """`expected` is the stamp that the host based its decision on."""
+        """Carry out one record, if the path still has the `expected` stamp. Returns its new stamp."""
         self._unread = size
         try:
             if self._failed and not self._failed.isdisjoint(wire.parents(path)):

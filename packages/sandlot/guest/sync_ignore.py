@@ -187,7 +187,7 @@ class Rules:
             self._chains.clear()
 
     def decide(self, folder: bytes, name: bytes, inherited: bool | None) -> bool | None:
-        """True if wanted by `include`, False if left out, else None. `inherited` is the folder's own."""
+        """True if `include` matches, False if left out, else None. `inherited` is the folder's result."""
         if not self.sources:
             return inherited
         path = folder + name

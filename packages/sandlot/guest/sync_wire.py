@@ -1,4 +1,4 @@
-"""What both ends of a transfer share: its framing, and how a file's state is told.
+"""What both ends of a transfer share: its framing, and the stamps that identify a file's state.
 
 A block is a length (4 bytes) and a body. A list is blocks of fields that each end in NUL, and then an
 empty block. A stamp is a file's mode, size, mtime, ctime and inode. It is empty if there is no file,
@@ -85,7 +85,7 @@ def _file_clock() -> int:
 
 
 def hasher(size: int) -> _Hash:
-    """Content is known by its name in git, which is what a binary patch must give."""
+    """Start a digest. It is git's blob id, which a binary patch must give."""
     import hashlib
 
     return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)

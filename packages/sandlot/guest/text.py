@@ -77,7 +77,7 @@ def _is_plain(data: bytes) -> bool:
 
 
 def _is_utf8(block: bytes) -> bool:
-    """A few stray bytes leave it UTF-8, since other encodings make few valid sequences by chance."""
+    """Whether it is UTF-8. A few stray bytes pass: other encodings rarely make valid sequences."""
     valid, used = codecs.utf_8_decode(block, "ignore", len(block) < _BLOCK)
     size = len(valid.encode())
     stray, multibyte = used - size, size - len(valid.encode("ascii", "ignore"))
@@ -105,12 +105,12 @@ def split_bom(head: bytes, encoding: str) -> tuple[bytes, str]:
 
 
 def newline(head: bytes) -> str:
-    """What ends a line. A lone CR only does in a file that has no LF: in a log it redraws a progress bar."""
+    """The file's line ending. A lone CR counts only without any LF: in a log it redraws a progress bar."""
     return "\r" if b"\r" in head[:HEAD] and b"\n" not in head[:HEAD] else "\n"
 
 
 def lines_of(file: BinaryIO, encoding: str) -> Iterator[str]:
-    """A file's lines, each ending in "\\n" if it had an ending. A very long line comes in pieces."""
+    """A file's lines, each ending in "\\n" if it had an ending. A very long line comes in chunks."""
     head = file.read(HEAD)
     bom, codec = split_bom(head, encoding)
     file.seek(len(bom))

@@ -17,6 +17,8 @@ _MAX_LINE = 128 << 10
 
 
 class TextFramer:
+    """Encodes one end's bytes as lines, and decodes the other end's."""
+
     def __init__(self) -> None:
         self._sent = 0
         self._received = 0
@@ -35,7 +37,7 @@ class TextFramer:
         return b"\n%s %d %d .\n" % (name, self._sent, number)
 
     def decode(self, text: bytes) -> list[tuple[bytes, int, bytes]]:
-        """Each line's name, number and data."""
+        """Return the name, number and data of each new, intact line."""
         *lines, rest = (self._rest + text).split(b"\n")
         self._rest = rest if len(rest) <= _MAX_LINE else b""
         found = []

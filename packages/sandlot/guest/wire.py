@@ -1,4 +1,4 @@
-"""The frames that cross the link between a keeper and its guest.
+"""The frames that cross the link between a keeper and its guest, and the JSON in them.
 
 A frame is a kind (1 byte), a channel (4 bytes), a length (4 bytes) and a body. Numbers are
 big-endian. The host opens odd channels and the guest even ones; channel 0 carries the greeting.
@@ -20,7 +20,7 @@ DATA = 3  # bytes: stdin, stdout or a file's content
 STDERR = 4  # bytes
 EOF = 5  # the sender has no more data for this channel
 CREDIT = 6  # 4 bytes: the receiver has made room for that much more
-CONTROL = 7  # JSON: a signal, a terminal size, word that a command has started
+CONTROL = 7  # JSON: a signal, a terminal size, or that a command has started
 CLOSE = 8  # JSON: the outcome. From the side that opened the channel, a request to give up
 
 CHUNK = 256 << 10

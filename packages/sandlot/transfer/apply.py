@@ -1,4 +1,4 @@
-"""Apply: check that the host is as a set of changes expects, before anything is written."""
+"""Apply: check that the host's files are as the changes expect, and then write the changes."""
 
 import os
 
@@ -22,11 +22,11 @@ class ApplyOperation:
         self._preflight = Preflight(tree, changes)
         self.update = HostUpdate("apply", tree, self._preflight.spelling)
         self.already: dict[bytes, Version | None] = {}
-        """What the host had as the box does before this began."""
+        """The paths that matched the box before this began."""
 
     @property
     def done(self) -> dict[bytes, Version | None]:
-        """What the host now has as the box does, even if the rest was interrupted."""
+        """The paths that now match the box, even if the rest was interrupted."""
         done = dict(self.already)
         for path, written in self.update.done.items():
             new = self._changes[path].new

@@ -25,9 +25,17 @@ if TYPE_CHECKING:
 
 
 class Changes:
-    """What `diff` found. It stays as it is whatever the box does next, and outlives the box.
+    """What the box has changed in a pushed folder, as returned by `Sandbox.diff`.
 
-    Paths are relative to the pushed folder, and sorted. It is false if there is nothing to apply.
+    It holds a copy of the changes, so it does not follow later edits, and works after the box has ended.
+    Paths are sorted, and relative to the pushed folder. It is false if there is nothing to apply.
+
+    Example:
+        ```python
+        changes = box.diff()
+        print(changes.added, changes.modified, changes.deleted)
+        report = changes.apply("src")
+        ```
     """
 
     def __init__(
@@ -61,7 +69,7 @@ class Changes:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """For each changed path, a hash that is the same in two diffs only if its change is."""
+        """A hash of each path's change. It is equal in two diffs only if the change is the same."""
         found = {}
         for path, change in self._changes.items():
             if _is_file(change):
@@ -71,20 +79,22 @@ class Changes:
 
     @property
     def added(self) -> list[str]:
+        """The files and symlinks that are new in the box."""
         return self._where(lambda change: change.after and not change.before)
 
     @property
     def modified(self) -> list[str]:
-        """Files and links whose content, permissions or kind have changed."""
+        """Files and symlinks whose content, permissions or kind have changed."""
         return self._where(lambda change: change.after and change.before)
 
     @property
     def deleted(self) -> list[str]:
+        """The files and symlinks that the box has deleted."""
         return self._where(lambda change: change.before and not change.after)
 
     @property
     def flagged(self) -> list[str]:
-        """Those of the above that tools run unprompted. `apply` takes them only when they are named."""
+        """Changed paths that tools run automatically, such as `.envrc`. `apply` skips them unless named."""
         from .host.protected_paths import AutorunPaths
 
         autorun = AutorunPaths(self._local)
@@ -92,12 +102,12 @@ class Changes:
 
     @property
     def refused(self) -> dict[str, str]:
-        """What will never be applied, and why. These are in no other list, and not in the patch."""
+        """Paths that can never be applied, with the reasons. They are in no other list, nor the patch."""
         return sorted_reasons(self._refused)
 
     @property
     def ignored(self) -> list[str]:
-        """New paths that ignore rules leave in the box. A folder ends in "/", and stands for all it holds."""
+        """New paths that ignore rules leave in the box. A folder ends in "/", and covers its contents."""
         return sorted_names(self._ignored)
 
     @property
@@ -113,7 +123,11 @@ class Changes:
         return whole.getvalue()
 
     def iter_patch(self, *, binary: bool = True) -> Iterator[bytes]:
-        """The patch in pieces of whole lines, in flat memory. Without `binary`, such files are only named."""
+        """Yield the patch in chunks of whole lines, without holding it all in memory.
+
+        Args:
+            binary: Include the content of binary files. If false, they are only named.
+        """
         from .patch import patch
 
         for path, change in self._changes.items():
@@ -121,15 +135,28 @@ class Changes:
                 yield from patch(path, change.before, change.after, binary=binary)
 
     def write_patch(self, file: StrPath | BinaryIO, *, binary: bool = True) -> None:
-        """Write the patch, in flat memory, to a path or to a file that is open for bytes. This blocks."""
+        """Write the patch without holding it all in memory. This blocks.
+
+        Args:
+            file: A path, or a file that is open for writing bytes.
+            binary: Include the content of binary files. If false, they are only named.
+        """
         with open(file, "wb") if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as out:
             for chunk in self.iter_patch(binary=binary):
                 out.write(chunk)
 
     def apply(self, paths: StrPath | Iterable[StrPath] | None = None) -> TransferReport:
-        """Write all the changes, or those at or under `paths`, to the pushed folder. This blocks.
+        """Write the changes to the pushed folder on the host. This blocks, even in async code.
 
-        Raises `Conflict`, and writes nothing, if one of those files has changed on the host since the push.
+        Args:
+            paths: Apply only the changes at or under these paths. A `flagged` path must be named here.
+
+        Returns:
+            What was written and deleted. Its `undo` reverses that.
+
+        Raises:
+            Conflict: One of the files has changed on the host since the push. Nothing was written.
+            InvalidArgument: A path in `paths` has no change, or is `refused`.
         """
         from .apply import ApplyOperation
         from .host.protected_paths import AutorunPaths

@@ -25,7 +25,7 @@ _ROUNDS = 8
 
 
 def patch(path: bytes, old: Version | None, new: Version | None, *, binary: bool) -> Iterator[bytes]:
-    """One path's change, in pieces of whole lines."""
+    """One path's change, in chunks of whole lines."""
     if old and new and old.kind != new.kind:
         yield from patch(path, old, None, binary=binary)
         yield from patch(path, None, new, binary=binary)

@@ -1,4 +1,4 @@
-"""Pull: list, judge every path, fetch into drafts, and only then put anything in its place."""
+"""Pull: list the box's files, check every path, fetch to temporary files, and only then replace any."""
 
 import contextlib
 import errno
@@ -26,6 +26,8 @@ from .report import TransferReport
 
 @dataclass
 class PullOperation:
+    """One pull, with the checked arguments of `Sandbox.pull`."""
+
     remote: bytes
     local: bytes
     include: list[bytes]
@@ -74,24 +76,21 @@ class PullOperation:
             raise
 
 
+@dataclass
 class _PullRun:
-    def __init__(
-        self,
-        pull: PullOperation,
-        box: TransferChannel,
-        tree: HostTree,
-        listed: dict[bytes, bytes],
-        renamed: dict[bytes, bytes],
-    ) -> None:
+    """Decides which of the listed paths a pull may write, and writes them."""
+
+    _pull: PullOperation
+    _box: TransferChannel
+    _tree: HostTree
+    _listed: dict[bytes, bytes]
+    _renamed: dict[bytes, bytes]
+
+    def __post_init__(self) -> None:
         self.refused: dict[bytes, str] = {}
-        self._pull = pull
-        self._box = box
-        self._tree = tree
-        self._listed = listed
-        self._renamed = renamed
-        self._protected = ProtectedPaths(tree)
-        self._spelling = Spelling(tree)
-        self._pulled_files = PulledFiles(tree.root)
+        self._protected = ProtectedPaths(self._tree)
+        self._spelling = Spelling(self._tree)
+        self._pulled_files = PulledFiles(self._tree.root)
         self._flagged: list[bytes] = []
         self._wanted: dict[bytes, FileStatus] = {}
         self._folders: dict[bytes, FileStatus] = {}
@@ -120,13 +119,13 @@ class _PullRun:
             on_host = self._present[path] = wire.stamp(here) if here else b""
             if status.kind == wire.FOLDER:
                 if kind == wire.LINK and not self._pulled_files.wrote(path, on_host):
-                    self.refused[path] = "a link is in its place here"
+                    self.refused[path] = "a symlink is in its place on the host"
                     blocked.add(path)
                 elif kind != wire.FOLDER:
                     self._folders[path] = status
                     self._in_the_way |= {path} if kind else set()
             elif kind == wire.FOLDER:
-                self.refused[path] = "a folder is in its place here"
+                self.refused[path] = "a folder is in its place on the host"
             elif here and self._pulled_files.is_current(path, on_host, self._origin(stamp)):
                 self._unchanged += 1
             else:
@@ -205,11 +204,11 @@ class _PullRun:
         return links
 
     def _write(self, links: dict[bytes, bytes]) -> str | None:
-        """Gives the id of the backup."""
+        """Fetch and write the files. Returns the id of the backup."""
         update = HostUpdate("pull", self._tree, self._spelling, self._box.check)
         with update.begin(map(self._spelling.on_disk, (*self._wanted, *self._folders))):
             self._stage(update, links)
-            # Pulls that may overwrite take turns, or each would take the other's file for an edit.
+            # Pulls that may overwrite run one at a time, or each would see the other's file as an edit.
             with locked("overwriting") if self._pull.overwrite else contextlib.nullcontext():
                 self._commit(update)
         return update.undo_id
@@ -224,7 +223,7 @@ class _PullRun:
                 # Many boxes may pull into one folder at once.
                 continue
             if is_folder or (not self._pull.overwrite and tree.stamp(path) != self._present[path]):
-                raise Conflict(f"{quoted([path])} changed here during the pull. Nothing was written.")
+                raise Conflict(f"{quoted([path])} changed on the host during the pull. Nothing was written.")
             if path in self._folders:
                 update.put_folder(place(path), self._folders[path].mode, self._folders[path].mtime)
             found[place(path)] = entry

@@ -10,35 +10,52 @@ from .paths import quoted
 
 @dataclass(frozen=True, kw_only=True)
 class TransferReport:
-    """What a push, pull, apply or undo did, or would do in a dry run. Paths are relative, and sorted."""
+    """What a push, pull, apply or undo did, or would do in a dry run.
+
+    Paths are sorted, and relative to the folder that was transferred. Print it for a summary.
+    """
 
     copied: list[str] = field(default_factory=list)
-    """The files and links that were written."""
+    """The files and symlinks that were written."""
     deleted: list[str] = field(default_factory=list)
+    """The files and symlinks that were deleted."""
     unchanged: int = 0
-    """How many files and links were already the same on both sides."""
+    """How many files and symlinks were already the same on both sides."""
     size: int = 0
     """The bytes in `copied`."""
     kept: list[str] = field(default_factory=list)
-    """Changed or deleted in the box alone, and left so by a push."""
+    """Paths that only the box had changed or deleted, which a push left as they were."""
     ignored: list[str] = field(default_factory=list)
-    """Left out of a push or an apply by a rule. A folder ends in "/", and stands for what it holds."""
+    """Paths that ignore rules left out of a push or an apply. A folder ends in "/"."""
     secrets: list[str] = field(default_factory=list)
-    """Left out of a push as likely secrets. `include` sends them."""
+    """Paths that a push left out as likely secrets. Name them in `include` to send them."""
     flagged: list[str] = field(default_factory=list)
-    """Not written, because tools run them unprompted and they were not named."""
+    """Paths that were not written, because tools run them automatically. Name them to write them."""
     refused: dict[str, str] = field(default_factory=dict)
     """What can't be transferred, and why."""
     dry_run: bool = False
+    """True if nothing was written, and this only says what would be."""
     local: str | None = None
     """The folder on the host that a pull, an apply or an undo wrote to."""
     undo_id: str | None = field(default=None, compare=False)
-    """Names the copies that `undo` puts back. None if nothing on the host was changed."""
+    """The id of the backup that `undo` restores. None if nothing on the host was changed."""
 
     def undo(self, *, overwrite: bool = False, dry_run: bool = False) -> "TransferReport":
-        """Put back what this pull, apply or undo replaced or deleted, and remove what it added. This blocks.
+        """Restore what this pull, apply or undo replaced or deleted, and remove what it added.
 
-        Raises `Conflict`, and writes nothing, if one of those files has changed since, unless `overwrite`.
+        This blocks, even in async code. It needs no box. Backups are kept for 14 days, and up to 2 GiB.
+
+        Args:
+            overwrite: Undo it even if the files have been edited since.
+            dry_run: Only report what would be done.
+
+        Returns:
+            A report of the undo. Call its `undo` to redo the transfer.
+
+        Raises:
+            Conflict: A file has changed since, or the transfer has expired or is already undone.
+                Nothing was written.
+            InvalidArgument: This is the report of a push or a dry run.
         """
         from .undo import undo_transfer
 
@@ -57,7 +74,7 @@ class TransferReport:
             "Kept as the box has them": self.kept,
             "Left in the box, since ignore rules match them": self.ignored if self.local else (),
             "Left out as likely secrets": self.secrets,
-            "Not written unless named, since tools run them unprompted": self.flagged,
+            "Not written unless named, since tools run them automatically": self.flagged,
         }
         lines += [f"{title}: {quoted(paths)}" for title, paths in notes.items() if paths]
         by_reason: dict[str, list[str]] = {}

@@ -19,7 +19,7 @@ _RECENT = 20
 
 
 def rewind(baselines: Baselines) -> None:
-    """Move baselines back past the applies that were undone, so that those are changes again. In a turn."""
+    """Under the lock: move baselines back past undone applies, so that a diff shows those changes again."""
     for root, baseline in baselines.all.items():
         if not (baseline.applies and _undone(baseline.applies)):
             continue
@@ -36,9 +36,9 @@ def rewind(baselines: Baselines) -> None:
 def updated_applies(
     baseline: Baseline, undo_id: str | None, done: Collection[bytes], already: Mapping[bytes, Version | None]
 ) -> dict[str, tuple[bytes, ...]]:
-    """A baseline's list after an apply of `done`, which found `already` on the host before it began.
+    """A baseline's `applies` after an apply of `done`, of which the host had `already` before it began.
 
-    The transfers that wrote those join it too: a pull, another box's apply, or one that was killed.
+    The transfers that wrote those are added too: a pull, another box's apply, or one that was killed.
     """
     applies = {key: paths for key, paths in baseline.applies.items() if Backup(key).exists}
     if undo_id:
@@ -54,7 +54,7 @@ def updated_applies(
 
 
 def _undone(ids: Collection[str]) -> list[Backup]:
-    """The latest first."""
+    """The backups among `ids` whose undo has begun, latest first."""
     return [backup for backup in map(Backup, sorted(ids, reverse=True)) if backup.undo_began]
 
 
@@ -83,5 +83,5 @@ def _move_back(
 
 
 def _alike(one: Version | None, other: Version | None) -> bool:
-    """Permissions don't count, since the host's disk may not have kept them."""
+    """Compare kind and content, but not permissions, which the host's disk may not have kept."""
     return (one and (one.kind, one.digest)) == (other and (other.kind, other.digest))

@@ -1,4 +1,4 @@
-"""The calls that a box's handle makes. Each checks its arguments, and runs in a thread of its own."""
+"""The entry point for one box's transfers. Each checks its arguments, and runs in a thread of its own."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class Transfers:
-    """One box's transfers, and the baselines that its diffs start from."""
+    """One box's transfers and baselines. `Sandbox.push`, `pull` and `diff` describe the options."""
 
     def __init__(self, keeper: SupportsTransfers) -> None:
         self._keeper = keeper
@@ -43,17 +43,13 @@ class Transfers:
         self._stored: BaselineState | None = None
         self._pausing = asyncio.Lock()
 
-    async def push(
-        self, local: StrPath, remote: StrPath, *, progress: bool, **options: Any
-    ) -> TransferReport:
+    async def push(self, local: StrPath, remote: StrPath, progress: bool, **options: Any) -> TransferReport:
         from .push.operation import PushOperation
 
         push = PushOperation(self._baselines, _local(local), self._remote(remote), **_checked(options))
         return await on_loop(self._run("push", push.remote, push.run, progress))
 
-    async def pull(
-        self, remote: StrPath, local: StrPath, *, progress: bool, **options: Any
-    ) -> TransferReport:
+    async def pull(self, remote: StrPath, local: StrPath, progress: bool, **options: Any) -> TransferReport:
         from .pull import PullOperation
 
         pull = PullOperation(self._remote(remote), _local(local), **_checked(options))
@@ -104,7 +100,7 @@ class Transfers:
         return record
 
     async def roll_back(self, snapshot_id: str, restore: Callable[[], Awaitable[None]]) -> None:
-        """While paused: `restore` the files, and take the baselines of their time."""
+        """While paused: `restore` the files, and take the baselines that the snapshot has."""
         from .box.pending import before_or_after
 
         def adopt(baselines: BaselineMap) -> None:
@@ -124,12 +120,12 @@ class Transfers:
         await in_thread(lambda: self._baselines.persist(folder, check))
 
     def close(self) -> None:
-        """Let go of the baselines. Their content is freed once no fork or `Changes` needs it."""
+        """Drop the baselines. Their content is freed once no fork or `Changes` needs it."""
         self._stored = None
         self._baselines.close()
 
     def detach(self) -> None:
-        """Let go of a box that goes on. A `Changes` that is still held can still move its baseline."""
+        """Drop the baselines of a box that keeps running. An earlier `Changes` can still update them."""
         self._baselines = Baselines(self._record_apply)
 
     def _lock_timeout(self) -> Callable[[], None]:
@@ -145,7 +141,7 @@ class Transfers:
     async def _run(self, op: str, remote: bytes, work: Callable[[TransferChannel], T], progress: bool) -> T:
         self._keeper.check()
         if sys.platform == "win32":
-            # Nothing else there can open a file without following a link that the box has planted.
+            # Nothing else there can open a file without following a symlink that the box has planted.
             raise Unsupported(f"On Windows there is no {op}. Use box.files, or run sandlot in WSL 2.")
         started, ref, detail = time.monotonic(), os.urandom(6).hex(), dict[str, object]()
         self._keeper.event("transfer", ref=ref, op=op, path=os.fsdecode(remote))
@@ -165,7 +161,7 @@ class Transfers:
         soon(lambda: self._keeper.event("transfer", op="apply", **detail))
 
     def _remote(self, value: object) -> bytes:
-        """Relative if it is in the working folder, whose own path may differ in a fork. A last "/" stays."""
+        """Normalise a path. In the working folder it is relative, since a fork's may differ."""
         given, workdir = arguments.path("remote", value), self._keeper.workdir
         path = "/" + posixpath.normpath(posixpath.join(workdir, given)).lstrip("/")
         if f"{path}/".startswith(f"{workdir.rstrip('/')}/"):

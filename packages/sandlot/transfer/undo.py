@@ -34,10 +34,10 @@ class UndoResult(NamedTuple):
 
 
 def latest_backup(folder: StrPath, *, redo: bool) -> str:
-    """The id of the last transfer, or with `redo` the last undo, that changed `folder` and still stands."""
+    """The id of the last transfer to `folder` that is not undone. With `redo`, that of the last undo."""
     place = os.fsencode(os.path.realpath(os.path.expanduser(arguments.path("folder", folder))))
     for backup in backups():
-        if backup.age > KEPT_DAYS:
+        if backup.age_days > KEPT_DAYS:
             break
         # A power cut can damage only the record of a transfer that had replaced nothing.
         with contextlib.suppress(Unsupported):
@@ -81,6 +81,8 @@ def undo_transfer(backup_id: str, *, overwrite: bool, dry_run: bool) -> UndoResu
 
 
 class _Undo:
+    """Reverses the steps of one backup."""
+
     def __init__(self, backup: Backup, record: BackupRecord, tree: HostTree) -> None:
         self._backup = backup
         self._record = record
@@ -113,16 +115,12 @@ class _Undo:
             undo_id = self._write(preflight, restored)
             self._remove_temp_files()
         files = {path for path, entry in preflight.found.items() if entry and entry.kind != wire.FOLDER}
-        return UndoResult(
-            copied=sorted_names(restored),
-            deleted=sorted_names(files - restored.keys()),
-            size=sum(entry.size for entry in restored.values()),
-            local=os.fsdecode(root),
-            undo_id=undo_id,
-        )
+        copied, deleted = sorted_names(restored), sorted_names(files - restored.keys())
+        size = sum(entry.size for entry in restored.values())
+        return UndoResult(copied, deleted, size, os.fsdecode(root), undo_id)
 
     def _remove_temp_files(self) -> None:
-        """A transfer that was killed has left some."""
+        """Remove the temporary files of a transfer that was killed."""
         for folder in {b"", *all_parents(self._record.steps)}:
             with contextlib.suppress(OSError):
                 for name in self._tree.names(folder):
@@ -130,7 +128,7 @@ class _Undo:
                         self._tree.remove(os.path.join(folder, name), wire.FILE)
 
     def _write(self, preflight: Preflight, restored: Mapping[bytes, Version]) -> str | None:
-        """Gives the id of the undo's own backup."""
+        """Restore the files. Returns the id of the undo's own backup."""
         found = preflight.found
         if not found:
             self._backup.begin_undo(None)

@@ -1,4 +1,4 @@
-"""What both sides last agreed on, for each thing that was pushed. It is held on the host."""
+"""Baselines: the files that both sides had after the last push or apply. The host holds them."""
 
 import posixpath
 from collections.abc import Container, Iterator, Mapping
@@ -20,12 +20,12 @@ def plain_mode(mode: int) -> int:
 
 
 def is_text(data: bytes) -> bool:
-    """As git decides it."""
+    """Whether content is text by git's rule, and small enough to keep."""
     return len(data) <= MAX_TEXT_SIZE and data.find(0, 0, 8000) < 0
 
 
 class Version(NamedTuple):
-    """One version of a file, link or folder. A side whose stamp is the one here still has this version."""
+    """One version of a file, symlink or folder. `host` and `box` are its stamps on each side."""
 
     mode: int
     size: int = 0
@@ -64,14 +64,14 @@ class Version(NamedTuple):
 
 
 def same(one: Version | None, other: Version | None) -> bool:
-    """Times don't count, and neither do a folder's permissions."""
+    """Whether two versions are equal, ignoring times and a folder's permissions."""
     if one is None or other is None:
         return one is other
     return one.kind == other.kind == wire.FOLDER or (one.mode, one.digest) == (other.mode, other.digest)
 
 
 class WriteIntent(NamedTuple):
-    """What a push set out to put at a path, by which it can be recognised there. Mode 0 is a deletion."""
+    """What a push is about to write at a path, to recognise it later. Mode 0 is a deletion."""
 
     mode: int
     size: int = 0
@@ -82,12 +82,14 @@ class WriteIntent(NamedTuple):
 
 @dataclass(frozen=True)
 class Baseline:
+    """The baseline of one pushed file or folder, whose path on the host is `local`."""
+
     local: bytes
     entries: Mapping[bytes, Version]
     rules: Rules | None
     """None if a single file was pushed."""
     others: Mapping[bytes, Version]
-    """What the box already had there, or was pushed there from elsewhere. It is no change."""
+    """What the box already had there, or was pushed there from elsewhere. A diff leaves it out."""
     pending: Mapping[bytes, WriteIntent] = field(default_factory=dict)
     """What an interrupted push may or may not have written. The next push or diff looks."""
     applies: Mapping[str, tuple[bytes, ...]] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from ...state.home import state_folder
 
 
 class ContentPack:
-    """Contents, end to end. Without a `path`, the file has no name, and goes with its last user."""
+    """An append-only file of contents. Without a `path` it is unnamed, and freed with its last user."""
 
     def __init__(self, path: Path | None = None, *, create: bool = True) -> None:
         self.path = path
@@ -38,13 +38,13 @@ class ContentPack:
             return False
 
     def seek_end(self) -> None:
-        """Go on after what other processes have added."""
+        """Drop unwritten data, and continue after what other processes have added."""
         with self._lock:
             self._written = os.fstat(self._fd).st_size
             self._pending.clear()
 
     def add(self, data: bytes) -> int:
-        """Gives its offset."""
+        """Append `data`, and return its offset."""
         with self._lock:
             offset = self.end
             self._pending += data

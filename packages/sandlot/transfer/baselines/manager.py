@@ -16,7 +16,7 @@ from .store import BaselineStore
 
 
 class Baselines:
-    """A box's baselines, by their paths in the box. Each is replaced and never changed, so forks share."""
+    """A box's baselines, by their paths in the box. Each is immutable, so forks share them."""
 
     def __init__(self, on_apply: Callable[..., None]) -> None:
         self.on_apply = on_apply
@@ -36,7 +36,7 @@ class Baselines:
 
     @contextlib.contextmanager
     def locked(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Pushes, diffs, applies and snapshots take turns, since each starts from what the last one left."""
+        """Hold the lock. Each push, diff, apply and snapshot starts from what the last one left."""
         while not self._lock.acquire(timeout=0.05):
             check()
         try:
@@ -59,7 +59,7 @@ class Baselines:
                 self._store = store
 
     def current(self) -> BaselineMap:
-        """This blocks if they are shelved, but not for a turn."""
+        """The latest baselines. This may read the disk, but does not wait for the lock."""
         stored = self._store and self._store.load()
         return stored[0] if stored else self.all
 
@@ -69,14 +69,14 @@ class Baselines:
                 self.all = MappingProxyType(self.all | {root: baseline})
 
     def adopt(self, state: BaselineMap) -> None:
-        """In a turn: replace them all, because the box's files have been."""
+        """Under the lock: replace them all, because the box's files have been replaced."""
         with self._replacing:
             if not self._closed:
                 self.all, self._pack = MappingProxyType({**state}), None
                 self.generation += 1
 
     def save(self) -> None:
-        """In a turn: make them outlast this process now, if they are shelved. The turn's end does it too."""
+        """Under the lock: save them now, if they are kept on disk. Releasing the lock saves too."""
         with self._replacing:
             if self._store:
                 self.all = self._store.save(self.all, self.generation)
@@ -116,7 +116,7 @@ class Baselines:
     def pushed_before(self, root: bytes) -> dict[bytes, Version]:
         """The files below `root` that any push put there, relative to it."""
         found = {}
-        # The deepest last: a push into a pushed folder is the later word on what lies there.
+        # The deepest last: a push into a pushed folder is the more recent record of what lies there.
         for key, baseline in sorted(self.all.items(), key=lambda item: len(item[0])):
             place = base_folder(key, baseline)
             if place == root or relative(place, root) or relative(root, place):
@@ -137,7 +137,7 @@ class Baselines:
         return None
 
     def folders_above(self, target: bytes) -> dict[bytes, bytes]:
-        """The pushed folders that hold `target`, nearest last, each with the way down to it."""
+        """The pushed folders that hold `target`, nearest last, each with its relative path."""
         return {
             key: path
             for key in reversed(_keys_above(target))

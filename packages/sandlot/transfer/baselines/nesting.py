@@ -56,7 +56,7 @@ class Nesting:
         return None
 
     def latest(self, entries: Mapping[bytes, Version]) -> Mapping[bytes, Version]:
-        """`entries`, with the later word of the parts of this folder that were also pushed by themselves."""
+        """`entries`, updated from the subfolders that were also pushed by themselves."""
         for place, inner in self.inner.items():
             if self._is_part(place, inner):
                 rest = {path: each for path, each in entries.items() if not relative(path, place)}
@@ -64,7 +64,7 @@ class Nesting:
         return entries
 
     def record(self, written: Mapping[bytes, Version], pending: Mapping[bytes, WriteIntent]) -> None:
-        """Tell the folders below what a push of this one has written there, which is not the box's work."""
+        """Record in the baselines below what this push wrote there, so that it is no change."""
         for place, inner in self.inner.items():
             own, entries = self._is_part(place, inner), _below(place, written)
             intents = {path: each._replace(own=own) for path, each in _below(place, pending).items()}

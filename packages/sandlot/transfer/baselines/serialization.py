@@ -12,7 +12,7 @@ _EMPTY = Baseline(b"", {}, None, {})
 
 
 def encode(before: Mapping[bytes, Baseline], after: Mapping[bytes, Baseline]) -> dict[str, object]:
-    """Baselines and entries are never changed in place, so those that are the same object are skipped."""
+    """The differences from `before` to `after`. Both are immutable, so identical objects are skipped."""
     return _differences(before, after, lambda root, baseline: _record(before.get(root, _EMPTY), baseline))
 
 
@@ -80,7 +80,7 @@ def _rules(sources: list[Any] | None) -> Rules | None:
 def _differences(
     old: Mapping[bytes, T], new: Mapping[bytes, T], convert: Callable[[bytes, T], object]
 ) -> dict[str, object]:
-    """None stands for a key that has gone."""
+    """The keys whose values differ, with None for one that was removed."""
     found = {_text(key): convert(key, value) for key, value in new.items() if old.get(key) is not value}
     return found | dict.fromkeys(map(_text, old.keys() - new.keys()))
 

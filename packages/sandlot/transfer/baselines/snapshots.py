@@ -17,7 +17,7 @@ from .store import BaselineStore
 
 @dataclass(frozen=True, eq=False)
 class BaselineState:
-    """A box's baselines at one moment. It never changes, and keeps their content alive."""
+    """A box's baselines at one moment. It is immutable, and keeps their content alive."""
 
     baselines: BaselineMap
     snapshot_id: str | None = None
@@ -33,7 +33,7 @@ _loaded: weakref.WeakValueDictionary[str, BaselineState] = weakref.WeakValueDict
 def store(
     snapshot_id: str, baselines: BaselineMap, last: BaselineState | None, register: Callable[[], Record]
 ) -> Record:
-    """Store them, and only then `register` the snapshot. If they are `last` again, its files are shared."""
+    """Store a snapshot's baselines, and then `register` it. Files are shared with `last` if unchanged."""
     if not baselines:
         return register()
     with locked(snapshot_records.BASELINES, shared=True):
@@ -52,7 +52,7 @@ def store(
 
 
 def load(snapshot_id: str) -> BaselineState:
-    """Empty if nothing had been pushed. This blocks."""
+    """Read a snapshot's baselines, which are empty if nothing had been pushed. This blocks."""
     state = _loaded.get(snapshot_id)
     if state is None:
         stored = BaselineStore(snapshot_records.baselines_of(snapshot_id)).load()
@@ -62,7 +62,7 @@ def load(snapshot_id: str) -> BaselineState:
 
 
 def _link(source_id: str, target_id: str) -> bool:
-    """False if the source has been deleted, or the disk has no hard links."""
+    """Hard-link another snapshot's baselines. False if they are gone, or the disk has no hard links."""
     source, target = map(snapshot_records.baselines_of, (source_id, target_id))
     with contextlib.suppress(OSError):
         for name in ("content", "index.jsonl"):

@@ -44,7 +44,7 @@ class BaselineStore:
         self._read_to = 0
         # The sizes past which the index and the content may be mostly out of date.
         self._index_limit = self._content_limit = 0
-        # `load` takes no turn, and may change the pack.
+        # `load` takes no file lock, and may change the pack.
         self._lock = threading.RLock()
 
     @property
@@ -55,10 +55,10 @@ class BaselineStore:
 
     @contextlib.contextmanager
     def locked(self, check: Callable[[], None]) -> Iterator[None]:
-        """Keep other processes from saving."""
+        """Hold the folder's lock, which keeps other processes from saving."""
         while (lock := locks.take(self._folder)) is None:
             if not self._folder.is_dir():
-                # The box has ended, and taken its shelf with it. There is nowhere left for a named file.
+                # The box has ended, and taken its folder with it. There is nowhere left for a named file.
                 self._pack = self._pack or ContentPack()
                 yield
                 return
@@ -69,7 +69,7 @@ class BaselineStore:
             yield
         finally:
             try:
-                # What a failed push had yet to write would later land on another process's content.
+                # What a failed push had yet to write would later overwrite another process's content.
                 self._seek_end()
             finally:
                 locks.release(lock)
@@ -94,7 +94,7 @@ class BaselineStore:
             return None
 
     def save(self, baselines: BaselineMap, generation: int) -> BaselineMap:
-        """In a turn. Gives the same baselines, with their content here."""
+        """Under the lock: save baselines. Returns the same ones, with their content in this store."""
         with self._lock, contextlib.suppress(FileNotFoundError):
             revision, pack = os.urandom(8).hex(), self.pack
             if pack.end > self._content_limit:
@@ -183,7 +183,7 @@ def _size(baselines: BaselineMap) -> int:
 
 
 def _copied_to(pack: ContentPack, baseline: Baseline) -> Baseline:
-    """The same baseline, with all its content in `pack`."""
+    """The same baseline, with its content copied to `pack`."""
     entries, others = dict(baseline.entries), dict(baseline.others)
     for group in (entries, others):
         for path, entry in group.items():

@@ -22,7 +22,7 @@ from ...guest import sync_wire as wire
 T = TypeVar("T")
 
 # The box may be silent for this long. In all it gets that, and a second for every `_MIN_RATE` bytes,
-# so that it can't hold the host for ever by a trickle.
+# so that it can't hold the host for ever by sending slowly.
 SILENCE_TIMEOUT = 300.0
 _MIN_RATE = 16 << 10
 _POLL_INTERVAL = 0.05
@@ -54,6 +54,8 @@ def protocol_error(what: str) -> SandlotError:
 
 
 class TransferChannel:
+    """A blocking connection to the transfer's process in the box. It times out if that stalls."""
+
     def __init__(self, keeper: SupportsTransfers, progress: Progress) -> None:
         self.progress = progress
         self.box_id = keeper.id
@@ -149,7 +151,7 @@ class TransferChannel:
         return self.read(size)
 
     def read_reply(self, count: int, *, exactly: bool = True) -> list[bytes]:
-        """A list of `count` short fields, or of at most that many."""
+        """Read a list of `count` short fields, or of at most that many."""
         fields: list[bytes] = []
         room = 100 * count + wire.MAX_PATH
         while body := self.read_block():
@@ -162,14 +164,14 @@ class TransferChannel:
         return fields
 
     def finish_writing(self, count: int, *, exactly: bool = True) -> list[bytes]:
-        """The box's answer to `count` writes. It says what has landed, so a cancellation waits a moment."""
+        """Read the reply to `count` writes. It says what was written, so a cancellation waits for it."""
         self._awaiting_outcome = True
         stamps = self.read_reply(count, exactly=exactly)
         self._awaiting_outcome = self.writing = False
         return stamps
 
     def stop_writing(self, count: int) -> list[bytes]:
-        """End the input early. Gives the answers to those writes that arrived: `count` and one, at most."""
+        """End the input early. Returns the replies to the writes that arrived: at most `count` + 1."""
         self._awaiting_outcome, self._time_left = True, _CLEANUP_TIMEOUT
         if self._socket is None:
             assert self._running is not None
@@ -180,7 +182,7 @@ class TransferChannel:
         return self.finish_writing(count + 1, exactly=False)
 
     def run_command(self, argv: list[str], folder: bytes, env: dict[str, str], limit: int) -> bytes:
-        """Run a command in the box, and give its stdout, which may be at most `limit` bytes."""
+        """Run a command in the box, and return its stdout, of at most `limit` bytes."""
         command = Command(command=argv, cwd=os.fsdecode(posixpath.join(self.workdir, folder)), env=env)
 
         async def run() -> bytes:
@@ -200,7 +202,7 @@ class TransferChannel:
         return self._wait(run())
 
     def connect(self) -> None:
-        """Start the box's end. On the same kernel, go round the link, through a socket."""
+        """Start the process in the box. On the same kernel, switch to a socket, which is faster."""
         self._wait(self._start())
         if (shared := self._keeper.shared_folder) and sys.platform == "linux":
             self._open_socket(*shared)
@@ -291,7 +293,7 @@ class TransferChannel:
                 raise self._ended_error() from None
             self._time_left -= clock() - start
             return result
-        raise SandlotError("The box answered too slowly, so the transfer was stopped. Try it again.")
+        raise SandlotError("The box has stopped answering the transfer, or is too slow. Try it again.")
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -329,7 +331,7 @@ class TransferChannel:
 async def run_transfer(
     keeper: SupportsTransfers, op: str, work: Callable[[TransferChannel], T], progress: bool
 ) -> T:
-    """From the I/O thread: run `work`, which blocks. A cancellation waits for it to clear up."""
+    """From the I/O thread: run blocking `work` on a new channel. A cancellation waits for its clean-up."""
     keeper.check()
     session = TransferChannel(keeper, Progress(op, enabled=progress))
 

@@ -18,7 +18,7 @@ _PUSHED = b"unknown"
 
 
 def resolve_pending(box: TransferChannel, baselines: Baselines, key: bytes) -> None:
-    """In a turn: see in the box which of a baseline's pending writes happened, and record those."""
+    """Under the lock: see in the box which of a baseline's pending writes happened, and record those."""
     baseline = baselines.all.get(key)
     if baseline is None or not baseline.pending:
         return

@@ -1,4 +1,4 @@
-"""The questions that a transfer puts to the box. No answer is passed on unchecked."""
+"""The requests that a transfer sends to the box. Every reply is checked before it is returned."""
 
 import errno
 import os
@@ -26,6 +26,8 @@ _TOO_MANY_IGNORED = "Those are ignored ones. Delete some in the box, or move the
 
 
 class FileStatus(NamedTuple):
+    """The fields of a stamp that the host uses."""
+
     mode: int
     """The kind and the permissions, without setuid, setgid or sticky bits."""
     size: int
@@ -37,6 +39,8 @@ class FileStatus(NamedTuple):
 
 
 class Limits(NamedTuple):
+    """The maximum bytes and files that a transfer may take from the box."""
+
     size: int
     files: int
 
@@ -60,7 +64,7 @@ def failed(stamp: bytes) -> bool:
 
 
 def kind_of(stamp: bytes) -> int:
-    """0 if there is nothing, or it can't be reached."""
+    """A stamp's file type, or 0 if the file is missing or can't be reached."""
     return parse(stamp).kind if stamp and not failed(stamp) else 0
 
 
@@ -75,7 +79,7 @@ def unreadable(stamp: bytes) -> str:
 
 
 def enter(box: TransferChannel, path: bytes, *, make: bool = False) -> tuple[bytes, bytes]:
-    """Go to a folder, or to where a file is. Gives its stamp, and a file's name there."""
+    """Go to a folder, or to where a file is. Returns its stamp, and a file's name there."""
     box.request(b"enter", [posixpath.join(box.workdir, path), b"make" if make else b""])
     stamp, name = box.read_reply(2)
     return stamp, name
@@ -162,7 +166,7 @@ def _read_listing(box: TransferChannel, limit: int, advice: str) -> dict[bytes, 
 
 
 def apply_rules(found: dict[bytes, bytes], rules: Rules) -> dict[bytes, bytes]:
-    """The rules are the host's to enforce. The box only uses them to save time."""
+    """Filter a listing on the host. The box uses the rules to save time, but is not trusted to."""
     if not rules.sources:
         return found
     verdicts: dict[bytes, bool | None] = {b"": None}
@@ -226,7 +230,7 @@ def fetch(
 def store_content(
     pack: ContentPack, stamp: bytes, content: Iterable[bytes], *, only_text: bool = False
 ) -> Version:
-    """The entry for what `fetch` gave, with its content in `pack`. A baseline needs only that of text."""
+    """Add what `fetch` gave to `pack`, and return its version. A baseline keeps only text."""
     status, offset, stored = parse(stamp), pack.end, True
     if only_text and status.size <= MAX_TEXT_SIZE:
         data = b"".join(content)

@@ -38,12 +38,12 @@ _REPOSITORIES_AT_ONCE = 100
 
 
 def is_cache(path: bytes) -> bool:
-    """A folder's path ends in "/"."""
+    """Whether a path is in a well-known cache. A folder's path must end in "/"."""
     return bool(_IN_CACHE.search(path))
 
 
 class BoxListing:
-    """Paths and their stamps. What belongs to another pushed folder is in neither part."""
+    """The paths in a pushed folder, and their stamps. Those of another pushed folder are left out."""
 
     def __init__(
         self, box: TransferChannel, root: bytes, baseline: Baseline, nesting: Nesting, limits: Limits
@@ -88,7 +88,7 @@ class BoxListing:
         self.hidden |= {path: stamp for path, stamp in found.items() if path not in self.stamps}
 
     def unignore(self, paths: Iterable[bytes]) -> dict[bytes, bytes]:
-        """Let those of `paths` that are ignored count, with the folders above them. Gives their stamps."""
+        """Move `paths`, and the folders above them, from `hidden` to `stamps`. Returns their stamps."""
         stamps = {}
         for path in paths:
             for each in (path, *wire.parents(path)):
@@ -130,14 +130,11 @@ class BoxListing:
         }
 
     def _follow_git(self, root: bytes, found: dict[bytes, bytes]) -> None:
-        """No rule hides what git tracks, and a pushed cache that it doesn't track may change freely."""
+        """Unignore what git tracks, and drop changes to pushed caches that it does not track."""
         entries = self._baseline.entries
-        left_out = {path: self.stamps[path] for path in self.stamps.keys() - found.keys() if is_cache(path)}
-        caches = {
-            path
-            for path, stamp in left_out.items()
-            if kind_of(stamp) == wire.FILE and stamp != entries[path].box
-        }
+        left_out = (path for path in self.stamps.keys() - found.keys() if is_cache(path))
+        files = (path for path in left_out if kind_of(self.stamps[path]) == wire.FILE)
+        caches = {path for path in files if self.stamps[path] != entries[path].box}
         doubtful = any(not (is_cache(path) or is_cache(path + b"/")) for path in self.hidden)
         repositories = [path[:-4] for path in found if path == b".git" or path.endswith(b"/.git")]
         tracked = _tracked(self._box, root, repositories) if caches or doubtful else set()
@@ -155,7 +152,7 @@ def _below_git(path: bytes) -> bool:
 
 
 def _tracked(box: TransferChannel, root: bytes, repositories: list[bytes]) -> set[bytes]:
-    """Nothing, if the box has no git."""
+    """The paths that git tracks in the box. Empty if the box has no git."""
     tracked = set()
     for start in range(0, len(repositories), _REPOSITORIES_AT_ONCE):
         folders = repositories[start : start + _REPOSITORIES_AT_ONCE]

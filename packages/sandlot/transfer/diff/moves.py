@@ -33,7 +33,7 @@ _Key = Callable[[bytes], bytes]
 
 
 class MoveFinder:
-    """`run` gives each old path whose content is now elsewhere, with that place, ignored or not."""
+    """Finds moved files. `run` returns each one's new path by its old path, ignored or not."""
 
     def __init__(self, box: TransferChannel, listing: BoxListing, baseline: Baseline, changes: ChangeMap):
         self._box = box
@@ -79,7 +79,7 @@ class MoveFinder:
         return self._moves
 
     def _by_inode(self, confirm: Callable[[bytes, bytes], bool]) -> None:
-        """A deleted file's inode is soon used again, so something else must `confirm` the move."""
+        """Match by inode. Inodes are soon reused, so `confirm` must agree."""
         inodes = {self._listing.hidden[path].rpartition(b" ")[2]: path for path in self._hidden}
         for path, old in list(self._lost.items()):
             target = inodes.get(old.box.rpartition(b" ")[2]) if old.box else None
@@ -151,7 +151,7 @@ class MoveFinder:
                         break
 
     def _by_folder(self, *, if_similar: bool) -> None:
-        """What was beside a moved file, and is now beside it again, has moved too."""
+        """Match files that were beside a moved file, and are now beside it again."""
         moves = self._moves.items()
         folders = dict(_folders(path, target) for path, target in moves if basename(path) == basename(target))
         pairs = [
@@ -194,7 +194,7 @@ class MoveFinder:
         self._hidden.pop(target, None)
 
     def _is_candidate(self, path: bytes, target: bytes) -> bool:
-        """Editors rename a file to keep a backup of it, such as `a.txt~`, and write a new one."""
+        """Whether `target` is of the same kind, and not an editor's backup, such as `a.txt~`."""
         beside = posixpath.dirname(path) == posixpath.dirname(target)
         backup = self._changes[path].after and beside and basename(path) in basename(target)
         return target in self._hidden and self._hidden[target].kind == self._lost[path].kind and not backup
@@ -266,12 +266,12 @@ class MoveFinder:
 
 
 def _is_installed(path: bytes) -> bool:
-    """Such places are full of copies, so only an inode or a time shows that a file was moved there."""
+    """Whether a path is in packages or a cache. There, only an inode or a time proves a move."""
     return bool(_INSTALLED.search(path)) or is_cache(path)
 
 
 def _is_lost(change: PathChange) -> bool:
-    """Whether a file or link was deleted, or replaced by something else altogether."""
+    """Whether a file or symlink was deleted, or replaced by something else altogether."""
     old, new = change.before, change.after
     if old is None or new is None:
         return new is None
@@ -284,7 +284,7 @@ def _lines_of(entry: Version) -> Lines | None:
 
 
 def _count_lines(text: bytes) -> Lines:
-    """The bytes that each distinct line makes up."""
+    """Count the bytes that each distinct line makes up."""
     lines: Lines = collections.Counter()
     for line in map(bytes.strip, text.split(b"\n")):
         lines[line] += len(line)

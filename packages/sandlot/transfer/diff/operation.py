@@ -41,9 +41,8 @@ def diff(box: TransferChannel, baselines: Baselines, remote: bytes | None, limit
         if comparison.fresh:
             entries = {**baseline.entries, **comparison.fresh}
             baselines.put(root, dataclasses.replace(baseline, entries=entries))
-        return Changes(
-            baselines, root, baseline.local, comparison.changes, comparison.refused, ignored, moves
-        )
+        changes, refused = comparison.changes, comparison.refused
+        return Changes(baselines, root, baseline.local, changes, refused, ignored, moves)
 
 
 class _Comparison:
@@ -109,7 +108,7 @@ class _Comparison:
         self.changes = {path: change for path, change in self.changes.items() if not within(path, blocked)}
 
     def _fail(self, path: bytes, stamp: bytes) -> None:
-        """What can't be read may be changed, unchanged or gone, so there is no true diff."""
+        """Handle a path that can't be read. Most errors are raised, since its state is unknown."""
         if stamp == b"!ENAMETOOLONG":
             self.refused[path] = unreadable(stamp)
         elif stamp != b"!ENOENT":

@@ -1,4 +1,4 @@
-"""Foreseeing what git in the box writes for a file that nobody edits, as `git reset --hard` does.
+"""Predicting what git in the box writes for an unedited file, as after `git reset --hard`.
 
 Line endings, `ident`, encodings, filters and permissions can all make that differ from the host's file.
 """

@@ -1,4 +1,4 @@
-"""The files that the host's git runs or obeys unprompted, given a repository's config."""
+"""The files that the host's git runs or reads as config, for a given repository."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ _MAX_SYMLINKS = 40
 
 
 def paths_git_runs(repository: Repository | None) -> set[bytes]:
-    """Absolute paths, which need not exist yet, and the links on the way. A folder stands for all in it."""
+    """Those files and folders as absolute paths, existing or not, with the symlinks that lead to them."""
     # What a repository's config would run once it is repaired can't be known, but the user's own can.
     try:
         config = Git(repository).config()
@@ -59,7 +59,7 @@ def submodules(repository: Repository) -> Iterator[Repository]:
 
 
 def with_links(path: bytes) -> set[bytes]:
-    """Where an absolute path leads, and each link that it passes through."""
+    """Where an absolute path leads, and each symlink that it passes through."""
     links: set[bytes] = set()
     place, remaining, hops = b"/", path.split(b"/")[::-1], 0
     while remaining and hops <= _MAX_SYMLINKS:
@@ -76,7 +76,7 @@ def with_links(path: bytes) -> set[bytes]:
 
 
 def _hooks(folder: bytes, top: bytes) -> list[bytes]:
-    """A folder of hooks and what is in it, since any hook can be a link to a script in the working tree."""
+    """A folder of hooks and what is in it, since a hook can be a symlink into the working tree."""
     paths = [os.path.join(folder, name) for name in _HOOKS]
     if os.path.realpath(folder) == top:
         return paths

@@ -49,7 +49,7 @@ def object_files(git: Git, store: bytes, wanted: set[bytes], present: Container[
 
 
 def _repack(git: Git, oids: bytes) -> bytes:
-    """Gives the new pack's path, without an ending. Deltas are reused, and no new ones are sought."""
+    """Pack objects, reusing deltas but seeking no new ones. Returns the pack's path without a suffix."""
     assert git.repository is not None
     base = os.path.join(git.repository.own, b"sent")
     return base + b"-" + git.run("pack-objects", "-q", "--window=0", base, stdin=oids).strip()

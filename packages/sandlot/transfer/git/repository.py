@@ -42,7 +42,7 @@ class Setting(NamedTuple):
 
 
 def read_file(path: bytes) -> bytes:
-    """A small file of settings. Nothing, if it is missing, a link or no regular file."""
+    """Read a small settings file. Empty if it is missing, a symlink or not a regular file."""
     if not is_file(path):
         return b""
     with open(path, "rb") as file:
@@ -170,7 +170,7 @@ class GitConfig:
 
 
 def _read_named(path: bytes, origin: bytes) -> bytes:
-    """Read, through links, a file that `origin` names or holds. Another user may name only their own."""
+    """Read a file that `origin` names, following symlinks. Another user may name only their own files."""
     path = os.path.realpath(path)
     if sys.platform != "win32" and origin and os.path.exists(path):
         trusted = (0, os.geteuid(), os.stat(path).st_uid)
@@ -185,5 +185,5 @@ def read_info_file(repository: Repository, name: bytes) -> bytes:
 
 
 def is_file(path: bytes) -> bool:
-    """Whether it is a regular file, and no link to one."""
+    """Whether it is a regular file, and no symlink to one."""
     return os.path.isfile(path) and not os.path.islink(path)

@@ -10,7 +10,7 @@ _COPIED = ("user.", "system.posix_acl_", "security.selinux")
 
 
 class Attributes(NamedTuple):
-    """An id of -1 leaves the choice to the system."""
+    """A file's owner, group and extended attributes. An id of -1 leaves the choice to the system."""
 
     user: int = -1
     group: int = -1
@@ -41,7 +41,7 @@ def attributes_of(fd: int) -> Attributes:
 
 
 def inherited_from(folder: int) -> Attributes:
-    """What root makes in another user's folder is that user's, who could not edit it otherwise."""
+    """The owner for a new file. Root gives it to the folder's owner, who could not edit it otherwise."""
     if sys.platform != "win32" and os.geteuid() == 0 and (status := os.fstat(folder)).st_uid != 0:
         return Attributes(status.st_uid, status.st_gid)
     return Attributes()

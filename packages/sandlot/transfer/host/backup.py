@@ -1,4 +1,4 @@
-"""The store of what transfers replaced or deleted on the host, from which undo puts it back."""
+"""Backups of what transfers replaced or deleted on the host, from which undo restores it."""
 
 import contextlib
 import hashlib
@@ -33,7 +33,7 @@ _SWEEP_ABOVE = 1 << 20
 
 
 class SavedFile(NamedTuple):
-    """A file, link or folder as the user had it."""
+    """A file, symlink or folder as the user had it."""
 
     entry: Version
     mode: int
@@ -97,8 +97,7 @@ class Backup:
         return bool(_ID.fullmatch(self.id)) and self._record.exists()
 
     @property
-    def age(self) -> float:
-        """In days."""
+    def age_days(self) -> float:
         return (time.time_ns() - int(self.id[:16], 16)) / 1e9 / _DAY
 
     @property
@@ -200,7 +199,7 @@ class Backup:
 
 
 def backups(root: bytes | None = None) -> list[Backup]:
-    """All of them, or those of transfers to `root`. The latest is first."""
+    """All backups, or those of transfers to `root`, latest first."""
     names: Iterable[str] = filter(_ID.fullmatch, os.listdir(state_folder(_STORE)))
     if root is not None:
         mark = f"-{_hash(root)}-"
@@ -217,14 +216,14 @@ def sweep() -> None:
     total = oversized = 0
     # What has been put back is the first to go.
     for backup in sorted(backups(), key=lambda backup: backup.undone):
-        if backup.age > KEPT_DAYS and (backup.age > _UNDONE_KEPT_DAYS or not backup.undo_began):
+        if backup.age_days > KEPT_DAYS and (backup.age_days > _UNDONE_KEPT_DAYS or not backup.undo_began):
             with contextlib.suppress(Conflict), backup.locked():
                 backup.delete()
         elif size := backup._size():
             oversized += size > KEPT_SIZE
             total += 0 if size > KEPT_SIZE else size
             # The record stays, or `sandlot undo` would take an earlier transfer for the latest.
-            if backup.age > KEPT_DAYS or (oversized > 1 if size > KEPT_SIZE else total > KEPT_SIZE):
+            if backup.age_days > KEPT_DAYS or (oversized > 1 if size > KEPT_SIZE else total > KEPT_SIZE):
                 backup._drop_content()
 
 
@@ -265,11 +264,8 @@ def _encode_step(step: Step) -> dict[str, object]:
 
 def _decode_step(stored: dict[str, Any], pack: ContentPack | None) -> Step:
     old, new = stored.get("old"), stored.get("new")
-    return Step(
-        _decode_saved(old, pack) if old else None,
-        Version(new["mode"], new["size"], new["digest"].encode()) if new else None,
-        stored.get("pulled", False),
-    )
+    version = Version(new["mode"], new["size"], new["digest"].encode()) if new else None
+    return Step(_decode_saved(old, pack) if old else None, version, stored.get("pulled", False))
 
 
 def _decode_saved(stored: dict[str, Any], pack: ContentPack | None) -> SavedFile:

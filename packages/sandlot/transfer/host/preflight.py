@@ -14,13 +14,15 @@ from .tree import HostTree
 
 
 class PathChange(NamedTuple):
+    """One path's old and new version. None means that it does not exist."""
+
     old: Version | None
     new: Version | None
     mtime: int
 
     @property
     def before(self) -> Version | None:
-        """The old file or link. To a patch, a folder is nothing."""
+        """The old file or symlink. A folder counts as None, as it does in a patch."""
         return self.old if self.old and self.old.kind != wire.FOLDER else None
 
     @property
@@ -38,7 +40,7 @@ def new_symlinks(changes: ChangeMap) -> dict[bytes, bytes]:
 
 
 class Preflight:
-    """What a host folder has at the paths of some changes."""
+    """Compares a folder on the host with some changes. `todo` has those that it still lacks."""
 
     def __init__(self, tree: HostTree, changes: ChangeMap) -> None:
         self.spelling = Spelling(tree)

@@ -1,4 +1,4 @@
-"""What may never be written on the host, and what only when it is named."""
+"""The paths that a transfer never writes on the host, and those that it writes only if they are named."""
 
 import os
 import re
@@ -43,9 +43,9 @@ def in_git(path: bytes) -> bool:
 
 
 class AutorunPaths:
-    """Knows which paths below a folder on the host tools run unprompted.
+    """Knows which paths below a folder on the host tools run automatically.
 
-    Those are well-known names, what the host's links of such names lead to, and what the config of each
+    Those are well-known names, what the host's symlinks of such names lead to, and what the config of each
     repository there makes git run. It reads the host as it is asked, so make one for each operation.
     """
 
@@ -60,7 +60,7 @@ class AutorunPaths:
         """The start of `path` that must be named for it to be written. None if it is not flagged."""
         self._enter(path.rpartition(b"/")[0])
         names = tuple(_spellings(path))
-        # A link in the place of a folder above the hooks would redirect them. And a `HEAD` can make its
+        # A symlink in the place of a folder above the hooks would redirect them. And a `HEAD` can make its
         # folder a bare repository, whose config git obeys as soon as a shell's prompt asks it there.
         if not folder and (names in self._above or names[-1] == "head"):
             return path
@@ -77,7 +77,7 @@ class AutorunPaths:
         )
 
     def _enter(self, folder: bytes) -> None:
-        """Learn what a folder, and each above it, adds."""
+        """Add the paths found in a folder and in each above it."""
         if folder in self._entered:
             return
         self._entered.add(folder)
@@ -136,6 +136,8 @@ def own_folders() -> list[bytes]:
 
 
 class ProtectedPaths:
+    """Refuses paths in `.git` or sandlot's own folders, and symlinks that lead there or outside."""
+
     def __init__(self, tree: HostTree) -> None:
         self._tree = tree
         self._own = tuple(folded(folder) + b"/" for folder in own_folders())
@@ -151,19 +153,19 @@ class ProtectedPaths:
         return None
 
     def refused_symlinks(self, links: Mapping[bytes, bytes], check: Callable[[], None]) -> dict[bytes, str]:
-        """Which of these new links are refused, and why."""
+        """Which of these new symlinks are refused, and why."""
         new = dict(links)
         bad: dict[bytes, str] = {}
         while True:
             found = {}
-            # The disk may take other spellings for these links' names, or it may not. Both must be safe.
+            # The disk may take other spellings for these symlinks' names, or it may not. Both must be safe.
             by_key = {folded(path): target for path, target in new.items()}
             for path in new:
                 check()
                 if why := self._symlink_refusal(path, new, {}) or self._symlink_refusal(path, new, by_key):
                     found[path] = why
             bad |= found
-            # What a refused link would have replaced stays, and others may lead through that.
+            # What a refused symlink would have replaced stays, and others may lead through that.
             if not any(self._link_at(path) for path in found):
                 return bad
             new = {path: target for path, target in new.items() if path not in found}
@@ -171,16 +173,16 @@ class ProtectedPaths:
     def _symlink_refusal(
         self, path: bytes, new: Mapping[bytes, bytes], by_key: Mapping[bytes, bytes]
     ) -> str | None:
-        """Follow a link as the kernel will, through those that are `new` and those that are there."""
+        """Follow a symlink as the kernel will, through those that are `new` and those that are there."""
         target = new[path]
         if not target or b"\0" in target:
-            return "it is a link to no valid path"
+            return "it is a symlink to no valid path"
         if any(own.startswith(folded(os.path.join(self._tree.root, path)) + b"/") for own in self._own):
-            return "it is a link that would redirect sandlot's own state or config"
-        leaves = "it is a link that leaves the target"
+            return "it is a symlink that would redirect sandlot's own state or config"
+        leaves = "it is a symlink that points outside the folder"
         # Where `a/..` leads depends on what `a` is, and a later transfer could change that.
         if re.search(rb"(?:\A|/)(?!\.\.?/)[^/]+/+(?:\./+)*\.\.(?:/|\Z)", target):
-            return f"{leaves}, or could come to"
+            return f"{leaves}, or could later"
         *place, name = path.split(b"/")
         remaining, hops = [name], 0
         while remaining and hops <= _MAX_SYMLINKS:
@@ -192,7 +194,7 @@ class ProtectedPaths:
             elif name not in (b"", b"."):
                 here = b"/".join([*place, name])
                 if why := self.refusal(here):
-                    return f"it is a link to a path that is refused: {why}"
+                    return f"it is a symlink to a path that is refused: {why}"
                 next_target = new.get(here) or by_key.get(folded(here)) or self._link_at(here)
                 if next_target is None:
                     place.append(name)

@@ -6,6 +6,7 @@ import json
 import os
 import time
 
+from ...state.files import save_json
 from ...state.home import state_folder
 from ...state.locks import locked
 
@@ -14,7 +15,7 @@ _KEPT_FOR = 30 * 86400
 
 
 class PulledFiles:
-    """A record that is lost or damaged only makes a pull ask for `overwrite`."""
+    """The record for one folder. If it is lost or damaged, a pull only asks for `overwrite`."""
 
     def __init__(self, root: bytes) -> None:
         self._path = state_folder("pulled") / f"{hashlib.sha256(root).hexdigest()[:32]}.json"
@@ -37,9 +38,7 @@ class PulledFiles:
         with locked("pulled"):
             if not self._path.exists():
                 self._prune()
-            draft = self._path.with_suffix(".draft")
-            draft.write_text(json.dumps({"format": _FORMAT, "files": self._read() | self._unsaved}))
-            draft.replace(self._path)
+            save_json(self._path, {"format": _FORMAT, "files": self._read() | self._unsaved}, durable=False)
 
     def _read(self) -> dict[str, list[str]]:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):

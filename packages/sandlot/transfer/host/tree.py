@@ -1,4 +1,4 @@
-"""A folder on the host, reached one name at a time so that no link in it is ever followed."""
+"""A folder on the host, reached one name at a time so that no symlink in it is ever followed."""
 
 import contextlib
 import errno
@@ -15,12 +15,12 @@ _BLOCKED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 class HostTree:
-    """Leaving the `with` block removes every draft that has not landed."""
+    """Safe access to a folder. Leaving the `with` block removes staged files that were not installed."""
 
     def __init__(self, root: bytes) -> None:
         self.root = root
         self.temp_prefix = wire.temp_name()
-        """How the name of each of this tree's drafts begins."""
+        """How the name of each of this tree's temporary files begins."""
         self._flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         self._root_fd: int | None = None
         self._last: tuple[bytes, int] | None = None
@@ -41,7 +41,7 @@ class HostTree:
         wire.wait_for_ctime(self._latest)
 
     def status(self, path: bytes) -> os.stat_result | None:
-        """None if it isn't there, or only behind a link."""
+        """A path's `lstat`, or None if it is missing or lies behind a symlink."""
         try:
             folder, name = self._parent(path)
             return os.stat(name, dir_fd=folder, follow_symlinks=False)
@@ -128,7 +128,7 @@ class HostTree:
         return True
 
     def obstacle(self, path: bytes) -> bytes | None:
-        """The file or link that stands where a folder above `path` should be."""
+        """The file or symlink that stands where a folder above `path` should be."""
         with contextlib.suppress(OSError):
             self._parent(path)
             return None
@@ -149,9 +149,9 @@ class HostTree:
         durable: bool,
         beside: bytes | None = None,
     ) -> int:
-        """Write what `install` will put at `path`, in the nearest folder above it or `beside` that exists.
+        """Write a temporary file for `install`, in the nearest existing folder above `path` or `beside`.
 
-        Gives the mode that it has, since not every disk keeps the one that was asked for.
+        Returns the mode that it has, since not every disk keeps the one that was asked for.
         """
         with self._errors_about(path):
             self._staged[path] = self._temp_path(beside or path)
@@ -175,7 +175,7 @@ class HostTree:
                 return plain_mode(os.fstat(file.fileno()).st_mode)
 
     def install(self, path: bytes, mtime: int) -> bytes:
-        """Put a draft in its place, and give its stamp."""
+        """Rename a staged file to `path`, and return its stamp."""
         self.set_time(self._staged[path], mtime)
         with self._errors_about(path):
             folder, temp = self._parent(self._staged[path])
@@ -208,7 +208,7 @@ class HostTree:
         """Rename `path` to a `name` that the disk takes for the one it has."""
         with self._errors_about(path):
             folder, old = self._parent(path)
-            # Linux does nothing if both names lead to one file. This is no draft: it holds the user's files.
+            # Linux does nothing if both names lead to one file. Not `temp_prefix`: an undo deletes those.
             interim = b"sandlot-renaming-" + os.urandom(8).hex().encode()
             os.rename(old, interim, src_dir_fd=folder, dst_dir_fd=folder)
             try:
@@ -241,7 +241,7 @@ class HostTree:
         return self._folder(folder, make=make), name
 
     def _folder(self, path: bytes, *, make: bool = False) -> int:
-        """A descriptor that is good until the next call."""
+        """Open a folder. The descriptor is valid until the next call."""
         if self._root_fd is None:
             self._root_fd = os.open(self.root, self._flags)
         if not path:
@@ -278,7 +278,7 @@ class HostTree:
 
 
 def _make_folder(above: int, name: bytes) -> bool:
-    """False if something has that name already."""
+    """Make a folder. False if the name is taken."""
     try:
         os.mkdir(name, dir_fd=above)
     except FileExistsError:

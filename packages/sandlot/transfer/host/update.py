@@ -1,4 +1,4 @@
-"""The one way that apply, pull and undo write to the host: draft, back up, and only then replace."""
+"""The one way that apply, pull and undo write to the host: stage, back up, and only then replace."""
 
 import contextlib
 import errno
@@ -27,6 +27,8 @@ _PIECES_AHEAD = 8
 
 
 class _Planned(NamedTuple):
+    """The state that a path is to have."""
+
     entry: Version
     mode: int
     mtime: int
@@ -54,7 +56,7 @@ class HostUpdate:
 
     @contextlib.contextmanager
     def begin(self, paths: Iterable[bytes]) -> Iterator[None]:
-        """Note which paths may change, so that an undo finds the drafts of a transfer that was killed."""
+        """Record which paths may change, so that an undo finds a killed transfer's temporary files."""
         with Backup.create(self._tree.root) as self._backup:
             try:
                 self._record.steps = dict.fromkeys(paths, Step())
@@ -76,7 +78,7 @@ class HostUpdate:
         durable: bool,
         attributes: Attributes | None = None,
     ) -> Version:
-        """Draft a file or a link. It has the `attributes` of the one it replaces, unless others are given."""
+        """Stage a file or symlink. By default it gets the `attributes` of the one that it replaces."""
         state = wire.hasher(size)
         hashed = _tee(content, state.update, in_background=size > _LARGE)
         alias = self._spelling.first_alias(path)
@@ -147,7 +149,7 @@ class HostUpdate:
             raise OSError(error.errno, why, error.filename or os.fspath(self._backup.folder)) from None
 
     def _times(self, keep: bool) -> dict[bytes, int]:
-        """The present, so that `make` sees new content. Their order stays, so that it sees what was stale."""
+        """New mtimes: the present, so that `make` rebuilds, and in their old order."""
         times = {path: planned.mtime for path, planned in self._files.items()}
         renewed = {mtime for path, mtime in times.items() if self._found[path] or not keep}
         oldest = min(renewed, default=None)
@@ -164,7 +166,7 @@ class HostUpdate:
         stamp = self._tree.stamp(path)
         if stamp != (found.host if found else b"") and not same(self._tree.version(path), found):
             raise Conflict(
-                f"{quoted([path])} changed here during the {self._record.op}, and was kept. {outcome}"
+                f"{quoted([path])} changed on the host during the {self._record.op}, and was kept. {outcome}"
             )
 
     def _remove(self, path: bytes, old: Version, aliases: bytes | None) -> None:
@@ -184,7 +186,7 @@ class HostUpdate:
 
 
 def _tee(content: Iterable[bytes], use: Callable[[bytes], None], *, in_background: bool) -> Iterator[bytes]:
-    """Yield each piece, and give it to `use` too. Hashing a large file takes longer than writing it."""
+    """Yield each chunk, and pass it to `use`. Hashing a large file takes longer than writing it."""
     if not in_background:
         for chunk in content:
             use(chunk)

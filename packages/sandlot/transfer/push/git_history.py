@@ -99,7 +99,7 @@ class _RepositoryCopy:
         self._add_settings()
 
     def _scratch_repository(self, entries: list[IndexEntry]) -> Git:
-        """Git as the box will have it, on the host's files and objects. It may write, and can run nothing."""
+        """A temporary repository like the box's, on the host's files and objects. It can run nothing."""
         temporary = tempfile.TemporaryDirectory("", "sandlot-git-")
         folder = os.fsencode(self._source.scratch.enter_context(temporary))
         attributes = os.path.join(folder, box_config.ATTRIBUTES)
@@ -178,7 +178,7 @@ class _RepositoryCopy:
         return 0o755 if mode & stat.S_IXUSR else 0o644
 
     def _keep_filtered(self, entry: IndexEntry, stamp: bytes) -> bool:
-        """Give the filter's stand-in a copy of a file, if it is as git last saw it."""
+        """Send a copy of a filtered file for the box's substitute filter, if git has seen it as it is."""
         status = parse(stamp)
         # Some builds of git keep only whole seconds, and all only 32 bits of a size.
         same_size = entry.size == status.size % 2**32
@@ -218,7 +218,7 @@ class _RepositoryCopy:
         return kept
 
     def _warn_of_spellings(self, entries: list[IndexEntry], files: dict[bytes, bytes]) -> None:
-        """The host's disk may take two names for one, and the box's does not."""
+        """Report names that the host's disk takes for the same, and the box's does not."""
         if self._config.is_true(b"core.ignorecase") or self._config.is_true(b"core.precomposeunicode"):
             names = {entry.path for entry in entries}
             untracked = {folded(path) for path in files.keys() - names}

@@ -37,6 +37,8 @@ T = TypeVar("T")
 
 @dataclass
 class PushOperation:
+    """One push, with the checked arguments of `Sandbox.push`."""
+
     baselines: Baselines
     local: bytes
     remote: bytes
@@ -151,7 +153,7 @@ class PushOperation:
             return self._execute(box, plan, folder, exists, record)
 
     def _record_foreign(self, root: bytes, baseline: Baseline, entries: _Entries, pending: _Pending) -> None:
-        """What was pushed into a folder from elsewhere is not the box's doing."""
+        """Record files that were pushed into a folder from elsewhere, so that they are no change."""
         foreign = {path: intent._replace(own=False) for path, intent in pending.items()}
         others = {**baseline.others, **entries}
         self.baselines.put(root, dataclasses.replace(baseline, others=others, pending=foreign))
@@ -163,7 +165,7 @@ class PushOperation:
         if plan.conflicts:
             tool = "git, there" if all(map(in_git, plan.conflicts)) else "diff()"
             raise Conflict(
-                f"{quoted(plan.conflicts)} changed both here and in the box, so nothing was pushed. "
+                f"{quoted(plan.conflicts)} changed both on the host and in the box, so nothing was pushed. "
                 f"See the box's side with {tool}, or replace it with overwrite=True."
             )
         if self.dry_run:

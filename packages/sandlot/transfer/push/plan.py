@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ...guest import sync_wire as wire
 from ..baselines.baseline import Version, same
@@ -21,23 +22,20 @@ _LOOSE_OBJECT = re.compile(rb"objects/\w\w/\w+")
 _VOLATILE = (b"index", b"logs/HEAD")
 
 
+@dataclass
 class PushPlan:
-    """`related` says that `base` came from this same source. If not, it only guards the box's changes."""
+    """What a push must send, delete or keep, and where it conflicts."""
 
-    def __init__(
-        self,
-        box: TransferChannel,
-        tree: HostTree,
-        source: PushSource,
-        base: Mapping[bytes, Version],
-        stamps: dict[bytes, bytes],
-        *,
-        related: bool,
-    ) -> None:
-        self.tree = tree
-        self.source = source
-        self.stamps = stamps
-        self.entries = dict(base) if related else {}
+    _box: TransferChannel
+    tree: HostTree
+    source: PushSource
+    _base: Mapping[bytes, Version]
+    stamps: dict[bytes, bytes]
+    related: bool
+    """Whether `_base` came from this same source. If not, it only protects the box's changes."""
+
+    def __post_init__(self) -> None:
+        self.entries = dict(self._base) if self.related else {}
         self.send: list[bytes] = []
         self.adopt: list[bytes] = []
         """Already the same in the box, so only the baseline needs them."""
@@ -45,11 +43,8 @@ class PushPlan:
         self.kept: list[bytes] = []
         self.conflicts: list[bytes] = []
         self.unchanged = 0
-        self.related = related
         self.in_box: dict[bytes, Version | None] = {}
         """What the box has at the paths that had to be compared."""
-        self._box = box
-        self._base = base
         self._committed: set[bytes] = set()
         """The `.git/` folders in which the box has moved `HEAD`, or the branch that the host is on."""
 
@@ -84,10 +79,9 @@ class PushPlan:
         """Delete what the host doesn't have. What a push leaves out is left alone."""
         source = self.source
         spared = nested | {path.rstrip(b"/") for path in (*source.ignored, *source.secrets, *source.refused)}
+        absent = {*listed, *self.entries} - source.stamps.keys()
         extra = [
-            path
-            for path in {*listed, *self.entries} - source.stamps.keys()
-            if not (within(path, spared) or in_git(path) or has_secret_name(path))
+            path for path in absent if not (within(path, spared) or in_git(path) or has_secret_name(path))
         ]
         in_box = self._in_box([path for path in extra if path in self.entries])
         for path in extra:
@@ -103,7 +97,7 @@ class PushPlan:
         return {path: entry for path, entry in self._in_box(paths).items() if entry}
 
     def _plan_git_objects(self) -> set[bytes]:
-        """Deal with the files of `.git` that need no comparison, and give their paths."""
+        """Plan the files of `.git` that need no comparison, and return their paths."""
         handled = set()
         for path in (*self.source.made, *self.source.host_paths):
             folder, name = _split_git(path)
@@ -148,7 +142,7 @@ class PushPlan:
             self.conflicts.append(path)
 
     def _update_equivalents(self) -> None:
-        """They depend on git's settings too, and so can change for a file that has not."""
+        """Update them for unchanged files too, since they depend on git's settings."""
         for path, equivalent in self.source.equivalents.items():
             entry = self.entries.get(path)
             if entry and entry.equivalent != equivalent and entry.host == self.source.stamps.get(path):

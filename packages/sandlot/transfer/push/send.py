@@ -25,7 +25,7 @@ _REREAD_TIMEOUT = 1.0
 
 
 class PushSender:
-    """Sends what a plan says, and puts what has landed in its `entries`. Without a pack it is a dry run."""
+    """Sends what a plan says, and adds what arrived to its `entries`. Without a pack it is a dry run."""
 
     def __init__(self, box: TransferChannel, plan: PushPlan, pack: ContentPack | None) -> None:
         self.copied: list[bytes] = []
@@ -174,7 +174,7 @@ class PushSender:
         return Version(mode, len(data), wire.digest(data), stamp, None, pack, offset, equivalent)
 
     def _send_large(self, path: bytes, fd: int, status: os.stat_result, send: bool) -> Version:
-        """Hashing takes longer than sending, so it has a thread of its own."""
+        """Send a large file, and hash it in another thread, since that takes longer."""
         box, mode, size = self._box, plain_mode(status.st_mode), status.st_size
         if not self._pack:
             return Version(mode, size, b"not read")
@@ -204,7 +204,7 @@ class PushSender:
 
 
 def _read_whole(path: bytes, fd: int, status: os.stat_result) -> tuple[os.stat_result, bytes]:
-    """A file's status and content at one moment. Raises `Conflict` if it is rewritten all the time."""
+    """Read a file's status and content at one moment. Raises `Conflict` if it keeps being rewritten."""
     deadline = time.monotonic() + _REREAD_TIMEOUT
     last, only_grew = None, True
     while True:

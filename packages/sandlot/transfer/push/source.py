@@ -19,6 +19,8 @@ _IGNORE_FILES = (b".gitignore", b".sandlotignore")
 
 @dataclass
 class PushSource:
+    """The files that a push takes from the host, and those that it leaves out."""
+
     rules: Rules = field(default_factory=Rules)
     stamps: dict[bytes, bytes] = field(default_factory=dict)
     """What is to be in the box. A folder comes before what it holds."""
@@ -134,7 +136,7 @@ def _ignores_itself(
 
 
 def _add_outer_rules(root: bytes, source: PushSource, check: Callable[[], None]) -> set[bytes]:
-    """Add the user's rules, and those of the repository that `root` is in. Gives what git tracks."""
+    """Add the user's rules, and those of the repository that `root` is in. Returns what git tracks."""
     rules, repository = source.rules, find_repository(root)
     git = Git(repository, check)
     config = git.config()
@@ -188,7 +190,7 @@ def _is_ignored(steps: list[bytes], found: list[tuple[bytes, int, list[bytes]]],
 def _add_nested_rules(
     place: bytes, folder: bytes, source: PushSource, check: Callable[[], None]
 ) -> set[bytes]:
-    """Add the rules of a repository inside the pushed folder. Gives what it tracks."""
+    """Add the rules of a repository inside the pushed folder. Returns what it tracks."""
     repository = find_repository(place)
     if repository is None or repository.top != place:
         return set()
