@@ -169,7 +169,7 @@ def test_a_stopped_api_server_hangs_nothing(create, own_server, tmp_path, monkey
     own_server.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, own_server.pid, os.WSTOPPED)
     with monkeypatch.context() as patch, pytest.raises(ProviderError, match="6443 did not answer"):
-        patch.setattr(api, "PATIENCE", 1)
+        patch.setattr(api, "TIMEOUT", 1)
         create(kubeconfig=config)
 
     own_server.kill()

@@ -21,7 +21,7 @@ from sandlot import (
 )
 from sandlot.base import retry
 from sandlot_remote.kubernetes import box as _box
-from sandlot_remote.kubernetes import life
+from sandlot_remote.kubernetes import lifecycle
 from sandlot_testing.conformance._base import eventually
 
 pytestmark = pytest.mark.engine("kubernetes")
@@ -67,7 +67,7 @@ def test_root_needs_a_namespace_that_allows_it(create):
 
 
 def test_a_runtime_class_is_used_or_refused(create, monkeypatch):
-    monkeypatch.setattr(life, "_BETWEEN_LOOKS", 1)
+    monkeypatch.setattr(lifecycle, "_POLL_INTERVAL", 1)
     kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass"}
     add(
         *({**kind, "metadata": {"name": a}, "handler": b} for a, b in [("gvisor", "second"), ("odd", "none")])
@@ -95,7 +95,7 @@ def test_info_has_the_limits_that_the_cluster_set(create):
 
 
 def test_where_the_kernel_would_kill_the_pod_the_guest_is_first(create, guard, monkeypatch):
-    monkeypatch.setattr(_box, "_SURVEY", "echo 1:python:Linux")
+    monkeypatch.setattr(_box, "_INSPECT", "echo 1:python:Linux")
     box = create(memory="256MiB")
     # Less than the limit, so the kernel does nothing.
     result = box.run(f"{guard} python -c 'import time; held = b\"x\" * (228 << 20); time.sleep(60)'")

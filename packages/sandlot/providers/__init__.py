@@ -1,12 +1,13 @@
-"""What a provider implements, and the parts that it can build on.
+"""The classes that a provider is built from.
 
-A provider is found through the entry-point group `sandlot.providers`. See docs/writing-a-provider.md.
+For a hosted service, start with `HostedProvider` and `Service`. A provider is found through the entry-point
+group `sandlot.providers`. See docs/writing-a-provider.md.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from ..base.retry import delete_each, finish, retry
+from ..base.retry import finish, retry
 from ..boxes.interface import Box, Command, Exit, Output, Running
 from ..boxes.limits import settle_limit
 from ..boxes.link.guest_box import GUEST_CAPABILITIES, GuestBox
@@ -95,7 +96,6 @@ __all__ = [
     "SupportsSecrets",
     "SupportsSnapshots",
     "SupportsWrap",
-    "delete_each",
     "finish",
     "retry",
     "settle_limit",

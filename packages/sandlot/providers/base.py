@@ -14,12 +14,17 @@ from .labels import Listed
 
 
 class Provider(ABC):
-    """Makes boxes. sandlot makes one instance, with no arguments."""
+    """The base class of all providers, which make boxes. sandlot makes one instance, with no arguments.
+
+    Only `create` is required. For a hosted service, subclass `HostedProvider` instead.
+    """
 
     name: ClassVar[str]
+    """What `Sandbox.create` is given. It must be the name of the entry point too."""
     isolation: ClassVar[Isolation]
+    """The isolation level that each of its boxes has at least."""
     at_best: ClassVar[Isolation | None] = None
-    """If options can make its boxes stronger than `isolation`. `min_isolation` is then checked on each."""
+    """The strongest level that options can give, if any. `min_isolation` is then checked on each box."""
     options: ClassVar[frozenset[str]] = frozenset()
     """The keys that `create(options=...)` may have."""
     capabilities: ClassVar[frozenset[str]] = frozenset()
@@ -27,7 +32,9 @@ class Provider(ABC):
     enforces: ClassVar[frozenset[str]] = frozenset()
     """The limits that it can enforce: of "cpus", "memory", "disk" and "pids"."""
     waived: ClassVar[Mapping[int, str]] = {}
+    """The rules of the contract that its boxes don't meet in full, by number, each with how."""
     tested_on: ClassVar[Literal["the real thing", "a stand-in"] | None] = None
+    """What its tests run against, for the table of providers."""
     own_egress: ClassVar[bool] = False
     """It enforces `Spec.egress` itself, unless `options={"egress": "host"}` leaves that to sandlot."""
     billed: ClassVar[bool] = False
@@ -35,39 +42,40 @@ class Provider(ABC):
 
     @abstractmethod
     async def create(self, spec: Spec) -> Box:
-        """Make a box that is no weaker than `spec`, or raise `Unsupported`.
+        """Make a box. If this fails or is cancelled, it must leave nothing behind.
 
-        Raise `Unavailable` if the provider doesn't work here. If this fails or is cancelled, it
-        leaves nothing behind.
+        Raises:
+            Unsupported: The box would be weaker than `spec`.
+            Unavailable: The provider does not work on this machine.
         """
 
     async def revive(self, box_id: str, spec: Spec) -> Box:
-        """For the capability "keep": start a box again, with its files, after `Box.stop` or a crash.
+        """Start a kept box again, with its files, after `Box.stop` or a crash. For the capability "keep".
 
-        `spec` is what it was made with, but for `snapshot`. If this fails or is cancelled, the files stay.
+        `spec` is what it was made with, without `snapshot`. If this fails or is cancelled, the files stay.
         """
         raise NotImplementedError
 
     async def wrap(self, native: object) -> Box:
-        """For `Sandbox.wrap`. The box is ended by `Box.stop`, unless its user destroys it."""
+        """Make a box of an SDK's own sandbox, for `Sandbox.wrap`. Closing it calls `Box.stop`."""
         raise Unsupported(f"The {self.name} provider can't wrap a {type(native).__name__}.")
 
     async def list(self, labels: Mapping[str, str]) -> builtins.list[Listed] | None:
-        """sandlot's boxes with all of the user's `labels`, from any machine. None if all are local."""
+        """Find the boxes, from any machine, that have all of the user's `labels`. None if all are local."""
         return None
 
     async def remove(self, box_id: str) -> None:  # noqa: B027
-        """Delete all that carries this id outside SANDLOT_HOME. There may be nothing."""
+        """Delete all that a box has outside SANDLOT_HOME. There may be nothing."""
 
     async def sweep(self, *, everywhere: bool = False) -> builtins.list[str]:
-        """`remove` the boxes of owners that have died, here or `everywhere`, and give their ids.
+        """Remove the boxes whose owners have died, on this machine or `everywhere`, and return their ids.
 
-        One that can't be removed must not keep the others: raise only once all have been tried.
+        If one can't be removed, raise only after all have been tried.
         """
         return []
 
     def snapshot_scope(self, spec: Spec) -> str:
-        """Which engine or account would make this box, and so hold its snapshots. This may block.
+        """Name the engine or account that would make this box, and so hold its snapshots. This may block.
 
         A cached set-up is used only within one scope. Only a hash is stored, so this may hold a key.
         """
@@ -84,9 +92,9 @@ class Provider(ABC):
         """
 
     async def check(self) -> builtins.list[Check]:
-        """What `sandlot doctor` should say about this provider on this machine."""
+        """Return what `sandlot doctor` should say about this provider on this machine."""
         return []
 
     async def setup(self) -> str | None:
-        """For `sandlot setup`: install what is missing, and say what was done. None if nothing is needed."""
+        """Install what is missing, for `sandlot setup`. Return what was done, or None if nothing was."""
         return None

@@ -18,7 +18,7 @@ from .base import Provider
 T = TypeVar("T")
 
 GROUP = "sandlot.providers"
-_RUNGS: tuple[Isolation, ...] = ("process", "namespace", "container", "gvisor", "vm")
+_LEVELS: tuple[Isolation, ...] = ("process", "namespace", "container", "gvisor", "vm")
 # In order, and with their isolation, which is thus known without loading them.
 _AUTO: dict[str, Isolation] = {
     "bubblewrap": "namespace",
@@ -39,8 +39,8 @@ _providers: dict[str, Provider] = {}
 _log = logging.getLogger("sandlot")
 
 
-class _Later(Provider):
-    """Stands for one of `auto`'s providers, which `first` loads only if those before it don't work."""
+class _LazyProvider(Provider):
+    """A placeholder for one of `auto`'s providers, which is loaded only if those before it don't work."""
 
     def __init__(self, name: str) -> None:
         vars(self).update(name=name, isolation=_AUTO[name])
@@ -58,6 +58,7 @@ def installed() -> dict[str, str]:
 
 
 def load(name: str) -> Provider:
+    """The one instance of the provider with that name."""
     if name not in _providers:
         try:
             _providers[name] = pkgutil.resolve_name(_DEFAULT.get(name) or _find(name))()
@@ -76,19 +77,20 @@ def _find(name: str) -> str:
 
 
 def check_isolation(value: object) -> Isolation:
-    for rung in _RUNGS:
-        if isinstance(value, str) and value.strip().lower() == rung:
-            return rung
-    raise unknown("min_isolation", value, _RUNGS)
+    """Parse the argument `min_isolation`."""
+    for level in _LEVELS:
+        if isinstance(value, str) and value.strip().lower() == level:
+            return level
+    raise unknown("min_isolation", value, _LEVELS)
 
 
-def _meets(isolation: Isolation, least: object) -> bool:
-    return least is None or isolation in _RUNGS[_RUNGS.index(check_isolation(least)) :]
+def _meets(isolation: Isolation, minimum: object) -> bool:
+    return minimum is None or isolation in _LEVELS[_LEVELS.index(check_isolation(minimum)) :]
 
 
-def _too_weak(what: str, isolation: Isolation, least: object) -> Unsupported:
+def _too_weak(what: str, isolation: Isolation, minimum: object) -> Unsupported:
     return Unsupported(
-        f"The isolation of {what} is {isolation!r}, which is weaker than min_isolation={least!r}. "
+        f"The isolation of {what} is {isolation!r}, which is weaker than min_isolation={minimum!r}. "
         'Name a stronger provider, or "auto".'
     )
 
@@ -100,8 +102,10 @@ def choose(name: object, min_isolation: object = None) -> list[Provider]:
         name = os.environ.get("SANDLOT_PROVIDER", "").strip() or "auto"
     if not isinstance(name, str):
         raise InvalidArgument(f'provider={name!r} must be a name, such as "bubblewrap".')
-    if (name := name.strip().lower()) == "auto":
-        if not (names := [each for each in _automatic() if _meets(_AUTO[each], min_isolation)]):
+    name = name.strip().lower()
+    if name == "auto":
+        names = [each for each in _auto_order() if _meets(_AUTO[each], min_isolation)]
+        if not names:
             raise _none_works({})
         return in_order(names)
     try:
@@ -120,11 +124,11 @@ def choose(name: object, min_isolation: object = None) -> list[Provider]:
 
 
 def in_order(names: Sequence[str]) -> list[Provider]:
-    """What `choose` gave, from its names."""
-    return [load(name) if len(names) == 1 or name in _DEFAULT else _Later(name) for name in names]
+    """Rebuild the list that `choose` returned from its providers' names, as in another process."""
+    return [load(name) if len(names) == 1 or name in _DEFAULT else _LazyProvider(name) for name in names]
 
 
-def _automatic() -> list[str]:
+def _auto_order() -> list[str]:
     names = os.environ.get("SANDLOT_AUTO", "").lower().replace(",", " ").split()
     for name in names:
         if name not in _AUTO:
@@ -133,9 +137,10 @@ def _automatic() -> list[str]:
 
 
 def owner_of(native: object) -> Provider:
-    """The provider that is named as the SDK that this object is from."""
+    """The provider for an SDK's object. It has the name of the SDK's package."""
     for kind in type(native).__mro__:
-        if (name := kind.__module__.partition(".")[0].partition("_")[0]) in installed():
+        name = kind.__module__.partition(".")[0].partition("_")[0]
+        if name in installed():
             return load(name)
     raise InvalidArgument(
         f"wrap takes a sandbox of a provider's own SDK, such as Daytona's, not a {type(native).__name__}."
@@ -161,26 +166,26 @@ async def create(providers: list[Provider], spec: Spec) -> Box:
 
 
 async def first(providers: list[Provider], spec: Spec, attempt: Callable[[Provider], Awaitable[T]]) -> T:
-    """Make the attempt with each in turn, until one doesn't raise `Unavailable`."""
-    passed_over: dict[str, str] = {}
+    """Call `attempt` with each provider in turn, until one doesn't raise `Unavailable`."""
+    skipped: dict[str, str] = {}
     for each in providers:
         try:
-            provider = _load_later(each.name) if isinstance(each, _Later) else each
+            provider = _load_if_installed(each.name) if isinstance(each, _LazyProvider) else each
             for key in spec.options:
                 if key not in provider.options and not (key == "egress" and provider.own_egress):
                     error = unknown(f"key in options for {provider.name}:", key, provider.options)
                     # It may have been meant for an earlier one, whose failure must not be hidden.
-                    raise Unavailable(str(error)) if passed_over else error
+                    raise Unavailable(str(error)) if skipped else error
             return await attempt(provider)
         except Unavailable as error:
             if len(providers) == 1:
                 raise
             _log.info("auto passed over %s: %s", each.name, error)
-            passed_over[each.name] = str(error)
-    raise _none_works(passed_over)
+            skipped[each.name] = str(error)
+    raise _none_works(skipped)
 
 
-def _load_later(name: str) -> Provider:
+def _load_if_installed(name: str) -> Provider:
     if name not in _providers and name not in installed():
         raise Unavailable("It is not installed. Reinstall sandlot.")
     return load(name)
@@ -188,14 +193,15 @@ def _load_later(name: str) -> Provider:
 
 def _none_works(tried: dict[str, str]) -> Unavailable:
     lines = ["No provider on this machine can make this box."]
-    for name, rung in _AUTO.items():
-        weak = f"Its isolation, {rung!r}, is weaker than min_isolation."
-        why = tried.get(name) or (weak if name in _automatic() else "SANDLOT_AUTO leaves it out.")
+    for name, level in _AUTO.items():
+        weak = f"Its isolation, {level!r}, is weaker than min_isolation."
+        why = tried.get(name) or (weak if name in _auto_order() else "SANDLOT_AUTO leaves it out.")
         lines.append(f"{name}: {why}".replace("\n", "\n    "))
     return Unavailable("\n  ".join(lines))
 
 
 def failure(provider: str, error: OSError) -> SandlotError:
+    """The error to raise for an `OSError` while a box was being made."""
     remedy = _REMEDIES.get(error.errno or 0, "`sandlot doctor` may say more.")
     return SandlotError(f"A {provider} box could not be made: {error}. {remedy}")
 

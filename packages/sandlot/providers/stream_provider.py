@@ -1,4 +1,4 @@
-"""A provider whose boxes live outside sandlot's state folder, and so must be deleted by asking."""
+"""The base class of providers whose boxes are at an engine or a service, outside sandlot's state folder."""
 
 import contextlib
 import json
@@ -22,12 +22,16 @@ from ..state.home import state_folder
 from ..state.owned_folder import OwnedFolder
 from .base import Provider
 
-LEASE = 300.0
+_DEFAULT_LEASE = 300.0
 _log = logging.getLogger("sandlot")
 
 
 class StreamProvider(Provider):
-    """Each box's id is claimed on disk before it is made, so that whatever happens it can be removed."""
+    """A provider of `StreamBox`es. Write `provision`, `connect` and `remove`.
+
+    Before a box is made, its id gets a claim: a folder in SANDLOT_HOME that its owner holds locked. If the
+    owner dies, a later `sweep` finds the unlocked claim, and removes the box.
+    """
 
     options: ClassVar[frozenset[str]] = frozenset({"lease"})
 
@@ -40,29 +44,31 @@ class StreamProvider(Provider):
 
     @abstractmethod
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
-        """Find a box that is there already, or raise `NotFound`. `spec` is empty on another machine."""
+        """Find an existing box, or raise `NotFound`. `spec` is empty on another machine."""
 
     @abstractmethod
-    async def remove(self, box_id: str) -> None: ...
+    async def remove(self, box_id: str) -> None:
+        """Delete all that has this id. After a failed create or a killed owner, there may be nothing."""
 
     async def adopt(self, native: object) -> StreamBox:
-        """For `Sandbox.wrap`: a box for a sandbox of the provider's own SDK, with `new_id()` as its id."""
+        """Make a box of the SDK's own sandbox, with `new_id()` as its id. For `Sandbox.wrap`."""
         raise Unsupported(f"The {self.name} provider can't wrap a {type(native).__name__}.")
 
     async def strays(self) -> list[str]:
-        """The ids of sandlot's own boxes that nobody renews or keeps, whichever machine made them."""
+        """Find the ids of sandlot's boxes that nobody renews or keeps, whichever machine made them."""
         return []
 
     def new_id(self) -> str:
+        """Make an id for a box that has no claim."""
         return f"{self.name}-{os.urandom(6).hex()}"
 
     def note(self, box_id: str, facts: Mapping[str, Any]) -> None:
-        """Keep on disk, with the box's claim, what `remove` and `connect` can't be sure to find by label."""
+        """Save JSON values with a box's claim, for what `remove` and `connect` can't find by label."""
         with contextlib.suppress(FileNotFoundError):
             save_json(_note_of(box_id), {**self.noted(box_id), **facts}, durable=False)
 
     def noted(self, box_id: str) -> dict[str, Any]:
-        """Nothing, if the box was made on another machine."""
+        """Read what `note` saved. It is empty if the box was made on another machine."""
         try:
             return dict(json.loads(_note_of(box_id).read_bytes()))
         except (OSError, ValueError):
@@ -70,13 +76,14 @@ class StreamProvider(Provider):
 
     @staticmethod
     def lease(spec: Spec) -> float:
-        """For how many seconds a box outlives an owner that was killed."""
-        return arguments.timeout(spec.options.get("lease"), "options['lease']") or LEASE
+        """Return the seconds for which a box outlives an owner that was killed: `options["lease"]`."""
+        return arguments.timeout(spec.options.get("lease"), "options['lease']") or _DEFAULT_LEASE
 
     async def create(self, spec: Spec) -> Box:
         if spec.keep and self.billed and not spec.ttl:
             raise InvalidArgument(f"A kept {self.name} box costs money until it ends. Give it a ttl.")
-        lease, box = self.lease(spec), None
+        lease = self.lease(spec)
+        box = None
         claim = OwnedFolder.create(self.name, parent="claims")
         try:
             box = await self.provision(claim.id, spec)
@@ -84,7 +91,7 @@ class StreamProvider(Provider):
             box.hold_lease(lease)
             await box.boot()
         except BaseException as error:
-            await uncancelled(self._undo(claim, box, error))
+            await uncancelled(self._clean_up(claim, box, error))
             raise
         background(self._sweep_quietly())
         return box
@@ -103,7 +110,8 @@ class StreamProvider(Provider):
         return await self._booted(await self.adopt(native))
 
     async def sweep(self, *, everywhere: bool = False) -> list[str]:
-        claims, removed = await in_thread(lambda: box_records.unwanted("claims", f"{self.name}-")), []
+        claims = await in_thread(lambda: box_records.unwanted("claims", f"{self.name}-"))
+        removed = []
         unwanted = {claim.id for claim in claims}
 
         async def remove(box_id: str) -> None:
@@ -131,15 +139,15 @@ class StreamProvider(Provider):
             raise
         return box
 
-    async def _undo(self, claim: OwnedFolder, box: StreamBox | None, error: BaseException) -> None:
+    async def _clean_up(self, claim: OwnedFolder, box: StreamBox | None, error: BaseException) -> None:
         if box is not None:
             try:
                 await box.destroy("it failed to start")
             except SandlotError as failure:
                 _log.warning("%s", failure)
             return
-        # After a refusal nothing was made, and a provider that can't be reached can't be asked.
-        clean = isinstance(error, Unsupported | InvalidArgument)
+        # After a refusal an engine has made nothing, and may be out of reach. What is billed must be sure.
+        clean = isinstance(error, Unsupported | InvalidArgument) and not self.billed
         try:
             await (self.remove(claim.id) if clean else retry(lambda: self.remove(claim.id)))
             clean = True

@@ -19,6 +19,7 @@ from sandlot.providers import (
     Machine,
     MachineDetails,
     MachineRequest,
+    RequestRefused,
     Running,
     Service,
     SnapshotSource,
@@ -105,6 +106,13 @@ class DaytonaService(
             raise InvalidArgument("Daytona no longer has that snapshot. Delete it here too.") from None
         except v2.BadRequestError as error:
             raise Unsupported(f"Daytona won't make that box: {self.calls.text(error.message)}.") from None
+        except v2.DaytonaError as error:
+            message = self.calls.text(error.message)
+            mapped = self.classify(error, message)
+            if type(mapped) is ProviderError and not mapped.transient:
+                # Its status tells sandlot whether to search for a sandbox that was made all the same.
+                raise RequestRefused(self.title, message, error.status_code) from None
+            raise
         return self._machine(native)
 
     async def get(self, machine_id: str) -> Machine:

@@ -54,6 +54,7 @@ class E2BService(
 
     title = "E2B"
     key_variables = ("E2B_API_KEY",)
+    shortens_lifetimes = True
     classify = staticmethod(errors.classify)
 
     def __init__(self) -> None:

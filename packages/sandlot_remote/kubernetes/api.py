@@ -22,14 +22,15 @@ from sandlot import (
     Unsupported,
     printable,
 )
+from sandlot.providers import ErrorMapper
 
 from .login import Address, Login, log_in
 
 Json = dict[str, Any]
 
-PATIENCE = 30.0
+TIMEOUT = 30.0
 # Shorter than the life of any usual token. One that ends sooner is replaced when it is refused.
-_LOGIN_LIFE = 300.0
+_LOGIN_MAX_AGE = 300.0
 _PAGE = 500
 _RBAC = "Grant the Role in sandlot's deploy/kubernetes.yaml, or choose another with options['namespace']."
 
@@ -37,6 +38,8 @@ _logins: dict[Address, tuple[float, asyncio.Future[Login]]] = {}
 
 
 class Api:
+    """A client for one namespace. It makes each request once."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None))
@@ -51,8 +54,8 @@ class Api:
         await self._session.close()
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: str | int) -> Json:
-        """`path` starts with the kind, as "pods/NAME" does."""
-        async with self._reaching() as login, await self._send(login, method, path, body, query) as answer:
+        """Make a request, and return its JSON. `path` starts with the kind, as "pods/NAME" does."""
+        async with self._guarded() as login, await self._send(login, method, path, body, query) as answer:
             return dict(await answer.json())
 
     async def items(self, kind: str, **query: str) -> list[Json]:
@@ -65,17 +68,18 @@ class Api:
             query["continue"] = rest
 
     async def watch(self, pod: str, seconds: int) -> AsyncGenerator[Json]:
-        """The pod as it is, and then after each change."""
+        """Yield the pod as it is, and then after each change."""
         query = {"watch": "1", "fieldSelector": f"metadata.name={pod}", "timeoutSeconds": seconds}
         # From the server's cache, which spares its database.
         query["resourceVersion"] = "0"
-        async with self._reaching() as login:
+        async with self._guarded() as login:
             answer = await self._send(login, "GET", "pods", None, query)
         async with answer:
             while True:
-                async with self._reaching(PATIENCE + seconds):
+                async with self._guarded(TIMEOUT + seconds):
                     line = await answer.content.readline()
-                if not line.endswith(b"\n") or (event := json.loads(line))["type"] == "ERROR":
+                event = json.loads(line) if line.endswith(b"\n") else None
+                if event is None or event["type"] == "ERROR":
                     return
                 yield event["object"]
 
@@ -84,7 +88,7 @@ class Api:
     ) -> aiohttp.ClientWebSocketResponse:
         query = [("container", container), *(("command", part) for part in argv)]
         query += [(stream, "true") for stream in ("stdin", "stdout", "stderr")]
-        async with self._reaching() as login:
+        async with self._guarded() as login:
             url = self._url(login, f"pods/{pod}/exec")
             try:
                 socket: aiohttp.ClientWebSocketResponse = await self._session.ws_connect(
@@ -96,7 +100,9 @@ class Api:
                     f'cannot get or create resource "pods/exec" in the namespace "{self.address.namespace}"'
                 )
                 other = f"{pod} can't run a command. It may have ended, or the cluster be older than 1.30"
-                raise self._refusal(error.status, f"You {verbs}" if error.status == 403 else other) from None
+                raise self._error_for(
+                    error.status, f"You {verbs}" if error.status == 403 else other
+                ) from None
         return socket
 
     async def _send(
@@ -114,63 +120,72 @@ class Api:
             text = await answer.text(errors="replace")
         with contextlib.suppress(ValueError, KeyError, TypeError):
             text = str(json.loads(text)["message"])
-        raise self._refusal(answer.status, text)
+        raise self._error_for(answer.status, text)
 
     def _url(self, login: Login, path: str) -> str:
         group = "apis/networking.k8s.io/v1" if path.startswith("networkpolicies") else "api/v1"
         return f"{login.server}/{group}/namespaces/{self.address.namespace}/{path}"
 
     @contextlib.asynccontextmanager
-    async def _reaching(self, patience: float | None = None) -> AsyncIterator[Login]:
+    async def _guarded(self, timeout: float | None = None) -> AsyncIterator[Login]:
+        """Log in, and give a block a deadline and sandlot's errors."""
         login = await self._login()
         where, remedy = f"The Kubernetes API server at {login.server}", "Check it with `kubectl get pods`."
-        try:
-            async with asyncio.timeout(patience or PATIENCE):
-                yield login
-        except TimeoutError:
-            raise ProviderError(f"{where} did not answer for {patience or PATIENCE:g} s. {remedy}") from None
-        except (aiohttp.ClientError, OSError) as error:
+
+        def classify(error: Exception, message: str) -> ProviderError | None:
+            if not isinstance(error, aiohttp.ClientError | OSError):
+                return None
             # A cluster that is made again keeps its context's name, but not its port or its keys.
             _logins.pop(self.address, None)
-            why = getattr(error, "strerror", None) or getattr(error, "message", None) or error
-            passing = not isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL)
-            raise ProviderError(f"{where} can't be reached: {why}. {remedy}", transient=passing) from None
+            why = calls.text(
+                str(getattr(error, "strerror", None) or getattr(error, "message", None) or message)
+            )
+            transient = not isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL)
+            return ProviderError(f"{where} can't be reached: {why}. {remedy}", transient=transient)
+
+        calls = ErrorMapper(where, classify, timeout=timeout or TIMEOUT, remedy=remedy, secrets=[login.token])
+        async with calls.once():
+            yield login
 
     async def _login(self) -> Login:
-        """Boxes that are asked for together share one, since a credential plugin takes a second."""
+        """Log in, or share a recent login, since a credential plugin takes a second."""
         made, work = _logins.get(self.address, (0.0, None))
-        if work is None or time.time() - made > _LOGIN_LIFE or (work.done() and work.exception()):
+        if work is None or time.time() - made > _LOGIN_MAX_AGE or (work.done() and work.exception()):
             work = asyncio.ensure_future(asyncio.to_thread(log_in, self.address))
             _logins[self.address] = time.time(), work
-        await asyncio.wait([work], timeout=4 * PATIENCE)
+        await asyncio.wait([work], timeout=4 * TIMEOUT)
         if not work.done():
             raise AuthFailed(f"The credential plugin of {self.address.context!r} hangs. Log in with kubectl.")
         return work.result()
 
-    def _refusal(self, status: int, text: str) -> SandlotError:
-        said = f"The cluster says: {printable(text).strip().rstrip('.'):.800}."
+    def _error_for(self, status: int, text: str) -> SandlotError:
+        message = f"The cluster says: {printable(text).strip().rstrip('.'):.800}."
         if status == 401:
             age = time.time() - _logins.pop(self.address, (0.0, None))[0]
-            return AuthFailed(f"{said} Its credentials are wrong or old. Log in again.", transient=age > 10)
+            return AuthFailed(
+                f"{message} Its credentials are wrong or old. Log in again.", transient=age > 10
+            )
         if status == 403 and '"system:anonymous"' in text:
             _logins.pop(self.address, None)
-            return AuthFailed(f"{said} It was sent no credentials. Log in again, and try them with kubectl.")
+            return AuthFailed(
+                f"{message} It was sent no credentials. Log in again, and try them with kubectl."
+            )
         if status == 403 and "exceeded quota" in text:
             # Boxes that have just been closed count for a moment longer.
-            return QuotaExceeded(f"{said} Close some boxes, or have the quota raised.", transient=True)
+            return QuotaExceeded(f"{message} Close some boxes, or have the quota raised.", transient=True)
         if status == 403 and "cannot " in text and " resource " in text:
-            return AuthFailed(f"{said} {_RBAC}")
+            return AuthFailed(f"{message} {_RBAC}")
         if status == 403:
-            return Unsupported(f"{said} Change the box's options, or ask the cluster's operator.")
+            return Unsupported(f"{message} Change the box's options, or ask the cluster's operator.")
         if status == 404:
-            return NotFound(said)
+            return NotFound(message)
         if status == 409 and "already exists" in text:
-            return Conflict(said)
+            return Conflict(message)
         if status in (400, 422):
-            return InvalidArgument(said)
+            return InvalidArgument(message)
         if status == 429:
-            return RateLimited(f"{said} Make fewer boxes at once.", retry_after=2)
-        return ProviderError(said, transient=status == 409 or status >= 500)
+            return RateLimited(f"{message} Make fewer boxes at once.", retry_after=2)
+        return ProviderError(message, transient=status == 409 or status >= 500)
 
 
 if hasattr(os, "register_at_fork"):

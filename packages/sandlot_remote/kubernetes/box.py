@@ -7,16 +7,15 @@ import json
 from sandlot import Info, NotFound, ProviderError, SandlotError
 from sandlot.providers import GUEST_CAPABILITIES, Running, Spec, StreamBox, retry
 
-from . import life
-from . import pod as _pod
+from . import lifecycle, pod_spec
 from .api import Api, Json
 from .exec import CONTAINER, Exec, run_script
 
 CAPABILITIES = GUEST_CAPABILITIES | {"egress", "images", "keep"}
-_PARTING_TIME = 5.0
+_SHUTDOWN_TIMEOUT = 5.0
 _SHARE_OF_MEMORY = 0.9
 
-_SURVEY = """
+_INSPECT = """
 read -r whole </sys/fs/cgroup/memory.oom.group
 read -r kernel </proc/version
 echo "$whole:$(command -v python3 || command -v python):$kernel"
@@ -26,32 +25,37 @@ _GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 # process's input when that is closed.
 _ENTER = f"""
 [ -z "$0" ] || ulimit -u "$0" 2>/dev/null || ulimit -p "$0" || exit 126
-PATH=$PATH:{_pod.HOME}/.local/bin
+PATH=$PATH:{pod_spec.HOME}/.local/bin
 "$@"
 exit
 """
 
 
-async def survey(api: Api, name: str) -> Json:
-    """What only the pod can tell. It is asked once, before a tenant could change the answer."""
-    whole, python, kernel = (await retry(lambda: run_script(api, name, _SURVEY)) + "::").split(":", 2)
+async def inspect_pod(api: Api, name: str) -> Json:
+    """Ask the pod about its cgroup, Python and kernel. Do so before any user code can change the answer."""
+    whole, python, kernel = (await retry(lambda: run_script(api, name, _INSPECT)) + "::").split(":", 2)
     return {"dies_whole": whole == "1", "python": bool(python), "gvisor": _GVISOR in kernel}
 
 
 def findings(pod: Json) -> Json:
-    return dict(json.loads(_pod.annotations(pod).get("sandlot-findings", "{}")))
+    """What was found out about the pod when it was made."""
+    return dict(json.loads(pod_spec.annotations(pod).get("sandlot-findings", "{}")))
 
 
 class PodBox(StreamBox):
+    """A box that is one pod. The guest runs in an exec, over a WebSocket."""
+
     most_per_write = 1 << 20
 
     def __init__(self, api: Api, pod: Json, spec: Spec, *, closed: bool) -> None:
-        limits, found, name = _pod.limits_of(pod), findings(pod), pod["metadata"]["name"]
+        """`closed` says that the pod's network is known to be closed."""
+        limits, found, name = pod_spec.limits_of(pod), findings(pod), pod["metadata"]["name"]
         self._api, self._pids = api, limits["pids"].value
         # These only soften limits that hold without them, so an image with no guest loses no limit.
         settings: Json = {"pids": self._pids}
         waived = {8: "past its disk limit the pod is evicted"} if limits["disk"].value else {}
-        if found.get("dies_whole") and (memory := limits["memory"].value):
+        memory = limits["memory"].value
+        if found.get("dies_whole") and memory:
             # With cgroup v2 the kubelet has the kernel kill the whole container, so the guest must be first.
             settings["watch_memory"] = int(memory * _SHARE_OF_MEMORY)
             waived[7] = "a command that takes memory faster than it is polled ends the whole pod"
@@ -72,12 +76,12 @@ class PodBox(StreamBox):
         return Exec(await retry(lambda: self._api.open_exec(self.id, CONTAINER, argv)))
 
     async def why_gone(self) -> str | None:
-        return life.why_over(await life.find(self._api, self.id))
+        return lifecycle.end_reason(await lifecycle.find(self._api, self.id))
 
     async def renew(self, seconds: float) -> None:
         try:
             await self._api.call(
-                "PATCH", f"pods/{self.id}", {"metadata": {"annotations": _pod.lease(seconds)}}
+                "PATCH", f"pods/{self.id}", {"metadata": {"annotations": pod_spec.lease_annotation(seconds)}}
             )
         except NotFound:
             raise ProviderError(f"The pod {self.id} has been deleted. Create a new box.") from None
@@ -89,9 +93,9 @@ class PodBox(StreamBox):
 
     async def free(self) -> None:
         with contextlib.suppress(SandlotError, TimeoutError):
-            async with asyncio.timeout(_PARTING_TIME):
-                await run_script(self._api, self.id, _pod.END)
-        await life.delete(self._api, self.id)
+            async with asyncio.timeout(_SHUTDOWN_TIMEOUT):
+                await run_script(self._api, self.id, pod_spec.KILL_ALL)
+        await lifecycle.delete(self._api, self.id)
 
     async def disconnect(self) -> None:
         await self._api.close()

@@ -10,14 +10,16 @@ import aiohttp
 from sandlot import ProviderError, printable
 from sandlot.providers import Exit, Output, Running
 
-from .api import PATIENCE, Api
+from .api import TIMEOUT, Api
 
 CONTAINER = "box"
 _STDIN, _STDOUT, _STDERR, _STATUS, _CLOSE = b"\0", b"\1", b"\2", b"\3", b"\xff"
-_MOST_OUTPUT = 1 << 16
+_MAX_OUTPUT = 1 << 16
 
 
 class Exec(Running):
+    """A process that was started with the API's `exec`."""
+
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._socket = socket
 
@@ -37,7 +39,7 @@ class Exec(Running):
         await self._send(_CLOSE + _STDIN)
 
     async def kill(self) -> None:
-        """Kubernetes can't signal an exec. The process sees the end of its input."""
+        """Hang up, which ends the process's input. Kubernetes can't signal an exec."""
         await self.close()
 
     async def close(self) -> None:
@@ -53,13 +55,13 @@ class Exec(Running):
 
 
 async def run_script(api: Api, pod: str, script: str, arguments: Sequence[str] = ()) -> str:
-    """What a short script of sandlot's own prints."""
+    """Run a short script of sandlot's own in a pod, and return its stdout."""
     process = Exec(await api.open_exec(pod, CONTAINER, ["sh", "-c", script, "sandlot", *arguments]))
     printed = b""
     try:
-        async with asyncio.timeout(2 * PATIENCE):
+        async with asyncio.timeout(2 * TIMEOUT):
             while isinstance(event := await process.read(), Output):
-                printed = (printed + event.data * (event.stream == "stdout"))[:_MOST_OUTPUT]
+                printed = (printed + event.data * (event.stream == "stdout"))[:_MAX_OUTPUT]
     except TimeoutError:
         raise ProviderError(f"The pod {pod} does not answer. Look at its node.") from None
     finally:

@@ -1,4 +1,4 @@
-"""Finding the cluster, and what to show it. All of this blocks: a kubeconfig may name a program to run."""
+"""Finding the cluster and its credentials. All of this blocks: a kubeconfig may name a program to run."""
 
 import contextlib
 import logging
@@ -28,7 +28,10 @@ class Address:
 
 @dataclass(frozen=True, kw_only=True)
 class Login:
+    """An API server's URL, and the credentials for it."""
+
     server: str
+    token: str = field(repr=False)
     request: dict[str, Any] = field(repr=False)
     """The arguments that every request of aiohttp's needs."""
 
@@ -36,7 +39,7 @@ class Login:
 def locate(
     kubeconfig: str | None = None, context: str | None = None, namespace: str | None = None
 ) -> Address:
-    """What is left out is taken from the environment, and then as kubectl takes it."""
+    """Find a cluster and a namespace. What is left out comes from the environment, then as in kubectl."""
     import yaml
 
     named = kubeconfig or os.environ.get("KUBECONFIG")
@@ -44,7 +47,8 @@ def locate(
     namespace = namespace or os.environ.get("SANDLOT_KUBERNETES_NAMESPACE")
     wanted = named or "~/.kube/config"
     paths = [Path(part).expanduser().absolute() for part in wanted.split(os.pathsep) if part]
-    if not (paths := [path for path in paths if path.is_file()]):
+    paths = [path for path in paths if path.is_file()]
+    if not paths:
         if not (named or context) and os.environ.get("KUBERNETES_SERVICE_HOST") and _OWN_NAMESPACE.is_file():
             return Address(
                 kubeconfig="", context="", namespace=namespace or _OWN_NAMESPACE.read_text().strip()
@@ -71,6 +75,11 @@ def locate(
     return Address(kubeconfig=joined, context=context, namespace=namespace or namespaces[context])
 
 
+def is_set_up() -> bool:
+    """Whether the user has a kubeconfig, or has named one."""
+    return bool(os.environ.get("KUBECONFIG")) or Path("~/.kube/config").expanduser().exists()
+
+
 def log_in(address: Address) -> Login:
     import kubernetes
 
@@ -93,26 +102,26 @@ def log_in(address: Address) -> Login:
         whose = f"the context {address.context!r}" if address.kubeconfig else "this pod's service account"
         why = printable(str(error))[:800].rstrip(".")
         raise AuthFailed(f"The credentials of {whose} can't be used: {why}. Try them with kubectl.") from None
-    token = found.api_key.get("BearerToken")
+    token = (found.api_key.get("BearerToken") or "").strip()
     request = {
         "ssl": tls,
-        "headers": {"Authorization": token.strip()} if token else {},
+        "headers": {"Authorization": token} if token else {},
         "proxy": _proxy(found),
     }
     if found.tls_server_name:
         request["server_hostname"] = found.tls_server_name
-    return Login(server=found.host, request=request)
+    return Login(server=found.host, token=token.removeprefix("Bearer "), request=request)
 
 
 @contextlib.contextmanager
 def _raising_plugin_errors() -> Iterator[None]:
-    """The client only logs a credential plugin's failure, and then goes on without credentials."""
-    thread, said = threading.get_ident(), list[str]()
+    """Raise a credential plugin's failure. The client only logs it, and goes on without credentials."""
+    thread, failures = threading.get_ident(), list[str]()
 
     def keep(record: logging.LogRecord) -> bool:
         is_failure = threading.get_ident() == thread and record.funcName == "_load_from_exec_plugin"
         if is_failure:
-            said.append(record.getMessage())
+            failures.append(record.getMessage())
         return not is_failure
 
     logging.root.addFilter(keep)
@@ -120,9 +129,10 @@ def _raising_plugin_errors() -> Iterator[None]:
         yield
     finally:
         logging.root.removeFilter(keep)
-    if said:
+    if failures:
         # At a terminal the plugin writes its own message there, and the client trips over the lack of one.
-        raise AuthFailed("its credential plugin failed" + ("" if "NoneType" in said[0] else f" ({said[0]})"))
+        detail = "" if "NoneType" in failures[0] else f" ({failures[0]})"
+        raise AuthFailed(f"its credential plugin failed{detail}")
 
 
 def _proxy(found: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""Whether a box's network is closed. A cluster accepts a NetworkPolicy whether or not anything enforces it.
+"""Checking that a box's network is closed. A cluster accepts a NetworkPolicy even if nothing enforces it.
 
 So it takes a policy that denies everything, no other that opens it again, and either the operator's word or
 an experiment: a control pod that the policy leaves alone reaches the cluster's API Service or its own node,
@@ -10,6 +10,7 @@ import contextlib
 import copy
 import hashlib
 import json
+import logging
 import os
 import time
 import weakref
@@ -17,24 +18,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from sandlot import AuthFailed, Conflict, NotFound, Unavailable, Unsupported, state_folder
+from sandlot import AuthFailed, Conflict, NotFound, SandlotError, Unavailable, Unsupported, state_folder
 from sandlot.providers import finish, retry
 
-from ..cleanup import log_failure
-from . import life
+from . import lifecycle
 from .api import Api, Json
 from .exec import run_script
-from .pod import BOX_LABEL
+from .pod_spec import BOX_LABEL
 
 POLICY = "sandlot-deny-all"
-WORD = "sandlot-enforced"
+_ENFORCED = "sandlot-enforced"
 CONTROL_LABEL = {"sandlot-control": "true"}
 # For how long a plugin may take to apply the policy to a new pod.
 SETTLING_TIME = 15.0
-_CONTROL_LIFE = 3600.0
-_PLACES = {"api": "the cluster's API Service", "node": "its own node"}
-_OTHERWISE = 'With options={"network_policy": "ignore"} you get a box whose network is unknown.'
-_VOUCH = 'If you know that it is closed, pass options={"network_policy": "trust"}.'
+_CONTROL_MAX_AGE = 3600.0
+_TARGETS = {"api": "the cluster's API Service", "node": "its own node"}
+_USE_IGNORE = 'With options={"network_policy": "ignore"} you get a box whose network is unknown.'
+_USE_TRUST = 'If you know that it is closed, pass options={"network_policy": "trust"}.'
 
 _DIAL = """
 import os, socket, sys
@@ -46,7 +46,7 @@ except OSError:
 else:
     os.write(1, (sys.argv[1] + "=open ").encode())
 """
-# A place that is reported neither way, as when a program is missing, is no evidence.
+# A target that is reported neither way, as when a program is missing, is no evidence.
 _PROBE = """
 program=$1
 dial() {
@@ -65,11 +65,11 @@ dial node "$2" 10250 &
 wait
 """
 
-_turns: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
+_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 async def require_policy(api: Api, labels: Mapping[str, str], *, create: bool) -> Json:
-    """The policy that closes the network of a pod with these labels."""
+    """Find, or create, the policy that closes the network of a pod with these labels."""
     policies = await retry(lambda: api.items("networkpolicies"))
     policies = [each for each in policies if _selects(each["spec"].get("podSelector", {}), labels)]
     for policy in policies:
@@ -77,11 +77,11 @@ async def require_policy(api: Api, labels: Mapping[str, str], *, create: bool) -
             raise Unsupported(
                 f"The NetworkPolicy {policy['metadata']['name']!r} in {api.address.namespace!r} "
                 "would open the box's network, since policies add up. Use a namespace of sandlot's own, or "
-                f"have that policy leave out pods with the label sandlot-box. {_OTHERWISE}"
+                f"have that policy leave out pods with the label sandlot-box. {_USE_IGNORE}"
             )
     closing = [each for each in policies if {"Ingress", "Egress"} <= set(each["spec"]["policyTypes"])]
     if closing:
-        return max(closing, key=is_vouched_for)
+        return max(closing, key=is_marked_enforced)
     if create:
         denial = {"podSelector": {"matchLabels": BOX_LABEL}, "policyTypes": ["Ingress", "Egress"]}
         body = {"metadata": {"name": POLICY}, "spec": denial}
@@ -95,46 +95,52 @@ async def require_policy(api: Api, labels: Mapping[str, str], *, create: bool) -
             pass
     raise Unsupported(
         f"No NetworkPolicy in the namespace {api.address.namespace!r} closes a box's network, and sandlot "
-        f"could not add one. Have {POLICY} from deploy/kubernetes.yaml applied there. {_OTHERWISE}"
+        f"could not add one. Have {POLICY} from deploy/kubernetes.yaml applied there. {_USE_IGNORE}"
     )
 
 
-def is_vouched_for(policy: Json) -> bool:
-    return bool(policy["metadata"].get("annotations", {}).get(WORD) == "true")
+def is_marked_enforced(policy: Json) -> bool:
+    return bool(policy["metadata"].get("annotations", {}).get(_ENFORCED) == "true")
 
 
-async def require_control(api: Api, manifest: Json, policy: Json, patience: float) -> None:
-    """Show that the probe, in this image and on these nodes, can tell an open network."""
+async def require_control(api: Api, manifest: Json, policy: Json, timeout: float) -> None:
+    """Check with a control pod that the probe, in this image and on these nodes, can see an open network."""
     pod = manifest["spec"]
-    same = [policy["metadata"]["uid"], pod["containers"][0]["image"]]
-    same += [pod.get(key) for key in ("runtimeClassName", "nodeSelector", "affinity", "tolerations")]
-    shown = state_folder("cache") / f"kubernetes-{hashlib.sha256(json.dumps(same).encode()).hexdigest()[:24]}"
-    async with _turns.setdefault(shown, asyncio.Lock()):
+    inputs = [policy["metadata"]["uid"], pod["containers"][0]["image"]]
+    inputs += [pod.get(key) for key in ("runtimeClassName", "nodeSelector", "affinity", "tolerations")]
+    digest = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
+    passed = state_folder("cache") / f"kubernetes-{digest}"
+    async with _locks.setdefault(passed, asyncio.Lock()):
         with contextlib.suppress(FileNotFoundError):
-            if 0 <= time.time() - shown.stat().st_mtime < _CONTROL_LIFE:
+            if 0 <= time.time() - passed.stat().st_mtime < _CONTROL_MAX_AGE:
                 return
         control = copy.deepcopy(manifest)
         name = control_of(manifest["metadata"]["name"])
         control["metadata"] |= {"name": name, "labels": CONTROL_LABEL}
-        control["spec"]["activeDeadlineSeconds"] = int(patience) + 120
+        control["spec"]["activeDeadlineSeconds"] = int(timeout) + 120
         try:
-            await life.submit(api, control)
-            seen = await _probe(api, await life.running(api, name, patience), until="open")
+            await lifecycle.submit(api, control)
+            seen = await _probe(api, await lifecycle.wait_until_running(api, name, timeout), until="open")
         finally:
-            with log_failure("The control pod"):
-                await finish(life.delete(api, name))
+            try:
+                await finish(lifecycle.delete(api, name))
+            except SandlotError as error:
+                logging.getLogger("sandlot").warning(
+                    "The control pod is left for a later clean-up. %s", error
+                )
         if "open" not in seen.values():
             _refuse(
                 "a control pod, which the policy leaves alone, reaches neither the API Service nor its node",
-                f"Let pods with the label sandlot-control reach one of them. {_VOUCH}",
+                f"Let pods with the label sandlot-control reach one of them. {_USE_TRUST}",
             )
-        shown.mkdir(exist_ok=True)
-        os.utime(shown)
+        passed.mkdir(exist_ok=True)
+        os.utime(passed)
 
 
 async def require_closed(api: Api, pod: Json) -> None:
+    """Raise `Unsupported` if the pod can reach the API Service or its node."""
     seen = await _probe(api, pod, until="closed")
-    reached = " and ".join(_PLACES[place] for place in _PLACES if seen[place] == "open")
+    reached = " and ".join(_TARGETS[target] for target in _TARGETS if seen[target] == "open")
     if seen["api"] == "open":
         remedy = "Install a network plugin that enforces NetworkPolicy, such as Calico or Cilium."
         _refuse(f"in spite of its NetworkPolicy, the pod reaches {reached}", remedy)
@@ -144,25 +150,28 @@ async def require_closed(api: Api, pod: Json) -> None:
 
 
 def control_of(box_id: str) -> str:
+    """The name of a box's control pod."""
     return f"{box_id}-control"
 
 
 async def _probe(api: Api, pod: Json, *, until: str) -> dict[str, str]:
-    """Dial each place from the pod, again and again until all are closed, or any is open."""
+    """Dial each target from the pod, again and again until all are closed, or any is open."""
     deadline = time.monotonic() + SETTLING_TIME
     name, arguments = pod["metadata"]["name"], [_DIAL, pod["status"]["hostIP"]]
     while True:
         words = (await retry(lambda: run_script(api, name, _PROBE, arguments))).split()
-        seen = {place: way for place in _PLACES for way in ("closed", "open") if f"{place}={way}" in words}
-        if seen.keys() != _PLACES.keys():
-            _refuse("it can't be tried from this image", f"That takes python3, bash or nc. {_VOUCH}")
+        seen = {
+            target: way for target in _TARGETS for way in ("closed", "open") if f"{target}={way}" in words
+        }
+        if seen.keys() != _TARGETS.keys():
+            _refuse("it can't be tried from this image", f"That takes python3, bash or nc. {_USE_TRUST}")
         if ("open" in seen.values()) == (until == "open") or time.monotonic() > deadline:
             return seen
         await asyncio.sleep(0.25)
 
 
 def _refuse(why: str, remedy: str) -> NoReturn:
-    raise Unsupported(f"The box's network is not known to be closed: {why}. {remedy} {_OTHERWISE}")
+    raise Unsupported(f"The box's network is not known to be closed: {why}. {remedy} {_USE_IGNORE}")
 
 
 def _selects(selector: Json, labels: Mapping[str, str]) -> bool:
@@ -176,4 +185,4 @@ def _selects(selector: Json, labels: Mapping[str, str]) -> bool:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.clear)
+    os.register_at_fork(after_in_child=_locks.clear)

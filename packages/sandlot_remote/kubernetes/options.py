@@ -1,4 +1,4 @@
-"""`create(options=...)`, checked."""
+"""The keys of `create(options=...)`, and their checks."""
 
 import os
 from collections.abc import Mapping
@@ -32,6 +32,8 @@ _Seconds = Annotated[float, BeforeValidator(_plain), Field(gt=0, lt=2**31)]
 
 
 class Options(BaseModel, frozen=True):
+    """A Kubernetes box's options. docs/kubernetes.md explains each."""
+
     kubeconfig: Annotated[str | None, BeforeValidator(_plain)] = None
     context: str | None = None
     namespace: str | None = Field(None, pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")

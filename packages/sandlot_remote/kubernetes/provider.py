@@ -12,11 +12,10 @@ from collections.abc import AsyncIterator, Mapping
 from sandlot import NotFound, SandlotError, Unavailable, Unsupported, state_folder
 from sandlot.providers import Check, Listed, Spec, StreamBox, StreamProvider, finish, retry
 
-from . import life, network
-from . import pod as _pod
+from . import lifecycle, network, pod_spec
 from .api import Api, Json
-from .box import CAPABILITIES, PodBox, findings, survey
-from .login import Address, locate
+from .box import CAPABILITIES, PodBox, findings, inspect_pod
+from .login import Address, is_set_up, locate
 from .options import Options
 
 # A pod that never ran can't end itself. It is left this long past its lease, since clocks differ.
@@ -25,6 +24,8 @@ _log = logging.getLogger("sandlot")
 
 
 class KubernetesProvider(StreamProvider):
+    """Boxes that are pods, in the cluster of the user's kubeconfig."""
+
     name = "kubernetes"
     isolation = "container"
     at_best = "gvisor"
@@ -42,35 +43,37 @@ class KubernetesProvider(StreamProvider):
         if spec.mounts:
             raise Unsupported("A pod can't have mounts from this machine. Use box.push.")
         options = Options.of(spec.options)
-        manifest = _pod.manifest(box_id, spec, options, self.lease(spec))
+        manifest = pod_spec.manifest(box_id, spec, options, self.lease(spec))
         address = await asyncio.to_thread(locate, options.kubeconfig, options.context, options.namespace)
         self.note(box_id, dataclasses.asdict(address))
-        async with _unless_it_fails(address) as api:
+        async with _open_api(address) as api:
             evidence, policy = None, None
             if options.network_policy != "ignore":
                 policy = await network.require_policy(api, manifest["metadata"]["labels"], create=True)
-                vouched = options.network_policy == "trust" or network.is_vouched_for(policy)
-                evidence = "word" if vouched else "probe"
+                trusted = options.network_policy == "trust" or network.is_marked_enforced(policy)
+                evidence = "word" if trusted else "probe"
             self._unsent.discard(box_id)
-            _pod.require_as_asked(await life.submit(api, manifest), spec, options)
+            pod_spec.require_as_asked(await lifecycle.submit(api, manifest), spec, options)
             if policy and evidence == "probe":
                 await network.require_control(api, manifest, policy, options.start_timeout)
-            pod = await life.running(api, box_id, options.start_timeout)
+            pod = await lifecycle.wait_until_running(api, box_id, options.start_timeout)
             if evidence == "probe":
                 await network.require_closed(api, pod)
-            found = {**await survey(api, box_id), "network": evidence}
-            notes = {"sandlot-findings": json.dumps(found), **_pod.lease(self.lease(spec))}
+            found = {**await inspect_pod(api, box_id), "network": evidence}
+            notes = {"sandlot-findings": json.dumps(found), **pod_spec.lease_annotation(self.lease(spec))}
             pod = await retry(
                 lambda: api.call("PATCH", f"pods/{box_id}", {"metadata": {"annotations": notes}})
             )
             return PodBox(api, pod, spec, closed=evidence is not None)
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
-        async with _unless_it_fails(await self._address_of(box_id)) as api:
-            pod = await retry(lambda: life.find(api, box_id))
-            if (why := life.why_over(pod)) or pod is None:
+        async with _open_api(await self._address_of(box_id)) as api:
+            pod = await retry(lambda: lifecycle.find(api, box_id))
+            why = lifecycle.end_reason(pod)
+            if why or pod is None:
                 raise NotFound(f"The box {box_id} is gone: {why}. Create a new one.")
-            if (version := _pod.about(pod).get("format")) != 1:
+            version = pod_spec.about(pod).get("format")
+            if version != 1:
                 raise Unsupported(f"The pod {box_id} has the format {version!r}. Upgrade sandlot.")
             closed = False
             # The policies may have been changed since the box was made.
@@ -83,7 +86,8 @@ class KubernetesProvider(StreamProvider):
         if box_id in self._unsent:
             self._unsent.discard(box_id)
             return
-        if (noted := self._noted_address(box_id)) and noted.kubeconfig:
+        noted = self._noted_address(box_id)
+        if noted and noted.kubeconfig:
             try:
                 await asyncio.to_thread(locate, noted.kubeconfig, noted.context)
             except Unavailable as error:
@@ -91,14 +95,16 @@ class KubernetesProvider(StreamProvider):
                 _log.warning("The pod %s is left to its lease or its deadline. %s", box_id, error)
                 return
         async with Api(await self._address_of(box_id)) as api:
-            await life.delete(api, box_id)
-            await life.delete(api, network.control_of(box_id))
+            await lifecycle.delete(api, box_id)
+            await lifecycle.delete(api, network.control_of(box_id))
 
     async def list(self, labels: Mapping[str, str]) -> builtins.list[Listed]:
         pods = [
             pod for address in await self._addresses() for pod in await _pods(*address, "sandlot-box=true")
         ]
-        boxes = {pod["metadata"]["name"]: _pod.listed(pod) for pod in pods if not life.why_over(pod)}
+        boxes = {
+            pod["metadata"]["name"]: pod_spec.listed(pod) for pod in pods if not lifecycle.end_reason(pod)
+        }
         return [box for box in boxes.values() if box and labels.items() <= box.labels.items()]
 
     async def strays(self) -> builtins.list[str]:
@@ -113,7 +119,9 @@ class KubernetesProvider(StreamProvider):
         try:
             address = await asyncio.to_thread(locate)
         except Unavailable as error:
-            return [Check(name="cluster", status="failed", detail=str(error))]
+            return [
+                Check(name="cluster", status="failed" if is_set_up() else "not set up", detail=str(error))
+            ]
         where = f"context {address.context}" if address.kubeconfig else "this pod's own cluster"
         return [
             Check(name="cluster", status="ok", detail=f"{where}, namespace {address.namespace}; not tried")
@@ -123,10 +131,11 @@ class KubernetesProvider(StreamProvider):
         return self._noted_address(box_id) or await asyncio.to_thread(locate)
 
     def _noted_address(self, box_id: str) -> Address | None:
-        return Address(**noted) if (noted := self.noted(box_id)) else None
+        noted = self.noted(box_id)
+        return Address(**noted) if noted else None
 
     async def _addresses(self) -> builtins.list[tuple[Address, bool]]:
-        """The default one, and those of this machine's boxes. With each, whether it has to answer."""
+        """The default address and those of this machine's boxes, each with whether it has to answer."""
         claims = state_folder("claims").glob(f"{self.name}-*")
         addresses = dict.fromkeys(filter(None, (self._noted_address(path.name) for path in claims)), False)
         try:
@@ -138,8 +147,8 @@ class KubernetesProvider(StreamProvider):
 
 
 @contextlib.asynccontextmanager
-async def _unless_it_fails(address: Address) -> AsyncIterator[Api]:
-    """A connection that outlasts the block, as its box's."""
+async def _open_api(address: Address) -> AsyncIterator[Api]:
+    """Open a client for a box. It stays open after the block, unless that fails."""
     api = Api(address)
     try:
         yield api
@@ -160,5 +169,5 @@ async def _pods(address: Address, needed: bool, selector: str) -> list[Json]:
 
 
 def _is_stray(pod: Json) -> bool:
-    seconds, since = _pod.last_lease(pod)
-    return bool(life.why_over(pod)) or (seconds > 0 and since + seconds + _PENDING_TIME < time.time())
+    seconds, since = pod_spec.last_lease(pod)
+    return bool(lifecycle.end_reason(pod)) or (seconds > 0 and since + seconds + _PENDING_TIME < time.time())

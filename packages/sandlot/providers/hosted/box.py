@@ -93,11 +93,16 @@ class HostedBox(StreamBox):
                 await self.service.extend(self._machine, seconds)
             self._expires = time.time() + seconds
 
+    async def extend(self, ttl: float | None) -> None:
+        if not isinstance(self.service, SupportsRenewal) and time.time() + (ttl or math.inf) > self._expires:
+            raise Unsupported(f"{self.service.title} can't extend a box. Create it with a longer ttl.")
+        await super().extend(ttl)
+
     async def confirm(self) -> None:
         await super().confirm()
-        if not (self.spec.keep and self.spec.ttl):
+        may_be_cut = isinstance(self.service, SupportsRenewal) and self.service.shortens_lifetimes
+        if not (may_be_cut and self.spec.keep and self.spec.ttl):
             return
-        # A service may cut a lifetime down to the account's maximum without saying so.
         machine = await get_machine(self.service, self._machine.id)
         if machine and machine.expires:
             lifetime = round(machine.expires - machine.created)
@@ -163,6 +168,10 @@ class HostedBox(StreamBox):
     async def restore(self, state: Mapping[str, Any]) -> None:
         old = await get_machine(self.service, self._machine.id) or self._machine
         self._expires = old.expires or self._expires
+        if not self._expires:
+            raise Unsupported(
+                f"{self.service.title} doesn't say when this box ends, so it can't be rolled back."
+            )
         try:
             # The new machine comes first, so that the box is as it was if the service refuses.
             new = await self._launch_replacement(old, state)

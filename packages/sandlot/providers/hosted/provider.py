@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ...base.errors import NotFound, SandlotError, Unsupported
@@ -85,7 +86,9 @@ class HostedProvider(StreamProvider):
             snapshot=spec.snapshot,
         )
         async with _opened(service, for_box=True):
-            return await self._box(resources, await resources.launch(request), spec)
+            machine = await resources.launch(request)
+            expires = machine.expires or time.time() + request.lifetime
+            return await self._box(resources, replace(machine, expires=expires), spec)
 
     async def connect(self, box_id: str, spec: Spec) -> HostedBox:
         async with _opened(self.service(), for_box=True) as service:
@@ -166,7 +169,8 @@ class HostedProvider(StreamProvider):
                 detail = f"set; `sandlot doctor --check {self.name}` tries it"
                 return [Check(name="key", status="ok", detail=detail)]
         except SandlotError as error:
-            return [Check(name="key", status="warning", detail=str(error))]
+            has_key = any(map(os.environ.get, self.service.key_variables))
+            return [Check(name="key", status="failed" if has_key else "not set up", detail=str(error))]
 
     @property
     def _deletions(self) -> DeletionQueue:

@@ -30,7 +30,7 @@ class Machine:
     """Why it is not running, as a clause: "it ran out of memory"."""
     created: float = 0
     expires: float | None = None
-    """When the service will end it, unless it is extended."""
+    """When the service will end it, unless it is extended. A rollback gives its replacement the same end."""
     listed_expiry: float | None = None
     """What `Sandbox.list` shows as its end. By default that is `expires`, for a kept box only."""
     abandoned: bool = False
@@ -202,6 +202,10 @@ class SupportsRenewal(ABC):
     Without it, a machine's lifetime is a little more than the box's `ttl`, or else 24 hours.
     """
 
+    shortens_lifetimes: ClassVar[bool] = False
+    """The service cuts a lifetime down to the account's maximum without saying so. A kept box is then
+    checked, by its machine's `created` and `expires`."""
+
     @abstractmethod
     async def extend(self, machine: Machine, seconds: float) -> None:
         """Have the service end the machine that long from now."""
@@ -243,8 +247,8 @@ class SupportsSnapshots(ABC):
     """
 
     protects_snapshots: ClassVar[bool] = True
-    """The service refuses to delete a snapshot that a machine needs. If not, none is tried until a box ends.
-    """
+    """The service refuses to delete a snapshot that is in use, so sandlot may try as soon as a fork has
+    started. If False, `delete_snapshot` must check that itself, and is not called so early."""
 
     @abstractmethod
     async def snapshot(self, machine: Machine, box: SnapshotSource) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A pod's life: starting one, saying why it is stuck or over, and deleting it."""
+"""Starting a pod, saying why it is stuck or has ended, and deleting it."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,15 @@ from sandlot.providers import finish, retry
 
 from .api import Api, Json
 from .exec import CONTAINER
-from .pod import LEASE_ENDED
+from .pod_spec import LEASE_ENDED
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
-_BETWEEN_LOOKS = 5
+_POLL_INTERVAL = 5
 
 
 async def submit(api: Api, manifest: Json) -> Json:
-    """The pod, as the cluster admitted it."""
+    """Create a pod, and return it as the cluster admitted it."""
     try:
         return await retry(lambda: finish(api.call("POST", "pods", manifest)))
     except Conflict:
@@ -27,12 +27,12 @@ async def submit(api: Api, manifest: Json) -> Json:
         raise Unavailable(f"{error} Create it, or name another in options['namespace'].") from None
 
 
-async def running(api: Api, name: str, patience: float) -> Json:
-    """Wait for a pod to run. What will not mend by itself is raised at once."""
-    deadline = time.monotonic() + patience
+async def wait_until_running(api: Api, name: str, timeout: float) -> Json:
+    """Wait for a pod to run. A failure that will not pass is raised at once."""
+    deadline = time.monotonic() + timeout
 
     async def follow() -> Json | None:
-        seconds = int(min(_BETWEEN_LOOKS, max(1, deadline - time.monotonic())))
+        seconds = int(min(_POLL_INTERVAL, max(1, deadline - time.monotonic())))
         async with contextlib.aclosing(api.watch(name, seconds)) as changes:
             async for pod in changes:
                 if _is_running(pod):
@@ -40,7 +40,8 @@ async def running(api: Api, name: str, patience: float) -> Json:
         return None
 
     while (pod := await retry(follow)) is None:
-        if (pod := await retry(lambda: find(api, name))) is None:
+        pod = await retry(lambda: find(api, name))
+        if pod is None:
             raise ProviderError(f"The pod {name} was deleted before it started. Try again.")
         if _is_running(pod):
             break
@@ -49,9 +50,9 @@ async def running(api: Api, name: str, patience: float) -> Json:
             raise Unavailable(f"The pod's node lacks its runtime: {warning}. Check options['runtime_class'].")
         if time.monotonic() > deadline:
             reasons = [each["message"] for each in pod["status"].get("conditions", ()) if "message" in each]
-            why = warning or _shown(next(iter(reasons), "it is still pending"))
+            why = warning or _clean(next(iter(reasons), "it is still pending"))
             raise ProviderError(
-                f"The pod {name} did not start in {patience:g} s: {why}. If the cluster is only slow, "
+                f"The pod {name} did not start in {timeout:g} s: {why}. If the cluster is only slow, "
                 "raise options['start_timeout']."
             )
         # A proxy may end every watch at once.
@@ -71,27 +72,28 @@ async def delete(api: Api, name: str) -> None:
         await api.call("DELETE", f"pods/{name}")
 
 
-def why_over(pod: Json | None) -> str | None:
+def end_reason(pod: Json | None) -> str | None:
+    """Why a pod has ended, as a clause. None if it has not."""
     if pod is None or "deletionTimestamp" in pod["metadata"]:
         return "its pod was deleted"
     status, ended = pod["status"], _state(pod).get("terminated")
     if status.get("reason") == "DeadlineExceeded":
         return f"it reached its deadline of {pod['spec']['activeDeadlineSeconds']} s (options['deadline'])"
     if status.get("phase") == "Failed" and "reason" in status:
-        return f"its node ended it ({_shown(status['reason'])}: {_shown(status.get('message', ''))})"
+        return f"its node ended it ({_clean(status['reason'])}: {_clean(status.get('message', ''))})"
     if ended is None:
         return "its pod has ended" if status.get("phase") in ("Failed", "Succeeded") else None
     if ended.get("exitCode") == LEASE_ENDED:
         return "its lease ran out, since nobody renewed it"
     if ended.get("reason") == "OOMKilled":
         return "its pod was killed for lack of memory"
-    return f"its container ended ({_shown(ended.get('message') or ended.get('reason', ''))})"
+    return f"its container ended ({_clean(ended.get('message') or ended.get('reason', ''))})"
 
 
 def _is_running(pod: Json) -> bool:
-    """Raises if it never will be."""
+    """Whether the box's container runs. Raises if it never will."""
     waiting = _state(pod).get("waiting", {})
-    reason, message = waiting.get("reason"), _shown(waiting.get("message", ""))
+    reason, message = waiting.get("reason"), _clean(waiting.get("message", ""))
     image = next(each["image"] for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
     # A node that is asked for many pods at once puts some of their pulls off.
     if reason in _NO_IMAGE and "QPS exceeded" not in message:
@@ -99,7 +101,8 @@ def _is_running(pod: Json) -> bool:
             f"The cluster can't pull the image {image!r}: {message}. Check its name. A private one needs "
             "options={'pod': {'imagePullSecrets': [{'name': ...}]}}."
         )
-    if why := message if reason in _NO_CONTAINER else why_over(pod):
+    why = message if reason in _NO_CONTAINER else end_reason(pod)
+    if why:
         remedy = "An image needs `sh` and `sleep`." if '"sh"' in why else "Try again."
         raise ProviderError(f"The pod {pod['metadata']['name']} could not start: {why}. {remedy}")
     return "running" in _state(pod)
@@ -113,9 +116,9 @@ def _state(pod: Json) -> Json:
 async def _last_warning(api: Api, name: str) -> str:
     with contextlib.suppress(ProviderError):
         if events := await api.items("events", fieldSelector=f"involvedObject.name={name},type=Warning"):
-            return _shown(events[-1].get("message", ""))
+            return _clean(events[-1].get("message", ""))
     return ""
 
 
-def _shown(text: str) -> str:
+def _clean(text: str) -> str:
     return printable(text).strip().rstrip(".")[:600]

@@ -1,4 +1,4 @@
-"""The pod that a box is, and what can be read back from one."""
+"""Writing a box's pod manifest, and reading its limits, labels and lease back from a pod."""
 
 import json
 import math
@@ -29,9 +29,9 @@ _NOGROUP = 65534
 _FOR_ROOT = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]
 _FOLDERS = {"workspace": "/workspace", "tmp": "/tmp", "home": HOME}
 
-# PID 1 reaps orphans, is deaf to the tenant's signals, and ends the pod when the lease has stopped changing.
+# PID 1 reaps orphans, ignores commands' signals, and ends the pod when the lease has stopped changing.
 # The guest is not PID 1: its link would be written to the node's logs, and a dropped connection end the box.
-_WARDEN = f"""
+_INIT = f"""
 trap 'exit 0' XCPU
 printf '[safe]\\ndirectory = *\\n' >{HOME}/.gitconfig
 while :; do
@@ -42,11 +42,11 @@ while :; do
   command eval 'sleep 1'
 done 2>/dev/null
 """
-END = "kill -s XCPU 1; kill -9 -1"
+KILL_ALL = "kill -s XCPU 1; kill -9 -1"
 """Ends a pod's processes now. A deletion alone gives them some seconds more."""
 
 
-def lease(seconds: float) -> dict[str, str]:
+def lease_annotation(seconds: float) -> dict[str, str]:
     """The annotation that lets a pod run that much longer. 0 is for ever."""
     return {"sandlot-lease": f"{math.ceil(seconds)} {time.time():.3f}"}
 
@@ -58,7 +58,7 @@ def manifest(box_id: str, spec: Spec, options: Options, seconds: float) -> Json:
     labels = Listed.labels_for(box_id, spec)
     # The user's labels may be any text, and as the pod's own they could draw a Service or a policy to it.
     about = {"format": 1, "labels": labels, "ttl": spec.ttl, "pids": limits["pids"].value}
-    annotations = {"sandlot-about": json.dumps(about), **lease(seconds)}
+    annotations = {"sandlot-about": json.dumps(about), **lease_annotation(seconds)}
     annotations["sandlot-passwd"] = (
         f"root:x:0:0::/root:/bin/sh\nsandlot:x:{user}:{_NOGROUP}::{HOME}:/bin/sh\n"
     )
@@ -91,9 +91,9 @@ def manifest(box_id: str, spec: Spec, options: Options, seconds: float) -> Json:
 
 def _container(spec: Spec, options: Options, limits: Limits, *, as_root: bool) -> Json:
     cpus = limits["cpus"].value
-    most = {"cpu": cpus and int(cpus * 1000 + 1e-6) / 1000, "memory": limits["memory"].value}
-    most["ephemeral-storage"] = limits["disk"].value
-    least = {name: min(value, most[name] or value) for name, value in _REQUESTS.items()}
+    maximum = {"cpu": cpus and int(cpus * 1000 + 1e-6) / 1000, "memory": limits["memory"].value}
+    maximum["ephemeral-storage"] = limits["disk"].value
+    requests = {name: min(value, maximum[name] or value) for name, value in _REQUESTS.items()}
     mounts = [{"name": name, "mountPath": path} for name, path in _FOLDERS.items()]
     mounts.append({"name": "sandlot", "mountPath": "/run/sandlot"})
     if not as_root:
@@ -102,13 +102,13 @@ def _container(spec: Spec, options: Options, limits: Limits, *, as_root: bool) -
         "name": CONTAINER,
         "image": spec.image or IMAGE,
         # The kubelet would take "$$" and "$(" for its own.
-        "command": ["sh", "-c", _WARDEN.replace("$", "$$")],
+        "command": ["sh", "-c", _INIT.replace("$", "$$")],
         "workingDir": "/workspace",
         "env": [{"name": "HOME", "value": HOME}, {"name": "PIP_BREAK_SYSTEM_PACKAGES", "value": "1"}],
         "volumeMounts": mounts,
         "resources": {
-            "limits": {name: str(value) for name, value in most.items() if value},
-            "requests": {name: str(value) for name, value in [*least.items(), *options.requests.items()]},
+            "limits": {name: str(value) for name, value in maximum.items() if value},
+            "requests": {name: str(value) for name, value in [*requests.items(), *options.requests.items()]},
         },
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -123,7 +123,7 @@ def _as_file(name: str) -> Json:
 
 
 def _deadline(spec: Spec, options: Options) -> int | None:
-    """The kubelet holds it whatever happens in the box, but it can never be put off."""
+    """The pod's activeDeadlineSeconds. The kubelet enforces it whatever happens, but it can't be extended."""
     if options.deadline and spec.ttl and options.deadline < spec.ttl:
         raise InvalidArgument("options['deadline'] would end the box before its ttl. Leave one of them out.")
     by_default = spec.ttl + options.start_timeout + 60 if spec.ttl else None if spec.keep else _DEADLINE
@@ -150,7 +150,7 @@ def _limits(spec: Spec, options: Options) -> Limits:
 
 
 def limits_of(pod: Json) -> Limits:
-    """As the cluster admitted them, which a LimitRange or a webhook may have changed."""
+    """The limits as the cluster admitted them, which a LimitRange or a webhook may have changed."""
     from kubernetes import utils
 
     parse_quantity: Any = utils.parse_quantity
@@ -159,7 +159,7 @@ def limits_of(pod: Json) -> Limits:
         name: float(parse_quantity(text)) for name, text in container["resources"].get("limits", {}).items()
     }
 
-    def held(value: float | None, how: str, *, exactly: bool = True) -> Limit:
+    def limit(value: float | None, how: str, *, exactly: bool = True) -> Limit:
         return (
             Limit(value=value, enforcement="enforced" if exactly else "approximate", how=how)
             if value
@@ -167,20 +167,20 @@ def limits_of(pod: Json) -> Limits:
         )
 
     return {
-        "cpus": held(given.get("cpu"), "the container's cgroup"),
-        "memory": held(int(given.get("memory", 0)), "the container's cgroup"),
-        "disk": held(int(given.get("ephemeral-storage", 0)), "polled, and the pod is evicted", exactly=False),
-        "pids": held(about(pod)["pids"], "RLIMIT_NPROC of the box's own user"),
+        "cpus": limit(given.get("cpu"), "the container's cgroup"),
+        "memory": limit(int(given.get("memory", 0)), "the container's cgroup"),
+        "disk": limit(
+            int(given.get("ephemeral-storage", 0)), "polled, and the pod is evicted", exactly=False
+        ),
+        "pids": limit(about(pod)["pids"], "RLIMIT_NPROC of the box's own user"),
     }
 
 
 def require_as_asked(pod: Json, spec: Spec, options: Options) -> None:
+    """Raise `Unsupported` if the cluster made the pod weaker than was asked."""
     for name, limit in limits_of(pod).items():
-        if (
-            (asked := spec.limits.get(name))
-            and (limit.value or math.inf) > asked
-            and not spec.approximate_limits
-        ):
+        asked = spec.limits.get(name)
+        if asked and (limit.value or math.inf) > asked and not spec.approximate_limits:
             raise Unsupported(
                 f"The cluster raised the limit {name} from {asked:g} to {limit.value or 'none'}. "
                 "Ask for that, or pass approximate_limits=True."
@@ -196,6 +196,7 @@ def annotations(pod: Json) -> Mapping[str, str]:
 
 
 def about(pod: Json) -> Json:
+    """What `manifest` recorded: the format, the labels, the ttl and the limit on processes."""
     return dict(json.loads(annotations(pod).get("sandlot-about", "{}")))
 
 
@@ -209,6 +210,6 @@ def listed(pod: Json) -> Listed | None:
 
 
 def last_lease(pod: Json) -> tuple[float, float]:
-    """How long it is, and when it began."""
+    """The length of the pod's latest lease, and when it began."""
     seconds, since = annotations(pod).get("sandlot-lease", "0 0").split()
     return float(seconds), float(since)
