@@ -204,7 +204,7 @@ class TestAskingForAScope:
         put(machine.bin / "systemd-run", f"#!/bin/sh\n: > '{runtime}/asked'\nexit 1\n")
         launcher = Launcher("bwrap", privileged=True)
         await launcher.ready()
-        launcher._hang_up()
+        launcher._disconnect()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
         assert (runtime / "asked").exists()
         assert launcher.cgroups == cgroups.Parents(2, dict.fromkeys(ALL, root))
