@@ -1,5 +1,7 @@
 """Kept boxes that outlast their installation of sandlot, or of Python."""
 
+import ast
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -72,6 +74,28 @@ def test_a_running_box_needs_nothing_of_its_installation(installation, serve, tm
     snapshot.delete()
     assert box.audit().summary()
     assert (keeper_of(box), caplog.messages) == (keeper, [])
+
+
+def late_imports(module):
+    """The modules of sandlot that the functions of `module` import."""
+    spec = importlib.util.find_spec(module)
+    for function in ast.walk(ast.parse(Path(spec.origin).read_text())):
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+            for node in ast.walk(function):
+                if isinstance(node, ast.ImportFrom) and node.level:
+                    base = importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
+                    is_package = importlib.util.find_spec(base).submodule_search_locations
+                    yield from (f"{base}.{alias.name}" if is_package else base for alias in node.names)
+
+
+def test_a_detached_keeper_preloads_what_it_imports_late_and_not_what_clients_do():
+    program = "import sys, sandlot.keeper.daemon as d; d.preload(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    # Transfers and reports run in the client. An image is unpacked only while a box starts.
+    not_needed = ("sandlot.transfer", "sandlot.audit.report", "sandlot.images", "sandlot.keeper.rpc.client")
+    late = {name for module in loaded if module.startswith("sandlot.") for name in late_imports(module)}
+    assert {name for name in late - loaded if not name.startswith(not_needed)} == set()
+    assert not loaded & {"sandlot.transfer.push", "sandlot.audit.report.html", "sandlot.keeper.rpc.client"}
 
 
 class TestAKeeperOfAnotherVersion:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import on_loop
-from ..keeper.interface import InterpreterHandle
+from ..keeper.interface import InterpreterHandle, new_key
 from ..model import arguments
 from ..model.results import Chunk, Stream
 
@@ -89,23 +89,24 @@ async def run(
     seconds, max_bytes = arguments.timeout(timeout), arguments.count("max_output", max_output)
     decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
     live = on_output is not None or on_display is not None
-    number = await on_loop(interpreter.begin(code, seconds, max_bytes, live))
+    key = new_key()
     try:
-        while "cell" not in (update := await on_loop(interpreter.next(number))):
+        await on_loop(interpreter.begin(key, code, seconds, max_bytes, live))
+        while "cell" not in (update := await on_loop(interpreter.next(key))):
             for kind, content in update["output"]:
                 if kind == "display":
                     await _notify(on_display, Display(**content))
                 else:
                     await _notify(on_output, Chunk(kind, content, decoders[kind].decode(content)))
     except BaseException:
-        await on_loop(interpreter.cancel(number), cancellable=False)
+        await on_loop(interpreter.cancel(key), cancellable=False)
         raise
     for stream, decoder in decoders.items():
         if rest := decoder.decode(b"", final=True):
             await _notify(on_output, Chunk(stream, b"", rest))
     fields = update["cell"]
     displays = [Display(**display) for display in fields["displays"]]
-    return Cell(**fields | {"displays": displays, "refusals": tuple(fields["refusals"])})
+    return Cell(**fields | {"displays": displays})
 
 
 async def _notify(callback: Callable[[Any], object] | None, update: object) -> None:

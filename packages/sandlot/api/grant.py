@@ -1,7 +1,7 @@
 """The context manager that `box.grant` returns."""
 
 from ..base.loop import on_loop, run_sync
-from ..keeper.interface import Keeper
+from ..keeper.interface import Keeper, new_key
 from ..network.access import AccessRequest
 
 
@@ -11,10 +11,10 @@ class Granted:
     def __init__(self, keeper: Keeper, access: AccessRequest) -> None:
         self._keeper = keeper
         self._access = access
-        self._keys: list[object] = []
+        self._keys: list[str] = []
 
     async def __aenter__(self) -> dict[str, str]:
-        key = object()
+        key = new_key()
         self._keys.append(key)
         try:
             return await on_loop(self._keeper.grant(key, self._access))

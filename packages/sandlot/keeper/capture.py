@@ -1,5 +1,7 @@
 """Captures the head and the tail of output that may be endless."""
 
+import codecs
+
 from ..model.results import Stream
 
 # With less room than this, a note about the gap would crowd out the output itself.
@@ -77,10 +79,6 @@ class Capture:
 
 def _whole_characters(data: bytes) -> int:
     """The length of `data` without a UTF-8 sequence that is cut short at its end."""
-    for back, byte in enumerate(reversed(data[-3:]), 1):
-        if byte >= 0xC0:
-            needed = 2 if byte < 0xE0 else 3 if byte < 0xF0 else 4
-            return len(data) - back if back < needed else len(data)
-        if byte < 0x80:
-            break
-    return len(data)
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    decoder.decode(data[-3:])
+    return len(data) - len(decoder.getstate()[0])

@@ -47,7 +47,7 @@ class BoxContext:
         self.opened = asyncio.Event()
         """Set once other processes may use the box, or it has ended."""
         self.freed = asyncio.Event()
-        self.policy_listeners: list[asyncio.Event] = []
+        self.policy_listeners: list[Callable[[], None]] = []
         self.end_listeners: list[asyncio.Event] = []
         self._on_failure = on_failure
 

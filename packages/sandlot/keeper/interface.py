@@ -27,6 +27,11 @@ T = TypeVar("T")
 _MAX_PARALLEL_FORKS = 16
 
 
+def new_key() -> str:
+    """Name something before starting it, so that it can be cleaned up even if the reply is missed."""
+    return os.urandom(6).hex()
+
+
 class JobHandle(Protocol):
     """One command in a box. Call either `run` or `start`, once."""
 
@@ -64,13 +69,13 @@ class JobHandle(Protocol):
 class InterpreterHandle(Protocol):
     """A box's Python interpreter. Arguments and results are plain data, so that they can cross a socket."""
 
-    async def begin(self, code: str, timeout: float | None, max_output: int, live: bool) -> int:
-        """Return a new cell's number. Only `next` queues it, so no cell runs unknown to its caller."""
+    async def begin(self, key: str, code: str, timeout: float | None, max_output: int, live: bool) -> None:
+        """Add a cell, which the first `next` queues. If this or `next` is interrupted, call `cancel`."""
 
-    async def next(self, number: int) -> dict[str, Any]:
+    async def next(self, key: str) -> dict[str, Any]:
         """Return `{"output": [...]}` while there is live output, and finally `{"cell": fields}`."""
 
-    async def cancel(self, number: int) -> None:
+    async def cancel(self, key: str) -> None:
         """Interrupt the cell, and wait until it has stopped."""
 
 
@@ -172,11 +177,11 @@ class Keeper(ABC):
     ) -> tuple[dict[str, Any], bytes]: ...
 
     @abstractmethod
-    async def grant(self, key: object, request: AccessRequest) -> dict[str, str]:
+    async def grant(self, key: str, request: AccessRequest) -> dict[str, str]:
         """Widen the network policy until `revoke(key)`. Call that even if this fails or is cancelled."""
 
     @abstractmethod
-    async def revoke(self, key: object) -> None: ...
+    async def revoke(self, key: str) -> None: ...
 
     @abstractmethod
     async def share(self, source: Path) -> str: ...

@@ -14,9 +14,9 @@ from .capture import Capture
 from .context import BoxContext
 from .exit_reason import explain_exit
 
-# More unread output than this blocks the command.
-_MAX_UNREAD = 2 << 20
-_CHUNK_OVERHEAD = 128
+# More unread output than this blocks a command or a cell.
+MAX_UNREAD = 2 << 20
+CHUNK_OVERHEAD = 128
 # More unwritten input than this blocks the writer. It is generous, so that writing a command's whole
 # input before reading any of its output does not deadlock.
 _MAX_UNWRITTEN = 32 << 20
@@ -179,11 +179,9 @@ class Job:
     def _record_exit(self, code: int | None, reason: str, error: str = "") -> None:
         ref, self._audit_ref = self._audit_ref, None
         if ref is not None:
-            elapsed = self.result.duration if self.result else time.monotonic() - self._started_at
+            took = self.result.duration if self.result else time.monotonic() - self._started_at
             output = error or self._output_for_audit()
-            self._context.event(
-                "exit", of=ref, exit_code=code, reason=reason, duration=elapsed, output=output
-            )
+            self._context.event("exit", of=ref, exit_code=code, reason=reason, duration=took, output=output)
 
     def _output_for_audit(self) -> str:
         """The output, without any stream that isn't text, such as one with a persistent shell's variables."""
@@ -311,7 +309,7 @@ class Job:
         return self.result
 
     async def _queue_output(self, output: Output) -> None:
-        while self._backlog > _MAX_UNREAD and not self._exited:
+        while self._backlog > MAX_UNREAD and not self._exited:
             if self._waiters and (self.reader is None or self.reader in self._waiters):
                 # Whoever would read this is waiting for the end instead.
                 self.unread.clear()
@@ -321,7 +319,7 @@ class Job:
                 await self._wait_for_change()
         if self._discarding:
             return
-        self._backlog += len(output.data) + _CHUNK_OVERHEAD
+        self._backlog += len(output.data) + CHUNK_OVERHEAD
         self.unread.append(output)
         self._changed.set()
 

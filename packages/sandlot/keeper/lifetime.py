@@ -6,7 +6,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from ..base.errors import Conflict, InvalidArgument, SandlotError
 from ..base.loop import background
@@ -16,7 +16,7 @@ from ..state import box_records
 from .context import BoxContext
 from .registration import BoxRegistration
 
-# A timer stands still while a laptop sleeps, and the clock that `ttl` goes by does not.
+# Timers stop while a laptop sleeps, but the wall clock that `ttl` uses does not.
 _MAX_SLEEP = 10.0
 # A sliding expiry is set a little late, so that most uses need no write and no call to a service.
 _MAX_SLACK = 60.0
@@ -46,17 +46,16 @@ class _Activity(NamedTuple):
 class Lifetime:
     """Tracks a box's expiry and use. An open handle or a request to an exposed port counts as use."""
 
-    def __init__(self, context: BoxContext, end: Callable[..., object]) -> None:
+    def __init__(self, context: BoxContext, registration: BoxRegistration, end: Callable[..., Any]) -> None:
         self._context = context
-        self._registration: BoxRegistration
+        self._registration = registration
         self._end = end
         self._handles = 0
         self._last_use = 0.0
         self._changed = asyncio.Event()
         self._expiry_lock = asyncio.Lock()
 
-    def start(self, registration: BoxRegistration) -> None:
-        self._registration = registration
+    def start(self) -> None:
         # Whoever started this keeper has yet to attach.
         self._last_use = time.time() + _ATTACH_GRACE
         if self._record["expires"] is not None:

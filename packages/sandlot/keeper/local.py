@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from ..network.secret import Secret
 from ..providers import discovery
 from ..providers.base import Provider
 from ..state import box_records
-from . import at_exit, setup
+from . import live_boxes, setup
 from .context import BoxContext
 from .create import CreateRequest, clear_leftovers, split_access
 from .interface import ForkSource, Keeper
@@ -45,10 +45,10 @@ class LocalKeeper(Keeper):
         self.context = BoxContext(self._end_state, self.check, self._on_failure)
         self.interpreter = Interpreter(self.context)
         self.server: KeeperServer | None = None
-        self._registration: BoxRegistration | None = None
+        self._registration = BoxRegistration(self.context)
         self._snapshots = SnapshotManager(self.context, self.transfers)
-        self._lifetime = Lifetime(self.context, self._end)
-        self._grants: dict[object, ResolvedAccess] = {}
+        self._lifetime = Lifetime(self.context, self._registration, self._end)
+        self._grants: dict[str, ResolvedAccess] = {}
         self._adopted = False
         self._borrowed = False
         """The user made the box, and only the user may destroy it."""
@@ -73,8 +73,8 @@ class LocalKeeper(Keeper):
     async def revive(self, box_id: str, secrets: Sequence[Secret]) -> bool:
         """Restart a stopped box. Returns False if it has a keeper already. Unless True, call `close`."""
         self.id = box_id
-        registration = self._register()
-        record = await registration.take_over(box_id)
+        self.server = KeeperServer.register(self, self.context, self._lifetime)
+        record = await self._registration.take_over(box_id, self.server.name)
         if record is None:
             return False
         spec = restore_spec(record["spec"], name=record["name"], labels=record["labels"])
@@ -85,10 +85,10 @@ class LocalKeeper(Keeper):
             box = await provider.revive(box_id, provider_spec)
             await self._adopt(box, spec, access=access, proxy_access=proxy_access)
         except NotFound:
-            await registration.forget()
+            await self._registration.forget()
             raise
         await self.transfers.persist()
-        self._open(registration)
+        self._open()
         return True
 
     async def _start_box(self, request: CreateRequest) -> None:
@@ -99,7 +99,7 @@ class LocalKeeper(Keeper):
             # No service masks a value that a host sends back, so one holds secrets only when it is asked to.
             spec = dataclasses.replace(spec, options={"egress": "host", **spec.options})
         provider_spec, proxy_access = split_access(providers[0], spec, access)
-        with at_exit.creating():
+        with live_boxes.creating():
             box = await discovery.create(providers, provider_spec)
             await self._adopt(box, spec, access=access, proxy_access=proxy_access)
             if spec.keep:
@@ -121,49 +121,42 @@ class LocalKeeper(Keeper):
         )
         self.id, self.workdir, self.name, self.labels = box.id, box.workdir, spec.name, spec.labels
         self._adopted = True
-        at_exit.live[self] = context
+        live_boxes.keepers[self] = context
         background(self._watch_box())
         if "egress" in box.info.capabilities:
             context.egress = provider_egress.controller_for(box, context.event)
         await context.audit.start()
-        self.event(
-            "create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=self._is_kept
-        )
+        kept = self._registration.kept
+        self.event("create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=kept)
         # A closed network needs no proxy, so network="none" is fine for a box that can't have one.
         if proxy_access is not None and (
             proxy_access.rules or proxy_access.secrets or context.egress or box.info.network != "none"
         ):
             await self._require_egress().grant(proxy_access)
 
-    def _register(self) -> BoxRegistration:
-        self.server = KeeperServer.register(self, self.context, self._lifetime)
-        self._registration = BoxRegistration(self.context, self.server.name, self.server.home)
-        return self._registration
-
     async def _add_record(self) -> None:
         try:
-            registration = self._register()
-            if self.server and self.context.spec.keep:
+            self.server = KeeperServer.register(self, self.context, self._lifetime)
+            if self.context.spec.keep:
                 self.server.require_socket()
-            await registration.add()
+            await self._registration.add(self.server.name)
             await clear_leftovers(self.info.provider)
         except OSError as error:
             raise discovery.failure(self.info.provider, error) from error
 
     async def _confirm(self) -> None:
         """Finish creating the box. From now on it is kept, if that was asked, and its `ttl` runs."""
-        assert self._registration is not None
         if self.context.spec.keep:
             await self.transfers.persist()
         self.check()
         await self.box.confirm()
         await self._registration.confirm()
-        self._open(self._registration)
+        self._open()
 
-    def _open(self, registration: BoxRegistration) -> None:
+    def _open(self) -> None:
         self.context.opened.set()
-        self._lifetime.start(registration)
-        if self._is_kept:
+        self._lifetime.start()
+        if self._registration.kept:
             background(self._watch_record())
 
     # Using it.
@@ -204,18 +197,18 @@ class LocalKeeper(Keeper):
         call = self.box.file_call(op, arguments, data, max_bytes)
         return await self.context.with_watchdog(call, _FILE_TIMEOUT)
 
-    async def grant(self, key: object, request: AccessRequest) -> dict[str, str]:
+    async def grant(self, key: str, request: AccessRequest) -> dict[str, str]:
         egress = self._require_egress()
         self._grants[key] = await request.resolve()
         env = await egress.grant(self._grants[key])
-        _set_all(self.context.policy_listeners)
+        self._policy_changed()
         return env
 
-    async def revoke(self, key: object) -> None:
+    async def revoke(self, key: str) -> None:
         access = self._grants.pop(key, None)
         if access and self.context.egress and not self._inherited:
             self.context.egress.revoke(access)
-            _set_all(self.context.policy_listeners)
+            self._policy_changed()
 
     async def share(self, source: Path) -> str:
         self.context.require("share", "can't share host files. Use files.write.")
@@ -255,6 +248,10 @@ class LocalKeeper(Keeper):
     async def extend(self, ttl: float | None, sliding: bool) -> None:
         await self._lifetime.extend(ttl, sliding)
 
+    def _policy_changed(self) -> None:
+        for listener in self.context.policy_listeners:
+            listener()
+
     def _require_egress(self) -> EgressController:
         self.context.require(
             "egress",
@@ -279,15 +276,11 @@ class LocalKeeper(Keeper):
         await self.close()
 
     async def close(self) -> None:
-        reason = "its keeper was told to end" if self._is_kept else "it was closed"
+        reason = "its keeper was told to end" if self._registration.kept else "it was closed"
         await self._end_and_wait(self._on_failure, reason)
 
     async def destroy(self) -> None:
         await self._end_and_wait(self._end, "it was closed")
-
-    @property
-    def _is_kept(self) -> bool:
-        return self._registration is not None and self._registration.kept
 
     async def _end_and_wait(self, end: Callable[[str], asyncio.Task[None]], reason: str) -> None:
         if self._inherited:
@@ -310,14 +303,15 @@ class LocalKeeper(Keeper):
     def _on_failure(self, reason: str) -> asyncio.Task[None]:
         """End the box, though nobody asked to destroy it. A kept or borrowed box is only stopped."""
         vanished = self._adopted and self.box.vanished
-        return self._end(reason, stop=self._borrowed or (self._is_kept and not vanished))
+        return self._end(reason, stop=self._borrowed or (self._registration.kept and not vanished))
 
     def _end(self, reason: str, *, stop: bool = False) -> asyncio.Task[None]:
         """Start to destroy the box, or with `stop` to stop it. Only the first call has any effect."""
         if self._ending is None:
-            self._end_state.end(self.id, reason, restartable=stop and self._is_kept)
+            self._end_state.end(self.id, reason, restartable=stop and self._registration.kept)
             self._ending = background(self._free(reason, stop))
-            _set_all([*self.context.end_listeners, self.context.opened])
+            for event in (*self.context.end_listeners, self.context.opened):
+                event.set()
         return self._ending
 
     async def _free(self, reason: str, stop: bool) -> None:
@@ -325,8 +319,8 @@ class LocalKeeper(Keeper):
         # These run from last to first, and each runs even if another fails.
         async with contextlib.AsyncExitStack() as steps:
             steps.callback(context.freed.set)
-            steps.callback(at_exit.live.pop, self, None)
-            if self.server and self._registration:
+            steps.callback(live_boxes.keepers.pop, self, None)
+            if self.server:
                 steps.callback(self.server.unregister, self)
                 steps.push_async_callback(self._registration.wait_for_update)
             if self._adopted:
@@ -337,7 +331,7 @@ class LocalKeeper(Keeper):
                 steps.push_async_callback(context.egress.close)
             if context.ports:
                 steps.push_async_callback(context.ports.close)
-            if self._registration and not (stop and self._is_kept):
+            if not (stop and self._registration.kept):
                 await self._registration.forget()
 
     async def _free_box(self, reason: str, stop: bool) -> None:
@@ -345,8 +339,3 @@ class LocalKeeper(Keeper):
             await self.context.audit.flush()
             self.event("stop" if stop else "destroy", why=reason)
             await (self.box.stop if stop else self.box.destroy)(reason)
-
-
-def _set_all(events: Iterable[asyncio.Event]) -> None:
-    for event in events:
-        event.set()

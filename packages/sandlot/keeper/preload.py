@@ -1,4 +1,4 @@
-"""Loads all that a detached keeper may ever need of sandlot and its dependencies.
+"""Loads all the code that a detached keeper may need once its box is running.
 
 Such a keeper can outlive its installation: sandlot may be upgraded, or its virtual environment deleted. A
 late import would then fail, or mix two versions.
@@ -7,34 +7,23 @@ late import would then fail, or mix two versions.
 import importlib
 import pkgutil
 
-_PACKAGES = (
-    "audit",
-    "base",
-    "boxes",
-    "images",
-    "keeper",
-    "model",
-    "network",
-    "providers.local",
-    "providers.stream_provider",
-    "state",
-    "transfer",
-)
-# Only a client makes the report, whose template engine is slow to load. The kernel runs in the box.
-_NOT_NEEDED = {"sandlot.audit.report.html", "sandlot.keeper.kernel"}
+from ..boxes.shell import channel
+from ..boxes.stream import loader
+from ..network.proxy.authority import Authority
+from .python import kernel_process
+
+# What the keeper imports late. Transfers and audit reports run in its clients, and a provider is loaded
+# when its box starts.
+_PACKAGES = ("sandlot.boxes.plain", "sandlot.boxes.shell", "sandlot.network")
+_MODULES = ("sandlot.keeper.rpc.connection", "sandlot.transfer.box.pending", "idna.uts46data")
 
 
 def preload() -> None:
-    """A provider's own package is left out, since it is loaded when its box starts."""
     for name in _PACKAGES:
-        _import_all(f"sandlot.{name}")
-    importlib.import_module("idna.uts46data")
-
-    from ..boxes.shell import channel
-    from ..boxes.stream import loader
-    from ..network.proxy.authority import Authority
-    from .python import kernel_process
-
+        for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+            importlib.import_module(module.name)
+    for name in _MODULES:
+        importlib.import_module(name)
     # cryptography imports parts of itself on first use.
     Authority("preload").context_for("localhost")
     # These read programs that are sent into boxes, and cache them.
@@ -42,10 +31,3 @@ def preload() -> None:
     loader.payload()
     for script in ("request", "runner", "server"):
         channel.script(script)
-
-
-def _import_all(name: str) -> None:
-    module = importlib.import_module(name)
-    for child in pkgutil.iter_modules(getattr(module, "__path__", []), f"{name}."):
-        if child.name not in _NOT_NEEDED:
-            _import_all(child.name)

@@ -9,27 +9,28 @@ from ..base.loop import in_thread
 from ..model.spec import store_spec
 from ..network import stored
 from ..state import box_records
+from ..state.home import state_home
 from .context import BoxContext
 
 
 class BoxRegistration:
     """Writes one box's record. `server_name` is the server on which its keeper can be reached."""
 
-    def __init__(self, context: BoxContext, server_name: str, home: Path) -> None:
+    def __init__(self, context: BoxContext) -> None:
         self.record: box_records.Record | None = None
         self._context = context
-        self._server_name = server_name
         # Where the record was made: tests, for one, change SANDLOT_HOME as they go.
-        self._home = home
+        self._home: Path
         self._updating = asyncio.Lock()
 
     @property
     def kept(self) -> bool:
         return bool(self.record and self.record["keep"])
 
-    async def add(self) -> None:
+    async def add(self, server_name: str) -> None:
         """Write a new box's record. Until `confirm`, even a box that is to be kept ends with its keeper."""
         box, spec = self._context.box, self._context.spec
+        self._home = state_home()
         self.record = record = {
             "id": box.id,
             "name": spec.name,
@@ -39,7 +40,7 @@ class BoxRegistration:
             "keep": False,
             "created": time.time(),
             "expires": None,
-            "keeper": self._server_name,
+            "keeper": server_name,
             "pid": os.getpid(),
         }
         if spec.name is None:
@@ -47,9 +48,10 @@ class BoxRegistration:
         else:
             await in_thread(lambda: box_records.add(record))
 
-    async def take_over(self, box_id: str) -> box_records.Record | None:
+    async def take_over(self, box_id: str, server_name: str) -> box_records.Record | None:
         """Become the keeper of a stopped box, and return its record, or None if it has a keeper already."""
-        self.record = await in_thread(lambda: box_records.take_over(box_id, self._server_name))
+        self._home = state_home()
+        self.record = await in_thread(lambda: box_records.take_over(box_id, server_name))
         return self.record
 
     async def confirm(self) -> None:

@@ -118,6 +118,6 @@ class Splitter:
         at = data.find(self._marker, start)
         if at >= 0:
             return at
-        # The marker's first byte is in it only once, and never in UTF-8. So text is never pending back.
+        # The marker's first byte is in it only once, and never in UTF-8. So text is never held back.
         at = data.rfind(self._marker[:1], max(start, len(data) - MARKER_SIZE))
         return at if at >= 0 and self._marker.startswith(data[at:]) else len(data)

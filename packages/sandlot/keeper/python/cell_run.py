@@ -7,13 +7,11 @@ from typing import Any
 
 from ...model.results import Stream
 from ..capture import Capture
+from ..job import CHUNK_OVERHEAD, MAX_UNREAD
 from ..kernel import wire
 
-# More unread live output than this blocks the cell.
-_MAX_UNREAD = 2 << 20
 # A cell that is being stopped is not blocked, or a slow reader would get its kernel killed.
 _MAX_UNREAD_WHILE_STOPPING = 16 << 20
-_CHUNK_OVERHEAD = 128
 _MIN_TEXT, _MAX_TEXT = 1000, 16 << 20
 _MIME_TYPE = re.compile(rb"[\w.+-]{1,100}/[\w.+-]{1,100}")
 
@@ -84,10 +82,10 @@ class CellRun:
             self.wake()
             return
         self._capture.add(stream, part)
-        while self._live and self._backlog > _MAX_UNREAD and not self.stop_reason:
+        while self._live and self._backlog > MAX_UNREAD and not self.stop_reason:
             await self.changed.wait()
         if self._live and self._backlog < _MAX_UNREAD_WHILE_STOPPING:
-            self._backlog += len(part) + _CHUNK_OVERHEAD
+            self._backlog += len(part) + CHUNK_OVERHEAD
             self.unread.append((stream, part))
             self.wake()
 

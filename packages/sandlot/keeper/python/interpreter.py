@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
-import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -31,35 +29,32 @@ class Interpreter:
     def __init__(self, context: BoxContext) -> None:
         self._context = context
         self._kernel: KernelProcess | None = None
-        self._cells: dict[int, CellRun] = {}
-        self._numbers = itertools.count(1)
+        self._cells: dict[str, CellRun] = {}
         self._lock = asyncio.Lock()
         self._unreported_restart = ""  # Why the last kernel died. The next cell reports it.
 
-    async def begin(self, code: str, timeout: float | None, max_output: int, live: bool) -> int:
+    async def begin(self, key: str, code: str, timeout: float | None, max_output: int, live: bool) -> None:
         from .cell_run import CellRun
 
         self._context.require("python", "has no Python. Use run, or an image with Python 3.9 or later.")
-        number = next(self._numbers)
-        self._cells[number] = CellRun(code, timeout, max_output, live)
-        return number
+        self._cells[key] = CellRun(code, timeout, max_output, live)
 
-    async def next(self, number: int) -> dict[str, Any]:
-        if (cell := self._cells.get(number)) is None:
+    async def next(self, key: str) -> dict[str, Any]:
+        if (cell := self._cells.get(key)) is None:
             raise Conflict("That cell has ended, or was cancelled.")
         if cell.task is None:
-            cell.task = start_task(self._run_when_free(cell))
+            cell.task = start_task(self._run_when_free(key, cell))
             cell.task.add_done_callback(lambda _: cell.wake())
         task = cell.task
         await self._wait_until(cell, lambda: bool(cell.unread) or task.done())
         if cell.unread:
             return {"output": cell.read()}
-        if self._cells.pop(number, None) is None:
+        if self._cells.pop(key, None) is None:
             raise Conflict("That cell was cancelled.")
         return {"cell": task.result()}
 
-    async def cancel(self, number: int) -> None:
-        cell = self._cells.pop(number, None)
+    async def cancel(self, key: str) -> None:
+        cell = self._cells.pop(key, None)
         if cell is None or cell.task is None:
             return
         cell.stop("cancelled")
@@ -69,11 +64,11 @@ class Interpreter:
             cell.task.cancel()
         await asyncio.wait([cell.task])
 
-    async def _run_when_free(self, cell: CellRun) -> dict[str, Any]:
+    async def _run_when_free(self, key: str, cell: CellRun) -> dict[str, Any]:
         async with self._lock:
             cell.has_kernel = True
-            context, ref, began = self._context, os.urandom(6).hex(), time.monotonic()
-            context.event("python", ref=ref, code=cell.code, reason="running")
+            context, began = self._context, time.monotonic()
+            context.event("python", ref=key, code=cell.code, reason="running")
             first_refusal = context.refusal_count
             reason = "gone"
             try:
@@ -84,24 +79,17 @@ class Interpreter:
                 fields, duration = cell.fields(), time.monotonic() - began
                 cell.stop("ended")
                 ok = reason == "finished" and fields["error"] is None
-                context.event(
-                    "python",
-                    of=ref,
-                    ok=ok,
-                    error=fields["error"] and fields["error"][-_AUDITED_ERROR_SIZE:],
-                    reason=reason,
-                    restarted=bool(cell.restart_message),
-                    duration=duration,
-                )
-            if cell not in self._cells.values():
+                ending = {"reason": reason, "restarted": bool(cell.restart_message), "duration": duration}
+                error = fields["error"] and fields["error"][-_AUDITED_ERROR_SIZE:]
+                context.event("python", of=key, ok=ok, error=error, **ending)
+            if key not in self._cells:
                 self._unreported_restart = cell.restart_message
-        return fields | {
+        return {
+            **fields,
+            **ending,
             "error": fields["error"] or (None if ok else explanation),
-            "reason": reason,
-            "restarted": bool(cell.restart_message),
             "explanation": explanation,
-            "refusals": list(context.refusals_since(first_refusal)),
-            "duration": duration,
+            "refusals": context.refusals_since(first_refusal),
         }
 
     async def _run(self, cell: CellRun) -> tuple[str, str]:

@@ -1,16 +1,15 @@
 """The stand-in for a keeper that is in another process."""
 
 import contextlib
-import itertools
 import logging
-import os
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ...base.errors import NotFound, SandboxGone, SandlotError
-from ...base.loop import in_thread, soon, uncancelled
+from ...base.loop import in_thread, uncancelled
 from ...base.retry import retry
 from ...boxes.interface import Command, Running
 from ...model.info import Info
@@ -20,8 +19,8 @@ from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
 from ..create import CreateRequest
-from ..interface import ForkSource, Keeper
-from .client_job import RemoteHelper, RemoteInterpreter, RemoteJob, forward
+from ..interface import ForkSource, Keeper, new_key
+from .client_job import RemoteHelper, RemoteInterpreter, RemoteJob, forward, when_dropped
 from .connect import connect, poll_record, start_daemon
 from .protocol import ConnectionLost, RpcClient
 
@@ -32,18 +31,18 @@ class RemoteKeeper(Keeper):
     """Forwards a handle's calls to the process that owns the box. `ClientConnection` lists the calls."""
 
     file_call = forward("file_call")
+    grant = forward("grant")
     share = forward("share")
     expose = forward("expose")
+    flush_audit = forward("flush_audit", ignore_gone=True)
     snapshot = forward("snapshot")
     rollback = forward("rollback")
     extend = forward("extend")
 
     def __init__(self) -> None:
         super().__init__()
-        self.new_number = itertools.count(1).__next__
         self.interpreter = RemoteInterpreter(self)
         self._client: RpcClient | None = None
-        self._grants: dict[object, int] = {}
         self._info: Info
         self._shared_folder: tuple[Path, str] | None = None
         self._is_kept = False
@@ -91,7 +90,7 @@ class RemoteKeeper(Keeper):
                 self.id, self.workdir, self.name = box["id"], box["workdir"], box["name"]
                 self.labels, self._info, self._is_kept = box["labels"], box["info"], box["keep"]
                 self._shared_folder, self._client = box["shared_folder"], client
-                weakref.finalize(self, _disconnect_dropped, client, self._pid).atexit = False
+                when_dropped(self, partial(client.disconnect, "its handle was dropped"))
                 await self.transfers.persist()
                 return
 
@@ -123,29 +122,20 @@ class RemoteKeeper(Keeper):
         # The owning process has the watchdog.
         return await work
 
-    async def grant(self, key: object, request: AccessRequest) -> dict[str, str]:
-        self._grants[key] = self.new_number()
-        return dict(await self.call("grant", self._grants[key], request))
-
-    async def revoke(self, key: object) -> None:
-        number = self._grants.pop(key, None)
-        if number and not self._inherited:
+    async def revoke(self, key: str) -> None:
+        if not self._inherited:
             # A keeper revokes the grants of a client that has disconnected.
             with contextlib.suppress(SandboxGone):
-                await self.call("revoke", number)
-
-    async def flush_audit(self) -> None:
-        with contextlib.suppress(SandboxGone):
-            await self.call("flush_audit")
+                await self.call("revoke", key)
 
     @contextlib.asynccontextmanager
     async def fork_source(self, count: int, network: AccessRequest | None) -> AsyncIterator[ForkSource]:
-        number = self.new_number()
+        key = new_key()
         try:
-            yield await self.call("fork.capture", number, count, network)
+            yield await self.call("fork.capture", key, count, network)
         finally:
             with contextlib.suppress(SandboxGone):
-                await self.call("fork.release", number)
+                await self.call("fork.release", key)
 
     async def stop(self, if_unused: bool) -> None:
         await self.call("stop", if_unused)
@@ -185,7 +175,7 @@ async def remove(id_or_name: object) -> None:
     try:
         async for record in poll_record(id_or_name):
             found = True
-            if await in_thread(lambda: box_records.forget_stopped(record["id"])):  # noqa: B023
+            if await in_thread(partial(box_records.forget_stopped, record["id"])):
                 await _remove_stopped(record)
             elif client := await connect(record, None):
                 try:
@@ -215,8 +205,3 @@ async def _revive(record: box_records.Record, secrets: Sequence[Secret]) -> None
         stored.check_secrets(record["access"], secrets, complete=True)
         async with start_daemon(secrets) as daemon:
             await daemon.call("revive", record["id"], list(secrets))
-
-
-def _disconnect_dropped(client: RpcClient, pid: int) -> None:
-    if pid == os.getpid():
-        soon(lambda: client.disconnect("its handle was dropped"))

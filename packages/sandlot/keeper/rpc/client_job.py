@@ -6,44 +6,57 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, Protocol
 
 from ...base.errors import SandboxGone
 from ...base.loop import background, shielded, soon, start_task
 from ...boxes.interface import Command, Output, Running
 from ...model.results import Result
+from ..interface import new_key
 
 
 class SupportsCalls(Protocol):
     """What these classes need from `RemoteKeeper`."""
 
-    new_number: Callable[[], int]
-
     async def call(self, name: str, *arguments: object) -> Any: ...
     def notify(self, name: str, *arguments: object) -> None: ...
 
 
-def forward(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+def forward(name: str, *, ignore_gone: bool = False) -> Callable[..., Coroutine[Any, Any, Any]]:
     """Make a method that only passes its arguments to the remote call `name`."""
-    return lambda self, *arguments: self.call(name, *arguments)
+
+    async def method(self: SupportsCalls, *arguments: object) -> Any:
+        with contextlib.suppress(SandboxGone) if ignore_gone else contextlib.nullcontext():
+            return await self.call(name, *arguments)
+
+    return method
+
+
+def when_dropped(owner: object, callback: Callable[[], None]) -> None:
+    """Run `callback` on the I/O thread when `owner` is freed, but not in a forked child or at exit."""
+    pid = os.getpid()
+    weakref.finalize(owner, lambda: soon(callback) if pid == os.getpid() else None).atexit = False
 
 
 class _RemoteObject:
-    """Something in the keeper's process. Its number is the first argument of every call on it."""
+    """Something in the keeper's process. Its key is the first argument of every call on it."""
 
     def __init__(self, keeper: SupportsCalls) -> None:
         self._keeper = keeper
-        self._number = keeper.new_number()
+        self._key = new_key()
 
     async def call(self, name: str, *arguments: object) -> Any:
-        return await self._keeper.call(name, self._number, *arguments)
+        return await self._keeper.call(name, self._key, *arguments)
 
 
 class RemoteJob(_RemoteObject):
     """Implements `JobHandle`. The keeper holds the `Job`, so its timeout outlasts this process."""
 
     kill = forward("job.kill")
+    abandon = forward("job.kill", ignore_gone=True)
     write = forward("job.write")
+    close_stdin = forward("job.close_stdin", ignore_gone=True)
     signal = forward("job.signal")
     resize = forward("job.resize")
 
@@ -68,9 +81,9 @@ class RemoteJob(_RemoteObject):
 
     async def start(self, timeout: float | None, stdin: bytes | None) -> None:
         # The keeper must remember a command for as long as `kill` may be called for what it left behind.
-        weakref.finalize(self, _forget, self._keeper, self._number, os.getpid()).atexit = False
+        when_dropped(self, partial(self._keeper.notify, "job.forget", self._key))
         await self.call("job.start", *self._request, timeout, stdin)
-        self._result_task = start_task(_await_result(self._keeper, self._number, weakref.ref(self)))
+        self._result_task = start_task(_await_result(self._keeper, self._key, weakref.ref(self)))
 
     async def wait_for_output(self) -> bool:
         while not self.unread:
@@ -96,15 +109,7 @@ class RemoteJob(_RemoteObject):
     def stop_reading(self) -> None:
         self.reader = None
         if self.result is None:
-            soon(lambda: self._keeper.notify("job.stop_reading", self._number))
-
-    async def abandon(self) -> None:
-        with contextlib.suppress(SandboxGone):
-            await self.kill()
-
-    async def close_stdin(self) -> None:
-        with contextlib.suppress(SandboxGone):
-            await self.call("job.close_stdin")
+            soon(lambda: self._keeper.notify("job.stop_reading", self._key))
 
     async def _fetch(self) -> None:
         reader = None if self.reader is None else hash(self.reader)
@@ -113,16 +118,11 @@ class RemoteJob(_RemoteObject):
         self._all_fetched = not outputs
 
 
-async def _await_result(keeper: SupportsCalls, number: int, job_ref: weakref.ref[RemoteJob]) -> Result:
-    result: Result = await keeper.call("job.result", number)
+async def _await_result(keeper: SupportsCalls, key: str, job_ref: weakref.ref[RemoteJob]) -> Result:
+    result: Result = await keeper.call("job.result", key)
     if job := job_ref():
         job.result = result
     return result
-
-
-def _forget(keeper: SupportsCalls, number: int, pid: int) -> None:
-    if pid == os.getpid():
-        soon(lambda: keeper.notify("job.forget", number))
 
 
 class RemoteHelper(_RemoteObject, Running):
@@ -137,21 +137,9 @@ class RemoteHelper(_RemoteObject, Running):
 class RemoteInterpreter:
     """Implements `InterpreterHandle`."""
 
+    begin = forward("cell.begin")
     next = forward("cell.next")
+    cancel = forward("cell.cancel", ignore_gone=True)
 
     def __init__(self, keeper: SupportsCalls) -> None:
         self.call = keeper.call
-        self._new_number = keeper.new_number
-
-    async def begin(self, code: str, timeout: float | None, max_output: int, live: bool) -> int:
-        number = self._new_number()
-        try:
-            await self.call("cell.begin", number, code, timeout, max_output, live)
-        except asyncio.CancelledError:
-            await self.cancel(number)
-            raise
-        return number
-
-    async def cancel(self, number: int) -> None:
-        with contextlib.suppress(SandboxGone):
-            await self.call("cell.cancel", number)

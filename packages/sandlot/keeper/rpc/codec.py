@@ -132,7 +132,7 @@ def _describe_error(error: Exception) -> list[object]:
 
 def _import_path(kind: type) -> list[str]:
     """A class's module and name. sandlot's own errors go by their public names, which never move."""
-    is_public = vars(sys.modules["sandlot"]).get(kind.__name__) is kind
+    is_public = getattr(sys.modules["sandlot"], kind.__name__, None) is kind
     return ["sandlot" if is_public else kind.__module__, kind.__qualname__]
 
 

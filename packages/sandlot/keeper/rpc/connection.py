@@ -26,10 +26,7 @@ _FORK_GRACE = 10.0
 
 
 class ClientConnection(RpcServer):
-    """Serves one client, for the box that its `hello` names.
-
-    The client numbers what it starts, so that it can clean up after a call whose reply it missed.
-    """
+    """Serves one client, for the box that its `hello` names."""
 
     _keeper: Keeper
     _context: BoxContext
@@ -38,13 +35,13 @@ class ClientConnection(RpcServer):
     def __init__(self, keepers: Mapping[Keeper, tuple[BoxContext, Lifetime]]) -> None:
         self.handlers = {"hello": self._hello}
         self._keepers = keepers
-        self._jobs: dict[int, Job] = {}
-        self._runs: set[int] = set()
+        self._jobs: dict[str, Job] = {}
+        self._runs: set[str] = set()
         """The jobs that are a `run` with live output, and not a `spawn`."""
-        self._helpers: dict[int, Running] = {}
-        self._grants: set[int] = set()
-        self._cells: dict[int, int] = {}
-        self._fork_sources: dict[int, contextlib.AsyncExitStack] = {}
+        self._helpers: dict[str, Running] = {}
+        self._grants: set[str] = set()
+        self._cells: set[str] = set()
+        self._fork_sources: dict[str, contextlib.AsyncExitStack] = {}
         self._on_disconnect = contextlib.ExitStack()
 
     def _box_handlers(self, keeper: Keeper) -> dict[str, Handler]:
@@ -69,7 +66,7 @@ class ClientConnection(RpcServer):
             "job.start": self._start_job,
             "job.read": self._read_job,
             "job.stop_reading": self._stop_reading_job,
-            "job.result": lambda number: self._jobs[number].observe(),
+            "job.result": lambda key: self._jobs[key].observe(),
             "job.wait": self._wait_for_job,
             "job.forget": self._forget_job,
             "job.kill": partial(self._call_job, Job.kill),
@@ -79,8 +76,8 @@ class ClientConnection(RpcServer):
             "job.resize": partial(self._call_job, Job.resize),
             "helper.start": self._start_helper,
             "helper.read": self._read_helper,
-            "helper.write": lambda number, data: self._helpers[number].write(data),
-            "helper.close_stdin": lambda number: self._helpers[number].close_stdin(),
+            "helper.write": lambda key, data: self._helpers[key].write(data),
+            "helper.close_stdin": lambda key: self._helpers[key].close_stdin(),
             "helper.kill": self._kill_helper,
             "cell.begin": self._begin_cell,
             "cell.next": self._next_of_cell,
@@ -100,8 +97,8 @@ class ClientConnection(RpcServer):
                 (self._helpers, self._kill_helper),
                 (self._cells, self._cancel_cell),
             ):
-                for number in list(table):
-                    background(drop(number))
+                for key in list(table):
+                    background(drop(key))
 
     async def dispatch(self, name: str, arguments: list[Any]) -> object:
         try:
@@ -130,7 +127,8 @@ class ClientConnection(RpcServer):
         self._on_disconnect.enter_context(self._lifetime.in_use())
         stored.rotate_secrets(context.access, secrets, context.box.info.secrets)
         await keeper.transfers.persist()
-        self._on_disconnect.callback(background(self._report_policy()).cancel)
+        context.policy_listeners.append(self._report_policy)
+        self._on_disconnect.callback(context.policy_listeners.remove, self._report_policy)
         self._on_disconnect.callback(background(self._report_end()).cancel)
         identity = {"id": keeper.id, "workdir": keeper.workdir, "name": keeper.name, "labels": keeper.labels}
         state = {"info": keeper.info, "shared_folder": keeper.shared_folder, "keep": context.spec.keep}
@@ -139,107 +137,98 @@ class ClientConnection(RpcServer):
     async def _event(self, kind: str, detail: dict[str, object]) -> None:
         self._keeper.event(kind, **detail)
 
-    async def _grant(self, number: int, request: AccessRequest) -> dict[str, str]:
-        self._grants.add(number)
-        env = await self._keeper.grant((self, number), request)
-        # Not in the reply, which the client may read after a later notification.
-        self.notify("info", self._keeper.info)
-        return env
+    async def _grant(self, key: str, request: AccessRequest) -> dict[str, str]:
+        self._grants.add(key)
+        return await self._keeper.grant(key, request)
 
-    async def _revoke(self, number: int) -> None:
-        self._grants.discard(number)
-        await self._keeper.revoke((self, number))
-        self.notify("info", self._keeper.info)
+    async def _revoke(self, key: str) -> None:
+        self._grants.discard(key)
+        await self._keeper.revoke(key)
 
-    async def _capture_for_forks(self, number: int, count: int, network: AccessRequest | None) -> ForkSource:
-        self._fork_sources[number] = stack = contextlib.AsyncExitStack()
+    async def _capture_for_forks(self, key: str, count: int, network: AccessRequest | None) -> ForkSource:
+        self._fork_sources[key] = stack = contextlib.AsyncExitStack()
 
         async def capture() -> ForkSource:
             source = await stack.enter_async_context(self._keeper.fork_source(count, network))
-            stack.callback(background(self._release_after_end(number)).cancel)
+            stack.callback(background(self._release_after_end(key)).cancel)
             return source
 
         return await uncancelled(capture())
 
-    async def _release_fork_source(self, number: int) -> None:
-        if stack := self._fork_sources.pop(number, None):
+    async def _release_fork_source(self, key: str) -> None:
+        if stack := self._fork_sources.pop(key, None):
             await uncancelled(stack.aclose())
 
-    async def _release_after_end(self, number: int) -> None:
+    async def _release_after_end(self, key: str) -> None:
         """Release a fork source once the box is ending, so that a suspended client can't block that."""
         await self._context.end_state.wait()
         await asyncio.sleep(_FORK_GRACE)
-        await self._release_fork_source(number)
+        await self._release_fork_source(key)
 
     async def _start_job(
-        self, number: int, command: Command, max_output: int, timeout: float | None, stdin: bytes | None
+        self, key: str, command: Command, max_output: int, timeout: float | None, stdin: bytes | None
     ) -> None:
-        self._jobs[number] = job = Job(self._context, command, max_output)
+        self._jobs[key] = job = Job(self._context, command, max_output)
         # Only `spawn` leaves the input open.
         if stdin or not command.stdin:
-            self._runs.add(number)
+            self._runs.add(key)
         await job.start(timeout, stdin)
 
-    async def _call_job(self, method: Handler, number: int, *arguments: object) -> None:
-        if job := self._jobs.get(number):
+    async def _call_job(self, method: Handler, key: str, *arguments: object) -> None:
+        if job := self._jobs.get(key):
             await method(job, *arguments)
 
-    async def _read_job(self, number: int, reader: int | None) -> tuple[list[Output], tuple[str, ...]]:
-        job = self._jobs[number]
+    async def _read_job(self, key: str, reader: int | None) -> tuple[list[Output], tuple[str, ...]]:
+        job = self._jobs[key]
         job.reader = reader
         await job.wait_for_output()
         return [job.unread.popleft() for _ in range(len(job.unread))], job.refusals
 
-    async def _stop_reading_job(self, number: int) -> None:
-        self._jobs[number].stop_reading()
+    async def _stop_reading_job(self, key: str) -> None:
+        self._jobs[key].stop_reading()
 
-    async def _wait_for_job(self, number: int, timeout: float | None, waiter: int) -> None:
+    async def _wait_for_job(self, key: str, timeout: float | None, waiter: int) -> None:
         # Shielded: a client that exits while it waits leaves the process running.
-        await shielded(background(self._jobs[number].wait(timeout, waiter)))
+        await shielded(background(self._jobs[key].wait(timeout, waiter)))
 
-    async def _forget_job(self, number: int) -> None:
+    async def _forget_job(self, key: str) -> None:
         """Kill a `run`. Let a `spawn` continue, without blocking on output that nobody will read."""
-        job = self._jobs.pop(number, None)
+        job = self._jobs.pop(key, None)
         if job and job.result is None:
             job.stop_reading()
-            background(job.abandon() if number in self._runs else job.wait(None, self))
-        self._runs.discard(number)
+            background(job.abandon() if key in self._runs else job.wait(None, self))
+        self._runs.discard(key)
 
-    async def _start_helper(self, number: int, command: Command) -> None:
-        self._helpers[number] = await self._keeper.start(command, confirm=False)
+    async def _start_helper(self, key: str, command: Command) -> None:
+        self._helpers[key] = await self._keeper.start(command, confirm=False)
 
-    async def _read_helper(self, number: int) -> Output | Exit:
-        event = await self._helpers[number].read()
+    async def _read_helper(self, key: str) -> Output | Exit:
+        event = await self._helpers[key].read()
         if isinstance(event, Exit):
-            del self._helpers[number]
+            del self._helpers[key]
         return event
 
-    async def _kill_helper(self, number: int) -> None:
-        if helper := self._helpers.pop(number, None):
+    async def _kill_helper(self, key: str) -> None:
+        if helper := self._helpers.pop(key, None):
             await self._keeper.with_watchdog(helper.kill())
 
-    async def _begin_cell(self, number: int, *arguments: Any) -> None:
-        self._cells[number] = await self._keeper.interpreter.begin(*arguments)
+    async def _begin_cell(self, key: str, *arguments: Any) -> None:
+        self._cells.add(key)
+        await self._keeper.interpreter.begin(key, *arguments)
 
-    async def _next_of_cell(self, number: int) -> dict[str, Any]:
-        step = await self._keeper.interpreter.next(self._cells[number])
+    async def _next_of_cell(self, key: str) -> dict[str, Any]:
+        step = await self._keeper.interpreter.next(key)
         if "cell" in step:
-            self._cells.pop(number, None)
+            self._cells.discard(key)
         return step
 
-    async def _cancel_cell(self, number: int) -> None:
-        if number in self._cells:
-            await self._keeper.interpreter.cancel(self._cells.pop(number))
+    async def _cancel_cell(self, key: str) -> None:
+        self._cells.discard(key)
+        await self._keeper.interpreter.cancel(key)
 
-    async def _report_policy(self) -> None:
-        changed = asyncio.Event()
-        self._context.policy_listeners.append(changed)
-        try:
-            while await changed.wait():
-                changed.clear()
-                self.notify("info", self._keeper.info)
-        finally:
-            self._context.policy_listeners.remove(changed)
+    def _report_policy(self) -> None:
+        # A notification, and not part of a grant's reply, which the client may read after a later change.
+        self.notify("info", self._keeper.info)
 
     async def _report_end(self) -> None:
         await self._context.freed.wait()

@@ -29,7 +29,7 @@ VERSION = 2
 # How often the keeper is pinged while a call waits, and how long it has to respond.
 HEARTBEAT = 20.0
 _LENGTHS = struct.Struct("!QQ")
-_MAX_JOINED = 64 << 10
+_MAX_JOINED = 64 << 10  # Larger bodies are not worth copying into one write.
 _log = logging.getLogger("sandlot")
 _clients: set["RpcSocket"] = set()
 OnNotification = Callable[[str, Any], object]
@@ -68,10 +68,9 @@ class RpcSocket:
     async def receive(self) -> list[Any] | None:
         """Return the next message, or None once the other side has gone."""
         try:
-            head, size = _LENGTHS.unpack(await self._reader.readexactly(_LENGTHS.size))
-            return list(
-                codec.decode(await self._reader.readexactly(head), await self._reader.readexactly(size))
-            )
+            read = self._reader.readexactly
+            head_size, body_size = _LENGTHS.unpack(await read(_LENGTHS.size))
+            return list(codec.decode(await read(head_size), await read(body_size)))
         except (EOFError, OSError):
             return None
 
@@ -163,11 +162,11 @@ class RpcClient:
 
 
 class ConnectionLost(SandboxGone):
-    """The connection has ended. The message is a clause that says reason."""
+    """The connection has ended. The message is a clause that says why."""
 
 
 class LogToClients(logging.Handler):
-    """Sends a detached keeper's log to the clients that are connected, which log it as their sock."""
+    """Sends a detached keeper's log to the clients that are connected, which log it as their own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)

@@ -30,7 +30,7 @@ class KeeperServer:
         self.connections: set[asyncio.Task[None]] = set()
         self._error: OSError | None = None
         """Why there is no socket. Not every file system can hold one."""
-        self.home = state_home()
+        self._home = state_home()
         self._folder = OwnedFolder.create("keeper", parent="keepers")
         self.name = self._folder.id
         self._listener: Listener | None = None
@@ -58,7 +58,7 @@ class KeeperServer:
     def unregister(self, keeper: Keeper) -> None:
         self._keepers.pop(keeper, None)
         if not self._keepers:
-            del _servers[self.home]
+            del _servers[self._home]
             if self._listener:
                 self._listener.close()
             self._folder.remove()
@@ -113,7 +113,7 @@ def _is_outside_any_box(client: socket.socket) -> bool:
     pid, uid, _ = struct.unpack("iII", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     try:
         return uid == os.geteuid() and _pid_namespace_depth(str(pid)) == _pid_namespace_depth("self")
-    except (OSError, StopIteration):
+    except OSError:
         return False
 
 

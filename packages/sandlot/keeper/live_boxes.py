@@ -1,4 +1,4 @@
-"""Tracks this process's live boxes, and closes them when the interpreter exits."""
+"""This process's live boxes. It gets enough open files for them, and closes them when it exits."""
 
 import asyncio
 import atexit
@@ -12,12 +12,14 @@ from typing import Any
 
 from ..base.loop import log_error, on_loop, run_sync
 from .context import BoxContext
-from .descriptors import raise_file_limit
 from .interface import Keeper, close_all
 
-live: dict[Keeper, BoxContext] = {}
+keepers: dict[Keeper, BoxContext] = {}
 _creating: set[asyncio.Task[Any]] = set()
 _CANCEL_TIMEOUT = 5.0
+# About twice what an idle box takes. The usual limit of 1,024 would allow only about 140 boxes.
+_FILES_PER_BOX = 16
+_OTHER_FILES = 256
 _log = logging.getLogger("sandlot")
 
 
@@ -27,11 +29,27 @@ def creating() -> Iterator[None]:
     task = asyncio.current_task()
     assert task is not None
     _creating.add(task)
-    raise_file_limit(len(live) + len(_creating))
+    _raise_file_limit(len(keepers) + len(_creating))
     try:
         yield
     finally:
         _creating.discard(task)
+
+
+def _raise_file_limit(boxes: int) -> None:
+    """Raise the soft limit as far as `boxes` boxes need, and no further, since child processes inherit it."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OTHER_FILES + _FILES_PER_BOX * boxes
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        # macOS has a lower ceiling than it reports.
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 async def _close_boxes() -> bool:
@@ -41,13 +59,13 @@ async def _close_boxes() -> bool:
         task.cancel()
     if unfinished:
         await asyncio.wait(unfinished, timeout=_CANCEL_TIMEOUT)
-    abandoned = [context.box.abandon() for context in live.values()]
-    for context in live.values():
+    abandoned = [context.box.abandon() for context in keepers.values()]
+    for context in keepers.values():
         # A last scan would have to ask the box, through an SDK that no longer works.
         if context.box.written() is None:
             context.audit.stop_scanning()
     try:
-        await close_all(list(live))
+        await close_all(list(keepers))
     except Exception as error:
         log_error(error)
     return any(abandoned)
@@ -55,7 +73,7 @@ async def _close_boxes() -> bool:
 
 @atexit.register
 def _at_exit() -> None:
-    if (live or _creating) and run_sync(on_loop(_close_boxes())):
+    if (keepers or _creating) and run_sync(on_loop(_close_boxes())):
         command = [sys.executable, "-P", "-c", "import sandlot; sandlot.gc()"]
         try:
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True)
@@ -63,11 +81,7 @@ def _at_exit() -> None:
             _log.error("Open boxes could not be deleted at exit. Run `sandlot gc`, or their leases end them.")
 
 
-def _after_fork() -> None:
-    # The boxes stay the parent's.
-    live.clear()
-    _creating.clear()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    # The boxes stay the parent's.
+    os.register_at_fork(after_in_child=keepers.clear)
+    os.register_at_fork(after_in_child=_creating.clear)
