@@ -16,7 +16,8 @@ from .api.process import AsyncProcess, Process
 from .api.sandbox import Sandbox
 from .api.snapshot import Snapshot
 from .api.unapplied import SavedWork, save_unapplied
-from .audit.event import Audit, Event
+from .audit.event import Event
+from .audit.timeline import Audit
 from .base.errors import (
     AuthFailed,
     Conflict,

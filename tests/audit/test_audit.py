@@ -14,7 +14,7 @@ import pytest
 
 from sandlot import InvalidArgument, InvalidCwd, Sandbox, Secret, Unsupported, state_folder
 from sandlot.audit import file_changes, file_scan, log
-from sandlot.audit.report.timeline import read
+from sandlot.audit.timeline import read
 from sandlot.tools.shell import Shell
 from sandlot_testing.conformance._base import eventually
 from support.file_changes import Changes
@@ -169,7 +169,7 @@ def test_a_background_process_is_seen_without_anyone_asking(box):
 
 
 def test_a_huge_folder_does_not_crowd_out_a_file(box, changes, monkeypatch):
-    monkeypatch.setattr(file_changes, "MOST_EVENTS", 50)
+    monkeypatch.setattr(file_changes, "MAX_EVENTS", 50)
     assert changes("mkdir -p big/{1..40} flat src; touch big/{1..40}/{1..5} flat/{1..99} src/a b") == [
         *("created b", "created big", "created flat", "created src/a")
     ]
@@ -179,10 +179,10 @@ def test_a_huge_folder_does_not_crowd_out_a_file(box, changes, monkeypatch):
 def test_what_the_host_could_not_look_at_is_a_gap(box, changes, monkeypatch):
     assert len(changes("mkdir d; touch d/{1..30}; mkdir -p $(printf 'x/%.0s' {1..70})")) == 31
     assert "over 64 folders deep" in gaps(box.audit())
-    monkeypatch.setattr(file_scan, "MOST_ENTRIES", 10)
+    monkeypatch.setattr(file_scan, "MAX_ENTRIES", 10)
     assert changes() == []
     assert "too many files" in gaps(box.audit())
-    monkeypatch.setattr(file_scan, "MOST_ENTRIES", 1000)
+    monkeypatch.setattr(file_scan, "MAX_ENTRIES", 1000)
     assert changes("rm d/1") == ["deleted d/1"]
 
 

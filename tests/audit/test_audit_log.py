@@ -15,16 +15,16 @@ import sandlot
 from sandlot import Secret, Unsupported
 from sandlot.audit import file_changes, store
 from sandlot.audit import log as _log
-from sandlot.audit.redaction import Cleaner
-from sandlot.audit.report.timeline import read
+from sandlot.audit.redaction import Redactor
 from sandlot.audit.store import collect
+from sandlot.audit.timeline import read
 from support.paths import STORED
 
 pytestmark = pytest.mark.usefixtures("own_state")
 
 
 def write(box_id, *kinds, close=True):
-    log = _log.Log(box_id)
+    log = _log.LogWriter(box_id)
     for kind in kinds:
         log.write("main", {"time": time.time(), "kind": kind, "source": "host", "detail": {}})
     if close:
@@ -127,7 +127,7 @@ def test_old_logs_are_cleared_unless_their_box_is_there(own_state):
     assert not (own_state / "audit/live").exists()
 
 
-@pytest.mark.parametrize(("bound", "most"), [("MOST_LOGS", 2), ("MOST_BYTES", 230)])
+@pytest.mark.parametrize(("bound", "most"), [("MAX_LOGS", 2), ("MAX_BYTES", 230)])
 def test_too_many_logs_are_cleared_without_being_asked(own_state, monkeypatch, bound, most):
     monkeypatch.setattr(store, bound, most)
     for days in (3, 2, 1):
@@ -144,10 +144,10 @@ def test_too_many_logs_are_cleared_without_being_asked(own_state, monkeypatch, b
 
 @given(st.integers(0, 4100), st.integers(0, 4100), st.sampled_from(["command", "output"]))
 def test_no_part_of_a_secret_is_left_by_a_cut(before, after, key):
-    cleaner = Cleaner()
+    cleaner = Redactor()
     cleaner.learn([Secret("K", "QWZJ-XQZW-JJQX", hosts=["a.test"])])
     text = "." * before + "QWZJ-XQZW-JJQX" + "." * after
-    stored = json.dumps(cleaner.clean({key: text, "nested": {text: [[[[text]]], text.encode()]}}))
+    stored = json.dumps(cleaner.redact({key: text, "nested": {text: [[[[text]]], text.encode()]}}))
     assert set(stored).isdisjoint("QWZJX")
     assert len(stored) < 20_000
 

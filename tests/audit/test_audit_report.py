@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from sandlot import Audit, Event, Sandbox
-from sandlot.audit.report.timeline import read
+from sandlot.audit.timeline import read
 from support.offline import run_offline
 
 MARKUP = [

@@ -86,7 +86,7 @@ def test_it_is_read_as_people_save_it(file, saved):
         ("memory = \u201c1g\u201d", "curly quotes"),
         ("```toml\npids = 20\n```", "backticks"),
         ("pids =\xa020", "invisible character"),
-        ("approximate_limits = True", "small letters"),
+        ("approximate_limits = True", "lower case"),
         ("network = ['pip']", "'@pip'"),
         ("provider = ' Subprocess'", "--provider"),
         ("[env]\nPYTHON = 3.10", "env.PYTHON"),

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from sandlot import InvalidArgument, SandboxGone, run_sync
-from sandlot.tools._shell_state import _variables
 from sandlot.tools.shell import Shell
+from sandlot.tools.shell_state import _variables
 from sandlot_testing.conformance._base import Sleep, eventually
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from ..audit.event import Audit
 from ..audit.recorder import check_level
-from ..audit.report.timeline import read as read_audit
+from ..audit.timeline import Audit
+from ..audit.timeline import read as read_audit
 from ..base.errors import InvalidArgument
 from ..base.loop import in_thread, on_loop
 from ..boxes.interface import Command

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from ..audit.event import Audit
+from ..audit.timeline import Audit
 from ..base.errors import InvalidArgument
 from ..base.loop import run_sync
 from ..model.arguments import CommandLike, Seconds, StrPath

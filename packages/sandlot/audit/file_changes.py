@@ -1,16 +1,18 @@
-"""What differs between two looks at a box's files, in a bounded number of events."""
+"""Compares two scans of a box's files, giving a bounded number of changes."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from .file_scan import MOST_ENTRIES, Entry, Look
+from .file_scan import MAX_ENTRIES, Entry, FileScan
 
-MOST_EVENTS = 1000
+MAX_EVENTS = 1000
 OPS = ("created", "changed", "deleted")
 
 
 class Change(NamedTuple):
+    """A path that was created, changed or deleted."""
+
     path: str
     op: str
     type: str
@@ -21,14 +23,14 @@ class Change(NamedTuple):
     """If this stands for that many changes below `path`."""
 
 
-def compare(known: dict[str, Entry], look: Look, ignored: Collection[str]) -> list[Change]:
-    """`look.entries` becomes what is known next: it gains what it could not see from `known`."""
-    now, changes = look.entries, []
+def compare(known: dict[str, Entry], scan: FileScan, ignored: Collection[str]) -> list[Change]:
+    """The changes since `known`. What `scan` could not see is copied from `known` into its entries."""
+    now, changes = scan.entries, []
     for path, old in known.items():
         if path in now:
             continue
-        if look.unseen and (path in look.unseen or any(up in look.unseen for up in _parents(path))):
-            if len(now) < 2 * MOST_ENTRIES:
+        if scan.unseen and (path in scan.unseen or any(up in scan.unseen for up in _parents(path))):
+            if len(now) < 2 * MAX_ENTRIES:
                 now[path] = old
         elif old.type:
             changes.append(Change(path, "deleted", old.type, None, _folder_time(now, path)))
@@ -43,39 +45,40 @@ def compare(known: dict[str, Entry], look: Look, ignored: Collection[str]) -> li
         if new.type and not (was == new.type == "folder"):
             size = new.size if new.type == "file" else None
             changes.append(Change(path, "changed" if was else "created", new.type, size, new.changed))
-    # A folder's coming or going goes without saying, if that of something in it is told.
+    # A folder's creation or deletion is implied by that of something in it.
     implied = {(change.path.rpartition("/")[0], change.op) for change in changes}
     changes = [
         change
         for change in changes
         if change.path not in ignored and not (change.type == "folder" and change[:2] in implied)
     ]
-    return sorted(_fit(changes, "", MOST_EVENTS), key=lambda change: (change.when, change.op != "deleted"))
+    return sorted(_fit(changes, "", MAX_EVENTS), key=lambda change: (change.when, change.op != "deleted"))
 
 
 def _parents(path: str) -> Iterator[str]:
     while path:
-        yield (path := path.rpartition("/")[0])
+        path = path.rpartition("/")[0]
+        yield path
 
 
 def _folder_time(entries: dict[str, Entry], path: str) -> int:
     return next((entries[up].changed for up in _parents(path) if up in entries and entries[up].changed), 0)
 
 
-def _fit(changes: list[Change], folder: str, room: int) -> list[Change]:
+def _fit(changes: list[Change], folder: str, budget: int) -> list[Change]:
     """Share `room` among what is in `folder`, so that a huge folder can't crowd out a file beside it."""
-    if len(changes) <= room:
+    if len(changes) <= budget:
         return changes
     parts: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
         name, slash, _ = change.path[len(folder) + 1 :].partition("/")
         parts[name if slash else ""].append(change)
-    if len(parts) * len(OPS) > room:
-        own = parts.pop("") if len(parts[""]) + len(OPS) <= room else []
+    if len(parts) * len(OPS) > budget:
+        own = parts.pop("") if len(parts[""]) + len(OPS) <= budget else []
         return own + _summed([change for part in parts.values() for change in part], folder)
     fitted: list[Change] = []
     for done, (name, part) in enumerate(sorted(parts.items(), key=lambda item: len(item[1]))):
-        share = (room - len(fitted)) // (len(parts) - done)
+        share = (budget - len(fitted)) // (len(parts) - done)
         if name:
             fitted += _fit(part, f"{folder}/{name}", share)
         else:

@@ -1,7 +1,7 @@
-"""A look from the host at what a box has written. This blocks.
+"""Scans, from the host, what a box has written. This blocks.
 
-The tenant made these trees, and may be changing them. So no link is followed, no file is opened, and a
-look ends after so many entries or seconds.
+Untrusted code made these trees, and may be changing them. So no symlink is followed, no file is opened,
+and a scan is limited in entries and in time.
 """
 
 import contextlib
@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 from ..boxes.interface import Written
 
-MOST_ENTRIES = 200_000
-MOST_SECONDS = 5.0
-DEEPEST = 64
+MAX_ENTRIES = 200_000
+MAX_SECONDS = 5.0
+MAX_DEPTH = 64
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 
 class Entry(NamedTuple):
+    """What a scan found at one path."""
+
     type: str | None
     """None if the box has deleted what the layers below have here."""
     was: str | None
@@ -31,16 +33,18 @@ class Entry(NamedTuple):
     inode: int
 
 
-class Look:
+class FileScan:
+    """One scan of a box's writable folders."""
+
     def __init__(self, trees: Sequence[Written], first: str) -> None:
-        """`first` is the path that matters most, should there be too much to look at."""
+        """Scan `trees`. The folder `first` has priority, in case there is too much to scan."""
         self.entries: dict[str, Entry] = {}
         """By path in the box, parents first. The root is "", so that every path has a parent."""
         self.unseen: dict[str, str] = {}
         """The folders that were not looked at in full, and why."""
         self._first = f"{first}/"
-        self._deadline = time.monotonic() + MOST_SECONDS
-        self._room = MOST_ENTRIES
+        self._deadline = time.monotonic() + MAX_SECONDS
+        self._budget = MAX_ENTRIES
         for tree in trees:
             path = tree.box_path.rstrip("/")
             with contextlib.suppress(OSError):
@@ -49,17 +53,17 @@ class Look:
 
     def gaps(self) -> Iterator[str]:
         """A sentence for each reason why something was not seen."""
-        for why, count in Counter(filter(None, self.unseen.values())).items():
-            first = next(path for path, reason in self.unseen.items() if reason == why)
+        for cause, count in Counter(filter(None, self.unseen.values())).items():
+            first = next(path for path, reason in self.unseen.items() if reason == cause)
             others = f" and {count - 1:,} more" if count > 1 else ""
-            yield f"File changes may be missing in {first or '/'}{others}: {why}."
+            yield f"File changes may be missing in {first or '/'}{others}: {cause}."
 
     def _enter(
         self, name: str, parent: int | None, path: str, below: list[str], depth: int, *, hidden: bool
     ) -> None:
         """`below` are the lower layers' folders for `path`. `hidden`: the box no longer sees them."""
-        if depth > DEEPEST:
-            self.unseen[path] = f"it is over {DEEPEST} folders deep"
+        if depth > MAX_DEPTH:
+            self.unseen[path] = f"it is over {MAX_DEPTH} folders deep"
             return
         try:
             fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
@@ -70,7 +74,7 @@ class Look:
             finally:
                 os.close(fd)
         except (FileNotFoundError, NotADirectoryError):
-            # Within a tree it has only just gone, and the next look will show that.
+            # Within a tree it has only just gone, and the next scan will show that.
             self.unseen[path] = "" if depth else "it was gone before the host could look"
         except OSError as error:
             self.unseen[path] = f"the host can't read it ({error.strerror})"
@@ -80,7 +84,7 @@ class Look:
         folders = []
         with os.scandir(fd) as children:
             for child in children:
-                if self._is_spent(path):
+                if self._over_budget(path):
                     return []
                 try:
                     status = child.stat(follow_symlinks=False)
@@ -94,19 +98,19 @@ class Look:
                     folders.append((child.name, lower))
         # A folder that was deleted and made again has no marks for what used to be in it.
         for name in {name for layer in below for name in os.listdir(layer)} if hidden else ():
-            if self._is_spent(path):
+            if self._over_budget(path):
                 return []
             if f"{path}/{name}" not in self.entries and (was := _find(below, name)[0]):
                 self.entries[f"{path}/{name}"] = Entry(None, was, 0, 0, 0)
         return sorted(folders, key=lambda folder: not self._first.startswith(f"{path}/{folder[0]}/"))
 
-    def _is_spent(self, path: str) -> bool:
+    def _over_budget(self, path: str) -> bool:
         # A long path counts for more, so that memory is bounded too.
-        self._room -= 1 + len(path) // 256
-        if self._room < 0:
+        self._budget -= 1 + len(path) // 256
+        if self._budget < 0:
             self.unseen[path] = "the box has written too many files to look at"
         elif time.monotonic() > self._deadline:
-            self.unseen[path] = f"looking took over {MOST_SECONDS:g} s"
+            self.unseen[path] = f"looking took over {MAX_SECONDS:g} s"
         return path in self.unseen
 
 
@@ -128,8 +132,9 @@ def _find(layers: list[str], name: str) -> tuple[str | None, list[str]]:
     """What an overlay of `layers` has under this name, and for a folder, the layers that it merges."""
     folders: list[str] = []
     for layer in layers:
+        path = f"{layer}/{name}"
         try:
-            kind = _type(os.lstat(path := f"{layer}/{name}"))
+            kind = _type(os.lstat(path))
         except OSError:
             continue
         if kind != "folder":

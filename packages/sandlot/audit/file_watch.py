@@ -1,4 +1,4 @@
-"""Deciding when to look at a box's files. No command waits for a look, or pays for one of its own."""
+"""Schedules scans of a box's files, on the host. No command waits for one."""
 
 import asyncio
 import os
@@ -8,91 +8,93 @@ from collections.abc import Callable, Collection, Sequence
 from ..base.loop import background, in_thread
 from ..boxes.interface import Box, Written
 from .file_changes import Change, compare
-from .file_scan import Entry, Look
+from .file_scan import Entry, FileScan
 
-SOON = 0.25
-_SELDOM = 30.0
-# A box with many files is looked at less often, so that looking takes a twentieth of the time at most.
-_REST = 20
-# Looks share threads with the clearing up of boxes, so those that nobody waits for take turns.
-_MOST_AT_ONCE = 2
-_MOST_GAPS = 20
+_MIN_DELAY = 0.25
+_MAX_DELAY = 30.0
+# A box with many files is scanned less often, so that scanning takes a twentieth of the time at most.
+_REST_FACTOR = 20
+# Scans share threads with the clean-up of boxes, so background ones take turns.
+_MAX_BACKGROUND_SCANS = 2
+_MAX_GAPS = 20
 _COARSE_CLOCK = 5
-_unasked: set[object] = set()
+_background_scans: set[object] = set()
 
 
 class FileWatch:
+    """Reports file changes. It scans soon after activity, and less and less often while the box is idle."""
+
     def __init__(self, box: Box, ignored: Collection[str], report: Callable[..., None]) -> None:
         self._box = box
         self._ignored = ignored
         self._report = report
         self._known: dict[str, Entry] = {}
-        self._era: int | None = None
-        self._told: set[str] = set()
-        self._looking = asyncio.Lock()
+        self._generation: int | None = None
+        self._reported_gaps: set[str] = set()
+        self._scanning = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
-        self._wait = SOON
-        self._rested = 0.0
-        self._stirred = self._closed = False
+        self._delay = _MIN_DELAY
+        self._not_before = 0.0
+        self._dirty = self._closed = False
 
     async def start(self, *, used: bool) -> None:
-        """`used` says that the box has run before. What is there now is then not news."""
+        """Record the starting state. In a box that was `used` before, existing files are not changes."""
         trees = self._box.written() or []
         if trees and (used or not trees[0].below):
-            self._known = await in_thread(lambda: Look(trees, self._box.workdir).entries)
-            self._era = trees[0].generation
+            self._known = await in_thread(lambda: FileScan(trees, self._box.workdir).entries)
+            self._generation = trees[0].generation
 
-    def stir(self) -> None:
-        """Something has happened that may write files."""
-        if not self._stirred:
-            self._stirred = True
-            self._wait = SOON
-            self._plan()
+    def schedule_scan(self) -> None:
+        if not self._dirty:
+            self._dirty = True
+            self._delay = _MIN_DELAY
+            self._reset_timer()
 
-    async def look(self) -> None:
-        async with self._looking:
-            self._stirred = False
+    async def scan(self) -> None:
+        async with self._scanning:
+            self._dirty = False
             try:
                 if not self._closed and (trees := self._box.written()):
-                    await self._look_at(trees)
+                    await self._scan_trees(trees)
             finally:
-                # Something may be writing in the background, so looks go on, ever further apart.
-                self._wait = SOON if self._stirred else min(2 * self._wait, _SELDOM)
-                self._plan()
+                # Something may be writing in the background, so scans continue, ever further apart.
+                self._delay = _MIN_DELAY if self._dirty else min(2 * self._delay, _MAX_DELAY)
+                self._reset_timer()
 
     def close(self) -> None:
         self._closed = True
         self._known = {}
-        self._plan()
+        self._reset_timer()
 
-    def _plan(self) -> None:
+    def _reset_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
         if not self._closed:
-            wait = max(self._wait, self._rested - time.monotonic())
+            wait = max(self._delay, self._not_before - time.monotonic())
             self._timer = asyncio.get_running_loop().call_later(wait, self._on_time)
 
     def _on_time(self) -> None:
-        if len(_unasked) >= _MOST_AT_ONCE:
-            self._timer = asyncio.get_running_loop().call_later(SOON / 5, self._on_time)
-        elif not self._looking.locked():
-            _unasked.add(task := background(self.look()))
-            task.add_done_callback(_unasked.discard)
+        if len(_background_scans) >= _MAX_BACKGROUND_SCANS:
+            self._timer = asyncio.get_running_loop().call_later(_MIN_DELAY / 5, self._on_time)
+        elif not self._scanning.locked():
+            task = background(self.scan())
+            _background_scans.add(task)
+            task.add_done_callback(_background_scans.discard)
 
-    async def _look_at(self, trees: Sequence[Written]) -> None:
-        known = self._known if trees[0].generation == self._era else {}
+    async def _scan_trees(self, trees: Sequence[Written]) -> None:
+        known = self._known if trees[0].generation == self._generation else {}
 
-        def work() -> tuple[Look, list[Change], float]:
+        def work() -> tuple[FileScan, list[Change], float]:
             began = time.thread_time()
-            look = Look(trees, self._box.workdir)
-            return look, compare(known, look, self._ignored), time.thread_time() - began
+            scan = FileScan(trees, self._box.workdir)
+            return scan, compare(known, scan, self._ignored), time.thread_time() - began
 
-        look, changes, cost = await in_thread(work)
-        self._rested = time.monotonic() + _REST * cost
-        # A snapshot or a rollback may have taken the folders away from under the look.
+        scan, changes, cost = await in_thread(work)
+        self._not_before = time.monotonic() + _REST_FACTOR * cost
+        # A snapshot or a rollback may have taken the folders away from under the scan.
         if self._closed or self._box.written() != trees:
             return
-        self._known, self._era = look.entries, trees[0].generation
+        self._known, self._generation = scan.entries, trees[0].generation
         # Files are stamped by a clock that is up to a tick behind, which would put them before their cause.
         now, tick = time.time(), time.clock_getres(_COARSE_CLOCK)
         for path, op, kind, size, when, files in changes:
@@ -100,12 +102,12 @@ class FileWatch:
             at = min(when / 1e9 + tick, now) if when else now
             self._report("file", at, op=op, path=path, type=kind, size=size, **many)
         if changes:
-            self._wait = SOON / 2
-        for gap in look.gaps():
-            if gap not in self._told and len(self._told) < _MOST_GAPS:
-                self._told.add(gap)
+            self._delay = _MIN_DELAY / 2
+        for gap in scan.gaps():
+            if gap not in self._reported_gaps and len(self._reported_gaps) < _MAX_GAPS:
+                self._reported_gaps.add(gap)
                 self._report("gap", now, why=gap)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unasked.clear)
+    os.register_at_fork(after_in_child=_background_scans.clear)

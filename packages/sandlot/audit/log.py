@@ -1,10 +1,10 @@
-"""Writing a log, in bounded space.
+"""Writes a box's audit log, in bounded space.
 
-Events are sorted into lanes, and each lane has room of its own, so a flood in one costs the others
-nothing. A lane is a row of segments. Its first stays, and so do its latest two. Lines are numbered, so a
+Events are sorted into lanes, each with its own quota, so a flood in one costs the others nothing. A lane
+is a series of segment files, of which the first and the latest two are kept. Lines are numbered, so a
 reader can tell how many are missing, whether they were dropped, damaged or never written.
 
-Each line is one `write`, so it is in the kernel's hands before anything can kill this process.
+Each line is one `write` call, so it reaches the kernel before anything can kill this process.
 """
 
 import json
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.sizes import MIB
+from ..state import locks
 from . import store
 
 FORMAT = 1
@@ -50,7 +51,9 @@ def records(path: Path) -> Iterator[dict[str, Any] | None]:
             yield record if isinstance(record, dict) and type(record.get("n")) is int else None
 
 
-class Log:
+class LogWriter:
+    """Appends records to one box's log, which it holds locked until `close`."""
+
     def __init__(self, box_id: str) -> None:
         self._folder, self._lock = store.claim(box_id)
         self._lanes: dict[str, _Lane] = {}
@@ -59,7 +62,7 @@ class Log:
         self.is_new = not os.listdir(self._folder)
 
     def write(self, lane: str, record: Mapping[str, object]) -> None:
-        """A full disk loses the event, and must not fail the operation that it tells of."""
+        """Append a record. A full disk loses it, and does not fail the operation that it describes."""
         try:
             if lane not in self._lanes:
                 self._lanes[lane] = _Lane(self._folder, lane, is_new=self.is_new)
@@ -72,14 +75,16 @@ class Log:
     def close(self) -> None:
         for lane in self._lanes.values():
             lane.close()
-        store.let_go(self._lock)
+        locks.release(self._lock)
         store.sweep_if_due(self._folder.parent, self._added)
 
 
 class _Lane:
+    """The segment files of one lane."""
+
     def __init__(self, folder: Path, name: str, *, is_new: bool) -> None:
         self._prefix = f"{folder}/{name}-"
-        self._most = SEGMENT * (2 if name == "main" else 1)
+        self._max_size = SEGMENT * (2 if name == "main" else 1)
         self._fd = -1
         self._segment = self._size = self._count = 0
         self._mid_line = False
@@ -90,8 +95,8 @@ class _Lane:
     def write(self, record: Mapping[str, object]) -> int:
         self._count += 1
         line = _encode({"format": FORMAT, "n": self._count, **record}).encode() + b"\n"
-        if self._size + len(line) > self._most:
-            self._turn_over()
+        if self._size + len(line) > self._max_size:
+            self._rotate()
         if self._fd < 0:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self._fd = os.open(f"{self._prefix}{self._segment}.jsonl", flags, 0o600)
@@ -107,7 +112,7 @@ class _Lane:
             os.close(self._fd)
             self._fd = -1
 
-    def _turn_over(self) -> None:
+    def _rotate(self) -> None:
         self.close()
         self._segment += 1
         self._size = 0

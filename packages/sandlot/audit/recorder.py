@@ -1,4 +1,4 @@
-"""A keeper's audit trail: what goes into its log, and from where."""
+"""Collects a box's events from the keeper, the proxy and the file watch, and logs them."""
 
 import functools
 import logging
@@ -12,12 +12,12 @@ from ..model.spec import Spec, unknown
 from ..network.secret import Secret
 from .file_changes import OPS
 from .file_watch import FileWatch
-from .log import Log
-from .redaction import Cleaner
-from .remote_file_watch import FileAsking
+from .log import LogWriter
+from .redaction import Redactor
+from .remote_file_watch import RemoteFileWatch
 
 LEVELS = ("default", "processes", "off")
-_QUIET = frozenset({"create", "gap", "snapshot", "fork", "destroy", "stop"})
+_WRITES_NO_FILES = frozenset({"create", "gap", "snapshot", "fork", "destroy", "stop"})
 _log = logging.getLogger("sandlot")
 
 
@@ -27,7 +27,8 @@ def check_level(value: object) -> str:
         return "off" if value is False else "default"
     if not isinstance(value, str):
         raise InvalidArgument(f'audit must be None, "processes" or "off", not {type(value).__name__}.')
-    if (level := value.strip().lower()) not in LEVELS:
+    level = value.strip().lower()
+    if level not in LEVELS:
         raise unknown("audit level", value, LEVELS)
     return level
 
@@ -55,19 +56,19 @@ class AuditRecorder:
         self._secrets = secrets
         self._report_traffic = report_traffic
         self._with_watchdog = with_watchdog
-        self._cleaner = Cleaner()
-        self._log: Log | None = None
-        self._files: FileWatch | FileAsking | None = None
+        self._redactor = Redactor()
+        self._log: LogWriter | None = None
+        self._files: FileWatch | RemoteFileWatch | None = None
 
     async def start(self) -> None:
-        """Raises `Unsupported` if the box can't be watched as closely as was asked."""
+        """Open the log and start watching. Raises `Unsupported` if the box can't give the level asked for."""
         box, spec = self._box, self._spec
         if spec.audit == "off":
             return
         if spec.audit == "processes":
             await self._with_watchdog(box.watch_programs(self._on_program))
         try:
-            self._log = Log(box.id)
+            self._log = LogWriter(box.id)
         except OSError as error:
             raise Unavailable(
                 f'The audit log could not be made: {error}. Make room in SANDLOT_HOME, or pass audit="off".'
@@ -76,20 +77,20 @@ class AuditRecorder:
             self._files = FileWatch(box, spec.mounts, self._observed)
             await self._files.start(used=not self._log.is_new)
         else:
-            self._files = FileAsking(box, functools.partial(self._write, "file", "box"), self._gap)
+            self._files = RemoteFileWatch(box, functools.partial(self._write, "file", "box"), self._gap)
             await self.flush()
 
     def record(self, kind: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
-        """Returns `detail` as it is stored: cut to size, and without secrets.
+        """Log an event, and return `detail` as it is stored: truncated, and without secrets.
 
         `at` in it is when the event began, if not now. An event with `of` completes the one with that `ref`.
         """
         if kind == "create":
             level, workdir = self._spec.audit, self._box.workdir
             detail = {**detail, "workdir": workdir, "level": level, "unobserved": self._unobserved()}
-        # A transfer's end is soon enough: a look in the middle of a push would compete with it.
-        if self._files and kind not in _QUIET and not (kind == "transfer" and "ref" in detail):
-            self._files.stir()
+        # A transfer's end is soon enough: a scan in the middle of a push would compete with it.
+        if kind not in _WRITES_NO_FILES and not (kind == "transfer" and "ref" in detail):
+            self.schedule_scan()
         return self._write(kind, "host", detail)
 
     async def flush(self) -> None:
@@ -98,17 +99,17 @@ class AuditRecorder:
             if self._log:
                 self._report_traffic()
             if self._files:
-                await self._files.look()
+                await self._files.scan()
         except SandboxGone:
             self._gap("The last file changes may be missing: the box ended before it could be asked.")
         except Exception as error:
-            _log.debug("The audit of %s failed to settle.", self._box.id, exc_info=True)
-            self._gap(f"File changes may be missing: looking raised {error!r}.")
+            _log.debug("The audit of %s could not be flushed.", self._box.id, exc_info=True)
+            self._gap(f"File changes may be missing: the scan raised {error!r}.")
 
     def schedule_scan(self) -> None:
         """Scan for file changes soon, since something may have written files."""
         if self._files:
-            self._files.stir()
+            self._files.schedule_scan()
 
     def stop_scanning(self) -> None:
         files, self._files = self._files, None
@@ -122,8 +123,8 @@ class AuditRecorder:
             log.close()
 
     def _write(self, kind: str, source: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
-        self._cleaner.learn(self._secrets())
-        cleaned = self._cleaner.clean(detail)
+        self._redactor.learn(self._secrets())
+        cleaned = self._redactor.redact(detail)
         if self._log:
             at = cleaned.pop("at", None) or round(time.time(), 6)
             record = {"time": at, "kind": kind, "source": source, "detail": cleaned}
@@ -143,14 +144,13 @@ class AuditRecorder:
         given = report.get("argv")
         argv = [word for word in given if isinstance(word, str)] if isinstance(given, list) else []
         if report.get("cut") and argv:
-            self._cleaner.learn(self._secrets())
-            argv[-1] = self._cleaner.stump(argv[-1]) + "[...]"
+            self._redactor.learn(self._secrets())
+            argv[-1] = self._redactor.redact_truncated(argv[-1]) + "[...]"
         detail: dict[str, object] = {"argv": argv}
         for key, kind in (("program", str), ("cwd", str), ("pid", int), ("parent", int)):
             value = report.get(key)
             detail[key] = value if type(value) is kind and (kind is str or value in range(1 << 31)) else None
-        if self._files:
-            self._files.stir()
+        self.schedule_scan()
         self._write("process", "box", detail)
 
     def _unobserved(self) -> list[str]:
@@ -161,14 +161,14 @@ class AuditRecorder:
             )
         if box.written() is None:
             notes.append(
-                "File changes outside the working folder are not listed, and those in it are the box's word."
+                "File changes outside the working folder are not listed. The box reports those in it."
             )
         elif box.info.isolation == "process":
             notes.append("File changes outside the box's own folders are not listed.")
         if box.info.network != "none":
             notes.append("Network requests that don't pass through sandlot's proxy are not listed.")
         if box.info.isolation == "process":
-            notes.append("The box has no walls, so its commands could have altered this log.")
+            notes.append("The box has no isolation, so its commands could have altered this log.")
         return notes
 
 

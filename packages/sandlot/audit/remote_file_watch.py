@@ -1,4 +1,4 @@
-"""File changes in a box whose disk the host can't see. The box is asked, so they are its own word."""
+"""Finds file changes in a box whose disk the host can't see."""
 
 import asyncio
 import contextlib
@@ -7,65 +7,67 @@ from collections.abc import Callable
 
 from ..base.loop import background
 from ..boxes.interface import Box
-from ..model import file_replies as answers
-from ..model import globs
+from ..model import file_replies, globs
 from ..model.results import FileInfo
 
-MOST_FILES = 20_000
-# A look costs a round trip, so it waits until the box has been left alone for this long.
-_QUIET = 10.0
-_PATIENCE = 5.0
+_MAX_FILES = 20_000
+# A scan costs a round trip, so it waits until the box has been left alone for this long.
+_IDLE_DELAY = 10.0
+_TIMEOUT = 5.0
 
 
-class FileAsking:
+class RemoteFileWatch:
+    """Asks the box to list its working folder, and reports the differences. A box can lie about them."""
+
     def __init__(self, box: Box, report: Callable[..., object], gap: Callable[[str], None]) -> None:
         self._box = box
         self._report = report
         self._gap = gap
         self._known: dict[str, FileInfo] | None = None
-        self._looking = asyncio.Lock()
+        self._scanning = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
-        self._whole = True
+        self._complete = True
         self._closed = False
 
-    def stir(self) -> None:
-        """Something has happened that may write files."""
+    def schedule_scan(self) -> None:
         if self._timer:
             self._timer.cancel()
         if not self._closed:
-            self._timer = asyncio.get_running_loop().call_later(_QUIET, lambda: background(self._try_look()))
+            self._timer = asyncio.get_running_loop().call_later(
+                _IDLE_DELAY, lambda: background(self._try_scan())
+            )
 
-    async def _try_look(self) -> None:
-        # A busy box may be slow. The next look finds what this one would have.
+    async def _try_scan(self) -> None:
+        # A busy box may be slow. The next scan finds what this one would have.
         with contextlib.suppress(TimeoutError):
-            await self.look()
+            await self.scan()
 
-    async def look(self) -> None:
-        """The first look only learns what is there."""
-        async with self._looking, asyncio.timeout(_PATIENCE):
+    async def scan(self) -> None:
+        """Report the changes since the last scan. The first one only records what is there."""
+        async with self._scanning, asyncio.timeout(_TIMEOUT):
             if self._closed:
                 return
             request = {**globs.EVERYTHING, "path": ".", "apart": None}
-            request |= {"limit": MOST_FILES, "seconds": _PATIENCE / 2, "most": 8 << 20}
+            request |= {"limit": _MAX_FILES, "seconds": _TIMEOUT / 2, "most": 8 << 20}
             outcome, payload = await self._box.file_call("glob", request, None, 16 << 20)
-        listed = map(answers.file_info, answers.items(payload)[:MOST_FILES] if payload else ())
+        listed = map(file_replies.file_info, file_replies.items(payload)[:_MAX_FILES] if payload else ())
         files = {each.path: each for each in listed if each.is_symlink or not each.is_dir}
-        whole = outcome.get("incomplete") not in ("limit", "time") and "refused" not in outcome
+        complete = outcome.get("incomplete") not in ("limit", "time") and "refused" not in outcome
         if self._known is not None:
-            self._compare(self._known, files, whole and self._whole)
-        if self._whole and not whole:
-            self._gap("The working folder could not be listed whole, so some file changes are missing.")
-        self._known, self._whole = files, whole
+            self._compare(self._known, files, complete and self._complete)
+        if self._complete and not complete:
+            self._gap("The working folder could not be listed in full, so some file changes are missing.")
+        self._known, self._complete = files, complete
 
     def close(self) -> None:
         self._closed = True
-        self.stir()
+        self.schedule_scan()
 
-    def _compare(self, before: dict[str, FileInfo], after: dict[str, FileInfo], whole: bool) -> None:
+    def _compare(self, before: dict[str, FileInfo], after: dict[str, FileInfo], complete: bool) -> None:
         now = time.time()
         for path, file in (before | after).items():
-            # What one part lacks may only have been left out of it.
-            if before.get(path) != after.get(path) and (whole or (path in before and path in after)):
+            # A file that is missing from a partial listing may still exist.
+            if before.get(path) != after.get(path) and (complete or (path in before and path in after)):
                 op = "created" if path not in before else "changed" if path in after else "deleted"
                 kind, size = "link" if file.is_symlink else "file", file.size if path in after else None
                 self._report({"at": now, "op": op, "path": path, "type": kind, "size": size})

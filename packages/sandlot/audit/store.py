@@ -19,10 +19,10 @@ from ..state import locks
 from ..state.home import state_folder, state_home
 
 KEPT_DAYS = 30
-MOST_BYTES = 512 * MIB
-MOST_LOGS = 5000
+MAX_BYTES = 512 * MIB
+MAX_LOGS = 5000
 _SWEEP_EVERY = 600
-_WORTH_A_SWEEP = 4 * MIB
+_SWEEP_AFTER_BYTES = 4 * MIB
 _STAMP = ".swept"
 _ID = re.compile(r"[A-Za-z0-9][\w.:@=+-]{0,200}", re.ASCII)
 
@@ -34,21 +34,18 @@ def folder_of(box_id: str) -> Path | None:
 
 def newest_first() -> list[Path]:
     """Every log, by when it was last written to."""
-    return [path for _, _, path in _weighed()]
+    return [path for _, _, path in _logs_with_sizes()]
 
 
 def claim(box_id: str) -> tuple[Path, int]:
-    """A box's folder, and a descriptor that marks it as being written until `let_go`."""
+    """A box's folder, and a descriptor that marks it as being written until it is released."""
     path = state_folder("audit") / box_id
     while True:
         path.mkdir(0o700, exist_ok=True)
         # A sweep may have been deleting it just then.
-        if (lock := locks.take(path, shared=True, wait=True)) is not None:
+        lock = locks.take(path, shared=True, wait=True)
+        if lock is not None:
             return path, lock
-
-
-def let_go(lock: int) -> None:
-    locks.release(lock)
 
 
 def is_live(path: Path) -> bool:
@@ -58,10 +55,10 @@ def is_live(path: Path) -> bool:
 
 def collect() -> None:
     """Delete the logs that are too old, and the oldest of too many. Those of existing boxes stay."""
-    room, oldest = MOST_BYTES, time.time() - KEPT_DAYS * 86400
-    for count, (written, size, path) in enumerate(_weighed()):
+    room, oldest = MAX_BYTES, time.time() - KEPT_DAYS * 86400
+    for count, (written, size, path) in enumerate(_logs_with_sizes()):
         room -= size
-        unwanted = written < oldest or room < 0 or count >= MOST_LOGS
+        unwanted = written < oldest or room < 0 or count >= MAX_LOGS
         if unwanted and not (state_home() / "boxes" / path.name).exists():
             with _if_unused(path) as unused:
                 if unused:
@@ -69,7 +66,7 @@ def collect() -> None:
 
 
 def sweep_if_due(parent: Path, added: int) -> None:
-    """For a log that has just been closed, with `added` bytes more. It costs one stat, most times."""
+    """Start `collect` if it is due, after a log has grown by `added` bytes. It mostly costs one stat."""
 
     def sweep() -> None:
         with contextlib.suppress(OSError, SandlotError):
@@ -79,7 +76,7 @@ def sweep_if_due(parent: Path, added: int) -> None:
     with contextlib.suppress(OSError):
         if not stamp.exists():
             stamp.touch()
-        if added < _WORTH_A_SWEEP and abs(time.time() - stamp.stat().st_mtime) < _SWEEP_EVERY:
+        if added < _SWEEP_AFTER_BYTES and abs(time.time() - stamp.stat().st_mtime) < _SWEEP_EVERY:
             return
         stamp.touch()
         try:
@@ -89,7 +86,7 @@ def sweep_if_due(parent: Path, added: int) -> None:
             sweep()
 
 
-def _weighed() -> list[tuple[float, int, Path]]:
+def _logs_with_sizes() -> list[tuple[float, int, Path]]:
     found = []
     for path in (state_home() / "audit").glob("[!.]*"):
         with contextlib.suppress(OSError):
@@ -103,7 +100,8 @@ def _if_unused(path: Path) -> Iterator[bool]:
     with contextlib.ExitStack() as held:
         unused = False
         with contextlib.suppress(OSError):
-            if (lock := locks.take(path)) is not None:
-                held.callback(let_go, lock)
+            lock = locks.take(path)
+            if lock is not None:
+                held.callback(locks.release, lock)
             unused = lock is not None or not path.exists()
         yield unused

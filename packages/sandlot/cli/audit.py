@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from ..audit.report.describe import one_line
-from ..audit.report.timeline import find, openings, read
+from ..audit.describe import one_line
+from ..audit.timeline import find, list_logs, read
 from ..base.errors import InvalidArgument
 
 _MAX_LISTED = 20
@@ -58,7 +58,7 @@ def _list(as_json: bool) -> None:
             "name": first and first.detail.get("name"),
             "created": first and first.time.isoformat(),
         }
-        for box_id, first in itertools.islice(openings(), None if as_json else _MAX_LISTED + 1)
+        for box_id, first in itertools.islice(list_logs(), None if as_json else _MAX_LISTED + 1)
     ]
     if as_json:
         print(json.dumps(logs, indent=2))

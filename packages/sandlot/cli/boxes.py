@@ -16,7 +16,7 @@ from ..api.unapplied import remove_expired
 from ..base.durations import parse_duration
 from ..base.errors import InvalidArgument, SandlotError
 from ..config.box_flags import BoxFlags
-from ..config.flags import as_table
+from ..config.flags import unique_pairs
 from .arguments import Box, Json, Name, box_names
 from .console import echo, echo_error, echo_json, echo_table, from_now
 from .review import forget_reviews
@@ -212,7 +212,7 @@ def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:
 def _labels(given: list[str] | None) -> dict[str, str] | None:
     if wrong := [each for each in given or () if each.find("=") < 1]:
         raise InvalidArgument(f"--label {wrong[0]}: give KEY=VALUE.")
-    return as_table("--label", (each.partition("=")[::2] for each in given)) if given else None
+    return unique_pairs("--label", (each.partition("=")[::2] for each in given)) if given else None
 
 
 def _ttl(given: str | None, flag: str = "--ttl") -> float | None:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..config.flags import flags_of, gather, given_twice, groups_of, spelling
+from ..config.flags import build_groups, flags_of, given_twice, groups_of, option_name
 from . import run
 from .console import UsageError
 
@@ -29,7 +29,7 @@ def parse(arguments: list[str]) -> Callable[[], int]:
     command, missing = commands[arguments[0]]
     groups = groups_of(command)
     flags = {name: flag for group in groups.values() for name, flag in flags_of(group).items()}
-    names = {word: name for name, flag in flags.items() for word in (spelling(name), *flag.short)}
+    names = {word: name for name, flag in flags.items() for word in (option_name(name), *flag.short)}
     values: dict[str, Any] = {}
     words = arguments[1:]
     while words and (missing or words[0].startswith("-")):
@@ -55,13 +55,13 @@ def parse(arguments: list[str]) -> Callable[[], int]:
         if attached is None and words[:1] in ([], ["--"]):
             raise UsageError(f"{option} needs a value: {option} {flags[name].metavar}.")
         if name in values and not flags[name].many:
-            raise UsageError(given_twice(spelling(name)))
+            raise UsageError(given_twice(option_name(name)))
         value = words.pop(0) if attached is None else attached
         values[name] = [*values.get(name, ()), value] if flags[name].many else value
     if missing or not words:
         form = "exec BOX -- CMD..." if arguments[0] == "exec" else "run -- CMD..."
         raise UsageError(f"{'BOX' if missing else 'CMD'} is missing. Usage: sandlot {form}")
-    return functools.partial(command, command=words, **gather(groups, values))
+    return functools.partial(command, command=words, **build_groups(groups, values))
 
 
 def _split(word: str) -> tuple[str, str | None]:

@@ -9,8 +9,8 @@ from ..api.sandbox import Sandbox
 from ..base.durations import parse_duration
 from ..base.errors import InvalidArgument, SandlotError
 from ..config.box_flags import BoxFlags, parse_variable
-from ..config.flags import as_table, flag
-from ..config.settings import load
+from ..config.flags import flag, unique_pairs
+from ..config.loader import load
 from ..model.results import Result
 from .console import SANDLOT_FAILED, echo_error, echo_stderr
 from .streams import run_attached
@@ -101,7 +101,7 @@ def _run_on_pushed(
 
 def exec_in_box(box: str, command: list[str], flags: CommandFlags, extra: ExecFlags) -> int:
     """Run a command in an existing box, and exit with its exit code."""
-    seconds, env = flags.seconds, as_table("--env", map(parse_variable, extra.env))
+    seconds, env = flags.seconds, unique_pairs("--env", map(parse_variable, extra.env))
     if extra.detach and (flags.tty or flags.interactive):
         raise InvalidArgument("--detach can't be used with -t or -i, since it takes no input.")
     with attach(box) as attached:

@@ -1,15 +1,19 @@
-"""`sandlot.toml`, and the flags that describe a box. The CLI and the MCP server share both.
+"""`sandlot.toml` and the command-line flags that describe a box, for use in commands of your own.
 
-@with_box_flags
-def command(box: BoxFlags, port: int | None = None) -> None:
-    config = load(box.config)
-    Sandbox.create(**box.create_arguments(config))
+Example:
+    ```python
+    @with_box_flags
+    def command(box: BoxFlags, port: int | None = None) -> None:
+        with Sandbox.create(**box.create_arguments()) as sandbox:
+            ...
+    ```
 """
 
 from ..base.durations import parse_duration
 from .box_flags import BoxFlags, parse_secret, with_box_flags
 from .flags import refuse_repeats
-from .settings import Config, McpSettings, SecretReference, default_path, load
+from .loader import default_path, load
+from .settings import Config, McpSettings, SecretReference
 
 __all__ = [
     "BoxFlags",

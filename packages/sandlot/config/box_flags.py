@@ -13,14 +13,16 @@ from typing import Any
 
 from ..base.errors import InvalidArgument
 from ..images.source import absolute
+from ..model.spec import LIMIT_NAMES
 from ..network.secret import Secret
-from .flags import as_table, expand, flag, spelling
-from .settings import Config, SecretReference, load
+from .flags import expand, flag, option_name, unique_pairs
+from .loader import load
+from .settings import Config, SecretReference
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoxFlags:
-    """The box flags of one command line, as they were typed."""
+    """The flags that describe a box, as they were typed. Each field is a flag of `sandlot run`."""
 
     config: str | None = flag("FILE", "Read defaults from this file, not your own sandlot.toml.")
     provider: str | None = flag("NAME", "What runs the box. By default, the first that works here.")
@@ -49,34 +51,28 @@ class BoxFlags:
     audit: str | None = flag("LEVEL", "Audit log: default, processes (every program too) or off.")
 
     def create_arguments(self, config: Config | None = None) -> dict[str, Any]:
-        """Arguments for `Sandbox.create`: these flags over `config`, which is loaded if it is not given.
+        """Return keyword arguments for `Sandbox.create`: these flags on top of the settings in `config`.
 
-        A flag replaces a single value, and adds to a list or a table. Secrets' values are read now.
+        A flag replaces a single value, and adds to a list or a table. Secrets' values are read now. Without
+        `config`, the file that `--config` names is loaded, or else the user's own.
+
+        Raises:
+            InvalidArgument: A flag or the file has a mistake in it, or a secret's value is missing.
         """
         config = load(self.config) if config is None else config
         merged = dict(config.box)
-        for name in (
-            "provider",
-            "min_isolation",
-            "image",
-            "setup",
-            "cpus",
-            "memory",
-            "disk",
-            "pids",
-            "audit",
-        ):
-            if (value := getattr(self, name)) is not None:
-                merged[name] = value
+        for name in ("provider", "min_isolation", "image", "setup", *LIMIT_NAMES, "audit"):
+            if getattr(self, name) is not None:
+                merged[name] = getattr(self, name)
         for name in ("image", "setup"):
             if not merged.get(name, "").strip():
                 merged.pop(name, None)
         if self.approximate_limits:
             merged["approximate_limits"] = True
-        merged["env"] = {**merged.get("env", {}), **as_table("--env", map(parse_variable, self.env))}
+        merged["env"] = {**merged.get("env", {}), **unique_pairs("--env", map(parse_variable, self.env))}
         mounts = [(posixpath.normpath(box), host) for box, host in map(_mount, self.mount)]
         merged["mounts"] = {posixpath.normpath(box): host for box, host in merged.get("mounts", {}).items()}
-        merged["mounts"] |= as_table("--mount", mounts)
+        merged["mounts"] |= unique_pairs("--mount", mounts)
         merged["packages"] = [*merged.get("packages", ()), *self.package]
         inherited = merged.get("network", ())
         if self.allow and (_is_closed(self.allow) or _is_closed(inherited)):
@@ -86,11 +82,11 @@ class BoxFlags:
         return {name: value for name, value in merged.items() if value not in ([], {})}
 
     def secrets(self, config: Config) -> list[Secret]:
-        """The secrets of `config` and of `--secret`, with their values."""
+        """Return the secrets of `config` and of `--secret`, with their values read now."""
         return [reference.read() for reference in self.secret_references(config)]
 
     def secret_references(self, config: Config) -> list[SecretReference]:
-        """The same without their values, which need not be set."""
+        """Return the secrets of `config` and of `--secret`, without reading their values."""
         if self.env_file and not self.secret:
             raise InvalidArgument("--env-file holds the values for --secret. Add --secret NAME@HOST.")
         known = {each.name: each for each in config.secrets}
@@ -103,7 +99,7 @@ class BoxFlags:
         return list((given if _is_closed(self.allow) else known | given).values())
 
     def argv(self) -> list[str]:
-        """These flags again, with absolute paths, for a command that will start in another folder."""
+        """Return these flags as arguments, with absolute paths, for a command that starts elsewhere."""
         values = dataclasses.asdict(self)
         values["mount"] = [f"{_absolute(host)}:{box}" for box, host in map(_mount, self.mount)]
         values |= {name: _absolute(values[name]) for name in ("config", "env_file") if values[name]}
@@ -111,22 +107,31 @@ class BoxFlags:
         words = []
         for name, value in values.items():
             if isinstance(value, bool):
-                words += [spelling(name)] * value
+                words += [option_name(name)] * value
             else:
                 for each in [value] if isinstance(value, str) else value or ():
-                    words += [spelling(name), each]
+                    words += [option_name(name), each]
         return words
 
 
 def with_box_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates a typer command: its parameter of the type `BoxFlags` becomes those flags."""
+    """Decorate a typer command, so that its parameter of the type `BoxFlags` becomes those flags."""
     return expand(command)
 
 
 def parse_secret(
     given: str, env_file: str | None = None, *, known: Sequence[SecretReference] = ()
 ) -> SecretReference:
-    """Read `NAME@host,host`. A bare `NAME` will do for a secret that is `known`."""
+    """Parse the value of a `--secret` flag.
+
+    Args:
+        given: `NAME@host,host`, or just the `NAME` of a secret that is in `known`.
+        env_file: A `.env` file that has the value. By default it is this process's variable `NAME`.
+        known: The secrets in `sandlot.toml`.
+
+    Raises:
+        InvalidArgument: The name is malformed, or there are no hosts.
+    """
     name, _, listed = given.partition("@")
     hosts = tuple(host.strip() for host in listed.split(",") if host.strip())
     reference = next((each for each in known if each.name == name), SecretReference(name, ()))

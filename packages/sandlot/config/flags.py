@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Flag(NamedTuple):
+    """How one flag is typed, and its help."""
+
     metavar: str | None
     """None for a switch."""
     help: str
@@ -20,12 +22,12 @@ class Flag(NamedTuple):
 
 
 def flag(metavar: str | None, help: str, *short: str, many: bool = False) -> Any:
-    """A field of a group."""
+    """Declare a dataclass field that is a flag. `many` means that it can be repeated."""
     default = () if many else None if metavar else False
     return dataclasses.field(default=default, metadata={"flag": Flag(metavar, help, short, many)})
 
 
-def spelling(name: str) -> str:
+def option_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -42,7 +44,7 @@ def groups_of(command: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def gather(groups: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+def build_groups(groups: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """`values`, with each group's flags made into that group."""
     rest = dict(values)
     made = {
@@ -64,7 +66,7 @@ def expand(command: Callable[..., Any]) -> Callable[..., Any]:
             continue
         for key, each in flags_of(groups[name]).items():
             kind: Any = list[str] | None if each.many else str | None if each.metavar else bool
-            option = typer.Option(spelling(key), *each.short, metavar=each.metavar, help=each.help)
+            option = typer.Option(option_name(key), *each.short, metavar=each.metavar, help=each.help)
             default = None if each.metavar else False
             parameters.append(
                 inspect.Parameter(
@@ -74,7 +76,7 @@ def expand(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def expanded(**values: Any) -> Any:
-        return command(**gather(groups, values))
+        return command(**build_groups(groups, values))
 
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -85,7 +87,7 @@ def given_twice(option: str) -> str:
     return f"{option} was given more than once, and takes one value."
 
 
-def as_table(option: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+def unique_pairs(option: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     """The names and values of a repeated flag. Two values for one name are refused."""
     table: dict[str, str] = {}
     for name, value in pairs:
@@ -95,9 +97,9 @@ def as_table(option: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def refuse_repeats(command: T) -> T:
-    """Make a command that typer has built, and its subcommands, refuse a second value for a single option.
+    """Make a command that typer has built, and its subcommands, refuse a repeated single-value option.
 
-    typer would keep the last, and drop the others.
+    typer would silently keep the last value. This changes `command` in place, and returns it.
     """
     built: Any = command
     parse = built.parse_args

@@ -1,4 +1,4 @@
-"""The keys of `sandlot.toml`. They are checked by hand, since loading pydantic would double `sandlot run`."""
+"""Parses and checks `sandlot.toml`, without pydantic, which would double the time of `sandlot run`."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from .settings import Config, McpSettings, SecretReference
 
 _Checks = Mapping[str, Callable[[str, Any], Any]]
 # What people type for a key, having seen the flags.
-_ALSO_CALLED = {"allow": "network", "mount": "mounts", "secret": "secrets", "package": "packages"}
+_FLAG_NAMES = {"allow": "network", "mount": "mounts", "secret": "secrets", "package": "packages"}
 
 
 def parse(data: bytes, file: Path) -> Config:
@@ -27,32 +27,32 @@ def parse(data: bytes, file: Path) -> Config:
         return file.parent / os.path.expanduser(arguments.path(key, value))
 
     def mounts(key: str, value: object) -> dict[str, Path]:
-        given = _names(key, value)
+        given = _subtable(key, value)
         if wrong := [box for box in given if not box.startswith("/")]:
             raise InvalidArgument(f'mounts: {wrong[0]!r} is not a path in the box. Write "/data" = "./data".')
         return {box: path(f"mounts.{box}", host) for box, host in given.items()}
 
     def secrets(key: str, value: object) -> tuple[SecretReference, ...]:
         checks: _Checks = {
-            "hosts": _texts,
+            "hosts": _strings,
             "file": path,
-            "paths": _texts,
-            "methods": _texts,
+            "paths": _strings,
+            "methods": _strings,
             "exclusive": _bool,
         }
-        return tuple(_secret(name, entry, checks) for name, entry in _names(key, value).items())
+        return tuple(_secret(name, entry, checks) for name, entry in _subtable(key, value).items())
 
     def mcp(key: str, value: object) -> McpSettings:
         checks: _Checks = {
-            "max_boxes": lambda key, value: _whole(key, value, 1, 1_000_000),
+            "max_boxes": lambda key, value: _integer(key, value, 1, 1_000_000),
             "idle_timeout": parse_duration,
             "root": path,
             "allow_write": _bool,
             "allow_expose": _bool,
             "http": _bool,
-            "port": lambda key, value: _whole(key, value, 0, 65535),
+            "port": lambda key, value: _integer(key, value, 0, 65535),
         }
-        return McpSettings(**_table(key, _names(key, value), checks))
+        return McpSettings(**_table(key, _subtable(key, value), checks))
 
     box = _table("", _toml(data), {**_BOX, "env": _env, "mounts": mounts, "secrets": secrets, "mcp": mcp})
     references, server = box.pop("secrets", ()), box.pop("mcp", McpSettings())
@@ -74,10 +74,10 @@ def _toml(data: bytes) -> dict[str, Any]:
         # The line is not shown: it may hold a key.
         at = re.search(r"at line (\d+)", str(error))
         line = source.split("\n")[int(at[1]) - 1] if at else source.rstrip().rpartition("\n")[2]
-        raise InvalidArgument(f"It is not TOML: {error}.{_remedy(line)}") from None
+        raise InvalidArgument(f"It is not TOML: {error}.{_syntax_hint(line)}") from None
 
 
-def _remedy(line: str) -> str:
+def _syntax_hint(line: str) -> str:
     if line.lstrip().startswith("```"):
         return " Remove the lines of backticks, which are Markdown's."
     if re.search("[\u2018-\u201f]", line):
@@ -85,27 +85,27 @@ def _remedy(line: str) -> str:
     if re.search("[\xa0\u200b-\u200f\u202f\ufeff]", line):
         return " That line has an invisible character. Retype it."
     if re.search(r"=\s*(?!true|false)(True|False|TRUE|FALSE|yes|no)\s*(#|$)", line):
-        return " Write true or false, in small letters."
+        return " Write true or false, in lower case."
     if re.search(r"=\s*\[?\s*[^\s\"'\[{]", line):
         return ' Text goes in quotes, as in memory = "2GiB".'
     return ""
 
 
-def _plain(key: str) -> str:
+def _normalize(key: str) -> str:
     return re.sub(r"[-\s]+", "_", key.strip().lower())
 
 
 def _table(title: str, given: Mapping[str, object], checks: _Checks) -> dict[str, Any]:
     checked = {}
     for spelled, value in given.items():
-        key = _plain(spelled)
+        key = _normalize(spelled)
         if key not in checks:
             if title and key in _BOX:
                 raise _misplaced(spelled, title)
             if not title and key in McpSettings.__dataclass_fields__:
                 raise InvalidArgument(f"The key {spelled!r} belongs under [mcp].")
-            if not title and key in _ALSO_CALLED:
-                raise InvalidArgument(f"Unknown key {spelled!r}. Did you mean {_ALSO_CALLED[key]!r}?")
+            if not title and key in _FLAG_NAMES:
+                raise InvalidArgument(f"Unknown key {spelled!r}. Did you mean {_FLAG_NAMES[key]!r}?")
             raise unknown(f"key in [{title}]:" if title else "key", key[:80], checks)
         if key in checked:
             raise InvalidArgument(f"The key {key!r} is there twice, in two spellings. Keep one.")
@@ -117,19 +117,19 @@ def _misplaced(key: str, title: str) -> InvalidArgument:
     return InvalidArgument(f"The key {key!r} is under [{title}]. Move it above the first [table].")
 
 
-def _names(key: str, value: object) -> dict[str, Any]:
+def _subtable(key: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidArgument(f"{key} must be a table: a line [{key}], and its entries under it.")
     # A limit that was added at the end of the file would otherwise become a variable, and limit nothing.
-    if stray := [name for name in value if not name.isupper() and _plain(name) in _BOX]:
-        raise _misplaced(stray[0], key)
+    if misplaced := [name for name in value if not name.isupper() and _normalize(name) in _BOX]:
+        raise _misplaced(misplaced[0], key)
     return value
 
 
 def _secret(name: str, entry: object, checks: _Checks) -> SecretReference:
     # No error shows a value: it may be the secret's own.
     entry = {"hosts": entry} if isinstance(entry, list) else entry
-    if not isinstance(entry, dict) or "value" in map(_plain, entry):
+    if not isinstance(entry, dict) or "value" in map(_normalize, entry):
         raise InvalidArgument(
             f'A secret\'s value does not go in this file. Write {name} = {{ hosts = ["api.example.com"] }}, '
             'and set that variable, or add file = ".env".'
@@ -143,7 +143,7 @@ def _secret(name: str, entry: object, checks: _Checks) -> SecretReference:
 
 
 def _env(key: str, value: object) -> dict[str, str]:
-    variables = _names(key, value)
+    variables = _subtable(key, value)
     # Not a float: 3.10 would become 3.1.
     if wrong := [name for name, content in variables.items() if not isinstance(content, str | int)]:
         raise InvalidArgument(f"env.{wrong[0]} must be text. Put it in quotes.")
@@ -162,7 +162,7 @@ def _provider(key: str, value: object) -> str:
     return name
 
 
-def _texts(key: str, value: object) -> tuple[str, ...]:
+def _strings(key: str, value: object) -> tuple[str, ...]:
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise InvalidArgument(f'{key} must be a list of strings, as in ["a", "b"].')
@@ -176,9 +176,9 @@ def _bool(key: str, value: object) -> bool:
     return word == "true"
 
 
-def _whole(key: str, value: object, least: int, most: int) -> int:
+def _integer(key: str, value: object, minimum: int, maximum: int) -> int:
     quoted = isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,20}\s*", value)
-    return arguments.count(key, int(str(value)) if quoted else value, least, most)
+    return arguments.count(key, int(str(value)) if quoted else value, minimum, maximum)
 
 
 _BOX: _Checks = {
@@ -187,8 +187,8 @@ _BOX: _Checks = {
     "image": arguments.text,
     **{name: lambda _, value: value for name in LIMIT_NAMES},
     "approximate_limits": _bool,
-    "network": _texts,
-    "packages": _texts,
+    "network": _strings,
+    "packages": _strings,
     "setup": arguments.text,
     "audit": lambda key, value: arguments.text(key, value).strip().lower(),
 }

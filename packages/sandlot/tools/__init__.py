@@ -1,18 +1,20 @@
-"""The tools that an agent gets, defined once, in no framework's terms.
+"""The tools that an agent gets, in a form that any framework can use.
 
-for tool in TOOLS:
-    register(tool.name, tool.description, tool.input_schema)
-...
-result = await tool.call(box, arguments)
+Example:
+    ```python
+    for tool in TOOLS:
+        register(tool.name, tool.description, tool.input_schema)  # With your framework.
+    result = await TOOLS[0].call(box, {"command": "ls"})
+    ```
 """
 
-from ._files import EDIT_FILE, LIST_FILES, READ_FILE, SEARCH, WRITE_FILE
-from ._host import likely_secret, runs_unprompted
-from ._python import PYTHON
-from ._run import RUN
-from ._tool import MOST_TEXT, Arguments, Image, Tool, ToolResult
+from .execution import PYTHON, RUN
+from .files import EDIT_FILE, LIST_FILES, READ_FILE, SEARCH, WRITE_FILE
+from .host_paths import likely_secret, runs_unprompted
+from .tool import MOST_TEXT, Arguments, Image, Tool, ToolResult
 
 TOOLS: tuple[Tool, ...] = (RUN, READ_FILE, WRITE_FILE, EDIT_FILE, LIST_FILES, SEARCH, PYTHON)
+"""`run`, `read_file`, `write_file`, `edit_file`, `list_files`, `search` and `python`."""
 
 __all__ = [
     "MOST_TEXT",

@@ -1,6 +1,6 @@
-"""A tool with the arguments of Claude's text editor tool: view, create, str_replace and insert.
+"""`EDITOR`, a `Tool` with the commands of Claude's text editor: view, create, str_replace and insert.
 
-result = await EDITOR.call(box, {"command": "view", "path": "main.py", "view_range": [1, 40]})
+For example, `await EDITOR.call(box, {"command": "view", "path": "main.py", "view_range": [1, 40]})`.
 """
 
 from typing import Literal
@@ -9,13 +9,13 @@ from pydantic import Field
 
 from ..api.async_sandbox import AsyncSandbox
 from ..base.errors import EditFailed, InvalidArgument, NotText
-from ._files import READ_FILE, _encoding_note, _fit
-from ._tool import Arguments, Tool, ToolResult
+from .files import READ_FILE, encoding_note, fit_lines
+from .tool import Arguments, Tool, ToolResult
 
 __all__ = ["EDITOR"]
 
-_MOST_LINES = 10_000
-_MOST_ENTRIES = 5000
+_MAX_LINES = 10_000
+_MAX_ENTRIES = 5000
 
 
 class Editor(Arguments):
@@ -28,9 +28,9 @@ class Editor(Arguments):
     )
     file_text: str | None = Field(None, description="For create: the whole content.")
     old_str: str | None = Field(None, description="For str_replace: text that occurs exactly once.")
-    new_str: str | None = Field(None, description="For str_replace: what takes its place.")
+    new_str: str | None = Field(None, description="For str_replace: the replacement text.")
     insert_line: int | None = Field(None, description="For insert: the line to insert after. 0 is the start.")
-    insert_text: str | None = Field(None, description="For insert: the lines.")
+    insert_text: str | None = Field(None, description="For insert: the text to insert.")
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
         # Earlier versions of the tool gave insert its text in new_str, and models still do.
@@ -53,7 +53,7 @@ async def _view(box: AsyncSandbox, path: str, lines: tuple[int, int] | None) -> 
         raise InvalidArgument(
             f"view_range={[first, last]} must be [first, last]. Lines count from 1, and last may be -1."
         )
-    limit = _MOST_LINES if last == -1 else min(_MOST_LINES, last - first + 1)
+    limit = _MAX_LINES if last == -1 else min(_MAX_LINES, last - first + 1)
     try:
         page = await box.files.read_lines(path, offset=first - 1, limit=limit)
     except IsADirectoryError:
@@ -64,18 +64,18 @@ async def _view(box: AsyncSandbox, path: str, lines: tuple[int, int] | None) -> 
         return ToolResult(text="[The file is empty.]")
     if not page.lines:
         raise InvalidArgument(f"view_range starts at line {first}, but {path} has {page.total} lines.")
-    shown = _fit([f"{number:6}\t{line}" for number, line in enumerate(page.lines, first)])
+    shown = fit_lines([f"{number:6}\t{line}" for number, line in enumerate(page.lines, first)])
     end = first + len(shown) - 1
     if end not in (last, page.total):
         shown.append(f"[There is more. Continue with view_range=[{end + 1}, {last}].]")
-    return ToolResult(text="\n".join(shown + _encoding_note(page.encoding)))
+    return ToolResult(text="\n".join(shown + encoding_note(page.encoding)))
 
 
 async def _view_folder(box: AsyncSandbox, path: str) -> ToolResult:
     # The first level is searched apart, so that one huge subfolder can't crowd out its neighbours.
-    levels = [await box.files.glob(pattern, path, limit=_MOST_ENTRIES) for pattern in ("*", "*/*")]
+    levels = [await box.files.glob(pattern, path, limit=_MAX_ENTRIES) for pattern in ("*", "*/*")]
     names = [info.path.replace("\n", "\\n") + "/" * info.is_dir for level in levels for info in level]
-    shown = sorted(_fit(names))
+    shown = sorted(fit_lines(names))
     if len(shown) < len(names) or any(level.incomplete for level in levels):
         shown.append("[This is not all. View a subfolder.]")
     heading = f"{path}, two levels deep, without hidden files:"
@@ -93,14 +93,14 @@ async def _replace(box: AsyncSandbox, path: str, old: str, new: str) -> ToolResu
             f"old_str occurs {error.matches} times in {path}, so nothing was changed. "
             "Include more of the text around it."
         ) from None
-    return ToolResult(text="\n".join([f"Made 1 replacement in {path}.", *_encoding_note(done.encoding)]))
+    return ToolResult(text="\n".join([f"Made 1 replacement in {path}.", *encoding_note(done.encoding)]))
 
 
 async def _insert(box: AsyncSandbox, path: str, after: int, new: str) -> ToolResult:
     done = await box.files._insert(path, after, new)
     count = new.removesuffix("\n").count("\n") + 1
-    said = f"Inserted {count} line{'s' * (count != 1)} after line {after} of {path}."
-    return ToolResult(text="\n".join([said, *_encoding_note(done.encoding)]))
+    message = f"Inserted {count} line{'s' * (count != 1)} after line {after} of {path}."
+    return ToolResult(text="\n".join([message, *encoding_note(done.encoding)]))
 
 
 EDITOR = Tool("str_replace_based_edit_tool", Editor, read_only=False)

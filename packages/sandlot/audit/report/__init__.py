@@ -1,1 +1,1 @@
-"""Reading an audit log back: as a timeline, a summary, or an HTML page."""
+"""Presents a list of events as a text summary or an HTML page."""

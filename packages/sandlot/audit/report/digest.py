@@ -1,21 +1,24 @@
-"""What a timeline adds up to. The summary and the page both show this."""
+"""The totals of a list of events, which both the summary and the HTML page show."""
 
 import posixpath
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ..event import Audit, Event
+from ..describe import describe, format_duration, format_host, number, strings
+from ..event import Event
 from ..file_changes import OPS
-from .describe import lasting, number, place, strings, words
 
 T = TypeVar("T")
-_MACHINERY = re.compile(r"/(\.[^/]+|node_modules|__pycache__|site-packages)/")
+_TOOL_FOLDERS = re.compile(r"/(\.[^/]+|node_modules|__pycache__|site-packages)/")
 
 
 @dataclass
-class Host:
+class HostTotals:
+    """The requests to one host."""
+
     name: str
     allowed: int = 0
     refused: int = 0
@@ -25,7 +28,9 @@ class Host:
 
 
 @dataclass
-class File:
+class FileHistory:
+    """The changes to one path."""
+
     path: str
     """A folder's ends in a slash."""
     ops: list[str]
@@ -35,50 +40,56 @@ class File:
 
 
 class Digest:
-    def __init__(self, audit: Audit) -> None:
-        opening = next((event.detail for event in audit if event.kind == "create"), {})
-        self.name = opening.get("name")
-        self.commands = audit.of("command", "python")
-        self.failed = [event for event in self.commands if words(event).trouble]
-        self.programs = Counter(_program(event) for event in audit.of("process"))
-        self.watched = opening.get("level") == "processes"
+    """A box's commands, programs, hosts, files and final state, added up."""
+
+    def __init__(self, audit: Sequence[Event], *, live: bool) -> None:
+        created = next((event.detail for event in audit if event.kind == "create"), {})
+        self.name = created.get("name")
+        self.commands = _of(audit, "command", "python")
+        self.failed = [event for event in self.commands if describe(event.kind, event.detail).is_problem]
+        self.programs = Counter(_program(event) for event in _of(audit, "process"))
+        self.watched = created.get("level") == "processes"
         self.hosts = _hosts(audit)
         self.refused = sum(host.refused for host in self.hosts)
         self.requests = self.refused + sum(host.allowed for host in self.hosts)
-        self.files = _files(audit, str(opening.get("workdir")))
+        self.files = _files(audit, str(created.get("workdir")))
         self.file_counts: Counter[str] = Counter()
         for file in self.files:
             self.file_counts.update(dict.fromkeys(file.ops, file.count))
         self.file_total = sum(file.count for file in self.files)
         self.gaps = [
-            *(str(event.detail.get("why")) for event in audit.of("gap")),
-            *strings(opening, "unobserved"),
+            *(str(event.detail.get("why")) for event in _of(audit, "gap")),
+            *strings(created, "unobserved"),
         ]
         ends = (event.time.timestamp() + number(event.detail, "duration") for event in audit)
         self.seconds = max(ends) - audit[0].time.timestamp() if audit else 0.0
         last = next((event for event in reversed(audit) if event.kind in ("create", "destroy", "stop")), None)
-        if audit.live:
+        if live:
             self.state = "still running"
         elif last and last.kind != "create":
             verb = "stopped" if last.kind == "stop" else "ended"
-            self.state = f"{verb} after {lasting(self.seconds)}: {last.detail.get('why')}"
+            self.state = f"{verb} after {format_duration(self.seconds)}: {last.detail.get('why')}"
         else:
             self.state = "cut short" if last else "not running"
 
 
-def ends_of(items: list[T], most: int) -> list[T]:
-    """The first few and the latest, which mostly matter more."""
-    return items if len(items) <= most else items[: most // 4] + items[most // 4 - most :]
+def first_and_last(items: list[T], limit: int) -> list[T]:
+    """At most `limit` items: the first few, and then the latest, which mostly matter more."""
+    return items if len(items) <= limit else items[: limit // 4] + items[limit // 4 - limit :]
+
+
+def _of(events: Sequence[Event], *kinds: str) -> list[Event]:
+    return [event for event in events if event.kind in kinds]
 
 
 def _program(event: Event) -> str:
     return posixpath.basename(str(event.detail.get("program") or "(unreadable)"))
 
 
-def _hosts(audit: Audit) -> list[Host]:
-    hosts: dict[str, Host] = {}
-    for detail in (event.detail for event in audit.of("network")):
-        host = hosts.setdefault(place(detail), Host(place(detail)))
+def _hosts(audit: Sequence[Event]) -> list[HostTotals]:
+    hosts: dict[str, HostTotals] = {}
+    for detail in (event.detail for event in _of(audit, "network")):
+        host = hosts.setdefault(format_host(detail), HostTotals(format_host(detail)))
         host.allowed += bool(detail.get("allowed"))
         host.refused += not detail.get("allowed")
         host.sent += number(detail, "sent")
@@ -88,22 +99,23 @@ def _hosts(audit: Audit) -> list[Host]:
     return sorted(hosts.values(), key=lambda host: (not host.secrets, -host.sent, -host.refused))
 
 
-def _files(audit: Audit, workdir: str) -> list[File]:
-    """Those that say most about the work come first: the project's own, and of those the latest."""
-    files: dict[object, File] = {}
-    for index, detail in enumerate(event.detail for event in audit.of("file")):
-        if (op := detail.get("op")) not in OPS:
+def _files(audit: Sequence[Event], workdir: str) -> list[FileHistory]:
+    """The changed files, most telling first: the project's own, and of those the latest."""
+    files: dict[object, FileHistory] = {}
+    for index, detail in enumerate(event.detail for event in _of(audit, "file")):
+        op = detail.get("op")
+        if op not in OPS:
             continue
         path = str(detail.get("path")).rstrip("/") + "/" * (detail.get("type") == "folder")
         key = index if "count" in detail else path
         before = files.pop(key).ops if key in files else []
         size = None if detail.get("size") is None else number(detail, "size")
         ops = [*(earlier for earlier in before if earlier != op), str(op)]
-        files[key] = File(path, ops, size, int(number(detail, "count")) or 1)
+        files[key] = FileHistory(path, ops, size, int(number(detail, "count")) or 1)
 
-    def rank(file: File) -> tuple[bool, bool]:
+    def rank(file: FileHistory) -> tuple[bool, bool]:
         inside = file.path.startswith(f"{workdir}/")
-        return not inside, bool(_MACHINERY.search(file.path.removeprefix(workdir)))
+        return not inside, bool(_TOOL_FOLDERS.search(file.path.removeprefix(workdir)))
 
     latest_first = reversed(files.values())
     return sorted(latest_first, key=rank)

@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,9 +13,9 @@ from markupsafe import Markup
 
 from ...base.printable import printable
 from ...base.sizes import format_size
-from ..event import Audit, Event
-from .describe import Words, counted, lasting, number, one_line, words
-from .digest import Digest, ends_of
+from ..describe import Description, counted, describe, format_duration, number, one_line
+from ..event import Event
+from .digest import Digest, first_and_last
 
 _PAGES = Path(__file__).with_name("pages")
 _GROUPS = {
@@ -25,16 +26,24 @@ _GROUPS = {
     "other": "Other",
 }
 # For each group. A browser is slow with more, and a notebook saves what it shows.
-_MOST_ROWS = {"report": 3000, "inline": 40}
+_MAX_ROWS = {"report": 3000, "inline": 40}
 _STEPS = 1000
 
 
 class Row(NamedTuple):
+    """An event in the timeline, `since` seconds after the first."""
+
     event: Event
     group: str
-    words: Words
+    description: Description
     since: float
-    facts: list[tuple[str, str]]
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        facts = [
+            (key, str(value)) for key, value in self.event.detail.items() if value not in (None, "", [], {})
+        ]
+        return [("time", self.event.time.isoformat(" ", "milliseconds")), *facts]
 
 
 class Mark(NamedTuple):
@@ -42,23 +51,26 @@ class Mark(NamedTuple):
 
     left: float
     width: float
-    trouble: bool
+    is_problem: bool
 
 
-def render(audit: Audit, page: Literal["report", "inline"]) -> str:
-    digest, most = Digest(audit), _MOST_ROWS[page]
+def render(audit: Sequence[Event], box_id: str, page: Literal["report", "inline"], *, live: bool) -> str:
+    digest, max_rows = Digest(audit, live=live), _MAX_ROWS[page]
     groups: dict[str, list[Event]] = defaultdict(list)
     for event in audit:
         groups[_group(event)].append(event)
-    # Trouble has room of its own: many refusals don't hide what was allowed, nor the other way about.
+    described = {id(event): describe(event.kind, event.detail) for event in audit}
+    # Problems have a quota of their own, so that refusals and allowed requests can't hide each other.
     shown = {
         id(event)
         for events in groups.values()
-        for trouble in (False, True)
-        for event in ends_of([event for event in events if words(event).trouble == trouble], most)
+        for is_problem in (False, True)
+        for event in first_and_last(
+            [event for event in events if described[id(event)].is_problem == is_problem], max_rows
+        )
     }
     rows = [
-        Row(event, _group(event), words(event), (event.time - audit[0].time).total_seconds(), _facts(event))
+        Row(event, _group(event), described[id(event)], (event.time - audit[0].time).total_seconds())
         for event in audit
         if id(event) in shown
     ]
@@ -71,10 +83,11 @@ def render(audit: Audit, page: Literal["report", "inline"]) -> str:
         .get_template(f"{page}.html")
         .render(
             audit=audit,
+            box_id=box_id,
             digest=digest,
             rows=rows,
             marks=marks,
-            most=most,
+            max_rows=max_rows,
             titles=_GROUPS,
             counts={group: len(events) for group, events in groups.items()},
             script=Markup(script),
@@ -91,12 +104,7 @@ def _mark(row: Row, seconds: float) -> Mark:
     def percent(part: float) -> float:
         return round(part / seconds * _STEPS) * 100 / _STEPS
 
-    return Mark(percent(row.since), percent(number(row.event.detail, "duration")), row.words.trouble)
-
-
-def _facts(event: Event) -> list[tuple[str, str]]:
-    facts = [(key, str(value)) for key, value in event.detail.items() if value not in (None, "", [], {})]
-    return [("time", event.time.isoformat(" ", "milliseconds")), *facts]
+    return Mark(percent(row.since), percent(number(row.event.detail, "duration")), row.description.is_problem)
 
 
 @functools.cache
@@ -111,6 +119,6 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters.update(
-        size=format_size, lasting=lasting, counted=counted, one_line=one_line, grouped="{:,}".format
+        size=format_size, duration=format_duration, counted=counted, one_line=one_line, grouped="{:,}".format
     )
     return environment

@@ -1,23 +1,23 @@
 """An audit in a page of text. Every part has a cap, so its length does not depend on what the box did."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ..event import Audit, Event
-from .describe import counted, line, one_line, traffic
-from .digest import Digest, File, Host, ends_of
+from ..describe import counted, describe, format_traffic, one_line
+from ..event import Event
+from .digest import Digest, FileHistory, HostTotals, first_and_last
 
 _COMMANDS, _FAILURES, _FILES, _HOSTS, _PROGRAMS, _OTHERS, _GAPS = 12, 6, 15, 8, 15, 6, 6
 _WIDTH = 100
-_TOLD_ELSEWHERE = ("create", "destroy", "stop", "command", "python", "process", "file", "network", "gap")
+_SHOWN_ELSEWHERE = ("create", "destroy", "stop", "command", "python", "process", "file", "network", "gap")
 
 
-def summary(audit: Audit) -> str:
-    digest = Digest(audit)
+def summary(audit: Sequence[Event], box_id: str, *, live: bool) -> str:
+    digest = Digest(audit, live=live)
     name = f" ({digest.name})" if digest.name else ""
     began = f", started {audit[0].time:%Y-%m-%d %H:%M:%S} UTC" if audit else ""
     parts = [
-        [one_line(f"Box {audit.box_id}{name}{began}, {digest.state}.", 3 * _WIDTH)],
+        [one_line(f"Box {box_id}{name}{began}, {digest.state}.", 3 * _WIDTH)],
         _commands(digest),
         _programs(digest),
         _files(digest),
@@ -28,24 +28,24 @@ def summary(audit: Audit) -> str:
     return "\n\n".join(filter(None, ("\n".join(part) for part in parts)))
 
 
-def _section(title: str, lines: list[str], most: int, total: int | None = None) -> Iterator[str]:
+def _section(title: str, lines: list[str], limit: int, total: int | None = None) -> Iterator[str]:
     if lines:
         yield title
-        yield from (f"  {text}" for text in lines[:most])
-        if left := (len(lines) if total is None else total) - len(lines[:most]):
+        yield from (f"  {text}" for text in lines[:limit])
+        if left := (len(lines) if total is None else total) - len(lines[:limit]):
             yield f"  ... and {left:,} more"
 
 
 def _timed(event: Event) -> str:
     kind = "" if event.kind == "command" else f"{event.kind} "
-    return f"{event.time:%H:%M:%S} {kind}{line(event, _WIDTH)}"
+    return f"{event.time:%H:%M:%S} {kind}{describe(event.kind, event.detail).line(_WIDTH)}"
 
 
 def _commands(digest: Digest) -> Iterator[str]:
     commands = digest.commands
     if not commands:
         yield "Commands: none"
-    chosen = {id(event) for event in (*ends_of(commands, _COMMANDS), *digest.failed[-_FAILURES:])}
+    chosen = {id(event) for event in (*first_and_last(commands, _COMMANDS), *digest.failed[-_FAILURES:])}
     lines = [_timed(event) for event in commands if id(event) in chosen]
     title = f"Commands: {len(commands):,}, of which {len(digest.failed):,} failed"
     yield from _section(title, lines, len(lines), len(commands))
@@ -61,32 +61,34 @@ def _programs(digest: Digest) -> Iterator[str]:
 
 
 def _files(digest: Digest) -> Iterator[str]:
-    def told(file: File) -> str:
+    def describe_one(file: FileHistory) -> str:
         many = f" ({counted(file.count, 'file')})" if file.count > 1 else ""
         return f"{', '.join(file.ops)} {one_line(file.path, _WIDTH)}{many}"
 
     counts = ", ".join(f"{count:,} {op}" for op, count in digest.file_counts.items())
     files = digest.files
-    yield from _section(f"Files: {counts}", list(map(told, files[:_FILES])), _FILES, len(files))
+    yield from _section(f"Files: {counts}", list(map(describe_one, files[:_FILES])), _FILES, len(files))
     if not files:
         yield "Files: no changes seen"
 
 
 def _network(digest: Digest) -> Iterator[str]:
-    def told(host: Host) -> str:
-        parts = [f"{host.allowed:,} allowed, {traffic(host.sent, host.received)}"] if host.allowed else []
+    def describe_one(host: HostTotals) -> str:
+        parts = (
+            [f"{host.allowed:,} allowed, {format_traffic(host.sent, host.received)}"] if host.allowed else []
+        )
         parts += [f"{host.refused:,} refused"] if host.refused else []
         parts += [one_line(f"secret {', '.join(sorted(host.secrets))}", _WIDTH)] if host.secrets else []
         return f"{one_line(host.name, _WIDTH)}: {', '.join(parts)}"
 
     title = f"Network: {counted(digest.requests, 'request')}, of which {digest.refused:,} refused"
-    yield from _section(title, list(map(told, digest.hosts[:_HOSTS])), _HOSTS, len(digest.hosts))
+    yield from _section(title, list(map(describe_one, digest.hosts[:_HOSTS])), _HOSTS, len(digest.hosts))
     if not digest.hosts:
         yield "Network: no requests seen"
 
 
-def _others(audit: Audit) -> Iterator[str]:
-    others = [event for event in audit if event.kind not in _TOLD_ELSEWHERE]
+def _others(audit: Sequence[Event]) -> Iterator[str]:
+    others = [event for event in audit if event.kind not in _SHOWN_ELSEWHERE]
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(event.kind for event in others).items())
-    lines = list(map(_timed, ends_of(others, _OTHERS)))
+    lines = list(map(_timed, first_and_last(others, _OTHERS)))
     return _section(one_line(f"Other operations: {kinds}", 2 * _WIDTH), lines, _OTHERS, len(others))

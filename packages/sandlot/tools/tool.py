@@ -11,38 +11,42 @@ from ..api.async_sandbox import AsyncSandbox
 from ..api.sandbox import Sandbox
 from ..base.errors import InvalidArgument, SandboxGone, SandlotError
 
-# About 8,000 tokens, which every framework passes on whole.
 MOST_TEXT = 30_000
+"""The maximum length of a result's text: about 8,000 tokens, which every framework passes on whole."""
 # For all the images of one result. Their base64 stays under the 1 MiB that some clients allow a message.
-MOST_IMAGE = 700 << 10
+MAX_IMAGE_BYTES = 700 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Image:
+    """An image for the model: its bytes, and a media type such as `"image/png"`."""
+
     data: bytes = field(repr=False)
     media_type: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolResult:
+    """What a tool call returns: text, any images, and whether the call failed."""
+
     text: str
-    """For the model. It is bounded, and says how to get what was left out."""
+    """The text for the model. It is at most `MOST_TEXT` long, and says how to get what was left out."""
     is_error: bool = False
     images: tuple[Image, ...] = ()
     data: Mapping[str, Any] = field(default_factory=dict)
-    """All that `text` says, as JSON values. It is empty if the call could not be made."""
+    """The same information as JSON values. It is empty if the call could not be made."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "text", ends(_sendable(self.text), MOST_TEXT))
+        object.__setattr__(self, "text", cut_middle(_sendable(self.text), MOST_TEXT))
         object.__setattr__(self, "data", _sendable(self.data))
 
 
-def ends(text: str, most: int) -> str:
-    """`text` in at most `most` characters, less its middle if need be."""
-    if len(text) <= most:
+def cut_middle(text: str, max_length: int) -> str:
+    """`text` in at most `max_length` characters, with its middle removed if need be."""
+    if len(text) <= max_length:
         return text
     note = "\n[... {:,} characters left out ...]\n"
-    half = (most - len(note.format(len(text)))) // 2
+    half = (max_length - len(note.format(len(text)))) // 2
     return text[:half] + note.format(len(text) - 2 * half) + text[-half:]
 
 
@@ -56,20 +60,28 @@ def _sendable(value: Any) -> Any:
 
 
 class Arguments(BaseModel):
-    """A tool's arguments. The docstring of each subclass is that tool's description."""
+    """The base class of a tool's arguments. A subclass's docstring is the tool's description."""
 
     model_config = ConfigDict(extra="forbid")
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
+        """Carry out the call in `box`. Each subclass implements this."""
         raise NotImplementedError
 
 
 class Tool:
+    """A tool that a model can call.
+
+    Args:
+        name: The name that the model uses.
+        arguments: The class that defines its arguments, its `description` and what it does.
+        read_only: Whether it leaves the box unchanged.
+    """
+
     def __init__(self, name: str, arguments: type[Arguments], *, read_only: bool) -> None:
         self.name = name
         self.description = " ".join(inspect.cleandoc(arguments.__doc__ or "").split())
         self.read_only = read_only
-        """It changes nothing in the box."""
         self._arguments = arguments
 
     @property
@@ -82,7 +94,7 @@ class Tool:
         return schema
 
     def parse(self, arguments: Mapping[str, Any]) -> Arguments:
-        """Raises `InvalidArgument`, in words for the model."""
+        """Check a model's `arguments`. Raises `InvalidArgument`, with a message for the model."""
         try:
             return self._arguments.model_validate(arguments)
         except ValidationError as error:
@@ -90,7 +102,14 @@ class Tool:
             raise InvalidArgument(f"Wrong arguments. {'; '.join(wrong)}.") from None
 
     async def call(self, sandbox: Sandbox | AsyncSandbox, arguments: Mapping[str, Any]) -> ToolResult:
-        """Only a dead box or a cancellation raises. For sync code, wrap this in `sandlot.run_sync`."""
+        """Run the tool with a model's `arguments`. In sync code, wrap this in `sandlot.run_sync`.
+
+        Returns:
+            The result. Wrong arguments and failures give one with `is_error` set, for the model to read.
+
+        Raises:
+            SandboxGone: The box has ended.
+        """
         try:
             return await self.parse(arguments).do(sandbox.aio)
         except SandboxGone:

@@ -1,16 +1,17 @@
-"""Reading a log back as one timeline, with an account of what is missing from it. This blocks."""
+"""Reads a box's log back as one `Audit`, noting whatever is missing from it. Reading blocks."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ...base.errors import InvalidArgument, SandlotError, Unsupported
-from ...model.spec import did_you_mean
-from .. import log, store
-from ..event import Audit, Event
+from ..base.errors import InvalidArgument, SandlotError, Unsupported
+from ..model.spec import did_you_mean
+from . import log, store
+from .event import Event
 
 _ENDS = ("destroy", "stop")
 _CRASH = (
@@ -22,8 +23,56 @@ _GONE = (
 )
 
 
+class Audit(list[Event]):
+    """What a box did: a list of events, oldest first. `box.audit()` returns one.
+
+    Attributes:
+        box_id: The id of the box.
+        live: Whether the box was still running when this was read.
+
+    Example:
+        ```python
+        for event in box.audit().of("command"):
+            print(event.detail["command"], event.detail["exit_code"])
+        ```
+    """
+
+    def __init__(self, events: Iterable[Event] = (), *, box_id: str = "", live: bool = False) -> None:
+        super().__init__(events)
+        self.box_id = box_id
+        self.live = live
+
+    def of(self, *kinds: str) -> "Audit":
+        """Return only the events of these kinds, as in `audit.of("command", "network")`."""
+        return Audit((event for event in self if event.kind in kinds), box_id=self.box_id, live=self.live)
+
+    def summary(self) -> str:
+        """Return a one-page summary, short enough to give to a model however much the box did."""
+        from .report.summary import summary
+
+        return summary(self, self.box_id, live=self.live)
+
+    def to_json(self) -> str:
+        """Return every event as a JSON array, one to a line."""
+        return "[" + ",".join(f"\n{json.dumps(event.to_dict())}" for event in self) + "\n]"
+
+    def to_html(self) -> str:
+        """Return a self-contained HTML page, with a timeline, filters and the file changes."""
+        from .report.html import render
+
+        return render(self, self.box_id, "report", live=self.live)
+
+    def _repr_html_(self) -> str:
+        from .report.html import render
+
+        return render(self, self.box_id, "inline", live=self.live)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.summary())
+
+
 def read(box_id: str) -> Audit:
-    """The audit of a box of this user's, running or not."""
+    """Read the log of one of this user's boxes, running or not."""
     folder = store.folder_of(box_id)
     if folder is None:
         raise Unsupported(f"The box {box_id} has no audit log. {_GONE}")
@@ -40,12 +89,12 @@ def read(box_id: str) -> Audit:
 
 
 def find(wanted: str) -> str:
-    """The id that is meant by an id, or by a name. Of boxes that had one name, it is the latest's."""
+    """The id of the log for a box's id or name. If several boxes had that name, the latest wins."""
     if store.folder_of(wanted):
         return wanted
     known = []
-    for box_id, opening in openings():
-        name = opening and opening.detail.get("name")
+    for box_id, created in list_logs():
+        name = created and created.detail.get("name")
         if name == wanted:
             return box_id
         known += [box_id, name] if isinstance(name, str) else [box_id]
@@ -53,14 +102,14 @@ def find(wanted: str) -> str:
     raise InvalidArgument(f"No box with the id or name {wanted!r} has an audit log.{guess}")
 
 
-def openings() -> Iterator[tuple[str, Event | None]]:
+def list_logs() -> Iterator[tuple[str, Event | None]]:
     """Each log's id and its `create` event, from the latest."""
     for folder in store.newest_first():
-        opening = None
+        created = None
         with contextlib.suppress(OSError, Unsupported):
             first = itertools.islice(_lane(folder, "main"), 3)
-            opening = next((event for event in first if event.kind == "create"), None)
-        yield folder.name, opening
+            created = next((event for event in first if event.kind == "create"), None)
+        yield folder.name, created
 
 
 def _lane(folder: Path, lane: str) -> Iterator[Event]:
@@ -87,8 +136,8 @@ def _missing(time: datetime, what: str, count: int, damaged: int) -> Event:
     return _gap(time, f"{lines} missing from the log of {what}: {cause}.", dropped=count)
 
 
-def _gap(time: datetime, why: str, **more: object) -> Event:
-    return Event(time=time, kind="gap", source="host", detail={"why": why, **more})
+def _gap(time: datetime, reason: str, **more: object) -> Event:
+    return Event(time=time, kind="gap", source="host", detail={"why": reason, **more})
 
 
 def _event(record: dict[str, Any]) -> Event | None:
@@ -104,7 +153,7 @@ def _event(record: dict[str, Any]) -> Event | None:
 
 
 def _paired(events: Iterator[Event]) -> Iterator[Event]:
-    """What takes time is written as it begins and again as it ends, and is read as one event."""
+    """Merge the start and end records of each long operation into one event."""
     begun: dict[str, dict[str, Any]] = {}
     for event in events:
         detail: Any = event.detail

@@ -9,10 +9,10 @@ import re
 import shlex
 from dataclasses import dataclass
 
-MOST_STATE = 4 << 20
+MAX_STATE = 4 << 20
 
-# Scripts take small and round numbers for their own descriptors. Every command is `builtin`, since a
-# tenant may define a function or an alias of the same name.
+# Scripts take small and round numbers for their own descriptors. Every command is `builtin`, since the
+# user may define a function or an alias of the same name.
 _PRELUDE = rb"""
 exec 231>&2 2>&1 </dev/null
 { builtin printf '\0'; builtin declare -p; builtin printf '\0'; } >&231
@@ -45,17 +45,19 @@ _DECLARATION = re.compile(
     rb"""^declare -\S+ (\w+)(?:"(?:[^"\\]|\\.)*+"|\$'(?:[^'\\]|\\.)*+'|'[^']*+'|\\.|[^\n"'])*+""",
     re.DOTALL | re.MULTILINE,
 )
-# What bash keeps up itself.
-_BASHS_OWN = re.compile(
+# The variables that bash maintains itself.
+_BASH_VARIABLES = re.compile(
     rb"_|_sandlot\w*|BASH_(ALIASES|ARG[CV]0?|CMDS|COMMAND|LINENO|SOURCE|SUBSHELL|MONOSECONDS)|BASH(OPTS|PID)"
     rb"|DIRSTACK|EPOCH(REALTIME|SECONDS)|FUNCNAME|GROUPS|HISTCMD|LINENO|PIPESTATUS|PWD|S?RANDOM|SECONDS|SHELLOPTS"
 )
 # `set -n` and `set -t` would keep the next command from running. `-e`, `-v` and `-x` are off by now.
-_NOT_LASTING = re.compile(rb"set .o (noexec|onecmd)")
+_NOT_RESTORED = re.compile(rb"set .o (noexec|onecmd)")
 
 
 @dataclass(frozen=True)
-class State:
+class ShellState:
+    """What one command leaves for the next."""
+
     restore: bytes = b""
     """A script that brings a new bash to this state."""
     jobs: tuple[int, ...] = ()
@@ -63,9 +65,10 @@ class State:
 
 
 def script(command: str) -> str:
-    """With `eval`, no syntax error or open quote in the command can swallow what follows it.
+    """Wrap `command` so that it starts from the state on stdin, and reports its own.
 
-    The state is saved here as well as on exit, because the command may set an exit trap of its own.
+    `eval` keeps a syntax error or an open quote from swallowing what follows. The state is saved here as
+    well as on exit, because the command may set an exit trap of its own.
     """
     return (
         'read -rN99999999 _sandlot; eval "$_sandlot"; '
@@ -73,13 +76,13 @@ def script(command: str) -> str:
     )
 
 
-def prelude(state: State, last_status: int) -> bytes:
+def prelude(state: ShellState, last_status: int) -> bytes:
     # The trap comes last, so that a state which was only half restored is never reported.
     trap = b"builtin trap '{ _sandlot_save && :; } 2>/dev/null' EXIT"
     return b"\n".join([_PRELUDE, state.restore, trap, b"_sandlot_return %d" % last_status])
 
 
-def parse(report: bytes) -> State | None:
+def parse(report: bytes) -> ShellState | None:
     """The state that a shell reported, or None if it ended before it had done so."""
     fields = report.split(b"\0", 8)
     if len(fields) < 9:
@@ -93,21 +96,23 @@ def parse(report: bytes) -> State | None:
     lines = [
         b"cd -- %s 2>/dev/null || printf '[%%s is gone, so the shell is in %%s.]\\n' %s \"$PWD\""
         % (where, where),
-        # Each part is quiet and apart, so that one which fails takes no other with it.
+        # Each part is silent and separate, so that one which fails takes no other with it.
         _quietly(b"unset -v " + b" ".join(stale)),
         *(_quietly(line) for line in changed),
         b"shopt -s extglob",
         _quietly(functions),
-        _quietly(b"\n".join(b"builtin " + s for s in settings.splitlines() if not _NOT_LASTING.match(s))),
+        _quietly(b"\n".join(b"builtin " + s for s in settings.splitlines() if not _NOT_RESTORED.match(s))),
         # Last, or they would be expanded a second time in the functions.
         _quietly(aliases),
     ]
-    return State(b"\n".join(lines), tuple(int(pid) for pid in re.findall(rb"\d{1,9}", jobs)[:20]))
+    return ShellState(b"\n".join(lines), tuple(int(pid) for pid in re.findall(rb"\d{1,9}", jobs)[:20]))
 
 
 def _variables(listing: bytes) -> dict[bytes, bytes]:
     return {
-        found[1]: found[0] for found in _DECLARATION.finditer(listing) if not _BASHS_OWN.fullmatch(found[1])
+        found[1]: found[0]
+        for found in _DECLARATION.finditer(listing)
+        if not _BASH_VARIABLES.fullmatch(found[1])
     }
 
 

@@ -8,10 +8,10 @@ from ..api.async_sandbox import AsyncSandbox
 from ..base.errors import NotText
 from ..base.sizes import format_size
 from ..model.results import FileInfo, Found, Match
-from ._tool import MOST_IMAGE, MOST_TEXT, Arguments, Image, Tool, ToolResult
+from .tool import MAX_IMAGE_BYTES, MOST_TEXT, Arguments, Image, Tool, ToolResult
 
-_LONGEST_LINE = 2000
-_MOST_FOUND = 1000
+_MAX_LINE = 2000
+_MAX_FOUND = 1000
 _IMAGE_STARTS = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 _PATH = "Absolute, or relative to the working folder."
 _ENCODING = "Such as cp1252. Give it only if the detected one is wrong."
@@ -19,19 +19,19 @@ _ENCODING = "Such as cp1252. Give it only if the detected one is wrong."
 _Item = tuple[str, dict[str, object]]
 
 
-def _fit(lines: Sequence[str]) -> list[str]:
+def fit_lines(lines: Sequence[str]) -> list[str]:
     """As many lines as a result has room for."""
-    room, kept = MOST_TEXT - 300, []
+    budget, kept = MOST_TEXT - 300, []
     for line in lines:
-        shown = line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} [line cut]"
-        room -= len(shown) + 1
-        if room < 0:
+        shown = line if len(line) <= _MAX_LINE else f"{line[:_MAX_LINE]} [line cut]"
+        budget -= len(shown) + 1
+        if budget < 0:
             break
         kept.append(shown)
     return kept
 
 
-def _encoding_note(encoding: str) -> list[str]:
+def encoding_note(encoding: str) -> list[str]:
     """A line for the model, if a file is not UTF-8."""
     return [] if encoding == "utf-8" else [f"[The file's encoding is taken to be {encoding}.]"]
 
@@ -41,8 +41,8 @@ def _encoding_data(encoding: str) -> dict[str, object]:
 
 
 def _page(name: str, found: Sequence[_Item], offset: int, *, more: bool) -> ToolResult:
-    items = found[offset : offset + _MOST_FOUND]
-    shown = _fit([line for line, _ in items])
+    items = found[offset : offset + _MAX_FOUND]
+    shown = fit_lines([line for line, _ in items])
     end = offset + len(shown)
     data = {
         name: [facts for _, facts in items[: len(shown)]],
@@ -61,7 +61,7 @@ class ReadFile(Arguments):
 
     path: str = Field(description=_PATH)
     offset: int = Field(0, ge=0, description="Lines to skip.")
-    limit: int = Field(2000, ge=1, description="The most lines to give.")
+    limit: int = Field(2000, ge=1, description="The maximum number of lines to return.")
     encoding: str = Field("", description=_ENCODING)
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
@@ -71,7 +71,7 @@ class ReadFile(Arguments):
             )
         except NotText:
             return await self._image(box)
-        shown = _fit([f"{number}\t{line}" for number, line in enumerate(page.lines, self.offset + 1)])
+        shown = fit_lines([f"{number}\t{line}" for number, line in enumerate(page.lines, self.offset + 1)])
         end = self.offset + len(shown)
         more = bool(shown) and (page.total is None or end < page.total)
         data = {
@@ -85,10 +85,10 @@ class ReadFile(Arguments):
             shown.append(f"[The file has {page.total} lines.]")
         elif more:
             shown.append(f"[There is more. Continue with offset={end}.]")
-        return ToolResult(text="\n".join(shown + _encoding_note(page.encoding)), data=data)
+        return ToolResult(text="\n".join(shown + encoding_note(page.encoding)), data=data)
 
     async def _image(self, box: AsyncSandbox) -> ToolResult:
-        data = await box.files.read(self.path, length=MOST_IMAGE + 1)
+        data = await box.files.read(self.path, length=MAX_IMAGE_BYTES + 1)
         kind = next((kind for start, kind in _IMAGE_STARTS.items() if data.startswith(start)), None)
         kind = "image/webp" if (data[:4], data[8:12]) == (b"RIFF", b"WEBP") else kind
         if kind is None:
@@ -96,8 +96,10 @@ class ReadFile(Arguments):
             binary = f"{self.path} is a binary file of {size}, which starts with {data[:16]!r}."
             advice = "Inspect it with a command, such as od, or iconv if it is UTF-16 without a BOM."
             return ToolResult(text=f"{binary} {advice}", is_error=True)
-        if len(data) > MOST_IMAGE:
-            too_large = f"{self.path} is over {format_size(MOST_IMAGE)}. Make a smaller copy, and read that."
+        if len(data) > MAX_IMAGE_BYTES:
+            too_large = (
+                f"{self.path} is over {format_size(MAX_IMAGE_BYTES)}. Make a smaller copy, and read that."
+            )
             return ToolResult(text=too_large, is_error=True)
         return ToolResult(
             text=self.path, images=(Image(data=data, media_type=kind),), data={"path": self.path}
@@ -105,7 +107,7 @@ class ReadFile(Arguments):
 
 
 class WriteFile(Arguments):
-    """Write a text file in the sandbox, replacing any that is there. Parent folders are made."""
+    """Write a text file in the sandbox, replacing any existing one. Parent folders are created."""
 
     path: str = Field(description=_PATH)
     content: str
@@ -120,7 +122,7 @@ class EditFile(Arguments):
     """Replace exact text in a file in the sandbox. It must occur once, unless replace_all is set."""
 
     path: str = Field(description=_PATH)
-    old: str = Field(description="The text as it is, without line numbers.")
+    old: str = Field(description="The exact text to replace, without line numbers.")
     new: str
     replace_all: bool = False
     encoding: str = Field("", description=_ENCODING)
@@ -131,13 +133,13 @@ class EditFile(Arguments):
         )
         text = f"Made {count} replacement{'s' * (count != 1)} in {self.path}."
         return ToolResult(
-            text="\n".join([text, *_encoding_note(count.encoding)]),
+            text="\n".join([text, *encoding_note(count.encoding)]),
             data={"path": self.path, "replacements": int(count), **_encoding_data(count.encoding)},
         )
 
 
 class ListFiles(Arguments):
-    """List a folder in the sandbox, or with a pattern, find files below it."""
+    """List a folder in the sandbox, or with a pattern, find matching files under it."""
 
     path: str = Field(".", description=_PATH)
     pattern: str = Field("", description="A glob such as *.py, which matches at any depth, or src/**/*.js.")
@@ -146,7 +148,7 @@ class ListFiles(Arguments):
     async def do(self, box: AsyncSandbox) -> ToolResult:
         if self.pattern:
             found = await box.files.glob(
-                self.pattern, self.path, any_depth=True, limit=self.offset + _MOST_FOUND + 1
+                self.pattern, self.path, any_depth=True, limit=self.offset + _MAX_FOUND + 1
             )
         else:
             found = Found(await box.files.list(self.path))
@@ -156,11 +158,11 @@ class ListFiles(Arguments):
 
 
 class Search(Arguments):
-    """Find the lines that hold some text, in a file or below a folder in the sandbox."""
+    """Search for lines that contain some text, in a file or a folder tree in the sandbox."""
 
     pattern: str
     path: str = Field(".", description=_PATH)
-    regex: bool = Field(False, description="Take the pattern as a Python regular expression.")
+    regex: bool = Field(False, description="Treat the pattern as a Python regular expression.")
     glob: str = Field("", description="Search only these files, such as *.py.")
     offset: int = Field(0, ge=0, description="Matches to skip.")
     encoding: str = Field("", description=_ENCODING)
@@ -171,7 +173,7 @@ class Search(Arguments):
             self.path,
             regex=self.regex,
             glob=self.glob or None,
-            limit=self.offset + _MOST_FOUND + 1,
+            limit=self.offset + _MAX_FOUND + 1,
             encoding=self.encoding or None,
         )
         return _page(
@@ -180,7 +182,7 @@ class Search(Arguments):
 
 
 def _short(box: AsyncSandbox, path: str) -> str:
-    return path.removeprefix(box.workdir + "/").replace("\n", "\\n")[:_LONGEST_LINE]
+    return path.removeprefix(box.workdir + "/").replace("\n", "\\n")[:_MAX_LINE]
 
 
 def _entry(box: AsyncSandbox, info: FileInfo) -> _Item:
@@ -196,7 +198,7 @@ def _match(box: AsyncSandbox, match: Match) -> _Item:
     return f"{label}:{match.line}:{match.text}", {
         "path": path,
         "line": match.line,
-        "text": match.text[:_LONGEST_LINE],
+        "text": match.text[:_MAX_LINE],
         **_encoding_data(match.encoding),
     }
 

@@ -1,6 +1,6 @@
-"""For tools that let a model name a path on the host.
+"""Checks for tools that let a model name a path on the host.
 
-Transfers hold back some paths unless they are named, which takes for granted that a person named them.
+Transfers skip some paths unless they are named, on the assumption that a person named them.
 """
 
 import os
@@ -10,18 +10,19 @@ from ..transfer.push.likely_secrets import MAX_SECRET_SIZE, SECRET_PATHS, holds_
 
 
 def runs_unprompted(path: str, folder: str = ".") -> bool:
-    """Whether programs act on `folder`'s `path` unasked, as on `.envrc`, `.vscode` or git's hooks."""
+    """Whether programs run `path`, in `folder`, automatically, as with `.envrc`, `.vscode` or git hooks."""
     is_folder = os.path.isdir(os.path.join(folder, path))
     return AutorunPaths(os.fsencode(folder)).flagged_prefix(os.fsencode(path), folder=is_folder) is not None
 
 
 def likely_secret(folder: str, path: str) -> bool:
-    """Whether a push of `folder` would hold back its `path` as a likely secret, or as part of `.git`."""
+    """Whether a push of `folder` would skip `path` in it as a likely secret, or as part of `.git`."""
     relative, whole = os.fsencode(path), os.path.join(folder, path)
     names, walked = relative.split(b"/"), b""
     for depth, name in enumerate(names, 1):
         spelled = name + b"/" * (depth < len(names) or os.path.isdir(whole))
-        if is_secret_name(walked := walked + spelled, spelled):
+        walked += spelled
+        if is_secret_name(walked, spelled):
             return True
     # Seen from inside such a folder, `.docker/config.json` is no longer known by its name.
     if names[-1] in {known.partition(b"/")[0] for known in SECRET_PATHS}:
