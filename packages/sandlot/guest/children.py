@@ -9,7 +9,6 @@ import time
 
 from . import processes
 from .link import GuestChannel
-from .memory import MemoryWatch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
 _SPARE_PIDS = 3
 _KILL_TIMEOUT = 5.0
 _FEW_BLOCKS = 64
+# About as fast as a program can touch fresh memory. It sets how soon the next check must be.
+_BYTES_PER_SECOND = 4 << 30
 
 
 class Child(GuestChannel):
@@ -64,7 +65,7 @@ class Children:
         self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self._own_score = os.read(self._oom_score, 16)
         limit = settings.get("watch_memory")
-        self._memory = MemoryWatch(link.loop, self.marks, limit, self.end_tree) if limit else None
+        self._memory = MemoryWatch(self, limit) if limit else None
 
         self._wakeup, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -161,3 +162,55 @@ class Children:
                     "touched": usage.ru_minflt << 12,
                 }
                 child.finish_if_done()
+
+
+class MemoryWatch:
+    """An approximate memory limit for a box without a cgroup. It kills the largest command when over."""
+
+    def __init__(self, children: Children, limit: int) -> None:
+        self._children = children
+        self._limit = limit
+        self._scheduled = False
+
+    def schedule(self, used: int = 0) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            delay = min(0.25, max(0.02, (self._limit - used) / _BYTES_PER_SECOND))
+            self._children.link.loop.later(delay, self._measure)
+
+    def _measure(self) -> None:
+        self._scheduled = False
+        if not has_children():
+            return
+        marks = {pid: processes.mark_of(pid) for pid in processes.all_pids()}
+        sizes = {pid: _resident(pid) for pid, mark in marks.items() if mark in self._children.marks}
+        if sum(sizes.values()) > self._limit:
+            # Resident sizes count shared pages many times over; the exact figure is slower to get.
+            sizes = {pid: _proportional(pid, size) for pid, size in sizes.items()}
+        used = sum(sizes.values())
+        if used > self._limit:
+            commands: dict[int, int] = {}
+            for pid, size in sizes.items():
+                commands[marks[pid]] = commands.get(marks[pid], 0) + size
+            largest = max(commands, key=commands.__getitem__)
+            self._children.end_tree(largest - self._children.marks.start, "memory")
+        self.schedule(used)
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _resident(pid: int) -> int:
+    fields = processes.read_proc(pid, "statm").split()
+    return int(fields[1]) * resource.getpagesize() if fields else 0
+
+
+def _proportional(pid: int, resident: int) -> int:
+    lines = processes.read_proc(pid, "smaps_rollup").splitlines()
+    sizes = [int(line.split()[1]) << 10 for line in lines if line.startswith((b"Pss_Anon", b"Pss_Shmem"))]
+    return sum(sizes) if sizes else min(resident, _resident(pid))

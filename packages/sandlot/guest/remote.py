@@ -8,8 +8,8 @@ import time
 
 from . import main as local
 from . import processes, wire
+from .children import has_children
 from .link import GuestLink, write_all
-from .memory import has_children
 from .text_frames import TextFramer
 
 TYPE_CHECKING = False

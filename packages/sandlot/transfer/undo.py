@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..base.errors import Conflict, InvalidArgument, Unsupported
@@ -10,7 +9,6 @@ from ..base.sizes import format_size
 from ..guest import sync_wire as wire
 from ..model import arguments
 from ..model.arguments import StrPath
-from .baselines.baseline import Version
 from .host.backup import KEPT_DAYS, KEPT_SIZE, Backup, BackupRecord, backups
 from .host.preflight import PathChange, Preflight
 from .host.pulled_files import PulledFiles
@@ -71,7 +69,7 @@ def undo_transfer(backup_id: str, *, overwrite: bool, dry_run: bool) -> UndoResu
         if any(old and old.entry.digest and not old.entry.pack for old, _, _ in record.steps.values()):
             raise Conflict(_EXPIRED)
         with HostTree(record.root) as tree:
-            result = _Undo(backup, record, tree).run(overwrite=overwrite, dry_run=dry_run)
+            result = _undo(backup, record, tree, overwrite, dry_run)
         if not dry_run:
             for folder in record.made:
                 with contextlib.suppress(OSError):
@@ -80,76 +78,67 @@ def undo_transfer(backup_id: str, *, overwrite: bool, dry_run: bool) -> UndoResu
         return result
 
 
-class _Undo:
-    """Reverses the steps of one backup."""
+def _undo(backup: Backup, record: BackupRecord, tree: HostTree, overwrite: bool, dry_run: bool) -> UndoResult:
+    root = tree.root
+    # An undo removes a folder that a pull made, and a redo makes it again.
+    may_be_missing = not os.path.lexists(root) and (record.op == "undo" or root in record.made)
+    if os.path.realpath(root) != root or not (os.path.isdir(root) or may_be_missing):
+        raise Conflict(f"The folder {quoted([root])} has been moved or deleted. Put it back.")
+    changes = {
+        path: PathChange(step.new, step.old.entry if step.old else None, 0)
+        for path, step in record.steps.items()
+        if step.old or step.new
+    }
+    preflight = Preflight(tree, changes)
+    if not overwrite and (edited := preflight.edited()):
+        raise Conflict(
+            f"{quoted(edited)} in {quoted([root])} changed since the {record.op}, so nothing was undone. "
+            "To undo it all the same, pass overwrite=True."
+        )
+    preflight.check_obstacles("Move it.")
+    # A socket or a FIFO, which a pull may have replaced, has no digest and nothing to put back.
+    restored = {path: new for path, change in preflight.todo.items() if (new := change.after) and new.digest}
+    undo_id = None
+    if not dry_run:
+        undo_id = _restore(backup, record, tree, preflight)
+        _remove_temp_files(record, tree)
+    files = {path for path, entry in preflight.found.items() if entry and entry.kind != wire.FOLDER}
+    copied, deleted = sorted_names(restored), sorted_names(files - restored.keys())
+    size = sum(entry.size for entry in restored.values())
+    return UndoResult(copied, deleted, size, os.fsdecode(root), undo_id)
 
-    def __init__(self, backup: Backup, record: BackupRecord, tree: HostTree) -> None:
-        self._backup = backup
-        self._record = record
-        self._tree = tree
-        self._changes = {
-            path: PathChange(step.new, step.old.entry if step.old else None, 0)
-            for path, step in record.steps.items()
-            if step.old or step.new
-        }
 
-    def run(self, *, overwrite: bool, dry_run: bool) -> UndoResult:
-        record, root = self._record, self._tree.root
-        # An undo removes a folder that a pull made, and a redo makes it again.
-        may_be_missing = not os.path.lexists(root) and (record.op == "undo" or root in record.made)
-        if os.path.realpath(root) != root or not (os.path.isdir(root) or may_be_missing):
-            raise Conflict(f"The folder {quoted([root])} has been moved or deleted. Put it back.")
-        preflight = Preflight(self._tree, self._changes)
-        if not overwrite and (edited := preflight.edited()):
-            raise Conflict(
-                f"{quoted(edited)} in {quoted([root])} changed since the {record.op}, so nothing was undone. "
-                "To undo it all the same, pass overwrite=True."
-            )
-        preflight.check_obstacles("Move it.")
-        # A socket or a FIFO, which a pull may have replaced, has no digest and nothing to put back.
-        restored = {
-            path: new for path, change in preflight.todo.items() if (new := change.after) and new.digest
-        }
-        undo_id = None
-        if not dry_run:
-            undo_id = self._write(preflight, restored)
-            self._remove_temp_files()
-        files = {path for path, entry in preflight.found.items() if entry and entry.kind != wire.FOLDER}
-        copied, deleted = sorted_names(restored), sorted_names(files - restored.keys())
-        size = sum(entry.size for entry in restored.values())
-        return UndoResult(copied, deleted, size, os.fsdecode(root), undo_id)
+def _remove_temp_files(record: BackupRecord, tree: HostTree) -> None:
+    """Remove the temporary files of a transfer that was killed."""
+    for folder in {b"", *all_parents(record.steps)}:
+        with contextlib.suppress(OSError):
+            for name in tree.names(folder):
+                if name.startswith(record.temp_prefix):
+                    tree.remove(os.path.join(folder, name), wire.FILE)
 
-    def _remove_temp_files(self) -> None:
-        """Remove the temporary files of a transfer that was killed."""
-        for folder in {b"", *all_parents(self._record.steps)}:
-            with contextlib.suppress(OSError):
-                for name in self._tree.names(folder):
-                    if name.startswith(self._record.temp_prefix):
-                        self._tree.remove(os.path.join(folder, name), wire.FILE)
 
-    def _write(self, preflight: Preflight, restored: Mapping[bytes, Version]) -> str | None:
-        """Restore the files. Returns the id of the undo's own backup."""
-        found = preflight.found
-        if not found:
-            self._backup.begin_undo(None)
-            return None
-        steps = self._record.steps
-        update = HostUpdate("redo" if self._record.op == "undo" else "undo", self._tree, preflight.spelling)
-        with update.begin(found):
-            for path in found:
-                if (old := steps[path].old) and old.entry.kind == wire.FOLDER:
-                    update.put_folder(path, old.mode, old.mtime, old.attributes)
-                elif old and path in restored:
-                    entry, mode, mtime, attributes = old
-                    staged = update.put_file(
-                        path, mode, entry.size, mtime, entry.chunks(), durable=True, attributes=attributes
-                    )
-                    if staged.digest != entry.digest:
-                        raise Conflict(f"The copy of {quoted([path])} is damaged, so nothing was undone.")
-            update.commit(found, before_writing=self._backup.begin_undo)
-        pulled_files = PulledFiles(self._tree.root)
-        for path, written in update.done.items():
-            if written and written.host and steps[path].pulled:
-                pulled_files.record(path, written.host, "")
-        pulled_files.save()
-        return update.undo_id
+def _restore(backup: Backup, record: BackupRecord, tree: HostTree, preflight: Preflight) -> str | None:
+    """Restore the files. Returns the id of the undo's own backup."""
+    found = preflight.found
+    if not found:
+        backup.begin_undo(None)
+        return None
+    update = HostUpdate("redo" if record.op == "undo" else "undo", tree, preflight.spelling)
+    with update.begin(found):
+        for path in found:
+            if (old := record.steps[path].old) and old.entry.kind == wire.FOLDER:
+                update.put_folder(path, old.mode, old.mtime, old.attributes)
+            elif old and old.entry.digest:
+                entry, mode, mtime, attributes = old
+                staged = update.put_file(
+                    path, mode, entry.size, mtime, entry.chunks(), durable=True, attributes=attributes
+                )
+                if staged.digest != entry.digest:
+                    raise Conflict(f"The copy of {quoted([path])} is damaged, so nothing was undone.")
+        update.commit(found, before_writing=backup.begin_undo)
+    pulled_files = PulledFiles(tree.root)
+    for path, written in update.done.items():
+        if written and written.host and record.steps[path].pulled:
+            pulled_files.record(path, written.host, "")
+    pulled_files.save()
+    return update.undo_id

@@ -13,8 +13,7 @@ from typing import Any
 from ...base.errors import SandlotError
 from ...base.loop import start_task
 from ...guest import sync_wire as wire
-from ...guest.sync import SyncServer
-from ...guest.sync_files import SyncWriter, error_stamp
+from ...guest.sync import SyncServer, SyncWriter, error_stamp
 from ..interface import Exit, Output, Running
 from .disk import Disk, Entry
 from .os_adapter import PIECE, Cancelled, DiskOs, as_bytes, pieces

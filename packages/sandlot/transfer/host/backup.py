@@ -17,8 +17,7 @@ from ...state.files import remove_tree, save_json
 from ...state.home import state_folder, state_home
 from ..baselines.baseline import Version, plain_mode
 from ..baselines.content_pack import ContentPack
-from .attributes import Attributes
-from .tree import HostTree
+from .tree import Attributes, HostTree
 
 KEPT_DAYS = 14
 KEPT_SIZE = 2 << 30

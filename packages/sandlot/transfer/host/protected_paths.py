@@ -43,7 +43,7 @@ def in_git(path: bytes) -> bool:
 
 
 class AutorunPaths:
-    """Knows which paths below a folder on the host tools run automatically.
+    """Finds the paths in a folder on the host that tools run automatically.
 
     Those are well-known names, what the host's symlinks of such names lead to, and what the config of each
     repository there makes git run. It reads the host as it is asked, so make one for each operation.
@@ -96,7 +96,9 @@ class AutorunPaths:
             self._add(place)
         for name in names:
             if _spellings(name)[0] in _AUTORUN_NAMES:
-                self._add_targets(os.path.join(place, name))
+                path = os.path.join(place, name)
+                for target in with_links(path) - {path}:
+                    self._add(target)
             elif not folder and os.path.lexists(os.path.join(place, name, b".git")):
                 # Its hooks may lie beside it, where no path leads through it.
                 self._read(find_repository(os.path.join(place, name)))
@@ -117,10 +119,6 @@ class AutorunPaths:
             self._add(path)
         for inner in submodules(repository) if repository else ():
             self._read(inner)
-
-    def _add_targets(self, path: bytes) -> None:
-        for target in with_links(path) - {path}:
-            self._add(target)
 
     def _add(self, path: bytes) -> None:
         root, names = _spellings(self._root.rstrip(b"/")), _spellings(path)

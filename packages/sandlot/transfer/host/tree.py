@@ -4,14 +4,37 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Self
+from typing import NamedTuple, Self
 
 from ...guest import sync_wire as wire
 from ..baselines.baseline import Version, plain_mode
-from .attributes import Attributes, attributes_of, inherited_from
 
 _BLOCKED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+# Not `security.capability`: like the setuid bit, it was granted to the old content.
+_COPIED_XATTRS = ("user.", "system.posix_acl_", "security.selinux")
+
+
+class Attributes(NamedTuple):
+    """A file's owner, group and extended attributes. The box never sees them. An id of -1 is unset."""
+
+    user: int = -1
+    group: int = -1
+    extended: tuple[tuple[str, bytes], ...] = ()
+
+    def set_on(self, fd: int) -> None:
+        """Set what this user may set, and this disk can hold."""
+        if sys.platform == "win32":
+            return
+        for user in dict.fromkeys((self.user, -1)) if (self.user, self.group) != (-1, -1) else ():
+            with contextlib.suppress(OSError):
+                os.chown(fd, user, self.group)
+                break
+        if sys.platform == "linux":
+            for name, value in self.extended:
+                with contextlib.suppress(OSError):
+                    os.setxattr(fd, name, value)
 
 
 class HostTree:
@@ -89,7 +112,7 @@ class HostTree:
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             fd = self.open(path)
             try:
-                return attributes_of(fd)
+                return _attributes_of(fd)
             finally:
                 os.close(fd)
         return Attributes(status.st_uid, status.st_gid)
@@ -156,7 +179,7 @@ class HostTree:
         with self._errors_about(path):
             self._staged[path] = self._temp_path(beside or path)
             folder, name = self._parent(self._staged[path])
-            attributes = attributes or inherited_from(folder)
+            attributes = attributes or _inherited_from(folder)
             if mode & wire.KIND == wire.LINK:
                 os.symlink(b"".join(content), name, dir_fd=folder)
                 with contextlib.suppress(OSError):
@@ -255,7 +278,7 @@ class HostTree:
                     made = make and _make_folder(above, name)
                     fd = os.open(name, self._flags, dir_fd=above)
                     if made:
-                        inherited_from(above).set_on(fd)
+                        _inherited_from(above).set_on(fd)
                 finally:
                     os.close(above)
             self._last = path, fd
@@ -284,3 +307,20 @@ def _make_folder(above: int, name: bytes) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def _attributes_of(fd: int) -> Attributes:
+    status = os.fstat(fd)
+    extended: list[tuple[str, bytes]] = []
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            names = (name for name in os.listxattr(fd) if name.startswith(_COPIED_XATTRS))
+            extended += ((name, os.getxattr(fd, name)) for name in names)
+    return Attributes(status.st_uid, status.st_gid, tuple(extended))
+
+
+def _inherited_from(folder: int) -> Attributes:
+    """The owner for a new file. Root gives it to the folder's owner, who could not edit it otherwise."""
+    if sys.platform != "win32" and os.geteuid() == 0 and (status := os.fstat(folder)).st_uid != 0:
+        return Attributes(status.st_uid, status.st_gid)
+    return Attributes()

@@ -13,10 +13,9 @@ from ...base.errors import Conflict
 from ...guest import sync_wire as wire
 from ..baselines.baseline import Version, plain_mode, same
 from ..paths import all_parents, quoted
-from .attributes import Attributes
 from .backup import Backup, BackupRecord, Step
 from .spelling import Spelling
-from .tree import HostTree
+from .tree import Attributes, HostTree
 
 _UNTOUCHED = "Nothing was written."
 _PARTLY = "Only some changes were made. `sandlot undo` takes those back."
