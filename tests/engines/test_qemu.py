@@ -15,7 +15,7 @@ from engines.cell import BUSYBOX
 from engines.vm import EMULATED, OnQemu, is_alive, qemu_of, shared  # noqa: F401
 from sandlot import InvalidArgument, Sandbox, Unavailable, Unsupported
 from sandlot.base.loop import on_loop, run_sync
-from sandlot.providers.qemu import QemuProvider, accelerator
+from sandlot.providers.qemu import QemuProvider, provider
 from sandlot.providers.qemu import box as _box
 from sandlot.providers.qemu import host as _host
 from sandlot.state import box_records
@@ -134,7 +134,7 @@ class TestMachine(OnQemu):
             return "it was silent"
 
         monkeypatch.setattr(_host.QemuHost, "why_no_kvm", lambda _: None)
-        monkeypatch.setattr(accelerator, "why_no_boot", why_no_boot)
+        monkeypatch.setattr(provider, "why_no_boot", why_no_boot)
         return tried
 
     def test_kvm_is_not_used_where_no_guest_boots_and_that_is_remembered(self, create, trials, own_state):
@@ -148,7 +148,7 @@ class TestMachine(OnQemu):
         assert ("kvm" in info.capabilities, trials) == (False, [True, True])
 
     def test_a_vm_that_is_silent_is_given_up(self, shared):  # noqa: F811
-        why = run_sync(on_loop(accelerator.why_no_boot(_host.find_host(), kvm=False, timeout=0)))
+        why = run_sync(on_loop(provider.why_no_boot(_host.find_host(), kvm=False, timeout=0)))
         assert "silent" in why
 
     def test_doctor_boots_a_vm_and_says_that_it_is_emulated(self, monkeypatch, tmp_path):

@@ -15,7 +15,7 @@ import sandlot
 from sandlot import Pool, ProviderError, RateLimited, Sandbox, Unsupported
 from sandlot.base import errors
 from sandlot.base.loop import background, on_loop, run_sync, shielded, start_task
-from sandlot.boxes.link.guest_box import _GuestProcess
+from sandlot.boxes.link.guest_box import GuestProcess
 from sandlot.keeper import job
 from sandlot.keeper.rpc import codec
 from sandlot.providers import Running
@@ -72,14 +72,14 @@ class TestTasks:
 class TestCommands:
     @pytest.fixture
     def failing_kills(self, monkeypatch):
-        faults, kill = [], _GuestProcess.kill
+        faults, kill = [], GuestProcess.kill
 
         async def unreliable(self):
             if faults:
                 raise faults.pop()
             await kill(self)
 
-        monkeypatch.setattr(_GuestProcess, "kill", unreliable)
+        monkeypatch.setattr(GuestProcess, "kill", unreliable)
         monkeypatch.setattr(job, "_BETWEEN_KILLS", 0.01, raising=False)
         return faults
 
@@ -98,7 +98,7 @@ class TestCommands:
     @pytest.mark.parametrize("command", ["cat", "true"])
     @pytest.mark.parametrize("live", [False, True])
     def test_input_on_a_provider_that_has_none_is_refused(self, box, monkeypatch, command, live):
-        monkeypatch.setattr(_GuestProcess, "write", Running.write)
+        monkeypatch.setattr(GuestProcess, "write", Running.write)
         with pytest.raises(Unsupported, match="input"):
             box.run(command, stdin="text", timeout=5, on_output=print if live else None)
 
@@ -106,7 +106,7 @@ class TestCommands:
         process = box.spawn(f"cat; {(sleep := Sleep())}")
         process.write("first\n")
         assert next(iter(process)).text == "first\n"
-        monkeypatch.setattr(_GuestProcess, "write", lambda *_: fail())
+        monkeypatch.setattr(GuestProcess, "write", lambda *_: fail())
         process.write("second\n")
         process.close_stdin()
         with pytest.raises(ProviderError, match="It broke"):

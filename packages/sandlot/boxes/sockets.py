@@ -39,7 +39,7 @@ class Socket(Connection):
         if self._socket.fileno() >= 0:
             if self._reset_on_close:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
-            _close(self._loop, self._socket)
+            close_socket(self._loop, self._socket)
 
 
 class Listener:
@@ -83,10 +83,10 @@ class Listener:
             self._loop.add_reader(self._socket.fileno(), on_readable)
 
     def close(self) -> None:
-        _close(self._loop, self._socket)
+        close_socket(self._loop, self._socket)
 
 
-def _close(loop: asyncio.AbstractEventLoop, sock: socket.socket) -> None:
+def close_socket(loop: asyncio.AbstractEventLoop, sock: socket.socket) -> None:
     # A cancelled read is only unregistered later, when the number may be someone else's.
     loop.remove_reader(sock.fileno())
     loop.remove_writer(sock.fileno())

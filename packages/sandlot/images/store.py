@@ -40,13 +40,11 @@ _fetch_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValue
 
 
 @dataclass(frozen=True)
-class Image:
+class StoredImage:
     """An unpacked image in the store."""
 
     key: str
-    """Its name in the store."""
-    digest: str
-    """`sha256:...`, of its configuration, which names every layer."""
+    """Its name in the store: the digest of its configuration, and the uid of its files' owner, if any."""
     folder: Path
     config: Mapping[str, Any]
     """Env, WorkingDir, User and so on, as the image's author wrote them. A root filesystem has none."""
@@ -63,7 +61,7 @@ class Image:
         return {match[1]: match[2] for match in found if match}
 
 
-async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: bool = False) -> Image:
+async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: bool = False) -> StoredImage:
     """Get an image, and keep it for as long as the folder `holder`, in SANDLOT_HOME, exists.
 
     Its files belong to `owner`, or else to this user. A registry is asked only the first time, or with
@@ -82,7 +80,7 @@ async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: boo
             raise
 
 
-def hold(key: str, holder: Path) -> Image:
+def hold(key: str, holder: Path) -> StoredImage:
     """Find an image by its key, and keep it for as long as the folder `holder` exists. This blocks."""
     if not _KEY.fullmatch(key) or (image := _hold(key, holder)) is None:
         raise SandlotError("The image that this was made from has been deleted from SANDLOT_HOME.")
@@ -112,11 +110,13 @@ def collect() -> None:
                 name_file.unlink()
 
 
-def _fetch(source: ImageSource, holder: Path, owner: int | None, pull: bool, stop: threading.Event) -> Image:
+def _fetch(
+    source: ImageSource, holder: Path, owner: int | None, pull: bool, stop: threading.Event
+) -> StoredImage:
     name_file = state_folder("image-names") / source.stamp()
     suffix = "" if owner is None else f"-{owner}"
 
-    def cached() -> Image | None:
+    def cached() -> StoredImage | None:
         digest = None if pull else _cached_digest(name_file)
         return _hold(digest + suffix, holder) if digest else None
 
@@ -148,7 +148,7 @@ def _fetch(source: ImageSource, holder: Path, owner: int | None, pull: bool, sto
         return image
 
 
-def _hold(key: str, holder: Path) -> Image | None:
+def _hold(key: str, holder: Path) -> StoredImage | None:
     with locked("images", shared=True) as folder:
         if not (folder / key).is_dir():
             return None
@@ -156,7 +156,7 @@ def _hold(key: str, holder: Path) -> Image | None:
             record = json.loads((folder / key / "image.json").read_bytes())
             if record["format"] != FORMAT:
                 raise ValueError
-            image = Image(key, record["digest"], folder / key, dict(record["config"]))
+            image = StoredImage(key, folder / key, dict(record["config"]))
         except (OSError, ValueError, TypeError, KeyError):
             raise Unsupported(
                 f"The image in {folder / key} is damaged, or was stored by a later sandlot. Delete it."

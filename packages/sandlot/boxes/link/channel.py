@@ -134,13 +134,13 @@ class Link(asyncio.Protocol):
         self._decoder = wire.Decoder(wire.MAX_FROM_GUEST)
         self._channels: dict[int, Channel] = {}
         # Numbers go on after a restart, so that an old process's handle can't name a new process.
-        self.next_number: int = after.next_number if after else 1
+        self._next_number: int = after._next_number if after else 1
         self._outgoing = [wire.frame(wire.HELLO, 0, encode({**settings, "version": wire.VERSION}))]
 
     def open(self, request: Mapping[str, object]) -> Channel:
         self.end_state.check()
-        channel = self._channels[self.next_number] = Channel(self, self.next_number)
-        self.next_number += 2
+        channel = self._channels[self._next_number] = Channel(self, self._next_number)
+        self._next_number += 2
         self.write(wire.frame(wire.OPEN, channel.number, encode(request)))
         return channel
 
@@ -213,5 +213,5 @@ class Link(asyncio.Protocol):
             channel.deliver(kind, body)
             if channel.outcome is not None:
                 del self._channels[number]
-        elif number % 2 and number >= self.next_number:
+        elif number % 2 and number >= self._next_number:
             raise wire.BadFrame("a frame for a channel that is not open")

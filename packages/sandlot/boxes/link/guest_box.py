@@ -76,9 +76,7 @@ class GuestBox(Box):
         return 0
 
     async def start(self, command: Command, *, confirm: bool) -> Running:
-        kills = self.memory_kills()
-        channel = self._link.open({"op": "exec", **vars(command), "confirm": confirm})
-        return _GuestProcess(self, channel, command, kills)
+        return GuestProcess(self, command, confirm=confirm)
 
     async def file_call(
         self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
@@ -234,14 +232,14 @@ class _GuestConnection(Connection):
             raise ConnectionResetError
 
 
-class _GuestProcess(Running):
+class GuestProcess(Running):
     """A command that the guest runs."""
 
-    def __init__(self, box: GuestBox, channel: Channel, command: Command, kills: int) -> None:
+    def __init__(self, box: GuestBox, command: Command, *, confirm: bool) -> None:
         self._box = box
-        self._channel = channel
         self._command = command
-        self._kills_before = kills
+        self._kills_before = box.memory_kills()
+        self._channel = box._link.open({"op": "exec", **vars(command), "confirm": confirm})
 
     async def read(self) -> Output | Exit:
         if frame := await self._channel.receive():

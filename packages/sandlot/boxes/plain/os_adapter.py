@@ -142,7 +142,7 @@ class DiskOs:
         return self.reader(real), entry.size
 
     def reader(self, real: str) -> io.BufferedReader:
-        return io.BufferedReader(_Reader(self, real), PIECE // 4)
+        return io.BufferedReader(_DiskReader(self, real), PIECE // 4)
 
     def stat(self, path: str | bytes) -> Any:
         return self.status(*self.require_existing(path))
@@ -273,7 +273,7 @@ class _ScandirResult(list[Any], contextlib.AbstractContextManager["_ScandirResul
         pass
 
 
-class _Reader(io.RawIOBase):
+class _DiskReader(io.RawIOBase):
     """A file that is read through `Disk.read`."""
 
     def __init__(self, disk_os: DiskOs, path: str) -> None:

@@ -58,7 +58,7 @@ class ShellChannel:
     """Sends requests to `server.sh` one at a time, so that `head` can't read past a request's data."""
 
     def __init__(self, process: Running, *, max_write: int, on_lost: Callable[[], None]) -> None:
-        self.process = process
+        self._process = process
         self.loss_reason = ""
         self.was_killed = self.may_be_silent = False
         self.listeners: dict[int, Callable[[bytes, bytes], None]] = {}
@@ -99,7 +99,7 @@ class ShellChannel:
         await asyncio.wait([self._reading])
         with contextlib.suppress(SandlotError, OSError, TimeoutError):
             async with asyncio.timeout(5):
-                await self.process.close()
+                await self._process.close()
 
     async def _exchange(self, text: bytes) -> Reply:
         if not self.loss_reason:
@@ -126,14 +126,17 @@ class ShellChannel:
         try:
             # Never repeated, since the shell could not tell a repeat from a new request.
             for start in range(0, len(text), self._max_write):
-                await self.process.write(text[start : start + self._max_write])
+                await self._process.write(text[start : start + self._max_write])
         except Exception as error:
             self.fail(f"its stream broke ({str(error).rstrip('.'):.300})")
 
     async def _read(self) -> None:
         rest = b""
         try:
-            while not isinstance(event := await self.process.read(), Exit):
+            while True:
+                event = await self._process.read()
+                if isinstance(event, Exit):
+                    break
                 if not event.data:
                     return self.fail("a part of its stream may be missing")
                 if event.stream == "stdout":

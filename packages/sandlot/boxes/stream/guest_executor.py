@@ -8,9 +8,8 @@ from ...base.errors import ProviderError, SandboxGone, SandlotError
 from ..errors import interrupted
 from ..interface import KILLED, Box, Command, Exit, Output, Running
 from ..link.channel import Channel
-from ..link.guest_box import GuestBox
-from .shell_detector import ShellDetector
-from .transport import ProcessTransport
+from ..link.guest_box import GuestBox, GuestProcess
+from .transport import ProcessTransport, ShellDetector
 
 
 class GuestExecutor(GuestBox):
@@ -98,10 +97,7 @@ class GuestExecutor(GuestBox):
         return self._transport.notes.get(b"kills", self._first_kills) - self._first_kills
 
     async def start(self, command: Command, *, confirm: bool) -> Running:
-        number = self._link.next_number
-        process = await super().start(command, confirm=confirm)
-        self.in_flight.add(number)
-        return _InterruptibleProcess(self, process, number)
+        return _InterruptibleProcess(self, command, confirm=confirm)
 
     async def file_call(
         self, op: str, arguments: Mapping[str, object], data: bytes | None, max_bytes: int
@@ -129,56 +125,44 @@ class GuestExecutor(GuestBox):
         report(self.loss_reason)
 
 
-class _InterruptibleProcess(Running):
+class _InterruptibleProcess(GuestProcess):
     """A command that tells the loss of its guest from the end of its box."""
 
-    def __init__(self, executor: GuestExecutor, inner: Running, number: int) -> None:
-        self._executor = executor
-        self._inner = inner
-        self._number = number
-        self._kills_before = executor.memory_kills()
+    _box: GuestExecutor
+
+    def __init__(self, box: GuestExecutor, command: Command, *, confirm: bool) -> None:
+        super().__init__(box, command, confirm=confirm)
+        box.in_flight.add(self._channel.number)
 
     async def read(self) -> Output | Exit:
-        executor = self._executor
+        box = self._box
         try:
-            event = await self._inner.read()
+            event = await super().read()
         except SandboxGone:
-            await executor.reconnected()
-            if not executor.was_killed:
-                raise interrupted(executor.id, executor.loss_reason, command=True) from None
-            out_of_memory = executor.memory_kills() > self._kills_before
+            await box.reconnected()
+            if not box.was_killed:
+                raise interrupted(box.id, box.loss_reason, command=True) from None
+            out_of_memory = box.memory_kills() > self._kills_before
             return Exit(status=KILLED, stopped_for="memory" if out_of_memory else None)
         except SandlotError:
-            executor.in_flight.discard(self._number)
+            box.in_flight.discard(self._channel.number)
             raise
         if isinstance(event, Exit):
-            executor.in_flight.discard(self._number)
+            box.in_flight.discard(self._channel.number)
         return event
 
-    def on_exit(self, callback: Callable[[], None]) -> None:
-        self._inner.on_exit(callback)
-
     async def started(self) -> None:
-        await self._unless_lost(self._inner.started())
+        await self._unless_lost(super().started())
 
     async def kill(self) -> None:
-        await self._unless_lost(self._inner.kill())
+        await self._unless_lost(super().kill())
 
     async def write(self, data: bytes) -> None:
-        await self._unless_lost(self._inner.write(data))
-
-    async def close_stdin(self) -> None:
-        await self._inner.close_stdin()
-
-    async def signal(self, name: str) -> None:
-        await self._inner.signal(name)
-
-    async def resize(self, rows: int, columns: int) -> None:
-        await self._inner.resize(rows, columns)
+        await self._unless_lost(super().write(data))
 
     async def _unless_lost(self, call: Awaitable[None]) -> None:
         """Ignore a lost guest: `read` reports that, and the new guest ends the command."""
         try:
             await call
         except SandboxGone:
-            await self._executor.reconnected()
+            await self._box.reconnected()

@@ -22,7 +22,7 @@ from ..interface import Box, Command, Connection, OnProgram, Running
 from ..limits import guest_settings
 from . import loader
 from .guest_executor import GuestExecutor
-from .shell_detector import ShellDetector
+from .transport import ShellDetector
 
 if TYPE_CHECKING:
     from ..shell.executor import ShellExecutor
@@ -250,7 +250,7 @@ class StreamBox(Box):
         if not await guest.connect(process, self.most_per_write, self.boot_time, self._on_lost):
             await self._connect_shell(process)
         elif self._executor is not guest:
-            # Python has been installed since. What the box was said to lack stays off.
+            # Python has been installed since. The capabilities that `boot` removed stay off.
             self._executor.end("its guest took over from its shell while this call was under way")
             self._executor = guest
 

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Awaitable, Callable
 
 from ...base.errors import SandlotError
-from ...base.loop import background
+from ...base.loop import background, shielded
 from ...base.printable import printable
 from ...base.retry import end_tasks, retry
 from ...guest import wire
 from ...guest.text_frames import TextFramer
-from ..interface import Exit, Running
+from ..interface import Exit, Output, Running
 from ..link.channel import Link
 from . import loader
 
@@ -108,7 +108,10 @@ class ProcessTransport(asyncio.WriteTransport):
                 self._link.resume_writing()
 
     async def _read(self) -> None:
-        while not isinstance(event := await self._process.read(), Exit):
+        while True:
+            event = await self._process.read()
+            if isinstance(event, Exit):
+                break
             if not event.data:
                 # The provider has resumed its stream. The answer shows at once whether a part is missing.
                 self._ping()
@@ -143,3 +146,45 @@ class ProcessTransport(asyncio.WriteTransport):
     def _ping(self) -> None:
         self._unsent_notes.append(b"ping")
         self._has_unsent.set()
+
+
+class ShellDetector(Running):
+    """Wraps a process, and reports its exit if it prints `NO_PYTHON`.
+
+    The process really goes on, with no read or write cut short, and `take_process` returns it.
+    """
+
+    def __init__(self, process: Running) -> None:
+        self.is_shell = False
+        self.watching = True
+        self._process = process
+        self._recent_output = b""
+        self._writing: asyncio.Task[None] | None = None
+
+    async def take_process(self) -> Running:
+        if self._writing:
+            await asyncio.wait([self._writing])
+        return self._process
+
+    async def read(self) -> Output | Exit:
+        event = await self._process.read()
+        if self.watching and isinstance(event, Output):
+            self._recent_output = self._recent_output[-100:] + event.data
+            if loader.NO_PYTHON.encode() in self._recent_output:
+                self.is_shell = True
+                return Exit(status=127)
+        return event
+
+    async def write(self, data: bytes) -> None:
+        if not self.watching:
+            return await self._process.write(data)
+        self._writing = background(self._process.write(data))
+        return await shielded(self._writing)
+
+    async def kill(self) -> None:
+        await self._process.kill()
+
+    async def close(self) -> None:
+        if self._writing:
+            self._writing.cancel()
+        await self._process.close()

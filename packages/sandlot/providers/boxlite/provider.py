@@ -1,22 +1,26 @@
-"""Making and removing BoxLite's boxes. Each has sandlot's id as its name."""
+"""BoxLite's boxes, each of which has sandlot's id as its name, and the guest's process in one."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...base.errors import InvalidArgument, NotFound, SandlotError, Unsupported
+from ...base.errors import InvalidArgument, NotFound, ProviderError, SandlotError, Unsupported
+from ...base.printable import printable
 from ...base.retry import finish, retry
 from ...base.sizes import GIB, MIB
+from ...boxes.interface import Exit, Output, Running
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
-from ...model.info import Limit
+from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LimitName, Spec
+from ..error_mapping import ResourceMissing
 from ..reporting import box_info, failed_check
 from ..stream_provider import StreamProvider
-from . import box, sdk
+from . import sdk
 
 DEFAULT_IMAGE = "python:3.12-slim"
 _MIN_MEMORY = 128 * MIB
@@ -26,6 +30,106 @@ _IDLE = ["sh", "-c", "while :; do sleep 3600; done"]
 _WAIVED = {
     8: "Nothing limits processes, and the VM's kernel shares its memory. Filling either may end the box."
 }
+_MAX_OUTPUT = 65536
+
+
+async def _remove(runtime: Any, name: str) -> None:
+    with contextlib.suppress(ResourceMissing):
+        async with sdk.calls.once():
+            await runtime.remove(name, force=True)
+
+
+async def _output_of(native: Any, script: str) -> str:
+    """Run a short script that must succeed, and return what it prints."""
+    process, output = await ExecProcess.start(native, ["sh", "-c", script]), b""
+    async with sdk.calls.once():
+        event = await process.read()
+        while isinstance(event, Output) and len(output) < _MAX_OUTPUT:
+            output += event.data
+            event = await process.read()
+    text = output.decode(errors="replace")
+    if event != Exit(status=0):
+        raise ProviderError(f"`{script}` failed in the BoxLite box: {printable(text[-300:])}")
+    return text
+
+
+class ExecProcess(Running):
+    """A process in the VM. The SDK gives output as text, which is all that the guest writes."""
+
+    def __init__(self, execution: Any) -> None:
+        self._execution = execution
+        self._stdin, self._stdout, self._stderr = execution.stdin(), execution.stdout(), execution.stderr()
+        self._ended = False
+
+    @classmethod
+    async def start(cls, native: Any, argv: list[str]) -> "ExecProcess":
+        async with sdk.calls.within(120).once():
+            return cls(await native.exec(argv[0], argv[1:], cwd="/"))
+
+    async def read(self) -> Output | Exit:
+        async with sdk.calls.within(None).once():
+            if (text := await anext(self._stdout, None)) is not None:
+                return Output("stdout", text.encode())
+        # A guest writes to stderr only as it fails, so that needs no reader of its own until now.
+        async with sdk.calls.once():
+            if (text := await anext(self._stderr, None)) is not None:
+                return Output("stderr", text.encode())
+            result = await self._execution.wait()
+        if result.error_message and result.exit_code == -1:
+            raise ProviderError(f"BoxLite lost the process: {printable(result.error_message[:300])}")
+        self._ended = True
+        return Exit(status=result.exit_code)
+
+    async def write(self, data: bytes) -> None:
+        # It fails only once the process has ended, and `read` says how.
+        with contextlib.suppress(RuntimeError):
+            await self._stdin.send_input(data)
+
+    async def kill(self) -> None:
+        with contextlib.suppress(SandlotError):
+            async with sdk.calls.once():
+                await self._execution.kill()
+
+    async def close(self) -> None:
+        """Close its input, at which the guest exits, and the SDK closes its connection."""
+        if not self._ended:
+            with contextlib.suppress(RuntimeError):
+                await self._stdin.close()
+
+
+class BoxliteBox(StreamBox):
+    """A BoxLite VM, on this machine or on a server."""
+
+    most_per_write = 256 << 10
+
+    def __init__(
+        self, box_id: str, info: Info, spec: Spec, runtime: Any, native: Any, *, remote: bool
+    ) -> None:
+        super().__init__(box_id, info, spec)
+        self._runtime = runtime
+        self._native = native
+        self._remote = remote
+
+    async def execute(self, argv: list[str]) -> Running:
+        return await ExecProcess.start(self._native, argv)
+
+    async def why_gone(self) -> str | None:
+        try:
+            async with sdk.calls.once():
+                found = await self._runtime.get_info(self._native.id)
+        except ResourceMissing:
+            found = None
+        if found is None:
+            return "it was deleted"
+        return None if found.state.running else f"BoxLite says that it is {printable(found.state.status)}"
+
+    async def renew(self, seconds: float) -> None:
+        """Run an empty command, since a server stops a box that has been idle for a lease."""
+        if self._remote:
+            await _output_of(self._native, ":")
+
+    async def free(self) -> None:
+        await _remove(self._runtime, self._native.id)
 
 
 class BoxliteProvider(StreamProvider):
@@ -62,14 +166,14 @@ class BoxliteProvider(StreamProvider):
         await slow.call(native.start)
         await _check_no_network(native)
         info = box_info(self, limits, native_id=native.id)
-        return box.BoxliteBox(box_id, info, spec, runtime, native, remote=server["url"] is not None)
+        return BoxliteBox(box_id, info, spec, runtime, native, remote=server["url"] is not None)
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
         raise NotFound(f"There is no box {box_id}. A boxlite box ends with the process that made it.")
 
     async def remove(self, box_id: str) -> None:
         if server := self.noted(box_id).get("server"):
-            await box.remove(await self._runtimes.get(**server), box_id)
+            await _remove(await self._runtimes.get(**server), box_id)
 
     async def check(self) -> list[Check]:
         try:
@@ -146,6 +250,6 @@ def _options(spec: Spec, limits: dict[LimitName, Limit], *, lease: int | None) -
 
 async def _check_no_network(native: Any) -> None:
     """Check that the box has no route out, since a server may ignore a setting that it doesn't know."""
-    routes = (await box.output_of(native, "cat /proc/net/route")).splitlines()[1:]
+    routes = (await _output_of(native, "cat /proc/net/route")).splitlines()[1:]
     if any(route.split()[1:2] == ["00000000"] for route in routes):
         raise Unsupported("BoxLite gave the box a way out, though none was asked for. Update BoxLite.")

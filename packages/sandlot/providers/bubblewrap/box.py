@@ -15,7 +15,7 @@ from ...base.loop import background, in_thread, shielded
 from ...boxes.interface import Connection
 from ...boxes.sockets import Listener
 from ...guest import linux
-from ...images.store import Image
+from ...images.store import StoredImage
 from ...model.info import Info
 from ...model.spec import Spec
 from ...state.owned_folder import OwnedFolder
@@ -35,7 +35,7 @@ class BoxSetup:
     launcher: Launcher
     cgroup_parents: cgroups.Parents
     disk_kind: disk.DiskKind
-    image: Image | None = None
+    image: StoredImage | None = None
 
 
 def start_failure(bwrap: str, errors: str) -> Unavailable:

@@ -32,7 +32,8 @@ def image_of(folder: Path) -> Path:
 
 def recover(folder: Path) -> None:
     """Repair a stopped box's image, if it has one. With no journal, a crash leaves it in any state."""
-    if not (image := image_of(folder)).exists():
+    image = image_of(folder)
+    if not image.exists():
         return
     # The kernel releases it a moment after the box's last process has ended.
     deadline = time.monotonic() + _UNMOUNT_TIME
@@ -67,7 +68,8 @@ def prepare(kind: DiskKind, folder: Path, size: float | None, uid: int | None) -
         owner = "" if uid is None else f",uid={uid},gid={uid}"
         plan["tmpfs"] = f"size={int(size)},nr_inodes={int(size) // 2048},mode=700{owner}"
     elif kind == "image" and size:
-        if not (image := image_of(folder)).exists():
+        image = image_of(folder)
+        if not image.exists():
             # Whole or not at all, since a kept box would take half an image for its disk.
             _make_image(image.with_suffix(".draft"), int(size), uid or 0).replace(image)
         options = ["-n", "-t", "ext4", "-o", "loop,nosuid,nodev,noinit_itable"]

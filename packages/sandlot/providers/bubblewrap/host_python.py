@@ -81,7 +81,7 @@ def find() -> SharedPython:
 def _system_folders(folders: list[Path]) -> list[Path]:
     """Pick the system's library folders. Where /lib is not a symlink into /usr, both count."""
     outside_usr = [folder for folder in folders if folder.parts[1].startswith("lib")]
-    inside_usr = [other for folder in outside_usr if (other := Path("/usr", *folder.parts[1:])).is_dir()]
+    inside_usr = filter(Path.is_dir, (Path("/usr", *folder.parts[1:]) for folder in outside_usr))
     return sorted(
         {*outside_usr, *inside_usr, *(folder for folder in folders if folder.is_relative_to("/usr"))}
     )

@@ -9,7 +9,7 @@ import os
 import posixpath
 from pathlib import Path
 
-from ...images.store import Image
+from ...images.store import StoredImage
 from ..local import python_runtime
 from . import host_python
 
@@ -42,13 +42,13 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
     (base / f"under{_HOME}").mkdir()
 
 
-def layers(image: Image) -> list[str]:
+def layers(image: StoredImage) -> list[str]:
     """List the bottom layers of a box with this image, from the top down, as the launcher names them."""
     apt = ["base/apt"] if _has(image, "/etc/apt") else []
     return ["base/over", *apt, "image", "base/under"]
 
 
-def environment(image: Image) -> dict[str, str]:
+def environment(image: StoredImage) -> dict[str, str]:
     # The box is disposable, so the system's Python needs no protection from pip.
     defaults = {"PATH": PATH, "HOME": _HOME, "PIP_BREAK_SYSTEM_PACKAGES": "1"}
     env = python_runtime.SETTINGS | defaults | image.env
@@ -62,7 +62,7 @@ def environment(image: Image) -> dict[str, str]:
     return env
 
 
-def _has(image: Image, path: str) -> bool:
+def _has(image: StoredImage, path: str) -> bool:
     """Whether the image has `path`. Symlinks are followed as in the box, and so never out of the image."""
     here, pending, links = "/", path.split("/")[::-1], 0
     while pending:

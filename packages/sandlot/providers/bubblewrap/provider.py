@@ -11,6 +11,7 @@ from ...boxes.interface import Box
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...images import store
+from ...model import arguments
 from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, LimitName, Spec
@@ -72,8 +73,7 @@ class BubblewrapProvider(Provider):
         seccomp.program()
         layout.check_mounts(spec.mounts)
         for name in ("cgroups", "pull"):
-            if not isinstance(value := spec.options.get(name, False), bool):
-                raise InvalidArgument(f"options[{name!r}] is {value!r}, and must be True or False.")
+            arguments.flag(f"options[{name!r}]", spec.options.get(name, False))
         bwrap, uid = jail.find_bwrap(spec.options.get("bwrap")), jail.box_uid()
         launcher = await self._launcher(bwrap, uid)
         parents = launcher.cgroups if spec.options.get("cgroups", True) else cgroups.Parents()
@@ -143,7 +143,7 @@ async def _boot(folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) ->
     return box
 
 
-async def _image_for(folder: OwnedFolder, spec: Spec, uid: int | None) -> store.Image | None:
+async def _image_for(folder: OwnedFolder, spec: Spec, uid: int | None) -> store.StoredImage | None:
     """Fetch or hold the box's image. A kept box or a snapshot stays on the one that it began with."""
     state = spec.snapshot or {}
     key = next(iter(store.held(folder.path)), None) if folder.kept else state.get("image")

@@ -17,7 +17,7 @@ Family = Literal["docker", "podman"]
 _FORMS = "unix:///path/to/socket, tcp://host:port, ssh://user@host or npipe:////./pipe/name"
 
 
-class Address(NamedTuple):
+class EngineAddress(NamedTuple):
     """How to reach an engine. It is stored as a list, so the order of its fields must stay."""
 
     family: Family
@@ -31,7 +31,7 @@ class Address(NamedTuple):
         return self.url.startswith(("unix:", "npipe:"))
 
 
-def find(family: Family, host: object = None) -> Address:
+def find(family: Family, host: object = None) -> EngineAddress:
     """Return the engine at `host`, else the one that the user has configured, else the usual one."""
     if host is not None:
         return _given(family, host, "options['host']")
@@ -39,11 +39,11 @@ def find(family: Family, host: object = None) -> Address:
         return configured
     if sys.platform == "win32":
         pipe = "docker_engine" if family == "docker" else "podman-machine-default"
-        return Address(family, f"npipe:////./pipe/{pipe}")
+        return EngineAddress(family, f"npipe:////./pipe/{pipe}")
     sockets = _usual_sockets(family)
     there = [path for path in sockets if os.path.exists(path)]
     usable = [path for path in there if os.access(path, os.W_OK)]
-    return Address(family, f"unix://{(usable or there or sockets)[0]}")
+    return EngineAddress(family, f"unix://{(usable or there or sockets)[0]}")
 
 
 def is_installed(family: Family) -> bool:
@@ -57,7 +57,7 @@ def docker_settings() -> dict[str, Any]:
     return _read(_docker_folder() / "config.json") or {}
 
 
-def _configured(family: Family) -> Address | None:
+def _configured(family: Family) -> EngineAddress | None:
     variable = "DOCKER_HOST" if family == "docker" else "CONTAINER_HOST"
     if host := os.environ.get(variable, "").strip():
         return _given(family, host, variable)
@@ -86,22 +86,24 @@ def _usual_sockets(family: Family) -> list[str]:
     ]
 
 
-def _given(family: Family, host: object, what: str) -> Address:
+def _given(family: Family, host: object, what: str) -> EngineAddress:
     url = _url(host, what)
     verify = bool(os.environ.get("DOCKER_TLS_VERIFY"))
     if family == "docker" and url.startswith("tcp:") and (verify or os.environ.get("DOCKER_TLS")):
         folder = os.environ.get("DOCKER_CERT_PATH") or _docker_folder()
-        return Address(family, url, os.path.abspath(folder), verify)
-    return Address(family, url)
+        return EngineAddress(family, url, os.path.abspath(folder), verify)
+    return EngineAddress(family, url)
 
 
-def _context(name: str) -> Address:
+def _context(name: str) -> EngineAddress:
     contexts, key = _docker_folder() / "contexts", hashlib.sha256(os.fsencode(name)).hexdigest()
     match _read(contexts / "meta" / key / "meta.json"):
         case {"Endpoints": {"docker": {"Host": host, **rest}}}:
             url, verify = _url(host, f"The Docker context {name!r}"), not rest.get("SkipTLSVerify")
             folder = (contexts / "tls" / key / "docker").absolute()
-            return Address("docker", url, str(folder) if folder.is_dir() or not verify else None, verify)
+            return EngineAddress(
+                "docker", url, str(folder) if folder.is_dir() or not verify else None, verify
+            )
     raise Unavailable(f"There is no Docker context {name!r:.80}. `docker context ls` lists them.")
 
 

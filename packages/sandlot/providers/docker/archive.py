@@ -103,7 +103,8 @@ def _choose(source: ImageSource, images: list[tuple[list[str], dict[str, Any]]])
 @contextlib.contextmanager
 def _opened(source: ImageSource) -> Iterator[_OpenPart]:
     assert source.path is not None
-    if (path := source.path).is_dir():
+    path = source.path
+    if path.is_dir():
         yield lambda name: (path / name).open("rb")
         return
     with tarfile.open(path) as archive:

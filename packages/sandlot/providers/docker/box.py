@@ -15,8 +15,7 @@ from ...boxes.stream.stream_box import StreamBox
 from ...model.info import Info
 from ...model.spec import Spec
 from . import snapshots, volumes
-from .container import Container, Runtime
-from .process import AttachedProcess
+from .container import AttachedProcess, Container, Runtime
 
 # About as fast as a disk can be filled. It sets how soon the next measurement must be.
 _BYTES_PER_SECOND = 400 * MIB

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from ...base.loop import background, in_thread, keep_private, release_private
 from . import named_pipe
-from .address import Address
+from .address import EngineAddress
 
 _READ_SIZE = 256 << 10
 
@@ -35,7 +35,7 @@ class EngineConnection:
             own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     @classmethod
-    async def open(cls, address: Address) -> Self:
+    async def open(cls, address: EngineAddress) -> Self:
         scheme, _, path = address.url.partition("://")
         if scheme == "tcp":
             parts, tls = urlsplit(address.url), _tls(address)
@@ -76,7 +76,7 @@ class EngineConnection:
         self._fd = self._ssh = None
 
 
-def _tls(address: Address) -> ssl.SSLContext | None:
+def _tls(address: EngineAddress) -> ssl.SSLContext | None:
     if address.certificates is None:
         return None
     ca, cert, key = (os.path.join(address.certificates, f"{name}.pem") for name in ("ca", "cert", "key"))
@@ -90,7 +90,7 @@ def _tls(address: Address) -> ssl.SSLContext | None:
     return context
 
 
-def _start_ssh(address: Address, streams: socket.socket) -> "subprocess.Popen[bytes]":
+def _start_ssh(address: EngineAddress, streams: socket.socket) -> "subprocess.Popen[bytes]":
     parts = urlsplit(address.url)
     command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15"]
     command += ["-l", unquote(parts.username)] if parts.username else []

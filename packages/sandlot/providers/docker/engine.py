@@ -17,7 +17,7 @@ from ...base.errors import ProviderError, Unavailable
 from ...base.loop import in_thread
 from ...base.printable import printable
 from ..error_mapping import RequestRefused
-from .address import Address
+from .address import EngineAddress
 from .connection import EngineConnection
 
 TIMEOUT = 120.0
@@ -30,7 +30,7 @@ _HOW_TO_START = {
     "podman": "Start its API with `systemctl --user start podman.socket` or `podman machine start`, or say "
     "where it is in CONTAINER_HOST.",
 }
-_versions: dict[Address, str] = {}
+_versions: dict[EngineAddress, str] = {}
 
 
 class EngineUnreachable(Unavailable, ProviderError):
@@ -40,7 +40,7 @@ class EngineUnreachable(Unavailable, ProviderError):
 class Engine:
     """A client for Docker's HTTP API. Each request gets a connection of its own."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: EngineAddress) -> None:
         self.address = address
 
     def __str__(self) -> str:
@@ -106,12 +106,12 @@ class Engine:
         query: Mapping[str, object],
         headers: Mapping[str, str],
         timeout: float,
-    ) -> AsyncIterator["_Exchange"]:
+    ) -> AsyncIterator["_HttpExchange"]:
         """Send a request, and map its errors. `timeout` is for each step, so a transfer may take long."""
         method, path = request.split(" ", 1)
         if path != "/version" and "/libpod/" not in path:
             path = f"/v{await self._version(timeout)}{path}"
-        exchange = _Exchange(await self._connect(), timeout)
+        exchange = _HttpExchange(await self._connect(), timeout)
         values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in query.items()}
         try:
             status = await exchange.send_request(
@@ -173,7 +173,7 @@ def _parse_version(version: object) -> tuple[int, ...]:
     return tuple(map(int, str(version).split(".")))
 
 
-class _Exchange:
+class _HttpExchange:
     """One HTTP request and its response."""
 
     def __init__(self, connection: EngineConnection, timeout: float) -> None:
@@ -195,13 +195,16 @@ class _Exchange:
             while is_file and (piece := await in_thread(lambda: body.read(_PIECE))):
                 await self._send(h11.Data(data=piece))
             await self._send(h11.EndOfMessage())
-        while not isinstance(event := await self._next(), h11.Response | h11.InformationalResponse):
+        while True:
+            event = await self._next()
+            if isinstance(event, h11.Response | h11.InformationalResponse):
+                return event.status_code
             if isinstance(event, h11.ConnectionClosed):
                 raise ConnectionResetError
-        return event.status_code
 
     async def read(self) -> bytes:
-        return bytes(event.data) if isinstance(event := await self._next(), h11.Data) else b""
+        event = await self._next()
+        return bytes(event.data) if isinstance(event, h11.Data) else b""
 
     async def _send(self, event: h11.Event, data: bytes = b"") -> None:
         text = (self.http.send(event) or b"") + (self.http.send(h11.Data(data=data)) if data else b"")

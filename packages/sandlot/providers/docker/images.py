@@ -12,7 +12,7 @@ from ...base.errors import AuthFailed, InvalidArgument, ProviderError, RateLimit
 from ...base.loop import in_thread
 from ...images.source import ImageSource
 from ..error_mapping import RequestRefused
-from .address import docker_settings
+from .address import EngineAddress, docker_settings
 from .engine import Engine
 
 DEFAULT_IMAGE = "python:3.12-slim"
@@ -23,58 +23,58 @@ _DEFAULT_REGISTRY = "https://index.docker.io/v1/"
 
 
 class Images:
-    """The images of one engine."""
+    """Gets images into engines, each by one caller at a time."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._locks: dict[str, asyncio.Lock] = {}
+    def __init__(self) -> None:
+        self._locks: dict[tuple[EngineAddress, str], asyncio.Lock] = {}
 
-    async def get(self, source: ImageSource, architecture: str, *, pull: bool) -> str:
+    async def get(self, engine: Engine, source: ImageSource, architecture: str, *, pull: bool) -> str:
         """Pull or load an image if need be, and return the engine's id for it."""
         name = f"{_LOADED}:{(await in_thread(source.stamp))[:32]}" if source.path else source.name
         # So that twenty boxes that are asked for at once fetch it once.
-        async with self._locks.setdefault(name, asyncio.Lock()):
-            found = None if pull and not source.path else await self._find(name)
+        async with self._locks.setdefault((engine.address, name), asyncio.Lock()):
+            found = None if pull and not source.path else await _find(engine, name)
             if found is None:
-                await (self._load(source, name, architecture) if source.path else self._pull(name))
-                found = await self._find(name)
+                await (_load(engine, source, name, architecture) if source.path else _pull(engine, name))
+                found = await _find(engine, name)
         if found is None:
-            raise ProviderError(f"{self._engine} took image={source.name!r}, and then could not find it.")
+            raise ProviderError(f"{engine} took image={source.name!r}, and then could not find it.")
         return found
 
-    async def _find(self, name: str) -> str | None:
-        image = await self._engine.find(f"GET /images/{name}/json")
-        return str(image["Id"]) if image else None
 
-    async def _pull(self, name: str) -> None:
-        login = await in_thread(lambda: _login(name))
-        headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(login).encode()).decode()}
-        # With no tag, the engine would pull them all.
-        whole = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+async def _find(engine: Engine, name: str) -> str | None:
+    image = await engine.find(f"GET /images/{name}/json")
+    return str(image["Id"]) if image else None
+
+
+async def _pull(engine: Engine, name: str) -> None:
+    login = await in_thread(lambda: _login(name))
+    headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(login).encode()).decode()}
+    # With no tag, the engine would pull them all.
+    whole = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+    try:
+        await engine.follow("POST /images/create", None, headers if login else {}, fromImage=whole)
+    except RequestRefused as error:
+        message, failed = error.reason.lower(), f"image={name!r} could not be pulled: {error.reason}."
+        if "toomanyrequests" in message:
+            raise RateLimited(f"{failed} Log in to its registry, or wait.", transient=False) from None
+        if any(words in message for words in ("manifest unknown", "not found", "not exist", "name unknown")):
+            raise InvalidArgument(f"{failed} Check its name and tag.") from None
+        if any(words in message for words in ("unauthorized", "denied", "authentication", "credentials")):
+            login_command = f"{engine.address.family} login"
+            raise AuthFailed(f"{failed} Check its name, or run `{login_command}`.") from None
+        raise ProviderError(f"{failed} The engine must be able to reach its registry.") from None
+
+
+async def _load(engine: Engine, source: ImageSource, name: str, architecture: str) -> None:
+    from .archive import pack
+
+    with tempfile.TemporaryFile() as archive:
+        await in_thread(lambda: pack(source, name, architecture, archive))
         try:
-            await self._engine.follow("POST /images/create", None, headers if login else {}, fromImage=whole)
+            await engine.follow("POST /images/load", archive, quiet=True)
         except RequestRefused as error:
-            message, failed = error.reason.lower(), f"image={name!r} could not be pulled: {error.reason}."
-            if "toomanyrequests" in message:
-                raise RateLimited(f"{failed} Log in to its registry, or wait.", transient=False) from None
-            if any(
-                words in message for words in ("manifest unknown", "not found", "not exist", "name unknown")
-            ):
-                raise InvalidArgument(f"{failed} Check its name and tag.") from None
-            if any(words in message for words in ("unauthorized", "denied", "authentication", "credentials")):
-                login_command = f"{self._engine.address.family} login"
-                raise AuthFailed(f"{failed} Check its name, or run `{login_command}`.") from None
-            raise ProviderError(f"{failed} The engine must be able to reach its registry.") from None
-
-    async def _load(self, source: ImageSource, name: str, architecture: str) -> None:
-        from .archive import pack
-
-        with tempfile.TemporaryFile() as archive:
-            await in_thread(lambda: pack(source, name, architecture, archive))
-            try:
-                await self._engine.follow("POST /images/load", archive, quiet=True)
-            except RequestRefused as error:
-                raise InvalidArgument(f"image={source.name!r} could not be loaded. {error}") from None
+            raise InvalidArgument(f"image={source.name!r} could not be loaded. {error}") from None
 
 
 def _login(name: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import builtins
 import time
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from ...base.errors import Conflict, NotFound, SandlotError, Unavailable
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
@@ -30,13 +30,6 @@ from .options import EngineInfo, LimitPlan
 _START_TIMEOUT = 600
 
 
-class _EngineCache(NamedTuple):
-    """What is kept for each engine between boxes."""
-
-    facts: EngineInfo
-    images: Images
-
-
 class DockerProvider(StreamProvider):
     """Makes each box a container with no network and few capabilities."""
 
@@ -53,7 +46,8 @@ class DockerProvider(StreamProvider):
     """What its runtime is usually called."""
 
     def __init__(self) -> None:
-        self._engines: dict[address.Address, _EngineCache] = {}
+        self._engines: dict[address.EngineAddress, EngineInfo] = {}
+        self._images = Images()
 
     async def provision(self, box_id: str, spec: Spec) -> StreamBox:
         engine = self._engine(spec)
@@ -68,12 +62,12 @@ class DockerProvider(StreamProvider):
         pull = arguments.flag("options['pull']", spec.options.get("pull", False))
         source = None if spec.snapshot else identify(spec.image or DEFAULT_IMAGE)
         labels = options.labels(box_id, spec)
-        facts, images = await self._inspect(engine)
+        facts = await self._inspect(engine)
         runtime = self._runtime(engine, facts, spec)
         mounts = options.mounts(spec, engine, facts, runtime)
         plan = options.plan(spec, facts, runtime.kernel, quotas=facts.on_xfs)
         if source:
-            image = await images.get(source, facts.architecture, pull=pull)
+            image = await self._images.get(engine, source, facts.architecture, pull=pull)
         else:
             image = await snapshots.image_of(engine, spec.snapshot or {})
         if "StorageOpt" in plan.resources:
@@ -97,7 +91,7 @@ class DockerProvider(StreamProvider):
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
         engine = self._engine(spec, box_id)
-        facts, _ = await self._inspect(engine)
+        facts = await self._inspect(engine)
         if not (found := await self._containers(engine, f"sandlot-id={box_id}")):
             raise NotFound(f"There is no box {box_id}: its container has been deleted from {engine}.")
         # A keeper that was killed in a rollback leaves two, and the older is as it was before.
@@ -182,17 +176,15 @@ class DockerProvider(StreamProvider):
         """Find the engine. A box stays with the one that made it, whichever has been chosen since."""
         noted = self.noted(box_id).get("engine") if box_id else None
         return Engine(
-            address.Address(*noted) if noted else address.find(self.family, spec.options.get("host"))
+            address.EngineAddress(*noted) if noted else address.find(self.family, spec.options.get("host"))
         )
 
     def _never_made(self, box_id: str) -> bool:
         return (state_folder("claims") / box_id).is_dir() and not self.noted(box_id)
 
-    async def _inspect(self, engine: Engine) -> _EngineCache:
+    async def _inspect(self, engine: Engine) -> EngineInfo:
         if engine.address not in self._engines:
-            self._engines.setdefault(
-                engine.address, _EngineCache(await EngineInfo.of(engine), Images(engine))
-            )
+            self._engines[engine.address] = await EngineInfo.of(engine)
         return self._engines[engine.address]
 
     async def _containers(

@@ -12,7 +12,7 @@ from typing import Any
 from ...base.errors import ProviderError, SandlotError
 from ...state.deletion_queue import DeletionQueue
 from . import volumes
-from .address import Address
+from .address import EngineAddress
 from .container import Container
 from .engine import Engine
 
@@ -57,7 +57,7 @@ async def collect(abandoned: str | None = None) -> None:
         _deletions.abandon(abandoned)
     for entry in _deletions.ready():
         with contextlib.suppress(SandlotError):
-            engine = Engine(Address(*entry.data["engine"]))
+            engine = Engine(EngineAddress(*entry.data["engine"]))
             # Until it is due, the engine may still be making it.
             if await engine.find(f"DELETE /images/{_REPOSITORY}:{entry.name}") or entry.is_due:
                 await volumes.delete(entry.name)

@@ -4,25 +4,30 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import signal
 import socket
 from abc import abstractmethod
 from collections.abc import Mapping
 
-from ...base.errors import SandlotError
+from ...base.errors import SandlotError, TooLarge
 from ...base.loop import in_thread, keep_private, readable, release_private
 from ...base.printable import printable
+from ...boxes.interface import Box
 from ...boxes.limits import guest_settings
 from ...boxes.link.guest_box import GuestBox
 from ...guest import linux
+from ...model import file_replies
 from ...model.info import Info
 from ...state.owned_folder import OwnedFolder
 from .disk_watch import DiskWatch
-from .lost_packages import warn_of_lost_packages
 
 _BOOT_TIME = 30.0
 _EXIT_TIMEOUT = 30.0
 _log = logging.getLogger("sandlot")
+_LIBRARY = re.compile(r"python(3\.\d{1,3})")
+_DISTRIBUTION = re.compile(r"([\w.]{1,100})-([\w.!+]{1,50})\.dist-info", re.ASCII)
+_MAX_LISTING = 4 << 20
 
 
 class Pidfd:
@@ -63,7 +68,7 @@ class LocalBox(GuestBox):
         try:
             await self._start()
             if self._folder.kept and self.venv:
-                await warn_of_lost_packages(self, *self.venv)
+                await _warn_of_lost_packages(self, *self.venv)
         except BaseException:
             await self.destroy("it failed to start")
             raise
@@ -143,3 +148,31 @@ class LocalBox(GuestBox):
             return printable(os.read(self._errors, 65536).decode(errors="replace").strip()[-2000:])
         except BlockingIOError:
             return ""
+
+
+async def _warn_of_lost_packages(box: Box, venv: str, version: str) -> None:
+    """Log the packages in `venv` that are installed for another Python, and not for `version`."""
+    libraries = filter(None, map(_LIBRARY.fullmatch, await _names(box, f"{venv}/lib")))
+    for other in sorted({found[1] for found in libraries} - {version}):
+        present, before = await _packages(box, venv, version), await _packages(box, venv, other)
+        if lost := [f"{name}=={release}" for name, release in before.items() if name not in present]:
+            _log.warning(
+                "The box %s now has Python %s, which lacks the packages that it installed under %s. "
+                "Start it from Python %s, or run in it: pip install %s",
+                *(box.id, version, other, other, " ".join(lost)),
+            )
+
+
+async def _packages(box: Box, venv: str, version: str) -> dict[str, str]:
+    names = await _names(box, f"{venv}/lib/python{version}/site-packages")
+    return {found[1].lower(): found[2] for found in map(_DISTRIBUTION.fullmatch, names) if found}
+
+
+async def _names(box: Box, folder: str) -> list[str]:
+    """List a folder, or nothing if that fails: a box must start whatever it has done to its files."""
+    try:
+        request = {"path": folder, "apart": None, "most": 20_000}
+        _, payload = await box.file_call("list", request, None, _MAX_LISTING)
+    except TooLarge:
+        return []
+    return [file_replies.file_info(item).name for item in file_replies.items(payload)] if payload else []

@@ -155,7 +155,7 @@ class QemuBox(StreamBox):
         finally:
             await self.release()
 
-    def _prepare(self, state: Mapping[str, Any]) -> tuple[store.Image, list[str], str]:
+    def _prepare(self, state: Mapping[str, Any]) -> tuple[store.StoredImage, list[str], str]:
         """Make a disk for the box to write to, on top of `state`."""
         if state.get("format") != FORMAT:
             raise Unsupported("That snapshot was made by a later sandlot.")
@@ -174,7 +174,7 @@ class QemuBox(StreamBox):
             disks.make_own(own, self._disk_size, journal=self.spec.keep)
         return image, layers, own.name
 
-    def _use_disks(self, image: store.Image, layers: list[str], own: str) -> None:
+    def _use_disks(self, image: store.StoredImage, layers: list[str], own: str) -> None:
         """Switch to these disks. A kept box records that durably."""
         if self.spec.keep:
             for path in (self._path / own, *(disks.held(self._path, layer) for layer in layers)):

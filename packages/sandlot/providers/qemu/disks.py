@@ -18,7 +18,7 @@ from ...base.loop import keep_private, release_private
 from ...base.printable import printable
 from ...base.sizes import GIB, MIB
 from ...images.source import walk
-from ...images.store import Image
+from ...images.store import StoredImage
 from ...state import snapshot_records
 from ...state.home import state_folder, state_home
 from ...state.locks import locked
@@ -34,7 +34,7 @@ _FEATURES = (
 )
 
 
-def of_image(image: Image, scratch: Path) -> Path:
+def of_image(image: StoredImage, scratch: Path) -> Path:
     """Return the image as a disk, which is made on first use, in the folder `scratch`."""
     import fcntl
 

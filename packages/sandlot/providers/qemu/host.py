@@ -14,7 +14,7 @@ from typing import Any
 from ...base.errors import SandlotError, Unavailable
 from ..local.jail import box_uid, find_bwrap
 from ..reporting import NotSetUp
-from .kernel import Kernel, find_busybox, find_kernel
+from .kernel import LinuxKernel, find_busybox, find_kernel
 
 KVM = Path("/dev/kvm")
 _PACKAGES = "qemu-system-x86 e2fsprogs skopeo umoci"
@@ -27,7 +27,7 @@ class QemuHost:
 
     qemu: str
     version: str
-    kernel: Kernel
+    kernel: LinuxKernel
     busybox: Path
     uid: int | None
     """Whom QEMU runs as, if this is root."""
@@ -36,7 +36,8 @@ class QemuHost:
 
     def credentials(self, *, kvm: bool) -> dict[str, Any]:
         """Return the arguments for `Popen` that make QEMU run as that user."""
-        return _credentials(self.uid, [gid] if kvm and (gid := KVM.stat().st_gid) else [])
+        gid = KVM.stat().st_gid if kvm else 0
+        return _credentials(self.uid, [gid] if gid else [])
 
     def why_no_kvm(self) -> str | None:
         """Return why QEMU can't open /dev/kvm, or None. None does not yet mean that KVM works."""

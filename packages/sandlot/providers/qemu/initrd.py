@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .kernel import Kernel
+from .kernel import LinuxKernel
 
 _APPLETS = "cp env fsfreeze insmod ip ln mkdir mount nsenter reboot rm sh sleep unshare usleep"
 _DEVICES = {
@@ -56,7 +56,7 @@ class InitSettings:
     privileged: bool = False
 
 
-def build(kernel: Kernel, busybox: Path, settings: InitSettings) -> bytes:
+def build(kernel: LinuxKernel, busybox: Path, settings: InitSettings) -> bytes:
     """Return the initrd, a cpio archive in the "newc" format. This blocks."""
     parts = []
     entries = [*_entries(kernel, busybox, settings), _file("TRAILER!!!", b"")]
@@ -67,7 +67,7 @@ def build(kernel: Kernel, busybox: Path, settings: InitSettings) -> bytes:
     return b"".join(parts)
 
 
-def _entries(kernel: Kernel, busybox: Path, settings: InitSettings) -> Iterator[_CpioEntry]:
+def _entries(kernel: LinuxKernel, busybox: Path, settings: InitSettings) -> Iterator[_CpioEntry]:
     disks = [f"disks/{name}" for name in ("", "own", "image", *settings.layers)]
     own = ["box", "devices", "devices/pts", "devices/shm", *disks]
     for name in ("bin", "dev", "etc", "proc", "sys", "modules", *own):

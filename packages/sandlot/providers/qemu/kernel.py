@@ -24,7 +24,7 @@ _PT_INTERP = 3
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LinuxKernel:
     """A vmlinuz, and the modules that are installed beside it."""
 
     path: Path
@@ -58,7 +58,7 @@ class Kernel:
         return list(self.driver_files.values())
 
 
-def find_kernel(chosen: object = None) -> Kernel:
+def find_kernel(chosen: object = None) -> LinuxKernel:
     """Return the kernel that was named, else the one that `setup` fetched, else this machine's own."""
     source = "options['kernel']" if chosen is not None else "SANDLOT_KERNEL"
     if chosen is not None or (chosen := os.environ.get("SANDLOT_KERNEL") or None):
@@ -76,7 +76,7 @@ def find_kernel(chosen: object = None) -> Kernel:
     raise NotSetUp(f"There is no kernel for a VM to boot. {SETUP}, or name a vmlinuz in SANDLOT_KERNEL.")
 
 
-def read_kernel(path: Path) -> Kernel | None:
+def read_kernel(path: Path) -> LinuxKernel | None:
     try:
         return _read(path, path.stat().st_mtime_ns) if path.is_file() else None
     except (OSError, ValueError):
@@ -84,15 +84,15 @@ def read_kernel(path: Path) -> Kernel | None:
 
 
 @functools.lru_cache(4)
-def _read(path: Path, _stamp: int) -> Kernel | None:
+def _read(path: Path, _stamp: int) -> LinuxKernel | None:
     with path.open("rb") as file:
         head = file.read(0x10400)
     # The x86 boot protocol: a signature, and then where the version is.
     version = re.match(rb"\d[\w.+~-]*", head[0x200 + int.from_bytes(head[0x20E:0x210], "little") :])
-    return Kernel(path, version[0].decode()) if head[0x202:0x206] == b"HdrS" and version else None
+    return LinuxKernel(path, version[0].decode()) if head[0x202:0x206] == b"HdrS" and version else None
 
 
-def find_busybox(kernel: Kernel) -> Path:
+def find_busybox(kernel: LinuxKernel) -> Path:
     places = [kernel.path.parent.parent / "bin/busybox", state_home() / FOLDER / "bin/busybox"]
     for path in (*places, *map(Path, filter(None, map(shutil.which, ("busybox", "busybox.static"))))):
         if _is_static(path):

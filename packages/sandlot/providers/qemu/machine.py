@@ -15,7 +15,8 @@ from ...base.errors import ProviderError
 from ...base.loop import background, in_thread, keep_private, readable, release_private
 from ...base.printable import printable
 from ...base.sizes import MIB
-from ...boxes.interface import Exit, Output, Running
+from ...boxes.interface import KILLED, Exit, Output, Running
+from ...boxes.sockets import close_socket
 from ...guest import linux
 from . import disks, initrd
 from .host import KVM, QemuHost, tsc_khz
@@ -82,7 +83,7 @@ class QemuProcess(Running):
             files = await in_thread(lambda: self._open(host, config, theirs))
             self._control, control = self._pair(theirs)
             self._link, link = self._pair(theirs)
-            self._owner_socket, owner_socket = self._pair(theirs)
+            _, owner_socket = self._pair(theirs)
             console, their_console = self._pair(theirs)
             grace = str(_SAVE_TIMEOUT if config.keep else 0)
             self._process = subprocess.Popen(  # noqa: ASYNC220
@@ -117,7 +118,7 @@ class QemuProcess(Running):
         if self.console_tail and not self._console_reported:
             self._console_reported = True
             return Output("stderr", self.console_tail.encode())
-        return Exit(status=-signal.SIGKILL)
+        return Exit(status=KILLED)
 
     async def write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):
@@ -142,9 +143,7 @@ class QemuProcess(Running):
         if self._process:
             await in_thread(self._process.wait)
         while self._sockets:
-            self._loop.remove_reader(fd := self._sockets[-1].fileno())
-            self._loop.remove_writer(release_private(fd))
-            self._sockets.pop().close()
+            close_socket(self._loop, self._sockets.pop())
         while self._boot_files:
             os.close(self._boot_files.pop())
 
@@ -153,11 +152,11 @@ class QemuProcess(Running):
         files = {}
         archive = initrd.build(host.kernel, host.busybox, config.settings)
         for name, content in (("kernel", host.kernel.path.read_bytes()), ("initrd", archive)):
-            self._boot_files.append(fd := linux.memfd_create(name))
-            with open(fd, "wb", closefd=False) as file:
+            files[name] = linux.memfd_create(name)
+            self._boot_files.append(files[name])
+            with open(files[name], "wb", closefd=False) as file:
                 file.write(content)
                 file.seek(0)
-            files[name] = fd
         for name, path in config.disks.items():
             files[name] = theirs.enter_context(disks.opened(path, writing=name == "own"))
         return files

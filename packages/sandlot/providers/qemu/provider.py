@@ -1,27 +1,33 @@
 """Deciding what a box's VM will be on this machine."""
 
+import asyncio
+import contextlib
+import hashlib
+import json
 import math
 import os
 import shutil
+from pathlib import Path
 
-from ...base.errors import InvalidArgument, SandlotError, Unavailable, Unsupported
+from ...base.errors import ProviderError, SandlotError, Unavailable, Unsupported
 from ...base.loop import in_thread, uncancelled
 from ...base.sizes import GIB, MIB, format_size
 from ...boxes.interface import Box
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
+from ...model import arguments
 from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, LimitName, Spec
+from ...state.files import save_json
 from ...state.home import state_folder
 from ...state.owned_folder import OwnedFolder
 from ..base import Provider
 from ..reporting import box_info, failed_check
 from . import disks, initrd
-from .accelerator import Accelerator, why_no_boot
 from .box import QemuBox
 from .host import QemuHost, find_host, find_tool, require_platform
-from .machine import VmConfig
+from .machine import QemuProcess, VmConfig
 
 _KERNEL_MEMORY = 112 * MIB
 _MAX_PROCESSORS = 64
@@ -31,6 +37,8 @@ _GET_KVM = (
     "VMs are many times slower, and QEMU does not count emulation as a security boundary. Turn on "
     "virtualization, and join the group of /dev/kvm."
 )
+_KVM_CACHE_FORMAT = 1
+_TRIAL_TIMEOUT = 15.0
 
 
 class QemuProvider(Provider):
@@ -44,7 +52,7 @@ class QemuProvider(Provider):
     tested_on = "the real thing"
 
     def __init__(self) -> None:
-        self._accelerator = Accelerator()
+        self._kvm_lock = asyncio.Lock()
 
     async def create(self, spec: Spec) -> Box:
         prepared = await self._prepare(spec)
@@ -77,7 +85,7 @@ class QemuProvider(Provider):
         try:
             host = await in_thread(find_host)
             find_tool("mke2fs")
-            why = await self._accelerator.why_no_kvm(host, again=True)
+            why = await self._why_no_kvm(host, again=True)
             if why and (failure := await why_no_boot(host, kvm=False, timeout=QemuBox.boot_time)):
                 raise Unavailable(f"No VM boots: {failure.replace('. ', '; ')}. Run `sandlot setup qemu`.")
         except SandlotError as error:
@@ -102,15 +110,34 @@ class QemuProvider(Provider):
         require_platform()
         return await in_thread(fetch_kernel)
 
+    async def _why_no_kvm(self, host: QemuHost, *, again: bool = False) -> str | None:
+        """Return why KVM can't be used, or None.
+
+        /dev/kvm can open where no guest boots, so one is booted to see. The answer is cached until a reboot,
+        or a new QEMU or kernel.
+        """
+        if why := host.why_no_kvm():
+            return why
+        cache_file, stamp = state_folder("vm") / "kvm.json", _kvm_stamp(host)
+        async with self._kvm_lock:
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                known = json.loads(cache_file.read_bytes())
+                if not again and (known["format"], known["stamp"]) == (_KVM_CACHE_FORMAT, stamp):
+                    return known["why_not"] and str(known["why_not"])
+            why = await why_no_boot(host, kvm=True, timeout=_TRIAL_TIMEOUT)
+            why = why and f"no guest boots on KVM here ({why[-300:]})"
+            answer = {"format": _KVM_CACHE_FORMAT, "stamp": stamp, "why_not": why}
+            save_json(cache_file, answer, durable=False, draft=f"draft-{os.getpid()}")
+            return why
+
     async def _prepare(self, spec: Spec) -> tuple[Info, QemuHost, VmConfig, int]:
         for name in self.options - {"kernel"}:
-            if not isinstance(value := spec.options.get(name, False), bool):
-                raise InvalidArgument(f"options[{name!r}] is {value!r:.80}, and must be True or False.")
+            arguments.flag(f"options[{name!r}]", spec.options.get(name, False))
         if spec.mounts:
             raise Unsupported("A VM shares no folder with the host, so it has no mounts. Use box.push().")
         host = await in_thread(lambda: find_host(spec.options.get("kernel")))
         kvm = spec.options.get("kvm") is not False
-        if kvm and (why := await self._accelerator.why_no_kvm(host)):
+        if kvm and (why := await self._why_no_kvm(host)):
             if spec.options.get("kvm"):
                 raise Unsupported(f"options['kvm'] can't be met: {why}. Leave it out to accept emulation.")
             if spec.min_isolation:
@@ -165,3 +192,21 @@ def _plan_vm(spec: Spec, *, kvm: bool) -> tuple[dict[LimitName, Limit], VmConfig
         keep=spec.keep,
     )
     return limits, config, min(int(values["disk"] or max(free_disk, 64 * MIB)), _MAX_DISK)
+
+
+async def why_no_boot(host: QemuHost, *, kvm: bool, timeout: float) -> str | None:
+    """Boot a VM that runs nothing. Returns why that failed, or None."""
+    machine = QemuProcess()
+    try:
+        await machine.start(host, VmConfig(kvm=kvm), timeout)
+    except ProviderError as error:
+        return str(error)
+    finally:
+        await uncancelled(machine.end())
+    return None
+
+
+def _kvm_stamp(host: QemuHost) -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    facts = boot, host.qemu, host.version, str(host.kernel.path), host.kernel.version, bool(host.jail)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

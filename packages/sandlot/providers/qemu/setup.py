@@ -7,7 +7,7 @@ from ...base.errors import Unavailable
 from ...state.home import state_home
 from ...state.owned_folder import OwnedFolder, unowned
 from ..local.system_packages import PackageTools, has_apt
-from .kernel import FOLDER, Kernel, read_kernel
+from .kernel import FOLDER, LinuxKernel, read_kernel
 
 # Debian's and Ubuntu's kernels for VMs. Each name stands for the latest.
 _KERNELS = ("linux-image-cloud-amd64", "linux-image-virtual")
@@ -44,7 +44,7 @@ def _packages(*options: str) -> list[str]:
     raise Unavailable(f"apt knows no {' or '.join(_KERNELS)}. Check the network. Or else: {_ELSEWHERE}")
 
 
-def _keep_what_is_needed(files: Path, kept: Path) -> Kernel:
+def _keep_what_is_needed(files: Path, kept: Path) -> LinuxKernel:
     kernel = next(filter(None, map(read_kernel, files.glob("boot/vmlinuz*"))), None)
     busybox = next((path for path in files.glob("**/bin/busybox") if not path.is_symlink()), None)
     if kernel is None or busybox is None:
