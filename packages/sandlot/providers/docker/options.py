@@ -169,9 +169,7 @@ def mounts(spec: Spec, engine: Engine, facts: EngineInfo, runtime: Runtime) -> d
         return {"Binds": [f"{source}:{target}:ro,bind" for target, source in spec.mounts.items()]}
     bind = {"Type": "bind", "ReadOnly": True, "BindOptions": {"NonRecursive": True}}
     return {
-        "Mounts": [
-            {**bind, "ImageSource": str(path), "Target": target} for target, path in spec.mounts.items()
-        ]
+        "Mounts": [{**bind, "Source": str(path), "Target": target} for target, path in spec.mounts.items()]
     }
 
 
