@@ -124,6 +124,10 @@ class Keeper(ABC):
             )
         self._end_state.check()
 
+    async def with_watchdog(self, work: Awaitable[T]) -> T:
+        """Await something that a healthy box does quickly. The box's owner ends it if that takes too long."""
+        return await work
+
     async def fork(
         self, children: Sequence["Keeper"], network: AccessRequest | None, identify: Callable[[Spec], Spec]
     ) -> None:
@@ -166,10 +170,6 @@ class Keeper(ABC):
     @abstractmethod
     async def start(self, command: Command, *, confirm: bool) -> Running:
         """Start a process for sandlot's own use, with no timeout, output capture or audit event."""
-
-    @abstractmethod
-    async def with_watchdog(self, work: Awaitable[T]) -> T:
-        """Await something that a healthy box does quickly. If it takes too long, the box is ended."""
 
     @abstractmethod
     async def file_call(

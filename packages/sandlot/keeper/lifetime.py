@@ -12,7 +12,6 @@ from ..base.errors import Conflict, InvalidArgument, SandlotError
 from ..base.loop import background
 from ..boxes.interface import Command, Exit
 from ..providers import discovery
-from ..state import box_records
 from .context import BoxContext
 from .registration import BoxRegistration
 
@@ -58,7 +57,7 @@ class Lifetime:
     def start(self) -> None:
         # Whoever started this keeper has yet to attach.
         self._last_use = time.time() + _ATTACH_GRACE
-        if self._record["expires"] is not None:
+        if self._registration.record["expires"] is not None:
             background(self._end_when_expired())
         if self._context.spec.idle_timeout:
             background(self._stop_when_idle(self._context.spec.idle_timeout))
@@ -81,7 +80,7 @@ class Lifetime:
         if ttl is None and self._context.spec.keep and discovery.load(provider).billed:
             raise InvalidArgument(f"A kept {provider} box costs money until it ends. Give a ttl.")
         async with self._expiry_lock:
-            had_expiry = self._record["expires"] is not None
+            had_expiry = self._registration.record["expires"] is not None
             if ttl and sliding:
                 await self._slide(ttl, time.time())
             elif ttl or had_expiry:
@@ -101,11 +100,6 @@ class Lifetime:
             await asyncio.sleep(_DETACH_GRACE / 50)
         self._end("it was told to", stop=True)
 
-    @property
-    def _record(self) -> box_records.Record:
-        assert self._registration.record is not None
-        return self._registration.record
-
     def _require_kept(self, what: str) -> None:
         self._context.check()
         if not self._context.spec.keep:
@@ -120,23 +114,24 @@ class Lifetime:
         await self._registration.update(expires=expires, sliding=sliding)
 
     async def _slide(self, ttl: float, used: float) -> None:
-        if self._record.get("sliding") != ttl or self._record["expires"] < used + ttl:
+        record = self._registration.record
+        if record.get("sliding") != ttl or record["expires"] < used + ttl:
             await self._set_expiry(used + ttl + min(ttl / 10, _MAX_SLACK), ttl)
 
     async def _end_when_expired(self) -> None:
         while not self._context.end_state.ended:
             self._changed.clear()
             async with self._expiry_lock:
-                if ttl := self._record.get("sliding"):
+                if ttl := self._registration.record.get("sliding"):
                     try:
                         await self._slide(ttl, min(self._used_until(), time.time()))
                     except (SandlotError, OSError) as error:
                         logging.getLogger("sandlot").warning("The ttl was not renewed: %s", error)
-                if (expires := self._record["expires"]) is None:
+                if (expires := self._registration.record["expires"]) is None:
                     return
             left = max(expires, self._used_until() + ttl if ttl else 0) - time.time()
             if left <= 0:
-                self._end(f"its ttl of {ttl or expires - self._record['created']:.4g} s ran out")
+                self._end(f"its ttl of {ttl or expires - self._registration.record['created']:.4g} s ran out")
             else:
                 await self._sleep(min(left, ttl / 4) if ttl else left, self._changed)
 

@@ -75,7 +75,7 @@ class LocalKeeper(Keeper):
         self.id = box_id
         self.server = KeeperServer.register(self, self.context, self._lifetime)
         record = await self._registration.take_over(box_id, self.server.name)
-        if record is None:
+        if not record:
             return False
         spec = restore_spec(record["spec"], name=record["name"], labels=record["labels"])
         access = record["access"] and await stored.restore(record["access"], secrets)
@@ -129,9 +129,8 @@ class LocalKeeper(Keeper):
         kept = self._registration.kept
         self.event("create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=kept)
         # A closed network needs no proxy, so network="none" is fine for a box that can't have one.
-        if proxy_access is not None and (
-            proxy_access.rules or proxy_access.secrets or context.egress or box.info.network != "none"
-        ):
+        closed = context.egress is None and box.info.network == "none"
+        if proxy_access and (proxy_access.rules or proxy_access.secrets or not closed):
             await self._require_egress().grant(proxy_access)
 
     async def _add_record(self) -> None:

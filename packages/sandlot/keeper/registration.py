@@ -14,10 +14,10 @@ from .context import BoxContext
 
 
 class BoxRegistration:
-    """Writes one box's record. `server_name` is the server on which its keeper can be reached."""
+    """Writes one box's record. `record` is empty until `add` or `take_over`."""
 
     def __init__(self, context: BoxContext) -> None:
-        self.record: box_records.Record | None = None
+        self.record: box_records.Record = {}
         self._context = context
         # Where the record was made: tests, for one, change SANDLOT_HOME as they go.
         self._home: Path
@@ -25,7 +25,7 @@ class BoxRegistration:
 
     @property
     def kept(self) -> bool:
-        return bool(self.record and self.record["keep"])
+        return bool(self.record.get("keep"))
 
     async def add(self, server_name: str) -> None:
         """Write a new box's record. Until `confirm`, even a box that is to be kept ends with its keeper."""
@@ -48,15 +48,14 @@ class BoxRegistration:
         else:
             await in_thread(lambda: box_records.add(record))
 
-    async def take_over(self, box_id: str, server_name: str) -> box_records.Record | None:
-        """Become the keeper of a stopped box, and return its record, or None if it has a keeper already."""
+    async def take_over(self, box_id: str, server_name: str) -> box_records.Record:
+        """Become the keeper of a stopped box, and return its record. That is empty if it has a keeper."""
         self._home = state_home()
-        self.record = await in_thread(lambda: box_records.take_over(box_id, server_name))
+        self.record = await in_thread(lambda: box_records.take_over(box_id, server_name) or {})
         return self.record
 
     async def confirm(self) -> None:
         """Record the box's expiry and, if it is kept, what is needed to restart it."""
-        assert self.record is not None
         spec, access, record = self._context.spec, self._context.access, dict(self.record)
         if spec.ttl:
             record["created"] = now = time.time()
@@ -71,7 +70,6 @@ class BoxRegistration:
         """Change the record of a box that has not ended."""
         async with self._updating:
             self._context.check()
-            assert self.record is not None
             record = self.record | changes
             await in_thread(lambda: box_records.save(record))
             self.record = record
@@ -83,7 +81,7 @@ class BoxRegistration:
 
     async def forget(self) -> None:
         await self.wait_for_update()
-        if self.record is not None:
+        if self.record:
             box_id = self.record["id"]
             if (self._home / "baselines" / box_id).exists():
                 await in_thread(lambda: box_records.forget(box_id, self._home))

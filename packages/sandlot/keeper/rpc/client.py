@@ -3,10 +3,10 @@
 import contextlib
 import logging
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ...base.errors import NotFound, SandboxGone, SandlotError
 from ...base.loop import in_thread, uncancelled
@@ -23,8 +23,6 @@ from ..interface import ForkSource, Keeper, new_key
 from .client_job import RemoteHelper, RemoteInterpreter, RemoteJob, forward, when_dropped
 from .connect import connect, poll_record, start_daemon
 from .protocol import ConnectionLost, RpcClient
-
-T = TypeVar("T")
 
 
 class RemoteKeeper(Keeper):
@@ -117,10 +115,6 @@ class RemoteKeeper(Keeper):
         helper = RemoteHelper(self)
         await helper.call("helper.start", command)
         return helper
-
-    async def with_watchdog(self, work: Awaitable[T]) -> T:
-        # The owning process has the watchdog.
-        return await work
 
     async def revoke(self, key: str) -> None:
         if not self._inherited:

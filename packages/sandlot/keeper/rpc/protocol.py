@@ -117,7 +117,6 @@ class RpcClient:
         self._socket.send(0, name, *arguments)
 
     def disconnect_when_idle(self, reason: str) -> None:
-        """Disconnect once every call has its reply."""
         self._closing_reason = reason
         if not self._pending:
             self.disconnect(reason)
