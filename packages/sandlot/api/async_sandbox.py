@@ -230,8 +230,7 @@ class AsyncSandbox:
         try:
             await on_loop(job.start(seconds, data))
             while chunk := await process._next():
-                if inspect.isawaitable(handled := on_output(chunk)):
-                    await handled
+                await cell.notify(on_output, chunk)
         except BaseException:
             await on_loop(job.abandon(), cancellable=False)
             raise

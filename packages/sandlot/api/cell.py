@@ -95,20 +95,22 @@ async def run(
         while "cell" not in (update := await on_loop(interpreter.next(key))):
             for kind, content in update["output"]:
                 if kind == "display":
-                    await _notify(on_display, Display(**content))
+                    await notify(on_display, Display(**content))
                 else:
-                    await _notify(on_output, Chunk(kind, content, decoders[kind].decode(content)))
+                    await notify(on_output, Chunk(kind, content, decoders[kind].decode(content)))
     except BaseException:
         await on_loop(interpreter.cancel(key), cancellable=False)
         raise
     for stream, decoder in decoders.items():
         if rest := decoder.decode(b"", final=True):
-            await _notify(on_output, Chunk(stream, b"", rest))
+            await notify(on_output, Chunk(stream, b"", rest))
     fields = update["cell"]
     displays = [Display(**display) for display in fields["displays"]]
     return Cell(**fields | {"displays": displays})
 
 
-async def _notify(callback: Callable[[Any], object] | None, update: object) -> None:
-    if callback is not None and inspect.isawaitable(handled := callback(update)):
+async def notify(callback: Callable[[Any], object] | None, update: object) -> None:
+    """Call a user's callback, which may be async or missing."""
+    handled = None if callback is None else callback(update)
+    if inspect.isawaitable(handled):
         await handled

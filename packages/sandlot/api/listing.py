@@ -124,6 +124,6 @@ def _from_record(record: box_records.Record) -> SandboxRecord:
         keep=record["keep"],
         state="running" if box_records.is_running(record) else "stopped",
         created=datetime.fromtimestamp(record["created"], UTC),
-        expires=record["expires"] and datetime.fromtimestamp(record["expires"], UTC),
+        expires=datetime.fromtimestamp(record["expires"], UTC) if record["expires"] else None,
         secrets={name: tuple(hosts) for name, hosts in record["secrets"].items()},
     )

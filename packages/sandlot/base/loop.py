@@ -31,6 +31,8 @@ _tasks: set[asyncio.Task[Any]] = set()
 
 
 class _Thread(threading.local):
+    """What each thread knows of its own `run_sync`."""
+
     # While `run_sync` is stepping: the event loop that was running then, or None. A loop that a
     # callback starts further in is a different one, and its tasks must not block.
     stepping: object = False

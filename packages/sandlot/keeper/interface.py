@@ -19,6 +19,7 @@ from ..model.results import Result
 from ..model.spec import Spec
 from ..network.access import AccessRequest, ResolvedAccess
 from ..providers import discovery
+from ..state import snapshot_records
 from ..transfer.transfers import Transfers
 from .create import CreateRequest
 
@@ -194,10 +195,10 @@ class Keeper(ABC):
         """Bring the audit log up to date, unless the box has ended."""
 
     @abstractmethod
-    async def snapshot(self, snapshot_id: str, name: str | None) -> dict[str, Any]: ...
+    async def snapshot(self, snapshot_id: str, name: str | None) -> snapshot_records.Record: ...
 
     @abstractmethod
-    async def rollback(self, record: dict[str, Any]) -> None: ...
+    async def rollback(self, record: snapshot_records.Record) -> None: ...
 
     @abstractmethod
     def fork_source(

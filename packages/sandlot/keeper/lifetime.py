@@ -111,11 +111,11 @@ class Lifetime:
 
     async def _set_expiry(self, expires: float | None, sliding: float | None) -> None:
         await self._context.box.extend(expires and expires - time.time())
-        await self._registration.update(expires=expires, sliding=sliding)
+        await self._registration.set_expiry(expires, sliding)
 
     async def _slide(self, ttl: float, used: float) -> None:
         record = self._registration.record
-        if record.get("sliding") != ttl or record["expires"] < used + ttl:
+        if record.get("sliding") != ttl or (record["expires"] or 0) < used + ttl:
             await self._set_expiry(used + ttl + min(ttl / 10, _MAX_SLACK), ttl)
 
     async def _end_when_expired(self) -> None:

@@ -19,7 +19,7 @@ from ..network.egress import EgressController
 from ..network.secret import Secret
 from ..providers import discovery
 from ..providers.base import Provider
-from ..state import box_records
+from ..state import box_records, snapshot_records
 from . import live_boxes, setup
 from .context import BoxContext
 from .create import CreateRequest, clear_leftovers, split_access
@@ -78,7 +78,7 @@ class LocalKeeper(Keeper):
         if not record:
             return False
         spec = restore_spec(record["spec"], name=record["name"], labels=record["labels"])
-        access = record["access"] and await stored.restore(record["access"], secrets)
+        access = await stored.restore(record["access"], secrets) if record["access"] else None
         provider = discovery.load(record["provider"])
         provider_spec, proxy_access = split_access(provider, spec, access)
         try:
@@ -233,10 +233,10 @@ class LocalKeeper(Keeper):
         if not self.closed and not self._inherited:
             await self.context.audit.flush()
 
-    async def snapshot(self, snapshot_id: str, name: str | None) -> dict[str, Any]:
+    async def snapshot(self, snapshot_id: str, name: str | None) -> snapshot_records.Record:
         return await self._snapshots.snapshot(snapshot_id, name)
 
-    async def rollback(self, record: dict[str, Any]) -> None:
+    async def rollback(self, record: snapshot_records.Record) -> None:
         await self._snapshots.rollback(record)
 
     def fork_source(

@@ -31,7 +31,7 @@ class BoxRegistration:
         """Write a new box's record. Until `confirm`, even a box that is to be kept ends with its keeper."""
         box, spec = self._context.box, self._context.spec
         self._home = state_home()
-        self.record = record = {
+        record: box_records.Record = {
             "id": box.id,
             "name": spec.name,
             "provider": box.info.provider,
@@ -43,6 +43,7 @@ class BoxRegistration:
             "keeper": server_name,
             "pid": os.getpid(),
         }
+        self.record = record
         if spec.name is None:
             box_records.add(record)
         else:
@@ -56,26 +57,30 @@ class BoxRegistration:
 
     async def confirm(self) -> None:
         """Record the box's expiry and, if it is kept, what is needed to restart it."""
-        spec, access, record = self._context.spec, self._context.access, dict(self.record)
+        spec, access, record = self._context.spec, self._context.access, self.record.copy()
         if spec.ttl:
             record["created"] = now = time.time()
             record["expires"] = now + spec.ttl
         if spec.keep:
-            record.update(keep=True, spec=store_spec(spec), access=access and stored.store(access))
+            record |= {
+                "keep": True,
+                "spec": store_spec(spec),
+                "access": stored.store(access) if access else None,
+            }
         if record != self.record:
             self.record = record
             await in_thread(lambda: box_records.save(record))
 
-    async def update(self, **changes: object) -> None:
-        """Change the record of a box that has not ended."""
+    async def set_expiry(self, expires: float | None, sliding: float | None) -> None:
+        """Change the expiry in the record of a box that has not ended."""
         async with self._updating:
             self._context.check()
-            record = self.record | changes
+            record = self.record | {"expires": expires, "sliding": sliding}
             await in_thread(lambda: box_records.save(record))
             self.record = record
 
     async def wait_for_update(self) -> None:
-        """Wait for an `update` under way, which could otherwise rewrite a record that has been given up."""
+        """Wait for a `set_expiry` under way, which could rewrite a record that has been given up."""
         async with self._updating:
             pass
 

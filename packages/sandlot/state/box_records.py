@@ -3,35 +3,39 @@
 A record is written after its box is made, and deleted before it. So a box without one is a leftover.
 """
 
-import json
 import os
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from ..base.errors import Conflict, InvalidArgument, NotFound, Unsupported
 from ..model.spec import did_you_mean
-from .files import remove_tree, save_json
+from .files import load_record, remove_tree, save_json
 from .home import state_folder, state_home
 from .locks import is_locked, locked
 from .owned_folder import OwnedFolder, unowned
 
 FORMAT = 1
-Record = dict[str, Any]
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,199}", re.ASCII)
-_FIELDS = {
-    "id": str,
-    "name": str | None,
-    "provider": str,
-    "labels": dict,
-    "secrets": dict,
-    "keep": bool,
-    "created": int | float,
-    "expires": int | float | None,
-    "keeper": str,
-    "pid": int,
-}
+
+
+class Record(TypedDict):
+    """A box's record. docs/stored.md describes the keys."""
+
+    id: str
+    name: str | None
+    provider: str
+    labels: dict[str, str]
+    secrets: dict[str, list[str]]
+    keep: bool
+    created: float | int
+    expires: float | int | None
+    keeper: str
+    pid: int
+    spec: NotRequired[dict[str, Any]]
+    access: NotRequired[dict[str, Any] | None]
+    sliding: NotRequired[float | None]
 
 
 def baselines_of(box_id: str) -> Path:
@@ -40,7 +44,7 @@ def baselines_of(box_id: str) -> Path:
 
 def keeper_folder(record: Record) -> Path:
     """The folder that the box's keeper holds locked for as long as it lives."""
-    return state_folder("keepers") / str(record["keeper"])
+    return state_folder("keepers") / record["keeper"]
 
 
 def is_running(record: Record) -> bool:
@@ -100,7 +104,8 @@ def take_over(box_id: str, keeper: str) -> Record | None:
 
 def forget(box_id: str, home: Path | None = None) -> None:
     home = home or state_home()
-    if (baselines := home / "baselines" / box_id).exists():
+    baselines = home / "baselines" / box_id
+    if baselines.exists():
         remove_tree(baselines)
     (home / "records" / f"{box_id}.json").unlink(missing_ok=True)
 
@@ -119,7 +124,8 @@ def look_up(key: object) -> Record:
         raise InvalidArgument(f"id_or_name must be a box's id or name, not {key!r:.80}.")
     # One that was read from a file or a pipe ends in a newline.
     key = key.strip()
-    if _ID.fullmatch(key) and (path := _path(key)).exists():
+    if _ID.fullmatch(key) and _path(key).exists():
+        path = _path(key)
         if (record := _read(path)) is None and path.exists():
             raise Unsupported(f"The box {key} is damaged, or was made by a later sandlot. See {path}.")
         if record and _exists(record):
@@ -178,7 +184,7 @@ def clear(folders: list[OwnedFolder]) -> list[str]:
 
 
 def _is_wanted(record: Record) -> bool:
-    return bool(record["keep"]) and not _has_expired(record)
+    return record["keep"] and not _has_expired(record)
 
 
 def _exists(record: Record) -> bool:
@@ -201,9 +207,5 @@ def _read_all() -> list[Record]:
 
 
 def _read(path: Path) -> Record | None:
-    try:
-        record = dict(json.loads(path.read_bytes()))
-        whole = all(isinstance(record[name], kind) for name, kind in _FIELDS.items())
-        return record if whole and record["format"] == FORMAT and record["id"] == path.stem else None
-    except (OSError, ValueError, TypeError, KeyError):
-        return None
+    record = load_record(path, Record, FORMAT)
+    return record if record and record["id"] == path.stem else None

@@ -8,7 +8,10 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import GenericAlias
+from typing import Any, TypeVar, cast
 
+T = TypeVar("T")
 _UNIX = sys.platform != "win32"
 
 
@@ -42,6 +45,20 @@ def save_json(path: Path, value: object, *, durable: bool = True, draft: str | N
             os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def load_record(path: Path, kind: type[T], version: int) -> T | None:
+    """Read a JSON file as the `TypedDict` `kind`. None if it is missing, damaged or of another version."""
+    try:
+        record = dict(json.loads(path.read_bytes()))
+        for key in cast(Any, kind).__required_keys__:
+            expected = kind.__annotations__[key]
+            bare: Any = expected.__origin__ if isinstance(expected, GenericAlias) else expected
+            if not isinstance(record[key], bare):
+                return None
+        return cast(T, record) if record["format"] == version else None
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
 
 
 def _replace(draft: Path, path: Path) -> None:

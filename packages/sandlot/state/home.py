@@ -22,7 +22,8 @@ def state_folder(name: str) -> Path:
         if not path.is_dir():
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             path.mkdir(0o700, exist_ok=True)
-        if not is_ours(status := path.stat()):
+        status = path.stat()
+        if not is_ours(status):
             raise PermissionError(errno.EACCES, "it belongs to another user")
         if status.st_mode & 0o077 and sys.platform != "win32":
             path.chmod(0o700)

@@ -43,7 +43,8 @@ class OwnedFolder:
     @classmethod
     def claim(cls, name: str, parent: str) -> "OwnedFolder | None":
         """Lock the folder `name`, and make it if it is missing. None while another holds it."""
-        (path := state_folder(parent) / name).mkdir(0o700, exist_ok=True)
+        path = state_folder(parent) / name
+        path.mkdir(0o700, exist_ok=True)
         return None if (lock := locks.take(path)) is None else cls(path, lock)
 
     @classmethod

@@ -1,24 +1,30 @@
 """The records of snapshots: one JSON file each. The provider stores the snapshot's files."""
 
-import json
-import os
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..base.errors import Conflict, Unsupported
 from ..model import arguments
 from . import locks
-from .files import remove_tree, save_json
+from .files import load_record, remove_tree, save_json
 from .home import state_folder, state_home
 
 FORMAT = 1
 BASELINES = "snapshot-baselines"
-Record = dict[str, Any]
 _ID = re.compile(r"[a-z]+-[0-9a-f]{12,64}")
-_FIELDS = {"id": str, "name": str | None, "provider": str, "created": str, "state": dict}
+
+
+class Record(TypedDict):
+    """A snapshot's record. `state` is what its provider's `capture` returned."""
+
+    id: str
+    name: str | None
+    provider: str
+    created: str
+    state: dict[str, Any]
 
 
 def check_name(name: object) -> None:
@@ -31,11 +37,10 @@ def check_name(name: object) -> None:
 
 def save(snapshot_id: str, name: str | None, provider: str, state: Mapping[str, Any]) -> Record:
     created = datetime.now(UTC).isoformat()
-    record = {"format": FORMAT, "id": snapshot_id, "name": name, "provider": provider, "created": created}
-    record["state"] = dict(state)
+    record = Record(id=snapshot_id, name=name, provider=provider, created=created, state=dict(state))
     with locks.locked("snapshots") as folder:
         check_name(name)
-        save_json(folder / f"{snapshot_id}.json", record, draft="draft")
+        save_json(folder / f"{snapshot_id}.json", {"format": FORMAT, **record}, draft="draft")
     return record
 
 
@@ -59,7 +64,8 @@ def clear_draft() -> None:
 
 
 def find(id_or_name: str) -> Record | None:
-    if _ID.fullmatch(id_or_name) and (path := state_folder("snapshots") / f"{id_or_name}.json").exists():
+    path = state_folder("snapshots") / f"{id_or_name}.json"
+    if _ID.fullmatch(id_or_name) and path.exists():
         if record := _read(path):
             return record
         raise Unsupported(
@@ -73,7 +79,7 @@ def records() -> list[Record]:
     return sorted(filter(None, _read_all()), key=lambda record: record["created"])
 
 
-def states(provider: str) -> list[Record] | None:
+def states(provider: str) -> list[dict[str, Any]] | None:
     """Return the states that a provider must keep. None means all, since a record is unreadable."""
     found = _read_all()
     return None if None in found else [r["state"] for r in found if r and r["provider"] == provider]
@@ -90,12 +96,9 @@ def _read_all() -> list[Record | None]:
     return [_read(path) for path in state_folder("snapshots").glob("*.json")]
 
 
-def _read(path: os.PathLike[str]) -> Record | None:
+def _read(path: Path) -> Record | None:
+    record = load_record(path, Record, FORMAT)
     try:
-        with open(path, "rb") as file:
-            record = dict(json.load(file))
-        datetime.fromisoformat(record["created"])
-        whole = all(isinstance(record[name], kind) for name, kind in _FIELDS.items())
-        return record if whole and record["format"] == FORMAT else None
-    except (OSError, ValueError, TypeError, KeyError):
+        return record if record and datetime.fromisoformat(record["created"]) else None
+    except ValueError:
         return None
