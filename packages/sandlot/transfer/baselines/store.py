@@ -153,7 +153,7 @@ class BaselineStore:
             record, baselines, read_to = json.loads(first), {}, len(first)
             if record["format"] not in (1, FORMAT):
                 raise ValueError
-            content = self._folder / record["content"]
+            content = self._folder / record.get("content", _CONTENT)
             pack = pack if pack and pack.is_at(content) else ContentPack(content, create=False)
             serialization.decode(baselines, record["baselines"], pack)
             generation, limit = int(record["generation"]), 2 * read_to + _SLACK if index == self._index else 0
