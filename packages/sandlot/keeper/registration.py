@@ -14,18 +14,18 @@ from .context import BoxContext
 
 
 class BoxRegistration:
-    """Writes one box's record. `record` is empty until `add` or `take_over`."""
+    """Writes one box's record. `record` is set by `add` or `take_over`."""
 
     def __init__(self, context: BoxContext) -> None:
-        self.record: box_records.Record = {}
+        self.record: box_records.Record
         self._context = context
-        # Where the record was made: tests, for one, change SANDLOT_HOME as they go.
-        self._home: Path
+        # Where the record was made, once it has been: tests, for one, change SANDLOT_HOME as they go.
+        self._home: Path | None = None
         self._updating = asyncio.Lock()
 
     @property
     def kept(self) -> bool:
-        return bool(self.record.get("keep"))
+        return self._home is not None and self.record["keep"]
 
     async def add(self, server_name: str) -> None:
         """Write a new box's record. Until `confirm`, even a box that is to be kept ends with its keeper."""
@@ -49,11 +49,12 @@ class BoxRegistration:
         else:
             await in_thread(lambda: box_records.add(record))
 
-    async def take_over(self, box_id: str, server_name: str) -> box_records.Record:
-        """Become the keeper of a stopped box, and return its record. That is empty if it has a keeper."""
-        self._home = state_home()
-        self.record = await in_thread(lambda: box_records.take_over(box_id, server_name) or {})
-        return self.record
+    async def take_over(self, box_id: str, server_name: str) -> box_records.Record | None:
+        """Become the keeper of a stopped box, and return its record. Returns None if it has a keeper."""
+        record = await in_thread(lambda: box_records.take_over(box_id, server_name))
+        if record:
+            self.record, self._home = record, state_home()
+        return record
 
     async def confirm(self) -> None:
         """Record the box's expiry and, if it is kept, what is needed to restart it."""
@@ -86,7 +87,7 @@ class BoxRegistration:
 
     async def forget(self) -> None:
         await self.wait_for_update()
-        if self.record:
+        if self._home is not None:
             box_id = self.record["id"]
             if (self._home / "baselines" / box_id).exists():
                 await in_thread(lambda: box_records.forget(box_id, self._home))
