@@ -46,10 +46,6 @@ class SandboxParams:
         if not isinstance(region, str | None):
             raise InvalidArgument(f'options["region"] must be a name such as "us", not {region!r:.80}.')
         for each in spec.egress.credentials:
-            if each.restricted:
-                raise Unsupported(
-                    f"Daytona can't restrict {each.name} by paths, methods or exclusive. {_USE_HOST_EGRESS}"
-                )
             domains(each.routes)
         routes = spec.egress.routes
         named = domains(tuple(route for route in routes if route.host != "*"))

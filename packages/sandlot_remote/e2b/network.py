@@ -127,8 +127,6 @@ def _check_route(route: Route, *, everywhere: bool, dns: bool) -> None:
 
 def _check_credential(credential: Credential, others: Mapping[str, list[str]]) -> None:
     name = credential.name
-    if credential.restricted:
-        raise Unsupported(f"E2B can't restrict {name} to its paths, methods or exclusive. {USE_HOST_EGRESS}")
     for route in credential.routes:
         if _address(route.host) or (route.ports and route.ports != {80, 443}):
             raise Unsupported(

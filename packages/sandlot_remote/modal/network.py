@@ -49,10 +49,6 @@ def _templates(headers: object, egress: Egress) -> dict[str, tuple[str, str]]:
         )
     templates = {}
     for each in egress.credentials:
-        if each.restricted:
-            raise Unsupported(
-                f"Modal can't restrict {each.name} by paths, methods or exclusive. {_USE_HOST_EGRESS}"
-            )
         header = headers.get(each.name, _OTHER_HEADERS.get(each.name, _DEFAULT_HEADER))
         if not isinstance(header, str) or not (parts := _HEADER.fullmatch(header)):
             raise InvalidArgument(f"options['headers'][{each.name!r}] must be such as {_DEFAULT_HEADER!r}.")

@@ -73,6 +73,11 @@ class HostedProvider(StreamProvider):
         resources.save()
         if spec.mounts:
             raise Unsupported(f"A box at {service.title} can't have mounts of local files. Use box.push.")
+        if restricted := [each.name for each in spec.egress.credentials if each.restricted]:
+            raise Unsupported(
+                f"{service.title} can't restrict the secret {restricted[0]} by paths, methods or exclusive. "
+                'With options={"egress": "host"}, sandlot does that on this machine.'
+            )
         if spec.keep and "keep" not in self.capabilities:
             raise Unsupported(f"The {self.name} provider can't keep a box. Leave out keep=True.")
         lifetime = spec.ttl + _SETUP_TIME if spec.ttl else _DEFAULT_LIFETIME
@@ -182,10 +187,11 @@ class HostedProvider(StreamProvider):
         capabilities = self.capabilities - details.lacks
         if service.wrapped:
             capabilities -= {"keep", "snapshots"}
+        network = details.network or ("unknown" if self.own_egress else "none")
         info = Info(
             provider=self.name,
             isolation=details.isolation or self.isolation,
-            network="unknown" if service.wrapped else details.network or self._default_network,
+            network="unknown" if service.wrapped else network,
             capabilities=capabilities,
             limits={name: details.limits.get(name, Limit()) for name in LIMIT_NAMES},
             waived=self.waived,
@@ -193,10 +199,6 @@ class HostedProvider(StreamProvider):
         )
         settings = {"watch_memory": details.command_memory} if details.command_memory else {}
         return HostedBox(resources, machine, info, spec, self._deletions, workdir=details.workdir, **settings)
-
-    @property
-    def _default_network(self) -> str:
-        return "unknown" if self.own_egress else "none"
 
 
 @contextlib.asynccontextmanager
