@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..boxes.plain.disk import Disk, Entry
     from ..boxes.plain.plain_box import PlainBox
     from ..boxes.stream.stream_box import StreamBox
-    from .error_mapping import ErrorMapper, RequestRefused, ResourceMissing
+    from .error_mapping import ErrorMapper, RequestRejected, ResourceMissing
     from .hosted.box import HostedBox
     from .hosted.provider import HostedProvider
     from .hosted.service import (
@@ -52,7 +52,7 @@ _LATE = {
     "sandlot.boxes.plain.disk": "Disk Entry",
     "sandlot.boxes.plain.plain_box": "PlainBox",
     "sandlot.boxes.stream.stream_box": "StreamBox",
-    "sandlot.providers.error_mapping": "ErrorMapper RequestRefused ResourceMissing",
+    "sandlot.providers.error_mapping": "ErrorMapper RequestRejected ResourceMissing",
     "sandlot.providers.hosted.box": "HostedBox",
     "sandlot.providers.hosted.provider": "HostedProvider",
     "sandlot.providers.hosted.service": """Machine MachineDetails MachineRequest Service SnapshotSource
@@ -81,7 +81,7 @@ __all__ = [
     "Output",
     "PlainBox",
     "Provider",
-    "RequestRefused",
+    "RequestRejected",
     "ResourceMissing",
     "Route",
     "Running",

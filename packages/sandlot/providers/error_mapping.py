@@ -20,7 +20,7 @@ class ResourceMissing(ProviderError):
     """The service has no such machine, image, process or secret."""
 
 
-class RequestRefused(ProviderError):
+class RequestRejected(ProviderError):
     """The service understood a request, and did not carry it out.
 
     Attributes:

@@ -19,7 +19,7 @@ from sandlot.providers import (
     Machine,
     MachineDetails,
     MachineRequest,
-    RequestRefused,
+    RequestRejected,
     Running,
     Service,
     SnapshotSource,
@@ -111,7 +111,7 @@ class DaytonaService(
             mapped = self.classify(error, message)
             if type(mapped) is ProviderError and not mapped.transient:
                 # Its status tells sandlot whether to search for a sandbox that was made all the same.
-                raise RequestRefused(self.title, message, error.status_code) from None
+                raise RequestRejected(self.title, message, error.status_code) from None
             raise
         return self._machine(native)
 

@@ -8,7 +8,7 @@ from connectrpc.errors import ConnectError
 from pyqwest import ReadError, StreamError, WriteError
 
 from sandlot import AuthFailed, ProviderError, QuotaExceeded, RateLimited
-from sandlot.providers import RequestRefused, ResourceMissing
+from sandlot.providers import RequestRejected, ResourceMissing
 
 KEY_REMEDY = "Set E2B_API_KEY to a key from https://e2b.dev/dashboard?tab=keys"
 GONE = (e2b.NotFoundException, e2b.SandboxNotRunningException, e2b.SecretNotFoundException)
@@ -37,4 +37,4 @@ def classify(error: Exception, message: str) -> ProviderError:
     if isinstance(error, _TRANSIENT) or (status or 0) >= 500 or (status == 409 and "progress" in message):
         return ProviderError(f"E2B could not be reached, or failed ({message}). Try again.", transient=True)
     # The SDK raises plain exceptions too.
-    return RequestRefused("E2B", message, status)
+    return RequestRejected("E2B", message, status)

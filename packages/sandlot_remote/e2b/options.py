@@ -8,7 +8,7 @@ from typing import Literal, Self
 import e2b
 
 from sandlot import InvalidArgument, Limit, Unsupported
-from sandlot.providers import ErrorMapper, RequestRefused, Spec
+from sandlot.providers import ErrorMapper, RequestRejected, Spec
 
 from .environment import SAVE_IMAGE_ENV
 
@@ -80,7 +80,7 @@ class Template:
                     recipe, self.name, cpu_count=cores, memory_mb=megabytes, **account
                 )
             )
-        except RequestRefused as refusal:
+        except RequestRejected as refusal:
             raise Unsupported(
                 f"E2B could not build a template from {self.image or self.base!r} with cpus={cores} and "
                 f"memory={megabytes} MiB ({refusal.reason}). Check the image, and the plan's sizes."

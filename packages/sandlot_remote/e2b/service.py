@@ -20,7 +20,7 @@ from sandlot.providers import (
     Machine,
     MachineDetails,
     MachineRequest,
-    RequestRefused,
+    RequestRejected,
     ResourceMissing,
     Running,
     Service,
@@ -61,7 +61,7 @@ class E2BService(
         super().__init__()
         self._sandboxes: dict[str, e2b.AsyncSandbox] = {}
         self._image_env: dict[str, dict[str, str]] = {}
-        self._placeholders: dict[str, str] = {}
+        self._secrets: dict[str, e2b.SecretInfo] = {}
         self._public = False
 
     async def open(self) -> None:
@@ -182,7 +182,7 @@ class E2BService(
                 made = await self.calls.within(None).call(
                     lambda: sandbox.create_snapshot(name, mode="filesystem")
                 )
-            except RequestRefused as refusal:
+            except RequestRejected as refusal:
                 raise Unsupported(
                     f"E2B made no snapshot of the box's files ({refusal.reason}). The account must have "
                     "filesystem-only snapshots, which fork, packages and setup need too."
@@ -201,7 +201,7 @@ class E2BService(
             found = await self.calls.call(
                 lambda: e2b.AsyncSandbox.delete_snapshot(snapshot_id, **self._account)
             )
-        except RequestRefused as refusal:
+        except RequestRejected as refusal:
             # Either may say that it is in use.
             if refusal.status in (400, 409):
                 return False
@@ -217,15 +217,14 @@ class E2BService(
         try:
             async with self.calls.hiding(credential.value).once():
                 # A plain placeholder would let any sandbox of the account use the secret by its name.
-                stored = await e2b.AsyncSecret.create(
+                self._secrets[name] = await e2b.AsyncSecret.create(
                     name,
                     credential.value,
                     {"sandlot-id": box_id},
                     randomized_placeholder=True,
                     **self._account,
                 )
-            self._placeholders[name] = _placeholder_of(stored)
-        except RequestRefused as refusal:
+        except RequestRejected as refusal:
             # 409 means that an earlier try worked, and its answer was lost.
             if refusal.status != 409:
                 why = f"E2B won't hold {credential.name} ({refusal.reason})."
@@ -237,7 +236,7 @@ class E2BService(
     async def list_secrets(self) -> builtins.list[StoredSecret]:
         try:
             found = await self._all_pages(e2b.AsyncSecret.list(**self._account))
-        except RequestRefused as refusal:
+        except RequestRejected as refusal:
             # Not every account has secrets.
             if refusal.status in (403, 404):
                 return []
@@ -312,9 +311,11 @@ class E2BService(
         return environment.guest_env(self._image_env[machine.id], machine.labels)
 
     async def _placeholder(self, name: str) -> str:
-        return self._placeholders.get(name) or _placeholder_of(
-            await e2b.AsyncSecret.get_info(name, **self._account)
-        )
+        secret = self._secrets.get(name) or await e2b.AsyncSecret.get_info(name, **self._account)
+        try:
+            return e2b.AsyncSecret.fill(secret)
+        except e2b.InvalidArgumentException:
+            raise Unsupported(f"E2B gave no placeholder for a secret. {USE_HOST_EGRESS}") from None
 
     async def _all_pages(self, pages: Any) -> builtins.list[Any]:
         items = []
@@ -345,7 +346,7 @@ async def _create_if_template_exists(request: MachineRequest, create: Create) ->
         # An account may start as little as one sandbox a second, so those of a crowd that lose, queue.
         async with _locks.setdefault("", asyncio.Lock()):
             return await create(request)
-    except RequestRefused as refusal:
+    except RequestRejected as refusal:
         if refusal.status == 404:
             return None
         raise
@@ -361,10 +362,3 @@ def _machine(info: e2b.SandboxInfo) -> Machine:
         expires=None if paused else info.end_at.timestamp(),
         native=info,
     )
-
-
-def _placeholder_of(secret: e2b.SecretInfo) -> str:
-    try:
-        return e2b.AsyncSecret.fill(secret)
-    except e2b.InvalidArgumentException:
-        raise Unsupported(f"E2B gave no placeholder for a secret. {USE_HOST_EGRESS}") from None

@@ -4,7 +4,7 @@ from grpclib.exceptions import ProtocolError, StreamTerminatedError
 from modal import exception as errors
 
 from sandlot import AuthFailed, ProviderError, QuotaExceeded, RateLimited
-from sandlot.providers import RequestRefused, ResourceMissing
+from sandlot.providers import RequestRejected, ResourceMissing
 
 KEY_REMEDY = "Run `modal token new`, or set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET."
 GONE = (errors.NotFoundError, errors.ConflictError)
@@ -37,4 +37,4 @@ def classify(error: Exception, message: str) -> ProviderError | None:
         return ResourceMissing(f"Modal says: {message}.")
     if isinstance(error, _TRANSIENT):
         return ProviderError(f"Modal could not be reached: {message}. Try again later.", transient=True)
-    return RequestRefused("Modal", message) if isinstance(error, errors.Error) else None
+    return RequestRejected("Modal", message) if isinstance(error, errors.Error) else None

@@ -304,4 +304,7 @@ class ModalProvider(HostedProvider):
         sdk = Check(name="sdk", status="ok", detail=f"modal {modal.__version__}")
         if any(config.get(name) for name in _CREDENTIALS):
             return [sdk, *await super().check()]
-        return [sdk, Check(name="key", status="not set up", detail="none is set", remedy=errors.KEY_REMEDY)]
+        return [
+            sdk,
+            Check(name="key", status="not set up", detail="No Modal token is set", remedy=errors.KEY_REMEDY),
+        ]

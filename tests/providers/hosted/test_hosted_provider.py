@@ -137,6 +137,13 @@ class TestCreate:
             Sandbox.create("memory", **WITH_A_SECRET)
         assert (account.calls.count(call), account.machines, account.secrets) == (6, {}, {})
 
+    def test_a_secret_that_was_refused_is_not_deleted(self, account):
+        for call in ("put_secret", "delete_secret"):
+            account.fail(call, "auth")
+        with pytest.raises(AuthFailed):
+            Sandbox.create("memory", **WITH_A_SECRET)
+        assert (sandlot.gc(), account.calls) == ([], ["put_secret"])
+
     def test_a_lost_answer_makes_one_machine(self, account):
         account.fail("create", "lost", times=2)
         with Sandbox.create("memory") as box:

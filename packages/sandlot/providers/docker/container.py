@@ -13,7 +13,7 @@ from ...base.printable import printable
 from ...base.retry import finish
 from ...boxes.interface import KILLED, Exit, Output, Running
 from ...boxes.stream.loader import GUEST_ARGV
-from ..error_mapping import RequestRefused
+from ..error_mapping import RequestRejected
 from .connection import EngineConnection
 from .engine import TIMEOUT, Engine
 
@@ -95,7 +95,7 @@ class AttachedProcess(Running):
     async def _wait_for_exit(self) -> Exit:
         try:
             ended = await self._engine.call(f"POST /containers/{self._container}/wait", timeout=_EXIT_TIMEOUT)
-        except RequestRefused:
+        except RequestRejected:
             # Its container is being deleted.
             return Exit(status=KILLED)
         return Exit(status=int(ended["StatusCode"]))
@@ -138,7 +138,7 @@ class Container:
     async def start(self, runtime: Runtime) -> AttachedProcess:
         try:
             process = await AttachedProcess.attach(self.engine, self.id)
-        except RequestRefused as error:
+        except RequestRejected as error:
             if '"sh"' in error.reason or "`sh`" in error.reason or "executable" in error.reason:
                 raise Unsupported(f"The image has no `sh`, which a box needs. {error}") from None
             raise
@@ -175,7 +175,7 @@ class Container:
 
     async def halt(self) -> None:
         # It may have stopped already.
-        with contextlib.suppress(RequestRefused):
+        with contextlib.suppress(RequestRejected):
             await self.engine.call(f"POST /containers/{self.id}/kill")
         await self.engine.call(f"POST /containers/{self.id}/wait")
 
@@ -184,7 +184,7 @@ class Container:
             try:
                 await self.engine.find(f"DELETE /containers/{self.id}", force=True, v=True)
                 return
-            except RequestRefused:
+            except RequestRejected:
                 # Somebody else may be deleting it, or it may be half way through starting or stopping.
                 if not tries_left:
                     raise

@@ -16,7 +16,7 @@ import h11
 from ...base.errors import ProviderError, Unavailable
 from ...base.loop import in_thread
 from ...base.printable import printable
-from ..error_mapping import RequestRefused
+from ..error_mapping import RequestRejected
 from .address import EngineAddress
 from .connection import EngineConnection
 
@@ -62,7 +62,7 @@ class Engine:
         """As `call`, but returns None for a 404."""
         try:
             return await self.call(request, **query)
-        except RequestRefused as error:
+        except RequestRejected as error:
             if error.status != 404:
                 raise
         return None
@@ -143,8 +143,8 @@ class Engine:
                 reply = await self.call("GET /version", timeout=timeout)
                 newest = _parse_version(reply["ApiVersion"])
                 oldest = _parse_version(reply.get("MinAPIVersion") or "1.0")
-            except (RequestRefused, LookupError, TypeError, ValueError) as error:
-                why = f" {error}" if isinstance(error, RequestRefused) else ""
+            except (RequestRejected, LookupError, TypeError, ValueError) as error:
+                why = f" {error}" if isinstance(error, RequestRejected) else ""
                 raise EngineUnreachable(
                     f"{self} gave no proper answer: it names no API version.{why}"
                 ) from None
@@ -165,8 +165,10 @@ class Engine:
         _versions.pop(self.address, None)
         raise EngineUnreachable(f"{self} can't be reached: {why}. {remedy}")
 
-    def _refusal(self, status: int, message: object) -> RequestRefused:
-        return RequestRefused(str(self), " ".join(printable(str(message)).split())[:1000].rstrip("."), status)
+    def _refusal(self, status: int, message: object) -> RequestRejected:
+        return RequestRejected(
+            str(self), " ".join(printable(str(message)).split())[:1000].rstrip("."), status
+        )
 
 
 def _parse_version(version: object) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 from ...base.errors import AuthFailed, InvalidArgument, ProviderError, RateLimited
 from ...base.loop import in_thread
 from ...images.source import ImageSource
-from ..error_mapping import RequestRefused
+from ..error_mapping import RequestRejected
 from .address import EngineAddress, docker_settings
 from .engine import Engine
 
@@ -54,7 +54,7 @@ async def _pull(engine: Engine, name: str) -> None:
     whole = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
     try:
         await engine.follow("POST /images/create", None, headers if login else {}, fromImage=whole)
-    except RequestRefused as error:
+    except RequestRejected as error:
         message, failed = error.reason.lower(), f"image={name!r} could not be pulled: {error.reason}."
         if "toomanyrequests" in message:
             raise RateLimited(f"{failed} Log in to its registry, or wait.", transient=False) from None
@@ -73,7 +73,7 @@ async def _load(engine: Engine, source: ImageSource, name: str, architecture: st
         await in_thread(lambda: pack(source, name, architecture, archive))
         try:
             await engine.follow("POST /images/load", archive, quiet=True)
-        except RequestRefused as error:
+        except RequestRejected as error:
             raise InvalidArgument(f"image={source.name!r} could not be loaded. {error}") from None
 
 

@@ -15,7 +15,7 @@ from ...model.results import Check
 from ...model.spec import Spec
 from ...state import box_records
 from ...state.home import state_folder
-from ..error_mapping import RequestRefused
+from ..error_mapping import RequestRejected
 from ..labels import Listed
 from ..reporting import NotSetUp, box_info, failed_check
 from ..stream_provider import StreamProvider
@@ -83,7 +83,7 @@ class DockerProvider(StreamProvider):
                     engine, box_id, config, spec.snapshot or {}, spec.mounts
                 )
                 return self._box(box_id, spec, container, config, runtime, plan)
-            except RequestRefused as error:
+            except RequestRejected as error:
                 # Only trying tells whether XFS was mounted with quotas.
                 if "StorageOpt" not in plan.resources or "storage-opt" not in error.reason:
                     raise

@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 from ...base.errors import NotFound, SandlotError, Unsupported
 from ...base.retry import finish
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
-from ...model.info import Info, Limit
+from ...model.info import Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, Spec
 from ...state.deletion_queue import DeletionQueue
 from ..error_mapping import ResourceMissing
 from ..labels import Listed
+from ..reporting import box_info
 from ..stream_provider import StreamProvider
 from .box import HostedBox
 from .resources import BoxResources, delete_snapshots, get_machine, list_machines
@@ -188,13 +189,12 @@ class HostedProvider(StreamProvider):
         if service.wrapped:
             capabilities -= {"keep", "snapshots"}
         network = details.network or ("unknown" if self.own_egress else "none")
-        info = Info(
-            provider=self.name,
+        info = box_info(
+            self,
+            {name: details.limits.get(name, Limit()) for name in LIMIT_NAMES},
             isolation=details.isolation or self.isolation,
             network="unknown" if service.wrapped else network,
             capabilities=capabilities,
-            limits={name: details.limits.get(name, Limit()) for name in LIMIT_NAMES},
-            waived=self.waived,
             secrets=dict.fromkeys(details.secrets, self.name),
         )
         settings = {"watch_memory": details.command_memory} if details.command_memory else {}

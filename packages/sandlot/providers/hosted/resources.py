@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 
@@ -9,7 +10,7 @@ from ...base.errors import AuthFailed, InvalidArgument, QuotaExceeded, RateLimit
 from ...base.retry import delete_each, finish, retry
 from ...model.egress import Credential
 from ...state.deletion_queue import DeletionQueue
-from ..error_mapping import RequestRefused, ResourceMissing
+from ..error_mapping import RequestRejected, ResourceMissing
 from ..stream_provider import StreamProvider
 from .service import Machine, MachineRequest, Service, SupportsSecrets, SupportsSnapshots
 
@@ -86,9 +87,9 @@ class BoxResources:
                 self.secrets.pop()
 
     async def _create(self, request: MachineRequest) -> Machine:
-        if not request.replaces:
+        if isinstance(self.service, SupportsSecrets) and not request.replaces and not self.secrets:
             for index, credential in enumerate(request.spec.egress.credentials):
-                await self._put_secret(index, credential)
+                await finish(retry(functools.partial(self._try_put_secret, index, credential)))
         # A cancellation waits for the answer, or the machine could appear after the clean-up.
         return await retry(lambda: finish(self._try_create(request)))
 
@@ -110,16 +111,23 @@ class BoxResources:
         finally:
             self.save()
 
-    async def _put_secret(self, index: int, credential: Credential) -> None:
+    async def _try_put_secret(self, index: int, credential: Credential) -> None:
         service = self.service
-        if not isinstance(service, SupportsSecrets):
-            return
+        assert isinstance(service, SupportsSecrets)
         name = service.secret_name(self.box_id, index)
-        if name not in self.secrets:
+        noted = name in self.secrets
+        if not noted:
             self.secrets.append(name)
             self.save()
-            calls = service.calls.hiding(credential.value)
-            await finish(calls.call(lambda: service.put_secret(self.box_id, name, credential)))
+        try:
+            async with service.calls.hiding(credential.value).once():
+                await service.put_secret(self.box_id, name, credential)
+        except SandlotError as error:
+            # An account that may not store secrets may not delete them either.
+            if _made_nothing(error) and not noted:
+                self.secrets.remove(name)
+                self.save()
+            raise
 
     async def _search(self) -> list[Machine]:
         listed = await list_machines(self.service, {"sandlot-id": self.box_id})
@@ -175,8 +183,8 @@ async def try_deleting_snapshots(service: Service, queue: DeletionQueue) -> None
 
 
 def _made_nothing(error: SandlotError) -> bool:
-    """Whether this error from `create` rules out that there is a machine all the same."""
-    if isinstance(error, RequestRefused):
+    """Whether this error rules out that its request made a machine or a secret all the same."""
+    if isinstance(error, RequestRejected):
         return 400 <= (error.status or 0) < 500 and error.status != 408
     return isinstance(error, _REFUSALS)
 

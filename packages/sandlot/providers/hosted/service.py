@@ -152,7 +152,7 @@ class Service(ABC):
             message: Its text, made safe to show.
 
         Returns:
-            `AuthFailed`, `QuotaExceeded`, `RateLimited`, `ResourceMissing`, `RequestRefused`, or
+            `AuthFailed`, `QuotaExceeded`, `RateLimited`, `ResourceMissing`, `RequestRejected`, or
             `ProviderError(..., transient=True)` if the same request may work in a moment.
         """
 
