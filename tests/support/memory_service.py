@@ -23,7 +23,7 @@ from sandlot.providers import (
     SupportsSnapshots,
     SupportsWrap,
 )
-from sandlot.providers.bubblewrap.host import find_bwrap
+from sandlot.providers.local.jail import find_bwrap
 from support.bare import Process
 
 KEY = "dummy-key-0123456789"

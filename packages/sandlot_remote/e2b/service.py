@@ -32,6 +32,7 @@ from sandlot.providers import (
     SupportsSecrets,
     SupportsSnapshots,
     SupportsWrap,
+    finish,
 )
 
 from . import environment, errors, options
@@ -301,7 +302,10 @@ class E2BService(
     async def _run(self, machine: Machine, script: str) -> str:
         """Run a short script of sandlot's own, which must be safe to repeat, and return its output."""
         commands = (await self._connect(machine)).commands
-        done = await self.calls.call(lambda: commands.run(script, user=self._user, shell=["/bin/sh", "-c"]))
+        # If it is cancelled while a stream opens, the SDK leaves a task that fails, and is logged.
+        done = await self.calls.call(
+            lambda: finish(commands.run(script, user=self._user, shell=["/bin/sh", "-c"]))
+        )
         return done.stdout
 
     async def _guest_env(self, machine: Machine) -> dict[str, str]:
