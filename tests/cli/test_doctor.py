@@ -1,4 +1,4 @@
-"""What `sandlot doctor` prints, and the words of `--help`. The providers here are made up."""
+"""What `sandlot doctor` prints, and the words of `--help`. No test here reaches a real engine."""
 
 import json
 import re
@@ -7,7 +7,9 @@ import pytest
 import typer
 
 from sandlot import Unavailable
+from sandlot.base.loop import on_loop, run_sync
 from sandlot.cli.app import make_app, run_app
+from sandlot.cli.doctor import _check, _problem
 from sandlot.providers import Check, Provider, discovery
 
 OK = Check(name="engine", status="ok", detail="it runs")
@@ -104,3 +106,18 @@ def test_help_explains_every_option_without_jargon():
         assert all(each.help for each in options), name
         text = " ".join([command.help, *(f"{each.metavar} {each.help}" for each in options)])
         assert not re.search(r"(?i)\b(rungs?|walls?|waived?|egress|keeper|tenant|strays?)\b", text), name
+
+
+@pytest.mark.usefixtures("own_state")
+def test_docker_is_not_set_up_until_it_is_named(monkeypatch, tmp_path):
+    def status():
+        return _problem(run_sync(on_loop(_check(["docker"])))["docker"]).status
+
+    for name in ("DOCKER_HOST", "DOCKER_CONTEXT"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("PATH", "DOCKER_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr("sandlot.providers.docker.address._usual_sockets", lambda _: [f"{tmp_path}/absent"])
+    assert status() == "not set up"
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
+    assert status() == "failed"

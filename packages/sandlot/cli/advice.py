@@ -74,12 +74,8 @@ def advise(author: Author, reach: Reach, runs: int, *, egress: bool) -> Advice:
         reasons.append("For thousands of runs, use microVMs, each started from one snapshot.")
     if isolation == "process":
         reasons.append("If it should not have your files and your network, use namespaces.")
-        return Advice(
-            rung=isolation,
-            placement=placement,
-            reason=" ".join(reasons),
-            create='Sandbox.create("subprocess")',
-        )
+        create = 'Sandbox.create("subprocess")'
+        return Advice(rung=isolation, placement=placement, reason=" ".join(reasons), create=create)
 
     arguments = [f'min_isolation="{isolation}"', *(['snapshot="prepared"'] if many else [])]
     if placement == "outside your network":

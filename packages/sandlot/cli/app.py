@@ -9,17 +9,17 @@ import typer
 
 from ..base.errors import Unavailable
 from ..config.flags import expand, refuse_repeats
-from . import audit, boxes, doctor, snapshots, transfer
-from .arguments import completion
+from . import audit, boxes, doctor, run, snapshots, transfer
+from .arguments import Box, Command, completion
 from .choose import choose
 from .console import UsageError, one_line
 
 _Command = Callable[..., Any] | typer.Typer
 _COMMANDS: dict[str, _Command] = {
-    "run": boxes.run,
+    "run": run.run_in_new_box,
     "create": boxes.create,
     "ls": boxes.ls,
-    "exec": boxes.execute,
+    "exec": run.exec_in_box,
     "shell": boxes.shell,
     "push": transfer.push,
     "pull": transfer.pull,
@@ -73,7 +73,9 @@ def make_app(wanted: str | None = None) -> typer.Typer:
         if (command := _COMMANDS.get(name)) is None:
             _add_plugin(app, added[name])
         else:
-            _add(app, name, command if isinstance(command, typer.Typer) else expand(command))
+            # `run.py` can't import typer, so the arguments of its commands are described here.
+            described = {"box": Box, "command": Command} if name in ("run", "exec") else {}
+            _add(app, name, command if isinstance(command, typer.Typer) else expand(command, **described))
     return app
 
 
@@ -88,7 +90,8 @@ def _add_plugin(app: typer.Typer, entry: EntryPoint) -> None:
     try:
         command = entry.load()
         # A signature that typer can't read would otherwise fail later, and take every command with it.
-        _add(trial := typer.Typer(add_completion=False), entry.name, command)
+        trial = typer.Typer(add_completion=False)
+        _add(trial, entry.name, command)
         typer.main.get_command(trial)
     except (Exception, SystemExit) as error:
         reason = str(error) if isinstance(error, ImportError) else repr(error)

@@ -38,6 +38,9 @@ def _candidates(incomplete: str, known: Iterable[tuple[str | None, str]]) -> lis
 
 
 Box = Annotated[str, typer.Argument(metavar="BOX", help="The box's id or name.", autocompletion=box_names)]
+Command = Annotated[
+    list[str], typer.Argument(metavar="CMD", help="A program and its arguments, or one bash script.")
+]
 Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="A name to use in place of its id.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -1,17 +1,15 @@
 """`sandlot audit`: what a box did."""
 
 import itertools
-import json
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..audit.describe import one_line
 from ..audit.timeline import find, list_logs, read
 from ..base.errors import InvalidArgument
+from .console import echo_json, echo_stderr, echo_table, one_line
 
 _MAX_LISTED = 20
 
@@ -48,27 +46,20 @@ def _save(path: Path, page: str) -> None:
             file.write(page.encode())
     except OSError as error:
         raise InvalidArgument(f"--html: can't write {str(path)!r}: {error.strerror}.") from None
-    print(f"Wrote {one_line(path, 1000)}", file=sys.stderr)
+    echo_stderr(f"Wrote {one_line(str(path))}")
 
 
 def _list(as_json: bool) -> None:
     logs = [
-        {
-            "id": box_id,
-            "name": first and first.detail.get("name"),
-            "created": first and first.time.isoformat(),
-        }
+        {"id": box_id, "name": first and first.detail.get("name"), "created": first and first.time}
         for box_id, first in itertools.islice(list_logs(), None if as_json else _MAX_LISTED + 1)
     ]
     if as_json:
-        print(json.dumps(logs, indent=2))
+        echo_json(logs)
     elif not logs:
         print("There are no audit logs yet.")
     else:
-        width = max(len(str(log["id"])) for log in logs)
-        print(f"{'ID':{width}}  {'CREATED (UTC)':19}  NAME")
-        for log in logs[:_MAX_LISTED]:
-            created = str(log["created"] or "")[:19].replace("T", " ")
-            print(one_line(f"{log['id']:{width}}  {created:19}  {log['name'] or ''}", 200).rstrip())
+        rows = [(str(log["id"]), str(log["created"] or "")[:19], str(log["name"] or "")) for log in logs]
+        echo_table(("ID", "CREATED (UTC)", "NAME"), rows[:_MAX_LISTED])
         if len(logs) > _MAX_LISTED:
             print("There are older ones, which --json lists too.")

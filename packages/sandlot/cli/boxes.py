@@ -1,7 +1,6 @@
 """The commands that make, list, enter and remove boxes."""
 
 import dataclasses
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -9,47 +8,22 @@ from typing import Annotated
 
 import typer
 
-import sandlot
-
+from ..api import listing
 from ..api.sandbox import Sandbox
 from ..api.unapplied import remove_expired
 from ..base.durations import parse_duration
 from ..base.errors import InvalidArgument, SandlotError
 from ..config.box_flags import BoxFlags
 from ..config.flags import unique_pairs
+from . import run
 from .arguments import Box, Json, Name, box_names
 from .console import echo, echo_error, echo_json, echo_table, from_now
 from .review import forget_reviews
-from .run import (
-    ChangeFlags,
-    CommandFlags,
-    ContentFlags,
-    ExecFlags,
-    attach,
-    create_box,
-    exec_in_box,
-    run_in_new_box,
-)
+from .run import ChangeFlags, CommandFlags, ContentFlags, ExecFlags, attach, create_box
 
-_Command = Annotated[
-    list[str], typer.Argument(metavar="CMD", help="A program and its arguments, or one bash script.")
-]
 _Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Add a label.")]
 _Ttl = Annotated[str | None, typer.Option(metavar="TIME", help="Remove the box after this long, such as 2h.")]
 _SHELL = 'exec "$(command -v bash || command -v sh)"'
-
-
-def run(
-    command: _Command, box_flags: BoxFlags, content: ContentFlags, flags: CommandFlags, on_exit: ChangeFlags
-) -> None:
-    raise typer.Exit(run_in_new_box(command, box_flags, content, flags, on_exit))
-
-
-def execute(box: Box, command: _Command, flags: CommandFlags, extra: ExecFlags) -> None:
-    raise typer.Exit(exec_in_box(box, command, flags, extra))
-
-
-run.__doc__, execute.__doc__ = inspect.getdoc(run_in_new_box), inspect.getdoc(exec_in_box)
 
 
 def shell(
@@ -68,14 +42,10 @@ def shell(
     """
     flags = CommandFlags(cwd=cwd, tty=os.isatty(0))
     if box is None:
-        raise typer.Exit(run_in_new_box([_SHELL], box_flags, content, flags, on_exit))
-    if (dataclasses.replace(box_flags, env=()), content, on_exit) != (
-        BoxFlags(),
-        ContentFlags(),
-        ChangeFlags(),
-    ):
+        raise typer.Exit(run.run_in_new_box([_SHELL], box_flags, content, flags, on_exit))
+    if box_flags != BoxFlags(env=box_flags.env) or content != ContentFlags() or on_exit != ChangeFlags():
         raise InvalidArgument("That box already exists, so only --cwd and --env can be used with it.")
-    raise typer.Exit(exec_in_box(box, [_SHELL], flags, ExecFlags(env=box_flags.env)))
+    raise typer.Exit(run.exec_in_box(box, [_SHELL], flags, ExecFlags(env=box_flags.env)))
 
 
 def create(
@@ -188,7 +158,7 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Remove expired and orphaned boxes, and print their ids."""
-    cleared = sandlot.gc(provider)
+    cleared = listing.gc(provider)
     remove_expired()
     forget_reviews()
     if as_json:

@@ -64,11 +64,8 @@ class Review:
 
         reviewed = self._load(strict=not unreviewed)
         if reviewed is not None and not unreviewed:
-            changed = [
-                p
-                for p in {*reviewed, *self._current}
-                if is_chosen(p) and reviewed.get(p) != self._current.get(p)
-            ]
+            chosen = filter(is_chosen, {*reviewed, *self._current})
+            changed = [path for path in chosen if reviewed.get(path) != self._current.get(path)]
             if changed:
                 raise Conflict(
                     f"The box has changed since your last diff, at {quoted(changed)}. Nothing was written. "

@@ -1,6 +1,7 @@
 """`sandlot run` and `sandlot exec`. Start-up time counts here, so nothing imports typer."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,7 @@ def run_in_new_box(
 
     Output is streamed, piped input is forwarded, and sandlot exits with the command's exit code.
     """
-    seconds = flags.seconds
+    _ = flags.seconds  # A mistake in it should cost no box.
     if on_exit.diff or on_exit.apply:
         from .pushed import check_has_folder
 
@@ -74,7 +75,7 @@ def run_in_new_box(
         if content.push:
             exit_code = _run_on_pushed(box, origins, command, flags, on_exit)
         else:
-            exit_code = _run_command(box, command, flags, seconds).exit_code
+            exit_code = _run_command(box, command, flags).exit_code
         if box_flags.audit not in (None, "off"):
             echo_stderr(f"sandlot: for what it did, run: sandlot audit {box.id}")
     return exit_code
@@ -87,7 +88,7 @@ def _run_on_pushed(
 
     work = PushedWork(box, origins)
     try:
-        result = _run_command(box, command, flags, flags.seconds, stdout=2 if on_exit.diff else 1)
+        result = _run_command(box, command, flags, stdout=2 if on_exit.diff else 1)
         if on_exit.diff or on_exit.apply:
             work.deliver(show=on_exit.diff, apply=on_exit.apply, succeeded=result.ok)
     except (SandlotError, OSError) as error:
@@ -106,7 +107,7 @@ def exec_in_box(box: str, command: list[str], flags: CommandFlags, extra: ExecFl
         raise InvalidArgument("--detach can't be used with -t or -i, since it takes no input.")
     with attach(box) as attached:
         if not extra.detach:
-            return _run_command(attached, command, flags, seconds, env=env).exit_code
+            return _run_command(attached, command, flags, env).exit_code
         attached.spawn(_script(command), cwd=flags.cwd, env=env, timeout=seconds, max_output=0).close_stdin()
         return 0
 
@@ -154,22 +155,10 @@ def _script(command: list[str]) -> str | list[str]:
 
 
 def _run_command(
-    box: Sandbox,
-    command: list[str],
-    flags: CommandFlags,
-    seconds: float | None,
-    *,
-    env: dict[str, str] | None = None,
-    stdout: int = 1,
+    box: Sandbox, command: list[str], flags: CommandFlags, env: dict[str, str] | None = None, stdout: int = 1
 ) -> Result:
-    result, interrupted = run_attached(
-        lambda pty: box.spawn(
-            _script(command), cwd=flags.cwd, env=env, pty=pty, max_output=0, timeout=seconds
-        ),
-        tty=flags.tty,
-        interactive=flags.interactive,
-        stdout=stdout,
-    )
+    spawn = functools.partial(box.spawn, _script(command), cwd=flags.cwd, env=env, timeout=flags.seconds)
+    result, interrupted = run_attached(spawn, tty=flags.tty, interactive=flags.interactive, stdout=stdout)
     for refusal in result.refusals:
         echo_stderr(refusal)
     if result.explanation and not (interrupted and result.reason == "signal"):

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ..api.process import Process
 from ..base.errors import SandlotError, Unsupported
@@ -20,14 +19,14 @@ _GRACE = 10
 
 
 def run_attached(
-    spawn: Callable[[Any], Process], *, tty: bool, interactive: bool, stdout: int
+    spawn: Callable[..., Process], *, tty: bool, interactive: bool, stdout: int
 ) -> tuple[Result, bool]:
     """Run a command to its end. Returns its result, and whether a signal was forwarded to it."""
     if tty:
         if sys.platform == "win32":
             raise Unsupported("On Windows, sandlot can't connect your terminal to a box. Run it in WSL 2.")
         from . import terminal
-    process = spawn(tty and terminal.size())
+    process = spawn(pty=tty and terminal.size(), max_output=0)
     signals: list[int] = []
     try:
         if tty and os.isatty(0):

@@ -54,25 +54,22 @@ def build_groups(groups: dict[str, Any], values: dict[str, Any]) -> dict[str, An
     return rest | made
 
 
-def expand(command: Callable[..., Any]) -> Callable[..., Any]:
-    """`command` as typer should see it: with an option for each flag, in place of each group."""
+def expand(command: Callable[..., Any], /, **annotations: object) -> Callable[..., Any]:
+    """`command` as typer should see it: with options in place of groups, and `annotations` for its own."""
     import typer
 
     groups = groups_of(command)
     parameters = []
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        keyword = parameter.replace(kind=parameter.KEYWORD_ONLY)
         if name not in groups:
-            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+            parameters.append(keyword.replace(annotation=annotations.get(name, parameter.annotation)))
             continue
         for key, each in flags_of(groups[name]).items():
             kind: Any = list[str] | None if each.many else str | None if each.metavar else bool
             option = typer.Option(option_name(key), *each.short, metavar=each.metavar, help=each.help)
             default = None if each.metavar else False
-            parameters.append(
-                inspect.Parameter(
-                    key, parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
-                )
-            )
+            parameters.append(keyword.replace(name=key, default=default, annotation=Annotated[kind, option]))
 
     @functools.wraps(command)
     def expanded(**values: Any) -> Any:

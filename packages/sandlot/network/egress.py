@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 from collections.abc import Callable
 from string import Template
@@ -128,10 +129,8 @@ class EgressController(ProxyContext):
         # Set even when nothing is allowed, so that a program is refused with a reason.
         env = dict.fromkeys(_PROXY_VARIABLES, self._url) | {"NO_PROXY": direct, "no_proxy": direct}
         if self._all_rules():
-            env |= dict.fromkeys(_BUNDLE_VARIABLES, self._bundle) | {
-                "NODE_USE_ENV_PROXY": "1",
-                "SYSTEM_WGETRC": self._wgetrc,
-            }
+            env |= dict.fromkeys(_BUNDLE_VARIABLES, self._bundle)
+            env |= {"NODE_USE_ENV_PROXY": "1", "SYSTEM_WGETRC": self._wgetrc}
         self.env = env | {name: value for access in self._grants for name, value in access.env.items()}
 
     def _accept(self, connection: Connection) -> None:
@@ -164,11 +163,9 @@ class EgressController(ProxyContext):
         self.note_refusal(message)
         self.note_failure(message, ProxyRequest())
         try:
-            await connection.write(error_response(503, message))
-            await connection.end()
-        except OSError:
-            # The client has gone.
-            pass
+            # The client may have gone.
+            with contextlib.closing(connection), contextlib.suppress(OSError):
+                await connection.write(error_response(503, message))
+                await connection.end()
         finally:
             self._rejecting -= 1
-            connection.close()

@@ -22,9 +22,13 @@ _AMBIGUOUS_PATH = re.compile(r"(^|/)\.\.?(/|;|$)|\\|%(2e|2f|5c|25)", re.IGNORECA
 class PolicyViolation(Exception):
     """The policy does not allow a request. The message is for both the agent and its owner."""
 
+    status = 403
+
 
 class NoCredential(PolicyViolation):
-    """A required secret is missing. It gets a 401, since git sends its credential only when challenged."""
+    """A required secret is missing. git sends its credential only after this status."""
+
+    status = 401
 
 
 @dataclass(eq=False)

@@ -19,11 +19,8 @@ def store(access: ResolvedAccess) -> Stored:
         {"name": held.secret.name, "placeholder": held.placeholder, **_store_scope(held.secret)}
         for held in access.user_secrets()
     ]
-    return {
-        "rules": list(map(_store_rule, access.rules)),
-        "presets": list(access.presets),
-        "secrets": secrets,
-    }
+    rules = list(map(_store_rule, access.rules))
+    return {"rules": rules, "presets": list(access.presets), "secrets": secrets}
 
 
 def fingerprint(access: AccessRequest) -> list[list[str]]:

@@ -10,22 +10,12 @@ import h11
 from ...boxes.interface import Connection
 from ..hosts import HostRule, Target, address_of, is_loopback, split_authority
 from ..policy import BoxSecret, Decision, NoCredential, Policy, PolicyViolation
-from . import dialer
+from . import dialer, streams
 from .context import ProxyContext, ProxyRequest, TrafficCounter
 from .dialer import Unreachable
 from .filter import MaskingFilter
 from .http import MAX_HEAD, BadRequest, HttpPeer, Origin, exchange, parse_request, parse_target
 from .masking import Masker, Unmaskable, spellings
-from .streams import (
-    ByteCounter,
-    EndWatcher,
-    MaskedStream,
-    TlsStream,
-    Wrapper,
-    copy_stream,
-    peek_tls_name,
-    run_together,
-)
 
 IDLE_TIME = 120.0
 # How long a tunnel to a secret's host waits for TLS or HTTP, before it is taken for something else.
@@ -44,7 +34,7 @@ class ProxyConnection:
         """The client has ended its side, and has most likely gone."""
         self.counter: TrafficCounter | None = None
         self._request = ProxyRequest()
-        self._connection = EndWatcher(connection, self._note_end)
+        self._connection = streams.EndWatcher(connection, self._note_end)
         self._opaque = False
         self._server: tuple[Origin, HostRule, HttpPeer] | None = None
         # What this connection is relying on now, so that it can be cut when that is withdrawn.
@@ -89,11 +79,6 @@ class ProxyConnection:
         if counter:
             counter.end(error)
 
-    def _note_failure(self, error: Exception) -> None:
-        if self.counter is None or isinstance(error, PolicyViolation):
-            self._context.note_failure(str(error), self._request, allowed=isinstance(error, Unreachable))
-        self._end_counter(str(error))
-
     async def _serve(self, client: HttpPeer, tunnel_to: Origin | None) -> None:
         try:
             while request := await self._next_request(client):
@@ -108,19 +93,12 @@ class ProxyConnection:
                 if not client.reuse():
                     break
             await client.connection.end()
-        except NoCredential as refusal:
-            self._note_failure(refusal)
-            await client.send_error(401, str(refusal))
-        except PolicyViolation as refusal:
-            self._note_failure(refusal)
-            self._context.note_refusal(str(refusal))
-            await client.send_error(403, str(refusal))
-        except Unreachable as error:
-            self._note_failure(error)
-            self._context.note_refusal(str(error))
-            await client.send_error(502, str(error))
-        except BadRequest as error:
-            self._note_failure(error)
+        except (PolicyViolation, Unreachable, BadRequest) as error:
+            if self.counter is None or isinstance(error, PolicyViolation):
+                self._context.note_failure(str(error), self._request, allowed=isinstance(error, Unreachable))
+            self._end_counter(str(error))
+            if not isinstance(error, NoCredential | BadRequest):
+                self._context.note_refusal(str(error))
             await client.send_error(error.status, str(error))
 
     async def _next_request(self, client: HttpPeer) -> h11.Request | None:
@@ -130,13 +108,9 @@ class ProxyConnection:
         except TimeoutError:
             return None
         except h11.RemoteProtocolError as error:
-            status = error.error_status_hint
-            raise BadRequest(
-                "its headers are over 64 KiB"
-                if status == 431
-                else "it isn't HTTP, or its URL needs %-encoding",
-                status,
-            ) from None
+            if error.error_status_hint == 431:
+                raise BadRequest("its headers are over 64 KiB", 431) from None
+            raise BadRequest("it isn't HTTP, or its URL needs %-encoding", error.error_status_hint) from None
         return event if isinstance(event, h11.Request) else None
 
     async def _forward(self, client: HttpPeer, request: h11.Request, tunnel_to: Origin | None) -> None:
@@ -175,7 +149,11 @@ class ProxyConnection:
         if not reused:
             self._drop_server()
             connection = await self._dial(target, decision.rule, proxy, tls=origin.tls, tunnel=tunnel)
-            self._server = origin, decision.rule, HttpPeer(ByteCounter(connection, self._count), h11.CLIENT)
+            self._server = (
+                origin,
+                decision.rule,
+                HttpPeer(streams.ByteCounter(connection, self._count), h11.CLIENT),
+            )
         assert self._server is not None
         server = self._server[2]
         self.counter = counter = TrafficCounter(self._context.event, self._request, names)
@@ -229,15 +207,12 @@ class ProxyConnection:
                 await client.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
                 inside = client.raw_stream()
             assert inside is not None
-            self.counter, counted = (
-                TrafficCounter(self._context.event, self._request, []),
-                ByteCounter(outside, self._count),
-            )
+            self.counter = TrafficCounter(self._context.event, self._request, [])
+            counted = streams.ByteCounter(outside, self._count)
             masker = self._masker(target, {})
-            responses = MaskedStream(counted, masker) if masker.reach else counted
-            await run_together(
-                self._copy_checked(inside, counted, target, rule), copy_stream(responses, inside)
-            )
+            responses = streams.MaskedStream(counted, masker) if masker.reach else counted
+            requests = self._copy_checked(inside, counted, target, rule)
+            await streams.run_together(requests, streams.copy_stream(responses, inside))
 
     def _masker(self, target: Target, others: dict[bytes, str]) -> Masker:
         """A masker for the secrets of `target`, and for `others`, which has a name for each value."""
@@ -247,26 +222,23 @@ class ProxyConnection:
 
     async def _intercept(self, inside: Connection, target: Target) -> Connection | None:
         """Serve the TLS or HTTP inside a tunnel. If it is neither, return the connection."""
+        timeout = _SNIFF_TIME if self._context.policy.tunnel_rule(target) else IDLE_TIME
         try:
-            async with asyncio.timeout(
-                _SNIFF_TIME if self._context.policy.tunnel_rule(target) else IDLE_TIME
-            ):
+            async with asyncio.timeout(timeout):
                 first = await inside.read()
         except TimeoutError:
             return inside
         if first.startswith(_TLS_HANDSHAKE):
             async with asyncio.timeout(dialer.DIAL_TIME):
-                inside = Wrapper(inside, await _check_name(inside, first, target))
-                inside = TlsStream(inside, self._context.authority.context_for(target.host))
+                inside = streams.Wrapper(inside, await _check_name(inside, first, target))
+                inside = streams.TlsStream(inside, self._context.authority.context_for(target.host))
                 await inside.handshake()
         elif _HTTP_REQUEST.match(first):
-            inside = Wrapper(inside, first)
+            inside = streams.Wrapper(inside, first)
         else:
-            return Wrapper(inside, first) if first else None
-        await self._serve(
-            HttpPeer(EndWatcher(inside, self._note_end), h11.SERVER),
-            Origin(target, tls=isinstance(inside, TlsStream)),
-        )
+            return streams.Wrapper(inside, first) if first else None
+        origin = Origin(target, tls=isinstance(inside, streams.TlsStream))
+        await self._serve(HttpPeer(streams.EndWatcher(inside, self._note_end), h11.SERVER), origin)
         return None
 
     async def _copy_checked(
@@ -282,7 +254,7 @@ class ProxyConnection:
         # Hosts share addresses, and a server picks between them by this name.
         if first.startswith(_TLS_HANDSHAKE) and rule.host not in ("*", _BOX_LOOPBACK.host):
             first = await _check_name(inside, first, target)
-        await (copy_stream(Wrapper(inside, first), outside) if first else outside.end())
+        await (streams.copy_stream(streams.Wrapper(inside, first), outside) if first else outside.end())
 
     async def _dial(
         self, target: Target, rule: HostRule, proxy: SplitResult | None, *, tls: bool, tunnel: bool
@@ -324,7 +296,7 @@ class ProxyConnection:
 
 async def _check_name(inside: Connection, first: bytes, target: Target) -> bytes:
     """Refuse a TLS greeting for another host than `target`. Returns the bytes that were read."""
-    name, seen = await peek_tls_name(inside, first, MAX_HEAD)
+    name, seen = await streams.peek_tls_name(inside, first, MAX_HEAD)
     try:
         agrees = name is None or split_authority(name)[0] == target.host
     except ValueError:

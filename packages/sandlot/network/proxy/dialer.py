@@ -30,6 +30,8 @@ Endpoint = tuple[int, tuple[Any, ...]]
 class Unreachable(Exception):
     """The host is allowed, but could not be reached."""
 
+    status = 502
+
 
 def upstream_proxy(target: Target, rule: HostRule, *, tls: bool) -> SplitResult | None:
     if is_loopback(target.host):

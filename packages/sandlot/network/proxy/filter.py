@@ -65,7 +65,8 @@ class MaskingFilter:
             h for h in headers if h[0].lower().endswith(b"range") and h[1].lower().startswith(b"bytes=")
         ]
         others = [header for header in headers if header not in ranges]
-        if len(ranges) != 1 or not (asked := _RANGE.fullmatch(ranges[0][1])):
+        asked = _RANGE.fullmatch(ranges[0][1]) if len(ranges) == 1 else None
+        if not asked:
             # A server may always answer with the whole instead.
             return others
         first, last, suffix = (None if number is None else int(number) for number in asked.groups())
