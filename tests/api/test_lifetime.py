@@ -55,6 +55,7 @@ def test_extend_moves_the_end_either_way(keep):
     assert eventually(lambda: box.closed and not states())
 
 
+@pytest.mark.slow
 def test_a_sliding_ttl_outlasts_a_stop():
     box = Sandbox.create(keep=True)
     box.extend(2, sliding=True)
@@ -64,6 +65,7 @@ def test_a_sliding_ttl_outlasts_a_stop():
     assert eventually(lambda: not states())
 
 
+@pytest.mark.slow
 def test_an_open_handle_and_work_in_the_background_put_off_the_idle_stop():
     with Sandbox.create(keep=True, idle_timeout=2) as box:
         time.sleep(2.2)

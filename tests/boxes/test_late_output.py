@@ -36,6 +36,7 @@ def test_a_timeout_ends_a_filter(box):
     assert (result.reason, result.truncated, sleep.count(box)) == ("timeout", True, 0)
 
 
+@pytest.mark.slow
 def test_a_filter_that_does_not_end_is_said_to_be_cut(box):
     result = box.run(f"exec > >({Sleep()}; cat); echo a")
     assert (result.stdout, result.ok, result.truncated) == ("", True, True)

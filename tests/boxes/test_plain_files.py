@@ -70,6 +70,7 @@ def calls(seed, count):
         )
 
 
+@pytest.mark.slow
 def test_every_answer_and_error_is_the_guests(plain, box, request):
     for seed in range({"simulated": 12, "busybox": 2, "debian": 1}[request.node.callspec.id]):
         views = []

@@ -20,6 +20,7 @@ from support.bare import registered  # noqa: F401
 pytestmark = pytest.mark.needs("busybox", "dash")
 
 
+@pytest.mark.slow
 class TestBusybox(IsolationTests, CommandTests, FileTests):
     provider = "bare"
     create_args: ClassVar = {"image": "busybox"}

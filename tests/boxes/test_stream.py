@@ -122,6 +122,7 @@ def test_a_guest_that_is_killed_comes_back_with_its_proxy(create, serve, guard):
     assert box.run(f"curl -sf http://127.0.0.1:{server.port}/").ok
 
 
+@pytest.mark.slow
 def test_a_guest_that_is_stopped_wakes_each_time(box, guard):
     for _ in range(2):
         assert box.run(f"{guard} kill -STOP $PPID; echo on").stdout == "on\n"

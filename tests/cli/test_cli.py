@@ -260,6 +260,7 @@ def test_a_broken_plug_in_breaks_only_itself(tmp_path, monkeypatch):
     assert "ZeroDivisionError" in complaint("faulty", "--flag", "word")
 
 
+@pytest.mark.slow
 def test_doctor_and_setup_on_a_working_machine():
     done = sandlot("doctor")
     verdict = b"sandlot can make a box here. Sandbox.create() will use bubblewrap."

@@ -117,6 +117,7 @@ def test_a_shell_leaves_the_box_and_survives_its_end(dev):
     assert b"Traceback" not in terminal.screen
 
 
+@pytest.mark.slow
 def test_a_stopped_box_gets_its_secrets_again(serve, own_state, tmp_path, monkeypatch):
     server = serve()
     monkeypatch.setenv("TOKEN", "the-first-dummy-value")
@@ -165,6 +166,7 @@ def test_push_and_pull(dev, tmp_path):
     assert "missing" in complaint("pull", "dev", "missing\n\x1b", source)
 
 
+@pytest.mark.slow
 def test_apply_writes_only_what_diff_showed(dev, project):
     dev.run("echo seen >a; echo seen >b").check()
     assert output("diff", "dev").count("+seen") == 2

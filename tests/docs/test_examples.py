@@ -43,7 +43,8 @@ def test_one_of_ten_forks_is_kept():
     assert "+    return (ordered[middle] + ordered[-middle - 1]) / 2" in shown
 
 
-def test_the_eval_scores_each_candidate_and_clears_up():
+@pytest.mark.slow
+def test_the_eval_scores_each_candidate_and_clears_up(own_state):
     scores = [line[14:] for line in run("small_eval.py").splitlines()]
     assert (scores, Snapshot.list()) == (["100%", "50%", "50%", "The command timed out after 3 s"], [])
 

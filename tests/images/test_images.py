@@ -441,6 +441,7 @@ class TestLifetime:
         Sandbox.remove(box.id)
         assert eventually(lambda: sandlot.gc() is not None and not left_in(home))
 
+    @pytest.mark.slow
     def test_setup_is_done_once_for_each_image(self, build, create):
         def stamp(mark):
             box = create(image, setup="cat /mark /proc/sys/kernel/random/uuid > stamp")

@@ -85,6 +85,7 @@ class TestKeeping:
         assert server.seen[-1][2]["X-Key"] == VALUE
         assert box.run(f"curl -sf http://127.0.0.1:{other.port}/").refusals
 
+    @pytest.mark.slow
     def test_a_run_ends_with_its_client_and_a_deadline_does_not(self):
         box, run, timed = Sandbox.create(keep=True), Sleep(), Sleep()
         program = """
@@ -136,12 +137,14 @@ class TestKeeping:
                 call()
         box.destroy()
 
+    @pytest.mark.slow
     def test_set_up_runs_before_anyone_can_attach(self):
         with ThreadPoolExecutor() as pool:
             pool.submit(Sandbox.create, keep=True, name="slow", setup="sleep 1; echo set > up")
             assert eventually(Sandbox.list)
             assert Sandbox.attach("slow").files.read("up") == b"set\n"
 
+    @pytest.mark.slow
     def test_a_failed_or_cancelled_create_leaves_nothing(self, home):
         with pytest.raises(sandlot.CommandFailed, match="setup failed") as failure:
             Sandbox.create(keep=True, setup="echo no; exit 3")
@@ -158,6 +161,7 @@ class TestKeeping:
             asyncio.run(cancel_after(delay))
             assert left_in(home) == []
 
+    @pytest.mark.slow
     def test_a_creator_that_is_killed_during_set_up_leaves_nothing(self, home):
         sleep = Sleep()
         program = "Sandbox.create(keep=True, setup=f'sleep {args[0]}{args[1]}')"
@@ -192,11 +196,13 @@ class TestKeeping:
         box.rollback(snapshot)
         assert not box.diff()
 
+    @pytest.mark.slow
     def test_a_keeper_ends_when_its_state_is_deleted(self, home):
         keeper = keeper_of(Sandbox.create(keep=True))
         shutil.rmtree(home / "records")
         assert eventually(lambda: not is_alive(keeper))
 
+    @pytest.mark.slow
     def test_a_suspended_keeper_hangs_nobody(self, monkeypatch):
         box_id = Sandbox.create(keep=True).id
         monkeypatch.setattr("sandlot.keeper.rpc.protocol.HEARTBEAT", 1)
@@ -462,6 +468,7 @@ class TestStartingAgain:
         data.mkdir()
         assert Sandbox.attach(box.id).files.read("a") == b"one"
 
+    @pytest.mark.slow
     def test_a_kill_at_any_moment_of_a_snapshot_or_rollback(self):
         box, chance = Sandbox.create(keep=True), random.Random(1)
         box.run("echo root > /a; echo usr > /usr/bin/b")

@@ -19,7 +19,7 @@ from sandlot.providers.local import python_runtime
 from sandlot_testing.conformance._base import Sleep
 from support.kept import keeper_of
 
-pytestmark = pytest.mark.usefixtures("kept_state")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("kept_state")]
 
 
 class Installation:

@@ -139,6 +139,7 @@ def test_rollback_ends_every_process(box):
     assert (process.wait().reason, sleep.count_on_host()) == ("signal", 0)
 
 
+@pytest.mark.slow
 def test_rollback_after_deleting_everything(box, sandlot_create, guard):
     box.files.write("a", "precious")
     before = box.snapshot()
@@ -157,6 +158,7 @@ def test_nothing_that_a_tenant_does_keeps_a_snapshot_from_booting(sandlot_create
     assert (box.files.stat("in/data").is_dir, box.files.stat("in.moved").link_target) == (True, "/etc")
 
 
+@pytest.mark.slow
 def test_hundreds_in_a_row(box, sandlot_create):
     taken = []
     for n in range(220):
@@ -314,6 +316,7 @@ class TestSetUp:
             assert (box.info.network, box.run("pip download --retries 0 idna").ok) == ("none", False)
         assert first.files.read("stamp") == second.files.read("stamp")
 
+    @pytest.mark.slow
     def test_many_at_once_do_it_once_and_deleting_the_snapshot_does_it_anew(self, sandlot_create):
         def stamp(_=None):
             return sandlot_create(setup="date +%N > stamp").files.read("stamp")
@@ -336,6 +339,7 @@ class TestSetUp:
         assert made == ["1", "2"]
 
     @pytest.mark.parametrize("suffix", ["", "-and-more-that-makes-it-long"])
+    @pytest.mark.slow
     def test_it_is_not_shared_between_secrets_or_policies(self, sandlot_create, serve, suffix):
         server = serve(lambda request: request.answer(request.headers["X-Key"][:2].encode()))
         setup = f'curl -sf --noproxy "" -H "X-Key: $KEY-" {server.url}/me > me; true'
@@ -365,6 +369,7 @@ class TestSetUp:
             monkeypatch.setenv(name, "unix:///other")
             assert identify(provider) != before
 
+    @pytest.mark.slow
     def test_nothing_stored_confirms_a_guess_at_a_short_secret(self):
         program = """import sys; from sandlot import *
 for keep in (False, True) if sys.argv[1] == "postgres" else (False,):

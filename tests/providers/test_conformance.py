@@ -10,11 +10,13 @@ class TestBubblewrap(ProviderConformance):
     provider = "bubblewrap"
 
 
+@pytest.mark.slow
 class TestBubblewrapWithoutCgroups(ProviderConformance):
     provider = "bubblewrap"
     create_args: ClassVar = {"options": {"cgroups": False}}
 
 
+@pytest.mark.slow
 class TestAttached(ProviderConformance):
     """Through a keeper's socket, as every kept box is used."""
 

@@ -291,5 +291,7 @@ def test_a_full_disk(tmp_path):
 def test_no_bytes_from_a_guest_can_harm_the_host():
     runs = 3_000_000 if LONG else 20_000
     command = [sys.executable, Path(__file__).with_name("fuzz_link.py"), f"-runs={runs}", f"-seed={SEED}"]
+    # Through a shell that forks, or libFuzzer would take this process's peak memory for its own.
+    command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     assert f"Done {runs} runs" in done.stderr, done.stderr[-3000:]

@@ -10,6 +10,8 @@ from support import folding_disk, trees
 from support.command_line import output
 from support.programs import unavailable
 
+pytestmark = pytest.mark.slow
+
 NFC, NFD = "caf\u00e9", "cafe\u0301"
 FILES = {"Utils/a.py": "a\n", "Utils/Deep/b.py": "b\n", "Notes": "n\n", NFC: "c\n", ".gitignore": "*.log\n"}
 

@@ -14,6 +14,7 @@ from sandlot import Conflict, Sandbox
 from support import trees
 from support.interruptions import cancel_push
 
+pytestmark = pytest.mark.slow
 COUNT = 300
 # It dies when half of the files have been handed to the box.
 KILLED_MIDWAY = """

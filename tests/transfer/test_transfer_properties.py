@@ -10,6 +10,7 @@ import pytest
 
 from support import trees
 
+pytestmark = pytest.mark.slow
 NAMES = [
     "a",
     "b",

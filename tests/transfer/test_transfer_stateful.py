@@ -21,6 +21,7 @@ from support import trees
 from support.interruptions import cancel_push
 from support.kept import kill_keeper
 
+pytestmark = pytest.mark.slow
 SOAK = int(os.environ.get("SANDLOT_SOAK") or 0)
 SEEDS, STEPS = (range(SOAK * 1000, SOAK * 1000 + 100), 150) if SOAK else (range(6), 60)
 

@@ -19,7 +19,6 @@ from sandlot_claude._transcripts import Transcripts
 from sandlot_testing import Reply, ScriptedModel, ToolCall
 from sandlot_testing.conformance._base import Sleep, eventually
 
-pytestmark = pytest.mark.slow
 KEY = "sk-ant-dummy-0123456789abcdef"
 
 

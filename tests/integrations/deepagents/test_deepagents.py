@@ -15,7 +15,6 @@ from sandlot_testing import Reply, ScriptedModel, ToolCall
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.chat import TASK, chat
 
-pytestmark = pytest.mark.slow
 PROVIDERS = pytest.mark.parametrize("provider", ["bubblewrap", "subprocess"])
 
 
