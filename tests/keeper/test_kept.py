@@ -18,8 +18,11 @@ import pytest
 
 import sandlot
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxGone, Secret, Snapshot
+from sandlot.base.loop import on_loop, run_sync
+from sandlot.keeper.local import LocalKeeper
 from sandlot.keeper.rpc.protocol import RpcClient
 from sandlot.network.access import make_access
+from sandlot.providers.bubblewrap.provider import BubblewrapProvider
 from sandlot.transfer.baselines.store import BaselineStore
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.kept import elsewhere, keeper_of, kill_keeper
@@ -136,6 +139,42 @@ class TestKeeping:
             with pytest.raises(SandboxGone):
                 call()
         box.destroy()
+
+    @pytest.mark.parametrize("restart_fails", [False, True])
+    def test_a_box_that_is_removed_while_it_restarts_leaves_nothing(self, home, monkeypatch, restart_fails):
+        box = Sandbox.create("bubblewrap", keep=True)
+        box.stop()
+        revive, destroy = BubblewrapProvider.revive, LocalKeeper.destroy
+        restarting, destroying = threading.Event(), asyncio.Event()
+
+        async def revive_until_destroyed(*arguments):
+            restarted = await revive(*arguments)
+            restarting.set()
+            await destroying.wait()
+            if restart_fails:
+                await restarted.stop("it failed")
+                raise sandlot.ProviderError("It failed.")
+            return restarted
+
+        async def note_destroy(keeper):
+            destroying.set()
+            await destroy(keeper)
+
+        async def keep():
+            keeper = LocalKeeper()
+            try:
+                await keeper.revive(box.id, ())
+            except sandlot.ProviderError:
+                await keeper.close()
+
+        monkeypatch.setattr(BubblewrapProvider, "revive", revive_until_destroyed)
+        monkeypatch.setattr(LocalKeeper, "destroy", note_destroy)
+        with ThreadPoolExecutor() as pool:
+            keeping = pool.submit(lambda: run_sync(on_loop(keep())))
+            assert restarting.wait(60)
+            Sandbox.remove(box.id)
+            keeping.result(60)
+        assert left_in(home) == []
 
     @pytest.mark.slow
     def test_set_up_runs_before_anyone_can_attach(self):

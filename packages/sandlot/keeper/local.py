@@ -49,6 +49,7 @@ class LocalKeeper(Keeper):
         self._snapshots = SnapshotManager(self.context, self.transfers)
         self._lifetime = Lifetime(self.context, self._registration, self._end)
         self._grants: dict[str, ResolvedAccess] = {}
+        self._reviving = asyncio.Lock()
         self._adopted = False
         self._borrowed = False
         """The user made the box, and only the user may destroy it."""
@@ -72,24 +73,25 @@ class LocalKeeper(Keeper):
 
     async def revive(self, box_id: str, secrets: Sequence[Secret]) -> bool:
         """Restart a stopped box. Returns False if it has a keeper already. Unless True, call `close`."""
-        self.id = box_id
-        self.server = KeeperServer.register(self, self.context, self._lifetime)
-        record = await self._registration.take_over(box_id, self.server.name)
-        if not record:
-            return False
-        spec = restore_spec(record["spec"], name=record["name"], labels=record["labels"])
-        access = await stored.restore(record["access"], secrets) if record["access"] else None
-        provider = discovery.load(record["provider"])
-        provider_spec, proxy_access = split_access(provider, spec, access)
-        try:
-            box = await provider.revive(box_id, provider_spec)
-            await self._adopt(box, spec, access=access, proxy_access=proxy_access)
-        except NotFound:
-            await self._registration.forget()
-            raise
-        await self.transfers.persist()
-        self._open()
-        return True
+        async with self._reviving:
+            self.id = box_id
+            self.server = KeeperServer.register(self, self.context, self._lifetime)
+            record = await self._registration.take_over(box_id, self.server.name)
+            if not record:
+                return False
+            spec = restore_spec(record["spec"], name=record["name"], labels=record["labels"])
+            access = await stored.restore(record["access"], secrets) if record["access"] else None
+            provider = discovery.load(record["provider"])
+            provider_spec, proxy_access = split_access(provider, spec, access)
+            try:
+                box = await provider.revive(box_id, provider_spec)
+                await self._adopt(box, spec, access=access, proxy_access=proxy_access)
+            except NotFound:
+                await self._registration.forget()
+                raise
+            await self.transfers.persist()
+            self._open()
+            return True
 
     async def _start_box(self, request: CreateRequest) -> None:
         providers, spec, access = request.providers, request.spec, request.access
@@ -279,6 +281,9 @@ class LocalKeeper(Keeper):
         await self._end_and_wait(self._on_failure, reason)
 
     async def destroy(self) -> None:
+        # Other processes can reach a keeper that is restarting its box, before it has a box to free.
+        async with self._reviving:
+            pass
         await self._end_and_wait(self._end, "it was closed")
 
     async def _end_and_wait(self, end: Callable[[str], asyncio.Task[None]], reason: str) -> None:
