@@ -115,6 +115,8 @@ def test_docker_is_not_set_up_until_it_is_named(monkeypatch, tmp_path):
 
     for name in ("DOCKER_HOST", "DOCKER_CONTEXT"):
         monkeypatch.delenv(name, raising=False)
+    # Its client alone, with no engine, is not a Docker that has been set up.
+    (tmp_path / "docker").touch(0o755)
     for name in ("PATH", "DOCKER_CONFIG"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setattr("sandlot.providers.docker.address._usual_sockets", lambda _: [f"{tmp_path}/absent"])

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -46,11 +45,9 @@ def find(family: Family, host: object = None) -> EngineAddress:
     return EngineAddress(family, f"unix://{(usable or there or sockets)[0]}")
 
 
-def is_installed(family: Family) -> bool:
-    """Whether the user seems to have such an engine, running or not."""
-    return bool(
-        shutil.which(family) or _configured(family) or any(map(os.path.exists, _usual_sockets(family)))
-    )
+def is_set_up(family: Family) -> bool:
+    """Whether the user has named such an engine, or started one. Many systems have only its client."""
+    return bool(_configured(family)) or any(map(os.path.exists, _usual_sockets(family)))
 
 
 def docker_settings() -> dict[str, Any]:

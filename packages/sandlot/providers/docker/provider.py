@@ -154,9 +154,12 @@ class DockerProvider(StreamProvider):
         """Ask the engine about itself. No box is made, since that might mean pulling an image."""
         try:
             engine = self._engine(Spec())
-            if not address.is_installed(self.family):
-                raise NotSetUp(f"{self.family.title()} is not installed. Install it, and start it.")
-            facts = await EngineInfo.of(engine)
+            try:
+                facts = await EngineInfo.of(engine)
+            except Unavailable as error:
+                if address.is_set_up(self.family):
+                    raise
+                raise NotSetUp(str(error)) from None
             runtime = self._runtime(engine, facts, Spec())
         except SandlotError as error:
             return [failed_check("engine", error)]
