@@ -68,9 +68,8 @@ async def alaunch(
             command = ["python", f"./{entry}", *(access.scrub(str(word), granted) for word in args)]
             result = await box.run(command, env=access.env(granted), timeout=timeout, on_output=on_output)
         contents, missing = await _read_outputs(box, output_paths)
-    launched = LaunchResult(
-        **{f.name: getattr(result, f.name) for f in dataclasses.fields(result)}, outputs=contents
-    )
+    fields = {each.name: getattr(result, each.name) for each in dataclasses.fields(result)}
+    launched = LaunchResult(**fields, outputs=contents)
     if missing and result.ok:
         raise CommandFailed(
             f"The script succeeded, but made no {missing[0]!r}, which is in outputs.", launched

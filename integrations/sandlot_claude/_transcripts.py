@@ -4,13 +4,13 @@ The CLI reports each line as it writes it. Those reports come from the box, so t
 is appended, and to which session's file.
 """
 
+import contextlib
 import dataclasses
 import json
-import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,9 @@ class Transcripts:
         return options
 
     def append(self, report: Mapping[str, Any]) -> None:
-        name, entries = self._name(report), report.get("entries")
-        if name is None or not isinstance(entries, list):
+        name = str(report.get("filePath")).removeprefix(f"{self._projects}/").partition("/")[2]
+        entries = report.get("entries")
+        if not _TRANSCRIPT.fullmatch(name) or not isinstance(entries, list):
             return
         lines = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
         self._bytes_left -= max(len(lines), _MIN_REPORT_BYTES)
@@ -69,10 +70,6 @@ class Transcripts:
         project, *rest = str(report.get("filePath")).removeprefix(f"{self._projects}/").split("/")
         return project == self._project and ".." not in rest
 
-    def _name(self, report: Mapping[str, Any]) -> str | None:
-        name = str(report.get("filePath")).removeprefix(f"{self._projects}/").partition("/")[2]
-        return name if _TRANSCRIPT.fullmatch(name) else None
-
     async def _restore_from_store(self, options: ClaudeAgentOptions) -> ClaudeAgentOptions:
         # The SDK would gather the host's login and settings too. It is pointed at a folder with none.
         env = {**options.env, "CLAUDE_CONFIG_DIR": str(_folder())}
@@ -80,8 +77,9 @@ class Transcripts:
         if loaded is None:
             return options
         try:
-            for name, file in _files_below(loaded.config_dir / "projects"):
-                await self._put(name, file)
+            projects = loaded.config_dir / "projects"
+            for file in filter(Path.is_file, projects.rglob("*")):
+                await self._put(file.relative_to(projects).as_posix(), file)
         finally:
             await loaded.cleanup()
         return dataclasses.replace(options, resume=loaded.resume_session_id, continue_conversation=False)
@@ -93,15 +91,9 @@ class Transcripts:
             await self._box.files.write(path, content)
 
 
-def _files_below(root: Path) -> Iterator[tuple[str, Path]]:
-    return ((path.relative_to(root).as_posix(), path) for path in root.rglob("*") if path.is_file())
-
-
 def _delete_expired() -> None:
     for path in _folder().glob("*.jsonl"):
-        try:
+        with contextlib.suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - _RETENTION:
                 shutil.rmtree(path.with_suffix(""), ignore_errors=True)
-                os.unlink(path)
-        except FileNotFoundError:
-            continue
+                path.unlink()

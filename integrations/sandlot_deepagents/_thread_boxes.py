@@ -154,8 +154,7 @@ class ThreadBoxes:
         return None
 
     def _save_and_remove(self, record: SandboxRecord) -> None:
-        # A box without the label has an older keeper, which can't be stopped.
-        if record.state == "running" and SETTINGS_LABEL in record.labels:
+        if record.state == "running":
             # This is refused if it has just stopped, and wants its secrets.
             with contextlib.suppress(InvalidArgument), Sandbox.attach(record.id) as box:
                 if "snapshots" not in box.info.capabilities:

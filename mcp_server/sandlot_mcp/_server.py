@@ -29,13 +29,9 @@ _PROGRESS_EVERY = 1
 _log = logging.getLogger("sandlot.mcp")
 
 
-def serve(settings: Settings, transport: Callable[[Server[Any]], Awaitable[None]]) -> None:
+async def serve(settings: Settings, transport: Callable[[Server[Any]], Awaitable[None]]) -> None:
     """Serve until the transport ends or a signal arrives, and then destroy every box and snapshot."""
     logging.basicConfig(format="sandlot: %(message)s")
-    asyncio.run(_serve(settings, transport))
-
-
-async def _serve(settings: Settings, transport: Callable[[Server[Any]], Awaitable[None]]) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # Under nohup, a hang-up is meant to be ignored.

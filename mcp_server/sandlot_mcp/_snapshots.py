@@ -3,6 +3,7 @@
 Each is named for its server, which holds a lock on a file of that name for as long as it lives.
 """
 
+import contextlib
 import fcntl
 import os
 import re
@@ -32,13 +33,10 @@ class SnapshotNamespace:
 
     def clear_leftovers(self) -> None:
         for path in self._folder.iterdir():
-            try:
-                with path.open("rb") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _delete(path.name)
-                    path.unlink()
-            except (BlockingIOError, FileNotFoundError):
-                continue
+            with contextlib.suppress(BlockingIOError, FileNotFoundError), path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _delete(path.name)
+                path.unlink()
 
     def close(self) -> None:
         _delete(self._server)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from sandlot import Changes, Conflict, InvalidArgument, TransferReport
+from sandlot import Conflict, InvalidArgument, TransferReport
 from sandlot.tools import MOST_TEXT, ToolResult
 
 from ._boxes import ManagedBox, SavedDiff
@@ -70,7 +70,9 @@ class Diff(Action):
         managed = await call.target()
         if not self.offset:
             changes = await managed.box.diff(self.remote or None, max_size=_MAX_DIFF_SIZE)
-            patch = await in_thread(lambda: _text_patch(changes))
+            patch = await in_thread(
+                lambda: b"".join(changes.iter_patch(binary=False)).decode(errors="replace")
+            )
             managed.last_diff = SavedDiff(f"diff-{next(call.owner.numbers)}", changes, patch)
         last_diff = _require_diff(managed)
         changes, end = last_diff.changes, self.offset + _PAGE
@@ -120,10 +122,6 @@ def _require_diff(managed: ManagedBox) -> SavedDiff:
     if managed.last_diff is None:
         raise InvalidArgument("This sandbox has no diff yet. Call diff first, with no offset.")
     return managed.last_diff
-
-
-def _text_patch(changes: Changes) -> str:
-    return b"".join(changes.iter_patch(binary=False)).decode(errors="replace")
 
 
 def _abbreviate(paths: Collection[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """`sandlot mcp`. `sandlot --help` loads this, so the SDK is imported only once a server is wanted."""
 
+import asyncio
 import dataclasses
 import math
 import os
@@ -14,7 +15,7 @@ import typer
 from sandlot import InvalidArgument, Unavailable, Unsupported, printable
 from sandlot.config import BoxFlags, Config, McpSettings, default_path, load, parse_duration, with_box_flags
 
-from . import _clients, _variables
+from . import _clients
 from ._settings import TOKEN_VARIABLE, Settings, read_tokens, url
 
 _PORT = 8765
@@ -88,7 +89,7 @@ def mcp(
     if not chosen.http:
         variables = [secret.name for secret in box.secret_references(config) if secret.file is None]
         variables += [name for name in box.env if "=" not in name]
-        values, unwritten = _variables.needed(
+        values, unwritten = _clients.needed_variables(
             box.provider or config.box.get("provider"), _presets(box, config)
         )
         text, advice = _clients.over_stdio(client, flags, values, [*variables, *unwritten])
@@ -140,11 +141,11 @@ def _serve(settings: Settings, port: int | None, tokens: Path | None) -> None:
             f"The server needs the mcp extra ({error}). In your sandlot clone: pip install '.[mcp]'"
         ) from None
     if port is None:
-        serve(settings, StdioTransport().serve)
+        asyncio.run(serve(settings, StdioTransport().serve))
     else:
         from ._http import HttpTransport
 
-        serve(settings, HttpTransport(port, read_tokens(tokens)).serve)
+        asyncio.run(serve(settings, HttpTransport(port, read_tokens(tokens)).serve))
 
 
 def _as_flags(typed: Mapping[str, object]) -> list[str]:

@@ -124,14 +124,9 @@ def create_with_limit(create: Create, **limit: object) -> Sandbox:
         pytest.skip(str(refusal))
 
 
-def is_remote(box: Sandbox) -> bool:
-    """Whether an engine or a service has the box, so that it need not end the moment its owner does."""
-    return box.info.native_id is not None
-
-
 def output_size(box: Sandbox, size: int) -> int:
     """Return how much output to ask for: less from a remote box, but still more than is buffered."""
-    return size // 5 if is_remote(box) else size
+    return size if box.info.native_id is None else size // 5
 
 
 class Sleep:
@@ -155,10 +150,8 @@ class Sleep:
 def host_command_lines() -> list[bytes]:
     lines = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
+        with contextlib.suppress(OSError):
             lines.append(path.read_bytes())
-        except OSError:
-            continue
     return lines
 
 

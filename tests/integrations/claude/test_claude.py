@@ -14,7 +14,7 @@ from claude_agent_sdk._internal.transport import subprocess_cli
 
 import sandlot_claude
 from sandlot import AsyncSandbox, InvalidArgument, SandboxGone, Unsupported, state_folder
-from sandlot_claude import SandboxClient, _access, _bootstrap, _start
+from sandlot_claude import SandboxClient, _access, _bootstrap, _client
 from sandlot_claude._transcripts import Transcripts
 from sandlot_testing import Reply, ScriptedModel, ToolCall
 from sandlot_testing.conformance._base import Sleep, eventually
@@ -363,7 +363,7 @@ class TestFailures:
             await converse([], sandlot_create(memory="128MiB", approximate_limits=True))
 
     async def test_or_at_the_failure(self, sandlot_create, monkeypatch, guard):
-        monkeypatch.setattr(_start, "require_memory", lambda _: None)
+        monkeypatch.setattr(_client, "require_memory", lambda _: None)
         # The CLI alone may just fit. A polled limit ends the whole command, and a cgroup only the hog.
         box = sandlot_create(memory="32MiB", approximate_limits=True, options={"cgroups": False})
         hog = "python -c 'import time; held = b\"x\" * (64 << 20); time.sleep(20)'"
@@ -402,10 +402,10 @@ class TestFailures:
 
 def test_the_sdks_private_names_still_mean_what_they_did():
     transport = inspect.getsource(subprocess_cli)
-    ours = _start._sdk_variables(ClaudeAgentOptions(client_app="a", enable_file_checkpointing=True))
+    ours = _client._sdk_variables(ClaudeAgentOptions(client_app="a", enable_file_checkpointing=True))
     assert subprocess_cli.EXPLICIT_CLIENT_APP_ENV in ours
     assert all(name in transport or name == subprocess_cli.EXPLICIT_CLIENT_APP_ENV for name in ours)
-    command = _start.command_line(ClaudeAgentOptions(can_use_tool=print, resume="a"), "/cli", bundled=True)
+    command = _client.command_line(ClaudeAgentOptions(can_use_tool=print, resume="a"), "/cli", bundled=True)
     assert {"/cli", "--permission-prompt-tool=stdio", "--await-initialize"} <= set(command)
     assert "--session-mirror" in transport
     assert sdk.ClaudeSDKClient(transport=print)._custom_transport is print
