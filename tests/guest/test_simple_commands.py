@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from sandlot import Sandbox
-from sandlot.guest import simple_commands
+from sandlot.guest import spawning
 
 
 @pytest.mark.parametrize(
@@ -48,5 +48,5 @@ def shared_box():
 
 def test_every_builtin_and_keyword_goes_to_bash():
     names = subprocess.check_output(["bash", "-c", "compgen -b; compgen -k"], text=True).split()
-    assert [name for name in names if simple_commands.split_words(f"{name} a", {"PATH": "/bin"})] == []
-    assert simple_commands.split_words("ls -l src", {"PATH": "/bin"}) == ["ls", "-l", "src"]
+    assert [name for name in names if spawning.simple_words(f"{name} a", {"PATH": "/bin"})] == []
+    assert spawning.simple_words("ls -l src", {"PATH": "/bin"}) == ["ls", "-l", "src"]

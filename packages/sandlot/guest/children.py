@@ -7,25 +7,23 @@ import os
 import resource
 import time
 
-from . import processes
-from .link import GuestChannel
+from . import processes, wire
+from .link import READ_SIZE, GuestChannel, GuestLink, Message, read_available
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .link import GuestLink, Message
-
 # Process slots that commands may not take, so that one can still be started to clear up.
 _SPARE_PIDS = 3
 _KILL_TIMEOUT = 5.0
-_FEW_BLOCKS = 64
+_MIN_FREE_BLOCKS = 64
 # About as fast as a program can touch fresh memory. It sets how soon the next check must be.
 _BYTES_PER_SECOND = 4 << 30
 
 
 class Child(GuestChannel):
-    """A channel that lasts as long as a process."""
+    """A channel that lasts as long as a process, and sends its output as fast as the host takes it."""
 
     def __init__(self, children: Children, number: int) -> None:
         super().__init__(children.link, number)
@@ -34,6 +32,8 @@ class Child(GuestChannel):
         self.ended: Message | None = None
         self.stopped_for: str | None = None
         self.pending_kills = 0
+        self.outputs: dict[int, int] = {}
+        self.forwarded = 0
 
     def on_cancel(self) -> None:
         self.children.end_tree(self.number, "asked")
@@ -48,6 +48,55 @@ class Child(GuestChannel):
 
     def finish(self, ended: Message) -> None:
         raise NotImplementedError
+
+    def pipe(self, kind: int) -> int:
+        """Make a pipe whose content is sent as `kind`, and return its writing end."""
+        read_end, write_end = os.pipe()
+        self.add_output(read_end, kind)
+        return write_end
+
+    def add_output(self, fd: int, kind: int) -> None:
+        os.set_blocking(fd, False)
+        self.outputs[fd] = kind
+        self._watch(fd)
+
+    def on_credit(self) -> None:
+        for fd in self.outputs:
+            self._watch(fd)
+
+    def on_outputs_closed(self) -> None:
+        pass
+
+    def flush(self) -> None:
+        """Send what the process wrote before it ended."""
+        for fd in list(self.outputs):
+            start = self.credit
+            while start - self.credit < wire.MAX_PIPE_SIZE + READ_SIZE and self._forward(fd):
+                pass
+
+    def release(self) -> None:
+        # Whatever still holds these runs in the background, and must neither block nor get SIGPIPE.
+        for fd in self.outputs:
+            self.loop.discard(fd)
+
+    def _watch(self, fd: int) -> None:
+        self.loop.watch(fd, lambda: self._on_readable(fd))
+
+    def _on_readable(self, fd: int) -> None:
+        if self.credit <= 0:
+            self.loop.unwatch(fd)
+        elif not self._forward(fd) and not self.outputs:
+            self.on_outputs_closed()
+
+    def _forward(self, fd: int) -> bool:
+        data = read_available(fd)
+        if data:
+            self.forwarded += len(data)
+            self.send(data, self.outputs[fd])
+        elif data is not None:
+            del self.outputs[fd]
+            self.loop.close(fd)
+        return bool(data)
 
 
 class Children:
@@ -126,7 +175,7 @@ class Children:
         attempt(session)
 
     def _disk_is_full(self) -> bool:
-        return self._own_disk and os.statvfs("/").f_bavail < _FEW_BLOCKS
+        return self._own_disk and os.statvfs("/").f_bavail < _MIN_FREE_BLOCKS
 
     def _heaviest_writer(self) -> int:
         """The channel whose live processes have written most, or 0, which is no channel's, if none has."""

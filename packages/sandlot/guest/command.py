@@ -7,90 +7,26 @@ import errno
 import os
 import select
 
-from . import linux, processes, simple_commands, spawning, wire
-from .children import Child
-from .link import RequestRefused, write_all
-from .loop import WRITE
+from . import linux, processes, spawning, wire
+from .children import Child, Children
+from .link import WRITE, Message, RequestRefused, write_all
+from .paths import Paths
+from .spawning import Actions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .children import Children
-    from .link import Message
-    from .loop import Loop
-    from .paths import Paths
-    from .spawning import Actions
-
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh")
 # Linux refuses a single argument of 128 KiB, so a longer script is passed as a file.
 _MAX_INLINE = 120 << 10
 _SCRIPT_FD = 63
-_READ_SIZE = 64 << 10
 # After a command's exit: how often what still holds its output is looked at, and how long a filter may take.
 _DRAIN_STEP = 0.05
 _FILTER_TIME = 5.0
 
 
-class Streaming(Child):
-    """A child whose output goes to the host as fast as the host takes it."""
-
-    def __init__(self, children: Children, number: int) -> None:
-        super().__init__(children, number)
-        self.outputs: dict[int, int] = {}
-        self.forwarded = 0
-
-    def pipe(self, kind: int) -> int:
-        """Make a pipe whose content is sent as `kind`, and return its writing end."""
-        read_end, write_end = os.pipe()
-        self.add_output(read_end, kind)
-        return write_end
-
-    def add_output(self, fd: int, kind: int) -> None:
-        os.set_blocking(fd, False)
-        self.outputs[fd] = kind
-        self._watch(fd)
-
-    def on_credit(self) -> None:
-        for fd in self.outputs:
-            self._watch(fd)
-
-    def on_outputs_closed(self) -> None:
-        pass
-
-    def flush(self) -> None:
-        """Send what the process wrote before it ended."""
-        for fd in list(self.outputs):
-            start = self.credit
-            while start - self.credit < wire.MAX_PIPE_SIZE + _READ_SIZE and self._forward(fd):
-                pass
-
-    def release(self) -> None:
-        # Whatever still holds these runs in the background, and must neither block nor get SIGPIPE.
-        for fd in self.outputs:
-            discard(self.loop, fd)
-
-    def _watch(self, fd: int) -> None:
-        self.loop.watch(fd, lambda: self._on_readable(fd))
-
-    def _on_readable(self, fd: int) -> None:
-        if self.credit <= 0:
-            self.loop.unwatch(fd)
-        elif not self._forward(fd) and not self.outputs:
-            self.on_outputs_closed()
-
-    def _forward(self, fd: int) -> bool:
-        data = _read(fd)
-        if data:
-            self.forwarded += len(data)
-            self.send(data, self.outputs[fd])
-        elif data is not None:
-            del self.outputs[fd]
-            self.loop.close(fd)
-        return bool(data)
-
-
-class CommandChannel(Streaming):
+class CommandChannel(Child):
     """A running command. It feeds the command's stdin, and reports its output and exit."""
 
     def __init__(self, children: Children, paths: Paths, env: dict[str, str], number: int, request: Message):
@@ -128,9 +64,9 @@ class CommandChannel(Streaming):
         if request["helper"]:
             self.children.start(self, lambda: os.fork() or spawning.run_helper(argv, actions))
             return
-        if isinstance(argv, str) and self._start_without_shell(argv, env, actions):
-            return
         if isinstance(argv, str):
+            if self._start_without_shell(argv, env, actions):
+                return
             shell = next((path for path in _SHELLS if os.access(path, os.X_OK)), _SHELLS[0])
             script = os.fsencode(argv)
             if len(script) > _MAX_INLINE:
@@ -152,11 +88,11 @@ class CommandChannel(Streaming):
 
     def _start_without_shell(self, script: str, env: dict[str, str], actions: Actions) -> bool:
         # While programs are watched, a failed start is not known at once.
-        if self.children.spawn or not (words := simple_commands.split_words(script, env)):
+        if self.children.spawn or not (words := spawning.simple_words(script, env)):
             return False
         try:
             path = _which(words[0], env["PATH"])
-            self._start(path, words, simple_commands.environment(env, path), actions)
+            self._start(path, words, spawning.shell_environment(env, path), actions)
         except OSError:
             # The shell runs a script that has no #! line, and has its own words for what it can't run.
             return False
@@ -288,27 +224,6 @@ class CommandChannel(Streaming):
         if self._stdin >= 0:
             self.loop.close(self._stdin)
             self._stdin = -1
-
-
-def _read(fd: int) -> bytes | None:
-    """Read without blocking. Returns b"" at the end, and None if there is nothing yet."""
-    try:
-        return os.read(fd, _READ_SIZE)
-    except BlockingIOError:
-        return None
-    except OSError:
-        # How a terminal says that its last user has gone.
-        return b""
-
-
-def discard(loop: Loop, fd: int) -> None:
-    """Read and drop until the end, then close."""
-
-    def drop() -> None:
-        if _read(fd) == b"":
-            loop.close(fd)
-
-    loop.watch(fd, drop)
 
 
 def _which(program: str, search_path: str) -> str:

@@ -10,18 +10,16 @@ import codecs
 import io
 
 from . import text
-from .link import RequestRefused
+from .link import Message, RequestRefused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from .link import Message
-
     # Where a change starts and ends, in characters, and what takes its place.
-    Changes = Iterator[tuple[int, int, str]]
+    Splices = Iterator[tuple[int, int, str]]
 
-# For those that are made one by one, during which the guest answers nobody.
+# The limit on replacements that are made one by one, during which the guest answers nobody.
 MAX_REPLACEMENTS = 200_000
 # In these, what a byte means depends on a shift sequence before it.
 _STATEFUL = ("iso2022", "hz")
@@ -39,7 +37,7 @@ def apply(data: bytes, request: Message) -> tuple[bytearray, int]:
     body = memoryview(data)[len(bom) :]
     content = str(body, codec, "replace")
 
-    def changes() -> Changes:
+    def changes() -> Splices:
         if request["op"] == "insert":
             return iter([_insertion(content, request["line"], new, text.newline(data))])
         return _replacements(content, old, new)
@@ -111,7 +109,7 @@ def _spans(content: str, old: str) -> Iterator[tuple[int, int]]:
         yield found[0], found[1]
 
 
-def _replacements(content: str, old: str, new: str) -> Changes:
+def _replacements(content: str, old: str, new: str) -> Splices:
     """Each match, with `new` in the line ending of the line where it starts."""
     if _is_verbatim(content, old, new):
         yield from ((start, end, new) for start, end in _spans(content, old))
@@ -143,7 +141,7 @@ def _insertion(content: str, line: int, new: str, newline: str) -> tuple[int, in
     return at, at, lines.replace("\n", ending)
 
 
-def _splice(body: memoryview, content: str, codec: str, changes: Changes) -> Iterator[bytes | memoryview]:
+def _splice(body: memoryview, content: str, codec: str, changes: Splices) -> Iterator[bytes | memoryview]:
     """The parts of the new content: the old bytes between the changes, and each change encoded."""
     offset = (lambda index: index) if codec == "latin-1" else _Offsets(body, codec).of
     encoder = codecs.getincrementalencoder(codec)()
@@ -194,7 +192,7 @@ class _Offsets:
         return self._bytes - len(self._decoder.getstate()[0]) - max(0, self._characters - index)
 
 
-def _reads_as(result: str, content: str, changes: Changes) -> bool:
+def _reads_as(result: str, content: str, changes: Splices) -> bool:
     """Whether `result` is `content` with those changes."""
     done = at = 0
     for start, end, new in changes:

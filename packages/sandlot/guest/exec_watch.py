@@ -15,16 +15,13 @@ import select
 import sys
 
 from . import processes, wire
-from .link import GuestChannel, RequestRefused
-from .spawning import exec_in_fork
+from .children import Children
+from .link import GuestChannel, Message, RequestRefused
+from .spawning import Actions, exec_in_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .children import Children
-    from .link import Message
-    from .spawning import Actions
 
 # The audit architecture, and the numbers of seccomp, execve and execveat.
 _MACHINES = {"x86_64": (0xC000003E, 317, 59, 322), "aarch64": (0xC00000B7, 277, 221, 281)}

@@ -6,17 +6,14 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from . import files, linux, wire
-from .command import Streaming
-from .link import GuestChannel, error_outcome, write_all
+from .children import Child, Children
+from .files import Answer
+from .link import GuestChannel, GuestLink, Message, error_outcome, write_all
+from .paths import Paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-    from .children import Children
-    from .files import Answer
-    from .link import GuestLink, Message
-    from .paths import Paths
 
     Operation = Callable[[str, Message, bool], Answer]
     Done = Callable[[Message], Message]
@@ -140,7 +137,7 @@ class _Upload(GuestChannel):
         self._replacement.close()
 
 
-class _Worker(Streaming):
+class _Worker(Child):
     """An operation in a forked copy of the guest."""
 
     def __init__(self, children: Children, number: int, work: Callable[[], Answer], done: Done) -> None:

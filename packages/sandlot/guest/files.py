@@ -1,6 +1,7 @@
 """File operations that reply all at once.
 
 Each takes a path, the request, and whether it runs in a worker. It returns an outcome and a payload.
+A request's "most" is the maximum size or count of what it may read or return.
 `system` is `os`, or on the host, an adapter for a box that has no guest.
 """
 
@@ -12,17 +13,14 @@ import os
 import stat
 
 from . import text
-from .link import RequestRefused, write_all
+from .link import Message, RequestRefused, write_all
 from .wire import dumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
-    from .link import Message
-
-    Answer = tuple[Message, bytes]
-
+Answer = tuple[Message, bytes]
 _QUICK_BYTES = 1 << 20
 _QUICK_ENTRIES = 2000
 # Counting the lines of a bigger file would make every page of it slow.
@@ -60,7 +58,7 @@ def make_parent(path: str, system: Any = os) -> None:
 
 
 class Replacement:
-    """New content for a file, written to a temporary file until `commit`."""
+    """New content for a file, kept in a temporary file so that `commit` replaces the old content whole."""
 
     def __init__(self, path: str) -> None:
         self._path = path = os.path.realpath(path) if os.path.islink(path) else path

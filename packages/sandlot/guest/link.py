@@ -1,19 +1,23 @@
-"""The guest's end of the link: channels, and their flow control."""
+"""The guest's end of the link: its event loop, its channels, and their flow control."""
 
 from __future__ import annotations
 
 import errno
 import os
+import select
+import time
 
 from . import wire
-from .loop import Loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    Message = dict[str, Any]
+Message = dict[str, "Any"]
+# EPOLLIN and EPOLLOUT. The host imports this too, on systems that have no epoll.
+READ, WRITE = 1, 4
+READ_SIZE = 64 << 10
 
 
 class RequestRefused(Exception):
@@ -38,6 +42,69 @@ def write_all(fd: int, data: bytes | bytearray) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(fd, view) :]
+
+
+def read_available(fd: int) -> bytes | None:
+    """Read without blocking. Returns b"" at the end, and None if there is nothing yet."""
+    try:
+        return os.read(fd, READ_SIZE)
+    except BlockingIOError:
+        return None
+    except OSError:
+        # How a terminal says that its last user has gone.
+        return b""
+
+
+class Loop:
+    """Calls back when a descriptor is ready or a timer is due. asyncio would quadruple the boot time."""
+
+    def __init__(self) -> None:
+        # epoll reports descriptors in the order they became ready, which keeps stdout and stderr
+        # in the order they were written as far as two pipes allow.
+        self._epoll = select.epoll()
+        self._watched: dict[int, Callable[[], None]] = {}
+        self._timers: list[tuple[float, Callable[[], None]]] = []
+
+    def watch(self, fd: int, callback: Callable[[], None], events: int = READ) -> None:
+        if fd not in self._watched:
+            self._epoll.register(fd, events)
+        self._watched[fd] = callback
+
+    def unwatch(self, fd: int) -> None:
+        if self._watched.pop(fd, None) is not None:
+            self._epoll.unregister(fd)
+
+    def close(self, fd: int) -> None:
+        self.unwatch(fd)
+        os.close(fd)
+
+    def discard(self, fd: int) -> None:
+        """Read and drop until the end, then close."""
+
+        def drop() -> None:
+            if read_available(fd) == b"":
+                self.close(fd)
+
+        self.watch(fd, drop)
+
+    def later(self, delay: float, callback: Callable[[], None]) -> None:
+        self._timers.append((time.monotonic() + delay, callback))
+
+    def run_once(self) -> None:
+        """Wait for events, and handle them. Callbacks must tolerate a spurious call."""
+        wait = -1.0
+        if self._timers:
+            wait = max(0.0, min(when for when, _ in self._timers) - time.monotonic())
+        for fd, _ in self._epoll.poll(wait, 64):
+            callback = self._watched.get(fd)
+            if callback is not None:
+                callback()
+        if self._timers:
+            now = time.monotonic()
+            due = [callback for when, callback in self._timers if when <= now]
+            self._timers = [timer for timer in self._timers if timer[0] > now]
+            for callback in due:
+                callback()
 
 
 class GuestChannel:

@@ -11,15 +11,13 @@ import sys
 from . import file_channels, processes, relay
 from .children import Children
 from .command import CommandChannel
-from .link import GuestLink
+from .link import GuestLink, Message
 from .paths import Paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
-
-    from .link import Message
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36

@@ -5,13 +5,11 @@ from __future__ import annotations
 import errno
 import os
 
-from .link import RequestRefused
+from .link import Message, RequestRefused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .link import Message
 
 # Names in `/` that projects use too. Nobody means to put a new file in the system's own.
 _PROJECT_NAMES = ("bin", "sbin", "lib", "lib32", "lib64")
@@ -56,12 +54,13 @@ class Paths:
 
     def resolve_request(self, request: Message) -> tuple[str, str]:
         """`resolve` a file request's path, and fill in its other paths."""
-        path, alias = self.resolve(request["path"], request["apart"])
+        reserved = request["apart"]
+        path, alias = self.resolve(request["path"], reserved)
         request["workdir"] = self.workdir
         if "to" in request:
-            request["to"] = self.resolve(request["to"], request["apart"])[0]
+            request["to"] = self.resolve(request["to"], reserved)[0]
         is_system = path[1:] in _PROJECT_NAMES + _SYSTEM_NAMES
-        if request["op"] == "remove" and request["apart"] is not None and is_system:
+        if request["op"] == "remove" and reserved is not None and is_system:
             raise RequestRefused("system folder")
         if request["op"] == "write" and request["path"].endswith("/"):
             raise OSError(errno.EISDIR, "")

@@ -7,11 +7,7 @@ import os
 import time
 
 from . import processes, wire
-from .link import GuestChannel
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .link import GuestLink
+from .link import GuestChannel, GuestLink
 
 # A process in uninterruptible sleep, such as the parent of a stopped vfork, never stops.
 _STOP_TIMEOUT = 2.0

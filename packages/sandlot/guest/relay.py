@@ -6,13 +6,7 @@ import _socket
 import os
 
 from . import wire
-from .command import discard
-from .link import GuestChannel
-from .loop import WRITE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .link import GuestLink, Message
+from .link import WRITE, GuestChannel, GuestLink, Message
 
 _NO_LINGER = (1).to_bytes(4, "little") + bytes(4)
 
@@ -62,7 +56,7 @@ class RelayChannel(GuestChannel):
             self.loop.close(self._reading)
         else:
             # Closing with input unread would reset the connection, and lose an answer on its way.
-            discard(self.loop, self._reading)
+            self.loop.discard(self._reading)
 
     def _read(self) -> None:
         if self.credit <= 0:

@@ -9,13 +9,8 @@ import time
 from . import main as local
 from . import processes, wire
 from .children import has_children
-from .link import GuestLink, write_all
+from .link import GuestLink, Loop, Message, write_all
 from .text_frames import TextFramer
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .link import Message
-    from .loop import Loop
 
 _COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
 _DEFAULTS = {

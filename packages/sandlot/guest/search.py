@@ -10,17 +10,14 @@ import stat
 import sys
 
 from . import text
-from .files import describe, open_regular
-from .link import RequestRefused
+from .files import Answer, describe, open_regular
+from .link import Message, RequestRefused
 from .wire import dumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any, BinaryIO
-
-    from .files import Answer
-    from .link import Message
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _LINE_SHOWN = 2000

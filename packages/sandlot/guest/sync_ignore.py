@@ -167,7 +167,7 @@ class Rules:
             self.add(*source)
 
     def add(self, kind: bytes, folder: bytes, above: bytes, patterns: list[bytes]) -> None:
-        """Among sources of one kind, a deeper one outranks a higher, and then a later one an earlier."""
+        """Add a source. Within its kind, the deepest folder wins, and then the latest source."""
         if not patterns:
             return
         self.sources.append((kind, folder, above, patterns))

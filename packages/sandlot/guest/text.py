@@ -105,7 +105,7 @@ def split_bom(head: bytes, encoding: str) -> tuple[bytes, str]:
 
 
 def newline(head: bytes) -> str:
-    """The file's line ending. A lone CR counts only without any LF: in a log it redraws a progress bar."""
+    """The character that ends a line. It is CR only without any LF: in a log, CR redraws a progress bar."""
     return "\r" if b"\r" in head[:HEAD] and b"\n" not in head[:HEAD] else "\n"
 
 
