@@ -85,6 +85,7 @@ class _PullRun:
     _tree: HostTree
     _listed: dict[bytes, bytes]
     _renamed: dict[bytes, bytes]
+    """If a single file is pulled, its name in the box by its name on the host."""
 
     def __post_init__(self) -> None:
         self.refused: dict[bytes, str] = {}
@@ -96,7 +97,6 @@ class _PullRun:
         self._folders: dict[bytes, FileStatus] = {}
         self._present: dict[bytes, bytes] = {}
         self._in_the_way: set[bytes] = set()
-        self._conflicts: list[bytes] = []
         self._unchanged = 0
 
     def plan(self, named: set[bytes]) -> None:
@@ -135,13 +135,11 @@ class _PullRun:
         self._pull.limits.check_size(sum(status.size for status in self._wanted.values()))
         self._spelling.check_distinct(path for path in self._present if path not in self.refused)
         self._drop_identical(alike)
-        for path in [] if self._pull.overwrite else (*self._wanted, *self._in_the_way):
-            if self._present[path] and not self._pulled_files.wrote(path, self._present[path]):
-                self._conflicts.append(path)
 
     def run(self) -> TransferReport:
         links = self._fetch_links()
-        if conflicts := [path for path in self._conflicts if path not in self.refused]:
+        conflicts = list(filter(self._is_users_file, (*self._wanted, *self._in_the_way)))
+        if conflicts and not self._pull.overwrite:
             raise Conflict(
                 f"{quoted(conflicts)} in {quoted([self._tree.root])} would be replaced, and is not as a pull "
                 "left it. Nothing was written. Pull to another place, or pass overwrite=True."
@@ -173,6 +171,9 @@ class _PullRun:
         obstacle = self._tree.obstacle(path)
         blocked = obstacle and obstacle not in self._in_the_way
         return "a symlink or a file is in its way on the host" if blocked else None
+
+    def _is_users_file(self, path: bytes) -> bool:
+        return bool(self._present[path]) and not self._pulled_files.wrote(path, self._present[path])
 
     def _origin(self, stamp: bytes) -> str:
         return f"{self._box.box_id} {stamp.decode('latin-1')}"
@@ -240,7 +241,7 @@ class _PullRun:
     def _stage(self, update: HostUpdate, links: dict[bytes, bytes]) -> None:
         def put(path: bytes, status: FileStatus, content: Iterable[bytes]) -> None:
             # The user's own file is not replaced by one that a power cut could leave empty.
-            durable = bool(self._present[path]) and not self._pulled_files.wrote(path, self._present[path])
+            durable = self._is_users_file(path)
             place = self._spelling.on_disk(path)
             update.put_file(place, status.mode, status.size, status.mtime, content, durable=durable)
 

@@ -161,7 +161,7 @@ class Transfers:
         soon(lambda: self._keeper.event("transfer", op="apply", **detail))
 
     def _remote(self, value: object) -> bytes:
-        """Normalise a path. In the working folder it is relative, since a fork's may differ."""
+        """Normalise a path, keeping a last "/". In the working folder it is relative: a fork's may differ."""
         given, workdir = arguments.path("remote", value), self._keeper.workdir
         path = "/" + posixpath.normpath(posixpath.join(workdir, given)).lstrip("/")
         if f"{path}/".startswith(f"{workdir.rstrip('/')}/"):

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ _RULE_FILES = {b".gitignore": b".gitignore", b"info/exclude": b".git/info/exclud
 
 
 def plain_mode(mode: int) -> int:
+    """A mode without setuid, setgid or sticky bits. All symlinks have the same."""
     return wire.LINK | 0o777 if mode & wire.KIND == wire.LINK else mode & (wire.KIND | 0o777)
 
 
@@ -25,7 +26,7 @@ def is_text(data: bytes) -> bool:
 
 
 class Version(NamedTuple):
-    """One version of a file, symlink or folder. `host` and `box` are its stamps on each side."""
+    """One version of a file, symlink or folder. A side still has it if its stamp is `host` or `box`."""
 
     mode: int
     size: int = 0
@@ -94,6 +95,15 @@ class Baseline:
     """What an interrupted push may or may not have written. The next push or diff looks."""
     applies: Mapping[str, tuple[bytes, ...]] = field(default_factory=dict)
     """The backups of the transfers that have moved this baseline, each with the paths that it moved."""
+
+    def with_writes(
+        self, written: Mapping[bytes, Version], pending: Mapping[bytes, WriteIntent], *, own: bool
+    ) -> "Baseline":
+        """This baseline after a push. What is not from its `own` folder goes among the `others`."""
+        pending = {path: intent._replace(own=own) for path, intent in pending.items()}
+        if own:
+            return replace(self, entries={**self.entries, **written}, pending=pending)
+        return replace(self, others={**self.others, **written}, pending=pending)
 
 
 BaselineMap = MappingProxyType[bytes, Baseline]

@@ -27,7 +27,7 @@ class Baselines:
         self._replacing = threading.Lock()
         self._closed = False
         self.generation = 0
-        """It counts rollbacks, after which an earlier diff no longer says what the box has."""
+        """The number of rollbacks, after which an earlier diff no longer says what the box has."""
 
     @property
     def pack(self) -> ContentPack:

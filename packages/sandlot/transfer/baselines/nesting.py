@@ -1,6 +1,5 @@
 """Folders that were pushed into one another. Each path in the box is in the diff of only one of them."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -66,15 +65,12 @@ class Nesting:
     def record(self, written: Mapping[bytes, Version], pending: Mapping[bytes, WriteIntent]) -> None:
         """Record in the baselines below what this push wrote there, so that it is no change."""
         for place, inner in self.inner.items():
-            own, entries = self._is_part(place, inner), _below(place, written)
-            intents = {path: each._replace(own=own) for path, each in _below(place, pending).items()}
-            if own:
-                updated = dataclasses.replace(inner, entries={**inner.entries, **entries}, pending=intents)
-            else:
-                updated = dataclasses.replace(inner, others={**inner.others, **entries}, pending=intents)
+            own = self._is_part(place, inner)
+            updated = inner.with_writes(_below(place, written), _below(place, pending), own=own)
             self._baselines.put(place if self._root == b"." else os.path.join(self._root, place), updated)
 
     def _is_part(self, place: bytes, inner: Baseline) -> bool:
+        """Whether the folder at `place` was pushed from the matching subfolder on the host."""
         return os.path.join(self._local, place) == inner.local
 
 

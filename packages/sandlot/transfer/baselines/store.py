@@ -64,15 +64,12 @@ class BaselineStore:
                 return
             check()
             time.sleep(0.02)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(locks.release, lock)
+            # What a failed push had yet to write would later overwrite another process's content.
+            stack.callback(self._seek_end)
             self._seek_end()
             yield
-        finally:
-            try:
-                # What a failed push had yet to write would later overwrite another process's content.
-                self._seek_end()
-            finally:
-                locks.release(lock)
 
     def load(self) -> tuple[BaselineMap, int] | None:
         """The baselines and their generation. None if none were ever saved."""

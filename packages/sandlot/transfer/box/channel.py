@@ -247,7 +247,7 @@ class TransferChannel:
                 try:
                     self._socket = listener.accept()[0]
                 except BlockingIOError:
-                    raise protocol_error("word of a connection that it had not made") from None
+                    raise protocol_error("a false report that it had connected") from None
                 keep_private(self._socket.fileno())
                 self._socket.settimeout(_POLL_INTERVAL)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * wire.CHUNK)
@@ -333,12 +333,12 @@ async def run_transfer(
 ) -> T:
     """From the I/O thread: run blocking `work` on a new channel. A cancellation waits for its clean-up."""
     keeper.check()
-    session = TransferChannel(keeper, Progress(op, enabled=progress))
+    channel = TransferChannel(keeper, Progress(op, enabled=progress))
 
     def run() -> T:
         try:
-            with session.progress, contextlib.closing(session):
-                return work(session)
+            with channel.progress, contextlib.closing(channel):
+                return work(channel)
         except TransferCancelled:
             raise SandlotError("The transfer was cancelled.") from None
 
@@ -346,7 +346,7 @@ async def run_transfer(
         try:
             return await running
         finally:
-            await session.finish()
+            await channel.finish()
 
     running = run_in_own_thread(run, "sandlot-transfer")
-    return await wait_or_stop(background(supervise(running)), session.cancel)
+    return await wait_or_stop(background(supervise(running)), channel.cancel)

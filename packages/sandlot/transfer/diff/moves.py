@@ -41,17 +41,15 @@ class MoveFinder:
         self._entries = baseline.entries
         self._changes = changes
         self._moves: dict[bytes, bytes] = {}
-        self._lost: dict[bytes, Version] = {}
+        self._lost = {path: each.before for path, each in changes.items() if each.before and _is_lost(each)}
         self._hidden: dict[bytes, FileStatus] = {}
         self._lines: dict[bytes, Lines | None] = {}
         self._unmoved: list[bytes] = []
         self._hidden_paths: list[bytes] = []
         self._budget = _BUDGET
-        self._mirrors: dict[tuple[bytes, ...], bool] = {}
+        self._has_copies: dict[tuple[bytes, ...], bool] = {}
 
     def run(self) -> dict[bytes, bytes]:
-        changes = self._changes.items()
-        self._lost = {path: change.before for path, change in changes if change.before and _is_lost(change)}
         if not self._lost:
             return {}
         listing = self._listing
@@ -144,7 +142,7 @@ class MoveFinder:
                 group = groups.get((old.digest, key(path)), {})
                 for target in list(itertools.islice(group, _COMPARISONS_PER_FILE)):
                     untouched = self._same_status(path, target) and self._is_candidate(path, target)
-                    by_status = untouched and not self._in_mirror(path, target)
+                    by_status = untouched and not self._in_copied_folder(path, target)
                     if by_status or (old.size and self._could_be_moved(path, target)):
                         del group[target]
                         self._match(path, target)
@@ -211,10 +209,10 @@ class MoveFinder:
             (replacement is None or 2 * replacement.size <= self._lost[path].size)
             and self._is_candidate(path, target)
             and not _is_installed(target)
-            and not self._in_mirror(path, target)
+            and not self._in_copied_folder(path, target)
         )
 
-    def _in_mirror(self, path: bytes, target: bytes) -> bool:
+    def _in_copied_folder(self, path: bytes, target: bytes) -> bool:
         """Whether the target's folder has copies of files that are still in their place, as a build's has."""
         (stem, old_end), (new_stem, new_end) = posixpath.splitext(path), posixpath.splitext(target)
         if basename(stem) != basename(new_stem):
@@ -223,7 +221,7 @@ class MoveFinder:
         ends = (old_end, new_end) if old_end != new_end else (b"", b"")
         old, new = _folders(stem, new_stem)
         pair = old, new, *ends
-        if pair not in self._mirrors:
+        if pair not in self._has_copies:
             ours, theirs = _under(old, self._unmoved), _under(new, self._hidden_paths)
             if len(ours) < len(theirs):
                 paths, places, start, end = self._unmoved, ours, len(old), ends[0]
@@ -234,8 +232,8 @@ class MoveFinder:
             copies = ((each, copy) for each, copy in pairs if copy in self._hidden and self._is_unmoved(each))
             sample = list(itertools.islice(copies, _COPIES_COMPARED))
             self._read([copy for _, copy in sample])
-            self._mirrors[pair] = any(self._is_copy(self._entries[each], copy) for each, copy in sample)
-        return self._mirrors[pair]
+            self._has_copies[pair] = any(self._is_copy(self._entries[each], copy) for each, copy in sample)
+        return self._has_copies[pair]
 
     def _is_copy(self, entry: Version, target: bytes) -> bool:
         if entry.pack:

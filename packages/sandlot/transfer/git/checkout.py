@@ -10,21 +10,19 @@ from collections.abc import Iterable, Mapping
 from ...guest import sync_wire as wire
 from .repository import Git, GitConfig
 
-Attributes = Mapping[bytes, bytes]
-
 _BARE_LF = re.compile(rb"(?<!\r)\n")
 
 
-def attributes(git: Git, paths: Iterable[bytes]) -> dict[bytes, Attributes]:
+def attributes(git: Git, paths: Iterable[bytes]) -> dict[bytes, dict[bytes, bytes]]:
     """The attributes of those paths that have any."""
     fields = git.run("check-attr", "--all", "--stdin", "-z", stdin=_list(paths)).split(b"\0")[:-1]
     found: dict[bytes, dict[bytes, bytes]] = {}
     for path, name, value in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
         found.setdefault(path, {})[name] = value
-    return dict(found)
+    return found
 
 
-def may_convert(config: GitConfig, given: Attributes, start: bytes, size: int) -> bool:
+def may_convert(config: GitConfig, given: Mapping[bytes, bytes], start: bytes, size: int) -> bool:
     """False if git would surely write a file as it is. `start` is the first part of its content."""
     if given.get(b"ident") == b"set" or given.get(b"working-tree-encoding", b"unset") != b"unset":
         return True

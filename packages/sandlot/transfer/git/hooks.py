@@ -28,7 +28,7 @@ _MAX_SYMLINKS = 40
 
 
 def paths_git_runs(repository: Repository | None) -> set[bytes]:
-    """Those files and folders as absolute paths, existing or not, with the symlinks that lead to them."""
+    """The absolute paths that git runs or obeys, existing or not, and the symlinks that lead to them."""
     # What a repository's config would run once it is repaired can't be known, but the user's own can.
     try:
         config = Git(repository).config()

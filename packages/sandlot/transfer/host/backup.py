@@ -6,7 +6,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -31,8 +31,8 @@ _SWEEP_EVERY = 60
 _SWEEP_ABOVE = 1 << 20
 
 
-class SavedFile(NamedTuple):
-    """A file, symlink or folder as the user had it."""
+class FileState(NamedTuple):
+    """A file, symlink or folder with its metadata: as the user had it, or as it is to be written."""
 
     entry: Version
     mode: int
@@ -44,7 +44,7 @@ class SavedFile(NamedTuple):
 class Step(NamedTuple):
     """What a transfer found at one path, and what it was to leave there."""
 
-    old: SavedFile | None = None
+    old: FileState | None = None
     new: Version | None = None
     pulled: bool = False
     """Whether `old` was as a pull had left it."""
@@ -132,7 +132,7 @@ class Backup:
 
     def save(
         self, tree: HostTree, path: bytes, found: Version, check: Callable[[], None]
-    ) -> SavedFile | None:
+    ) -> FileState | None:
         """Copy what is at `path`. None if it has gone. The caller checks that it is still `found`."""
         status, attributes = tree.status(path), tree.attributes(path)
         if status is None or attributes is None:
@@ -144,7 +144,7 @@ class Backup:
             for chunk in chunks:
                 pack.add(chunk)
                 check()
-        return SavedFile(found, status.st_mode, status.st_mtime_ns, attributes)
+        return FileState(found, status.st_mode, status.st_mtime_ns, attributes)
 
     def write(self, record: BackupRecord) -> None:
         """Store the record. If it has anything of the user's, all is on the disk when this returns."""
@@ -199,11 +199,9 @@ class Backup:
 
 def backups(root: bytes | None = None) -> list[Backup]:
     """All backups, or those of transfers to `root`, latest first."""
-    names: Iterable[str] = filter(_ID.fullmatch, os.listdir(state_folder(_STORE)))
-    if root is not None:
-        mark = f"-{_hash(root)}-"
-        names = (name for name in names if mark in name)
-    return [Backup(name) for name in sorted(names, reverse=True)]
+    names = filter(_ID.fullmatch, os.listdir(state_folder(_STORE)))
+    mark = "" if root is None else f"-{_hash(root)}-"
+    return [Backup(name) for name in sorted(names, reverse=True) if mark in name]
 
 
 def sweep() -> None:
@@ -267,7 +265,7 @@ def _decode_step(stored: dict[str, Any], pack: ContentPack | None) -> Step:
     return Step(_decode_saved(old, pack) if old else None, version, stored.get("pulled", False))
 
 
-def _decode_saved(stored: dict[str, Any], pack: ContentPack | None) -> SavedFile:
+def _decode_saved(stored: dict[str, Any], pack: ContentPack | None) -> FileState:
     entry = Version(
         plain_mode(stored["mode"]),
         stored["size"],
@@ -279,4 +277,4 @@ def _decode_saved(stored: dict[str, Any], pack: ContentPack | None) -> SavedFile
     )
     extended = tuple((name, bytes.fromhex(value)) for name, value in stored["extended"].items())
     attributes = Attributes(stored["user"], stored["group"], extended)
-    return SavedFile(entry, stored["mode"], stored["mtime"], attributes)
+    return FileState(entry, stored["mode"], stored["mtime"], attributes)

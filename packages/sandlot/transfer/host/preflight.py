@@ -93,7 +93,8 @@ class Preflight:
     def _left_in(self, folder: bytes) -> list[bytes]:
         left, pending = [], [folder]
         while pending:
-            for path in self._tree.children(pending.pop()):
+            parent = pending.pop()
+            for path in (os.path.join(parent, name) for name in self._tree.names(parent)):
                 if path not in self.todo:
                     left.append(path)
                 elif (found := self.found[path]) and found.kind == wire.FOLDER:

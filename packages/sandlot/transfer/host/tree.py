@@ -27,6 +27,7 @@ class Attributes(NamedTuple):
         """Set what this user may set, and this disk can hold."""
         if sys.platform == "win32":
             return
+        # One who may not give a file away may still be able to set its group.
         for user in dict.fromkeys((self.user, -1)) if (self.user, self.group) != (-1, -1) else ():
             with contextlib.suppress(OSError):
                 os.chown(fd, user, self.group)
@@ -121,9 +122,6 @@ class HostTree:
         with self._errors_about(folder):
             return [os.fsencode(name) for name in os.listdir(self._folder(folder))]
 
-    def children(self, path: bytes) -> list[bytes]:
-        return [os.path.join(path, name) for name in self.names(path)]
-
     def missing_folders(self) -> list[bytes]:
         """The root and the folders above it that don't exist, deepest first."""
         return [folder for folder in (self.root, *wire.parents(self.root)) if not os.path.lexists(folder)]
@@ -213,12 +211,11 @@ class HostTree:
         self._latest = max(self._latest, status.st_ctime_ns)
         return wire.stamp(status)
 
-    def make_folder(self, path: bytes, mode: int, attributes: Attributes | None) -> None:
+    def make_folder(self, path: bytes, mode: int, attributes: Attributes) -> None:
         with self._errors_about(path):
             fd = self._folder(path, make=True)
             inherited = os.fstat(fd).st_mode & stat.S_ISGID
-            if attributes:
-                attributes.set_on(fd)
+            attributes.set_on(fd)
             # Its owner must be able to write to it, and to delete it.
             os.chmod(fd, stat.S_IMODE(mode) | inherited | 0o700)
 

@@ -7,13 +7,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 from ...base.errors import Conflict
 from ...guest import sync_wire as wire
 from ..baselines.baseline import Version, plain_mode, same
 from ..paths import all_parents, quoted
-from .backup import Backup, BackupRecord, Step
+from .backup import Backup, BackupRecord, FileState, Step
 from .spelling import Spelling
 from .tree import Attributes, HostTree
 
@@ -22,16 +21,7 @@ _PARTLY = "Only some changes were made. `sandlot undo` takes those back."
 # The finest step in time that NTFS keeps, in nanoseconds.
 _TICK = 100
 _LARGE = 8 << 20
-_PIECES_AHEAD = 8
-
-
-class _Planned(NamedTuple):
-    """The state that a path is to have."""
-
-    entry: Version
-    mode: int
-    mtime: int
-    attributes: Attributes | None
+_CHUNKS_AHEAD = 8
 
 
 class HostUpdate:
@@ -50,8 +40,8 @@ class HostUpdate:
         self._spelling = spelling
         self._check = check
         self._record = BackupRecord(op, tree.root, tree.temp_prefix, tree.missing_folders())
-        self._files: dict[bytes, _Planned] = {}
-        self._folders: dict[bytes, _Planned] = {}
+        self._files: dict[bytes, FileState] = {}
+        self._folders: dict[bytes, FileState] = {}
 
     @contextlib.contextmanager
     def begin(self, paths: Iterable[bytes]) -> Iterator[None]:
@@ -87,11 +77,11 @@ class HostUpdate:
         # Not inside a folder that is about to be renamed.
         kept = self._tree.stage(path, mode, hashed, attributes=attributes, durable=durable, beside=alias)
         entry = Version(kept, size, state.hexdigest().encode())
-        self._files[path] = _Planned(entry, mode, mtime, attributes)
+        self._files[path] = FileState(entry, mode, mtime, attributes or Attributes())
         return entry
 
     def put_folder(self, path: bytes, mode: int, mtime: int, attributes: Attributes | None = None) -> None:
-        self._folders[path] = _Planned(Version(plain_mode(mode)), mode, mtime, attributes)
+        self._folders[path] = FileState(Version(plain_mode(mode)), mode, mtime, attributes or Attributes())
 
     def commit(
         self,
@@ -148,7 +138,7 @@ class HostUpdate:
             raise OSError(error.errno, why, error.filename or os.fspath(self._backup.folder)) from None
 
     def _times(self, keep: bool) -> dict[bytes, int]:
-        """New mtimes: the present, so that `make` rebuilds, and in their old order."""
+        """New mtimes: the present, so that `make` rebuilds, in their old order, so it sees what was stale."""
         times = {path: planned.mtime for path, planned in self._files.items()}
         renewed = {mtime for path, mtime in times.items() if self._found[path] or not keep}
         oldest = min(renewed, default=None)
@@ -168,7 +158,7 @@ class HostUpdate:
                 f"{quoted([path])} changed on the host during the {self._record.op}, and was kept. {outcome}"
             )
 
-    def _remove(self, path: bytes, old: Version, aliases: bytes | None) -> None:
+    def _remove(self, path: bytes, old: Version, new_spelling: bytes | None) -> None:
         self._check_again(path, _PARTLY)
         try:
             self._tree.remove(path, old.kind)
@@ -176,9 +166,9 @@ class HostUpdate:
             if error.errno != errno.ENOTEMPTY or path in self._files:
                 raise
             # A deleted folder stays for as long as it holds something of the user's.
-            if aliases is None:
+            if new_spelling is None:
                 return
-            self._tree.rename_alias(path, os.path.basename(aliases))
+            self._tree.rename_alias(path, os.path.basename(new_spelling))
         self._found[path] = self.done[path] = None
         if old.kind != wire.FOLDER:
             self.deleted.append(path)
@@ -195,7 +185,7 @@ def _tee(content: Iterable[bytes], use: Callable[[bytes], None], *, in_backgroun
     with ThreadPoolExecutor(1) as worker:
         for chunk in content:
             waiting.append(worker.submit(use, chunk))
-            if len(waiting) > _PIECES_AHEAD:
+            if len(waiting) > _CHUNKS_AHEAD:
                 waiting.popleft().result()
             yield chunk
     for future in waiting:

@@ -33,7 +33,7 @@ _KEY_FILES = (b".pem", b".key", b".json", b".p8", b".asc", b".txt", b".crt", b".
 
 
 def holds_secret(path: bytes, data: bytes) -> bool:
-    """Code that merely quotes a key, as tests do, is no key file."""
+    """Whether a file holds a private key or a login. Code that only quotes a key, as tests do, passes."""
     if path.endswith((b".npmrc", b".yarnrc.yml")):
         return bool(_REGISTRY_LOGIN.search(data))
     if path.endswith(b"credentials") and b"aws_secret_access_key" in data:

@@ -1,7 +1,6 @@
 """Push: compare the host, the box and their baseline, and send what the host alone has changed."""
 
 import contextlib
-import dataclasses
 import os
 import posixpath
 from collections.abc import Callable, Mapping
@@ -24,11 +23,10 @@ from ..paths import quoted, relative, sorted_names, sorted_reasons
 from ..report import TransferReport
 from ..rewind import rewind
 from .git_history import add_equivalents, add_history
-from .plan import PushPlan
+from .plan import MAX_BOX_FILES, PushPlan
 from .send import PushSender
 from .source import PushSource, walk
 
-_MAX_BOX_FILES = 2_000_000
 _Entries = dict[bytes, Version]
 _Pending = dict[bytes, WriteIntent]
 _Recorder = Callable[[_Entries, _Pending], None]
@@ -89,7 +87,7 @@ class PushOperation:
             base = {}
         listed: dict[bytes, bytes] = {}
         if exists and (self.delete or last is None):
-            listed = queries.apply_rules(queries.scan(box, source.rules, _MAX_BOX_FILES), source.rules)
+            listed = queries.apply_rules(queries.scan(box, source.rules, MAX_BOX_FILES), source.rules)
             stamps |= listed
         if exists and (last or stamps or source.rules.sources):
             stamps |= queries.stat(box, [path for path in source.stamps if path not in stamps])
@@ -106,7 +104,7 @@ class PushOperation:
                 nesting.record({path: entries[path] for path in ours & entries.keys()}, pending)
                 if earlier and not last and not self.delete:
                     # The place stays the first folder's, or its changes would be applied to this one.
-                    self._record_foreign(root, earlier, entries, pending)
+                    self.baselines.put(root, earlier.with_writes(entries, pending, own=False))
                     return
                 rest = {path: entry for path, entry in others.items() if path not in ours}
                 rules, applies = Rules(unpushed_rules(source.rules, entries)), last.applies if last else {}
@@ -139,24 +137,17 @@ class PushOperation:
             base = {name: earlier}
 
         def record(entries: _Entries, pending: _Pending) -> None:
-            merged = {**baseline.entries, **_at(path, entries)}
-            self.baselines.put(key, dataclasses.replace(baseline, entries=merged, pending=_at(path, pending)))
+            self.baselines.put(key, baseline.with_writes(_at(path, entries), _at(path, pending), own=True))
             for root, inner in above.items():
                 if root != key:
                     parents = {parent: Version(wire.FOLDER) for parent in wire.parents(inner)}
                     written = parents | _at(inner, entries)
-                    self._record_foreign(root, known[root], written, _at(inner, pending))
+                    self.baselines.put(root, known[root].with_writes(written, _at(inner, pending), own=False))
 
         with HostTree(os.path.dirname(local)) as tree:
             plan = PushPlan(box, tree, source, base, stamps, related=related)
             plan.make(overwrite=self.overwrite, mirror=False)
             return self._execute(box, plan, folder, exists, record)
-
-    def _record_foreign(self, root: bytes, baseline: Baseline, entries: _Entries, pending: _Pending) -> None:
-        """Record files that were pushed into a folder from elsewhere, so that they are no change."""
-        foreign = {path: intent._replace(own=False) for path, intent in pending.items()}
-        others = {**baseline.others, **entries}
-        self.baselines.put(root, dataclasses.replace(baseline, others=others, pending=foreign))
 
     def _execute(
         self, box: TransferChannel, plan: PushPlan, root: bytes, exists: bool, record: _Recorder
@@ -218,5 +209,5 @@ class PushOperation:
 
 
 def _at(path: bytes, one: Mapping[bytes, T]) -> dict[bytes, T]:
-    """What is known of a single file, under the path that it has in a baseline."""
+    """Give a mapping of at most one file the `path` that the file has in a baseline."""
     return dict(zip([path], one.values(), strict=False))

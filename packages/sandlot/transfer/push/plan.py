@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...guest import sync_wire as wire
+from ...guest.sync_ignore import Rules
 from ..baselines.baseline import Version, same
 from ..box import queries
 from ..box.channel import TransferChannel
@@ -16,6 +17,7 @@ from ..paths import within
 from .likely_secrets import has_secret_name
 from .source import PushSource
 
+MAX_BOX_FILES = 2_000_000
 _UNKNOWN = Version(0)
 _LOOSE_OBJECT = re.compile(rb"objects/\w\w/\w+")
 # Git rewrites these in passing, on either side: the index even for `git status`.
@@ -184,7 +186,7 @@ class PushPlan:
             elif self.stamps.get(path):
                 raise queries.error_of(self.stamps[path], path)
         if emptied:
-            found = queries.scan(self._box, PushSource().rules, 2_000_000)
+            found = queries.scan(self._box, Rules(), MAX_BOX_FILES)
             inside = {path: stamp for path, stamp in found.items() if within(path, emptied)}
             self.stamps |= inside
             self.remove |= inside.keys()

@@ -23,7 +23,7 @@ class PushSource:
 
     rules: Rules = field(default_factory=Rules)
     stamps: dict[bytes, bytes] = field(default_factory=dict)
-    """What is to be in the box. A folder comes before what it holds."""
+    """The stamp of each path that is to be in the box."""
     host_paths: dict[bytes, bytes] = field(default_factory=dict)
     """Where on the host a file is, if that isn't at its own path."""
     made: dict[bytes, bytes] = field(default_factory=dict)
