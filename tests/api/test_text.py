@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandlot import EditFailed, InvalidArgument, NotText, SandlotError, Secret, run_sync
-from sandlot.api import grep
+from sandlot.api import async_files
 from sandlot.config import load
 from sandlot.guest import editing
 from sandlot.guest.link import RequestRefused
@@ -90,7 +90,7 @@ class TestDetection:
         assert box.files.grep("a") == box.files.grep("a", "a") == []
 
     def test_a_search_of_mixed_files_keeps_their_order(self, box, monkeypatch):
-        monkeypatch.setattr(grep, "_BATCH", 2)
+        monkeypatch.setattr(async_files, "_GREP_BATCH", 2)
         encodings = ["cp1251", "utf-8", "koi8-r", "utf-16", "utf-8", "cp1251"]
         for number, encoding in enumerate(encodings):
             box.files.write(str(number), f"{RUSSIAN}\n" * 2, encoding=encoding)

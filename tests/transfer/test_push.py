@@ -278,7 +278,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, capsys, terminal):
     shown = ""
     with _progress.Progress("[copying]", 10, unit="items") as bar:
         bar.advance(3)
-        while bar._painter and "3/10" not in shown:
+        while bar._thread and "3/10" not in shown:
             time.sleep(0.01)
             shown += capsys.readouterr().err
     assert ("[copying]" in shown + capsys.readouterr().err) == terminal

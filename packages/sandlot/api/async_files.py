@@ -6,6 +6,7 @@ import builtins
 import json
 import posixpath
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, get_args
 
@@ -16,9 +17,9 @@ from ..keeper.interface import Keeper
 from ..model import arguments, decoding, file_replies, globs
 from ..model.arguments import StrPath
 from ..model.results import FileInfo, Found, Incomplete, Match, Page, Replacements, Text
-from .grep import Call, grep_files
 
 T = TypeVar("T")
+Call = Callable[..., Awaitable[tuple[dict[str, Any], bytes]]]
 
 MAX_READ = 256 * MIB
 MAX_EDITED = 16 * MIB
@@ -27,9 +28,11 @@ MAX_ENTRIES = 100_000
 PAGE_SIZE = 500 * 1024
 SEARCH_SECONDS = 20.0
 _MAX_REPLY = 32 * MIB
+# The samples of this many files make a reply of 8 MiB at most.
+_GREP_BATCH = 256
 
 
-def _below(root: str, pattern: str) -> str:
+def _strip_root(root: str, pattern: str) -> str:
     """Remove `root` from the start of an absolute pattern, which may or may not spell it out."""
     return pattern[len(root) :] if pattern.startswith(root + "/") else pattern
 
@@ -37,6 +40,61 @@ def _below(root: str, pattern: str) -> str:
 async def _glob(call: Call, request: dict[str, Any]) -> tuple[list[FileInfo], object]:
     outcome, payload = await call("glob", **request)
     return [file_replies.file_info(item) for item in file_replies.items(payload)], outcome.get("incomplete")
+
+
+async def _grep(call: Call, request: dict[str, Any]) -> tuple[list[Match], object]:
+    """Return the matches in the order of their files, and the reason why there may be more.
+
+    The box searches UTF-8 files, and returns only the paths of the others. Those are searched again once the
+    host has detected their encodings. `call` takes an operation and a request.
+    """
+    deadline, limit = time.monotonic() + request["seconds"], request["limit"]
+    outcome, payload = await call("grep", **request)
+    why, room = outcome.get("incomplete"), request["most"] - len(payload)
+    items = file_replies.items(payload)
+    pending = [item for item in items if isinstance(item, str)]
+    second_pass: dict[str, list[Match]] = {}
+    for start in range(0, len(pending), _GREP_BATCH):
+        files = await _detect_encodings(call, request, pending[start : start + _GREP_BATCH])
+        seconds = deadline - time.monotonic()
+        if seconds <= 0:
+            why = "time"
+            break
+        if not files:
+            continue
+        outcome, payload = await call("grep", **{**request, "files": files, "seconds": seconds, "most": room})
+        room -= len(payload)
+        for item in file_replies.items(payload):
+            match = file_replies.grep_match(item, files)
+            second_pass.setdefault(match.path, []).append(match)
+        stopped = outcome.get("incomplete")
+        if room < 0 or sum(map(len, second_pass.values())) > limit:
+            stopped = "limit"
+        if stopped in ("limit", "time"):
+            why = stopped
+            break
+        why = why or stopped
+    found: list[Match] = []
+    for item in items:
+        if isinstance(item, str):
+            found += second_pass.pop(item, ())
+        else:
+            found.append(file_replies.grep_match(item, {}, request["encoding"] or "utf-8"))
+    return found[:limit], "limit" if len(found) > limit else why
+
+
+async def _detect_encodings(call: Call, request: dict[str, Any], paths: list[str]) -> dict[str, str]:
+    """The encoding of each of these files that is text."""
+    bounds = {key: request[key] for key in ("limit", "seconds", "most")}
+    _, payload = await call("sample", files=paths, **bounds)
+    samples = [file_replies.sample(item) for item in file_replies.items(payload)]
+
+    def detect() -> dict[str, str]:
+        # One that has no sample has changed or gone meanwhile, which the search will find out.
+        found = (decoding.detect(sample) if sample else "utf-8" for sample in samples)
+        return {path: encoding for path, encoding in zip(paths, found, strict=False) if encoding}
+
+    return await on_loop(in_thread(detect))
 
 
 def _encoded(content: bytes | str, encoding: str | None) -> bytes:
@@ -152,7 +210,7 @@ class AsyncFiles:
         """
         if isinstance(pattern, str) and pattern.startswith("/"):
             root = arguments.path("path", path).rstrip("/")
-            pattern, path = (pattern, "/") if root == "." else (_below(root, pattern), path)
+            pattern, path = (pattern, "/") if root == "." else (_strip_root(root, pattern), path)
         walk = globs.translate("pattern", pattern, any_depth=any_depth)
         return await self._search("glob", path, limit, _glob, walk)
 
@@ -179,7 +237,7 @@ class AsyncFiles:
             raise InvalidArgument(f"pattern={pattern!r:.200} is not a regular expression: {error}.") from None
         walk = globs.EVERYTHING if glob is None else globs.translate("glob", glob, any_depth=True)
         request = {**walk, "pattern": pattern, "regex": bool(regex), "encoding": decoding.checked(encoding)}
-        return await self._search("grep", path, limit, grep_files, request)
+        return await self._search("grep", path, limit, _grep, request)
 
     def rerooted(self, *, apart: Iterable[str] = ()) -> AsyncFiles:
         """Return a view in which `/a.py` means `a.py`, for frameworks that make every path absolute.
@@ -215,18 +273,18 @@ class AsyncFiles:
         self, op: str, path: StrPath, encoding: str | None, texts: dict[str, str], **request: Any
     ) -> Replacements:
         # The guest holds several copies of the request, the file and the result, in the box's memory.
-        share = int((self._keeper.info.limits["memory"].value or 1e12) // 24)
+        max_bytes = int((self._keeper.info.limits["memory"].value or 1e12) // 24)
         for name, value in texts.items():
             if not isinstance(value, str):
                 raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}.")
             if len(arguments.encoded(name, value)) > MAX_EDITED // 2:
                 raise TooLarge(f"{name} is over 8 MiB. Write the whole file instead.")
-        if len(json.dumps(texts)) > share:
+        if len(json.dumps(texts)) > max_bytes:
             raise TooLarge(
-                f"The texts of this edit take over {format_size(share)}, which is too much for the box's "
+                f"The texts of this edit take over {format_size(max_bytes)}, which is too much for the box's "
                 "memory. Write the whole file instead."
             )
-        request.update(texts, most=min(MAX_EDITED, share), most_result=min(MAX_AFTER_EDIT, share))
+        request.update(texts, most=min(MAX_EDITED, max_bytes), most_result=min(MAX_AFTER_EDIT, max_bytes))
         outcome, _, encoding = await self._text_call(op, path, encoding, **request)
         return Replacements(file_replies.expect(outcome.get("count"), int), encoding)
 

@@ -5,9 +5,9 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ..audit.recorder import check_level
 from ..audit.timeline import Audit
@@ -15,8 +15,7 @@ from ..audit.timeline import read as read_audit
 from ..base.errors import InvalidArgument
 from ..base.loop import in_thread, on_loop
 from ..boxes.interface import Command
-from ..keeper.create import CreateRequest
-from ..keeper.interface import JobHandle, Keeper, destroy_all
+from ..keeper.interface import CreateRequest, JobHandle, Keeper, destroy_all
 from ..keeper.local import LocalKeeper
 from ..keeper.recipe import make_recipe
 from ..model import arguments
@@ -43,6 +42,7 @@ TIMEOUT = 600
 MAX_OUTPUT = 2**20
 _TERMINAL_SIZE = (24, 80)
 _MAX_FORKS = 1000
+_Work = Coroutine[Any, Any, None]
 
 
 class AsyncSandbox:
@@ -136,11 +136,7 @@ class AsyncSandbox:
         given = make_access(None, secrets).secrets
         keeper = RemoteKeeper()
         box = cls(keeper)
-        try:
-            await on_loop(keeper.attach(id_or_name, given))
-        except BaseException:
-            await on_loop(keeper.close(), cancellable=False)
-            raise
+        await _run_or_undo(keeper.attach(id_or_name, given), keeper.close)
         return box
 
     @classmethod
@@ -148,11 +144,7 @@ class AsyncSandbox:
         """Use `native`, a sandbox that you made with its provider's SDK. `close` leaves it running."""
         keeper = LocalKeeper()
         box = cls(keeper)
-        try:
-            await on_loop(keeper.wrap(discovery.owner_of(native), native))
-        except BaseException:
-            await on_loop(keeper.close(), cancellable=False)
-            raise
+        await _run_or_undo(keeper.wrap(discovery.owner_of(native), native), keeper.close)
         return box
 
     @classmethod
@@ -221,8 +213,7 @@ class AsyncSandbox:
         """
         seconds = arguments.timeout(timeout)
         data = None if stdin is None else arguments.encoded("stdin", stdin)
-        if on_output is not None and not callable(on_output):
-            raise InvalidArgument(f"on_output must be a function that takes a Chunk, not {on_output!r:.80}.")
+        arguments.callback("on_output", on_output, "Chunk")
         job = self._job(command, cwd, env, max_output, stdin=bool(data), pty=False)
         if on_output is None:
             return await on_loop(job.run(seconds, data))
@@ -250,11 +241,7 @@ class AsyncSandbox:
         """Start a command, and return at once. Read its output with `async for`. See `Sandbox.spawn`."""
         seconds = arguments.timeout(timeout)
         job = self._job(command, cwd, env, max_output, stdin=True, pty=pty)
-        try:
-            await on_loop(job.start(seconds, None))
-        except BaseException:
-            await on_loop(job.abandon(), cancellable=False)
-            raise
+        await _run_or_undo(job.start(seconds, None), job.abandon)
         return AsyncProcess(job)
 
     async def python(
@@ -270,14 +257,7 @@ class AsyncSandbox:
 
         The callbacks may be async. `Sandbox.python` describes each argument.
         """
-        return await cell.run(
-            self._keeper.interpreter,
-            code,
-            timeout=timeout,
-            max_output=max_output,
-            on_output=on_output,
-            on_display=on_display,
-        )
+        return await cell.run(self._keeper.interpreter, code, timeout, max_output, on_output, on_display)
 
     def grant(self, *, network: str | Sequence[str] | None = None, secrets: Iterable[Secret] = ()) -> Granted:
         """Allow more `network` and `secrets` for one block: `async with box.grant(...) as env`."""
@@ -377,14 +357,11 @@ class AsyncSandbox:
     ) -> Forks[Self]:
         """Make `n` copies of this box: `async with await box.fork(3) as forks`. See `Sandbox.fork`."""
         access = None if network is None else make_access(network, ())
-        terms = functools.partial(with_identity, name=None, labels=labels, keep=keep, ttl=ttl)
-        kept = terms(Spec()).keep
+        identify = functools.partial(with_identity, name=None, labels=labels, keep=keep, ttl=ttl)
+        kept = identify(Spec()).keep
         keepers = [_new_keeper(keep=kept) for _ in range(arguments.count("n", n, 1, _MAX_FORKS))]
-        try:
-            await on_loop(self._keeper.fork(keepers, access, terms), cancellable=False)
-        except BaseException:
-            await on_loop(destroy_all(keepers), cancellable=False)
-            raise
+        forking = self._keeper.fork(keepers, access, identify)
+        await _run_or_undo(forking, lambda: destroy_all(keepers), cancellable=False)
         return Forks([type(self)(keeper) for keeper in keepers], keepers)
 
     async def audit(self) -> Audit:
@@ -428,6 +405,15 @@ class AsyncSandbox:
             pty=arguments.terminal(*pty) if isinstance(pty, tuple) else _TERMINAL_SIZE if pty else None,
         )
         return self._keeper.job(checked, arguments.count("max_output", max_output))
+
+
+async def _run_or_undo(work: _Work, undo: Callable[[], _Work], *, cancellable: bool = True) -> None:
+    """Run `work` on the I/O thread. If it fails or is cancelled, even just as it ends, run `undo`."""
+    try:
+        await on_loop(work, cancellable=cancellable)
+    except BaseException:
+        await on_loop(undo(), cancellable=False)
+        raise
 
 
 def _new_keeper(*, keep: bool) -> Keeper:

@@ -1,6 +1,5 @@
 """The caller's side of `box.python`, and its results."""
 
-import codecs
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,9 +9,8 @@ from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import on_loop
 from ..keeper.interface import InterpreterHandle, new_key
 from ..model import arguments
-from ..model.results import Chunk, Stream
-
-_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+from ..model.results import Chunk
+from .process import stream_decoders
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,11 +69,10 @@ class Cell:
 async def run(
     interpreter: InterpreterHandle,
     code: str,
-    *,
     timeout: arguments.Seconds | None,
     max_output: int,
-    on_output: Callable[[Chunk], object] | None = None,
-    on_display: Callable[[Display], object] | None = None,
+    on_output: Callable[[Chunk], object] | None,
+    on_display: Callable[[Display], object] | None,
 ) -> Cell:
     """Run one cell, and call the callbacks in the caller's thread or task as its output arrives."""
     if not isinstance(code, str):
@@ -83,11 +80,10 @@ async def run(
     if len(code) > arguments.MAX_COMMAND_SIZE:
         raise TooLarge("code is over 16 MiB. Write the data in it to a file in the box, and read that.")
     arguments.text("code", code)
-    for name, callback, takes in (("on_output", on_output, "Chunk"), ("on_display", on_display, "Display")):
-        if callback is not None and not callable(callback):
-            raise InvalidArgument(f"{name} must be a function that takes a {takes}, not {callback!r:.80}.")
+    arguments.callback("on_output", on_output, "Chunk")
+    arguments.callback("on_display", on_display, "Display")
     seconds, max_bytes = arguments.timeout(timeout), arguments.count("max_output", max_output)
-    decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
+    decoders = stream_decoders()
     live = on_output is not None or on_display is not None
     key = new_key()
     try:

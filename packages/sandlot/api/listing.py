@@ -1,7 +1,6 @@
 """Listing a user's boxes, and deleting what ended boxes left behind."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
@@ -75,11 +74,15 @@ async def _collect(named: list[Provider]) -> list[str]:
     await in_thread(store.collect)
     failures: list[SandlotError] = []
     for name in sorted(await in_thread(_providers_with_work) | {each.name for each in named}):
-        with _collecting_failure(failures):
+        try:
             provider = discovery.load(name)
-            with _collecting_failure(failures):
+            try:
                 cleared += await provider.sweep(everywhere=provider in named)
+            except SandlotError as error:
+                failures.append(error)
             await provider.collect()
+        except SandlotError as error:
+            failures.append(error)
     if failures:
         failures[0].args = (" ".join(map(str, failures)),)
         raise failures[0]
@@ -91,14 +94,6 @@ def _providers_with_work() -> set[str]:
     claimed = {path.name.rpartition("-")[0] for path in state_folder("claims").iterdir()}
     pending = {name for name in discovery.installed() if any(state_home().glob(f"{name}-*/*"))}
     return claimed | pending
-
-
-@contextlib.contextmanager
-def _collecting_failure(failures: list[SandlotError]) -> Iterator[None]:
-    try:
-        yield
-    except SandlotError as error:
-        failures.append(error)
 
 
 def _from_listed(box: Listed, provider: str) -> SandboxRecord:

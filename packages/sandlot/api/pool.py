@@ -14,7 +14,7 @@ from .sandbox import Sandbox
 
 # A box's first command is what the pool is for, so its replacement doesn't compete with that.
 _REFILL_DELAY = 0.02
-_AT_ONCE = 4
+_MAX_PARALLEL_STARTS = 4
 
 
 class Pool:
@@ -35,7 +35,7 @@ class Pool:
         self._create = create_args
         self._pid = os.getpid()
         self._ready: deque[AsyncSandbox] = deque()
-        self._filling: asyncio.Task[None] | None = None
+        self._filling: asyncio.Task[None]
         self._loop: asyncio.AbstractEventLoop
         self._closed = False
         run_sync(on_loop(self._begin()))
@@ -59,7 +59,7 @@ class Pool:
             while self._ready:
                 try:
                     box = self._ready.popleft()
-                except IndexError:
+                except IndexError:  # Another thread took the last one.
                     break
                 if not box.closed:
                     return box
@@ -98,7 +98,7 @@ class Pool:
         self._filling = start_task(self._fill())
 
     def _refill(self) -> None:
-        if not self._closed and (self._filling is None or self._filling.done()):
+        if not self._closed and self._filling.done():
             self._filling = background(self._fill())
 
     async def _fill(self) -> None:
@@ -115,16 +115,14 @@ class Pool:
             self._ready.append(box)
 
         while (missing := self.size - len(self._ready)) > 0:
-            await run_all(add() for _ in range(min(missing, _AT_ONCE)))
+            await run_all(add() for _ in range(min(missing, _MAX_PARALLEL_STARTS)))
 
     async def _filled(self) -> None:
-        assert self._filling is not None
         await shielded(self._filling)
 
     async def _empty(self) -> None:
         self._closed = True
-        if self._filling is not None:
-            self._filling.cancel()
-            await asyncio.wait([self._filling])
+        self._filling.cancel()
+        await asyncio.wait([self._filling])
         waiting, self._ready = self._ready, deque()
         await destroy_all([box._keeper for box in waiting.copy()])

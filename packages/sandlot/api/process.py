@@ -11,7 +11,10 @@ from ..keeper.interface import JobHandle
 from ..model import arguments
 from ..model.results import Chunk, Result, Stream
 
-_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+
+def stream_decoders() -> dict[Stream, codecs.IncrementalDecoder]:
+    decoder = codecs.getincrementaldecoder("utf-8")
+    return {"stdout": decoder("replace"), "stderr": decoder("replace")}
 
 
 class AsyncProcess:
@@ -22,7 +25,7 @@ class AsyncProcess:
 
     def __init__(self, job: JobHandle) -> None:
         self._job = job
-        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
+        self._decoders = stream_decoders()
 
     @property
     def result(self) -> Result | None:

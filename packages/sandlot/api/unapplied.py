@@ -151,7 +151,7 @@ class _Findings:
             changes = self.box.diff(self.remote, max_size=_MAX_DIFF)
             if not changes.refused:
                 return changes
-        # Or what is saved could not be fetched either.
+        # Files that are unreadable now could not be fetched from the snapshot either.
         self.box.run(["chmod", "-R", "u+rX", self._root], cwd="/")
         return self.box.diff(self.remote, max_size=_MAX_DIFF)
 
@@ -214,7 +214,7 @@ class _Findings:
 
 
 def ignored_work(changes: Changes) -> list[str]:
-    """The new paths that ignore rules left out of a diff, but for caches."""
+    """The new paths that ignore rules left out of a diff, except caches."""
     caches = set(changes.caches)
     return [path for path in changes.ignored if path not in caches]
 

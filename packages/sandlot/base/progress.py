@@ -7,9 +7,9 @@ from typing import Literal, Self
 from .printable import printable
 
 _QUIET_FOR = 0.5
-_FRAME = 0.1
+_REFRESH_INTERVAL = 0.1
 # Two bars would draw over each other, so the later one waits its turn.
-_screen = threading.Lock()
+_terminal_lock = threading.Lock()
 
 
 class Progress:
@@ -27,34 +27,34 @@ class Progress:
         self._description = printable(description)
         self._unit = unit
         self._enabled = enabled
-        self._counting = threading.Lock()
-        self._over = threading.Event()
-        self._painter: threading.Thread | None = None
+        self._count_lock = threading.Lock()
+        self._finished = threading.Event()
+        self._thread: threading.Thread | None = None
 
     def advance(self, n: int = 1) -> None:
-        with self._counting:
+        with self._count_lock:
             self.done += n
 
     def __enter__(self) -> Self:
         if self._enabled and _on_a_terminal():
-            self._painter = threading.Thread(target=self._wait, name="sandlot-progress", daemon=True)
-            self._painter.start()
+            self._thread = threading.Thread(target=self._draw_when_due, name="sandlot-progress", daemon=True)
+            self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._over.set()
-        if self._painter is not None:
-            self._painter.join()
+        self._finished.set()
+        if self._thread is not None:
+            self._thread.join()
 
-    def _wait(self) -> None:
-        while not self._over.wait(_QUIET_FOR):
-            if _screen.acquire(blocking=False):
+    def _draw_when_due(self) -> None:
+        while not self._finished.wait(_QUIET_FOR):
+            if _terminal_lock.acquire(blocking=False):
                 try:
-                    self._paint()
+                    self._draw()
                 finally:
-                    _screen.release()
+                    _terminal_lock.release()
 
-    def _paint(self) -> None:
+    def _draw(self) -> None:
         from rich import console, progress
 
         counts: list[progress.ProgressColumn] = [progress.MofNCompleteColumn()]
@@ -72,7 +72,7 @@ class Progress:
             redirect_stderr=False,
         ) as bar:
             task = bar.add_task(self._description, total=self.total, completed=self.done)
-            while not self._over.wait(_FRAME):
+            while not self._finished.wait(_REFRESH_INTERVAL):
                 bar.update(task, total=self.total, completed=self.done, refresh=True)
 
 

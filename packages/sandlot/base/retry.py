@@ -13,10 +13,10 @@ from .loop import uncancelled
 T = TypeVar("T")
 
 FIRST_WAIT = 0.25
-_TRIES = 6
-_CANCEL_AGAIN = 0.1
-_LONGEST_WAIT = 30.0
-_DELETES_AT_ONCE = 8
+_MAX_TRIES = 6
+_CANCEL_INTERVAL = 0.1
+_MAX_WAIT = 30.0
+_MAX_PARALLEL_DELETES = 8
 
 _given_up: weakref.WeakSet[ProviderError] = weakref.WeakSet()
 
@@ -32,7 +32,7 @@ async def retry(call: Callable[[], Awaitable[T]]) -> T:
         except ProviderError as error:
             if not error.transient or error in _given_up:
                 raise
-            if tried == _TRIES or (error.retry_after or 0) > _LONGEST_WAIT:
+            if tried == _MAX_TRIES or (error.retry_after or 0) > _MAX_WAIT:
                 _given_up.add(error)
                 raise
             # At random, so that boxes which failed together don't come back together.
@@ -45,12 +45,12 @@ async def delete_each(names: Collection[str], delete: Callable[[str], Awaitable[
 
     The first failure is then raised, and names all that are left. `what` is a plural, such as "boxes".
     """
-    turns = asyncio.Semaphore(_DELETES_AT_ONCE)
+    slots = asyncio.Semaphore(_MAX_PARALLEL_DELETES)
     failures: dict[str, Exception] = {}
 
     async def attempt(name: str) -> None:
         try:
-            async with turns:
+            async with slots:
                 await retry(lambda: delete(name))
         except Exception as error:
             failures[name] = error
@@ -73,11 +73,11 @@ async def delete_each(names: Collection[str], delete: Callable[[str], Awaitable[
 
 
 async def end_tasks(tasks: Collection[asyncio.Task[Any]]) -> None:
-    """Cancel until they have ended. Some SDKs turn a cancellation into an error, which is then retried."""
+    """Cancel `tasks` until they end. Some SDKs turn a cancellation into an error, which is then retried."""
     while tasks := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(tasks, timeout=_CANCEL_AGAIN)
+        await asyncio.wait(tasks, timeout=_CANCEL_INTERVAL)
 
 
 async def finish(work: Coroutine[Any, Any, T]) -> T:
-    """See a call through before a cancellation is let pass, so that what it makes can be removed."""
+    """Run `work` to its end, and delay any cancellation until then, so that what it makes can be removed."""
     return await uncancelled(work)

@@ -2,27 +2,36 @@
 
 import asyncio
 import contextlib
+import importlib
 import logging.handlers
 import os
+import pkgutil
 import signal
 import socket
 import sys
 
 from ..base.loop import on_loop, run_sync
+from ..boxes.shell import channel
+from ..boxes.stream import loader
 from ..model.spec import Spec
 from ..network.access import ResolvedAccess
+from ..network.proxy.authority import Authority
 from ..network.secret import Secret
 from ..providers import discovery
 from ..state.home import state_home
-from .create import CreateRequest
+from .interface import CreateRequest
 from .local import LocalKeeper
-from .preload import preload
+from .python import kernel_process
 from .recipe import Recipe
 from .rpc.protocol import LogToClients, RpcServer
 
 # How long clients have to receive their last replies, once the box has ended.
 _DISCONNECT_GRACE = 5.0
 _MAX_LOG_SIZE = 1 << 20
+# What the keeper imports late. Transfers and audit reports run in its clients, and a provider is loaded
+# when its box starts.
+_LATE_PACKAGES = ("sandlot.boxes.plain", "sandlot.boxes.shell", "sandlot.network")
+_LATE_MODULES = ("sandlot.keeper.rpc.connection", "sandlot.transfer.box.pending", "idna.uts46data")
 
 
 class _StartupConnection(RpcServer):
@@ -66,6 +75,26 @@ async def _keep(sock: socket.socket) -> None:
         await keeper.close()
         if keeper.server and keeper.server.connections:
             await asyncio.wait(keeper.server.connections, timeout=_DISCONNECT_GRACE)
+
+
+def preload() -> None:
+    """Load all the code that this process may need once its box is running.
+
+    It can outlive its installation: sandlot may be upgraded, or its virtual environment deleted. A late
+    import would then fail, or mix two versions.
+    """
+    for name in _LATE_PACKAGES:
+        for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+            importlib.import_module(module.name)
+    for name in _LATE_MODULES:
+        importlib.import_module(name)
+    # cryptography imports parts of itself on first use.
+    Authority("preload").context_for("localhost")
+    # These read programs that are sent into boxes, and cache them.
+    kernel_process.sources()
+    loader.payload()
+    for script in ("request", "runner", "server"):
+        channel.script(script)
 
 
 def _set_up_log() -> None:

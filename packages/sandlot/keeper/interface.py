@@ -19,9 +19,10 @@ from ..model.results import Result
 from ..model.spec import Spec
 from ..network.access import AccessRequest, ResolvedAccess
 from ..providers import discovery
+from ..providers.base import Provider
 from ..state import snapshot_records
 from ..transfer.transfers import Transfers
-from .create import CreateRequest
+from .recipe import Recipe
 
 T = TypeVar("T")
 
@@ -78,6 +79,18 @@ class InterpreterHandle(Protocol):
 
     async def cancel(self, key: str) -> None:
         """Interrupt the cell, and wait until it has stopped."""
+
+
+@dataclass(frozen=True)
+class CreateRequest:
+    """The checked arguments of `Sandbox.create`, or their equivalent for a fork."""
+
+    providers: list[Provider]
+    """To try in order."""
+    spec: Spec
+    access: ResolvedAccess | None
+    """None if neither `network` nor `secrets` was given."""
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)

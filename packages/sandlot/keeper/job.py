@@ -6,13 +6,16 @@ import itertools
 import time
 from collections import deque
 
+from ..base import signals
 from ..base.errors import Conflict, ProviderError, SandboxGone
 from ..base.loop import background, log_error, shielded, start_task
+from ..base.sizes import format_size
 from ..boxes.interface import Command, Exit, Output, Running
-from ..model.results import Result
+from ..model.info import Info
+from ..model.results import Reason, Result
+from ..model.spec import LimitName
 from .capture import Capture
 from .context import BoxContext
-from .exit_reason import explain_exit
 
 # More unread output than this blocks a command or a cell.
 MAX_UNREAD = 2 << 20
@@ -22,6 +25,8 @@ CHUNK_OVERHEAD = 128
 _MAX_UNWRITTEN = 32 << 20
 _KILL_TRIES = 3
 _KILL_RETRY_DELAY = 0.25
+_TIMEOUT_EXIT_CODE = 124
+_USE_LESS = "Work on less data at a time or with fewer processes, or use a box with more memory."
 # These pair a command's start with its exit in the audit log.
 _audit_refs = itertools.count(1)
 
@@ -289,7 +294,7 @@ class Job:
         finally:
             if timer:
                 timer.cancel()
-        code, reason, explanation = explain_exit(event, self._context.box.info, self._timed_out_after)
+        code, reason, explanation = _explain_exit(event, self._context.box.info, self._timed_out_after)
         capture = self._capture
         self.result = Result(
             exit_code=code,
@@ -327,3 +332,33 @@ class Job:
         self._context.check()
         self._changed.clear()
         await self._context.wait_for(self._changed)
+
+
+def _explain_exit(end: Exit, info: Info, timed_out_after: float | None) -> tuple[int, Reason, str]:
+    """Return a result's `exit_code`, `reason` and `explanation`, which a model should be able to act on."""
+    code = end.status if end.status >= 0 else 128 - end.status
+    if end.stopped_for == "asked" and timed_out_after is not None:
+        what = f"The command timed out after {timed_out_after:g} s, and was stopped with all that it started."
+        advice = "Give it a longer timeout, or run it in the background with its output sent to a file."
+        if end.short_of_memory:
+            limit = _describe_limit(info, "memory")
+            advice = f"Before that, a process was killed for lack of memory ({limit}). {_USE_LESS}"
+        return _TIMEOUT_EXIT_CODE, "timeout", f"{what} {advice}"
+    if end.stopped_for == "memory":
+        what = f"The command ran out of memory ({_describe_limit(info, 'memory')})"
+        return code, "memory", f"{what}, and it or one of its processes was killed. {_USE_LESS}"
+    if end.stopped_for == "disk":
+        what = f"The command was stopped because disk space ran out ({_describe_limit(info, 'disk')})."
+        return code, "disk", f"{what} Delete files, or use a box with more disk."
+    if end.status < 0:
+        name = signals.LINUX_NAMES.get(-end.status, f"signal {-end.status}")
+        return code, "signal", f"The command was ended by {name}."
+    if end.output_cut:
+        what = f"The command exited with code {code}, but a process that it started had more to write."
+        return code, "exited", f"{what} That output is missing: send it to a file, or `wait` for the process."
+    return code, "exited", ""
+
+
+def _describe_limit(info: Info, name: LimitName) -> str:
+    size = info.limits[name].value
+    return f"the box's {name} limit is {format_size(size)}" if size else "the host has no more"

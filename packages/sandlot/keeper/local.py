@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..audit.recorder import AuditRecorder
-from ..base.errors import NotFound
+from ..base.errors import InvalidArgument, NotFound, ProviderError
 from ..base.loop import background, in_thread, shielded
 from ..boxes.interface import Box, Command, Running
 from ..model.info import Info
@@ -22,8 +23,7 @@ from ..providers.base import Provider
 from ..state import box_records, snapshot_records
 from . import live_boxes, setup
 from .context import BoxContext
-from .create import CreateRequest, clear_leftovers, split_access
-from .interface import ForkSource, Keeper
+from .interface import CreateRequest, ForkSource, Keeper
 from .job import Job
 from .lifetime import Lifetime
 from .python.interpreter import Interpreter
@@ -82,7 +82,7 @@ class LocalKeeper(Keeper):
             spec = restore_spec(record["spec"], name=record["name"], labels=record["labels"])
             access = await stored.restore(record["access"], secrets) if record["access"] else None
             provider = discovery.load(record["provider"])
-            provider_spec, proxy_access = split_access(provider, spec, access)
+            provider_spec, proxy_access = _split_access(provider, spec, access)
             try:
                 box = await provider.revive(box_id, provider_spec)
                 await self._adopt(box, spec, access=access, proxy_access=proxy_access)
@@ -100,7 +100,7 @@ class LocalKeeper(Keeper):
         if access is not None and access.secrets and providers[0].own_egress:
             # No service masks a value that a host sends back, so one holds secrets only when it is asked to.
             spec = dataclasses.replace(spec, options={"egress": "host", **spec.options})
-        provider_spec, proxy_access = split_access(providers[0], spec, access)
+        provider_spec, proxy_access = _split_access(providers[0], spec, access)
         with live_boxes.creating():
             box = await discovery.create(providers, provider_spec)
             await self._adopt(box, spec, access=access, proxy_access=proxy_access)
@@ -141,7 +141,7 @@ class LocalKeeper(Keeper):
             if self.context.spec.keep:
                 self.server.require_socket()
             await self._registration.add(self.server.name)
-            await clear_leftovers(self.info.provider)
+            await _clear_leftovers(self.info.provider)
         except OSError as error:
             raise discovery.failure(self.info.provider, error) from error
 
@@ -343,3 +343,26 @@ class LocalKeeper(Keeper):
             await self.context.audit.flush()
             self.event("stop" if stop else "destroy", why=reason)
             await (self.box.stop if stop else self.box.destroy)(reason)
+
+
+def _split_access(
+    provider: Provider, spec: Spec, access: ResolvedAccess | None
+) -> tuple[Spec, ResolvedAccess | None]:
+    """Return the spec with the access that the provider enforces, and the rest for the host's proxy."""
+    where = spec.options.get("egress", "service")
+    if where not in ("service", "host"):
+        raise InvalidArgument(f'options["egress"] is {where!r:.80}, and must be "service" or "host".')
+    if access is None or not provider.own_egress or where == "host":
+        return spec, access
+    egress, proxy_access = provider_egress.split(access)
+    return dataclasses.replace(spec, egress=egress), proxy_access
+
+
+async def _clear_leftovers(provider: str) -> None:
+    """Delete what dead keepers left behind. A provider's failure at this does not stop a new box."""
+    if leftovers := box_records.leftovers():
+        await in_thread(lambda: box_records.clear(leftovers))
+        try:
+            await discovery.load(provider).collect()
+        except ProviderError as error:
+            logging.getLogger("sandlot").warning("%s", error)

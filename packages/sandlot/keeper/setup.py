@@ -17,8 +17,7 @@ from ..network.access import make_access
 from ..providers import discovery
 from ..providers.base import Provider
 from ..state import snapshot_records
-from .create import CreateRequest
-from .interface import Keeper
+from .interface import CreateRequest, Keeper
 from .recipe import Recipe, unreachable_snapshots
 from .snapshots import SnapshotManager, delete_snapshot
 

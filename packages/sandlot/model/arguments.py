@@ -116,6 +116,11 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def callback(name: str, value: object, takes: str) -> None:
+    if value is not None and not callable(value):
+        raise InvalidArgument(f"{name} must be a function that takes a {takes}, not {value!r:.80}.")
+
+
 def timeout(value: object, name: str = "timeout") -> float | None:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if seconds is None or seconds == math.inf:

@@ -39,11 +39,12 @@ def raise_for(op: str, arguments: Mapping[str, Any], outcome: Mapping[str, Any])
         case "binary":
             raise not_text(path)
         case "too large":
-            way = "Use offset and length" if op == "read" else _BY_COMMAND
-            raise TooLarge(f"{path!r} is over the {format_size(arguments['most'])} allowed at once. {way}.")
+            advice = "Use offset and length" if op == "read" else _BY_COMMAND
+            limit = format_size(arguments["most"])
+            raise TooLarge(f"{path!r} is over the {limit} allowed at once. {advice}.")
         case "result too large" if "most_result" in arguments:
-            most = format_size(arguments["most_result"])
-            raise TooLarge(f"The edit would take {path!r} over {most}, so it was not made. {_BY_COMMAND}.")
+            limit = format_size(arguments["most_result"])
+            raise TooLarge(f"The edit would take {path!r} over {limit}, so it was not made. {_BY_COMMAND}.")
         case "too many matches":
             raise TooLarge(f"The text is in {path!r} over {MAX_REPLACEMENTS:,} times. {_BY_COMMAND}.")
         case "no such line" if op == "insert":

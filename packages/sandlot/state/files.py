@@ -20,7 +20,7 @@ def remove_tree(path: Path) -> None:
     try:
         shutil.rmtree(path, ignore_errors=not _UNIX)
     except (OSError, RecursionError):
-        # Folders without permissions, or nested thousands deep. Neither tool follows links, and
+        # Folders without permissions, or nested thousands deep. Neither tool follows symlinks, and
         # hard links to the host's own files are gone before chmod could change those.
         for command in (["rm", "-rf"], ["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
             subprocess.run([*command, "--", path], env={"PATH": os.defpath}, capture_output=True, check=False)

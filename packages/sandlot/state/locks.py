@@ -50,7 +50,7 @@ def release(lock: int) -> None:
 
 
 def _take_with_sqlite(folder: Path, *, shared: bool, wait: bool) -> int | None:
-    """Lock an empty SQLite file in the folder's place, since Windows can't lock a folder."""
+    """Lock an empty SQLite file in the folder's place, since Windows has no folder locks or shared locks."""
     import sqlite3
 
     file = state_folder("locks") / f"{folder.parent.name}-{folder.name}"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from types import SimpleNamespace
 from typing import Any, AnyStr, Generic, NamedTuple, TypeVar
 
-from ...base.threads import run_in_own_thread, wait_or_stop
+from ...base.loop import run_in_own_thread, wait_or_stop
 from ...guest.files import require_regular
 from .disk import Disk, Entry
 

@@ -18,8 +18,7 @@ from ...network.access import AccessRequest
 from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
-from ..create import CreateRequest
-from ..interface import ForkSource, Keeper, new_key
+from ..interface import CreateRequest, ForkSource, Keeper, new_key
 from .client_job import RemoteHelper, RemoteInterpreter, RemoteJob, forward, when_dropped
 from .connect import connect, poll_record, start_daemon
 from .protocol import ConnectionLost, RpcClient

@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 import bashkit
 
 from ...base.errors import InvalidArgument
-from ...base.loop import start_task
-from ...base.threads import run_in_own_thread
+from ...base.loop import run_in_own_thread, start_task
 from ...boxes.interface import Command, Exit, Output, Running
 from ...model.results import Stream
 from .disk import new_shell

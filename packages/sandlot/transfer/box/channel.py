@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from ...base.errors import SandboxGone, SandlotError
-from ...base.loop import background, clock, keep_private, release_private
+from ...base.loop import background, clock, keep_private, release_private, run_in_own_thread, wait_or_stop
 from ...base.progress import Progress
-from ...base.threads import run_in_own_thread, wait_or_stop
 from ...boxes.interface import Command, Exit, Running
 from ...guest import sync_wire as wire
 
