@@ -120,7 +120,9 @@ def _make_settings(chosen: McpSettings, config: Config, tokens: Path | None) -> 
     # The user's own is out of every tool's reach.
     named = config.path if config.path != default_path() else None
     if root and chosen.allow_write and named and _below(named, root):
-        raise InvalidArgument(f"{named} is below --root, where a model could rewrite it. Move it.")
+        raise InvalidArgument(
+            f"{named} is below --root, where a model could rewrite it. Move it out of {root}."
+        )
     return Settings(
         max_boxes=chosen.max_boxes or _MAX_BOXES,
         idle_timeout=chosen.idle_timeout or (_IDLE_OVER_HTTP if chosen.http else math.inf),

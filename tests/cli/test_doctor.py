@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import typer
@@ -123,3 +125,16 @@ def test_docker_is_not_set_up_until_it_is_named(monkeypatch, tmp_path):
     assert status() == "not set up"
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
     assert status() == "failed"
+
+
+@pytest.mark.parametrize("name", ["daytona", "e2b", "kubernetes", "modal"])
+def test_a_provider_whose_extra_is_missing_is_not_set_up(name):
+    program = f"""if True:
+        import sys
+        sys.modules[{name!r}] = None
+        from sandlot.base.loop import on_loop, run_sync
+        from sandlot.cli.doctor import _check
+        (check,) = run_sync(on_loop(_check([{name!r}])))[{name!r}]
+        print(check.status, check.detail)"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.startswith("not set up") and f"pip install '.[{name}]'" in printed

@@ -233,7 +233,7 @@ def test_mcp(reader, world):
     reader.follow("the-mcp-server")
     assert "--allow-write" in json.loads(reader.printed)["mcpServers"]["sandlot"]["args"]
     reader.follow()
-    assert "http://127.0.0.1:8765/mcp" in reader.printed
+    assert "http://127.0.0.1:8765/mcp" in reader.printed and "hello from the box" in reader.printed
 
 
 @follows("network.md")
@@ -283,7 +283,7 @@ def test_ports(reader, world):
     reader.patch.setattr(webbrowser, "open", urls.append)
     reader.patch.setattr("builtins.input", press_enter)
     reader.follow()
-    assert len(urls) == 1
+    assert len(urls) == 1 and "server.log" in reader.printed
 
 
 @follows("python.md")

@@ -54,4 +54,4 @@ def look_up(snapshot: object) -> Record:
         return record
     if isinstance(snapshot, Snapshot):
         raise InvalidArgument(f"The snapshot {snapshot.name or snapshot.id} has been deleted.")
-    raise unknown("snapshot", key, [r["name"] for r in snapshot_records.records()[-20:] if r["name"]])
+    raise unknown("snapshot", key, [each["name"] or each["id"] for each in snapshot_records.records()[-20:]])

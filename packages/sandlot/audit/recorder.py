@@ -157,7 +157,7 @@ class AuditRecorder:
         box, notes = self._box, []
         if self._spec.audit != "processes":
             notes.append(
-                'Programs that commands start are not listed. Create the box with audit="processes".'
+                'Programs that commands start are listed only with audit="processes" (--audit processes).'
             )
         if box.written() is None:
             notes.append(

@@ -129,7 +129,7 @@ def _machine() -> list[Check]:
     checks = [Check(name="system", status="ok", detail=system)]
     checks.append(Check(name="state", status="ok", detail=str(state_home())))
     for extra, module in _EXTRAS.items():
-        missing = f"extra not installed; in your sandlot clone: pip install '.[{extra}]'"
+        missing = f"optional, and not installed. In your sandlot clone: pip install '.[{extra}]'"
         checks.append(
             Check(name=extra, status="ok", detail="extra installed" if find_spec(module) else missing)
         )

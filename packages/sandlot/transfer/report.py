@@ -68,7 +68,8 @@ class TransferReport:
 
     def __str__(self) -> str:
         verb = "Would copy" if self.dry_run else "Copied"
-        lines = [f"{verb} {len(self.copied)} ({format_size(self.size)}); {self.unchanged} unchanged."]
+        files = "1 file" if len(self.copied) == 1 else f"{len(self.copied)} files"
+        lines = [f"{verb} {files} ({format_size(self.size)}); {self.unchanged} unchanged."]
         notes: dict[str, Collection[str]] = {
             "Would delete" if self.dry_run else "Deleted": self.deleted,
             "Kept as the box has them": self.kept,

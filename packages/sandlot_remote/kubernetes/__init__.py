@@ -2,9 +2,11 @@
 
 from importlib.util import find_spec
 
+from sandlot import Unavailable
+
 if not (find_spec("kubernetes") and find_spec("aiohttp")):
-    raise ImportError(
-        "the Kubernetes client is not installed. In your sandlot clone: pip install '.[kubernetes]'"
+    raise Unavailable(
+        "The kubernetes provider needs its client. In your sandlot clone: pip install '.[kubernetes]'"
     )
 
 from .provider import KubernetesProvider

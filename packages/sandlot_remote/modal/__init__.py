@@ -2,8 +2,10 @@
 
 from importlib.util import find_spec
 
+from sandlot import Unavailable
+
 if find_spec("modal") is None:
-    raise ImportError("Modal's SDK is not installed. In your sandlot clone: pip install '.[modal]'")
+    raise Unavailable("The modal provider needs Modal's SDK. In your sandlot clone: pip install '.[modal]'")
 
 from .service import ModalProvider
 

@@ -265,7 +265,7 @@ class ProxyConnection:
             with contextlib.suppress(ConnectionRefusedError):
                 return await self._context.box.dial(address, target.port)
         refusal = self._context.policy.refusal(target)
-        raise PolicyViolation(f"Nothing in the box listens on {target}, and on the host {refusal}")
+        raise PolicyViolation(f"{refusal} Nothing in the box listens on {target} either.")
 
     def _is_box_loopback(self, target: Target) -> bool:
         """Whether `target` is in the box. Loopback is, unless the policy names that very host and port."""
