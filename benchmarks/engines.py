@@ -1,4 +1,4 @@
-"""What a start and a command cost on each rung, and against the engine's own exec.
+"""What a start and a command cost on each provider, and against the engine's own exec.
 
 scripts/test-engines docker podman --exec python benchmarks/engines.py bubblewrap docker podman gvisor
 
@@ -71,7 +71,7 @@ def against_pod_exec(box: Sandbox) -> Row:
         )
 
 
-def rung(provider: str) -> Iterator[Row]:
+def measure(provider: str) -> Iterator[Row]:
     def start() -> float:
         boxes: list[Sandbox] = []
 
@@ -101,4 +101,4 @@ def rung(provider: str) -> Iterator[Row]:
 
 if __name__ == "__main__":
     clear_environment()
-    report(row for provider in sys.argv[1:] or ["bubblewrap", "docker"] for row in rung(provider))
+    report(row for provider in sys.argv[1:] or ["bubblewrap", "docker"] for row in measure(provider))

@@ -1,4 +1,4 @@
-"""A fresh box's work that was not brought home is saved, and the commands that are printed fetch it."""
+"""A fresh box's work that was not applied or pulled is saved, and the commands that are printed fetch it."""
 
 import json
 import os
@@ -132,7 +132,7 @@ class TestRun:
         ],
     )
     def test_nothing_is_saved_without_need(self, arguments):
-        assert "not brought home" not in run(*arguments)
+        assert "not applied or pulled" not in run(*arguments)
         assert Snapshot.list() == []
 
 

@@ -49,7 +49,7 @@ class SavedWork:
         place = f"in {str(self.folder)!r}" if self.folder else f"as the snapshot {self.name}"
         return "\n".join(
             [
-                "The box had work that was not brought home.",
+                "The box had work that was not applied or pulled.",
                 *(f"  {line}" for line in self.left),
                 f"It is saved {place} for {_DAYS} days, or until {_MAX_SAVED} newer ones are saved.",
                 *(f"  {purpose}: {command}" for purpose, command in self.commands),

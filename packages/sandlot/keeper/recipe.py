@@ -125,7 +125,8 @@ def _key_of_process(pid: int, home: Path) -> bytes:
 def _stored_key() -> bytes:
     with locked("setup-key-1") as folder:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            if len(key := bytes.fromhex(json.loads((folder / "key.json").read_bytes()))) == _KEY_SIZE:
+            key = bytes.fromhex(json.loads((folder / "key.json").read_bytes()))
+            if len(key) == _KEY_SIZE:
                 return key
         key = os.urandom(_KEY_SIZE)
         save_json(folder / "key.json", key.hex())

@@ -53,7 +53,8 @@ def find_repository(folder: bytes) -> Repository | None:
     while True:
         own = os.path.join(folder, b".git")
         with contextlib.suppress(PermissionError):
-            if (pointer := read_file(own)).startswith(b"gitdir:"):
+            pointer = read_file(own)
+            if pointer.startswith(b"gitdir:"):
                 own = os.path.join(folder, pointer[7:].strip())
             if os.path.isfile(os.path.join(own, b"HEAD")):
                 common = os.path.join(own, read_file(os.path.join(own, b"commondir")).strip())
