@@ -83,7 +83,7 @@ def main(
     """Have an agent analyse a 10-K in a box, and bring back a Markdown report."""
     try:
         chosen = named(wiring)
-        chosen.check_installed()
+        chosen.require()
         model = choose_model(live=live, model=model)
         check_target(out, filing or SAMPLE)
         print(f"Filing {printable(str(filing or 'a made-up sample, since no file was given'))}", flush=True)

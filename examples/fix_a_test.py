@@ -54,7 +54,7 @@ def main(
 ) -> None:
     """Have an agent fix a failing test in a box, then review and apply its changes."""
     try:
-        DEEPAGENTS.check_installed()
+        DEEPAGENTS.require()
         model = choose_model(live=live, model=model)
         with tempfile.TemporaryDirectory() as scratch:
             project = project or Path(shutil.copytree(SAMPLE, Path(scratch, "project")))

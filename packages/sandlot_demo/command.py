@@ -42,7 +42,7 @@ def demo(
     left_out = []
     for each in wanted:
         try:
-            each.check_installed()
+            each.require()
             with Sandbox.create(provider) as box:
                 each.check_box(box)
                 if shown:

@@ -24,7 +24,7 @@ class Wiring:
     decoration: str
     """A pattern for all that the run tool adds to a command's output."""
 
-    def check_installed(self) -> None:
+    def require(self) -> None:
         if not all(find_spec(module) for module in self.modules):
             raise Unavailable(
                 f"The {self.name} wiring needs its extra. In your sandlot clone: pip install '.[{self.name}]'"
