@@ -4,11 +4,13 @@ To write it anew: python tests/contracts/test_public_api.py > tests/contracts/pu
 """
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import re
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -83,6 +85,59 @@ def commands(prefix, group):
 
 def test_the_public_names_are_as_pinned():
     assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def undocumented(name, value):
+    """Yield `name` if a function or class has no docstring, and likewise each public member of a class."""
+    if not (inspect.isfunction(value) or inspect.isclass(value)):
+        return
+    text = inspect.getdoc(value)
+    # A dataclass or a named tuple that has none is given its signature.
+    if not text or text.startswith(f"{value.__name__}("):
+        yield name
+    for base in getattr(value, "__mro__", ()):
+        for member, found in vars(base).items() if base.__module__.startswith("sandlot") else ():
+            is_code = inspect.isroutine(found) or isinstance(found, property | functools.cached_property)
+            # The name of a conformance test is its description.
+            if is_code and not member.startswith(("_", "test_")) and not has_docstring(value, member):
+                yield f"{name}.{member}"
+
+
+def has_docstring(cls, member):
+    return any(getattr(base, member).__doc__ for base in cls.__mro__ if member in vars(base))
+
+
+def test_every_public_function_class_method_and_property_has_a_docstring():
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in map(importlib.import_module, MODULES)
+        for name in module.__all__
+    }
+    for group in ("sandlot.providers", "sandlot.commands"):
+        public |= {
+            entry.value: entry.load() for entry in entry_points(group=group) if entry.dist.name == "sandlot"
+        }
+    assert [missing for name, value in public.items() for missing in undocumented(name, value)] == []
+
+
+def test_a_missing_docstring_is_found_and_an_inherited_one_counts():
+    class Base:
+        def inherited(self):
+            """Documented here."""
+
+    @dataclasses.dataclass
+    class Example(Base):
+        __module__ = "sandlot.example"
+
+        def inherited(self): ...
+        def method(self): ...
+        def _private(self): ...
+        @classmethod
+        def make(cls): ...
+        @property
+        def size(self): ...
+
+    assert list(undocumented("X", Example)) == ["X", "X.method", "X.make", "X.size"]
 
 
 @pytest.mark.parametrize("name", ["Sandbox", "Files", "Process"])

@@ -38,6 +38,7 @@ class Base:
 
     @pytest.fixture
     def create(self, sandlot_create: Create) -> Create:
+        """A function that creates a box of this provider, which is destroyed when the test ends."""
         return lambda **arguments: sandlot_create(self.provider, **{**self.create_args, **arguments})
 
     @pytest.fixture(scope="class")

@@ -35,7 +35,7 @@ class LifecycleTests(WithOwnState):
         labels = {**self.create_args.get("labels", {}), "conformance": secrets.token_hex(6)}
         return {**self.create_args, "labels": labels}
 
-    def listed(self, labelled: dict[str, Any]) -> list[str]:
+    def _listed(self, labelled: dict[str, Any]) -> list[str]:
         return [box.id for box in Sandbox.list(provider=self.provider, labels=labelled["labels"])]
 
     def test_rule_10_an_exception_closes_the_box(
@@ -43,14 +43,14 @@ class LifecycleTests(WithOwnState):
     ) -> None:
         sleep = Sleep()
         with pytest.raises(KeyError), create(**labelled) as box:
-            assert eventually(lambda: self.listed(labelled) == [box.id])
+            assert eventually(lambda: self._listed(labelled) == [box.id])
             if box.info.isolation != "simulated":
                 box.run(f"setsid {sleep} & mkdir -p a/b && chmod 0 a/b a")
                 assert eventually(lambda: sleep.count(box) == 1)
             raise KeyError
         assert sleep.count_on_host() == 0
         assert list(boxes.glob("*")) == []
-        assert eventually(lambda: not self.listed(labelled))
+        assert eventually(lambda: not self._listed(labelled))
         with pytest.raises(SandboxGone):
             box.run("true")
 
@@ -81,7 +81,7 @@ class LifecycleTests(WithOwnState):
                 assert list(boxes.glob("*")) == []  # noqa: ASYNC240
 
         asyncio.run(cancel_at_each_stage())
-        assert eventually(lambda: not self.listed(labelled))
+        assert eventually(lambda: not self._listed(labelled))
 
     @pytest.mark.parametrize("how", ["killed", "exits"])
     def test_rule_10_a_box_ends_with_its_owner(
@@ -102,5 +102,5 @@ class LifecycleTests(WithOwnState):
         if how == "killed":
             # A box that is elsewhere may last until then, or until its lease runs out.
             create().close()
-        assert eventually(lambda: not self.listed(labelled) and sleep.count_on_host() == 0)
+        assert eventually(lambda: not self._listed(labelled) and sleep.count_on_host() == 0)
         assert list(boxes.glob("*")) == []
