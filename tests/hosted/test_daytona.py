@@ -15,12 +15,13 @@ from sandlot import (
     AuthFailed,
     InvalidArgument,
     NotFound,
-    ProviderError,
     QuotaExceeded,
     Sandbox,
     Secret,
     Unsupported,
 )
+from sandlot.providers import RequestRejected
+from sandlot_remote.daytona.service import DaytonaService
 from sandlot_testing.conformance._base import eventually
 from support.kept import kill_keeper
 
@@ -127,7 +128,7 @@ class TestDaytonasOwnWays(OnDaytona, scenarios.Hosted):
         [
             ("permission", AuthFailed, "DAYTONA_API_KEY"),
             ("feature", Unsupported, "organization lacks a feature: secrets"),
-            ("hold", ProviderError, "under review"),
+            ("hold", RequestRejected, "under review"),
         ],
     )
     def test_a_403_blames_the_key_only_if_it_is_about_the_key(self, create, service, kind, error, words):
@@ -148,6 +149,27 @@ class TestDaytonasOwnWays(OnDaytona, scenarios.Hosted):
         setting("boot_time", 0.5)
         assert create().run("true").ok
         assert service.calls()[:3] == ["create", "get", "start"]
+
+    def test_a_sandbox_that_fails_as_it_is_made_is_deleted_even_if_it_cannot_be_looked_up(
+        self, create, service, monkeypatch
+    ):
+        really_open = DaytonaService.open
+
+        async def open_with_a_failing_create(self):
+            await really_open(self)
+            really_create = self._client.create
+
+            async def create_and_fail(*args, **kwargs):
+                native = await really_create(*args, **kwargs)
+                service.fail("get", "auth")
+                raise v2.SandboxTerminalStateError(native.id, "error")
+
+            monkeypatch.setattr(self._client, "create", create_and_fail)
+
+        monkeypatch.setattr(DaytonaService, "open", open_with_a_failing_create)
+        with pytest.raises(AuthFailed):
+            create()
+        assert service.boxes() == []
 
     def test_a_box_that_search_has_yet_to_see_is_deleted_all_the_same(self, service, setting):
         setting("search_lag", 3600)

@@ -209,6 +209,18 @@ class TestSecrets(Base):
         assert fetch(create(secrets=[TOKEN]), "https://api.example.com", "$TOKEN").ok
         assert (site.header("Authorization"), len(service.secrets())) == (f"Bearer {VALUE}", 1)
 
+    def test_a_secret_is_deleted_if_the_answer_to_storing_it_is_garbled(self, create, service, monkeypatch):
+        really_create = e2b.AsyncSecret.create
+
+        async def garbled(*args, **kwargs):
+            await really_create(*args, **kwargs)
+            raise ValueError("Expecting value: line 1 column 1")
+
+        monkeypatch.setattr(e2b.AsyncSecret, "create", garbled)
+        with pytest.raises(sandlot.SandlotError, match="Expecting value"):
+            create(secrets=[TOKEN])
+        assert service.secrets() == []
+
     def test_an_account_without_secrets(self, create, turn_off):
         turn_off("secrets")
         with pytest.raises(Unsupported, match=r'not enabled.*"egress": "host"'):

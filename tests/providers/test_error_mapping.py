@@ -55,6 +55,10 @@ async def test_no_part_of_a_key_or_secret_is_shown(kind, padding):
     assert "dummy-" not in "".join(traceback.format_exception(failure.value, limit=0))
 
 
+def test_its_repr_shows_no_secret():
+    assert "dummy-" not in repr(CALLS.hiding("dummy-secret"))
+
+
 def test_a_services_words_become_one_harmless_line():
     assert CALLS.text("one\n  two\x1b[0m.") == "one two\\x1b[0m"
 

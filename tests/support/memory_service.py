@@ -54,12 +54,12 @@ class Account:
         self.holding, self.released = threading.Event(), threading.Event()
         self._faults, self._numbers = {}, itertools.count()
 
-    def fail(self, call, kind, times=1000):
-        """Fail a call with "auth", "quota", "rate_limit" or "unavailable".
+    def fail(self, call, kind, times=1000, skip=0):
+        """Fail a call with "auth", "quota", "rate_limit" or "unavailable", once `skip` have worked.
 
         "lost" does what was asked and then fails. "held" does it, and answers only once `released` is set.
         """
-        self._faults[call] = [kind] * times
+        self._faults[call] = [kind] * times + [None] * skip
 
     def heal(self):
         self._faults.clear()

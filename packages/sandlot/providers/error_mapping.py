@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 from ..base.errors import ProviderError, RateLimited, SandlotError
@@ -58,7 +58,7 @@ class ErrorMapper:
     """Seconds that one try may take. None is no limit."""
     remedy: str = "Try again later."
     """What to tell the user when that time runs out."""
-    secrets: Sequence[str] = ()
+    secrets: Sequence[str] = field(default=(), repr=False)
     """Other values that no error may show."""
 
     def within(self, timeout: float | None) -> Self:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from daytona import AsyncDaytona, AsyncDaytonaV2Client, DaytonaConfig, v2
 
 from sandlot import AuthFailed, ProviderError, QuotaExceeded, RateLimited, Unsupported, printable
-from sandlot.providers import ErrorMapper, ResourceMissing
+from sandlot.providers import ErrorMapper, RequestRejected, ResourceMissing
 
 Client = AsyncDaytonaV2Client
 
@@ -94,4 +94,4 @@ def classify(error: Exception, message: str) -> ProviderError | Unsupported | No
         return ProviderError(f"Daytona can't be reached: {message}. Check the network.", transient=True)
     if status >= 500 and status != 501:
         return ProviderError(f"Daytona failed: {message}. Try again later.", transient=True, retry_after=wait)
-    return ProviderError(f"Daytona refused: {message}.")
+    return RequestRejected("Daytona", message, error.status_code)

@@ -19,7 +19,6 @@ from sandlot.providers import (
     Machine,
     MachineDetails,
     MachineRequest,
-    RequestRejected,
     Running,
     Service,
     SnapshotSource,
@@ -77,7 +76,8 @@ class DaytonaService(
         elif request.image:
             slow = self.calls.within(None)
             image = await slow.call(lambda: images.find_or_import(self._client, self.calls, request.image))
-        native = (await create(replace(request, image=image))).native
+        made = await create(replace(request, image=image))
+        native = made.native or await self.calls.call(lambda: self._client.get(made.id))
         if native.state != "started":
             await native.wait(timeout=_BOOT_TIMEOUT)
         return self._machine(native)
@@ -101,18 +101,11 @@ class DaytonaService(
             )
         except v2.SandboxTerminalStateError as error:
             # It exists, and so must be noted for deletion. Waiting for it raises this again.
-            native = await self._client.get(error.sandbox_id)
+            return Machine(id=error.sandbox_id, labels=request.labels)
         except v2.ImageNotFoundError:
             raise InvalidArgument("Daytona no longer has that snapshot. Delete it here too.") from None
         except v2.BadRequestError as error:
             raise Unsupported(f"Daytona won't make that box: {self.calls.text(error.message)}.") from None
-        except v2.DaytonaError as error:
-            message = self.calls.text(error.message)
-            mapped = self.classify(error, message)
-            if type(mapped) is ProviderError and not mapped.transient:
-                # Its status tells sandlot whether to search for a sandbox that was made all the same.
-                raise RequestRejected(self.title, message, error.status_code) from None
-            raise
         return self._machine(native)
 
     async def get(self, machine_id: str) -> Machine:

@@ -226,6 +226,9 @@ class E2BService(
                     **self._account,
                 )
         except RequestRejected as refusal:
+            if refusal.status in (None, 408):
+                # It may be stored all the same, and after `Unsupported` sandlot would not delete it.
+                raise
             # 409 means that an earlier try worked, and its answer was lost.
             if refusal.status != 409:
                 why = f"E2B won't hold {credential.name} ({refusal.reason})."

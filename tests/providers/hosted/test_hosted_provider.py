@@ -144,6 +144,18 @@ class TestCreate:
             Sandbox.create("memory", **WITH_A_SECRET)
         assert (sandlot.gc(), account.calls) == ([], ["put_secret"])
 
+    def test_a_launch_that_tries_again_stores_the_secrets_that_are_missing(self, account, monkeypatch):
+        async def launch(service, request, create):
+            with contextlib.suppress(RateLimited):
+                await create(request)
+            return await create(request)
+
+        monkeypatch.setattr(FullService, "launch", launch)
+        account.fail("put_secret", "rate_limit", times=6, skip=1)
+        secrets = [Secret(name, VALUE, ["api.example.com"]) for name in ("FIRST", "SECOND")]
+        with Sandbox.create("memory", **{**WITH_A_SECRET, "secrets": secrets}):
+            assert (len(account.secrets), account.calls.count("put_secret")) == (2, 8)
+
     def test_a_lost_answer_makes_one_machine(self, account):
         account.fail("create", "lost", times=2)
         with Sandbox.create("memory") as box:
@@ -280,6 +292,45 @@ class TestRollback:
         assert (len(account.machines), box.run("true").ok) == (2, True)
         assert "left for a later clean-up" in caplog.text
         assert [each.id for each in Sandbox.list(provider="memory")] == [box.id]
+
+    def test_the_box_never_returns_to_an_old_machine_that_was_not_deleted(self, account, box):
+        snapshot = box.snapshot()
+        account.fail("delete", "unavailable")
+        box.rollback(snapshot)
+        account.heal()
+        process = box.spawn("cat")
+        account.end(box.info.native_id)
+        with pytest.raises(SandboxGone):
+            process.wait(60)
+        box.close()
+        assert account.machines == {}
+
+    def test_an_old_machine_that_cannot_be_deleted_keeps_no_other_running(
+        self, account, provider, monkeypatch
+    ):
+        async def refuse_the_first(service, machine_id):
+            if machine_id == first:
+                raise ProviderError("It is stuck.")
+            account.end(machine_id)
+
+        with kept(provider, 1000) as box, monkeypatch.context() as patch:
+            first, state = box.info.native_id, run(box.capture())
+            patch.setattr(FullService, "delete", refuse_the_first)
+            run(box.restore(state))
+            run(box.restore(state))
+            assert [*account.machines] == [first, box.info.native_id]
+            with pytest.raises(ProviderError, match="stuck"):
+                run(box.free())
+            assert [*account.machines] == [first]
+            run(box.release())
+
+    def test_a_replacement_has_the_labels_even_if_the_old_machine_has_just_ended(self, account, provider):
+        with kept(provider, 1000) as box:
+            state, old = run(box.capture()), account.machines[box.info.native_id]
+            account.change(old.id, state="ended", labels={})
+            run(box.restore(state))
+            assert [machine.labels for machine in account.machines.values()] == [old.labels]
+            run(box.release())
 
     @pytest.mark.parametrize("call", ["create", "extend", "delete"])
     async def test_a_cancelled_one_leaves_one_machine_that_works(self, account, call):

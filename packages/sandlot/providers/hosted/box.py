@@ -48,6 +48,7 @@ class HostedBox(StreamBox):
         self._resources = resources
         self._deletions = deletions
         self._captured: str | None = None
+        self._replaced: set[str] = set()
         self._expires = machine.expires or 0.0
         self._switch_to(machine)
 
@@ -73,9 +74,9 @@ class HostedBox(StreamBox):
         machine = await get_machine(self.service, self._machine.id)
         if machine and machine.state == "running":
             return None
-        # A rollback on another computer leaves a successor.
+        # A rollback on another computer leaves a successor. One that was replaced here has the wrong files.
         for other in [] if self.service.wrapped else await self._resources.find():
-            if other.state == "running" and other.id != self._machine.id:
+            if other.state == "running" and other.id not in {self._machine.id, *self._replaced}:
                 self._switch_to(other)
                 return None
         title = self.service.title
@@ -166,7 +167,9 @@ class HostedBox(StreamBox):
             await self._delete_unused_snapshots()
 
     async def restore(self, state: Mapping[str, Any]) -> None:
-        old = await get_machine(self.service, self._machine.id) or self._machine
+        current = await get_machine(self.service, self._machine.id)
+        # A service may report no labels for a machine that has ended.
+        old = current if current and current.state != "ended" else self._machine
         self._expires = old.expires or self._expires
         if not self._expires:
             raise Unsupported(
@@ -176,6 +179,7 @@ class HostedBox(StreamBox):
             # The new machine comes first, so that the box is as it was if the service refuses.
             new = await self._launch_replacement(old, state)
             async with self.restart():
+                self._replaced.add(old.id)
                 self._switch_to(new)
         finally:
             await self._resources.keep_only(self._machine.id)

@@ -34,6 +34,8 @@ class BoxResources:
         self.machines: list[str] = note.get("sandboxes", [])
         self.secrets: list[str] = note.get("secrets", [])
         self._unanswered: bool = note.get("unanswered", False)
+        """A create got no answer, so there may be a machine whose id is not known."""
+        self._stored_count = 0
 
     @property
     def may_exist(self) -> bool:
@@ -67,7 +69,7 @@ class BoxResources:
         with _deferring_failure(f"A sandbox at {self.service.title}"):
             if self._unanswered:
                 await self.find()
-            for other in [each for each in self.machines if each != machine_id]:
+            for other in [each for each in reversed(self.machines) if each != machine_id]:
                 await self._delete_machine(other)
         self.save()
 
@@ -77,7 +79,8 @@ class BoxResources:
         try:
             if self._unanswered:
                 await self.find()
-            for machine_id in list(self.machines):
+            # Newest first, so that one which an earlier rollback could not delete keeps no other running.
+            for machine_id in self.machines[::-1]:
                 await self._delete_machine(machine_id)
         finally:
             # Whatever became of the machine, it must lose the use of these.
@@ -87,9 +90,11 @@ class BoxResources:
                 self.secrets.pop()
 
     async def _create(self, request: MachineRequest) -> Machine:
-        if isinstance(self.service, SupportsSecrets) and not request.replaces and not self.secrets:
-            for index, credential in enumerate(request.spec.egress.credentials):
-                await finish(retry(functools.partial(self._try_put_secret, index, credential)))
+        if isinstance(self.service, SupportsSecrets) and not request.replaces:
+            # A service's `launch` may call this again.
+            for credential in request.spec.egress.credentials[self._stored_count :]:
+                await finish(retry(functools.partial(self._try_put_secret, credential)))
+                self._stored_count += 1
         # A cancellation waits for the answer, or the machine could appear after the clean-up.
         return await retry(lambda: finish(self._try_create(request)))
 
@@ -111,10 +116,10 @@ class BoxResources:
         finally:
             self.save()
 
-    async def _try_put_secret(self, index: int, credential: Credential) -> None:
+    async def _try_put_secret(self, credential: Credential) -> None:
         service = self.service
         assert isinstance(service, SupportsSecrets)
-        name = service.secret_name(self.box_id, index)
+        name = service.secret_name(self.box_id, self._stored_count)
         noted = name in self.secrets
         if not noted:
             self.secrets.append(name)
