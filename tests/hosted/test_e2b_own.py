@@ -168,6 +168,21 @@ class TestWalls(Base):
         box = create(network=["*.example.com"], options={"dns": True})
         assert box.info.network == ("*.example.com", "8.8.8.8")
         assert fetch(box, "https://api.example.com").ok
+        with box.grant(network=["later.test"]) as env:
+            assert env["NO_PROXY"].endswith(",.example.com")
+            assert box.info.network == ("*.example.com", "8.8.8.8", "later.test")
+
+    def test_a_grant_on_another_machine_leaves_the_box_its_own_hosts(self, create, elsewhere):
+        box = create(network=["api.example.com"], keep=True, ttl=3000)
+        with elsewhere():
+            far = Sandbox.attach(box.id)
+            try:
+                with far.grant(network=["later.test"]) as env:
+                    assert env["NO_PROXY"].endswith(",api.example.com")
+                    # A stand-in's box has no direct network, so only the lack of a refusal can be seen.
+                    assert fetch(far, "https://api.example.com").refusals == ()
+            finally:
+                far.destroy()
 
     @pytest.mark.parametrize(
         "arguments",

@@ -3,13 +3,14 @@
 The provider enforces what the box was created with. The proxy on the host carries only later grants.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 from ..boxes.interface import Box
 from ..model.egress import Credential, Egress, Route, summarize_hosts
 from .access import ResolvedAccess
 from .egress import EgressController
-from .hosts import PUBLIC, HostRule
+from .hosts import PUBLIC, HostRule, parse_rule
 from .policy import Policy
 
 
@@ -41,9 +42,24 @@ class ProviderEgress(EgressController):
     """Controls a box that has a network of its own. Programs use the proxy only while a grant lasts."""
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
-        own, secrets = self.box.info.network, super().describe()[1]
-        hosts = [*([own] if isinstance(own, str) else own), *map(str, self._all_rules())]
-        return summarize_hosts(hosts), {**self.box.info.secrets, **secrets}
+        hosts = [*self._listed_hosts(), *map(str, self._all_rules())]
+        return summarize_hosts(hosts), {**self.box.info.secrets, **super().describe()[1]}
+
+    def _listed_hosts(self) -> tuple[str, ...]:
+        network = self.box.info.network
+        return (network,) if isinstance(network, str) else network
+
+    def _provider_rules(self) -> list[HostRule]:
+        """What the box reaches without the proxy."""
+        routes = [route for access in self._grants for route in access.provider_routes]
+        if routes:
+            rules = [HostRule(route.host, route.ports) for route in routes]
+        else:
+            # A box from another machine has only its list. A bare host there may have been given as a URL.
+            hosts = [host for host in self._listed_hosts() if host != "unknown"]
+            rules = [PUBLIC if host == "public" else parse_rule("host", f"https://{host}") for host in hosts]
+        # What the box reaches from a service's network must not open the host's private one to it.
+        return [dataclasses.replace(rule, public_only=True) for rule in rules]
 
     def _update_policy(self) -> None:
         super()._update_policy()
@@ -51,18 +67,13 @@ class ProviderEgress(EgressController):
             self.env = {name: value for access in self._grants for name, value in access.env.items()}
             return
         # NO_PROXY can name hosts, but can't say "all the others", so the proxy must allow them too.
-        direct = [_rule(route) for access in self._grants for route in access.provider_routes]
+        direct = self._provider_rules()
         self.policy = Policy([*self.policy.rules, *direct], self.policy.secrets)
         secret_hosts = [rule.host for held in self.policy.secrets for rule in held.secret._rules]
         suffixes = dict.fromkeys(rule.host.removeprefix("*") for rule in direct if rule.host != "*")
         bypass = [suffix for suffix in suffixes if not any(host.endswith(suffix) for host in secret_hosts)]
         for name in ("NO_PROXY", "no_proxy"):
             self.env[name] = ",".join(filter(None, [self.env[name], *bypass]))
-
-
-def _rule(route: Route) -> HostRule:
-    # What the box reaches from a service's network must not open the host's private one to it.
-    return PUBLIC if route.host == "*" else HostRule(route.host, route.ports, public_only=True)
 
 
 def _route(rule: HostRule) -> Route:
