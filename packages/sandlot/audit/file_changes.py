@@ -20,7 +20,7 @@ class Change(NamedTuple):
     when: int
     """A ctime. For a deletion it is the folder's, and so the latest that it can have been."""
     files: int | None = None
-    """If this stands for that many changes below `path`."""
+    """Set if this is a summary: the number of changes below `path` that it stands for."""
 
 
 def compare(known: dict[str, Entry], scan: FileScan, ignored: Collection[str]) -> list[Change]:
@@ -66,7 +66,7 @@ def _folder_time(entries: dict[str, Entry], path: str) -> int:
 
 
 def _fit(changes: list[Change], folder: str, budget: int) -> list[Change]:
-    """Share `room` among what is in `folder`, so that a huge folder can't crowd out a file beside it."""
+    """Share `budget` among what is in `folder`, so that a huge folder can't crowd out a file beside it."""
     if len(changes) <= budget:
         return changes
     parts: dict[str, list[Change]] = defaultdict(list)

@@ -61,7 +61,7 @@ class FileScan:
     def _enter(
         self, name: str, parent: int | None, path: str, below: list[str], depth: int, *, hidden: bool
     ) -> None:
-        """`below` are the lower layers' folders for `path`. `hidden`: the box no longer sees them."""
+        """Scan a folder. `below` is the same folder in lower layers, which may be `hidden` from the box."""
         if depth > MAX_DEPTH:
             self.unseen[path] = f"it is over {MAX_DEPTH} folders deep"
             return

@@ -17,14 +17,14 @@ _REST_FACTOR = 20
 # Scans share threads with the clean-up of boxes, so background ones take turns.
 _MAX_BACKGROUND_SCANS = 2
 _MAX_GAPS = 20
-_COARSE_CLOCK = 5
+_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which `time` has no name for.
 _background_scans: set[object] = set()
 
 
 class FileWatch:
     """Reports file changes. It scans soon after activity, and less and less often while the box is idle."""
 
-    def __init__(self, box: Box, ignored: Collection[str], report: Callable[..., None]) -> None:
+    def __init__(self, box: Box, ignored: Collection[str], report: Callable[..., object]) -> None:
         self._box = box
         self._ignored = ignored
         self._report = report
@@ -99,14 +99,15 @@ class FileWatch:
         now, tick = time.time(), time.clock_getres(_COARSE_CLOCK)
         for path, op, kind, size, when, files in changes:
             many = {"count": files} if files else {}
+            detail = {"op": op, "path": path, "type": kind, "size": size, **many}
             at = min(when / 1e9 + tick, now) if when else now
-            self._report("file", at, op=op, path=path, type=kind, size=size, **many)
+            self._report("file", "host", {"at": at, **detail})
         if changes:
             self._delay = _MIN_DELAY / 2
         for gap in scan.gaps():
             if gap not in self._reported_gaps and len(self._reported_gaps) < _MAX_GAPS:
                 self._reported_gaps.add(gap)
-                self._report("gap", now, why=gap)
+                self._report("gap", "host", {"at": now, "why": gap})
 
 
 if hasattr(os, "register_at_fork"):

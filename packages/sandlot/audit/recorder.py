@@ -1,6 +1,5 @@
 """Collects a box's events from the keeper, the proxy and the file watch, and logs them."""
 
-import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -74,10 +73,10 @@ class AuditRecorder:
                 f'The audit log could not be made: {error}. Make room in SANDLOT_HOME, or pass audit="off".'
             ) from None
         if box.written() is not None:
-            self._files = FileWatch(box, spec.mounts, self._observed)
+            self._files = FileWatch(box, spec.mounts, self._write)
             await self._files.start(used=not self._log.is_new)
         else:
-            self._files = RemoteFileWatch(box, functools.partial(self._write, "file", "box"), self._gap)
+            self._files = RemoteFileWatch(box, self._write)
             await self.flush()
 
     def record(self, kind: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
@@ -132,10 +131,7 @@ class AuditRecorder:
         return cleaned
 
     def _gap(self, why: str) -> None:
-        self._observed("gap", time.time(), why=why)
-
-    def _observed(self, kind: str, at: float, **detail: object) -> None:
-        self._write(kind, "host", {"at": at, **detail})
+        self._write("gap", "host", {"why": why})
 
     def _on_program(self, report: Mapping[str, object] | None) -> None:
         if report is None:

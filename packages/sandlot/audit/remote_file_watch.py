@@ -14,15 +14,15 @@ _MAX_FILES = 20_000
 # A scan costs a round trip, so it waits until the box has been left alone for this long.
 _IDLE_DELAY = 10.0
 _TIMEOUT = 5.0
+_INCOMPLETE = "The working folder could not be listed in full, so some file changes are missing."
 
 
 class RemoteFileWatch:
     """Asks the box to list its working folder, and reports the differences. A box can lie about them."""
 
-    def __init__(self, box: Box, report: Callable[..., object], gap: Callable[[str], None]) -> None:
+    def __init__(self, box: Box, report: Callable[..., object]) -> None:
         self._box = box
         self._report = report
-        self._gap = gap
         self._known: dict[str, FileInfo] | None = None
         self._scanning = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
@@ -56,7 +56,7 @@ class RemoteFileWatch:
         if self._known is not None:
             self._compare(self._known, files, complete and self._complete)
         if self._complete and not complete:
-            self._gap("The working folder could not be listed in full, so some file changes are missing.")
+            self._report("gap", "host", {"why": _INCOMPLETE})
         self._known, self._complete = files, complete
 
     def close(self) -> None:
@@ -70,4 +70,4 @@ class RemoteFileWatch:
             if before.get(path) != after.get(path) and (complete or (path in before and path in after)):
                 op = "created" if path not in before else "changed" if path in after else "deleted"
                 kind, size = "link" if file.is_symlink else "file", file.size if path in after else None
-                self._report({"at": now, "op": op, "path": path, "type": kind, "size": size})
+                self._report("file", "box", {"at": now, "op": op, "path": path, "type": kind, "size": size})

@@ -55,10 +55,10 @@ def is_live(path: Path) -> bool:
 
 def collect() -> None:
     """Delete the logs that are too old, and the oldest of too many. Those of existing boxes stay."""
-    room, oldest = MAX_BYTES, time.time() - KEPT_DAYS * 86400
+    bytes_left, oldest = MAX_BYTES, time.time() - KEPT_DAYS * 86400
     for count, (written, size, path) in enumerate(_logs_with_sizes()):
-        room -= size
-        unwanted = written < oldest or room < 0 or count >= MAX_LOGS
+        bytes_left -= size
+        unwanted = written < oldest or bytes_left < 0 or count >= MAX_LOGS
         if unwanted and not (state_home() / "boxes" / path.name).exists():
             with _if_unused(path) as unused:
                 if unused:

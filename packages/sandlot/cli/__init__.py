@@ -32,7 +32,7 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        sys.exit(fast_parser.parse(arguments)())
+        sys.exit(fast_parser.dispatch(arguments))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (SandlotError, ImportError, OSError) as error:

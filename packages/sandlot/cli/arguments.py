@@ -1,8 +1,6 @@
 """The arguments that several commands share, and their shell completion."""
 
-import contextlib
 import re
-from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -16,19 +14,19 @@ _SHELLS = ("bash", "zsh", "fish")
 
 
 def box_names(incomplete: str) -> list[str]:
-    with contextlib.suppress(SandlotError, OSError):
-        return _candidates(incomplete, ((each.name, each.id) for each in Sandbox.list()))
-    return []
+    return _candidates(incomplete, Sandbox)
 
 
 def snapshot_names(incomplete: str) -> list[str]:
-    with contextlib.suppress(SandlotError, OSError):
-        return _candidates(incomplete, ((each.name, each.id) for each in Snapshot.list()))
-    return []
+    return _candidates(incomplete, Snapshot)
 
 
-def _candidates(incomplete: str, known: Iterable[tuple[str | None, str]]) -> list[str]:
-    """Complete to the name of each item in `known` if that matches, or else to its id."""
+def _candidates(incomplete: str, kind: type[Sandbox | Snapshot]) -> list[str]:
+    """Complete to the name of each box or snapshot if that matches, or else to its id."""
+    try:
+        known = [(each.name, each.id) for each in kind.list()]
+    except (SandlotError, OSError):
+        return []
     # zsh evaluates what it is offered, and bash inserts it unquoted.
     matching = (
         [word for word in words if word and word.startswith(incomplete) and re.fullmatch(r"[\w.-]+", word)]

@@ -3,7 +3,6 @@
 It reads the same flag definitions that typer uses for `--help` and completion.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +17,14 @@ def _with_typer(arguments: list[str]) -> int:
     return run_app(arguments) or 0
 
 
-def parse(arguments: list[str]) -> Callable[[], int]:
-    """Return the call that `arguments` ask for, which returns the exit code."""
+def dispatch(arguments: list[str]) -> int:
+    """Run the command that `arguments` ask for, and return its exit code."""
     commands: dict[str, tuple[Callable[..., int], list[str]]] = {
         "run": (run.run_in_new_box, []),
         "exec": (run.exec_in_box, ["box"]),
     }
     if arguments[0] not in commands:
-        return functools.partial(_with_typer, arguments)
+        return _with_typer(arguments)
     command, missing = commands[arguments[0]]
     groups = groups_of(command)
     flags = {name: flag for group in groups.values() for name, flag in flags_of(group).items()}
@@ -41,7 +40,7 @@ def parse(arguments: list[str]) -> Callable[[], int]:
             continue
         option, attached = _split(word)
         if option in ("-h", "--help"):
-            return functools.partial(_with_typer, [arguments[0], "--help"])
+            return _with_typer([arguments[0], "--help"])
         if option not in names:
             raise _no_such(option, list(names))
         name = names[option]
@@ -61,7 +60,7 @@ def parse(arguments: list[str]) -> Callable[[], int]:
     if missing or not words:
         form = "exec BOX -- CMD..." if arguments[0] == "exec" else "run -- CMD..."
         raise UsageError(f"{'BOX' if missing else 'CMD'} is missing. Usage: sandlot {form}")
-    return functools.partial(command, command=words, **build_groups(groups, values))
+    return command(command=words, **build_groups(groups, values))
 
 
 def _split(word: str) -> tuple[str, str | None]:

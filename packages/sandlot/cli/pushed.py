@@ -7,7 +7,6 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from ..api.sandbox import Sandbox
 from ..api.unapplied import pushed_folders, save_unapplied
@@ -19,22 +18,16 @@ from .console import echo_error, echo_stderr, handling_signals, undo_hint
 from .review import show_patch
 
 
-class PushSource(NamedTuple):
-    """One `--push LOCAL[:DIR]`."""
-
-    local: str
-    remote: str
-
-    @classmethod
-    def parse(cls, given: str) -> "PushSource":
-        local, _, remote = given.rpartition(":")
-        if not (local and remote) or os.path.lexists(os.path.expanduser(given)):
-            return cls(given, ".")
-        return cls(local, remote)
+def _split(given: str) -> tuple[str, str]:
+    """The host's path and the box's folder in one `--push LOCAL[:DIR]`."""
+    local, _, remote = given.rpartition(":")
+    if not (local and remote) or os.path.lexists(os.path.expanduser(given)):
+        return given, "."
+    return local, remote
 
 
 def check_has_folder(given: Sequence[str]) -> None:
-    if all(os.path.isfile(os.path.expanduser(PushSource.parse(each).local)) for each in given):
+    if all(os.path.isfile(os.path.expanduser(local)) for local, _ in map(_split, given)):
         raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
 
 
@@ -42,7 +35,7 @@ def push_all(box: Sandbox, given: Sequence[str]) -> dict[str, str]:
     """Push each source, and refuse one that replaces another's file. Returns the source of each path."""
     origins: dict[str, str] = {}
     folders: dict[str, str] = {}
-    for local, remote in dict.fromkeys(map(PushSource.parse, given)):
+    for local, remote in dict.fromkeys(map(_split, given)):
         report = box.push(local, f"{remote}/")
         if report.secrets or report.refused:
             echo_stderr(report)
@@ -82,13 +75,12 @@ class PushedWork:
             self._has_patch = not (apply or os.isatty(1))
         if apply and succeeded:
             for changes in diffs:
-                if changes or len(diffs) == 1 or changes is diffs[0]:
+                if changes or changes is diffs[0]:
                     self._apply(changes)
         elif apply:
             for changes in filter(None, diffs):
-                echo_stderr(
-                    f"sandlot: The command failed, so nothing was applied. {self._save_patch(changes)}"
-                )
+                saved = self._save_patch(changes)
+                echo_stderr(f"sandlot: The command failed, so nothing was applied. {saved}")
 
     def save_unapplied(self) -> bool:
         """Save whatever was not applied. Prints an error and returns False if work may have been lost."""

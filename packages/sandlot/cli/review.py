@@ -12,6 +12,7 @@ from ..api.snapshot import Snapshot
 from ..api.unapplied import ignored_work
 from ..base.errors import Conflict
 from ..base.printable import printable
+from ..state.files import save_json
 from ..state.home import state_folder
 from ..transfer.changes import Changes
 from ..transfer.paths import quoted
@@ -101,9 +102,8 @@ class Review:
         return None
 
     def _save(self, changes: dict[str, str]) -> None:
-        draft = self._file.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps({"format": _FORMAT, "changes": changes}))
-        draft.replace(self._file)
+        draft = f"{self._file.stem}.{os.getpid()}"
+        save_json(self._file, {"format": _FORMAT, "changes": changes}, durable=False, draft=draft)
 
 
 def forget_reviews() -> None:

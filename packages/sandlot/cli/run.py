@@ -65,7 +65,7 @@ def run_in_new_box(
 
     Output is streamed, piped input is forwarded, and sandlot exits with the command's exit code.
     """
-    _ = flags.seconds  # A mistake in it should cost no box.
+    _ = flags.seconds  # Reject a bad --timeout before a box is created.
     if on_exit.diff or on_exit.apply:
         from .pushed import check_has_folder
 

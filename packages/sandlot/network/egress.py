@@ -10,6 +10,7 @@ from string import Template
 from typing import TYPE_CHECKING
 
 from ..base.loop import background, in_thread
+from ..base.retry import end_tasks
 from ..boxes.interface import Box, Connection
 from ..model.egress import summarize_hosts
 from .access import ResolvedAccess
@@ -80,11 +81,7 @@ class EgressController(ProxyContext):
         self._closed = True
         self._grants.clear()
         self._update_policy()
-        tasks = list(self._connections)
-        for task in tasks:
-            task.cancel()
-        if tasks:
-            await asyncio.wait(tasks)
+        await end_tasks(self._connections)
 
     def report_traffic(self) -> None:
         for proxied in self._connections.values():

@@ -103,11 +103,11 @@ class Shell:
         else:
             # The simulated shell forgets the prelude's redirection.
             script = shell_state.script(f"builtin eval -- {shlex.quote(command)} 2>&1")
-            note = functools.partial(_collect_report, report)
-            whole = self._box.run(
-                script, stdin=prelude, timeout=self._timeout, max_output=_MAX_OUTPUT, on_output=note
+            collect = functools.partial(_collect_report, report)
+            running = self._box.run(
+                script, stdin=prelude, timeout=self._timeout, max_output=_MAX_OUTPUT, on_output=collect
             )
-            ending = start_task(whole)
+            ending = start_task(running)
         try:
             await asyncio.wait([ending], timeout=self._timeout if process else None)
         finally:
@@ -124,8 +124,8 @@ class Shell:
         if len(result.stdout_bytes) >= _MAX_OUTPUT:
             notes.append("The output was cut. To see it all, send it to a file, and view or search that.")
         if state is None:
-            why = f"Its state is over {format_size(MAX_STATE)}, so t" if len(report) > MAX_STATE else "T"
-            notes.append(f"{why}he shell's folder and variables are as they were before this command.")
+            lead = f"Its state is over {format_size(MAX_STATE)}, so the" if len(report) > MAX_STATE else "The"
+            notes.append(f"{lead} shell's folder and variables are as they were before this command.")
         elif state.jobs and process and not stopped:
             self._with_jobs.append(process)
             notes.append(
@@ -166,7 +166,7 @@ def _collect_report(report: bytearray, chunk: Chunk) -> None:
 
 
 async def _stop(process: AsyncProcess | None, ending: asyncio.Task[Result]) -> None:
-    """On SIGTERM bash runs its exit trap at once, which reports the state as far as the command got."""
+    """Stop a command. SIGTERM comes first, so that bash's exit trap reports the state so far."""
     if process is None:
         ending.cancel()
         await asyncio.wait([ending])

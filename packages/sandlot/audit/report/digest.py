@@ -100,7 +100,7 @@ def _hosts(audit: Sequence[Event]) -> list[HostTotals]:
 
 
 def _files(audit: Sequence[Event], workdir: str) -> list[FileHistory]:
-    """The changed files, most telling first: the project's own, and of those the latest."""
+    """The changed files, most relevant first: the project's own, and of those the latest."""
     files: dict[object, FileHistory] = {}
     for index, detail in enumerate(event.detail for event in _of(audit, "file")):
         op = detail.get("op")

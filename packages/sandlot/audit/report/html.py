@@ -3,7 +3,7 @@
 import base64
 import functools
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -56,25 +56,19 @@ class Mark(NamedTuple):
 
 def render(audit: Sequence[Event], box_id: str, page: Literal["report", "inline"], *, live: bool) -> str:
     digest, max_rows = Digest(audit, live=live), _MAX_ROWS[page]
-    groups: dict[str, list[Event]] = defaultdict(list)
-    for event in audit:
-        groups[_group(event)].append(event)
-    described = {id(event): describe(event.kind, event.detail) for event in audit}
-    # Problems have a quota of their own, so that refusals and allowed requests can't hide each other.
-    shown = {
-        id(event)
-        for events in groups.values()
-        for is_problem in (False, True)
-        for event in first_and_last(
-            [event for event in events if described[id(event)].is_problem == is_problem], max_rows
-        )
-    }
+    start = audit[0].time.timestamp() if audit else 0
     rows = [
-        Row(event, _group(event), described[id(event)], (event.time - audit[0].time).total_seconds())
+        Row(event, _group(event), describe(event.kind, event.detail), event.time.timestamp() - start)
         for event in audit
-        if id(event) in shown
     ]
-    marks: dict[str, dict[Mark, int]] = {group: {} for group in _GROUPS if group in groups}
+    counts = Counter(row.group for row in rows)
+    # Problems have a quota of their own, so that refusals and allowed requests can't hide each other.
+    quotas = defaultdict(list)
+    for index, row in enumerate(rows):
+        quotas[row.group, row.description.is_problem].append(index)
+    shown = sorted(index for indexes in quotas.values() for index in first_and_last(indexes, max_rows))
+    rows = [rows[index] for index in shown]
+    marks: dict[str, dict[Mark, int]] = {group: {} for group in _GROUPS if group in counts}
     for index, row in enumerate(rows):
         marks[row.group].setdefault(_mark(row, digest.seconds or 1), index)
     script = (_PAGES / "report.js").read_text()
@@ -89,7 +83,7 @@ def render(audit: Sequence[Event], box_id: str, page: Literal["report", "inline"
             marks=marks,
             max_rows=max_rows,
             titles=_GROUPS,
-            counts={group: len(events) for group, events in groups.items()},
+            counts=dict(counts),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )

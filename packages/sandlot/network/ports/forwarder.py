@@ -12,6 +12,7 @@ import h11
 
 from ...base.errors import SandboxGone, SandlotError
 from ...base.loop import background
+from ...base.retry import end_tasks
 from ...boxes.interface import Box, Connection
 from ...boxes.sockets import Listener
 from ..proxy.filter import MaskingFilter
@@ -57,11 +58,7 @@ class PortForwarder:
     async def close(self) -> None:
         while self._listeners:
             self._listeners.pop().close()
-        tasks = list(self._connections)
-        for task in tasks:
-            task.cancel()
-        if tasks:
-            await asyncio.wait(tasks)
+        await end_tasks(self._connections)
 
     def _note_use(self) -> None:
         self._last_used = time.time()
@@ -161,21 +158,21 @@ class _PortConnection:
         client.admitted = admitted
         # HTTP/1.0 needs no Host.
         headers = admitted.headers if admitted.host else [(b"Host", b"localhost"), *admitted.headers]
-        with contextlib.closing(connection), contextlib.ExitStack() as afterwards:
-            afterwards.callback(self._on_use)
-            try:
-                outgoing = h11.Request(method=request.method, target=admitted.path, headers=headers)
-                server = HttpPeer(connection, h11.CLIENT)
-                await exchange(client, server, outgoing, MaskingFilter(Masker(())), lambda _: None)
-            except (OSError, h11.ProtocolError):
-                if client.http.their_state is h11.ERROR:
-                    raise
-                await client.send_error(
-                    502, f"The box's server on port {self._port} gave no proper HTTP answer."
-                )
-                return False
+        try:
+            outgoing = h11.Request(method=request.method, target=admitted.path, headers=headers)
+            server = HttpPeer(connection, h11.CLIENT)
+            await exchange(client, server, outgoing, MaskingFilter(Masker(())), lambda _: None)
+        except (OSError, h11.ProtocolError):
+            if client.http.their_state is h11.ERROR:
+                raise
+            await client.send_error(502, f"The box's server on port {self._port} gave no proper HTTP answer.")
+            return False
+        else:
             await connection.end()
-        return True
+            return True
+        finally:
+            self._on_use()
+            connection.close()
 
     async def _dial(self) -> Connection | None:
         for address in ("127.0.0.1", "::1"):
@@ -186,7 +183,8 @@ class _PortConnection:
 
 
 def _listen() -> list[socket.socket]:
-    """Listen on one free port of both 127.0.0.1 and ::1, which a browser tries first for *.localhost."""
+    """Listen on one free port of both 127.0.0.1 and ::1."""
+    # A browser tries ::1 first for *.localhost, so no other program may have the port there.
     while True:
         first = socket.create_server(("127.0.0.1", 0), backlog=1024)
         try:

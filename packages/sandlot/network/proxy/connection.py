@@ -36,7 +36,8 @@ class ProxyConnection:
         self._request = ProxyRequest()
         self._connection = streams.EndWatcher(connection, self._note_end)
         self._opaque = False
-        self._server: tuple[Origin, HostRule, HttpPeer] | None = None
+        self._server: HttpPeer | None = None
+        self._dialled_for: tuple[Origin, HostRule] | None = None
         # What this connection is relying on now, so that it can be cut when that is withdrawn.
         self._destination: tuple[Target, HostRule] | None = None
         self._secrets_in_use: list[BoxSecret] = []
@@ -149,13 +150,10 @@ class ProxyConnection:
         if not reused:
             self._drop_server()
             connection = await self._dial(target, decision.rule, proxy, tls=origin.tls, tunnel=tunnel)
-            self._server = (
-                origin,
-                decision.rule,
-                HttpPeer(streams.ByteCounter(connection, self._count), h11.CLIENT),
-            )
-        assert self._server is not None
-        server = self._server[2]
+            self._server = HttpPeer(streams.ByteCounter(connection, self._count), h11.CLIENT)
+            self._dialled_for = origin, decision.rule
+        server = self._server
+        assert server is not None
         self.counter = counter = TrafficCounter(self._context.event, self._request, names)
 
         def on_status(status: int) -> None:
@@ -276,26 +274,26 @@ class ProxyConnection:
         return not any(rule and rule.exact for rule in rules)
 
     async def _can_reuse(self, origin: Origin, rule: HostRule) -> bool:
-        if self._server is None or self._server[:2] != (origin, rule):
+        if self._server is None or self._dialled_for != (origin, rule):
             return False
         try:
             # Anything that a server sends between requests means that it is closing.
             async with asyncio.timeout(0):
-                await self._server[2].connection.read()
+                await self._server.connection.read()
         except TimeoutError:
-            return not self._server[2].http.trailing_data[0]
+            return not self._server.http.trailing_data[0]
         except OSError:
             pass
         return False
 
     def _drop_server(self) -> None:
         if self._server:
-            self._server[2].connection.close()
+            self._server.connection.close()
             self._server = None
 
 
 async def _check_name(inside: Connection, first: bytes, target: Target) -> bytes:
-    """Refuse a TLS greeting for another host than `target`. Returns the bytes that were read."""
+    """Refuse a TLS ClientHello for another host than `target`. Returns the bytes that were read."""
     name, seen = await streams.peek_tls_name(inside, first, MAX_HEAD)
     try:
         agrees = name is None or split_authority(name)[0] == target.host

@@ -57,30 +57,21 @@ def proxy_credentials(proxy: SplitResult) -> list[tuple[bytes, bytes]]:
 
 
 async def dial(
-    target: Target,
-    rule: HostRule,
-    proxy: SplitResult | None,
-    trusted: bytes,
-    *,
-    tls: bool,
-    tunnel: bool = True,
+    target: Target, rule: HostRule, proxy: SplitResult | None, trusted: bytes, *, tls: bool, tunnel: bool
 ) -> Connection:
     """Connect to `target`, over verified TLS if `tls`. Without `tunnel`, stop at the upstream proxy."""
     try:
         async with asyncio.timeout(DIAL_TIME):
             with contextlib.ExitStack() as on_failure:
-                connection = await _connect(
-                    await _routes(target, rule) if not proxy else await _resolve(_proxy_target(proxy))
-                )
+                endpoints = await (_resolve(_proxy_target(proxy)) if proxy else _routes(target, rule))
+                connection = await _connect(endpoints)
                 on_failure.callback(connection.close)
                 if proxy and proxy.scheme == "https":
                     connection = await _start_tls(connection, _proxy_target(proxy).host, trusted)
                 if proxy and tunnel:
                     # By address unless the user named it: the proxy's own look-up might give a private one.
-                    via = (
-                        target if rule.exact else Target((await _routes(target, rule))[0][1][0], target.port)
-                    )
-                    connection = await _tunnel(connection, via, proxy)
+                    host = target.host if rule.exact else (await _routes(target, rule))[0][1][0]
+                    connection = await _tunnel(connection, Target(host, target.port), proxy)
                 if tls:
                     connection = await _start_tls(connection, target.host, trusted)
                 on_failure.pop_all()

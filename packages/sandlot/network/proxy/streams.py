@@ -171,14 +171,14 @@ async def run_together(*jobs: Coroutine[Any, Any, None]) -> None:
 
 
 async def peek_tls_name(connection: Connection, first: bytes, max_bytes: int) -> tuple[str | None, bytes]:
-    """The server name in the TLS greeting that starts with `first`, and all that was read to find it."""
+    """The server name in the ClientHello that starts with `first`, and all that was read to find it."""
     names: list[str | None] = []
 
     def note(_: object, name: str | None, __: object) -> int:
         names.append(name)
         return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR
 
-    # OpenSSL does the parsing, so that a greeting cut into odd records is read as a server would read it.
+    # OpenSSL does the parsing, so that a message cut into odd records is read as a server would read it.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.sni_callback = note
     incoming = ssl.MemoryBIO()
