@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -136,23 +137,26 @@ def split_settings(settings: str | None) -> tuple[str | None, dict[str, str]]:
     return json.dumps(parsed), {name: str(value) for name, value in taken.items()}
 
 
-async def create_default_box() -> AsyncSandbox:
-    # The limit is sandlot's choice and not the user's, so like a default it may be approximate.
-    return await AsyncSandbox.create(memory=MEMORY, approximate_limits=True)
+async def open_box(stack: AsyncExitStack, sandbox: object) -> AsyncSandbox:
+    """Return the box to run the CLI in. If `sandbox` is None, create one that ends with `stack`."""
+    if sandbox is None:
+        # The limit is sandlot's choice and not the user's, so like a default it may be approximate.
+        sandbox = await stack.enter_async_context(
+            await AsyncSandbox.create(memory=MEMORY, approximate_limits=True)
+        )
+    box = as_async(sandbox)
+    if (box.info.limits["memory"].value or _MIN_MEMORY) < _MIN_MEMORY:
+        raise Unavailable(
+            f"This box's memory limit is {box.info.describe_limit('memory')}, and Claude's CLI needs 256 MiB "
+            f'just to start. Create it with memory="{MEMORY}".'
+        )
+    return box
 
 
 def as_async(sandbox: object) -> AsyncSandbox:
     if not isinstance(sandbox, Sandbox | AsyncSandbox):
         raise InvalidArgument(f"sandbox must be a Sandbox or an AsyncSandbox, not {type(sandbox).__name__}.")
     return sandbox.aio
-
-
-def require_memory(box: AsyncSandbox) -> None:
-    if (box.info.limits["memory"].value or _MIN_MEMORY) < _MIN_MEMORY:
-        raise Unavailable(
-            f"This box's memory limit is {box.info.describe_limit('memory')}, and Claude's CLI needs 256 MiB "
-            f'just to start. Create it with memory="{MEMORY}".'
-        )
 
 
 def _credentials(env: Mapping[str, str]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, HookMatcher, M
 from sandlot import AsyncProcess, AsyncSandbox, Conflict, InvalidArgument, InvalidCwd, Sandbox, Unsupported
 
 from . import _bootstrap
-from ._access import as_async, create_default_box, model_access, require_memory, split_settings
+from ._access import model_access, open_box, split_settings
 from ._sdk_internals import InternalClient, command_line
 from ._transcripts import Transcripts
 from ._transport import BoxTransport
@@ -111,10 +111,7 @@ async def _start(
     given = _checked(options)
     settings, from_settings = split_settings(given.settings)
     access = model_access(given.env | from_settings, api_key, base_url)
-    if sandbox is None:
-        sandbox = await stack.enter_async_context(await create_default_box())
-    box = as_async(sandbox)
-    require_memory(box)
+    box = await open_box(stack, sandbox)
     home, cwd = await _home_and_cwd(box, given)
     cli = str(given.cli_path or await _bootstrap.provide_cli(box, home))
     if not await _bootstrap.write_settings(box):
@@ -134,14 +131,7 @@ async def _start(
         command.append("--session-mirror")
     process = await box.spawn(command, cwd=cwd, env=_sdk_variables(box_options) | env, max_output=1 << 16)
     await stack.enter_async_context(process)
-    transport = BoxTransport(
-        process,
-        transcripts,
-        user_has_store=box_options.session_store is not None,
-        max_message_size=box_options.max_buffer_size,
-        on_stderr=box_options.stderr,
-    )
-    return _with_refusal_hooks(box_options, process), transport
+    return _with_refusal_hooks(box_options, process), BoxTransport(process, transcripts, box_options)
 
 
 def _checked(options: object) -> ClaudeAgentOptions:

@@ -12,7 +12,7 @@ from pathlib import Path
 from sandlot import AsyncSandbox, CommandFailed, InvalidArgument, Result, Sandbox, Secret, TooLarge, run_sync
 
 from . import _bootstrap
-from ._access import as_async, create_default_box, model_access, require_memory
+from ._access import model_access, open_box
 from ._bootstrap import OnOutput
 
 StrPath = str | os.PathLike[str]
@@ -47,7 +47,6 @@ async def alaunch(
 ) -> LaunchResult:
     """The async form of `launch`. Here `on_output` may also be async."""
     root, entry = _find_script(script)
-    requirement_files = [name for name in ["requirements.txt"] if (root / name).is_file()]
     if isinstance(args, str):
         raise InvalidArgument("args must be a list of strings, not one string.")
     access = model_access({}, api_key, base_url)
@@ -55,12 +54,11 @@ async def alaunch(
     output_paths = [outputs] if isinstance(outputs, str | os.PathLike) else list(outputs or ())
     on_output = on_output or _bootstrap.print_chunk
     async with AsyncExitStack() as stack:
-        box = as_async(sandbox or await stack.enter_async_context(await create_default_box()))
-        require_memory(box)
-        # Made now, so that a mistake in them is found before the slow part.
+        box = await open_box(stack, sandbox)
+        # This checks the secrets, so that a mistake in them is found before the slow part.
         granting = box.grant(secrets=[*access.secrets, *others])
         await _push_script(box, root, [*access.real_keys, *others])
-        wanted = await _pip_arguments(box, requirements, requirement_files)
+        wanted = await _pip_arguments(box, root, requirements)
         # Before the secrets are granted: what pip runs gets neither them nor the model.
         await _bootstrap.provide_sdk(box, wanted, on_output)
         await _bootstrap.write_settings(box)
@@ -149,17 +147,16 @@ def _require_no_secret(root: Path, names: list[str], secrets: Sequence[Secret]) 
             )
 
 
-async def _pip_arguments(
-    box: AsyncSandbox, requirements: Sequence[str] | StrPath, requirement_files: list[str]
-) -> list[str]:
+async def _pip_arguments(box: AsyncSandbox, root: Path, requirements: Sequence[str] | StrPath) -> list[str]:
     """Return pip's arguments. Requirements files are passed whole, since pip reads any encoding."""
+    arguments = ["--requirement=requirements.txt"] if (root / "requirements.txt").is_file() else []
     if isinstance(requirements, str) and not requirements.endswith(".txt"):
         requirements = [requirements]
     if isinstance(requirements, str | os.PathLike):
         name = "/tmp/sandlot-requirements.txt"
         await box.push(requirements, name)
-        requirement_files, requirements = [*requirement_files, name], []
-    return [*(f"--requirement={name}" for name in requirement_files), *requirements]
+        requirements = [f"--requirement={name}"]
+    return [*arguments, *requirements]
 
 
 async def _read_outputs(box: AsyncSandbox, names: Sequence[str]) -> tuple[dict[str, bytes], list[str]]:

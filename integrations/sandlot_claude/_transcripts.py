@@ -86,7 +86,7 @@ class Transcripts:
 
     async def _put(self, name: str, file: Path) -> None:
         path, content = f"{self._projects}/{name}", file.read_bytes()  # noqa: ASYNC240
-        # The box's own may be ahead, if its CLI was killed before it could report.
+        # The box's copy may be longer, if its CLI was killed before it could report.
         if not await self._box.files.exists(path) or (await self._box.files.stat(path)).size < len(content):
             await self._box.files.write(path, content)
 

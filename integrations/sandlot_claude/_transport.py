@@ -3,10 +3,16 @@
 import contextlib
 import json
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
-from claude_agent_sdk import CLIConnectionError, CLIJSONDecodeError, ProcessError, Transport
+from claude_agent_sdk import (
+    ClaudeAgentOptions,
+    CLIConnectionError,
+    CLIJSONDecodeError,
+    ProcessError,
+    Transport,
+)
 
 from sandlot import AsyncProcess, Result, SandboxGone, printable
 
@@ -23,20 +29,11 @@ _log = logging.getLogger("sandlot")
 class BoxTransport(Transport):
     """Carries the SDK's messages to and from a running CLI. Closing it ends the CLI and its children."""
 
-    def __init__(
-        self,
-        process: AsyncProcess,
-        transcripts: Transcripts,
-        *,
-        user_has_store: bool,
-        max_message_size: int | None,
-        on_stderr: Callable[[str], None] | None,
-    ) -> None:
+    def __init__(self, process: AsyncProcess, transcripts: Transcripts, options: ClaudeAgentOptions) -> None:
         self._process = process
         self._transcripts = transcripts
-        self._user_has_store = user_has_store
-        self._max_message_size = max_message_size or MAX_MESSAGE_SIZE
-        self._on_stderr = on_stderr
+        self._options = options
+        self._max_message_size = options.max_buffer_size or MAX_MESSAGE_SIZE
         self._open = True
         self._mid_turn = False
         self._line = bytearray()
@@ -113,7 +110,7 @@ class BoxTransport(Transport):
         """Return the message if it is for the SDK. Transcript reports are stored instead."""
         kind = message.get("type")
         if kind == "transcript_mirror":
-            if self._user_has_store:
+            if self._options.session_store is not None:
                 return message if self._transcripts.is_for_this_project(message) else None
             self._transcripts.append(message)
             return None
@@ -126,8 +123,8 @@ class BoxTransport(Transport):
         self._stderr_line = self._stderr_line[:_MAX_STDERR_LINE]
         for line in filter(str.strip, lines):
             try:
-                if self._on_stderr:
-                    self._on_stderr(line.rstrip())
+                if self._options.stderr:
+                    self._options.stderr(line.rstrip())
                 else:
                     _log.info("Claude's CLI says: %s", printable(line))
             except Exception:

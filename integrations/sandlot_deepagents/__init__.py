@@ -14,7 +14,7 @@ _MODULES = {"ForkMiddleware": "._forks", "SandlotBackend": "._backend", "ThreadB
 
 
 def __getattr__(name: str) -> object:
-    # deepagents takes seconds to import, and the CLI loads this package just to list `demo`.
+    # deepagents takes seconds to import, so it is loaded only when one of these names is used.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if find_spec("deepagents") is None:

@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from sandlot import (
+    AsyncProcess,
     AsyncSandbox,
     Changes,
     Conflict,
@@ -22,14 +23,55 @@ from sandlot import (
     save_unapplied,
 )
 
-from ._background import BackgroundProcess
 from ._settings import Settings
 
 T = TypeVar("T")
 DEFAULT = "default"
 _MAX_END_REASONS = 100
 _MAX_NOTICES = 3
+_MAX_UNREAD = 200_000
 _log = logging.getLogger("sandlot.mcp")
+
+
+class BackgroundProcess:
+    """A process from `start_process`. So that it never blocks, its output is read at once and buffered."""
+
+    def __init__(self, name: str, command: str, process: AsyncProcess) -> None:
+        self.name = name
+        self.command = command[:200]
+        self.process = process
+        self.unread = ""
+        self._dropped = 0
+        self._changed = asyncio.Event()
+        self._reading = asyncio.create_task(self._read())
+        self._reading.add_done_callback(lambda _: self._changed.set())
+
+    @property
+    def running(self) -> bool:
+        return not self._reading.done()
+
+    async def wait(self, seconds: float, until: str = "") -> None:
+        """Wait until the process ends, its unread output contains `until`, or the time is up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.running and not (until and until in self.unread):
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    def take(self, maximum: int) -> tuple[str, int]:
+        """Remove and return the oldest unread output, and how many characters were dropped before it."""
+        text, self.unread = self.unread[:maximum], self.unread[maximum:]
+        dropped, self._dropped = self._dropped, 0
+        return text, dropped
+
+    async def _read(self) -> None:
+        # If the box has ended, the next call on it says so.
+        with contextlib.suppress(SandlotError):
+            async for chunk in self.process:
+                text = self.unread + chunk.text
+                self.unread = text[-_MAX_UNREAD:]
+                self._dropped += len(text) - len(self.unread)
+                self._changed.set()
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,10 @@ class HttpTransport:
         # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._port = self._socket.getsockname()[1]
-        self._generated_token = None if tokens else secrets.token_urlsafe(32)
-        self._tokens = [self._generated_token] if self._generated_token else tokens
+        self._tokens = tokens or [secrets.token_urlsafe(32)]
+        self._greeting = f"sandlot: serving MCP at {url(self._port)}"
+        if not tokens:
+            self._greeting += f"\nClients need this bearer token: {TOKEN_VARIABLE}={self._tokens[0]}"
 
     async def serve(self, server: Server[Any]) -> None:
         """Serve until cancelled."""
@@ -63,7 +65,7 @@ class HttpTransport:
         try:
             async with sessions.run():
                 serving = asyncio.create_task(web.serve([self._socket]))
-                self._announce()
+                print(self._greeting, file=sys.stderr, flush=True)
                 await asyncio.shield(serving)
         finally:
             web.should_exit = True
@@ -71,15 +73,6 @@ class HttpTransport:
                 connection.transport.abort()
             if serving:
                 await serving
-
-    def _announce(self) -> None:
-        print(f"sandlot: serving MCP at {url(self._port)}", file=sys.stderr, flush=True)
-        if self._generated_token:
-            print(
-                f"Clients need this bearer token: {TOKEN_VARIABLE}={self._generated_token}",
-                file=sys.stderr,
-                flush=True,
-            )
 
 
 class _UvicornServer(uvicorn.Server):

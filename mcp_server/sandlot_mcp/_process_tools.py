@@ -8,8 +8,7 @@ from pydantic import Field
 from sandlot import Conflict, InvalidArgument, SandboxGone
 from sandlot.tools import MOST_TEXT, ToolResult
 
-from ._background import BackgroundProcess
-from ._boxes import ManagedBox
+from ._boxes import BackgroundProcess, ManagedBox
 from ._call import Action, ToolContext
 
 _MAX_PROCESSES = 32
@@ -31,7 +30,7 @@ class StartProcess(Action):
         managed = await call.target()
         async with managed.spawning:
             _free_process_slot(managed)
-            # The output is kept by Background, and so the result need keep none.
+            # BackgroundProcess keeps the output, so the result need keep none.
             process = await managed.box.spawn(self.command, env={"PYTHONUNBUFFERED": "1"}, max_output=1)
             background = BackgroundProcess(f"process-{next(call.owner.numbers)}", self.command, process)
             managed.processes[background.name] = background
@@ -54,7 +53,7 @@ class ReadProcess(Action):
 
     async def act(self, call: ToolContext) -> ToolResult:
         background = _find(await call.target(), self.process)
-        if background.unread < _PAGE or self.until:
+        if len(background.unread) < _PAGE or self.until:
             await background.wait(self.wait, self.until)
         return _status_result(background)
 

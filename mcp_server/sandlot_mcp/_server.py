@@ -17,10 +17,9 @@ from mcp.server import Server, ServerRequestContext
 from sandlot import SandlotError, __version__
 from sandlot.tools import TOOLS, Tool, ToolResult
 
-from . import _catalog
-from ._box_preview import BoxPreview, predict_box
 from ._boxes import DEFAULT, BoxManager, Owner
 from ._call import Action, ToolContext, in_thread
+from ._catalog import BoxPreview, choose, describe, instructions, predict_box
 from ._settings import Settings
 from ._shared_folder import SharedFolder
 from ._snapshots import SnapshotNamespace
@@ -72,17 +71,17 @@ class _Handlers:
         if settings.root:
             self._root = SharedFolder(settings.root, settings.private, writable=settings.allow_write)
         self._owners: dict[str, Owner] = collections.defaultdict(Owner)
-        self._tools = _catalog.choose(settings, preview)
-        self._listed = [_catalog.describe(tool, settings, preview) for tool in self._tools.values()]
+        self._tools = choose(settings, preview)
+        self._listed = [describe(tool, settings, preview) for tool in self._tools.values()]
         self.server: Server[Any] = Server(
             "sandlot",
             version=__version__,
-            instructions=_catalog.instructions(settings, preview),
+            instructions=instructions(settings, preview),
             get_tool_input_schema={tool.name: tool.input_schema for tool in self._listed}.get,
             on_list_tools=self._list,
             on_call_tool=self._call,
         )
-        # The SDK's only one makes a trace span for each message, and this process has nowhere to send them.
+        # The SDK's only middleware makes a trace span for each message, and nothing here collects them.
         self.server.middleware.clear()
 
     async def _list(self, *_: object) -> types.ListToolsResult:

@@ -9,9 +9,10 @@ import contextlib
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import anyio
+from anyio.abc import AsyncResource
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
@@ -67,7 +68,7 @@ class StdioTransport:
                 return b""
 
 
-class _OutputWriter:
+class _OutputWriter(AsyncResource):
     """Stdout, as both a stream and a file for the SDK. A cancelled sender's line still goes out whole."""
 
     def __init__(self, fd: int, on_broken: Callable[[], None]) -> None:
@@ -91,12 +92,6 @@ class _OutputWriter:
 
     async def aclose(self) -> None:
         """Do nothing: the descriptor lasts as long as the process."""
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
 
     def _write_pending(self) -> None:
         try:

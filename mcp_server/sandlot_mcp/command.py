@@ -117,7 +117,7 @@ def _make_settings(chosen: McpSettings, config: Config, tokens: Path | None) -> 
         raise InvalidArgument(f"--root {chosen.root} is not a folder.")
     if root and tokens and _below(tokens, root):
         raise InvalidArgument(f"{tokens} is below --root, where any caller could read it. Move it.")
-    # The user's own is out of every tool's reach.
+    # The default sandlot.toml needs no check, since every tool refuses its path.
     named = config.path if config.path != default_path() else None
     if root and chosen.allow_write and named and _below(named, root):
         raise InvalidArgument(

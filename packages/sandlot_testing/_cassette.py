@@ -14,7 +14,7 @@ from vcr.serialize import deserialize, serialize
 
 from sandlot import SandlotError
 
-from ._messages import EVENT_STREAM, Json, parse, read_event
+from ._model_server import EVENT_STREAM, Json, parse, read_event
 
 _FORMAT = 1
 _FORMAT_KEY = "sandlot_format"
@@ -31,39 +31,37 @@ def as_response(status: int, content_type: str, body: str) -> Json:
     return {"status": {"code": status, "message": ""}, "headers": headers, "body": {"string": body}}
 
 
-class Persister:
-    """Loads and saves cassettes. vcrpy's own reads a damaged file as empty, and overwrites in place."""
+def load_cassette(path: Path) -> list[tuple[Any, Json]]:
+    """Return each request with its response. vcrpy's own loader would read a damaged file as empty."""
+    try:
+        # As bytes, so that YAML goes by the BOM and not by the locale.
+        exchanges = list(zip(*deserialize(path.read_bytes(), _Yaml), strict=True))
+        for request, response in exchanges:
+            _check_request(json.loads(request.body))
+            _check_response(response)
+    except FileNotFoundError:
+        raise CassetteError(f'There is no cassette at {path}. Record one with mode="record".') from None
+    except OSError as error:
+        raise CassetteError(f"The cassette {path} can't be read: {error.strerror}.") from None
+    except _TooNew:
+        raise CassetteError(f"The cassette {path} is from a later release. Upgrade sandlot.") from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise CassetteError(
+            f"The cassette {path} is damaged, or was not made by RecordedModel. {RECORD_AGAIN}"
+        ) from error
+    return exchanges
 
-    @staticmethod
-    def load_cassette(path: Path, serializer: object = None) -> tuple[list[Any], list[Json]]:
-        try:
-            # As bytes, so that YAML goes by the BOM and not by the locale.
-            requests, responses = deserialize(path.read_bytes(), _Yaml)
-            for request, response in zip(requests, responses, strict=True):
-                _check_request(json.loads(request.body))
-                _check_response(response)
-        except FileNotFoundError:
-            raise CassetteError(f'There is no cassette at {path}. Record one with mode="record".') from None
-        except OSError as error:
-            raise CassetteError(f"The cassette {path} can't be read: {error.strerror}.") from None
-        except _TooNew:
-            raise CassetteError(f"The cassette {path} is from a later release. Upgrade sandlot.") from None
-        except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise CassetteError(
-                f"The cassette {path} is damaged, or was not made by RecordedModel. {RECORD_AGAIN}"
-            ) from error
-        return requests, responses
 
-    @staticmethod
-    def save_cassette(path: Path, cassette: Json, serializer: object = None) -> None:
-        draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            draft.write_bytes(serialize(cassette, _Yaml).encode())
-            os.replace(draft, path)
-        except OSError as error:
-            raise CassetteError(f"The cassette {path} can't be written: {error.strerror}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+def save_cassette(path: Path, requests: list[Any], responses: list[Json]) -> None:
+    """Replace the file in one step. vcrpy's own saver would overwrite it in place."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        draft.write_bytes(serialize({"requests": requests, "responses": responses}, _Yaml).encode())
+        os.replace(draft, path)
+    except OSError as error:
+        raise CassetteError(f"The cassette {path} can't be written: {error.strerror}.") from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def check_writable(path: Path) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, zip_longest
 from typing import Any
 
-from ._messages import Json
+from ._model_server import Json
 from ._script import Request, as_blocks
 
 _ADDED_BY_THE_CLI = re.compile(

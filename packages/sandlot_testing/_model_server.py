@@ -1,14 +1,17 @@
-"""The base of `ScriptedModel` and `RecordedModel`."""
+"""The base of `ScriptedModel` and `RecordedModel`, and the parts of the Messages API that both need."""
 
 import json
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 from ._loopback import LoopbackServer, Response
-from ._messages import Json, new_id, parse
 from ._script import Request
 
+Json = dict[str, Any]
+
+EVENT_STREAM = "text/event-stream"
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 # After a 400, Claude's CLI tries other models and forms of request. After this status, no client does.
@@ -99,3 +102,22 @@ def error_response(status: int, message: str) -> Response:
         status,
         {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}},
     )
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(12)}"
+
+
+def parse(body: bytes | str) -> Json:
+    """Return the JSON object, or an empty one if `body` is anything else."""
+    try:
+        value = json.loads(body)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def read_event(line: str) -> Json:
+    """Return the event on one line of a stream, or an empty object if there is none."""
+    event = parse(line.removeprefix("data:")) if line.startswith("data:") else {}
+    return event if "type" in event else {}

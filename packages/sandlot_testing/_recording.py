@@ -8,15 +8,13 @@ from pathlib import Path
 
 import httpx
 import vcr
-from vcr.cassette import Cassette
 
 from sandlot import InvalidArgument
 
-from ._cassette import CassetteError, Persister, as_response, check_writable
+from ._cassette import CassetteError, as_response, check_writable, save_cassette
 from ._loopback import Response
 from ._matching import outline
-from ._messages import EVENT_STREAM, Json, parse, read_event
-from ._model_server import MESSAGES, NO_RETRY_STATUS, error_response
+from ._model_server import EVENT_STREAM, MESSAGES, NO_RETRY_STATUS, Json, error_response, parse, read_event
 from ._script import Request
 from ._scrubbing import Scrubber
 
@@ -138,13 +136,14 @@ class Recorder:
         if problems or not answered:
             why = problems[-1] if problems else "No request came with the model's url and api_key."
             raise CassetteError(f"The recording failed, so {self._path} was left as it was. {why}")
-        cassette = Cassette(self._path)
+        requests, responses = [], []
         # Only now is every cookie and id known that an earlier answer may have held.
         for each in self._exchanges:
             if each.answer is not None:
-                asked = vcr.request.Request("POST", each.path, self._scrubber.json(each.asked, indent=1), {})
-                cassette.append(asked, self._stored(each.status, each.answer))
-        Persister.save_cassette(self._path, {"requests": cassette.requests, "responses": cassette.responses})
+                asked = self._scrubber.json(each.asked, indent=1)
+                requests.append(vcr.request.Request("POST", each.path, asked, {}))
+                responses.append(self._stored(each.status, each.answer))
+        save_cassette(self._path, requests, responses)
 
     def _stored(self, status: int, answer: str | list[Json]) -> Json:
         if isinstance(answer, str):

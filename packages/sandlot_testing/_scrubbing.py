@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from sandlot import mask_secrets
 
-from ._messages import Json, parse
+from ._model_server import Json, parse
 
 _ANY_ANTHROPIC_KEY = re.compile(rb"sk-ant-[\w-]{8,}")
 _PRIVATE_HEADER = re.compile(r"cookie|authorization|organi[sz]ation|workspace|secret|(key|token)$")

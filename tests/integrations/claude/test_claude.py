@@ -363,7 +363,7 @@ class TestFailures:
             await converse([], sandlot_create(memory="128MiB", approximate_limits=True))
 
     async def test_or_at_the_failure(self, sandlot_create, monkeypatch, guard):
-        monkeypatch.setattr(_client, "require_memory", lambda _: None)
+        monkeypatch.setattr(_access, "_MIN_MEMORY", 0)
         # The CLI alone may just fit. A polled limit ends the whole command, and a cgroup only the hog.
         box = sandlot_create(memory="32MiB", approximate_limits=True, options={"cgroups": False})
         hog = "python -c 'import time; held = b\"x\" * (64 << 20); time.sleep(20)'"
