@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ..boxes.plain.plain_box import PlainBox
     from ..boxes.stream.stream_box import StreamBox
     from .error_mapping import ErrorMapper, RequestRejected, ResourceMissing
-    from .hosted.box import HostedBox
     from .hosted.provider import HostedProvider
     from .hosted.service import (
         Machine,
@@ -53,7 +52,6 @@ _LATE = {
     "sandlot.boxes.plain.plain_box": "PlainBox",
     "sandlot.boxes.stream.stream_box": "StreamBox",
     "sandlot.providers.error_mapping": "ErrorMapper RequestRejected ResourceMissing",
-    "sandlot.providers.hosted.box": "HostedBox",
     "sandlot.providers.hosted.provider": "HostedProvider",
     "sandlot.providers.hosted.service": """Machine MachineDetails MachineRequest Service SnapshotSource
         StoredSecret SupportsPublicUrl SupportsRenewal SupportsSecrets SupportsSnapshots SupportsWrap""",
@@ -72,7 +70,6 @@ __all__ = [
     "ErrorMapper",
     "Exit",
     "GuestBox",
-    "HostedBox",
     "HostedProvider",
     "Listed",
     "Machine",

@@ -1,6 +1,5 @@
 """What a sandbox is made with. A rollback makes another like it, so it can also be read back from Daytona."""
 
-import ipaddress
 import math
 import re
 from collections.abc import Mapping
@@ -11,6 +10,8 @@ from daytona import v2
 
 from sandlot import InvalidArgument, Limit, Unsupported
 from sandlot.providers import MachineDetails, Route, Spec, settle_limit
+
+from ..routes import USE_HOST_EGRESS, address_of
 
 Limits = dict[Literal["cpus", "memory", "disk", "pids"], Limit]
 
@@ -24,7 +25,6 @@ _DEFAULTS: dict[Literal["cpus", "memory", "disk"], int] = {"cpus": 2, "memory": 
 _MIN_MEMORY, _MIN_DISK = 512 * _MIB, 10 << 30
 _MAX_VARIABLE = 4096
 _HOW = "the size of the VM"
-_USE_HOST_EGRESS = 'Pass options={"egress": "host"}, to send the box\'s traffic through this machine instead.'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,10 +113,10 @@ def secret_name(box_id: str, number: int | str) -> str:
 def domains(routes: tuple[Route, ...]) -> tuple[str, ...]:
     """The routes as Daytona's list of domains. Raises for one that it can't express."""
     for route in routes:
-        if _is_address(route.host) or "." not in route.host or route.ports not in (None, {80, 443}):
+        if address_of(route.host) or "." not in route.host or route.ports not in (None, {80, 443}):
             raise Unsupported(
                 f"Daytona can't allow just {route.shown}: it goes by public names, on ports 80 and 443 "
-                f"together. {_USE_HOST_EGRESS}"
+                f"together. {USE_HOST_EGRESS}"
             )
     return tuple(dict.fromkeys(route.host for route in routes))
 
@@ -168,11 +168,3 @@ def _env(spec: Spec) -> dict[str, str]:
         and value.isprintable()
         and len(value) <= _MAX_VARIABLE
     }
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return False
-    return True

@@ -10,7 +10,7 @@ from sandlot import ProviderError
 from sandlot.providers import ErrorMapper, Exit, Output, Running
 
 
-class Process(Running):
+class DaytonaProcess(Running):
     """A process whose input and output are text. The guest needs no more, and it saves a second encoding."""
 
     def __init__(self, handle: v2.AsyncProcessHandle, calls: ErrorMapper) -> None:

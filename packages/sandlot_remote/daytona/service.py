@@ -33,7 +33,7 @@ from sandlot.providers import (
 
 from . import client, images, options
 from .options import SandboxParams
-from .process import Process
+from .process import DaytonaProcess
 
 _BOOT_TIMEOUT = 300
 # Unless it is kept as a snapshot, a captured image goes by itself, also if its owner is killed.
@@ -126,7 +126,7 @@ class DaytonaService(
             argv=argv, stdin="open", user=None if self.wrapped else "root"
         )
         self.notes["guest"] = handle.id
-        return Process(handle, self.calls.within(None))
+        return DaytonaProcess(handle, self.calls.within(None))
 
     async def describe(self, machine: Machine, spec: Spec) -> MachineDetails:
         native = machine.native

@@ -1,6 +1,5 @@
 """A box's policy and secrets, as E2B's firewall and header rules."""
 
-import ipaddress
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -11,10 +10,11 @@ import e2b
 from sandlot import InvalidArgument, Unsupported
 from sandlot.providers import Credential, Route, Spec
 
+from ..routes import USE_HOST_EGRESS, address_of
+
 LABEL = "sandlot-network"
 NAME_SERVER = "8.8.8.8"
 
-USE_HOST_EGRESS = 'With options={"egress": "host"}, sandlot does that on this machine.'
 # A rule is for one exact value of one header, and only a request that has just that gets the secret.
 _HEADERS = {"Authorization": "Bearer {}", "X-Api-Key": "{}", "Api-Key": "{}", "X-Goog-Api-Key": "{}"}
 # E2B dials the name in a request, so any address will do. This one is reserved for examples.
@@ -58,7 +58,7 @@ class Network:
 
     @property
     def names(self) -> list[str]:
-        return [host for host in self.hosts if host != "*" and _address(host) is None]
+        return [host for host in self.hosts if host != "*" and address_of(host) is None]
 
     @property
     def shown(self) -> str | tuple[str, ...]:
@@ -95,20 +95,14 @@ class Network:
 
 
 def _flag(spec: Spec, name: str) -> bool:
-    if not isinstance(value := spec.options.get(name, False), bool):
+    value = spec.options.get(name, False)
+    if not isinstance(value, bool):
         raise InvalidArgument(f"options[{name!r}] must be True or False, not {value!r:.80}.")
     return value
 
 
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
 def _check_route(route: Route, *, everywhere: bool, dns: bool) -> None:
-    address = _address(route.host)
+    address = address_of(route.host)
     if route.host.rpartition(".")[2] == "localhost" or (address and not address.is_global):
         raise Unsupported(f"network: a box at E2B can't reach the private {route.shown}. {USE_HOST_EGRESS}")
     if everywhere:
@@ -128,7 +122,7 @@ def _check_route(route: Route, *, everywhere: bool, dns: bool) -> None:
 def _check_credential(credential: Credential, others: Mapping[str, list[str]]) -> None:
     name = credential.name
     for route in credential.routes:
-        if _address(route.host) or (route.ports and route.ports != {80, 443}):
+        if address_of(route.host) or (route.ports and route.ports != {80, 443}):
             raise Unsupported(
                 f"E2B only sends {name} to a name's port 443, not {route.shown}. {USE_HOST_EGRESS}"
             )

@@ -52,18 +52,22 @@ class Template:
         return cls(base=base.strip(), image=spec.image, cores=cores, megabytes=megabytes)
 
     @property
+    def size(self) -> tuple[int, int]:
+        """Its cores and megabytes, if sandlot builds it."""
+        return self.cores or _CORES, self.megabytes or _MEGABYTES
+
+    @property
     def name(self) -> str:
         if not self.needs_build:
             return self.base
         steps = (SAVE_IMAGE_ENV,) if self.image else ()
-        made_from = self.base, self.image, self.cores or _CORES, self.megabytes or _MEGABYTES, *steps
+        made_from = self.base, self.image, *self.size, *steps
         return f"sandlot-{hashlib.sha256(repr(made_from).encode()).hexdigest()[:24]}"
 
     @property
     def needs_build(self) -> bool:
         """Whether sandlot builds it, the first time that the account wants it."""
-        size = self.cores or _CORES, self.megabytes or _MEGABYTES
-        if self.is_snapshot or (self.base, self.image, size) == ("base", None, (_CORES, _MEGABYTES)):
+        if self.is_snapshot or (self.base, self.image, self.size) == ("base", None, (_CORES, _MEGABYTES)):
             return False
         return bool(self.image or self.cores or self.megabytes)
 
@@ -73,7 +77,7 @@ class Template:
             recipe = empty.from_image(self.image).run_cmd(SAVE_IMAGE_ENV, user="root")
         else:
             recipe = empty.from_template(self.base)
-        cores, megabytes = self.cores or _CORES, self.megabytes or _MEGABYTES
+        cores, megabytes = self.size
         try:
             await calls.call(
                 lambda: e2b.AsyncTemplate.build(

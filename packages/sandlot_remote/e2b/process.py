@@ -19,7 +19,7 @@ _KILLED = Exit(status=-9)
 _MAX_DROPS_PER_MINUTE = 20
 
 
-class Process(Running):
+class E2BProcess(Running):
     """A process whose stream is reopened when it drops. Output that was written meanwhile is lost."""
 
     def __init__(self, sandbox: e2b.AsyncSandbox, calls: ErrorMapper) -> None:

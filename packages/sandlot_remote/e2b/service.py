@@ -35,10 +35,11 @@ from sandlot.providers import (
     finish,
 )
 
+from ..routes import USE_HOST_EGRESS
 from . import environment, errors, options
-from .network import USE_HOST_EGRESS, Network
+from .network import Network
 from .options import Template
-from .process import Process
+from .process import E2BProcess
 
 Create = Callable[[MachineRequest], Awaitable[Machine]]
 
@@ -133,7 +134,7 @@ class E2BService(
 
     async def start(self, machine: Machine, argv: builtins.list[str]) -> Running:
         env = {} if self.wrapped else await self._guest_env(machine)
-        self.process = Process(await self._connect(machine), self.calls)
+        self.process = E2BProcess(await self._connect(machine), self.calls)
         await self.process.start(argv, self._user, env)
         return self.process
 

@@ -20,6 +20,7 @@ read -r whole </sys/fs/cgroup/memory.oom.group
 read -r kernel </proc/version
 echo "$whole:$(command -v python3 || command -v python):$kernel"
 """
+# What gVisor always reports as its kernel's build.
 _GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 # dash calls the limit -p, and other shells -u. The shell stays, to hold stderr open: containerd ends a
 # process's input when that is closed.
@@ -33,8 +34,8 @@ exit
 
 async def inspect_pod(api: Api, name: str) -> Json:
     """Ask the pod about its cgroup, Python and kernel. Do so before any user code can change the answer."""
-    whole, python, kernel = (await retry(lambda: run_script(api, name, _INSPECT)) + "::").split(":", 2)
-    return {"dies_whole": whole == "1", "python": bool(python), "gvisor": _GVISOR in kernel}
+    oom_group, python, kernel = (await retry(lambda: run_script(api, name, _INSPECT)) + "::").split(":", 2)
+    return {"dies_whole": oom_group == "1", "python": bool(python), "gvisor": _GVISOR in kernel}
 
 
 def findings(pod: Json) -> Json:

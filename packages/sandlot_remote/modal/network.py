@@ -1,6 +1,5 @@
 """A box's network policy and secrets, as a Modal outbound policy. What that can't express is refused."""
 
-import ipaddress
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +9,12 @@ import modal
 from sandlot import InvalidArgument, Unsupported
 from sandlot.providers import Credential, Egress, Route
 
+from ..routes import USE_HOST_EGRESS, address_of
+
 _TLS_PORT = 443
 _HEADER = re.compile(r"([A-Za-z0-9-]+): *([ -~]*\{\}[ -~]*)")
 _DEFAULT_HEADER = "Authorization: Bearer {}"
 _OTHER_HEADERS = {"ANTHROPIC_API_KEY": "x-api-key: {}"}
-_USE_HOST_EGRESS = (
-    'Pass options={"egress": "host"}, and sandlot\'s proxy on this machine will carry the traffic.'
-)
 
 
 def policy_arguments(egress: Egress, headers: object, *, has_ports: bool) -> dict[str, Any]:
@@ -31,9 +29,9 @@ def policy_arguments(egress: Egress, headers: object, *, has_ports: bool) -> dic
         for host in sorted(hosts, key=lambda host: (host.startswith("*"), -len(host), host))
     ]
     listed = [route for route in egress.routes if route.host != "*"]
-    if domains := [_domain(route) for route in listed if not _address(route)]:
+    if domains := [_domain(route) for route in listed if not address_of(route.host)]:
         routes.append(modal.OutboundRoute.tls(domains=domains))
-    if cidrs := [_cidr(route) for route in listed if _address(route)]:
+    if cidrs := [_cidr(route) for route in listed if address_of(route.host)]:
         routes.append(modal.OutboundRoute.ip(cidrs=cidrs))
     rest = modal.OutboundRoute.any()
     routes.append(rest.block() if len(listed) == len(egress.routes) else rest)
@@ -83,15 +81,8 @@ def _covers(pattern: str, host: str) -> bool:
     return host.endswith(pattern[1:]) if pattern.startswith("*") else host == pattern
 
 
-def _address(route: Route) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(route.host)
-    except ValueError:
-        return None
-
-
 def _domain(route: Route) -> str:
-    if _address(route):
+    if address_of(route.host):
         raise _refusal(route, "it gives secrets only to names, and not to addresses")
     if "." not in route.host.removeprefix("*.") or "_" in route.host or route.host.endswith(".localhost"):
         raise _refusal(route, "it knows only public names")
@@ -101,7 +92,7 @@ def _domain(route: Route) -> str:
 
 
 def _cidr(route: Route) -> str:
-    address = _address(route)
+    address = address_of(route.host)
     assert address is not None
     if not address.is_global:
         raise _refusal(route, "it can't reach this machine's network")
@@ -111,4 +102,4 @@ def _cidr(route: Route) -> str:
 
 
 def _refusal(route: Route, why: str) -> Unsupported:
-    return Unsupported(f"Modal can't enforce the network entry {route.shown!r}: {why}. {_USE_HOST_EGRESS}")
+    return Unsupported(f"Modal can't enforce the network entry {route.shown!r}: {why}. {USE_HOST_EGRESS}")

@@ -43,7 +43,7 @@ class Stdin:
         self._unsent = b""
 
 
-class Process(Running):
+class ModalProcess(Running):
     """The guest's process. When a stream drops, the SDK opens it again at the same offset."""
 
     def __init__(self, process: ContainerProcess[bytes], calls: ErrorMapper) -> None:

@@ -34,7 +34,7 @@ from sandlot.providers import (
 )
 
 from . import errors, options, tags
-from .process import NO_SHELL, Process, Stdin, main_process
+from .process import NO_SHELL, ModalProcess, Stdin, main_process
 
 _APP = "sandlot"
 _CREDENTIALS = ("token_id", "access_token", "oidc_token_file", "oauth_refresh_token")
@@ -197,7 +197,7 @@ class ModalService(Service, SupportsRenewal, SupportsSnapshots, SupportsPublicUr
         self._current = machine.id
         # This is where the SDK waits for Modal to find the sandbox a host.
         process = await self._sandboxes[machine.id].exec.aio(*argv, text=False, timeout=None)
-        return Process(process, self.calls)
+        return ModalProcess(process, self.calls)
 
     async def describe(self, machine: Machine, spec: Spec) -> MachineDetails:
         details = options.details(spec, machine.labels)

@@ -16,7 +16,7 @@ from ...model.info import Info
 from ...model.spec import Spec
 from ...state.deletion_queue import DeletionQueue
 from ..error_mapping import ErrorMapper
-from .resources import BoxResources, get_machine, try_deleting_snapshots
+from .resources import BoxResources, deferring_failure, delete_snapshots, get_machine
 from .service import Machine, MachineRequest, SupportsPublicUrl, SupportsRenewal, SupportsSnapshots
 
 # A replacement starts with a short life, so that one which is made and lost costs minutes, even if kept.
@@ -28,10 +28,7 @@ _FLUSH_TIMEOUT = 120.0
 
 
 class HostedBox(StreamBox):
-    """A box that is one machine of a `Service` at a time: a rollback puts another in its place.
-
-    `HostedProvider` makes these, and there is no need to subclass it.
-    """
+    """A box that is one machine of a `Service` at a time: a rollback puts another in its place."""
 
     def __init__(
         self,
@@ -48,6 +45,7 @@ class HostedBox(StreamBox):
         self._resources = resources
         self._deletions = deletions
         self._captured: str | None = None
+        """The snapshot that is neither kept nor released yet."""
         self._replaced: set[str] = set()
         self._expires = machine.expires or 0.0
         self._switch_to(machine)
@@ -121,7 +119,7 @@ class HostedBox(StreamBox):
                 return
         await self._resources.delete()
         if isinstance(self.service, SupportsSnapshots) and not self.service.wrapped:
-            await try_deleting_snapshots(self.service, self._deletions)
+            await self._delete_unused_snapshots()
 
     async def disconnect(self) -> None:
         await self.service.close()
@@ -164,7 +162,8 @@ class HostedBox(StreamBox):
         if self._captured:
             self._deletions.add(self._captured)
             self._captured = None
-            await self._delete_unused_snapshots()
+            if self._snapshots.protects_snapshots:
+                await self._delete_unused_snapshots()
 
     async def restore(self, state: Mapping[str, Any]) -> None:
         current = await get_machine(self.service, self._machine.id)
@@ -183,7 +182,8 @@ class HostedBox(StreamBox):
                 self._switch_to(new)
         finally:
             await self._resources.keep_only(self._machine.id)
-        await self._delete_unused_snapshots()
+        if self._snapshots.protects_snapshots:
+            await self._delete_unused_snapshots()
 
     async def _launch_replacement(self, old: Machine, state: Mapping[str, Any]) -> Machine:
         """Make a machine from a snapshot, which ends when the old one would have."""
@@ -217,8 +217,8 @@ class HostedBox(StreamBox):
         return self.service
 
     async def _delete_unused_snapshots(self) -> None:
-        if self._snapshots.protects_snapshots:
-            await try_deleting_snapshots(self.service, self._deletions)
+        with deferring_failure(f"A snapshot at {self.service.title}"):
+            await delete_snapshots(self.service, self._deletions)
 
 
 class _MappedProcess(Running):

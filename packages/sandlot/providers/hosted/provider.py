@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from ...base.errors import NotFound, SandlotError, Unsupported
 from ...base.retry import finish
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
+from ...boxes.stream.stream_box import StreamBox
 from ...model.info import Limit
 from ...model.results import Check
 from ...model.spec import LIMIT_NAMES, Spec
@@ -59,6 +60,7 @@ class HostedProvider(StreamProvider):
     deletion_folder: ClassVar[str] = ""
     """The state folder that lists the snapshots to delete, if it is not NAME-unwanted-1."""
     deletion_suffix: ClassVar[str] = ""
+    """What the names of that folder's files end in."""
     billed = True
 
     def __init_subclass__(cls) -> None:
@@ -67,7 +69,7 @@ class HostedProvider(StreamProvider):
             supported = {name for part, name in _CAPABILITY_OF.items() if issubclass(cls.service, part)}
             cls.capabilities = GUEST_CAPABILITIES | {"egress"} | supported | cls.capabilities
 
-    async def provision(self, box_id: str, spec: Spec) -> HostedBox:
+    async def provision(self, box_id: str, spec: Spec) -> StreamBox:
         service = self.service()
         resources = BoxResources(self, service, box_id)
         resources.unknown = False
@@ -96,7 +98,7 @@ class HostedProvider(StreamProvider):
             expires = machine.expires or time.time() + request.lifetime
             return await self._box(resources, replace(machine, expires=expires), spec)
 
-    async def connect(self, box_id: str, spec: Spec) -> HostedBox:
+    async def connect(self, box_id: str, spec: Spec) -> StreamBox:
         async with _opened(self.service(), for_box=True) as service:
             resources = BoxResources(self, service, box_id)
             found = await resources.find()
@@ -107,10 +109,10 @@ class HostedProvider(StreamProvider):
                 resources.secrets = [service.secret_name(box_id, n) for n in range(len(box.info.secrets))]
             return box
 
-    async def adopt(self, native: object) -> HostedBox:
+    async def adopt(self, native: object) -> StreamBox:
         service = self.service()
         if not isinstance(service, SupportsWrap):
-            raise Unsupported(f"The {self.name} provider can't wrap a {type(native).__name__}.")
+            return await super().adopt(native)
         service.wrapped = True
         async with _opened(service, for_box=True):
             found = None
@@ -182,7 +184,7 @@ class HostedProvider(StreamProvider):
     def _deletions(self) -> DeletionQueue:
         return DeletionQueue(self.deletion_folder or f"{self.name}-unwanted-1", self.deletion_suffix)
 
-    async def _box(self, resources: BoxResources, machine: Machine, spec: Spec) -> HostedBox:
+    async def _box(self, resources: BoxResources, machine: Machine, spec: Spec) -> StreamBox:
         service = resources.service
         details = await service.calls.call(lambda: service.describe(machine, spec))
         capabilities = self.capabilities - details.lacks

@@ -66,7 +66,7 @@ class BoxResources:
 
     async def keep_only(self, machine_id: str) -> None:
         """Delete every other machine. One that can't be deleted goes with the box, or when it expires."""
-        with _deferring_failure(f"A sandbox at {self.service.title}"):
+        with deferring_failure(f"A sandbox at {self.service.title}"):
             if self._unanswered:
                 await self.find()
             for other in [each for each in reversed(self.machines) if each != machine_id]:
@@ -181,12 +181,6 @@ async def delete_snapshots(service: Service, queue: DeletionQueue) -> None:
     await delete_each(ready, delete, "snapshots")
 
 
-async def try_deleting_snapshots(service: Service, queue: DeletionQueue) -> None:
-    """`delete_snapshots`, for a call that must not fail because of it."""
-    with _deferring_failure(f"A snapshot at {service.title}"):
-        await delete_snapshots(service, queue)
-
-
 def _made_nothing(error: SandlotError) -> bool:
     """Whether this error rules out that its request made a machine or a secret all the same."""
     if isinstance(error, RequestRejected):
@@ -199,7 +193,8 @@ def _newest_first(machines: list[Machine]) -> list[Machine]:
 
 
 @contextlib.contextmanager
-def _deferring_failure(what: str) -> Iterator[None]:
+def deferring_failure(what: str) -> Iterator[None]:
+    """Log a failure to delete `what`, in a call that must not fail because of it."""
     try:
         yield
     except SandlotError as error:
