@@ -40,7 +40,7 @@ def machine(monkeypatch):
         stand_in = type(name, (StandIn,), {"name": name, "isolation": isolation})
         monkeypatch.setitem(discovery._providers, name, stand_in())
     # It would not know these names' snapshots for its own.
-    monkeypatch.setattr("sandlot.providers.bubblewrap.layer_store.collect", lambda: None)
+    monkeypatch.setattr("sandlot.providers.bubblewrap.layers.LAYERS.collect", lambda: None)
     monkeypatch.delenv("SANDLOT_AUTO")
     return Machine
 

@@ -540,13 +540,13 @@ class TestStartingAgain:
             import os
             from sandlot.api import async_sandbox
             from sandlot.keeper.local import LocalKeeper
-            from sandlot.providers.bubblewrap.snapshots import LayeredBox
+            from sandlot.providers.bubblewrap.layers import LayerStack
 
-            def full(box):
+            def full(stack):
                 raise OSError(28, "No space left on device")
 
             async_sandbox._new_keeper = lambda keep: LocalKeeper()
-            LayeredBox._set_aside = full
+            LayerStack._set_aside = full
             box = Sandbox.create(keep=True, name="mine")
             box.files.write("a", "one")
             try:

@@ -15,7 +15,7 @@ from sandlot import CommandFailed, Conflict, InvalidArgument, Sandbox, Secret, S
 from sandlot.keeper.recipe import Recipe
 from sandlot.network.access import AccessRequest
 from sandlot.providers import Spec, discovery
-from sandlot.providers.bubblewrap import snapshots as _snapshots
+from sandlot.providers.bubblewrap import box as _bubblewrap_box
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.paths import STORED
 
@@ -64,7 +64,7 @@ def test_every_kind_of_file_survives(subject, sandlot_create, guard):
 
 
 def test_merged_layers_keep_what_was_deleted_deleted(subject, guard, monkeypatch):
-    monkeypatch.setattr(_snapshots, "_MAX_LAYERS", 2)
+    monkeypatch.setattr(_bubblewrap_box, "_MAX_LAYERS", 2)
     steps = [
         "mkdir -p d/old e; touch d/old/a gone f",
         ODDITIES,

@@ -15,6 +15,7 @@ from ..model import arguments
 
 SourceKind = Literal["registry", "oci-layout", "oci-archive", "docker-archive", "rootfs-folder", "rootfs-tar"]
 
+DEFAULT_IMAGE = "python:3.12-slim"
 _TRANSPORT = re.compile(r"(oci|oci-archive|docker-archive):(?=.)")
 _PATH = re.compile(r"[./~\\]|[A-Za-z]:[/\\]|[^:]*\.(tar(\.\w+)?|tgz|txz)\Z", re.IGNORECASE)
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"

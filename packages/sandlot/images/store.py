@@ -5,8 +5,7 @@
     images/KEY/ref           each box that uses the image has a hard link to this in its folder
     image-names/STAMP        the digest that a name or a path led to
 
-An image appears whole, by a rename. It stays while a box holds it, or a snapshot's state has its key
-under "image". `collect` deletes the rest. What is made from an image may be kept in its folder.
+An image appears whole, by a rename. What is made from it may be kept in its folder.
 """
 
 import asyncio
@@ -23,19 +22,19 @@ from typing import Any
 
 from ..base.errors import SandlotError, Unsupported
 from ..base.loop import background, in_thread, shielded
-from ..state import snapshot_records
 from ..state.files import save_json
 from ..state.home import state_folder, state_home
 from ..state.locks import locked
-from ..state.owned_folder import OwnedFolder, unowned
+from ..state.owned_folder import OwnedFolder, scratch_folder, unowned
+from ..state.shared_store import SharedStore
 from .source import ImageSource, identify
 
 FORMAT = 1
 TOOLS = ("skopeo", "umoci")
 _KEY = re.compile(r"[0-9a-f]{64}(-\d+)?")
 _VARIABLE = re.compile(r"([^=\0\ud800-\udfff]+)=([^\0\ud800-\udfff]*)")
-_REF_PREFIX = "image-ref-"
 _PROVIDERS = ("bubblewrap", "qemu", "boxlite")
+IMAGES = SharedStore("images", link_prefix="image-ref-", ref="ref", providers=_PROVIDERS, state_key="image")
 _fetch_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
@@ -87,23 +86,14 @@ def hold(key: str, holder: Path) -> StoredImage:
     return image
 
 
-def held(holder: Path) -> list[str]:
-    """The keys of the images that a box's folder holds."""
-    return [path.name.removeprefix(_REF_PREFIX) for path in holder.glob(f"{_REF_PREFIX}*")]
-
-
 def collect() -> None:
     """Delete the images that no box or snapshot uses. This blocks."""
     if not (state_home() / "image-names").is_dir():
         return
-    with _scratch_folder() as trash, locked("images") as folder:
-        unheld = [path for path in folder.iterdir() if not _is_held(path)]
-        # After the links: a box releases an image only once the record that names it is written.
-        kept = [snapshot_records.states(provider) for provider in _PROVIDERS]
-        named = [state.get("image") for states in kept for state in states or ()]
-        for path in () if None in kept else unheld:
-            if path.name not in named:
-                path.rename(trash / path.name)
+    for leftover in unowned("image-work"):
+        leftover.remove()
+    IMAGES.collect()
+    with locked("images") as folder:
         remaining = {path.name[:64] for path in folder.iterdir()}
         for name_file in state_folder("image-names").iterdir():
             if not name_file.suffix and _cached_digest(name_file) not in remaining:
@@ -124,7 +114,7 @@ def _fetch(
         return image
     from .unpack import ImageUnpacker
 
-    with _fetch_lock(name_file.name, stop), _scratch_folder() as draft:
+    with _fetch_lock(name_file.name, stop), scratch_folder("image-work") as draft:
         if image := cached():
             return image
         unpacker = ImageUnpacker(source, draft, stop)
@@ -141,7 +131,7 @@ def _fetch(
                 # Another name may have led to the same image meanwhile.
                 if not (folder / key).exists():
                     made.rename(folder / key)
-                _link(key, holder)
+                IMAGES.link(holder, folder / key, key)
             image = hold(key, holder)
         with locked("images"):
             save_json(name_file, {"format": FORMAT, "digest": digest}, durable=False)
@@ -161,19 +151,8 @@ def _hold(key: str, holder: Path) -> StoredImage | None:
             raise Unsupported(
                 f"The image in {folder / key} is damaged, or was stored by a later sandlot. Delete it."
             ) from None
-        _link(key, holder)
+        IMAGES.link(holder, folder / key, key)
         return image
-
-
-def _link(key: str, holder: Path) -> None:
-    with contextlib.suppress(FileExistsError):
-        os.link(state_folder("images") / key / "ref", holder / f"{_REF_PREFIX}{key}")
-
-
-def _is_held(image: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return (image / "ref").stat().st_nlink > 1
-    return False
 
 
 def _cached_digest(name_file: Path) -> str | None:
@@ -193,18 +172,6 @@ def _fetch_lock(stamp: str, stop: threading.Event) -> Iterator[None]:
         yield
     finally:
         lock.remove()
-
-
-@contextlib.contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    """Make a folder that is deleted afterwards, or after a crash by the next call."""
-    for leftover in unowned("image-work"):
-        leftover.remove()
-    draft = OwnedFolder.create("draft", parent="image-work")
-    try:
-        yield draft.path
-    finally:
-        draft.remove()
 
 
 if hasattr(os, "register_at_fork"):

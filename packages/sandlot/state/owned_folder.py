@@ -1,5 +1,6 @@
 """Folders that a process holds locked while it lives, so that an unlocked one is known to be a leftover."""
 
+import contextlib
 import errno
 import json
 import os
@@ -114,6 +115,18 @@ def unowned(parent: str, prefix: str = "") -> Iterator[OwnedFolder]:
             and (lock := locks.take(f"{folder}/{name}")) is not None
         ):
             yield OwnedFolder(folder / name, lock)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: str) -> Iterator[Path]:
+    """Make a folder in `parent` that is deleted afterwards, or after a crash by the next call."""
+    for leftover in unowned(parent):
+        leftover.remove()
+    scratch = OwnedFolder.create("draft", parent=parent)
+    try:
+        yield scratch.path
+    finally:
+        scratch.remove()
 
 
 if hasattr(os, "register_at_fork"):

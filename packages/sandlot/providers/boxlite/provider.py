@@ -14,6 +14,7 @@ from ...boxes.interface import Exit, Output, Running
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
+from ...images.source import DEFAULT_IMAGE
 from ...model.info import Info, Limit
 from ...model.results import Check
 from ...model.spec import LimitName, Spec
@@ -22,7 +23,6 @@ from ..reporting import box_info, failed_check
 from ..stream_provider import StreamProvider
 from . import sdk
 
-DEFAULT_IMAGE = "python:3.12-slim"
 _MIN_MEMORY = 128 * MIB
 _PULL_TIMEOUT = 1800
 # A box stops with its first process, and an image's own command may exit at once.

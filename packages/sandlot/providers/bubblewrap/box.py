@@ -1,28 +1,40 @@
-"""One bubblewrap box, from its cgroups to its last process."""
+"""One bubblewrap box, from its cgroups to its last process, and its snapshots."""
 
 import asyncio
 import contextlib
 import errno
 import json
+import logging
 import os
+import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...base.errors import InvalidArgument, SandlotError, Unavailable, Unsupported
 from ...base.loop import background, in_thread, shielded
-from ...boxes.interface import Connection
+from ...base.printable import printable
+from ...boxes.interface import Connection, Written
 from ...boxes.sockets import Listener
 from ...guest import linux
 from ...images.store import StoredImage
 from ...model.info import Info
 from ...model.spec import Spec
+from ...state.files import remove_tree
 from ...state.owned_folder import OwnedFolder
 from ..local import python_runtime
 from ..local.local_box import LocalBox, Pidfd
-from . import base_layer, cgroups, disk, host, image_overlays, layer_store, layout, seccomp, shared
+from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, shared
 from .launcher import Launcher, LaunchFailed
+from .layers import LAYERS, LayerStack, flush, new_name
+
+# Every look-up of a missing file tries each layer, and the kernel takes only so many.
+_MAX_LAYERS = 16
+# Read now, because a kept box's keeper may outlive the file.
+_SCRIPT = Path(__file__).with_name("layers_main.py").read_text("utf-8")
+_log = logging.getLogger("sandlot")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +55,7 @@ def start_failure(bwrap: str, errors: str) -> Unavailable:
 
 
 class BubblewrapBox(LocalBox):
-    """A box whose guest is PID 1 of its own namespaces. `LayeredBox` adds snapshots."""
+    """A box whose guest is PID 1 of its own namespaces. Its root is its own changes, over stored layers."""
 
     def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) -> None:
         env = {"USER": "root", "LOGNAME": "root"}
@@ -68,8 +80,8 @@ class BubblewrapBox(LocalBox):
         self._listener_socket: socket.socket | None = None
         self._listener: Listener | None = None
         self._accept: Callable[[Connection], None] | None = None
-        self._lowers: list[str] = []
-        """The stored layers under the box's own changes, from the top down."""
+        self._restarting: asyncio.Task[None] | None = None
+        self._layers = LayerStack(folder.path, keep=spec.keep)
         self._bottom = image_overlays.layers(setup.image) if setup.image else ["base/root"]
 
     def memory_kills(self) -> int:
@@ -87,30 +99,16 @@ class BubblewrapBox(LocalBox):
     async def share(self, source: Path) -> str:
         return await in_thread(lambda: shared.share(self._folder.path, source))
 
-    async def greeting(self, timeout: float) -> bool:
-        greeted = await super().greeting(timeout)
-        if greeted:
-            with contextlib.suppress(ProcessLookupError):
-                pid = json.loads(os.pread(self._report, 4096, 0))["child-pid"]
-                self._guest = Pidfd(linux.pidfd_open(pid), pid)
-            self._take_listener()
-            self._close_boot_fds()
-        return greeted
-
-    async def destroy(self, why: str) -> None:
-        self._group.close()
-        await super().destroy(why)
-
-    def _take_listener(self) -> None:
-        """Receive the guest's listening socket for the proxy, so that connections bypass the link."""
-        assert self._listener_socket is not None
-        with contextlib.suppress(BlockingIOError):
-            for fd in socket.recv_fds(self._listener_socket, 1, 1)[1]:
-                self._listener = Listener.adopt(fd)
-        if self._listener and self._accept:
-            self._listener.serve(self._accept)
-
     async def boot(self) -> None:
+        try:
+            if self._folder.kept:
+                await in_thread(self._layers.recover)
+            elif self._spec.snapshot is not None:
+                self._layers.names = _layers_of(self._spec.snapshot)
+                await in_thread(lambda: LAYERS.hold(self._folder.path, self._layers.names))
+        except BaseException:
+            await self.destroy("it failed to start")
+            raise
         try:
             self._folder.record(cgroups=self._group.folders)
             shared.folder_of(self._folder.path).mkdir(exist_ok=True)
@@ -123,6 +121,99 @@ class BubblewrapBox(LocalBox):
             hint = "" if error.errno == errno.ENOSPC else " options={'cgroups': False} uses no cgroup."
             raise Unsupported(f"The box's folder or cgroup could not be made: {error}.{hint}") from None
         await super().boot()
+
+    async def greeting(self, timeout: float) -> bool:
+        greeted = await super().greeting(timeout)
+        if greeted:
+            with contextlib.suppress(ProcessLookupError):
+                pid = json.loads(os.pread(self._report, 4096, 0))["child-pid"]
+                self._guest = Pidfd(linux.pidfd_open(pid), pid)
+            self._take_listener()
+            self._close_boot_fds()
+            if self._spec.keep:
+                guest_pid = self._guest.pid if self._guest else None
+                await in_thread(lambda: self._layers.write_journal(self._layers.names, guest_pid=guest_pid))
+        return greeted
+
+    async def destroy(self, why: str) -> None:
+        if self._restarting:
+            await self._restarting
+        self._group.close()
+        await super().destroy(why)
+        if self._layers.names:
+            await in_thread(LAYERS.collect)
+
+    async def capture(self) -> dict[str, Any]:
+        """Make a layer of the box's changes.
+
+        An idle box is halted, its changes are renamed, and it starts again on top of them. Any other is
+        paused while they are copied.
+        """
+        await self._wait_for_restart()
+        stack = self._layers
+        async with self.paused() as idle:
+            # A tmpfs or a disk image is unmounted when the box halts.
+            if idle and self._setup.disk_kind == "folder":
+                await self._halt()
+                try:
+                    await in_thread(lambda: stack.switch("freeze", [new_name(), *stack.names]))
+                    layers = await self._merge_if_too_many(stack.names)
+                    if layers is not stack.names:
+                        await in_thread(lambda: stack.switch(None, layers))
+                finally:
+                    # Not awaited: forks can start meanwhile, and calls wait on the new link.
+                    self._restarting = background(self._start_again())
+                return self._snapshot_state(layers)
+            copied = await self._build_layer("copy", [self._changes_folder()])
+        return self._snapshot_state(await self._merge_if_too_many([copied, *stack.names]))
+
+    async def make_durable(self, state: Mapping[str, Any]) -> None:
+        await in_thread(flush)
+
+    async def release(self) -> None:
+        await in_thread(self._layers.release_unused)
+
+    async def restore(self, state: Mapping[str, Any]) -> None:
+        await self._wait_for_restart()
+        layers = _layers_of(state)
+        if state.get("image") != self._snapshot_state(layers).get("image"):
+            raise InvalidArgument(
+                "That snapshot is of a box with another image. Start a new box from it, with snapshot=."
+            )
+        await in_thread(lambda: LAYERS.hold(self._folder.path, layers))
+        await self._kill_all()
+        await self._halt()
+        try:
+            await in_thread(lambda: self._layers.switch("discard", layers))
+        finally:
+            self._restarting = background(self._start_again())
+        await self._wait_for_restart()
+        await self.release()
+
+    def written(self) -> list[Written]:
+        if self._guest is None:
+            return []
+        stored = [LAYERS.path_of(layer) for layer in self._layers.names]
+        base, image = self._setup.base, self._setup.image
+        if image is None:
+            top, under = self._changes_folder(), [*stored, base]
+            root, usr = ([layer / name for layer in under] for name in ("root", "usr"))
+            return [
+                Written("/", top / "root", root, self._restarts),
+                Written("/usr", top / "usr", [*usr, Path("/usr")], self._restarts),
+            ]
+        bottom = [image.root if name == "image" else base / Path(name).name for name in self._bottom]
+        below = [*(layer / "root" for layer in stored), *bottom]
+        return [Written("/", self._changes_folder() / "root", below, self._restarts)]
+
+    def _take_listener(self) -> None:
+        """Receive the guest's listening socket for the proxy, so that connections bypass the link."""
+        assert self._listener_socket is not None
+        with contextlib.suppress(BlockingIOError):
+            for fd in socket.recv_fds(self._listener_socket, 1, 1)[1]:
+                self._listener = Listener.adopt(fd)
+        if self._listener and self._accept:
+            self._listener.serve(self._accept)
 
     async def _launch(self, link: int, errors: int) -> None:
         plan = await self._plan()
@@ -156,9 +247,9 @@ class BubblewrapBox(LocalBox):
             "base": str(setup.base),
             "image": image and str(image.root),
             "bottom": self._bottom,
-            "lowers": [str(layer_store.path_of(layer)) for layer in self._lowers],
+            "lowers": [str(LAYERS.path_of(layer)) for layer in self._layers.names],
             "keep": self._spec.keep,
-            "used": bool(self._lowers or image) or self._folder.kept,
+            "used": bool(self._layers.names or image) or self._folder.kept,
             "pids": limits["pids"].value,
             "overlay_usr": not image and layout.usr_can_be_overlaid(),
             "shares": layout.shares(
@@ -203,3 +294,69 @@ class BubblewrapBox(LocalBox):
         if self._setup.image and not errors.startswith(("bwrap:", "mounting ", "making ")):
             return SandlotError(f"The box could not start on its image: {errors}. Try another image.")
         return start_failure(self._setup.bwrap, errors)
+
+    def _snapshot_state(self, layers: list[str]) -> dict[str, Any]:
+        if image := self._setup.image:
+            return {"layers": layers, "image": image.key, "image_name": self._spec.image}
+        return {"layers": layers, "python": python_runtime.VERSION}
+
+    async def _wait_for_restart(self) -> None:
+        if self._restarting:
+            await self._restarting
+        self._link.end_state.check()
+
+    async def _start_again(self) -> None:
+        try:
+            if self._layers.switch_failed:
+                raise SandlotError("the host's disk failed, or is full")
+            await self._start()
+        except (SandlotError, OSError) as error:
+            self._link.fail(f"it could not start again ({str(error).rstrip('.')})")
+
+    def _changes_folder(self) -> Path:
+        if self._setup.disk_kind == "folder":
+            return self._folder.path / "layer"
+        # It is mounted only where bubblewrap's own process can see it.
+        assert self._launching is not None
+        return Path(f"/proc/{self._launching.result().pid}/root/tmp/layer")
+
+    async def _merge_if_too_many(self, layers: list[str]) -> list[str]:
+        if len(layers) <= _MAX_LAYERS:
+            return layers
+        # The bottom one is left as it is, since it is often by far the largest.
+        *upper, bottom = layers
+        return [await self._build_layer("merge", [LAYERS.path_of(layer) for layer in upper]), bottom]
+
+    async def _build_layer(self, how: str, sources: list[Path]) -> str:
+        target = self._layers.draft()
+        command = [str(python_runtime.EXECUTABLE), "-I", "-S", "-c", _SCRIPT, how, str(target)]
+        command += map(str, sources)
+        with os.fdopen(linux.memfd_create("answer"), "rb") as answer:
+            try:
+                process = await self._setup.launcher.launch({"run": command}, [answer.fileno()] * 2)
+                with contextlib.closing(process):
+                    await process.exited(timeout=None)
+                output = printable(os.pread(answer.fileno(), 2000, 0).decode(errors="replace").strip())
+            except LaunchFailed as error:
+                output = str(error)
+        if output != "done":
+            await in_thread(lambda: remove_tree(target))
+            raise SandlotError(
+                f"The snapshot could not be made: {output or 'it was killed'}. The box is unchanged."
+            )
+        layer = new_name()
+        await in_thread(lambda: self._layers.store(target, layer))
+        return layer
+
+
+def _layers_of(state: Mapping[str, Any]) -> list[str]:
+    """Return a snapshot's layers, and warn if it was made with another Python."""
+    layers = state.get("layers")
+    if not isinstance(layers, list) or not all(re.fullmatch(r"[0-9a-f]{16}", str(name)) for name in layers):
+        raise SandlotError("The snapshot's record is damaged. Delete the snapshot.")
+    if "image" not in state and state.get("python") != python_runtime.VERSION:
+        made_with = printable(str(state.get("python")))
+        _log.warning(
+            "This snapshot was made with Python %s. Its pip packages must be installed again.", made_with
+        )
+    return layers

@@ -20,10 +20,10 @@ from ...state.owned_folder import OwnedFolder
 from ..base import Provider
 from ..local import jail
 from ..reporting import box_info, failed_check
-from . import base_layer, cgroups, disk, host, layer_store, layout, seccomp
-from .box import BoxSetup, start_failure
+from . import base_layer, cgroups, disk, host, layout, seccomp
+from .box import BoxSetup, BubblewrapBox, start_failure
 from .launcher import Launcher, LaunchFailed
-from .snapshots import LayeredBox
+from .layers import LAYERS
 
 _DEFAULT_MEMORY = 2 * GIB
 _DEFAULT_DISK = 10 * GIB
@@ -85,7 +85,7 @@ class BubblewrapProvider(Provider):
         return box_info(self, limits), setup
 
     async def collect(self) -> None:
-        await in_thread(layer_store.collect)
+        await in_thread(LAYERS.collect)
 
     async def check(self) -> list[Check]:
         try:
@@ -135,7 +135,7 @@ class BubblewrapProvider(Provider):
 async def _boot(folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) -> Box:
     try:
         image = await _image_for(folder, spec, setup.uid)
-        box = LayeredBox(folder, info, spec, dataclasses.replace(setup, image=image))
+        box = BubblewrapBox(folder, info, spec, dataclasses.replace(setup, image=image))
     except BaseException:
         await in_thread(folder.remove)
         raise
@@ -146,7 +146,7 @@ async def _boot(folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) ->
 async def _image_for(folder: OwnedFolder, spec: Spec, uid: int | None) -> store.StoredImage | None:
     """Fetch or hold the box's image. A kept box or a snapshot stays on the one that it began with."""
     state = spec.snapshot or {}
-    key = next(iter(store.held(folder.path)), None) if folder.kept else state.get("image")
+    key = next(iter(store.IMAGES.held(folder.path)), None) if folder.kept else state.get("image")
     if spec.image is not None and not folder.kept and spec.image != state.get("image_name"):
         image = await store.fetch(spec.image, folder.path, owner=uid, pull=bool(spec.options.get("pull")))
         if state and image.key != key:

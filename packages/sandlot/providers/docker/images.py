@@ -15,7 +15,6 @@ from ..error_mapping import RequestRejected
 from .address import EngineAddress, docker_settings
 from .engine import Engine
 
-DEFAULT_IMAGE = "python:3.12-slim"
 # A name that begins so is never looked for in a registry.
 _LOADED = "localhost/sandlot-image"
 # What Docker files the login for its own registry under.

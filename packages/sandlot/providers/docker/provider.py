@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from ...base.errors import Conflict, NotFound, SandlotError, Unavailable
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
-from ...images.source import identify
+from ...images.source import DEFAULT_IMAGE, identify
 from ...model import arguments
 from ...model.info import Isolation
 from ...model.results import Check
@@ -23,7 +23,7 @@ from . import address, options, snapshots, volumes
 from .box import ContainerBox
 from .container import Container, KernelKind, Runtime
 from .engine import Engine
-from .images import DEFAULT_IMAGE, Images
+from .images import Images
 from .options import EngineInfo, LimitPlan
 
 # A container that is this young, and has not started, may be about to.

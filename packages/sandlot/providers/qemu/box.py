@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ...base.errors import InvalidArgument, ProviderError, SandlotError, Unavailable, Unsupported
@@ -12,15 +13,16 @@ from ...base.loop import in_thread
 from ...boxes.interface import Running
 from ...boxes.stream.stream_box import StreamBox
 from ...images import store
+from ...images.source import DEFAULT_IMAGE
 from ...model.info import Info
 from ...model.spec import Spec
 from ...state.files import save_json
 from ...state.owned_folder import OwnedFolder
 from . import disks
+from .disks import LAYERS
 from .host import QemuHost
 from .machine import QemuProcess, VmConfig
 
-DEFAULT_IMAGE = "python:3.12-slim"
 FORMAT = 1
 _RECORD = "vm.json"
 # From this depth on, a snapshot's top layer is copied to be the box's own disk, and not stacked on.
@@ -48,14 +50,12 @@ class QemuBox(StreamBox):
 
     async def create_disks(self) -> None:
         """Make a new box's disks."""
-        if self.spec.snapshot is not None:
-            await in_thread(lambda: self._use_disks(*self._prepare(self.spec.snapshot or {})))
-            return
-        name, pull = self.spec.image or DEFAULT_IMAGE, self.spec.options.get("pull") is True
-        image = await store.fetch(name, self._path, pull=pull)
-        await in_thread(
-            lambda: self._use_disks(*self._prepare({"format": FORMAT, "image": image.key, "layers": []}))
-        )
+        state = self.spec.snapshot
+        if state is None:
+            name, pull = self.spec.image or DEFAULT_IMAGE, self.spec.options.get("pull") is True
+            image = await store.fetch(name, self._path, pull=pull)
+            state = {"format": FORMAT, "image": image.key, "layers": []}
+        await in_thread(lambda: self._use_disks(*self._prepare(state)))
 
     def reopen(self) -> None:
         """Find a stopped box's disks. This blocks."""
@@ -70,7 +70,7 @@ class QemuBox(StreamBox):
         self._disk_size = (self._path / self._own).stat().st_size
 
     async def execute(self, argv: list[str]) -> Running:
-        layers = {f"layer{n}": disks.held(self._path, layer) for n, layer in enumerate(self._layers)}
+        layers = {f"layer{n}": self._layer_path(layer) for n, layer in enumerate(self._layers)}
         image = await in_thread(lambda: disks.of_image(self._image, self._path))
         env = _ENV | self._image.env
         config = dataclasses.replace(
@@ -112,7 +112,7 @@ class QemuBox(StreamBox):
     async def destroy(self, why: str) -> None:
         await super().destroy(why)
         if self._layers:
-            await in_thread(disks.collect)
+            await in_thread(LAYERS.collect)
 
     async def free(self) -> None:
         await self._disconnect_executors("its VM was stopped")
@@ -130,17 +130,17 @@ class QemuBox(StreamBox):
             try:
                 if not await machine.send_command("freeze"):
                     raise SandlotError("The box's disk could not be frozen for a snapshot. Try again.")
-                await in_thread(lambda: disks.copy(self._path / self._own, disks.held(self._path, layer)))
+                await in_thread(lambda: disks.copy(self._path / self._own, self._layer_path(layer)))
             finally:
                 if not await machine.send_command("unfreeze"):
                     await machine.kill()
-        disks.publish(self._path, layer)
+        os.link(self._layer_path(layer), LAYERS.path_of(layer))
         layers = [layer, *self._layers]
         return {"format": FORMAT, "image": self._image.key, "layers": layers, "journal": self.spec.keep}
 
     async def make_durable(self, state: Mapping[str, Any]) -> None:
         for layer in state["layers"]:
-            await in_thread(lambda: disks.flush(disks.held(self._path, layer)))  # noqa: B023
+            await in_thread(lambda: disks.flush(self._layer_path(layer)))  # noqa: B023
 
     async def release(self) -> None:
         await in_thread(self._remove_unused_disks)
@@ -160,9 +160,9 @@ class QemuBox(StreamBox):
         if state.get("format") != FORMAT:
             raise Unsupported("That snapshot was made by a later sandlot.")
         image, layers = store.hold(state["image"], self._path), list(state["layers"])
-        disks.hold(self._path, layers)
+        LAYERS.hold(self._path, layers)
         own = self._path / f"own-{os.urandom(4).hex()}"
-        top = disks.held(self._path, layers[0]) if len(layers) >= _COPY_FROM_DEPTH else None
+        top = self._layer_path(layers[0]) if len(layers) >= _COPY_FROM_DEPTH else None
         if top and top.stat().st_size == self._disk_size and state.get("journal", False) >= self.spec.keep:
             disks.copy(top, own)
             del layers[0]
@@ -177,15 +177,18 @@ class QemuBox(StreamBox):
     def _use_disks(self, image: store.StoredImage, layers: list[str], own: str) -> None:
         """Switch to these disks. A kept box records that durably."""
         if self.spec.keep:
-            for path in (self._path / own, *(disks.held(self._path, layer) for layer in layers)):
+            for path in (self._path / own, *map(self._layer_path, layers)):
                 disks.flush(path)
             record = {"format": FORMAT, "image": image.key, "layers": layers, "own": own}
             save_json(self._path / _RECORD, record)
         self._image, self._layers, self._own = image, layers, own
 
+    def _layer_path(self, layer: str) -> Path:
+        return LAYERS.link_of(self._path, layer)
+
     def _remove_unused_disks(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             for path in set(self._path.glob("own-*")) - {self._path / self._own}:
                 path.unlink()
-            disks.hold_only(self._path, self._layers)
-        disks.collect()
+            LAYERS.hold_only(self._path, self._layers)
+        LAYERS.collect()

@@ -3,14 +3,14 @@
 images/KEY/disk-1     the image, shared by all its boxes
 vm-layers/ID          a copy of a box's own disk, made for a snapshot or a fork
 boxes/ID/own-ID       what the box has changed, as the upper layer of an overlay
-boxes/ID/layer-ID     a hard link to each layer that the box uses, which keeps that from `collect`
+boxes/ID/layer-ID     a hard link to each layer that the box uses
 """
 
 import contextlib
 import os
 import subprocess
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...base.errors import Conflict, SandlotError
@@ -19,12 +19,10 @@ from ...base.printable import printable
 from ...base.sizes import GIB, MIB
 from ...images.source import walk
 from ...images.store import StoredImage
-from ...state import snapshot_records
-from ...state.home import state_folder, state_home
-from ...state.locks import locked
+from ...state.shared_store import SharedStore
 from .host import find_tool
 
-_LAYERS = "vm-layers"
+LAYERS = SharedStore("vm-layers", link_prefix="layer-", ref="", providers=["qemu"], state_key="layers")
 _BLOCK = 4096
 _FIRST_INODE = 11
 _LOCK_TIME = 60.0
@@ -91,42 +89,6 @@ def opened(path: Path, *, writing: bool) -> Iterator[int]:
         yield fd
     finally:
         os.close(release_private(fd))
-
-
-def held(holder: Path, layer: str) -> Path:
-    """The path of a box's hard link to a layer."""
-    return holder / f"layer-{layer}"
-
-
-def publish(holder: Path, layer: str) -> None:
-    os.link(held(holder, layer), state_folder(_LAYERS) / layer)
-
-
-def hold(holder: Path, layers: Collection[str]) -> None:
-    with locked(_LAYERS, shared=True) as folder:
-        for layer in layers:
-            if not layer.isalnum() or not (folder / layer).is_file():
-                raise SandlotError("That snapshot's files have been deleted from SANDLOT_HOME.")
-            with contextlib.suppress(FileExistsError):
-                os.link(folder / layer, held(holder, layer))
-
-
-def hold_only(holder: Path, layers: Collection[str]) -> None:
-    for path in set(holder.glob("layer-*")) - {held(holder, layer) for layer in layers}:
-        path.unlink()
-
-
-def collect() -> None:
-    """Delete the layers that no box or snapshot uses."""
-    if not (state_home() / _LAYERS).is_dir():
-        return
-    with locked(_LAYERS) as folder:
-        unheld = [path for path in folder.iterdir() if path.stat().st_nlink == 1]
-        # After the links: a box releases a layer only once the record that names it is written.
-        states = snapshot_records.states("qemu") if unheld else None
-        for path in () if states is None else unheld:
-            if not any(path.name in state.get("layers", ()) for state in states or ()):
-                path.unlink()
 
 
 def _format(path: Path, size: int, features: str, *options: str) -> None:

@@ -30,7 +30,7 @@ _PRIVILEGED = """
 none /box/sys sysfs defaults
 /sys/fs/cgroup /box/sys/fs/cgroup none bind
 """
-# The box's root is the kernel's too, as far as the owners of these files go.
+# Root in the box owns these files of the kernel too. So `init.sh` makes them read-only, or they are hidden.
 _ORDINARY = """
 /sys /box/sys none bind
 /sys/fs/cgroup/box /box/sys/fs/cgroup none bind
@@ -78,7 +78,7 @@ def _entries(kernel: LinuxKernel, busybox: Path, settings: InitSettings) -> Iter
     links = {f"devices/{name}": target for name, target in _LINKS.items()}
     for name, target in (links | {f"bin/{name}": "busybox" for name in _APPLETS.split()}).items():
         yield name, stat.S_IFLNK | 0o777, target.encode(), (0, 0)
-    for index, module in enumerate(kernel.drivers):
+    for index, module in enumerate(kernel.driver_files.values()):
         yield _file(f"modules/{index:02}.ko", module)
     yield _file("bin/busybox", busybox.read_bytes())
     yield _file("init", Path(__file__).with_name("init.sh").read_bytes())

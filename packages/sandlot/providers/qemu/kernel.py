@@ -53,10 +53,6 @@ class LinuxKernel:
             add(name)
         return found
 
-    @property
-    def drivers(self) -> list[bytes]:
-        return list(self.driver_files.values())
-
 
 def find_kernel(chosen: object = None) -> LinuxKernel:
     """Return the kernel that was named, else the one that `setup` fetched, else this machine's own."""

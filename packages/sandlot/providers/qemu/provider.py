@@ -79,7 +79,7 @@ class QemuProvider(Provider):
         return box
 
     async def collect(self) -> None:
-        await in_thread(disks.collect)
+        await in_thread(disks.LAYERS.collect)
 
     async def check(self) -> list[Check]:
         try:

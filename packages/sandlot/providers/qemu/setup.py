@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...base.errors import Unavailable
 from ...state.home import state_home
-from ...state.owned_folder import OwnedFolder, unowned
+from ...state.owned_folder import scratch_folder
 from ..local.system_packages import PackageTools, has_apt
 from .kernel import FOLDER, LinuxKernel, read_kernel
 
@@ -20,17 +20,12 @@ def fetch_kernel() -> str:
     """Fetch both, without root, in place of any fetched before. Returns what was done. This blocks."""
     if not has_apt():
         raise Unavailable(f"A kernel can be fetched only where there is apt. {_ELSEWHERE}")
-    for leftover in unowned("vm-setup"):
-        leftover.remove()
-    scratch = OwnedFolder.create("draft", parent="vm-setup")
-    try:
-        kernel = _keep_what_is_needed(_TOOLS.unpack(scratch.path, _packages), scratch.path / "kept")
+    with scratch_folder("vm-setup") as scratch:
+        kernel = _keep_what_is_needed(_TOOLS.unpack(scratch, _packages), scratch / "kept")
         target = state_home() / FOLDER
         if target.exists():
-            target.rename(scratch.path / "old")
-        (scratch.path / "kept").rename(target)
-    finally:
-        scratch.remove()
+            target.rename(scratch / "old")
+        (scratch / "kept").rename(target)
     return f"Unpacked Linux {kernel.version} and BusyBox to {target}."
 
 
