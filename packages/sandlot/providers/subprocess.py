@@ -58,7 +58,7 @@ class SubprocessProvider(Provider):
             for name in LIMIT_NAMES
         }
         info = box_info(self, limits, network="host")
-        runtime = await python_runtime.cached("runtime", lambda: None, python_runtime.install)
+        runtime = await python_runtime.cached("runtime", None, python_runtime.install)
         folder = (
             await in_thread(lambda: OwnedFolder.reopen(stopped_id))
             if stopped_id

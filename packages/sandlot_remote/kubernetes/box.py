@@ -46,7 +46,7 @@ def findings(pod: Json) -> Json:
 class PodBox(StreamBox):
     """A box that is one pod. The guest runs in an exec, over a WebSocket."""
 
-    most_per_write = 1 << 20
+    max_write = 1 << 20
 
     def __init__(self, api: Api, pod: Json, spec: Spec, *, closed: bool) -> None:
         """`closed` says that the pod's network is known to be closed."""

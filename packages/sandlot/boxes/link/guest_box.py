@@ -187,6 +187,7 @@ class GuestBox(Box):
             timer.cancel()
 
     def _kill_tree(self, number: int | str | None, why: str) -> Channel:
+        """Kill the command on channel `number`, the "writer" that fills the disk, or with None, all."""
         return self._link.open({"op": "kill", "target": number, "why": why})
 
     def _kill_writers(self, everyone: bool) -> None:

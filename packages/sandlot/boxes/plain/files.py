@@ -18,6 +18,7 @@ from .search import HostSearch
 
 Reply = tuple[dict[str, Any], bytes]
 
+# The file's folder can't be written to, or the file is a mount. It is then written in place.
 _NO_DRAFT = (errno.EACCES, errno.EBUSY, errno.EROFS, errno.EPERM, errno.ENOENT)
 
 
@@ -98,7 +99,6 @@ def _replace(disk_os: DiskOs, path: str, data: bytes) -> None:
             disk_os.wait(disk_os.disk.rename(draft, real))
             return
     except BaseException as error:
-        # Its folder can't be written to, or it is a mount.
         if not (old and isinstance(error, OSError) and error.errno in _NO_DRAFT):
             _discard(disk_os, draft)
             raise

@@ -90,7 +90,7 @@ class ShellExecutor(PlainBox):
         self.preamble = ""
         self.running: set[ShellProcess] = set()
         self.channel: ShellChannel | None = None
-        self._reconnected = reconnected
+        self.reconnected = reconnected
         self._numbers = itertools.count(1)
         self.mark_prefix = str(10**8 + secrets.randbelow(8 * 10**8))
         self._pause_lock = asyncio.Lock()
@@ -157,14 +157,8 @@ class ShellExecutor(PlainBox):
         try:
             return await channel.request(code, data, in_child=in_child)
         except ChannelLost:
-            await self._reconnected()
+            await self.reconnected()
             raise interrupted(self.id, channel.loss_reason, command=False) from None
-
-    async def after_loss(self, channel: ShellChannel, *, stopped: bool) -> None:
-        """Raise for a command whose stream was lost, unless it was `stopped` or killed with the shell."""
-        await self._reconnected()
-        if not channel.was_killed and not stopped:
-            raise interrupted(self.id, channel.loss_reason, command=True)
 
     async def kill_tree(self, mark: str, sessions: list[int], *, old_session: int = 0) -> None:
         """Kill the processes that have `mark` or are in `sessions`, and their descendants.
@@ -520,7 +514,10 @@ class ShellProcess(Running):
             self.release()
             raise self._start_error
         if self._channel.loss_reason and not (self._exit and self._all_complete()):
-            await self._executor.after_loss(self._channel, stopped=bool(self._stopped_for))
+            await self._executor.reconnected()
+            # One that was stopped, or killed with the shell, has an exit to report.
+            if not self._channel.was_killed and not self._stopped_for:
+                raise interrupted(self._executor.id, self._channel.loss_reason, command=True)
         elif self._lost and not self.session:
             self.release()
             raise SandlotError("The box could not start the command. End some of its processes.")

@@ -1,5 +1,6 @@
 """Runs a `StreamBox`'s commands and file calls on the guest, whose process may be lost and replaced."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from ..errors import interrupted
 from ..interface import KILLED, Box, Command, Exit, Output, Running
 from ..link.channel import Channel
 from ..link.guest_box import GuestBox, GuestProcess
-from .transport import ProcessTransport, ShellDetector
+from .transport import ProcessTransport
 
 
 class GuestExecutor(GuestBox):
@@ -37,19 +38,18 @@ class GuestExecutor(GuestBox):
         self._orphan_kills: list[Channel] = []
 
     async def connect(
-        self, process: ShellDetector, max_write: int, timeout: float, on_lost: Callable[[str], None]
+        self, process: Running, max_write: int, timeout: float, on_lost: Callable[[str], None]
     ) -> bool:
         """Send the guest to a new process, and wait for its greeting. False if that has no Python."""
         link = self._link
         self._transport = transport = ProcessTransport(process, link, max_write=max_write)
         if not await self.greeting(timeout):
-            if process.is_shell:
+            if transport.no_python:
                 self._replace_link()
                 return False
             raise transport.error or ProviderError(
                 f"The box's guest did not start: {link.end_state.reason}. {transport.stderr}".strip()
             )
-        process.watching = False
         if self._first_kills is None:
             self._first_kills = transport.first_kills
         link.on_lost = lambda: self._on_lost(transport, on_lost)
@@ -59,8 +59,10 @@ class GuestExecutor(GuestBox):
                 await kill.receive()
         return True
 
-    def release_process(self) -> None:
-        """Forget the process without closing it, since a shell has taken it over."""
+    async def release_process(self) -> None:
+        """Forget the process without closing it, for a shell to take over once no write is under way."""
+        if self._transport and self._transport.early_write:
+            await asyncio.wait([self._transport.early_write])
         self._transport = None
 
     def ignore_loss(self) -> None:

@@ -22,7 +22,6 @@ from ..interface import Box, Command, Connection, OnProgram, Running
 from ..limits import guest_settings
 from . import loader
 from .guest_executor import GuestExecutor
-from .transport import ShellDetector
 
 if TYPE_CHECKING:
     from ..shell.executor import ShellExecutor
@@ -54,7 +53,7 @@ class StreamBox(Box):
         settings: For the guest. `watch_memory=BYTES` has it kill the largest command past that.
     """
 
-    most_per_write = 2 << 20
+    max_write = 2 << 20
     """The maximum number of bytes that `Running.write` is given at once. At least 128 KiB."""
     boot_time = 120.0
     """How many seconds the guest may take to start."""
@@ -68,7 +67,7 @@ class StreamBox(Box):
         self.spec = spec
         self.claim: OwnedFolder | None = None
         """The folder by which `gc` finds the box if its owner dies. `StreamProvider` sets it."""
-        # The cores that the host would pick are its own.
+        # Those would be this machine's cores, and the box may be on another.
         limits = {key: value for key, value in guest_settings(info.limits).items() if key != "cores"}
         own = {"pids": None, "own_disk": False, "workdir": workdir, "env": dict(spec.env)}
         self._settings = limits | own | settings
@@ -142,7 +141,7 @@ class StreamBox(Box):
             await self.extend(self.spec.ttl)
 
     async def extend(self, ttl: float | None) -> None:
-        # Any other box has its lease.
+        # A box that is not kept lives by its lease instead.
         if self.spec.keep and ttl:
             await retry(lambda: self.renew(ttl + _TTL_GRACE))
 
@@ -246,15 +245,15 @@ class StreamBox(Box):
     async def _connect(self) -> None:
         """Start a process, and choose the executor by what answers on it."""
         guest = self._guest_executor
-        process = ShellDetector(await self.execute(list(loader.GUEST_ARGV)))
-        if not await guest.connect(process, self.most_per_write, self.boot_time, self._on_lost):
+        process = await self.execute(list(loader.GUEST_ARGV))
+        if not await guest.connect(process, self.max_write, self.boot_time, self._on_lost):
             await self._connect_shell(process)
         elif self._executor is not guest:
             # Python has been installed since. The capabilities that `boot` removed stay off.
             self._executor.end("its guest took over from its shell while this call was under way")
             self._executor = guest
 
-    async def _connect_shell(self, detector: ShellDetector) -> None:
+    async def _connect_shell(self, process: Running) -> None:
         from ..shell.executor import ShellExecutor, without_guest
 
         if isinstance(self._executor, ShellExecutor):
@@ -265,10 +264,9 @@ class StreamBox(Box):
             shell = ShellExecutor(self, self._settings, reconnected=self._reconnected)
         try:
             async with asyncio.timeout(self.boot_time):
-                process = await detector.take_process()
-                self._guest_executor.release_process()
+                await self._guest_executor.release_process()
                 self._executor = shell
-                await shell.connect(process, loader.TO_SHELL, self.most_per_write, self._on_lost)
+                await shell.connect(process, loader.TO_SHELL, self.max_write, self._on_lost)
         except TimeoutError:
             raise ProviderError("The image has no Python, and its shell took too long to start.") from None
         if not self._booted:

@@ -11,7 +11,7 @@ from ...base.printable import printable
 from ...base.retry import end_tasks, retry
 from ...guest import wire
 from ...guest.text_frames import TextFramer
-from ..interface import Exit, Output, Running
+from ..interface import Exit, Running
 from ..link.channel import Link
 from . import loader
 
@@ -22,7 +22,10 @@ _CLOSE_TIMEOUT = 5.0
 
 
 class ProcessTransport(asyncio.WriteTransport):
-    """Carries a `Link` as lines of text over a process's stdin and stdout. The guest's code goes first."""
+    """Carries a `Link` as lines of text over a process's stdin and stdout. The guest's code goes first.
+
+    If the process says that it has no Python, the link fails, and the process is left running for a shell.
+    """
 
     def __init__(self, process: Running, link: Link, *, max_write: int) -> None:
         super().__init__()
@@ -31,6 +34,10 @@ class ProcessTransport(asyncio.WriteTransport):
         self.first_kills: int | None = None
         self.exit: Exit | None = None
         self.error: SandlotError | None = None
+        self.no_python = False
+        self.early_write: asyncio.Task[None] | None = None
+        """The last write before the greeting. It outlives the link, so that a shell gets it whole."""
+        self._early_output = b""
         self._process = process
         self._link = link
         self._max_batch = max_write * 3 // 4 - 4096
@@ -77,6 +84,8 @@ class ProcessTransport(asyncio.WriteTransport):
             await asyncio.wait([self._writing], timeout=_CLOSE_TIMEOUT)
         self.abort()
         await end_tasks(self._tasks)
+        if self.early_write:
+            self.early_write.cancel()
         with contextlib.suppress(SandlotError, OSError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT):
                 await self._process.close()
@@ -100,18 +109,31 @@ class ProcessTransport(asyncio.WriteTransport):
             notes, self._unsent_notes = self._unsent_notes, []
             text += self._framer.encode(part) + b"".join(map(self._framer.encode_note, notes))
             # Safe to repeat, because the guest skips what it has received.
-            await retry(functools.partial(self._process.write, text))
+            await retry(functools.partial(self._write_once, text))
             if b"bye" in notes:
                 return
             text = b""
             if self._link.congested and len(self._unsent) < _MAX_UNSENT // 2:
                 self._link.resume_writing()
 
+    async def _write_once(self, text: bytes) -> None:
+        if self._link.greeted.is_set():
+            await self._process.write(text)
+        else:
+            self.early_write = background(self._process.write(text))
+            await shielded(self.early_write)
+
     async def _read(self) -> None:
         while True:
             event = await self._process.read()
             if isinstance(event, Exit):
+                self.exit = event
                 break
+            if not self._link.greeted.is_set():
+                self._early_output = self._early_output[-100:] + event.data
+                self.no_python = loader.NO_PYTHON.encode() in self._early_output
+                if self.no_python:
+                    break
             if not event.data:
                 # The provider has resumed its stream. The answer shows at once whether a part is missing.
                 self._ping()
@@ -128,7 +150,6 @@ class ProcessTransport(asyncio.WriteTransport):
                         self.first_kills = number
             # A provider's read need not wait while data keeps coming, and other boxes share this thread.
             await asyncio.sleep(0)
-        self.exit = event
         self._link.fail("its guest process ended")
 
     async def _heartbeat(self) -> None:
@@ -146,45 +167,3 @@ class ProcessTransport(asyncio.WriteTransport):
     def _ping(self) -> None:
         self._unsent_notes.append(b"ping")
         self._has_unsent.set()
-
-
-class ShellDetector(Running):
-    """Wraps a process, and reports its exit if it prints `NO_PYTHON`.
-
-    The process really goes on, with no read or write cut short, and `take_process` returns it.
-    """
-
-    def __init__(self, process: Running) -> None:
-        self.is_shell = False
-        self.watching = True
-        self._process = process
-        self._recent_output = b""
-        self._writing: asyncio.Task[None] | None = None
-
-    async def take_process(self) -> Running:
-        if self._writing:
-            await asyncio.wait([self._writing])
-        return self._process
-
-    async def read(self) -> Output | Exit:
-        event = await self._process.read()
-        if self.watching and isinstance(event, Output):
-            self._recent_output = self._recent_output[-100:] + event.data
-            if loader.NO_PYTHON.encode() in self._recent_output:
-                self.is_shell = True
-                return Exit(status=127)
-        return event
-
-    async def write(self, data: bytes) -> None:
-        if not self.watching:
-            return await self._process.write(data)
-        self._writing = background(self._process.write(data))
-        return await shielded(self._writing)
-
-    async def kill(self) -> None:
-        await self._process.kill()
-
-    async def close(self) -> None:
-        if self._writing:
-            self._writing.cancel()
-        await self._process.close()

@@ -100,7 +100,7 @@ class ExecProcess(Running):
 class BoxliteBox(StreamBox):
     """A BoxLite VM, on this machine or on a server."""
 
-    most_per_write = 256 << 10
+    max_write = 256 << 10
 
     def __init__(
         self, box_id: str, info: Info, spec: Spec, runtime: Any, native: Any, *, remote: bool

@@ -59,7 +59,7 @@ _GENERATED_ETC = {
 
 async def get(uid: int | None) -> Path:
     """Return the base's folder, built if need be. `uid` is the box's user, if that is not the caller."""
-    return await python_runtime.cached("base", lambda: (uid, _stamps()), functools.partial(_build, uid))
+    return await python_runtime.cached("base", (uid, _stamps()), functools.partial(_build, uid))
 
 
 def _stamps() -> list[int]:

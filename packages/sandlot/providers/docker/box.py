@@ -14,8 +14,9 @@ from ...boxes.interface import Running
 from ...boxes.stream.stream_box import StreamBox
 from ...model.info import Info
 from ...model.spec import Spec
-from . import snapshots, volumes
-from .container import AttachedProcess, Container, Runtime
+from . import snapshots
+from .container import AttachedProcess, Container
+from .options import ContainerPlan
 
 # About as fast as a disk can be filled. It sets how soon the next measurement must be.
 _BYTES_PER_SECOND = 400 * MIB
@@ -34,11 +35,10 @@ class ContainerBox(StreamBox):
         spec: Spec,
         container: Container,
         config: Mapping[str, Any],
-        runtime: Runtime,
-        settings: Mapping[str, Any],
+        plan: ContainerPlan,
     ) -> None:
-        super().__init__(box_id, info, spec, **settings)
-        self._config, self._runtime = config, runtime
+        super().__init__(box_id, info, spec, **plan.settings)
+        self._config, self._runtime = config, plan.runtime
         self._container = container
         self._init_process: AttachedProcess | None = None
         self._oom_restarts = 0
@@ -92,7 +92,7 @@ class ContainerBox(StreamBox):
         return super().memory_kills() + self._oom_restarts
 
     def abandon(self) -> bool:
-        # Only looking up a name needs what an exiting interpreter no longer has.
+        # Looking up a host name takes a thread, which an exiting interpreter can't start. A socket doesn't.
         return not self._container.engine.address.is_local and super().abandon()
 
     async def capture(self) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class ContainerBox(StreamBox):
         engine = self._container.engine
         image = await snapshots.image_of(engine, state)
         config = {**self._config, "Image": image}
-        unused = await volumes.create_container(engine, self.id, config, state, self.spec.mounts)
+        unused = await snapshots.create_container(engine, self.id, config, state, self.spec.mounts)
         try:
             async with self.restart():
                 if self._init_process:

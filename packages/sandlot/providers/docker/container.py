@@ -44,20 +44,6 @@ class AttachedProcess(Running):
         self._stream, self._remaining = 1, 0
         self._exit: Exit | None = None
 
-    @classmethod
-    async def attach(cls, engine: Engine, container: str) -> "AttachedProcess":
-        """Attach to a container, and start it."""
-        streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), True)
-        process = cls(
-            engine, container, *await engine.hijack(f"POST /containers/{container}/attach", **streams)
-        )
-        try:
-            await finish(engine.call(f"POST /containers/{container}/start"))
-        except BaseException:
-            await process.close()
-            raise
-        return process
-
     async def read(self) -> Output | Exit:
         while self._exit is None:
             if self._remaining and self._received:
@@ -136,19 +122,19 @@ class Container:
         return cls(engine, (await finish(engine.call("POST /containers/create", config, name=name)))["Id"])
 
     async def start(self, runtime: Runtime) -> AttachedProcess:
+        """Attach to it, start it, and check its kernel."""
+        streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), True)
+        connection, early = await self.engine.hijack(f"POST /containers/{self.id}/attach", **streams)
+        process = AttachedProcess(self.engine, self.id, connection, early)
         try:
-            process = await AttachedProcess.attach(self.engine, self.id)
-        except RequestRejected as error:
-            if '"sh"' in error.reason or "`sh`" in error.reason or "executable" in error.reason:
-                raise Unsupported(f"The image has no `sh`, which a box needs. {error}") from None
-            raise
-        try:
+            await self._start()
             runtime.check_kernel(await self._read_line(process))
             if runtime.kernel == "gvisor":
                 mark = f"/.sandlot-{os.urandom(4).hex()}"
                 await process.write(f"{mark}\n".encode())
                 await self._read_line(process)
-                self.shows_files = await self._has(mark)
+                changes = await self.engine.call(f"GET /containers/{self.id}/changes")
+                self.shows_files = any(change["Path"] == mark for change in changes or ())
             await process.write(b"\n")
         except BaseException:
             await process.close()
@@ -190,9 +176,13 @@ class Container:
                     raise
             await asyncio.sleep(0.1)
 
-    async def _has(self, path: str) -> bool:
-        changes = await self.engine.call(f"GET /containers/{self.id}/changes")
-        return any(change["Path"] == path for change in changes or ())
+    async def _start(self) -> None:
+        try:
+            await finish(self.engine.call(f"POST /containers/{self.id}/start"))
+        except RequestRejected as error:
+            if '"sh"' in error.reason or "`sh`" in error.reason or "executable" in error.reason:
+                raise Unsupported(f"The image has no `sh`, which a box needs. {error}") from None
+            raise
 
     async def _read_line(self, process: AttachedProcess) -> str:
         line, stderr = b"", b""

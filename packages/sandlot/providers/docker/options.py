@@ -11,7 +11,7 @@ from ...boxes.limits import settle_limit
 from ...model.info import Limit
 from ...model.spec import LimitName, Spec
 from ..labels import Listed
-from .container import ARGV, KernelKind, Runtime
+from .container import ARGV, Runtime
 from .engine import Engine
 
 FORMAT = 1
@@ -82,20 +82,20 @@ class EngineInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LimitPlan:
-    """A box's limits, and who enforces each: the engine, by `resources`, or the guest, by `settings`."""
+class ContainerPlan:
+    """A box's runtime and limits. The engine enforces `resources`, and the guest `settings`."""
 
+    runtime: Runtime
     limits: dict[LimitName, Limit]
     resources: dict[str, Any]
     settings: dict[str, Any]
 
 
-def plan(spec: Spec, facts: EngineInfo, kernel: KernelKind, *, quotas: bool) -> LimitPlan:
+def plan(spec: Spec, facts: EngineInfo, runtime: Runtime, *, quotas: bool) -> ContainerPlan:
     """Decide how each limit is enforced. `quotas` says whether the engine can limit a disk."""
-    methods = {
-        **facts.cgroups,
-        **({"disk": "XFS project quota"} if quotas and "disk" in spec.limits else {}),
-    }
+    kernel, methods = runtime.kernel, dict(facts.cgroups)
+    if quotas and "disk" in spec.limits:
+        methods["disk"] = "XFS project quota"
     if kernel != "host":
         # The host's cgroup would count the runtime's threads, and not the box's processes.
         methods.pop("pids", None)
@@ -147,7 +147,7 @@ def plan(spec: Spec, facts: EngineInfo, kernel: KernelKind, *, quotas: bool) -> 
         resources |= {"Memory": ceiling, "MemorySwap": ceiling}
     # Files in memory can't be killed, so they must leave room for processes.
     resources["ShmSize"] = min(GIB, memory // 4 or GIB)
-    return LimitPlan(limits=limits, resources=resources, settings=settings)
+    return ContainerPlan(runtime=runtime, limits=limits, resources=resources, settings=settings)
 
 
 def mounts(spec: Spec, engine: Engine, facts: EngineInfo, runtime: Runtime) -> dict[str, Any]:
@@ -174,7 +174,7 @@ def mounts(spec: Spec, engine: Engine, facts: EngineInfo, runtime: Runtime) -> d
 
 
 def container_config(
-    labels: dict[str, str], host: dict[str, Any], facts: EngineInfo, runtime: Runtime
+    labels: dict[str, str], plan: ContainerPlan, mounts: dict[str, Any], facts: EngineInfo
 ) -> dict[str, Any]:
     """Return the body of a create request. It lacks the box's variables, which the engine would store."""
     proxies = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "no")] if facts.podman else []
@@ -183,10 +183,10 @@ def container_config(
         "Cmd": [],
         "User": "0:0",
         # Docker makes this folder. If /tmp were empty, gVisor would hold it in memory, and in no snapshot.
-        "WorkingDir": "/tmp/.sandlot" if runtime.kernel == "gvisor" and not facts.podman else "/",
+        "WorkingDir": "/tmp/.sandlot" if plan.runtime.kernel == "gvisor" and not facts.podman else "/",
         "Hostname": "box",
         "Labels": labels,
-        # Podman hands its own on, passwords and all.
+        # Podman would pass on its own proxy variables, which may hold passwords.
         "Env": [f"{name}=" for each in proxies for name in (each, each.upper())],
         "Healthcheck": {"Test": ["NONE"]},
         "StopSignal": "SIGKILL",
@@ -200,10 +200,11 @@ def container_config(
             "CapDrop": ["ALL"],
             "CapAdd": _CAPABILITIES,
             "SecurityOpt": ["no-new-privileges"],
-            # Its output is the link, which has every file that is read.
+            # A log would store all that the guest sends, and so every file that is read.
             "LogConfig": {"Type": "none"},
-            **({} if runtime.name == facts.default_runtime else {"Runtime": runtime.name}),
-            **host,
+            **({} if plan.runtime.name == facts.default_runtime else {"Runtime": plan.runtime.name}),
+            **plan.resources,
+            **mounts,
         },
     }
 

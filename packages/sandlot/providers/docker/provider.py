@@ -19,12 +19,12 @@ from ..error_mapping import RequestRejected
 from ..labels import Listed
 from ..reporting import NotSetUp, box_info, failed_check
 from ..stream_provider import StreamProvider
-from . import address, options, snapshots, volumes
+from . import address, options, snapshots
 from .box import ContainerBox
 from .container import Container, KernelKind, Runtime
 from .engine import Engine
 from .images import Images
-from .options import EngineInfo, LimitPlan
+from .options import ContainerPlan, EngineInfo
 
 # A container that is this young, and has not started, may be about to.
 _START_TIMEOUT = 600
@@ -65,7 +65,7 @@ class DockerProvider(StreamProvider):
         facts = await self._inspect(engine)
         runtime = self._runtime(engine, facts, spec)
         mounts = options.mounts(spec, engine, facts, runtime)
-        plan = options.plan(spec, facts, runtime.kernel, quotas=facts.on_xfs)
+        plan = options.plan(spec, facts, runtime, quotas=facts.on_xfs)
         if source:
             image = await self._images.get(engine, source, facts.architecture, pull=pull)
         else:
@@ -73,21 +73,21 @@ class DockerProvider(StreamProvider):
         if "StorageOpt" in plan.resources:
             # A quota does not cover the volumes that an image asks for.
             config = (await engine.call(f"GET /images/{image}/json")).get("Config") or {}
-            plan = options.plan(spec, facts, runtime.kernel, quotas=not config.get("Volumes"))
+            plan = options.plan(spec, facts, runtime, quotas=not config.get("Volumes"))
         self.note(box_id, {"engine": engine.address})
         while True:
-            config = options.container_config(labels, plan.resources | mounts, facts, runtime)
+            config = options.container_config(labels, plan, mounts, facts)
             config["Image"] = image
             try:
-                container = await volumes.create_container(
+                container = await snapshots.create_container(
                     engine, box_id, config, spec.snapshot or {}, spec.mounts
                 )
-                return self._box(box_id, spec, container, config, runtime, plan)
+                return self._box(box_id, spec, container, config, plan)
             except RequestRejected as error:
                 # Only trying tells whether XFS was mounted with quotas.
                 if "StorageOpt" not in plan.resources or "storage-opt" not in error.reason:
                     raise
-                plan = options.plan(spec, facts, runtime.kernel, quotas=False)
+                plan = options.plan(spec, facts, runtime, quotas=False)
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
         engine = self._engine(spec, box_id)
@@ -108,10 +108,10 @@ class DockerProvider(StreamProvider):
         stored = await engine.call(f"GET /containers/{container.id}/json")
         spec, host = options.with_stored_limits(spec, entry["Labels"]), stored["HostConfig"]
         runtime = self._runtime(engine, facts, spec, host.get("Runtime"))
-        plan = options.plan(spec, facts, runtime.kernel, quotas=bool(host.get("StorageOpt")))
+        plan = options.plan(spec, facts, runtime, quotas=bool(host.get("StorageOpt")))
         mounts = options.mounts(spec, engine, facts, runtime)
-        config = options.container_config(entry["Labels"], plan.resources | mounts, facts, runtime)
-        return self._box(box_id, spec, container, config, runtime, plan)
+        config = options.container_config(entry["Labels"], plan, mounts, facts)
+        return self._box(box_id, spec, container, config, plan)
 
     async def remove(self, box_id: str) -> None:
         if self._never_made(box_id):
@@ -214,19 +214,13 @@ class DockerProvider(StreamProvider):
         )
 
     def _box(
-        self,
-        box_id: str,
-        spec: Spec,
-        container: Container,
-        config: Mapping[str, Any],
-        runtime: Runtime,
-        plan: LimitPlan,
+        self, box_id: str, spec: Spec, container: Container, config: Mapping[str, Any], plan: ContainerPlan
     ) -> StreamBox:
-        can_mount = container.engine.address.is_local and runtime.kernel == "host"
+        can_mount = container.engine.address.is_local and plan.runtime.kernel == "host"
         info = box_info(
             self, plan.limits, capabilities=self.capabilities - (set() if can_mount else {"mounts"})
         )
-        return ContainerBox(box_id, info, spec, container, config, runtime, plan.settings)
+        return ContainerBox(box_id, info, spec, container, config, plan)
 
 
 class PodmanProvider(DockerProvider):

@@ -41,7 +41,7 @@ class HostedBox(StreamBox):
     ) -> None:
         super().__init__(resources.box_id, info, spec, **settings)
         self.service = resources.service
-        self.most_per_write = self.service.max_write
+        self.max_write = self.service.max_write
         self._resources = resources
         self._deletions = deletions
         self._captured: str | None = None

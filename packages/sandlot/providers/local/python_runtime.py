@@ -78,14 +78,13 @@ def make_venv(folder: Path, *, seen_at: str, python: str, runtime: str) -> None:
         script.chmod(0o755)
 
 
-async def cached(kind: str, inputs: Callable[[], object], build: Callable[[Path], None]) -> Path:
-    """Return a cached folder, which `build` makes again when the guest, Python, pip or `inputs()` changes."""
-    values = inputs()
-    key = (state_home(), f"{kind}:{values!r}")
+async def cached(kind: str, inputs: object, build: Callable[[Path], None]) -> Path:
+    """Return a cached folder, which `build` makes again when the guest, Python, pip or `inputs` changes."""
+    key = (state_home(), f"{kind}:{inputs!r}")
     if key not in _built or not _built[key].is_dir():
 
         def find() -> Path:
-            digest = hashlib.sha256(repr((values, _fingerprint())).encode()).hexdigest()
+            digest = hashlib.sha256(repr((inputs, _fingerprint())).encode()).hexdigest()
             return cache.cached(f"{kind}-{digest[:16]}", build)
 
         _built[key] = await in_thread(find)
