@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import SandlotError, Unsupported
-from ..base.loop import background, in_thread, shielded
+from ..base.loop import background, in_thread
+from ..base.threads import wait_or_stop
 from ..state.files import save_json
 from ..state.home import state_folder, state_home
 from ..state.locks import locked
@@ -71,12 +72,7 @@ async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: boo
     # Those who wait for the same image do so here, where they take up no thread.
     async with _fetch_locks.setdefault(image, asyncio.Lock()):
         work = background(in_thread(lambda: _fetch(identify(image), holder, owner, pull, stop)))
-        try:
-            return await shielded(work)
-        except asyncio.CancelledError:
-            stop.set()
-            await asyncio.wait([work])
-            raise
+        return await wait_or_stop(work, stop.set)
 
 
 def hold(key: str, holder: Path) -> StoredImage:

@@ -21,7 +21,6 @@ from .local import python_runtime
 from .local.local_box import LocalBox, Pidfd
 from .reporting import box_info
 
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _WAIVED = {
     2: "Commands run as you, with your files and your network. Only the environment is clean.",
     7: "There is no memory limit, unless one is approximated.",
@@ -77,8 +76,9 @@ class _SubprocessBox(LocalBox):
 
     def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, runtime: Path) -> None:
         path = folder.path.resolve()
-        env = python_runtime.environment(home=f"{path}/home", venv=f"{path}/venv", path=_SYSTEM_PATH)
-        env.update(TMPDIR=f"{path}/tmp", SHELL=shutil.which("bash", path=_SYSTEM_PATH) or "/bin/sh")
+        env = python_runtime.environment(home=f"{path}/home", venv=f"{path}/venv")
+        env["TMPDIR"] = f"{path}/tmp"
+        env["SHELL"] = shutil.which("bash", path=python_runtime.SYSTEM_PATH) or "/bin/sh"
         super().__init__(
             folder, info, workdir=f"{path}/workspace", env=env | dict(spec.env), spare_root=f"{path}/root"
         )

@@ -55,7 +55,7 @@ class SharedStore:
         with locked(self._folder, shared=True) as folder:
             for name in names:
                 if not name.isalnum() or not (folder / name / self._ref).is_file():
-                    raise SandlotError("That snapshot's files have been deleted from SANDLOT_HOME.")
+                    raise SandlotError("The snapshot's files are gone: it has been deleted.")
                 self.link(holder, folder / name, name)
 
     def held(self, holder: Path) -> list[str]:

@@ -120,7 +120,7 @@ def _build_root(root: Path, python: host_python.SharedPython) -> None:
         through_symlink = link.parent.resolve() != root.resolve() / alias.parent.relative_to("/")
         if not alias.is_relative_to(WORKDIR) and not through_symlink and not os.path.lexists(link):
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(python.prefix)
+            link.symlink_to(host_python.PREFIX)
 
 
 def _copy_public(source: Path, target: Path) -> None:

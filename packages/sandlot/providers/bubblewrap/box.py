@@ -62,9 +62,7 @@ class BubblewrapBox(LocalBox):
         if setup.image:
             env |= image_overlays.environment(setup.image)
         else:
-            env |= python_runtime.environment(
-                home=base_layer.HOME, venv=base_layer.VENV, path=image_overlays.PATH
-            )
+            env |= python_runtime.environment(home=base_layer.HOME, venv=base_layer.VENV)
             env["SHELL"] = "/bin/bash"
             self.venv = base_layer.VENV, python_runtime.VERSION
         super().__init__(
@@ -98,29 +96,6 @@ class BubblewrapBox(LocalBox):
 
     async def share(self, source: Path) -> str:
         return await in_thread(lambda: shared.share(self._folder.path, source))
-
-    async def boot(self) -> None:
-        try:
-            if self._folder.kept:
-                await in_thread(self._layers.recover)
-            elif self._spec.snapshot is not None:
-                self._layers.names = _layers_of(self._spec.snapshot)
-                await in_thread(lambda: LAYERS.hold(self._folder.path, self._layers.names))
-        except BaseException:
-            await self.destroy("it failed to start")
-            raise
-        try:
-            self._folder.record(cgroups=self._group.folders)
-            shared.folder_of(self._folder.path).mkdir(exist_ok=True)
-            shared.folder_of(self._folder.path).chmod(0o755)
-            self._group.create()
-        except OSError as error:
-            await self.destroy("it failed to start")
-            if error.errno == errno.EMFILE:
-                raise
-            hint = "" if error.errno == errno.ENOSPC else " options={'cgroups': False} uses no cgroup."
-            raise Unsupported(f"The box's folder or cgroup could not be made: {error}.{hint}") from None
-        await super().boot()
 
     async def greeting(self, timeout: float) -> bool:
         greeted = await super().greeting(timeout)
@@ -214,6 +189,23 @@ class BubblewrapBox(LocalBox):
                 self._listener = Listener.adopt(fd)
         if self._listener and self._accept:
             self._listener.serve(self._accept)
+
+    async def _prepare(self) -> None:
+        if self._folder.kept:
+            await in_thread(self._layers.recover)
+        elif self._spec.snapshot is not None:
+            self._layers.names = _layers_of(self._spec.snapshot)
+            await in_thread(lambda: LAYERS.hold(self._folder.path, self._layers.names))
+        try:
+            self._folder.record(cgroups=self._group.folders)
+            shared.folder_of(self._folder.path).mkdir(exist_ok=True)
+            shared.folder_of(self._folder.path).chmod(0o755)
+            self._group.create()
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                raise
+            hint = "" if error.errno == errno.ENOSPC else " options={'cgroups': False} uses no cgroup."
+            raise Unsupported(f"The box's folder or cgroup could not be made: {error}.{hint}") from None
 
     async def _launch(self, link: int, errors: int) -> None:
         plan = await self._plan()

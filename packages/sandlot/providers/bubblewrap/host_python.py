@@ -11,7 +11,7 @@ from ...base.errors import Unavailable
 from ..local import python_runtime
 
 RUNTIME = "/opt/sandlot"
-_PREFIX = f"{RUNTIME}/python"
+PREFIX = f"{RUNTIME}/python"
 # Not the whole prefix: conda keeps every project's environment in it, and pip its credentials.
 _SHARED = ("lib", "lib64", "include", "ssl", "share/terminfo", "share/zoneinfo")
 _LOADER = re.compile(r"ld-(linux|musl|\d).*")
@@ -26,8 +26,7 @@ class SharedPython:
     hidden: list[str]
     """Box paths to hide."""
     aliases: list[str]
-    """Paths that were compiled into it, which must lead to `prefix`."""
-    prefix: str
+    """Paths that were compiled into it, which must lead to `PREFIX`."""
     executable: str
     """The one that commands use."""
     guest_command: list[str]
@@ -45,7 +44,7 @@ def find() -> SharedPython:
         )
     system = prefix.is_relative_to("/usr")
     parts = [stdlib] if system else [prefix / name for name in _SHARED if (prefix / name).is_dir()]
-    shares = {f"{_PREFIX}/{part.relative_to(prefix)}": part for part in (executable, *parts)}
+    shares = {f"{PREFIX}/{part.relative_to(prefix)}": part for part in (executable, *parts)}
     hidden = [
         f"{target}/{packages.relative_to(part)}"
         for target, part in shares.items()
@@ -53,12 +52,12 @@ def find() -> SharedPython:
         for packages in part.glob("python*/site-packages")
         if not packages.is_symlink() and not packages.parent.is_symlink()
     ]
-    inside = f"{_PREFIX}/{executable.relative_to(prefix)}"
+    inside = f"{PREFIX}/{executable.relative_to(prefix)}"
 
     # The guest gets its loader and libraries from read-only mounts too, so nothing that a command does
     # to the box's own /usr can break it, and an image needs no C library.
     loader, folders = _loaded_libraries()
-    search = [] if system else [f"{_PREFIX}/lib"]
+    search = [] if system else [f"{PREFIX}/lib"]
     command = python_runtime.guest_command(inside, RUNTIME)
     for index, folder in enumerate(_system_folders(folders)):
         shares[f"{RUNTIME}/lib/{index}"] = folder
@@ -71,7 +70,6 @@ def find() -> SharedPython:
         shares=shares,
         hidden=hidden,
         aliases=[] if system else sorted({str(prefix), os.path.normpath(sys.base_prefix)}),
-        prefix=_PREFIX,
         executable=str(executable) if system else inside,
         guest_command=command,
         private=not all(path.stat().st_mode & 0o001 for path in (executable, stdlib)),

@@ -13,7 +13,6 @@ from ...images.store import StoredImage
 from ..local import python_runtime
 from . import host_python
 
-PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _HOME = "/root"
 _SHIMS = f"{host_python.RUNTIME}/stand-ins"
 _PIP = f'#!/bin/sh\nexec python3 {host_python.RUNTIME}/pip/pip "$@"\n'
@@ -50,7 +49,7 @@ def layers(image: StoredImage) -> list[str]:
 
 def environment(image: StoredImage) -> dict[str, str]:
     # The box is disposable, so the system's Python needs no protection from pip.
-    defaults = {"PATH": PATH, "HOME": _HOME, "PIP_BREAK_SYSTEM_PACKAGES": "1"}
+    defaults = {"PATH": python_runtime.SYSTEM_PATH, "HOME": _HOME, "PIP_BREAK_SYSTEM_PACKAGES": "1"}
     env = python_runtime.SETTINGS | defaults | image.env
 
     def on_path(program: str) -> bool:

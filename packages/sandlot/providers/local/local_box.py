@@ -66,6 +66,7 @@ class LocalBox(GuestBox):
     async def boot(self) -> None:
         """Start the guest. If that fails or is cancelled, nothing is left."""
         try:
+            await self._prepare()
             await self._start()
             if self._folder.kept and self.venv:
                 await _warn_of_lost_packages(self, *self.venv)
@@ -90,6 +91,9 @@ class LocalBox(GuestBox):
         finally:
             self._close_errors()
             await in_thread(self._folder.remove)
+
+    async def _prepare(self) -> None:
+        """Set up what lasts through restarts of the guest."""
 
     async def _start(self) -> None:
         await self._connect()

@@ -19,6 +19,7 @@ from ...state.home import state_home
 
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 EXECUTABLE = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _PIP_SCRIPT = """#!/bin/sh
 exec {python} -I -m pip "$@"
@@ -39,8 +40,8 @@ def guest_command(python: str, runtime: str) -> list[str]:
     return [python, "-I", "-S", "-X", "utf8", "-c", start, runtime]
 
 
-def environment(*, home: str, venv: str, path: str) -> dict[str, str]:
-    return {"PATH": f"{venv}/bin:{path}", "HOME": home, "VIRTUAL_ENV": venv, **SETTINGS}
+def environment(*, home: str, venv: str) -> dict[str, str]:
+    return {"PATH": f"{venv}/bin:{SYSTEM_PATH}", "HOME": home, "VIRTUAL_ENV": venv, **SETTINGS}
 
 
 def install(folder: Path) -> None:
