@@ -8,7 +8,6 @@ from typing import Literal
 from ..audit import store as audit_store
 from ..base.errors import SandlotError
 from ..base.loop import in_thread, on_loop, run_sync
-from ..images import store
 from ..model import arguments
 from ..providers import discovery
 from ..providers.base import Provider
@@ -63,6 +62,7 @@ def _named(provider: object) -> list[Provider]:
 
 
 async def _collect(named: list[Provider]) -> list[str]:
+    from ..images import store
     from ..transfer.host import backup
 
     cleared = await in_thread(lambda: box_records.clear(box_records.leftovers()))

@@ -21,8 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import SandlotError, Unsupported
-from ..base.loop import background, in_thread
-from ..base.threads import wait_or_stop
+from ..base.loop import background, in_thread, wait_or_stop
 from ..state.files import save_json
 from ..state.home import state_folder, state_home
 from ..state.locks import locked
