@@ -54,6 +54,13 @@ def left_in(home):
 
 
 class TestKeeping:
+    def test_a_handle_destroys_its_box_after_sandlot_home_has_changed(self, home, tmp_path, monkeypatch):
+        box = Sandbox.create(keep=True)
+        with monkeypatch.context() as patch:
+            patch.setenv("SANDLOT_HOME", str(tmp_path / "elsewhere"))
+            box.destroy()
+        assert Sandbox.list() == [] and not (home / "boxes" / box.id).exists()
+
     @pytest.mark.parametrize("provider", ["bubblewrap", "subprocess"])
     def test_a_box_outlives_its_creator_with_its_processes(self, provider, home):
         background, spawned = Sleep(), Sleep()

@@ -145,8 +145,13 @@ class RemoteKeeper(Keeper):
 
     async def destroy(self) -> None:
         if self.id and not self._inherited:
-            with contextlib.suppress(NotFound):
+            try:
                 await remove(self.id)
+            except NotFound:
+                # The box may still run, if SANDLOT_HOME has changed since, as it does between tests.
+                if self._client is not None and not self.closed:
+                    with contextlib.suppress(ConnectionLost):
+                        await self._client.call("destroy")
             self._end_state.end(self.id, "it was closed")
             await self.close()
 
