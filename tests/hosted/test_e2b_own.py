@@ -90,7 +90,8 @@ class TestTemplates(Base):
     def test_a_command_is_killed_before_e2bs_own_limit_is_reached(self, box, service, guard):
         result = box.run(guard + hog(425, 20))
         assert (result.reason, box.run("echo alive").stdout) == ("memory", "alive\n")
-        assert box.run(guard + hog(350, 0.5)).ok
+        # Not `ok`: a stand-in's box reads the whole machine's count of kills, which other tests raise.
+        assert box.run(guard + hog(350, 0.5)).exit_code == 0
 
     def test_a_build_that_failed_is_tried_anew(self, create, service):
         for _ in range(2):
