@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Self
@@ -107,6 +107,17 @@ class Runtime:
             )
 
 
+@contextlib.contextmanager
+def _explaining_missing_sh() -> Iterator[None]:
+    """Podman finds that an image has no `sh` at the attach, and Docker at the start."""
+    try:
+        yield
+    except RequestRejected as error:
+        if '"sh"' in error.reason or "`sh`" in error.reason or "executable" in error.reason:
+            raise Unsupported(f"The image has no `sh`, which a box needs. {error}") from None
+        raise
+
+
 class Container:
     """A container in an engine."""
 
@@ -124,10 +135,12 @@ class Container:
     async def start(self, runtime: Runtime) -> AttachedProcess:
         """Attach to it, start it, and check its kernel."""
         streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), True)
-        connection, early = await self.engine.hijack(f"POST /containers/{self.id}/attach", **streams)
+        with _explaining_missing_sh():
+            connection, early = await self.engine.hijack(f"POST /containers/{self.id}/attach", **streams)
         process = AttachedProcess(self.engine, self.id, connection, early)
         try:
-            await self._start()
+            with _explaining_missing_sh():
+                await finish(self.engine.call(f"POST /containers/{self.id}/start"))
             runtime.check_kernel(await self._read_line(process))
             if runtime.kernel == "gvisor":
                 mark = f"/.sandlot-{os.urandom(4).hex()}"
@@ -175,14 +188,6 @@ class Container:
                 if not tries_left:
                     raise
             await asyncio.sleep(0.1)
-
-    async def _start(self) -> None:
-        try:
-            await finish(self.engine.call(f"POST /containers/{self.id}/start"))
-        except RequestRejected as error:
-            if '"sh"' in error.reason or "`sh`" in error.reason or "executable" in error.reason:
-                raise Unsupported(f"The image has no `sh`, which a box needs. {error}") from None
-            raise
 
     async def _read_line(self, process: AttachedProcess) -> str:
         line, stderr = b"", b""
