@@ -112,6 +112,7 @@ def test_non_blocking_pipes_lose_nothing():
         ("frobnicate", "frobnicate"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_one_line(arguments, named):
     assert named in complaint(*arguments.split(), code=125 if arguments.startswith(("run", "exec")) else 2)
 

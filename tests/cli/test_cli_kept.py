@@ -184,6 +184,7 @@ def test_apply_writes_only_what_diff_showed(dev, project):
 
 
 @pytest.mark.parametrize("since", ["chmod +x a", "echo old >a"])
+@pytest.mark.slow
 def test_a_new_mode_or_an_undone_change_counts(dev, project, since):
     dev.run("echo seen >a; rm b").check()
     output("diff", "dev")
@@ -211,6 +212,7 @@ def test_names_stay_text(dev, project):
         assert (terminal.wait(), b"\x1b[2J" in terminal.screen) == (0, False)
 
 
+@pytest.mark.slow
 def test_snapshot_rollback_and_fork(dev):
     dev.files.write("a", "saved")
     made = output("snapshot", "dev", "--name", "good")

@@ -206,6 +206,7 @@ def test_with_no_file_the_sample_is_used_and_labelled(tmp_path):
         (["--provider", "nowhere"], "nowhere"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_is_one_line_and_keeps_the_old_report(tmp_path, arguments, words):
     (tmp_path / "report.md").write_text("earlier")
     (tmp_path / "page.pdf").write_text("<html>Access denied</html>")

@@ -63,6 +63,7 @@ def test_every_kind_of_file_survives(subject, sandlot_create, guard):
     assert (subject.run(LOOK).output, subject.files.exists("later")) == (SEEN, False)
 
 
+@pytest.mark.slow
 def test_merged_layers_keep_what_was_deleted_deleted(subject, guard, monkeypatch):
     monkeypatch.setattr(_bubblewrap_box, "_MAX_LAYERS", 2)
     steps = [

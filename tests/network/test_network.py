@@ -287,6 +287,7 @@ class TestHttp:
         arguments = {"secrets": [key("api.test")]} if request.param == "opened" else {"network": ["api.test"]}
         return sandlot_create(**arguments), secure
 
+    @pytest.mark.slow
     def test_megabytes_go_both_ways_exactly(self, route):
         box, server = route
         server.otherwise = lambda request: request.answer(request.body)

@@ -54,6 +54,7 @@ def guarded(mirror, allowed, pages):
 
 
 @pytest.mark.parametrize("kept_in", ["url", "netrc"])
+@pytest.mark.slow
 def test_a_pip_mirrors_password_becomes_a_secret(sandlot_create, mirror, tmp_path, monkeypatch, kept_in):
     wheel = make_wheel(tmp_path)
     pages = {

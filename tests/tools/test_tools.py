@@ -59,6 +59,7 @@ def test_a_failure_is_words_for_the_model(call, name, arguments, said):
     ("name", "arguments"),
     [("read_file", {"path": "a"}), ("search", {"pattern": "x"}), ("list_files", {"path": "d"})],
 )
+@pytest.mark.slow
 def test_pages_are_bounded_and_add_up(box, call, name, arguments):
     box.run("seq -f '%0100.0fx' 2500 > a; mkdir d; cd d; xargs touch < ../a").check()
     offset, lines = 0, []

@@ -41,6 +41,7 @@ def box(sandlot_create):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_it_is_held_back_until_it_is_named(box, tmp_path, case):
     script, path = CASES[case]
     root = make(tmp_path / "r", script)

@@ -163,6 +163,7 @@ def test_a_pulled_file_keeps_the_name_that_was_asked_for(box, lie, target):
     assert box.pull("asked", target).copied == ["asked"]
 
 
+@pytest.mark.slow
 def test_random_lies(lie, take, target):
     chance, words, landed = random.Random(4), [b"a", b"b", b"exit", b".git", b"precious", b"config"], 0
 

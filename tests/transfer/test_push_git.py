@@ -38,6 +38,7 @@ def everything_in(box):
 
 
 @pytest.mark.parametrize("state", CLEAN)
+@pytest.mark.slow
 def test_a_clean_repository_looks_the_same_and_git_in_the_box_changes_nothing(box, tmp_path, state):
     root = make(tmp_path / "r", CLEAN[state])
     before = work_tree(root)
@@ -59,6 +60,7 @@ def test_a_clean_repository_looks_the_same_and_git_in_the_box_changes_nothing(bo
 
 
 @pytest.mark.parametrize("state", DIRTY)
+@pytest.mark.slow
 def test_work_in_progress_looks_the_same(box, tmp_path, state):
     root = make(tmp_path / "r", DIRTY[state])
     assert box.push(root, git=True).refused == {}
