@@ -18,7 +18,7 @@ from ..base.loop import on_loop, run_sync
 from ..base.sizes import format_size
 from ..providers import discovery
 from ..state.home import state_folder
-from ..transfer.changes import Changes
+from ..transfer.changes import Changes, ignored_work
 from ..transfer.paths import quoted
 from .sandbox import Sandbox
 from .snapshot import Snapshot
@@ -211,12 +211,6 @@ class _Findings:
         # A name with a control character can't be shown as it must be typed.
         if command[1].isprintable() and command not in self.commands:
             self.commands.append(command)
-
-
-def ignored_work(changes: Changes) -> list[str]:
-    """The new paths that ignore rules left out of a diff, except caches."""
-    caches = set(changes.caches)
-    return [path for path in changes.ignored if path not in caches]
 
 
 def _as_argument(path: str) -> str:

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 from ..api.sandbox import Sandbox
 from ..api.snapshot import Snapshot
-from ..api.unapplied import ignored_work
 from ..base.errors import Conflict
 from ..base.printable import printable
 from ..state.files import save_json
 from ..state.home import state_folder
-from ..transfer.changes import Changes
+from ..transfer.changes import Changes, ignored_work
 from ..transfer.paths import quoted
 from ..transfer.report import TransferReport
 from .console import echo_stderr, one_line, write

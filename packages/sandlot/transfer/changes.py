@@ -192,7 +192,7 @@ class Changes:
             size=sum(entry.size for path in update.written if (entry := chosen[path].new)),
             flagged=sorted_names(path for path in held if _is_file(self._changes[path])),
             refused=self.refused,
-            ignored=self._left_behind(),
+            ignored=ignored_work(self),
             local=self.local,
             undo_id=update.undo_id,
         )
@@ -203,11 +203,8 @@ class Changes:
     def __repr__(self) -> str:
         counts = {name: len(getattr(self, name)) for name in ("added", "modified", "deleted")}
         counts |= {name: count for name in ("flagged", "refused") if (count := len(getattr(self, name)))}
-        counts |= {"ignored": len(left)} if (left := self._left_behind()) else {}
+        counts |= {"ignored": len(left)} if (left := ignored_work(self)) else {}
         return f"<Changes: {', '.join(f'{count} {name}' for name, count in counts.items())}>"
-
-    def _left_behind(self) -> list[str]:
-        return sorted_names(path for path, cache in self._ignored.items() if not cache)
 
     def _where(self, test: Callable[[PathChange], object]) -> list[str]:
         return sorted_names(path for path, change in self._changes.items() if test(change))
@@ -251,3 +248,8 @@ class Changes:
 
 def _is_file(change: PathChange) -> bool:
     return bool(change.before or change.after)
+
+
+def ignored_work(changes: Changes) -> list[str]:
+    """The new paths that ignore rules left out of a diff, except caches."""
+    return sorted_names(path for path, cache in changes._ignored.items() if not cache)
