@@ -1,0 +1,64 @@
+"""Reads the settings of this machine's package clients."""
+
+import netrc
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterable
+from urllib.parse import urlsplit
+
+from ...base.errors import Unsupported
+from .preset import Preset
+
+_cache: dict[object, tuple[str, list[str], list[int]]] = {}
+
+
+def query(preset: Preset, command: list[str], files: Callable[[str], list[str]] | None = None) -> str:
+    """Run a client and return its output, which is cached until the environment or its `files` change."""
+    key = (tuple(command), hash(frozenset(os.environ.items())))
+    if key in _cache and _mtimes(_cache[key][1]) == _cache[key][2]:
+        return _cache[key][0]
+    try:
+        output = subprocess.run(
+            [shutil.which(command[0]) or command[0], *command[1:]],
+            cwd=os.path.abspath(os.sep),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=60,
+            check=True,
+        ).stdout
+        if files:
+            _cache[key] = output, files(output), _mtimes(files(output))
+    except (OSError, ValueError, KeyError, subprocess.SubprocessError) as error:
+        # The client's own output is left out, since it may quote a URL with its password.
+        reason = (
+            "is not installed"
+            if isinstance(error, FileNotFoundError)
+            else "fails when asked for its settings"
+        )
+        raise Unsupported(
+            f"network: {preset.name} follows this machine's {preset.name[1:]}, which {reason}. "
+            "Fix that, or name the registry's hosts."
+        ) from None
+    return output
+
+
+def _mtimes(files: list[str]) -> list[int]:
+    return [os.stat(file).st_mtime_ns if os.path.exists(file) else 0 for file in files]
+
+
+def http_urls(urls: Iterable[str]) -> list[str]:
+    return [url for url in urls if url.lower().startswith(("http://", "https://"))]
+
+
+def host_of(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
+def read_netrc(file: str) -> dict[str, tuple[str, str]]:
+    try:
+        hosts = netrc.netrc(os.path.expanduser(file)).hosts
+    except (OSError, ValueError, netrc.NetrcParseError):
+        return {}
+    return {host: (login, password or "") for host, (login, _, password) in hosts.items()}
