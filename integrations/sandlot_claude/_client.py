@@ -10,6 +10,7 @@ import claude_agent_sdk
 from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, HookMatcher, Message
 
 from sandlot import AsyncProcess, AsyncSandbox, Conflict, InvalidArgument, InvalidCwd, Sandbox, Unsupported
+from sandlot.tools import hint_for
 
 from . import _bootstrap
 from ._access import model_access, open_box, split_settings
@@ -131,7 +132,7 @@ async def _start(
         command.append("--session-mirror")
     process = await box.spawn(command, cwd=cwd, env=_sdk_variables(box_options) | env, max_output=1 << 16)
     await stack.enter_async_context(process)
-    return _with_refusal_hooks(box_options, process), BoxTransport(process, transcripts, box_options)
+    return _with_note_hooks(box_options, box, process), BoxTransport(process, transcripts, box_options)
 
 
 def _checked(options: object) -> ClaudeAgentOptions:
@@ -171,17 +172,29 @@ def _sdk_variables(options: ClaudeAgentOptions) -> dict[str, str]:
     return {name: value for name, value in variables.items() if value is not None}
 
 
-def _with_refusal_hooks(options: ClaudeAgentOptions, process: AsyncProcess) -> ClaudeAgentOptions:
-    """Add hooks that tell the agent why the proxy refused a request. curl and git show only the 403."""
+def _with_note_hooks(
+    options: ClaudeAgentOptions, box: AsyncSandbox, process: AsyncProcess
+) -> ClaudeAgentOptions:
+    """Add hooks that tell the agent what the network policy refused, and what can't work in a box."""
     reported: set[str] = set()
 
-    async def report_refusals(event: Any, *_: object) -> Any:
+    async def add_notes(event: Any, *_: object) -> Any:
         fresh = [refusal for refusal in process.refusals if refusal not in reported]
         reported.update(fresh)
+        if hint := hint_for(_shell_output(event), box.info, failed="error" in event):
+            fresh.append(hint)
         context = {"hookEventName": event["hook_event_name"], "additionalContext": "\n".join(fresh)}
         return {"hookSpecificOutput": context} if fresh else {}
 
     hooks = dict(options.hooks or {})
     for name in cast(Any, ("PostToolUse", "PostToolUseFailure")):
-        hooks[name] = [*hooks.get(name, ()), HookMatcher(matcher="Bash|WebFetch", hooks=[report_refusals])]
+        hooks[name] = [*hooks.get(name, ()), HookMatcher(matcher="Bash|WebFetch", hooks=[add_notes])]
     return dataclasses.replace(options, hooks=hooks)
+
+
+def _shell_output(event: dict[str, Any]) -> str:
+    """Return what the command of a hook's event printed. The CLI reports a failure's output as its error."""
+    response = event.get("tool_response")
+    streams = response if isinstance(response, dict) else {}
+    parts = event.get("error"), streams.get("stdout"), streams.get("stderr")
+    return "\n".join(part for part in parts if isinstance(part, str))

@@ -86,7 +86,7 @@ class SandlotBackend(SyncMethods):
             return da.ExecuteResponse(
                 output=f"Error: the command was not run. {_explain(error)}", exit_code=126
             )
-        notes = list(filter(None, [*result.refusals, result.explanation]))
+        notes = list(result.notes)
         if not result.ok:
             notes += self._active._hints.after_failure(command, result.output)
         notes += self._active._hints.about_symlinks(command)

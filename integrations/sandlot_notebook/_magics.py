@@ -84,8 +84,7 @@ class Magics:
         outcome, failure = (_python if language is Language.python else _bash)(target, self._code, limit)
         if out:
             self._shell.user_ns[out] = outcome
-        notes = [outcome.explanation, *outcome.refusals]
-        message = printable("\n".join(dict.fromkeys(filter(None, [failure.rstrip(), *notes]))))
+        message = printable("\n".join(dict.fromkeys(filter(None, [failure.rstrip(), *outcome.notes]))))
         if check and not outcome.ok:
             raise CellFailed(message)
         if message:

@@ -108,6 +108,8 @@ def _status_result(background: BackgroundProcess, *, stopped: bool = False) -> T
     notes = list(background.process.refusals)
     if result and result.explanation and not (stopped and result.reason == "signal"):
         notes.append(result.explanation)
+    if result and result.hint:
+        notes.append(result.hint)
     if dropped:
         notes.append(f"{dropped:,} earlier characters were dropped. To keep it all, send it to a file.")
     if background.unread:

@@ -47,8 +47,15 @@ class Cell:
     """After a restart, or for any reason but "finished": what happened, and what is left."""
     refusals: tuple[str, ...] = ()
     """What the network policy refused while it ran, and how to allow that."""
+    hint: str = ""
+    """If it tried something that can't work in a box: a sentence that says why, and what to do instead."""
     truncated: bool = False
     duration: float = 0.0
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """All that a model should be told beside the output: `refusals`, `explanation` and `hint`."""
+        return tuple(filter(None, (*self.refusals, self.explanation, self.hint)))
 
     @property
     def ok(self) -> bool:
@@ -56,7 +63,7 @@ class Cell:
         return self.error is None
 
     def __repr__(self) -> str:
-        texts = {name: getattr(self, name) for name in ("value", "output", "error", "explanation")}
+        texts = {name: getattr(self, name) for name in ("value", "output", "error", "explanation", "hint")}
         parts = [
             f"{name}={text if len(text) <= 400 else f'{text[:200]}...{text[-200:]}'!r}"
             for name, text in texts.items()

@@ -163,5 +163,7 @@ def _run_command(
         echo_stderr(refusal)
     if result.explanation and not (interrupted and result.reason == "signal"):
         echo_error(result.explanation)
+    if result.hint:
+        echo_error(result.hint)
     # A command that tidies up after Ctrl-C may exit with 0, and its work is still half done.
     return dataclasses.replace(result, reason="signal") if interrupted else result

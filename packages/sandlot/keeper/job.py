@@ -11,6 +11,7 @@ from ..base.errors import Conflict, ProviderError, SandboxGone
 from ..base.loop import background, log_error, shielded, start_task
 from ..base.sizes import format_size
 from ..boxes.interface import Command, Exit, Output, Running
+from ..model.hints import hint_for
 from ..model.info import Info
 from ..model.results import Reason, Result
 from ..model.spec import LimitName
@@ -294,16 +295,20 @@ class Job:
         finally:
             if timer:
                 timer.cancel()
-        code, reason, explanation = _explain_exit(event, self._context.box.info, self._timed_out_after)
-        capture = self._capture
+        info, capture = self._context.box.info, self._capture
+        code, reason, explanation = _explain_exit(event, info, self._timed_out_after)
+        output, stdout = capture.finish(), capture.text("stdout")
+        # A persistent shell's stderr has its state, which would push the errors out of what is read.
+        printed = stdout if "\0" in output and "\0" not in stdout else output
         self.result = Result(
             exit_code=code,
             reason=reason,
             explanation=explanation,
             refusals=self.refusals,
-            stdout=capture.text("stdout"),
+            hint=hint_for(printed, info, failed=code != 0) if reason in ("exited", "signal") else "",
+            stdout=stdout,
             stderr=capture.text("stderr"),
-            output=capture.finish(),
+            output=output,
             stdout_bytes=capture.data("stdout"),
             stderr_bytes=capture.data("stderr"),
             truncated=capture.truncated or event.output_cut,

@@ -44,6 +44,13 @@ class Result:
     """A sentence that says what ended the command, if it did not simply exit."""
     refusals: tuple[str, ...] = ()
     """What the network policy refused meanwhile, with remedies, and where a secret was masked."""
+    hint: str = ""
+    """If it tried something that can't work in a box: a sentence that says why, and what to do instead."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """All that a model should be told beside the output: `refusals`, `explanation` and `hint`."""
+        return tuple(filter(None, (*self.refusals, self.explanation, self.hint)))
 
     @property
     def ok(self) -> bool:
@@ -55,7 +62,7 @@ class Result:
         if self.ok:
             return self
         summary = self.explanation or f"The command exited with code {self.exit_code}."
-        summary = " ".join([summary, *self.refusals])
+        summary = " ".join(filter(None, [summary, *self.refusals, self.hint]))
         ending = printable((self.stderr.strip() or self.stdout.strip())[-2000:])
         raise CommandFailed(f"{summary} Its output ends:\n{ending}" if ending else summary, self)
 
@@ -63,6 +70,7 @@ class Result:
         output = self.output if len(self.output) <= 400 else f"{self.output[:200]}...{self.output[-200:]}"
         why = f", explanation={self.explanation!r}" if self.explanation else ""
         why += f", refusals={self.refusals!r}" if self.refusals else ""
+        why += f", hint={self.hint!r}" if self.hint else ""
         return f"Result(exit_code={self.exit_code}, reason={self.reason!r}, output={output!r}{why})"
 
 

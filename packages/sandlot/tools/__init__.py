@@ -8,6 +8,7 @@ Example:
     ```
 """
 
+from ..model.hints import hint_for
 from .execution import PYTHON, RUN
 from .files import EDIT_FILE, LIST_FILES, READ_FILE, SEARCH, WRITE_FILE
 from .host_paths import likely_secret, runs_unprompted
@@ -23,6 +24,7 @@ __all__ = [
     "Image",
     "Tool",
     "ToolResult",
+    "hint_for",
     "likely_secret",
     "runs_unprompted",
 ]

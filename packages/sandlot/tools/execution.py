@@ -23,7 +23,7 @@ class Run(Arguments):
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
         result = await box.run(self.command, timeout=self.timeout, max_output=(MOST_TEXT - _RESERVED) // 2)
-        notes = [*result.refusals, result.explanation]
+        notes = list(result.notes)
         if result.truncated:
             notes.append("The output was cut. To see it all, send it to a file, and read or search that.")
         data = {
@@ -32,11 +32,11 @@ class Run(Arguments):
             "stdout": result.stdout,
             "stderr": result.stderr,
             "truncated": result.truncated,
-            "notes": [note for note in notes if note],
+            "notes": list(notes),
         }
         if not result.ok or not result.output:
             notes.append(f"Exit code {result.exit_code}.")
-        lines = [result.output.removesuffix("\n"), *(f"[{note}]" for note in notes if note)]
+        lines = [result.output.removesuffix("\n"), *(f"[{note}]" for note in notes)]
         return ToolResult(text="\n".join(filter(None, lines)), is_error=not result.ok, data=data)
 
 
@@ -68,7 +68,7 @@ class Python(Arguments):
                 "error": cell.error if cell.error and cell.error != cell.explanation else "",
             }
         )
-        notes = [note for note in (*cell.refusals, cell.explanation) if note]
+        notes = list(cell.notes)
         if left_out:
             notes.append(f"Too large to show: {left_out} of the images. Show fewer at once, or smaller ones.")
         lines = [*(part.removesuffix("\n") for part in parts.values()), *(f"[{note}]" for note in notes)]

@@ -120,7 +120,7 @@ class Shell:
         stopped = stopped or result.reason == "timeout"
         self._status = 124 if stopped else result.exit_code
 
-        notes = [*result.refusals, self._timed_out(result) if stopped else result.explanation]
+        notes = [*result.refusals, self._timed_out(result) if stopped else result.explanation, result.hint]
         if len(result.stdout_bytes) >= _MAX_OUTPUT:
             notes.append("The output was cut. To see it all, send it to a file, and view or search that.")
         if state is None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...base.errors import Conflict
 from ...base.loop import start_task
+from ...model.hints import hint_for
 from ..context import BoxContext
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Interpreter:
             "error": fields["error"] or (None if ok else explanation),
             "explanation": explanation,
             "refusals": context.refusals_since(first_refusal),
+            "hint": hint_for(fields["output"] + (fields["error"] or ""), context.box.info, failed=not ok),
         }
 
     async def _run(self, cell: CellRun) -> tuple[str, str]:

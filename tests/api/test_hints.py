@@ -1,0 +1,81 @@
+"""What can't work in a box gets a hint. The messages come from the real programs wherever they run here."""
+
+import dataclasses
+
+import pytest
+
+from sandlot import CommandFailed, Sandbox
+from sandlot.tools import hint_for
+
+COMMANDS = {
+    "systemctl start postgresql": "no systemd",
+    "docker run hello-world": "no container engine",
+    "unshare -Ur true": "can't make namespaces",
+    "mkdir m; mount -t tmpfs none m": "can't mount",
+    "echo x > /proc/sys/kernel/domainname": "shares the host's kernel",
+    "hostname other": "shares the host's kernel",
+    "nvidia-smi": "no GPU",
+    "read line < /dev/tty": "no terminal",
+    "touch /opt/sandlot/x": "read-only",
+    "curl -sS http://localhost:1/": "localhost is the box itself",
+    "echo > /dev/tcp/127.0.0.1/1": "localhost is the box itself",
+    "python -c \"import asyncio; asyncio.run(asyncio.open_connection('127.0.0.1', 1))\"": "localhost is",
+    "node -e \"require('net').connect(1, '127.0.0.1')\"": "localhost is the box itself",
+    "mount -t tmpfs none /mnt 2>&1 | tail -n 3; echo done": "can't mount",
+}
+MESSAGES = {
+    "System has not been booted with systemd as init system (PID 1). Can't operate.": "no systemd",
+    "[0101/101010.1:ERROR] Running as root without --no-sandbox is not supported.": "--no-sandbox",
+    "_tkinter.TclError: no display name and no $DISPLAY environment variable": "no screen",
+    "git@example.com: Permission denied (publickey).\r\n": "none of the user's keys",
+    "ping: socket: Operation not permitted": "Only TCP",
+    "RTNETLINK answers: Operation not permitted": "change or capture its network",
+    "fuse: device not found, try 'modprobe fuse' first": "FUSE",
+    "bash: fork: retry: Resource temporarily unavailable": "limit of 1024 processes",
+    "cp: error writing 'a': No space left on device": "of disk",
+}
+
+
+@pytest.fixture(scope="module")
+def box():
+    with Sandbox.create("bubblewrap") as box:
+        yield box
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_that_cannot_work_says_why(box, command):
+    # Outside a box, some of these would change the machine.
+    result = box.run(f'[ "$(hostname)" = sandlot ] || exit; {command}', timeout=60)
+    assert COMMANDS[command] in result.hint, result.output
+    assert result.notes == (result.hint,)
+
+
+@pytest.mark.parametrize("message", MESSAGES)
+def test_a_message_gets_one_sentence(box, message):
+    hint = hint_for(f"before\n{message}\nafter\n", box.info)
+    assert MESSAGES[message] in hint
+    assert hint.endswith(".") and ". " not in hint
+    assert hint_for(message, dataclasses.replace(box.info, isolation="process")) == ""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cat no-such-file",
+        "python -c 'import no_such_module'",
+        "echo 'We use docker, systemd, mount and ping, and display the result.'; false",
+        "curl -sS http://localhost:1/; echo it is up now",
+        "echo 'mount: /mnt: permission denied.'; seq 10",
+    ],
+)
+def test_an_ordinary_failure_or_a_mention_gets_none(box, command):
+    assert box.run(command).hint == ""
+
+
+def test_a_cell_an_error_and_an_attached_handle_have_it(box):
+    assert "read-only" in box.python("open('/opt/sandlot/x', 'w')").hint
+    assert "no systemd" in box.python("import os; os.system('systemctl status')").hint
+    with pytest.raises(CommandFailed, match="no systemd"):
+        box.run("systemctl status").check()
+    with Sandbox.attach(box.id) as other:
+        assert "no systemd" in other.run("systemctl status").hint
