@@ -2,6 +2,7 @@
 
 import codecs
 
+from ..model.hints import MAX_READ
 from ..model.results import Stream
 
 # With less room than this, a note about the gap would crowd out the output itself.
@@ -50,8 +51,10 @@ class Capture:
         self._streams = {"stdout": _HeadAndTail(max_bytes), "stderr": _HeadAndTail(max_bytes)}
         self._combined = _HeadAndTail(2 * max_bytes)
         self._partial = {"stdout": b"", "stderr": b""}
+        self._endings = {"stderr": b"", "stdout": b""}
 
     def add(self, stream: Stream, data: bytes) -> None:
+        self._endings[stream] = (self._endings[stream] + data[-MAX_READ:])[-MAX_READ:]
         self._streams[stream].add(data)
         # Half a character waits for its other half, or the other stream could land inside it.
         data = self._partial[stream] + data
@@ -68,6 +71,10 @@ class Capture:
 
     def text(self, stream: Stream) -> str:
         return self._streams[stream].text(self._max_bytes)
+
+    def endings(self) -> list[str]:
+        """Return the end of stderr and of stdout, for hints. They are kept however small `max_bytes` is."""
+        return [ending.decode(errors="replace") for ending in self._endings.values()]
 
     def finish(self) -> str:
         """Return the text of both streams, in the order in which it came."""

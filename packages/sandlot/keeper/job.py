@@ -297,18 +297,16 @@ class Job:
                 timer.cancel()
         info, capture = self._context.box.info, self._capture
         code, reason, explanation = _explain_exit(event, info, self._timed_out_after)
-        output, stdout = capture.finish(), capture.text("stdout")
-        # A persistent shell's stderr has its state, which would push the errors out of what is read.
-        printed = stdout if "\0" in output and "\0" not in stdout else output
+        hints = (hint_for(ending, info, failed=code != 0) for ending in capture.endings())
         self.result = Result(
             exit_code=code,
             reason=reason,
             explanation=explanation,
             refusals=self.refusals,
-            hint=hint_for(printed, info, failed=code != 0) if reason in ("exited", "signal") else "",
-            stdout=stdout,
+            hint=next(filter(None, hints), "") if reason in ("exited", "signal") else "",
+            stdout=capture.text("stdout"),
             stderr=capture.text("stderr"),
-            output=output,
+            output=capture.finish(),
             stdout_bytes=capture.data("stdout"),
             stderr_bytes=capture.data("stderr"),
             truncated=capture.truncated or event.output_cut,

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from ..base.sizes import format_size
 from .info import Info
 
-_MAX_CHARACTERS = 4096
+MAX_READ = 4096
+"""How much of the end of the output is read."""
 # `make 2>&1 | tail` exits with 0 whatever happens, so the last lines of a success are read too.
 _LINES_AFTER_SUCCESS = 5
 _DENIED = r"(?:[Oo]peration not permitted|[Pp]ermission denied)"
@@ -183,7 +184,7 @@ def hint_for(output: str, info: Info, *, failed: bool = True) -> str:
     """
     if not output or info.isolation in ("simulated", "process"):
         return ""
-    text = output[-_MAX_CHARACTERS:].replace("\r\n", "\n")
+    text = output[-MAX_READ:].replace("\r\n", "\n")
     if not failed:
         text = "\n".join(text.rstrip().rsplit("\n", _LINES_AFTER_SUCCESS)[-_LINES_AFTER_SUCCESS:])
     for rule in _RULES:

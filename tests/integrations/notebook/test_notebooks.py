@@ -93,6 +93,10 @@ class TestMagics:
         assert kernel.ok("%%sandbox\necho $PWD {not} $expanded") == "/workspace {not}\n"
         assert "bubblewrap, with namespace isolation" in kernel.ok("%sandbox")
 
+    def test_a_hint_is_shown_by_a_magic_and_by_a_result(self, kernel):
+        assert "has no systemd" in text_of(kernel.run("%%sandbox\nsystemctl status")[1])
+        assert "has no systemd" in kernel.run("box.run('systemctl status')")[1][0]["data"]["text/html"]
+
     def test_output_is_live(self, kernel):
         box = kernel.folder / "signals"
         box.mkdir(0o755)
