@@ -1,7 +1,9 @@
 # shellcheck shell=bash disable=SC2034
 packages=(docker.io openssl)
 
-start() {
+start() { start_docker; }
+
+start_docker() {
   [ ! -S /run/docker.sock ] || return 0
   cover /etc/docker /opt/containerd
   cat >/etc/docker/daemon.json <<END
