@@ -24,6 +24,12 @@ def remove_tree(path: Path) -> None:
         # hard links to the host's own files are gone before chmod could change those.
         for command in (["rm", "-rf"], ["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
             subprocess.run([*command, "--", path], env={"PATH": os.defpath}, capture_output=True, check=False)
+        if sys.platform == "linux" and os.path.lexists(path):
+            from . import subordinate_ids
+
+            # What is left belongs to a box's other users.
+            remove = shutil.which("rm", path=os.defpath) or "/bin/rm"
+            subordinate_ids.run([remove, "-rf", "--", str(path.absolute())])
 
 
 def save_json(path: Path, value: object, *, durable: bool = True, draft: str | None = None) -> None:

@@ -27,6 +27,7 @@ from ...state.owned_folder import OwnedFolder
 from ..local import python_runtime
 from ..local.local_box import LocalBox, Pidfd
 from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, shared
+from .launch import LISTENER_FD
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS, LayerStack, flush, new_name
 
@@ -43,6 +44,9 @@ class BoxSetup:
 
     bwrap: str
     uid: int | None
+    """The host's id of the box's root, if that is not the caller."""
+    ids: int
+    """How many user ids the box has: 65536, or only root's."""
     base: Path
     launcher: Launcher
     cgroup_parents: cgroups.Parents
@@ -66,7 +70,7 @@ class BubblewrapBox(LocalBox):
             env["SHELL"] = "/bin/bash"
             self.venv = base_layer.VENV, python_runtime.VERSION
         super().__init__(
-            folder, info, workdir=base_layer.WORKDIR, env=env | dict(spec.env), hand_over=layout.LISTENER_FD
+            folder, info, workdir=base_layer.WORKDIR, env=env | dict(spec.env), hand_over=LISTENER_FD
         )
         self.shared_folder = shared.folder_of(folder.path), shared.BOX_PATH
         self._spec = spec
@@ -213,7 +217,7 @@ class BubblewrapBox(LocalBox):
         self._listener_socket, theirs = socket.socketpair()
         self._listener_socket.setblocking(False)
         with theirs, os.fdopen(linux.memfd_create("seccomp"), "wb") as filter_file:
-            os.pwrite(filter_file.fileno(), seccomp.program(), 0)
+            os.pwrite(filter_file.fileno(), seccomp.program(one_id=self._setup.ids == 1), 0)
             fds = [link, errors, filter_file.fileno(), self._report, theirs.fileno()]
             self._launching = background(self._setup.launcher.launch(plan, fds))
             try:
@@ -226,7 +230,7 @@ class BubblewrapBox(LocalBox):
                     await asyncio.wait([self._launching])
 
     async def _plan(self) -> dict[str, object]:
-        """Describe the box for `launcher_main.py`."""
+        """Describe the box for the launcher."""
         setup, limits, image = self._setup, self.info.limits, self._setup.image
 
         def prepare_disk() -> dict[str, object]:
@@ -235,6 +239,7 @@ class BubblewrapBox(LocalBox):
         return {
             **(await in_thread(prepare_disk) if setup.disk_kind == "image" else prepare_disk()),
             "uid": setup.uid,
+            "ids": setup.ids,
             "cgroups": self._group.join_files,
             "base": str(setup.base),
             "image": image and str(image.root),

@@ -10,11 +10,11 @@ from pathlib import Path
 from ...base.errors import Unavailable
 from ...state.home import state_home
 from ..reporting import NotSetUp
+from .launch import NO_CAPABILITIES
 
 _OLDEST_BWRAP = (0, 8)
 # Before this, RLIMIT_NPROC was counted across all of a user's namespaces.
 _OLDEST_KERNEL = (5, 14)
-NO_CAPABILITIES = "its children are denied their capabilities"
 # Where no profile of the system's applies, and only root can write.
 _OWN_COPY = "/usr/local/lib/sandlot/bwrap"
 

@@ -1,27 +1,29 @@
-"""The owner's side of the launcher. See `launcher_main.py` for what it does, and why."""
+"""The owner's side of the launcher. See the package `launch` for what it does, and why."""
 
 import asyncio
 import errno
+import functools
 import marshal
 import os
 import socket
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...base.loop import background, keep_private, readable, release_private, shielded
+from ...base.loop import background, in_thread, keep_private, readable, release_private, shielded
 from ...base.printable import printable
 from ...guest import linux
-from ..local import python_runtime
+from ...state import subordinate_ids
+from ..local import jail, python_runtime
 from ..local.local_box import Pidfd
-from . import cgroups, host
+from . import cgroups
+from .launch import IN_NAMESPACE, NO_CAPABILITIES, OWN_NAMESPACE
 
 _REPLY_TIMEOUT = 30.0
 _SCRIPT = Path(__file__).with_name("launcher_main.py")
-# These, and `host.NO_CAPABILITIES`, match that script.
-_IN_NAMESPACE, _OWN_NAMESPACE = "--in-namespace", "--own-namespace"
+_Start = Callable[..., "subprocess.Popen[bytes]"]
 
 
 class LaunchFailed(Exception):
@@ -34,13 +36,17 @@ class Launcher:
     def __init__(self, bwrap: str, *, privileged: bool) -> None:
         self.cgroups = cgroups.Parents()
         self._script = [str(python_runtime.EXECUTABLE), "-I", "-S", "-X", "utf8", str(_SCRIPT)]
-        self._command = self._script
-        if not privileged:
-            # Through bubblewrap, so that it is the only program that AppArmor must allow a namespace.
-            as_root = ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
-            self._command = [bwrap, *as_root, "--dev-bind", "/", "/", "--", *self._script, _IN_NAMESPACE]
+        self.why_one_id = ""
+        """Why its boxes have no users but root. Empty if they have. It is known once this is ready."""
+        self._bwrap = bwrap
+        self._privileged = privileged
         self._socket: socket.socket | None = None
         self._lock = asyncio.Lock()
+
+    @property
+    def ids(self) -> int:
+        """How many user ids, and group ids, its boxes have."""
+        return 1 if self.why_one_id else subordinate_ids.COUNT
 
     async def ready(self) -> None:
         """Start the launcher, unless it is running."""
@@ -80,32 +86,47 @@ class Launcher:
             await self._start([], {})
 
     async def _start(self, prefix: list[str], env: dict[str, str]) -> int:
+        if self._privileged:
+            self.why_one_id = "" if jail.has_spare_ids() else "this user namespace has too few ids to spare"
+            return await self._spawn(functools.partial(_popen, [*prefix, *self._script]), env)
         try:
-            return await self._spawn([*prefix, *self._command], env)
+            self.why_one_id = ""
+            subordinate_ids.mappers()
+            start = functools.partial(subordinate_ids.start, [*self._script, IN_NAMESPACE], prefix=prefix)
+            return await self._spawn_either(
+                functools.partial(start, self._bwrap), functools.partial(start, None), env
+            )
+        except subordinate_ids.NotMapped as error:
+            self.why_one_id = str(error)
+        command = [*prefix, self._bwrap, *subordinate_ids.AS_ROOT, "--", *self._script, IN_NAMESPACE]
+        alone = [*prefix, *self._script, OWN_NAMESPACE]
+        return await self._spawn_either(
+            functools.partial(_popen, command), functools.partial(_popen, alone), env
+        )
+
+    async def _spawn_either(self, through_bwrap: _Start, alone: _Start, env: dict[str, str]) -> int:
+        """Try bubblewrap first, so that it is the only program that AppArmor must allow a namespace."""
+        try:
+            return await self._spawn(through_bwrap, env)
         except LaunchFailed as error:
-            if host.NO_CAPABILITIES not in str(error):
+            if NO_CAPABILITIES not in str(error):
                 raise
             # Ubuntu's profile for bubblewrap does that. The host may still let any program have a namespace.
             try:
-                return await self._spawn([*prefix, *self._script, _OWN_NAMESPACE], env)
+                return await self._spawn(alone, env)
             except LaunchFailed:
                 raise error from None
 
-    async def _spawn(self, command: list[str], env: dict[str, str]) -> int:
+    async def _spawn(self, start: _Start, env: dict[str, str]) -> int:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.setblocking(False)
         with tempfile.TemporaryFile() as errors:
+            streams = {"stdin": theirs.fileno(), "stdout": subprocess.DEVNULL, "stderr": errors}
             try:
-                # In its own session, so that Ctrl-C at a terminal reaches the owner alone.
-                process = subprocess.Popen(  # noqa: ASYNC220
-                    command,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=errors,
-                    env=env,
-                    cwd="/",
-                    start_new_session=True,
-                )
+                process = await in_thread(lambda: start(env=env, cwd="/", **streams))
+            except subordinate_ids.NotMapped:
+                ours.close()
+                raise
             except OSError as error:
                 ours.close()
                 raise LaunchFailed(str(error)) from None
@@ -146,3 +167,8 @@ class Launcher:
             release_private(self._socket.fileno())
             self._socket.close()
             self._socket = None
+
+
+def _popen(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    # In its own session, so that Ctrl-C at a terminal reaches the owner alone.
+    return subprocess.Popen(command, start_new_session=True, **options)

@@ -10,10 +10,8 @@ from ...base.errors import InvalidArgument
 from ...base.sizes import GIB
 from ...state.home import state_home
 from . import base_layer, host_python, shared
+from .launch import CAPABILITIES, INFO_FD, SECCOMP_FD, STAGE
 
-# These match `launcher_main.py`, which is a script for Linux alone.
-_STAGED_ROOT, _SECCOMP_FD, _INFO_FD = "/tmp/root", "3", "4"
-LISTENER_FD = 5
 _RESERVED = ("/proc", "/dev", host_python.RUNTIME)
 # Configuration and data that happen to live in /usr, where world-readable tokens are common.
 _NOT_SYSTEM = ("/usr/etc", "/usr/local/etc", "/usr/local/var")
@@ -69,10 +67,13 @@ def command(bwrap: str, memory: float | None) -> list[str]:
     # Files in /dev/shm count as memory but can't be killed, so they get only part of it.
     shared_memory = int((memory or 4 * GIB) // 4)
     return [
-        *(bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--uid", "0", "--gid", "0"),
-        *("--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1", "--clearenv"),
-        *("--hostname", base_layer.HOSTNAME, "--seccomp", _SECCOMP_FD, "--info-fd", _INFO_FD),
-        *("--bind", _STAGED_ROOT, "/", "--chdir", "/"),
+        # The launcher has made the user and network namespaces.
+        *(bwrap, "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+        *("--assert-userns-disabled", "--cap-drop", "ALL"),
+        *(word for name in CAPABILITIES for word in ("--cap-add", name)),
+        *("--die-with-parent", "--new-session", "--as-pid-1", "--clearenv"),
+        *("--hostname", base_layer.HOSTNAME, "--seccomp", str(SECCOMP_FD), "--info-fd", str(INFO_FD)),
+        *("--bind", f"{STAGE}/root", "/", "--chdir", "/"),
         *("--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"),
         # It would list the names of the user's kernel keys.
         *(("--ro-bind", "/dev/null", "/proc/keys") if os.path.exists("/proc/keys") else ()),

@@ -70,7 +70,7 @@ class BubblewrapProvider(Provider):
 
     async def _prepare(self, spec: Spec, *, disk_images: bool) -> tuple[Info, BoxSetup]:
         host.require_linux()
-        seccomp.program()
+        seccomp.architecture()
         layout.check_mounts(spec.mounts)
         for name in ("cgroups", "pull"):
             arguments.flag(f"options[{name!r}]", spec.options.get(name, False))
@@ -80,7 +80,13 @@ class BubblewrapProvider(Provider):
         disk_kind, limits = _plan_limits(spec, parents, privileged=disk_images and uid is not None)
         base = await base_layer.get(uid)
         setup = BoxSetup(
-            bwrap=bwrap, uid=uid, base=base, launcher=launcher, cgroup_parents=parents, disk_kind=disk_kind
+            bwrap=bwrap,
+            uid=uid,
+            ids=launcher.ids,
+            base=base,
+            launcher=launcher,
+            cgroup_parents=parents,
+            disk_kind=disk_kind,
         )
         return box_info(self, limits), setup
 

@@ -13,11 +13,11 @@ from ...base.errors import Unavailable
 
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 # System call numbers on x86-64 and on AArch64.
+_SETNS = (308, 268)
 _DENIED: dict[str, tuple[int, int | None]] = {
     "acct": (163, 89),
     "add_key": (248, 217),
     "bpf": (321, 280),
-    "chroot": (161, 51),
     "clock_settime": (227, 112),
     "delete_module": (176, 106),
     "fanotify_init": (300, 262),
@@ -39,7 +39,7 @@ _DENIED: dict[str, tuple[int, int | None]] = {
     "quotactl_fd": (443, 443),
     "reboot": (169, 142),
     "request_key": (249, 218),
-    "setns": (308, 268),
+    "setns": _SETNS,
     "settimeofday": (164, 170),
     "swapoff": (168, 225),
     "swapon": (167, 224),
@@ -49,8 +49,10 @@ _DENIED: dict[str, tuple[int, int | None]] = {
     "userfaultfd": (323, 282),
     "vhangup": (153, 58),
 }
-# A box has one user, so these could only fail, and `tar x` and `cp -a` with them. They do nothing.
+# In a box with one id these could only fail, and `tar x`, `cp -a` and package managers with them. There
+# they do nothing: chown and its kin, then setuid, setgid, their `re` and `res` forms, and setgroups.
 _CHOWN = ((92, 93, 94, 260), (54, 55))
+_SET_IDS = ((105, 106, 113, 114, 116, 117, 119), (146, 144, 145, 143, 159, 147, 149))
 _CLONE, _UNSHARE, _IOCTL, _PRLIMIT = (56, 220), (272, 97), (16, 29), (302, 261)
 _SOCKET, _SOCKETPAIR = (41, 198), (53, 199)
 # "Not implemented" makes libraries fall back to older calls. These are io_uring, the new mount API,
@@ -59,7 +61,7 @@ _ABSENT = (*range(425, 434), 435, 442)
 # futex_requeue. Newer calls have not been reviewed, and the x32 ABI lies above it too.
 _NEWEST = 456
 
-_NEW_NAMESPACES = 0x7E020000
+_NEW_NAMESPACES, _NEW_USER = 0x7E020000, 0x10000000
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 # Unix, IPv4 and IPv6. Some others, such as vsock, ignore the network namespace and reach the host.
 _FAMILIES = (1, 2, 10)
@@ -90,13 +92,18 @@ def _one_of(values: tuple[int, ...], then: _Code) -> _Code:
     return [step for value in values for step in _when(value, then)]
 
 
-@functools.cache
-def program() -> bytes:
-    """Return the filter as compiled BPF, which bubblewrap loads."""
+def architecture() -> tuple[int, int]:
+    """Return this machine's column in the tables of system calls, and the kernel's number for it."""
     machine = platform.machine()
     if machine not in _ARCHITECTURES or struct.calcsize("P") != 8:
         raise Unavailable(f"The bubblewrap provider needs a 64-bit x86 or Arm system, and this is {machine}.")
-    column, audit_arch = _ARCHITECTURES[machine]
+    return _ARCHITECTURES[machine]
+
+
+@functools.cache
+def program(*, one_id: bool) -> bytes:
+    """Return the filter as compiled BPF, which bubblewrap loads. `one_id` is for a box that has only root."""
+    column, audit_arch = architecture()
     denied = tuple(number for numbers in _DENIED.values() if (number := numbers[column]) is not None)
     refuse, absent, no_family = _fail(errno.EPERM), _fail(errno.ENOSYS), _fail(errno.EAFNOSUPPORT)
 
@@ -110,7 +117,10 @@ def program() -> bytes:
 
     code = [*_load(4), (_IF_EQUAL, 1, 0, audit_arch), *absent, *_load(0)]
     code += _when(_IOCTL[column], no_input_injection)
-    code += _one_of(_CHOWN[column], _fail(0))
+    if one_id:
+        code += _one_of(_CHOWN[column] + _SET_IDS[column], _fail(0))
+        # A command appears as another user by entering a user namespace that the host has made for that.
+        code += _when(_SETNS[column], _argument(1) + _when(_NEW_USER, _ALLOW) + refuse)
     code += _when(_PRLIMIT[column], protect_guest)
     code += _one_of((_CLONE[column], _UNSHARE[column]), no_namespaces)
     code += _one_of((_SOCKET[column], _SOCKETPAIR[column]), families)

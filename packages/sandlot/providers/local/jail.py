@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from ...base.errors import InvalidArgument, Unavailable
+from ...state import subordinate_ids
 from ...state.home import state_home
 from ..reporting import NotSetUp
 
@@ -38,9 +39,8 @@ def box_uid() -> int | None:
     """Return the host user that root's boxes run as. None for anyone else, whose boxes run as themselves."""
     if os.geteuid() != 0:
         return None
-    uids, gids = (_id_ranges(name) for name in ("uid_map", "gid_map"))
     for uid in (_SPARE_UID, _NOBODY):
-        if all(any(start <= uid < start + count for start, _, count in ranges) for ranges in (uids, gids)):
+        if _are_mapped(uid, 1):
             return uid
     # Root of a user namespace, such as `unshare -Ur` makes. That is only safe if it is not real root.
     if os.stat("/proc/sys/kernel/hostname").st_uid == 0:
@@ -51,12 +51,24 @@ def box_uid() -> int | None:
     return None
 
 
+def has_spare_ids() -> bool:
+    """Whether root's boxes can have other users, whose ids on the host follow `box_uid()`."""
+    return _are_mapped(_SPARE_UID, subordinate_ids.COUNT)
+
+
 def install_command() -> str:
     """How the user can install bubblewrap, as words for a message."""
     for manager, command in INSTALL_COMMANDS.items():
         if shutil.which(manager):
             return f"`{'sudo ' if os.geteuid() else ''}{' '.join(command)}`"
     return "install the bubblewrap package of your distribution"
+
+
+def _are_mapped(first: int, count: int) -> bool:
+    return all(
+        any(start <= first and first + count <= start + size for start, _, size in _id_ranges(name))
+        for name in ("uid_map", "gid_map")
+    )
 
 
 def _id_ranges(name: str) -> list[list[int]]:

@@ -1,0 +1,38 @@
+"""The steps by which a fork of the launcher becomes a box."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+
+from . import PASSED_FDS, mounts, namespaces, network
+from .root import Root
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from .kernel import Plan
+
+
+def become_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
+    """Join the cgroups, make the box's root and network, and execute bubblewrap."""
+    os.setsid()
+    os.umask(0o022)
+    for join_file in plan["cgroups"]:
+        os.write(os.open(join_file, os.O_WRONLY), b"0")
+    bwrap = os.open(plan["argv"][0], os.O_PATH)
+
+    mounts.enter_namespace()
+    root = Root(plan)
+
+    namespaces.enter_outer(plan)
+    mounts.enter_namespace()
+    network.enter()
+    root.mount()
+
+    namespaces.enter_inner(plan)
+    for source, target in ((link, 0), (link, 1), *zip(passed, PASSED_FDS, strict=True)):
+        os.dup2(source, target)
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+    os.execve(bwrap, plan["argv"], {})

@@ -1,0 +1,165 @@
+"""An ordinary user's subordinate ids, which the other users of its boxes are on the host.
+
+The user can reach their files only from a user namespace that maps them. All of this blocks, and needs Linux.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..base.printable import printable
+from .home import state_home
+
+COUNT = 65536
+"""The ids of a box that has real users. The first, root, is the user itself."""
+AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--dev-bind", "/", "/")
+"""The options with which bubblewrap runs a program as root of a new user namespace, and confines nothing."""
+
+_SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
+# Does what bubblewrap does with --info-fd and --userns-block-fd.
+_UNSHARE = """
+import ctypes, os, sys
+report, wait = map(int, sys.argv[1:3])
+if ctypes.CDLL(None).unshare(0x10000000):
+    sys.exit("a user namespace could not be made")
+os.write(report, b'{"child-pid": %d}' % os.getpid())
+os.close(report)
+os.read(wait, 1)
+os.close(wait)
+os.execv(sys.argv[3], sys.argv[3:])
+"""
+
+
+class NotMapped(Exception):
+    """This user's subordinate ids can't be used. The message says why."""
+
+
+def mappers() -> list[tuple[str, list[str]]]:
+    """Return newuidmap and newgidmap, each with the arguments that follow a pid. Raises `NotMapped`."""
+    found = []
+    for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):
+        ranges = _ranges(Path(f"/etc/sub{kind}"), own)
+        if not (program := shutil.which(f"new{kind}map") or shutil.which(f"new{kind}map", path=_SYSTEM_PATH)):
+            raise NotMapped(f"new{kind}map is not installed")
+        found.append((os.path.abspath(program), [str(number) for each in ranges for number in each]))
+    return found
+
+
+def start(
+    command: Sequence[str], bwrap: str | None, *, prefix: Sequence[str] = (), **options: Any
+) -> "subprocess.Popen[bytes]":
+    """Start a program as root of a user namespace that has a box's ids, in a session of its own.
+
+    Args:
+        command: The program's full path, and its arguments.
+        bwrap: The bubblewrap that makes the namespace, since AppArmor may allow no other program that. If
+            None, Python makes it.
+        prefix: A command that executes the rest.
+        options: For `subprocess.Popen`.
+
+    Raises:
+        NotMapped: The ids could not be mapped. If no namespace could be made, the process just fails.
+    """
+    programs = mappers()
+    with contextlib.ExitStack() as ours:
+        with contextlib.ExitStack() as theirs:
+            report, their_report = os.pipe()
+            ours.callback(os.close, report)
+            theirs.callback(os.close, their_report)
+            their_wait, proceed = os.pipe()
+            ours.callback(os.close, proceed)
+            theirs.callback(os.close, their_wait)
+            fds = str(their_report), str(their_wait)
+            if bwrap:
+                maker = [bwrap, *AS_ROOT, "--info-fd", fds[0], "--userns-block-fd", fds[1], "--"]
+            else:
+                maker = [sys.executable, "-I", "-S", "-c", _UNSHARE, *fds]
+            process = subprocess.Popen(
+                [*prefix, *maker, *command],
+                pass_fds=(their_report, their_wait),
+                start_new_session=True,
+                **options,
+            )
+        try:
+            if pid := _read_pid(report):
+                _map(pid, programs)
+                os.write(proceed, b"1")
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            raise
+    return process
+
+
+def run(command: Sequence[str]) -> bytes | None:
+    """Run a program that may read and delete the files of a box's users. Returns its output, or None."""
+    chosen = os.environ.get("SANDLOT_BWRAP") or "bwrap"
+    bwrap = shutil.which(chosen) or shutil.which("bwrap", path=f"{_SYSTEM_PATH}:{state_home() / 'bin'}")
+    for maker in dict.fromkeys((bwrap, None)):
+        with contextlib.suppress(NotMapped, OSError):
+            quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            process = start(command, maker, prefix=(), env={}, stdout=subprocess.PIPE, **quiet)
+            output = process.communicate()[0]
+            if process.returncode == 0:
+                return output
+    return None
+
+
+def _ranges(file: Path, own: int) -> list[tuple[int, int, int]]:
+    """Return a box's ids as (first in the box, first on the host, count), from /etc/subuid or /etc/subgid."""
+    try:
+        lines = [line.strip().split(":") for line in file.read_text("utf-8", "replace").splitlines()]
+    except OSError:
+        lines = []
+    names = _own_names() if lines else ()
+    ranges, mapped = [(0, own, 1)], 1
+    for name, *numbers in lines:
+        if name in names and len(numbers) == 2 and all(map(str.isdecimal, numbers)):
+            first, count = int(numbers[0]), min(int(numbers[1]), COUNT - mapped)
+            # The kernel refuses a map that has an id twice.
+            if count and all(first + count <= start or start + size <= first for _, start, size in ranges):
+                ranges.append((mapped, first, count))
+                mapped += count
+    if mapped < COUNT:
+        raise NotMapped(f"{file} gives this user {mapped - 1 or 'no'} ids, and {COUNT - 1} are needed")
+    return ranges
+
+
+def _own_names() -> tuple[str, ...]:
+    import pwd
+
+    try:
+        return str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return (str(os.geteuid()),)
+
+
+def _read_pid(report: int) -> int | None:
+    text = b""
+    while b"}" not in text:
+        if not (more := os.read(report, 4096)):
+            return None
+        text += more
+    return int(json.loads(text)["child-pid"])
+
+
+def _map(pid: int, programs: list[tuple[str, list[str]]]) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            running = [
+                stack.enter_context(subprocess.Popen([path, str(pid), *ids], env={}, stderr=subprocess.PIPE))
+                for path, ids in programs
+            ]
+        except OSError as error:
+            raise NotMapped(f"{error.filename} could not be run: {error.strerror}") from None
+        errors = [process.communicate()[1] for process in running]
+    for process, text in zip(running, errors, strict=True):
+        if process.returncode:
+            raise NotMapped(printable(text.decode(errors="replace").strip()) or "newuidmap failed")
