@@ -14,9 +14,10 @@ from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import in_thread, on_loop
 from ..base.sizes import MIB, format_size
 from ..keeper.interface import Keeper
-from ..model import arguments, decoding, file_replies, globs
+from ..model import arguments, decoding, file_replies, globs, users
 from ..model.arguments import StrPath
 from ..model.results import FileInfo, Found, Incomplete, Match, Page, Replacements, Text
+from ..model.users import User
 
 T = TypeVar("T")
 Call = Callable[..., Awaitable[tuple[dict[str, Any], bytes]]]
@@ -114,32 +115,45 @@ def _encoded(content: bytes | str, encoding: str | None) -> bytes:
 class AsyncFiles:
     """A box's files, as `box.files` of an `AsyncSandbox`. It has the calls and errors of `Files`."""
 
-    def __init__(self, keeper: Keeper, apart: tuple[str, ...] | None = None) -> None:
+    def __init__(self, keeper: Keeper, apart: tuple[str, ...] | None = None, user: str | None = None) -> None:
         self._keeper = keeper
         self._apart = apart
+        self._user = user
 
-    async def read(self, path: StrPath, *, offset: int = 0, length: int | None = None) -> bytes:
+    async def read(
+        self, path: StrPath, *, offset: int = 0, length: int | None = None, user: User | None = None
+    ) -> bytes:
         """Read a file's bytes, from `offset` for `length`. Over 256 MiB at once raises `TooLarge`."""
         arguments.count("offset", offset)
         if length is not None:
             arguments.count("length", length)
-        return (await self._call("read", path, MAX_READ, offset=offset, length=length, most=MAX_READ))[1]
+        return (
+            await self._as(user)._call("read", path, MAX_READ, offset=offset, length=length, most=MAX_READ)
+        )[1]
 
-    async def read_text(self, path: StrPath, *, encoding: str | None = None) -> Text:
+    async def read_text(
+        self, path: StrPath, *, encoding: str | None = None, user: User | None = None
+    ) -> Text:
         """Read a text file. The result is a `str` that also names the `encoding`."""
-        encoding, data = decoding.checked(encoding), await self.read(path)
+        encoding, data = decoding.checked(encoding), await self._as(user).read(path)
         name = arguments.path("path", path)
         if encoding is None and (sample := decoding.sample(data, name)):
             encoding = await self._detect(sample, name)
         return decoding.decode(data, encoding or "utf-8")
 
     async def read_lines(
-        self, path: StrPath, *, offset: int = 0, limit: int = 2000, encoding: str | None = None
+        self,
+        path: StrPath,
+        *,
+        offset: int = 0,
+        limit: int = 2000,
+        encoding: str | None = None,
+        user: User | None = None,
     ) -> Page:
         """Skip `offset` lines of a text file, and read `limit` more, or at most 512,000 characters."""
         arguments.count("offset", offset)
         arguments.count("limit", limit)
-        outcome, payload, encoding = await self._text_call(
+        outcome, payload, encoding = await self._as(user)._text_call(
             "lines", path, encoding, offset=offset, limit=limit, most=PAGE_SIZE
         )
         total = outcome.get("total")
@@ -150,13 +164,24 @@ class AsyncFiles:
             encoding=encoding,
         )
 
-    async def write(self, path: StrPath, content: bytes | str, *, encoding: str | None = None) -> str:
+    async def write(
+        self, path: StrPath, content: bytes | str, *, encoding: str | None = None, user: User | None = None
+    ) -> str:
         """Write `content`, making parent folders. The default `encoding` is UTF-8. Returns the full path."""
-        outcome, _ = await self._call("write", path, data=_encoded(content, decoding.checked(encoding)))
+        outcome, _ = await self._as(user)._call(
+            "write", path, data=_encoded(content, decoding.checked(encoding))
+        )
         return file_replies.expect(outcome.get("path"), str)
 
     async def edit(
-        self, path: StrPath, old: str, new: str, *, replace_all: bool = False, encoding: str | None = None
+        self,
+        path: StrPath,
+        old: str,
+        new: str,
+        *,
+        replace_all: bool = False,
+        encoding: str | None = None,
+        user: User | None = None,
     ) -> Replacements:
         """Replace the text `old` with `new`, and return the count. The rest and the `encoding` stay.
 
@@ -164,44 +189,54 @@ class AsyncFiles:
         """
         if old == "":
             raise InvalidArgument("old is empty. Give the exact text to replace.")
-        return await self._change("edit", path, encoding, {"old": old, "new": new}, all=bool(replace_all))
+        return await self._as(user)._change(
+            "edit", path, encoding, {"old": old, "new": new}, all=bool(replace_all)
+        )
 
     async def _insert(self, path: StrPath, line: int, new: str) -> Replacements:
         """Add whole lines after a line, for `sandlot.tools.editor`. 0 is the start."""
         return await self._change("insert", path, None, {"new": new}, line=line)
 
-    async def list(self, path: StrPath = ".") -> builtins.list[FileInfo]:
+    async def list(self, path: StrPath = ".", *, user: User | None = None) -> builtins.list[FileInfo]:
         """List a folder's entries, sorted by name."""
-        _, payload = await self._call("list", path, most=MAX_ENTRIES)
+        _, payload = await self._as(user)._call("list", path, most=MAX_ENTRIES)
         return [file_replies.file_info(item) for item in file_replies.items(payload)]
 
-    async def stat(self, path: StrPath) -> FileInfo:
+    async def stat(self, path: StrPath, *, user: User | None = None) -> FileInfo:
         """Return the size, type, permissions and time of a file or folder."""
-        _, payload = await self._call("stat", path)
+        _, payload = await self._as(user)._call("stat", path)
         return file_replies.file_info(next(iter(file_replies.items(payload)), None))
 
-    async def exists(self, path: StrPath) -> bool:
+    async def exists(self, path: StrPath, *, user: User | None = None) -> bool:
         """Whether `path` exists. A broken symlink does."""
         try:
-            await self.stat(path)
+            await self._as(user).stat(path)
         except (FileNotFoundError, NotADirectoryError):
             return False
         return True
 
-    async def mkdir(self, path: StrPath) -> None:
+    async def mkdir(self, path: StrPath, *, user: User | None = None) -> None:
         """Make a folder and its parents. It may exist already."""
-        await self._call("mkdir", path)
+        await self._as(user)._call("mkdir", path)
 
-    async def move(self, source: StrPath, target: StrPath) -> None:
+    async def move(self, source: StrPath, target: StrPath, *, user: User | None = None) -> None:
         """Rename `source`. `target` is the new path: its parents are made, and a file there is replaced."""
-        await self._call("move", arguments.path("source", source), to=arguments.path("target", target))
+        await self._as(user)._call(
+            "move", arguments.path("source", source), to=arguments.path("target", target)
+        )
 
-    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
+    async def remove(self, path: StrPath, *, recursive: bool = False, user: User | None = None) -> None:
         """Delete a file, a symlink or an empty folder. With `recursive`, delete any folder."""
-        await self._call("remove", path, recursive=bool(recursive))
+        await self._as(user)._call("remove", path, recursive=bool(recursive))
 
     async def glob(
-        self, pattern: str, path: StrPath = ".", *, any_depth: bool = False, limit: int | None = None
+        self,
+        pattern: str,
+        path: StrPath = ".",
+        *,
+        any_depth: bool = False,
+        limit: int | None = None,
+        user: User | None = None,
     ) -> Found[FileInfo]:
         """Find paths below `path` that match `pattern`, with `*`, `**`, `?`, `[...]` and `{a,b}`.
 
@@ -212,7 +247,7 @@ class AsyncFiles:
             root = arguments.path("path", path).rstrip("/")
             pattern, path = (pattern, "/") if root == "." else (_strip_root(root, pattern), path)
         walk = globs.translate("pattern", pattern, any_depth=any_depth)
-        return await self._search("glob", path, limit, _glob, walk)
+        return await self._as(user)._search("glob", path, limit, _glob, walk)
 
     async def grep(
         self,
@@ -223,6 +258,7 @@ class AsyncFiles:
         glob: str | None = None,
         limit: int | None = None,
         encoding: str | None = None,
+        user: User | None = None,
     ) -> Found[Match]:
         """Find the lines that contain `pattern`, in the file `path` or the text files below it.
 
@@ -237,7 +273,7 @@ class AsyncFiles:
             raise InvalidArgument(f"pattern={pattern!r:.200} is not a regular expression: {error}.") from None
         walk = globs.EVERYTHING if glob is None else globs.translate("glob", glob, any_depth=True)
         request = {**walk, "pattern": pattern, "regex": bool(regex), "encoding": decoding.checked(encoding)}
-        return await self._search("grep", path, limit, _grep, request)
+        return await self._as(user)._search("grep", path, limit, _grep, request)
 
     def rerooted(self, *, apart: Iterable[str] = ()) -> AsyncFiles:
         """Return a view in which `/a.py` means `a.py`, for frameworks that make every path absolute.
@@ -246,6 +282,11 @@ class AsyncFiles:
         symlink there gives the shell both names. Names in `apart` are kept out of the working folder.
         """
         return AsyncFiles(self._keeper, tuple(apart))
+
+    def _as(self, user: User | None) -> AsyncFiles:
+        if user is None:
+            return self
+        return AsyncFiles(self._keeper, self._apart, users.for_call(user, self._keeper.info))
 
     async def _search(
         self,
@@ -317,6 +358,8 @@ class AsyncFiles:
         **request: Any,
     ) -> tuple[dict[str, Any], bytes]:
         request.update(path=arguments.path("path", path), apart=self._apart)
+        if self._user is not None:
+            request["user"] = self._user
         outcome, payload = await on_loop(self._keeper.file_call(op, request, data, max_reply))
         file_replies.raise_for(op, request, outcome)
         return outcome, payload

@@ -18,11 +18,12 @@ from ..boxes.interface import Command
 from ..keeper.interface import CreateRequest, JobHandle, Keeper, destroy_all
 from ..keeper.local import LocalKeeper
 from ..keeper.recipe import make_recipe
-from ..model import arguments
+from ..model import arguments, users
 from ..model.arguments import CommandLike, Seconds, StrPath
 from ..model.info import Info
 from ..model.results import Chunk, Result
 from ..model.spec import Spec, make_spec, unknown, with_identity
+from ..model.users import User
 from ..network.access import make_access
 from ..network.secret import Secret
 from ..providers import discovery
@@ -66,6 +67,8 @@ class AsyncSandbox:
         setup: CommandLike | None = None,
         env: Mapping[str, str] | None = None,
         mounts: Mapping[str, StrPath] | None = None,
+        user: User | None = None,
+        workdir: StrPath | None = None,
         cpus: float | str | None = None,
         memory: int | str | None = None,
         disk: int | str | None = None,
@@ -100,6 +103,7 @@ class AsyncSandbox:
             options=options,
         )
         spec = dataclasses.replace(spec, audit=check_level(audit), min_isolation=min_isolation)
+        spec = dataclasses.replace(spec, user=users.check_user(user), workdir=users.check_workdir(workdir))
         if image is not None:
             from ..images.source import absolute
 
@@ -203,6 +207,7 @@ class AsyncSandbox:
         timeout: Seconds | None = TIMEOUT,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User | None = None,
         stdin: bytes | str | None = None,
         max_output: int = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
@@ -214,7 +219,7 @@ class AsyncSandbox:
         seconds = arguments.timeout(timeout)
         data = None if stdin is None else arguments.encoded("stdin", stdin)
         arguments.callback("on_output", on_output, "Chunk")
-        job = self._job(command, cwd, env, max_output, stdin=bool(data), pty=False)
+        job = self._job(command, cwd, env, user, max_output, stdin=bool(data), pty=False)
         if on_output is None:
             return await on_loop(job.run(seconds, data))
         process = AsyncProcess(job)
@@ -234,13 +239,14 @@ class AsyncSandbox:
         *,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User | None = None,
         pty: bool | tuple[int, int] = False,
         timeout: Seconds | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> AsyncProcess:
         """Start a command, and return at once. Read its output with `async for`. See `Sandbox.spawn`."""
         seconds = arguments.timeout(timeout)
-        job = self._job(command, cwd, env, max_output, stdin=True, pty=pty)
+        job = self._job(command, cwd, env, user, max_output, stdin=True, pty=pty)
         await _run_or_undo(job.start(seconds, None), job.abandon)
         return AsyncProcess(job)
 
@@ -395,12 +401,21 @@ class AsyncSandbox:
         return f"<AsyncSandbox {self.id}{' (gone)' if self._keeper.closed else ''}>"
 
     def _job(
-        self, command: object, cwd: object, env: object, max_output: object, *, stdin: bool, pty: object
+        self,
+        command: object,
+        cwd: object,
+        env: object,
+        user: object,
+        max_output: object,
+        *,
+        stdin: bool,
+        pty: object,
     ) -> JobHandle:
         checked = Command(
             command=arguments.command(command),
             cwd=None if cwd is None else arguments.path("cwd", cwd),
             env=({"TERM": "xterm-256color"} if pty else {}) | arguments.env(env),
+            user=None if user is None else users.for_call(user, self.info),
             stdin=stdin,
             pty=arguments.terminal(*pty) if isinstance(pty, tuple) else _TERMINAL_SIZE if pty else None,
         )

@@ -11,6 +11,7 @@ from ..base.loop import run_sync
 from ..model.arguments import CommandLike, Seconds, StrPath
 from ..model.info import Info
 from ..model.results import Chunk, Result
+from ..model.users import User
 from ..network.secret import Secret
 from ..transfer.changes import Changes
 from ..transfer.report import TransferReport
@@ -56,6 +57,8 @@ class Sandbox:
         setup: CommandLike | None = None,
         env: Mapping[str, str] | None = None,
         mounts: Mapping[str, StrPath] | None = None,
+        user: User | None = None,
+        workdir: StrPath | None = None,
         cpus: float | str | None = None,
         memory: int | str | None = None,
         disk: int | str | None = None,
@@ -82,6 +85,9 @@ class Sandbox:
             setup: A command to run after that. It can reach package registries, and is cached too.
             env: Environment variables for every command. The host's are not passed in.
             mounts: Host files or folders to show read-only, as `{box path: host path}`.
+            user: Who commands and file calls act as: a name, a uid or `"user:group"`. By default root. The
+                working folder becomes this user's. `setup` runs as root, and may add the user.
+            workdir: The working folder, which is made if need be. By default `/workspace`.
             cpus: The number of cores, or `"unlimited"`. For every limit, None is the provider's default.
             memory: Bytes, a size such as `"512MiB"`, or `"unlimited"`.
             disk: How much the box may write, in the same forms as `memory`.
@@ -115,6 +121,8 @@ class Sandbox:
             snapshot=snapshot,
             env=env,
             mounts=mounts,
+            user=user,
+            workdir=workdir,
             cpus=cpus,
             memory=memory,
             disk=disk,
@@ -199,6 +207,7 @@ class Sandbox:
         timeout: Seconds | None = TIMEOUT,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User | None = None,
         stdin: bytes | str | None = None,
         max_output: int = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
@@ -212,6 +221,7 @@ class Sandbox:
             timeout: Seconds until the command and its children are killed. None is no limit.
             cwd: The folder to start in. By default `workdir`.
             env: Variables to add to the box's own.
+            user: Who it runs as: a name, a uid or `"user:group"`. By default the box's own user.
             stdin: The command's whole input. By default it has none.
             max_output: Bytes to keep of each stream. Of longer output, the start and the end are kept.
             on_output: Called in this thread with every `Chunk` of output, as it arrives.
@@ -223,6 +233,7 @@ class Sandbox:
             timeout=timeout,
             cwd=cwd,
             env=env,
+            user=user,
             stdin=stdin,
             max_output=max_output,
             on_output=on_output,
@@ -235,19 +246,22 @@ class Sandbox:
         *,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User | None = None,
         pty: bool | tuple[int, int] = False,
         timeout: Seconds | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> Process:
         """Start a command in the background, and return its `Process` at once.
 
-        `command`, `cwd`, `env`, `timeout` and `max_output` are as in `run`. With `pty`, the command gets a
-        terminal: 24 by 80, or `(rows, columns)`. It blocks once about 3 MiB of its output are unread, until
-        you read them or call `wait`.
+        `command`, `cwd`, `env`, `user`, `timeout` and `max_output` are as in `run`. With `pty`, the command
+        gets a terminal: 24 by 80, or `(rows, columns)`. It blocks once about 3 MiB of its output are unread,
+        until you read them or call `wait`.
         """
         return Process(
             run_sync(
-                self.aio.spawn(command, cwd=cwd, env=env, pty=pty, timeout=timeout, max_output=max_output)
+                self.aio.spawn(
+                    command, cwd=cwd, env=env, user=user, pty=pty, timeout=timeout, max_output=max_output
+                )
             )
         )
 
@@ -264,7 +278,7 @@ class Sandbox:
 
         An exception, a timeout or a crash is reported in the `Cell`. A `timeout` or Ctrl-C interrupts the
         code and keeps the variables. `max_output` and `on_output` are as in `run`, and `on_display` is called
-        with every figure or table, as a `Display`. Calls run one at a time.
+        with every figure or table, as a `Display`. Calls run one at a time, as the box's own user.
         """
         if inspect.iscoroutinefunction(on_output) or inspect.iscoroutinefunction(on_display):
             raise InvalidArgument("A callback is async. Use a plain function, or await box.aio.python(...).")

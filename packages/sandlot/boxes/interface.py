@@ -34,6 +34,8 @@ class Command:
     """Rows and columns, if the command gets a terminal."""
     helper: bool = False
     """`command` names a module of the guest, whose `main` runs in a fork of it. For the capability "sync"."""
+    user: str | None = None
+    """A name, a uid or `user:group`, unless `info.users` is "none". None is the user that the box runs as."""
 
 
 class Output(NamedTuple):
@@ -55,6 +57,8 @@ class Exit:
     """It was killed when asked, but had lost a process for lack of memory before that."""
     output_cut: bool = False
     """Some of its output is known to be missing, as when a process that it started was still writing."""
+    start_error: str | None = None
+    """The name of the errno, such as "ENOENT", if the program of an argument list could not be started."""
 
 
 class Running(ABC):
@@ -149,6 +153,8 @@ class Box(ABC):
     """It has ended for good, as when it was deleted from outside, so even a kept one can't be revived."""
     shared_folder: tuple[Path, str] | None = None
     """A folder of this box's alone on the host, and the path at which the box can read it."""
+    venv: tuple[str, str] | None = None
+    """The path in the box of the virtual environment that sandlot made, and the version of its Python."""
 
     @abstractmethod
     async def start(self, command: Command, *, confirm: bool) -> Running:

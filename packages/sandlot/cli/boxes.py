@@ -43,9 +43,11 @@ def shell(
     flags = CommandFlags(cwd=cwd, tty=os.isatty(0))
     if box is None:
         raise typer.Exit(run.run_in_new_box([_SHELL], box_flags, content, flags, on_exit))
-    if box_flags != BoxFlags(env=box_flags.env) or content != ContentFlags() or on_exit != ChangeFlags():
-        raise InvalidArgument("That box already exists, so only --cwd and --env can be used with it.")
-    raise typer.Exit(run.exec_in_box(box, [_SHELL], flags, ExecFlags(env=box_flags.env)))
+    extra = ExecFlags(env=box_flags.env, user=box_flags.user, workdir=box_flags.workdir)
+    usable = BoxFlags(env=extra.env, user=extra.user, workdir=extra.workdir)
+    if box_flags != usable or content != ContentFlags() or on_exit != ChangeFlags():
+        raise InvalidArgument("That box already exists, so only --cwd, --env and --user can be used with it.")
+    raise typer.Exit(run.exec_in_box(box, [_SHELL], flags, extra))
 
 
 def create(

@@ -55,6 +55,8 @@ class ExecFlags:
     """The flags that only `exec` has."""
 
     env: Sequence[str] = flag("NAME[=VALUE]", "Set an environment variable, or copy yours.", "-e", many=True)
+    user: str | None = flag("USER[:GROUP]", "Run the command as this user, by name or number.", "-u")
+    workdir: str | None = flag("DIR", "The same as --cwd.", "-w")
     detach: bool = flag(None, "Run the command in the background, and discard its output.", "-d")
 
 
@@ -105,10 +107,16 @@ def exec_in_box(box: str, command: list[str], flags: CommandFlags, extra: ExecFl
     seconds, env = flags.seconds, unique_pairs("--env", map(parse_variable, extra.env))
     if extra.detach and (flags.tty or flags.interactive):
         raise InvalidArgument("--detach can't be used with -t or -i, since it takes no input.")
+    if extra.workdir is not None:
+        if flags.cwd is not None:
+            raise InvalidArgument("--workdir and --cwd mean the same here. Leave one out.")
+        flags = dataclasses.replace(flags, cwd=extra.workdir)
     with attach(box) as attached:
         if not extra.detach:
-            return _run_command(attached, command, flags, env).exit_code
-        attached.spawn(_script(command), cwd=flags.cwd, env=env, timeout=seconds, max_output=0).close_stdin()
+            return _run_command(attached, command, flags, env, user=extra.user).exit_code
+        attached.spawn(
+            _script(command), cwd=flags.cwd, env=env, user=extra.user, timeout=seconds, max_output=0
+        ).close_stdin()
         return 0
 
 
@@ -155,9 +163,16 @@ def _script(command: list[str]) -> str | list[str]:
 
 
 def _run_command(
-    box: Sandbox, command: list[str], flags: CommandFlags, env: dict[str, str] | None = None, stdout: int = 1
+    box: Sandbox,
+    command: list[str],
+    flags: CommandFlags,
+    env: dict[str, str] | None = None,
+    stdout: int = 1,
+    user: str | None = None,
 ) -> Result:
-    spawn = functools.partial(box.spawn, _script(command), cwd=flags.cwd, env=env, timeout=flags.seconds)
+    spawn = functools.partial(
+        box.spawn, _script(command), cwd=flags.cwd, env=env, user=user, timeout=flags.seconds
+    )
     result, interrupted = run_attached(spawn, tty=flags.tty, interactive=flags.interactive, stdout=stdout)
     for refusal in result.refusals:
         echo_stderr(refusal)

@@ -43,6 +43,8 @@ class BoxFlags:
     env_file: str | None = flag("FILE", "Read each --secret's value from this .env file.")
     package: Sequence[str] = flag("NAME", "Install a package with pip. The result is cached.", many=True)
     setup: str | None = flag("SCRIPT", "Run a setup script that can install packages. The result is cached.")
+    user: str | None = flag("USER[:GROUP]", "Run commands as this user, by name or number.", "-u")
+    workdir: str | None = flag("DIR", "The box's working folder. By default /workspace.", "-w")
     cpus: str | None = flag("CORES", "CPU limit, such as 0.5, or unlimited.")
     memory: str | None = flag("SIZE", "Memory limit, such as 512MiB, or unlimited.")
     disk: str | None = flag("SIZE", "Disk limit, such as 2GiB, or unlimited.")
@@ -61,7 +63,7 @@ class BoxFlags:
         """
         config = load(self.config) if config is None else config
         merged = dict(config.box)
-        for name in ("provider", "min_isolation", "image", "setup", *LIMIT_NAMES, "audit"):
+        for name in ("provider", "min_isolation", "image", "setup", "user", "workdir", *LIMIT_NAMES, "audit"):
             if getattr(self, name) is not None:
                 merged[name] = getattr(self, name)
         for name in ("image", "setup"):

@@ -10,7 +10,7 @@ from typing import Any
 from ..base.durations import parse_duration
 from ..base.errors import InvalidArgument
 from ..images.source import absolute
-from ..model import arguments, decoding
+from ..model import arguments, decoding, users
 from ..model.spec import LIMIT_NAMES, make_spec, unknown
 from ..network.access import make_access
 from ..network.secret import Secret
@@ -190,5 +190,7 @@ _BOX: _Checks = {
     "network": _strings,
     "packages": _strings,
     "setup": arguments.text,
+    "user": lambda _, value: users.check_user(value),
+    "workdir": lambda _, value: users.check_workdir(value),
     "audit": lambda key, value: arguments.text(key, value).strip().lower(),
 }

@@ -41,6 +41,12 @@ class CommandChannel(Child):
         self._filter_time = 0.0
         self._draining = False
         """It has exited, and output that is sure to end is being waited for."""
+        self._account = None
+        if request["user"] is not None:
+            from . import users
+
+            self._account = users.resolve(request["user"])
+            env = {**env, **self._account.environment()}
         try:
             paths.enter(request["cwd"])
         except OSError as error:
@@ -60,6 +66,10 @@ class CommandChannel(Child):
     def _spawn(self, request: Message, env: dict[str, str], child_fds: list[int]) -> None:
         open_streams = self._open_terminal if self._terminal else self._open_pipes
         actions = open_streams(request, child_fds)
+        if self._account is not None:
+            from . import users
+
+            actions += users.switch(self._account, child_fds)
         argv = request["command"]
         if request["helper"]:
             self.children.start(self, lambda: os.fork() or spawning.run_helper(argv, actions))
@@ -72,7 +82,7 @@ class CommandChannel(Child):
             if len(script) > _MAX_INLINE:
                 child_fds.append(linux.memfd_create("command"))
                 write_all(child_fds[-1], script)
-                actions.append((os.POSIX_SPAWN_DUP2, child_fds[-1], _SCRIPT_FD))
+                actions.insert(0, (os.POSIX_SPAWN_DUP2, child_fds[-1], _SCRIPT_FD))
                 script = b". /dev/fd/%d" % _SCRIPT_FD
             program, argv = shell, [shell.rpartition("/")[2], "-c", "--", script]
         else:
@@ -84,7 +94,7 @@ class CommandChannel(Child):
             # As a shell would report it: the caller gets a result, whichever form the command had.
             message, status = spawning.start_failure(program, error)
             self.send(message, wire.STDERR)
-            self.close({"status": status})
+            self.close({"status": status, "errno": errno.errorcode.get(error.errno or 0)})
 
     def _start_without_shell(self, script: str, env: dict[str, str], actions: Actions) -> bool:
         # While programs are watched, a failed start is not known at once.

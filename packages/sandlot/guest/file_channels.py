@@ -14,7 +14,10 @@ from .paths import Paths
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any, BinaryIO, TypeVar
 
+    T = TypeVar("T")
+    Runner = Callable[..., Any]
     Operation = Callable[[str, Message, bool], Answer]
     Done = Callable[[Message], Message]
 
@@ -25,6 +28,25 @@ def _search(path: str, request: Message, worker: bool) -> Answer:
     from . import search
 
     return search.FileSearch(path, request).answer()
+
+
+def _adopt(path: str, request: Message, worker: bool) -> Answer:
+    from . import users
+
+    return users.adopt(path, request, worker)
+
+
+def _as_guest(function: Callable[..., T], *arguments: object) -> T:
+    return function(*arguments)
+
+
+def _runner_for(user: str | None) -> Runner:
+    """Return a function that makes a call with the user's access to files."""
+    if user is None:
+        return _as_guest
+    from . import identity, users
+
+    return identity.ActingAs(users.resolve(user)).call
 
 
 _ANSWERED: dict[str, Operation] = {
@@ -39,12 +61,14 @@ _ANSWERED: dict[str, Operation] = {
     "glob": _search,
     "grep": _search,
     "sample": _search,
+    "adopt": _adopt,
 }
 OPERATIONS = ("read", "write", *_ANSWERED)
 
 
 def open_file_channel(children: Children, paths: Paths, number: int, request: Message) -> None:
     link = children.link
+    run = _runner_for(request.get("user"))
     path, alias = paths.resolve_request(request)
 
     def done(outcome: Message) -> Message:
@@ -52,25 +76,24 @@ def open_file_channel(children: Children, paths: Paths, number: int, request: Me
         return {**outcome, "path": path}
 
     if request["op"] == "read":
-        _read(link, number, path, request, done)
+        _read(link, number, run(files.open_regular, path), request, done)
     elif request["op"] == "write":
-        _Upload(link, number, files.Replacement(path), done)
+        _Upload(link, number, run(files.Replacement, path), run, done)
     else:
         operation = _ANSWERED[request["op"]]
         try:
-            outcome, payload = operation(path, request, False)
+            outcome, payload = run(operation, path, request, False)
             if len(payload) > wire.WINDOW - wire.CHUNK:
                 # The rest would wait for credit in the guest's own memory.
                 raise files.NeedsWorker
         except files.NeedsWorker:
-            _Worker(children, number, lambda: operation(path, request, True), done)
+            _Worker(children, number, lambda: run(operation, path, request, True), done)
         else:
             chunks = (payload[at : at + wire.CHUNK] for at in range(0, len(payload), wire.CHUNK))
             _Download(link, number, lambda: next(chunks, b""), done(outcome)).on_credit()
 
 
-def _read(link: GuestLink, number: int, path: str, request: Message, done: Done) -> None:
-    file = files.open_regular(path)
+def _read(link: GuestLink, number: int, file: BinaryIO, request: Message, done: Done) -> None:
     try:
         size = os.fstat(file.fileno()).st_size - request["offset"]
         left = files.read_limit(size, request)
@@ -120,8 +143,11 @@ class _Download(GuestChannel):
 class _Upload(GuestChannel):
     """Receives a file's new content, and commits it at the end."""
 
-    def __init__(self, link: GuestLink, number: int, replacement: files.Replacement, done: Done) -> None:
+    def __init__(
+        self, link: GuestLink, number: int, replacement: files.Replacement, run: Runner, done: Done
+    ) -> None:
         super().__init__(link, number)
+        self._run = run
         self._replacement = replacement
         self._done = done
 
@@ -130,11 +156,11 @@ class _Upload(GuestChannel):
         self.consumed(wire.cost(data))
 
     def on_eof(self) -> None:
-        self._replacement.commit()
+        self._run(self._replacement.commit)
         self.close(self._done({}))
 
     def release(self) -> None:
-        self._replacement.close()
+        self._run(self._replacement.close)
 
 
 class _Worker(Child):

@@ -72,7 +72,7 @@ class Replacement:
             require_regular(old)
             # A rename alone would get round the file's own permissions.
             os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
-            if not os.access(folder, os.W_OK) or path.startswith(("/proc/", "/sys/")):
+            if not os.access(folder, os.W_OK, effective_ids=True) or path.startswith(("/proc/", "/sys/")):
                 folder = "/tmp"
         # A rename would split hard links, change the owner, or be refused.
         self._in_place = old is not None and (
@@ -296,7 +296,7 @@ def _remove_tree(path: str) -> None:
     while levels[0][1]:
         parent, left = levels[-1]
         if left:
-            if not os.access(left[-1], os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
+            if not os.access(left[-1], os.R_OK | os.W_OK | os.X_OK, dir_fd=parent, effective_ids=True):
                 os.chmod(left[-1], 0o700, dir_fd=parent)
             folder = os.open(left[-1], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             levels.append((folder, _remove_files(folder)))

@@ -162,6 +162,7 @@ class GuestLink:
         self.loop = Loop()
         self.channels: dict[int, GuestChannel] = {}
         self.operations: dict[str, Callable[[int, Message], object]] = {}
+        self.greeting: Message = {"version": wire.VERSION}
         self._read_fd = read_fd
         self._write_fd = write_fd
         self._decoder = wire.Decoder(wire.MAX_FROM_HOST)
@@ -178,7 +179,7 @@ class GuestLink:
 
     def serve(self) -> None:
         """Answer the host until it disconnects, which raises EOFError."""
-        self.send(wire.frame(wire.HELLO, 0, wire.dumps({"version": wire.VERSION})))
+        self.send(wire.frame(wire.HELLO, 0, wire.dumps(self.greeting)))
         self.loop.watch(self._read_fd, lambda: self._incoming.extend(self._read()))
         while True:
             while self._incoming:

@@ -26,14 +26,16 @@ def _unused_limit() -> int:
 
 
 MARK = _unused_limit()
+_MARK_NAME = b"Max file locks" if MARK == _RLIMIT_LOCKS else b"Max resident set"
 
 
 def mark_of(pid: int) -> int:
     try:
         return resource.prlimit(pid, MARK)[0]
     except PermissionError:
-        # It has become another user. Only PID 1 can be sure that such a process is one of the box's.
-        soft = read_proc(pid, "limits").partition(b"Max file locks")[2].split() if os.getpid() == 1 else []
+        # It has become another user. Only PID 1 or root could have started such a process, and can end it.
+        is_ours = os.getpid() == 1 or not os.geteuid()
+        soft = read_proc(pid, "limits").partition(_MARK_NAME)[2].split() if is_ours else []
         return int(soft[0]) if soft and soft[0].isdigit() else -1
     except OSError:
         return -1

@@ -24,6 +24,8 @@ _DEFAULTS = {
 # The host says something at least every few seconds.
 _HOST_TIMEOUT = 300.0
 _WAKE_AFTER = 3
+# CAP_CHOWN, CAP_KILL, CAP_SETGID and CAP_SETUID.
+_FOR_USERS = 0b11100001
 _PID_MAX = 1 << 22
 _STARTUP_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 
@@ -33,6 +35,7 @@ class TextLink(GuestLink):
 
     def __init__(self, read_fd: int, write_fd: int, early: bytes) -> None:
         super().__init__(read_fd, write_fd)
+        self.greeting["setuid"] = _can_change_user()
         self._framer = TextFramer()
         self._early = early
         self._notes = [(b"pid", _identity(os.getpid()))]
@@ -118,6 +121,14 @@ class TextLink(GuestLink):
 def main(early: bytes) -> None:
     """Run the guest. `early` is the input that the loader has already read."""
     local.main(lambda read_fd, write_fd: TextLink(read_fd, write_fd, early))
+
+
+def _can_change_user() -> bool:
+    """Whether the guest is a root that has other ids, and the capabilities to use them."""
+    effective = processes.read_proc(os.getpid(), "status").partition(b"CapEff:")[2].split()
+    has_one_id = processes.read_proc(os.getpid(), "uid_map").split()[2:] == [b"1"]
+    capable = bool(effective) and int(effective[0], 16) & _FOR_USERS == _FOR_USERS
+    return capable and not os.geteuid() and not has_one_id
 
 
 def _resist_sigstop(loop: Loop) -> None:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 Actions = list[tuple["Any", ...]]
+CALL = -1
+"""An action that `posix_spawn` lacks: call a function in the new process. It must come last."""
 # Python ignores these, and a child would inherit that.
 _RESTORED = (_signal.SIGPIPE, _signal.SIGXFSZ)
 _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _-+./:,=@")
@@ -41,6 +43,8 @@ def shell_environment(env: dict[str, str], program: str) -> dict[str, str]:
 
 
 def spawn(path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> int:
+    if actions and actions[-1][0] == CALL:
+        return _fork_and_execute(path, argv, env, actions)
     try:
         return os.posix_spawn(path, argv, env, file_actions=actions, setsid=True, setsigdef=_RESTORED)
     except NotImplementedError:
@@ -116,6 +120,9 @@ def _leave_guest(actions: Actions, *, session: bool) -> int:
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     last = 2
     for action, *given in actions:
+        if action == CALL:
+            given[0]()
+            continue
         source, target = (os.open(*given[1:]), given[0]) if action == os.POSIX_SPAWN_OPEN else given
         os.dup2(source, target)
         os.set_inheritable(target, True)

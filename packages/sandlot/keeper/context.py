@@ -22,6 +22,7 @@ T = TypeVar("T")
 # How long a box may take over what should be instant. It is generous, because the guest shares its CPU
 # limit with the user's commands.
 WATCHDOG_TIMEOUT = 30.0
+_USER_VARIABLES = ("HOME", "USER", "LOGNAME")
 
 _events = logging.getLogger("sandlot.events")
 
@@ -38,6 +39,8 @@ class BoxContext:
         self.end_state = end_state
         self.check = check
         self.spec = Spec()
+        self.user: str | None = None
+        """Who commands and file calls act as by default. It is `spec.user`, once the setup is over."""
         self.access: ResolvedAccess | None = None
         """What the box was created with. A fork inherits only this, and no later grant."""
         self.egress: EgressController | None = None
@@ -78,6 +81,10 @@ class BoxContext:
             self.require("pty", "has no terminals. Leave out pty=True.")
         if self.egress is not None:
             command = dataclasses.replace(command, env=self.egress_env() | dict(command.env))
+        if user := command.user or self.user:
+            # As in Docker, the user's variables give way to those that the box was created with.
+            own = {name: self.spec.env[name] for name in _USER_VARIABLES if name in self.spec.env}
+            command = dataclasses.replace(command, user=user, env=own | dict(command.env))
         return await self.box.start(command, confirm=confirm)
 
     async def with_watchdog(self, work: Awaitable[T], timeout: float | None = None) -> T:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
+import os
 import time
 from collections import deque
 
@@ -176,7 +178,9 @@ class Job:
         self._running = await self._context.start(self._command, confirm=confirm)
         # Logged after the request is sent, so that the box works meanwhile.
         self._audit_ref, command = next(_audit_refs), self._command
-        self._context.event("command", at=at, ref=self._audit_ref, command=command.command, cwd=command.cwd)
+        user = command.user or self._context.user
+        detail = {"cwd": command.cwd, "user": user} if user else {"cwd": command.cwd}
+        self._context.event("command", at=at, ref=self._audit_ref, command=command.command, **detail)
         if stdin:
             self._queue_input(stdin)
             await self.close_stdin()
@@ -302,6 +306,7 @@ class Job:
             exit_code=code,
             reason=reason,
             explanation=explanation,
+            start_error=event.start_error,
             refusals=self.refusals,
             hint=next(filter(None, hints), "") if reason in ("exited", "signal") else "",
             stdout=capture.text("stdout"),
@@ -353,6 +358,9 @@ def _explain_exit(end: Exit, info: Info, timed_out_after: float | None) -> tuple
     if end.stopped_for == "disk":
         what = f"The command was stopped because disk space ran out ({_describe_limit(info, 'disk')})."
         return code, "disk", f"{what} Delete files, or use a box with more disk."
+    if end.start_error:
+        why = os.strerror(getattr(errno, end.start_error, errno.EIO))
+        return code, "exited", f"The program could not be started: {why}."
     if end.status < 0:
         name = signals.LINUX_NAMES.get(-end.status, f"signal {-end.status}")
         return code, "signal", f"The command was ended by {name}."

@@ -12,6 +12,7 @@ from ..audit.recorder import AuditRecorder
 from ..base.errors import InvalidArgument, NotFound, ProviderError
 from ..base.loop import background, in_thread, shielded
 from ..boxes.interface import Box, Command, Running
+from ..model import users
 from ..model.info import Info
 from ..model.spec import Spec, restore_spec
 from ..network import provider_egress, stored
@@ -21,7 +22,7 @@ from ..network.secret import Secret
 from ..providers import discovery
 from ..providers.base import Provider
 from ..state import box_records, snapshot_records
-from . import live_boxes, setup
+from . import default_user, live_boxes, setup
 from .context import BoxContext
 from .interface import CreateRequest, ForkSource, Keeper
 from .job import Job
@@ -62,6 +63,7 @@ class LocalKeeper(Keeper):
             await setup.create(self, self._snapshots, request, self._start_box)
         else:
             await self._start_box(request)
+        await default_user.prepare(self.context)
         await self._confirm()
 
     async def wrap(self, provider: Provider, native: object) -> None:
@@ -104,6 +106,7 @@ class LocalKeeper(Keeper):
         with live_boxes.creating():
             box = await discovery.create(providers, provider_spec)
             await self._adopt(box, spec, access=access, proxy_access=proxy_access)
+            default_user.check(self.context)
             if spec.keep:
                 self.context.require("keep", "can't be kept. Leave out keep=True.")
             await self._add_record()
@@ -113,6 +116,7 @@ class LocalKeeper(Keeper):
     ) -> None:
         """Own the box, and start its audit and proxy. If this raises, `destroy` still frees it."""
         context = self.context
+        box.info = users.with_waiver(box.info)
         context.box, context.spec, context.access = box, spec, access
         context.audit = AuditRecorder(
             box,
@@ -155,6 +159,7 @@ class LocalKeeper(Keeper):
         self._open()
 
     def _open(self) -> None:
+        self.context.user = self.context.spec.user
         self.context.opened.set()
         self._lifetime.start()
         if self._registration.kept:
@@ -195,6 +200,8 @@ class LocalKeeper(Keeper):
     ) -> tuple[dict[str, Any], bytes]:
         self.check()
         self.event("file", op=op, path=arguments["path"])
+        if self.context.user and not arguments.get("user"):
+            arguments = {**arguments, "user": self.context.user}
         call = self.box.file_call(op, arguments, data, max_bytes)
         return await self.context.with_watchdog(call, _FILE_TIMEOUT)
 
@@ -240,6 +247,8 @@ class LocalKeeper(Keeper):
 
     async def rollback(self, record: snapshot_records.Record) -> None:
         await self._snapshots.rollback(record)
+        # The snapshot may be of a box with another user.
+        await default_user.prepare(self.context)
 
     def fork_source(
         self, count: int, network: AccessRequest | None

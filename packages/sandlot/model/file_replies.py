@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ..base.errors import EditFailed, InvalidArgument, SandlotError, TooLarge
 from ..base.sizes import format_size
 from ..guest.editing import MAX_REPLACEMENTS
+from . import users
 from .decoding import not_text
 from .results import FileInfo, Match
 
@@ -32,6 +33,8 @@ def raise_for(op: str, arguments: Mapping[str, Any], outcome: Mapping[str, Any])
     match outcome.get("refused"):
         case None:
             return
+        case "user":
+            raise users.refusal(outcome.get("user"), outcome.get("detail"))
         case "special":
             raise OSError(errno.EINVAL, "Not a regular file, but a FIFO, socket or device", path)
         case "not utf-8" if op in ("lines", "edit", "insert") and not arguments["encoding"]:

@@ -36,6 +36,9 @@ class Info:
     """Each secret's name, and where its value is held. `"host"` means in its keeper's memory alone."""
     native_id: str | None = None
     """What the box's engine or service calls it."""
+    users: Enforcement = "none"
+    """`"enforced"` if users are kept apart, `"approximate"` if a command can only appear to be another
+    user, and `"none"` if `user=` is unsupported. `waived[15]` says what is not enforced."""
 
     def describe_limit(self, name: LimitName) -> str:
         """Describe the limit `name` in words, such as `2 GiB (enforced: cgroup v2)`."""

@@ -40,6 +40,8 @@ class Result:
     truncated: bool
     """Whether output is missing, as when it went over `max_output`."""
     duration: float
+    start_error: str | None = None
+    """If the program of an argument list could not be started, why: an errno's name, such as `"ENOENT"`."""
     explanation: str = ""
     """A sentence that says what ended the command, if it did not simply exit."""
     refusals: tuple[str, ...] = ()

@@ -46,6 +46,10 @@ class Spec:
     min_isolation: str | None = None
     egress: Egress = field(default_factory=Egress)
     """For a provider with `own_egress`. Any other gets an empty one, and closes the box's network."""
+    user: str | None = None
+    """Who commands run as, once the box is set up. sandlot passes it on as `Command.user`."""
+    workdir: str | None = None
+    """An absolute path, in place of the provider's own working folder."""
 
 
 def make_spec(
@@ -90,6 +94,8 @@ def store_spec(spec: Spec) -> dict[str, Any]:
         "image": spec.image,
         "min_isolation": spec.min_isolation,
         "idle_timeout": spec.idle_timeout,
+        "user": spec.user,
+        "workdir": spec.workdir,
     }
 
 
@@ -104,6 +110,8 @@ def restore_spec(stored: Mapping[str, Any], *, name: str | None, labels: Mapping
         image=stored.get("image"),
         min_isolation=stored.get("min_isolation"),
         idle_timeout=stored.get("idle_timeout"),
+        user=stored.get("user"),
+        workdir=stored.get("workdir"),
         name=name,
         labels=labels,
         keep=True,

@@ -126,6 +126,8 @@ class Link(asyncio.Protocol):
         self.on_lost: Callable[[], object] = lambda: None
         self.on_open: Callable[[Channel], None] = Channel.close
         """Given each channel that the guest opens. All that a guest may ask for is the proxy."""
+        self.greeting: dict[str, Any] = {}
+        """What the guest said of itself, unchecked."""
         self.congested = False
         self.may_be_silent = False
         """True while the box is paused, when a provider may freeze the guest too."""
@@ -203,6 +205,7 @@ class Link(asyncio.Protocol):
         if not self.greeted.is_set():
             if kind != wire.HELLO or decode(body).get("version") != wire.VERSION:
                 raise wire.BadFrame(f"something other than a greeting in version {wire.VERSION}")
+            self.greeting = decode(body)
             self.greeted.set()
         elif kind == wire.OPEN:
             if number % 2 or number in self._channels or decode(body).get("op") != "proxy":

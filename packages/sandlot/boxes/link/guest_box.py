@@ -13,6 +13,7 @@ from ...base.errors import SandboxGone, SandlotError, Unsupported
 from ...base.loop import background
 from ...base.printable import printable
 from ...guest import wire
+from ...model import users
 from ...model.file_replies import os_error
 from ...model.info import Info
 from ..errors import check_reply_size, cwd_error
@@ -249,6 +250,8 @@ class GuestProcess(Running):
         status, why = outcome["status"], outcome.get("stopped_for")
         out_of_memory = self._ran_out_of_memory(outcome)
         end = functools.partial(Exit, status=status, output_cut=outcome.get("cut") is True)
+        if code := os_error(outcome):
+            return end(start_error=errno.errorcode[code])
         if why == "asked":
             return end(stopped_for=why, short_of_memory=out_of_memory)
         if out_of_memory or why == "memory":
@@ -288,6 +291,8 @@ class GuestProcess(Running):
             return outcome
         code = os_error(outcome)
         why = os.strerror(code) if code else repr(outcome.get("detail"))[:500]
+        if outcome.get("refused") == "user":
+            raise users.refusal(self._command.user, outcome.get("detail"))
         if outcome.get("refused") == "cwd":
             raise cwd_error(self._command.cwd, self._box.workdir, why)
         raise SandlotError(f"The box could not start the command: {why}. End some of its processes.")

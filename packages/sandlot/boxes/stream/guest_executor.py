@@ -59,6 +59,10 @@ class GuestExecutor(GuestBox):
                 await kill.receive()
         return True
 
+    @property
+    def can_change_user(self) -> bool:
+        return self._link.greeting.get("setuid") is True
+
     async def release_process(self) -> None:
         """Forget the process without closing it, for a shell to take over once no write is under way."""
         if self._transport and self._transport.early_write:

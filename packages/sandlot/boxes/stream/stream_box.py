@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import math
 import random
@@ -49,7 +50,7 @@ class StreamBox(Box):
         box_id: The id that `StreamProvider.provision` or `connect` was given.
         info: What the box is, and what it can do.
         spec: What was asked for.
-        workdir: Where commands start. It is made if it is missing.
+        workdir: Where commands start, unless `spec` says. It is made if it is missing.
         settings: For the guest. `watch_memory=BYTES` has it kill the largest command past that.
     """
 
@@ -63,7 +64,7 @@ class StreamBox(Box):
     ):
         self.id = box_id
         self.info = info
-        self.workdir = workdir
+        self.workdir = workdir = spec.workdir or workdir
         self.spec = spec
         self.claim: OwnedFolder | None = None
         """The folder by which `gc` finds the box if its owner dies. `StreamProvider` sets it."""
@@ -116,6 +117,8 @@ class StreamBox(Box):
     async def boot(self) -> None:
         """Start the guest. If this fails, the caller ends the box."""
         await self._connect()
+        if self._executor is self._guest_executor and self._guest_executor.can_change_user:
+            self.info = dataclasses.replace(self.info, users="enforced")
         self._booted = True
 
     def hold_lease(self, seconds: float) -> None:

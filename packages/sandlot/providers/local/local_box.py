@@ -51,9 +51,6 @@ class Pidfd:
 class LocalBox(GuestBox):
     """A box whose guest is a child of this process. Subclasses implement `_launch` and `_stop`."""
 
-    venv: tuple[str, str] | None = None
-    """The path in the box of the virtual environment that sandlot made, and the version of its Python."""
-
     def __init__(
         self, folder: OwnedFolder, info: Info, *, workdir: str, env: Mapping[str, str], **settings: object
     ) -> None:

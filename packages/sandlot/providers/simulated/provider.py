@@ -61,6 +61,7 @@ class SimulatedProvider(Provider):
 
         info = box_info(self, _LIMITS)
         box = SimulatedBox(f"{self.name}-{os.urandom(6).hex()}", info, spec.env)
+        box.workdir = spec.workdir or box.workdir
         if spec.snapshot is not None:
             await box.restore(spec.snapshot)
         return box
