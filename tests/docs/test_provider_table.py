@@ -46,7 +46,10 @@ def test_a_box_has_what_its_provider_declares(sandlot_create, name):
     from sandlot.providers import discovery
 
     provider, info = discovery.load(name), sandlot_create(name).info
-    assert (info.isolation, info.waived) == (provider.isolation, provider.waived)
+    # Rule 15 depends on the ids that each box gets.
+    assert (15 in info.waived) == (info.users != "enforced")
+    declared = {rule: how for rule, how in info.waived.items() if rule != 15}
+    assert (info.isolation, declared) == (provider.isolation, provider.waived)
     assert info.capabilities <= provider.capabilities
     assert {
         name for name, limit in info.limits.items() if limit.enforcement == "enforced"

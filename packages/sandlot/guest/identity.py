@@ -13,6 +13,7 @@ import os
 import struct
 
 from .accounts import Account, read_text
+from .wire import NAMESPACE_REQUEST, NAMESPACE_SOCKET
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,9 +22,6 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-NAMESPACE_SOCKET = "/opt/sandlot/shared/users.sock"
-NAMESPACE_REQUEST = "=QII"
-"""The inode of the caller's user namespace, and the uid and gid that it wants to have."""
 _CLONE_NEWUSER = 0x10000000
 _PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_READ, _PR_CAPBSET_DROP = 1, 2, 4, 23, 24
 _PR_CAP_AMBIENT, _CLEAR_ALL = 47, 4

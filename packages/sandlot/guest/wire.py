@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 VERSION = 1
+# In a box with one id, where a process asks the host for a user namespace. A request has the inode of the
+# sender's own namespace, and the uid and gid that it wants.
+NAMESPACE_SOCKET = "/opt/sandlot/shared/users.sock"
+NAMESPACE_REQUEST = "=QII"
 
 HELLO = 1  # JSON: the version and, from the host, the guest's settings
 OPEN = 2  # JSON: {"op": ..., arguments}

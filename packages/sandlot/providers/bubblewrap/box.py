@@ -30,6 +30,7 @@ from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, 
 from .launch import LISTENER_FD
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS, LayerStack, flush, new_name
+from .nested_users import NestedUsers
 
 # Every look-up of a missing file tries each layer, and the kernel takes only so many.
 _MAX_LAYERS = 16
@@ -70,7 +71,11 @@ class BubblewrapBox(LocalBox):
             env["SHELL"] = "/bin/bash"
             self.venv = base_layer.VENV, python_runtime.VERSION
         super().__init__(
-            folder, info, workdir=base_layer.WORKDIR, env=env | dict(spec.env), hand_over=LISTENER_FD
+            folder,
+            info,
+            workdir=spec.workdir or base_layer.WORKDIR,
+            env=env | dict(spec.env),
+            hand_over=LISTENER_FD,
         )
         self.shared_folder = shared.folder_of(folder.path), shared.BOX_PATH
         self._spec = spec
@@ -82,6 +87,7 @@ class BubblewrapBox(LocalBox):
         self._listener_socket: socket.socket | None = None
         self._listener: Listener | None = None
         self._accept: Callable[[Connection], None] | None = None
+        self._nested_users: NestedUsers | None = None
         self._restarting: asyncio.Task[None] | None = None
         self._layers = LayerStack(folder.path, keep=spec.keep)
         self._bottom = image_overlays.layers(setup.image) if setup.image else ["base/root"]
@@ -107,6 +113,8 @@ class BubblewrapBox(LocalBox):
             with contextlib.suppress(ProcessLookupError):
                 pid = json.loads(os.pread(self._report, 4096, 0))["child-pid"]
                 self._guest = Pidfd(linux.pidfd_open(pid), pid)
+            if self._guest and self._nested_users:
+                self._nested_users.serve(self._guest.pid)
             self._take_listener()
             self._close_boot_fds()
             if self._spec.keep:
@@ -213,6 +221,8 @@ class BubblewrapBox(LocalBox):
 
     async def _launch(self, link: int, errors: int) -> None:
         plan = await self._plan()
+        if self._setup.ids == 1:
+            self._nested_users = NestedUsers(shared.folder_of(self._folder.path), self._setup.launcher)
         self._report = linux.memfd_create("report")
         self._listener_socket, theirs = socket.socketpair()
         self._listener_socket.setblocking(False)
@@ -265,6 +275,9 @@ class BubblewrapBox(LocalBox):
         self._launching = self._guest = self._listener = None
         if listener:
             listener.close()
+        nested_users, self._nested_users = self._nested_users, None
+        if nested_users:
+            await nested_users.close()
         if launching is None or launching.exception():
             return
         # The guest is the box's PID 1: it can't finish dying until all the others have.

@@ -88,7 +88,7 @@ class BubblewrapProvider(Provider):
             cgroup_parents=parents,
             disk_kind=disk_kind,
         )
-        return box_info(self, limits), setup
+        return box_info(self, limits, users="approximate" if launcher.ids == 1 else "enforced"), setup
 
     async def collect(self) -> None:
         await in_thread(LAYERS.collect)
