@@ -5,7 +5,7 @@ import errno
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from . import locks
@@ -44,12 +44,26 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
     return path
 
 
-def _prune(cache: Path) -> None:
-    for path in cache.iterdir():
+def withdraw(unwanted: Callable[[str], bool]) -> Iterator[Path]:
+    """Delete the folders with these names that no process uses. Each is yielded first, to be taken from."""
+    cache = state_folder("cache")
+    for path in list(cache.iterdir()):
         with contextlib.suppress(FileNotFoundError):
-            stale = path.name.startswith("draft-") or path.stat().st_mtime < time.time() - _UNUSED_FOR
-            if stale and (lock := locks.take(path)) is not None:
+            if unwanted(path.name) and (lock := locks.take(path)) is not None:
                 try:
-                    remove_tree(path.rename(cache / f"draft-{secrets.token_hex(6)}"))
+                    draft = path.rename(cache / f"draft-{secrets.token_hex(6)}")
+                    yield draft
+                    remove_tree(draft)
                 finally:
                     locks.release(lock)
+
+
+def discard(unwanted: Callable[[str], bool]) -> None:
+    """Delete the folders with these names that no process uses."""
+    for _ in withdraw(unwanted):
+        pass
+
+
+def _prune(cache: Path) -> None:
+    oldest = time.time() - _UNUSED_FOR
+    discard(lambda name: name.startswith("draft-") or (cache / name).stat().st_mtime < oldest)

@@ -117,8 +117,10 @@ def test_a_command_holds_nothing_of_the_guests(box):
 
 
 def test_etc_is_made_up(box):
-    for path in ("shadow", "ssh", "sudoers", "machine-id", "ssl/private", "pip.conf", "apt", "environment"):
-        assert not box.files.exists(f"/etc/{path}")
+    for pattern in ("ssh/*key*", "ssl/private/*", "pip.conf", "npmrc", "apt/auth.conf*/*", "shadow-"):
+        assert box.files.glob(f"/etc/{pattern}") == []
+    assert box.run("cat /etc/machine-id /etc/environment").check().stdout == ""
+    assert box.run("cut -d: -f2 /etc/shadow /etc/gshadow | sort -u").check().stdout == "*\n"
     assert box.run("whoami; hostname; ls -A ~").check().stdout == "root\nsandlot\n"
 
 

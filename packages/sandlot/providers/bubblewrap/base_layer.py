@@ -1,85 +1,90 @@
 """The bottom layer of every box: a small generated root, built once and cached.
 
-root/   the box's `/`: symlinks, empty folders, an /etc without secrets, and a venv
-usr/    empty folders that lie over the host's /usr
+root/   the box's `/`: symlinks, empty folders, a venv, and the /etc and /var of `system`
 opt/    /opt/sandlot: the guest, pip, and places to mount Python
 empty/  mounted over what a box must not see
 
 A box with an image has only the last two, and the layers in `image_overlays`.
 """
 
-import contextlib
 import functools
-import glob
 import os
-import shutil
 import stat
 from pathlib import Path
 
+from ...state import cache
 from ..local import python_runtime
-from . import host_python, image_overlays
+from . import host_python, image_overlays, usr_mirror
 
 WORKDIR = "/workspace"
 HOME = "/home/agent"
 VENV = "/opt/venv"
 HOSTNAME = "sandlot"
+DPKG_INFO = f"{host_python.RUNTIME}/dpkg-info"
+"""Where a box sees the lists and scripts of the host's packages, if the base has that folder."""
 SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 
 _FOLDERS = (
     *(WORKDIR, HOME, "/tmp", "/var/tmp", "/var/log", "/var/cache", "/var/lib", "/run/lock"),
-    *("/root", "/mnt", "/srv", "/usr", "/etc", "/proc", "/dev", host_python.RUNTIME),
+    *("/root", "/mnt", "/srv", "/usr", "/etc", "/proc", "/dev", "/sys", host_python.RUNTIME),
+    *("/var/mail", "/var/opt", "/var/spool", "/media"),
 )
-# An overlay takes a folder's owner from its top layer. So a box can add to these, and delete from
-# them, while the host's files in them stay as readable as they are to any other user. Mapping the
-# host's root to the box's would make all of /usr writable, but would also open root's private files.
-WRITABLE_IN_USR = (
-    *("bin", "sbin", "lib", "lib/node_modules", "libexec", "include", "share", "src", "local", "local/bin"),
-    *("local/sbin", "local/lib", "local/lib/node_modules", "local/include", "local/share", "local/src"),
-    *("local/share/man", "local/share/doc", "local/libexec"),
-)
-# What system tools need from /etc. None of it describes users, the network or credentials.
-_FROM_ETC = (
-    *("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "ld-musl-*.path", "os-release"),
-    *("debian_version", "protocols", "services", "mime.types", "magic", "inputrc", "terminfo", "fonts"),
-    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted", "crypto-policies"),
-    *("pki/tls/certs/ca-bundle*", "pki/tls/cert.pem", "pki/tls/openssl.cnf", "pki/ca-trust/extracted"),
-    *("java*/*.properties", "java*/*.cfg", "java*/security", "maven/m2.conf", "maven/logging"),
-    *("perl/Net", "groff", "texmf", "ImageMagick-*", "R/Renviron", "R/Makeconf", "R/ldpaths"),
-)
+_MODES = {
+    **dict.fromkeys(("root/tmp", "root/var/tmp", "root/run/lock", "over/tmp"), 0o1777),
+    **dict.fromkeys(("root/etc/shadow", "root/etc/gshadow"), 0o640),
+}
 _GENERATED_ETC = {
-    "passwd": f"root:x:0:0:root:{HOME}:/bin/bash\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
-    "group": "root:x:0:\nnogroup:x:65534:\n",
     "hostname": f"{HOSTNAME}\n",
     "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
-    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-    "resolv.conf": "",
+    "nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n",
+    "resolv.conf": "nameserver 127.0.0.11\n",
     "gitconfig": "[user]\nname = sandlot\nemail = sandlot@localhost\n[safe]\ndirectory = *\n",
 }
 
 
+# A base is out of date when one of these has changed.
+_WATCHED = (
+    *("/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs", "/etc/passwd", "/etc/group"),
+    *("/etc/apt/trusted.gpg", "/etc/apt/sources.list", *usr_mirror.PACKAGE_DATABASES),
+)
+_WATCHED_FOLDERS = tuple(
+    f"/etc/apt/{name}" for name in ("sources.list.d", "preferences.d", "trusted.gpg.d", "keyrings")
+)
+
+
 async def get(uid: int | None) -> Path:
     """Return the base's folder, built if need be. `uid` is the box's user, if that is not the caller."""
-    return await python_runtime.cached("base", (uid, _stamps()), functools.partial(_build, uid))
+    sources = [path for folder in _WATCHED_FOLDERS[:2] for path in _children(folder)]
+    kind = f"base-{usr_mirror.stamp([*_WATCHED, *_WATCHED_FOLDERS, *sources])}"
+    return await python_runtime.cached(kind, (uid, _code_times()), functools.partial(_build, uid, kind))
 
 
-def _stamps() -> list[int]:
-    """Times that change when the host's packages do, or the code that builds the base."""
-    paths: tuple[str, ...] = ("/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs")
-    paths += (__file__, host_python.__file__, image_overlays.__file__)
+def _children(folder: str) -> list[str]:
+    try:
+        return [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+@functools.cache
+def _code_times() -> list[int]:
+    """Times that change when the code that builds the base does."""
+    system = [path for path in _children(f"{os.path.dirname(__file__)}/system") if path.endswith(".py")]
+    paths = (__file__, host_python.__file__, image_overlays.__file__, *system)
     return [os.stat(path).st_mtime_ns if os.path.exists(path) else 0 for path in paths]
 
 
-def _build(uid: int | None, base: Path) -> None:
+def _build(uid: int | None, kind: str, base: Path) -> None:
+    # Late, since most processes find a base in the cache.
+    from .system import build
+
+    cache.discard(lambda name: name.startswith("base-") and not name.startswith(kind))
     python = host_python.find()
     _build_root(base / "root", python)
-    for name in ("", *WRITABLE_IN_USR):
-        host = Path("/usr", name)
-        if host.resolve() == host and host.is_dir() and host.stat().st_mode & 0o005 == 0o005:
-            with contextlib.suppress(FileNotFoundError):
-                (base / "usr" / name).mkdir()
     (base / "empty").mkdir()
     python_runtime.install(base / "opt")
     (base / "opt" / "shared").mkdir()
+    build.build(base, home=HOME, venv=VENV, dpkg_info=DPKG_INFO, generated=_GENERATED_ETC)
     image_overlays.build(base, WORKDIR, _GENERATED_ETC)
     for target, source in python.shares.items():
         point = base / "opt" / os.path.relpath(target, host_python.RUNTIME)
@@ -94,8 +99,9 @@ def _build(uid: int | None, base: Path) -> None:
                 os.chmod(path, 0o755 if mode & 0o100 else 0o644)
             if uid is not None:
                 os.chown(path, uid, uid, follow_symlinks=False)
-    for name in ("root/tmp", "root/var/tmp", "over/tmp"):
-        (base / name).chmod(0o1777)
+    for name, mode in _MODES.items():
+        if (base / name).exists():
+            (base / name).chmod(mode)
 
 
 def _build_root(root: Path, python: host_python.SharedPython) -> None:
@@ -104,14 +110,9 @@ def _build_root(root: Path, python: host_python.SharedPython) -> None:
     for folder in SYSTEM_FOLDERS:
         if os.path.islink(folder):
             (root / folder[1:]).symlink_to(os.readlink(folder))
-    for pattern in _FROM_ETC:
-        for source in map(Path, glob.glob(f"/etc/{pattern}")):
-            if all(parent.stat().st_mode & 0o001 for parent in source.parents):
-                _copy_public(source, root / source.relative_to("/"))
-    for name, content in _GENERATED_ETC.items():
-        (root / "etc" / name).write_text(content)
     (root / "etc/mtab").symlink_to("../proc/self/mounts")
     (root / "var/run").symlink_to("../run")
+    (root / "var/lock").symlink_to("../run/lock")
     python_runtime.make_venv(
         root / VENV[1:], seen_at=VENV, python=python.executable, runtime=host_python.RUNTIME
     )
@@ -121,19 +122,3 @@ def _build_root(root: Path, python: host_python.SharedPython) -> None:
         if not alias.is_relative_to(WORKDIR) and not through_symlink and not os.path.lexists(link):
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(host_python.PREFIX)
-
-
-def _copy_public(source: Path, target: Path) -> None:
-    """Copy what any user may read, and no more."""
-    mode = source.lstat().st_mode
-    if not mode & 0o004:
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if stat.S_ISLNK(mode):
-        target.symlink_to(os.readlink(source))
-    elif stat.S_ISREG(mode):
-        shutil.copy(source, target)
-    elif stat.S_ISDIR(mode) and mode & 0o001:
-        target.mkdir(exist_ok=True)
-        for child in source.iterdir():
-            _copy_public(child, target / child.name)

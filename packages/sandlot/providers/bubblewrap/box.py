@@ -49,6 +49,8 @@ class BoxSetup:
     ids: int
     """How many user ids the box has: 65536, or only root's."""
     base: Path
+    usr_mirror: Path | None
+    """None for a box with an image."""
     launcher: Launcher
     cgroup_parents: cgroups.Parents
     disk_kind: disk.DiskKind
@@ -183,8 +185,8 @@ class BubblewrapBox(LocalBox):
         stored = [LAYERS.path_of(layer) for layer in self._layers.names]
         base, image = self._setup.base, self._setup.image
         if image is None:
-            top, under = self._changes_folder(), [*stored, base]
-            root, usr = ([layer / name for layer in under] for name in ("root", "usr"))
+            top, root = self._changes_folder(), [layer / "root" for layer in (*stored, base)]
+            usr = [*(layer / "usr" for layer in stored), *filter(None, [self._setup.usr_mirror])]
             return [
                 Written("/", top / "root", root, self._restarts),
                 Written("/usr", top / "usr", [*usr, Path("/usr")], self._restarts),
@@ -243,6 +245,8 @@ class BubblewrapBox(LocalBox):
         """Describe the box for the launcher."""
         setup, limits, image = self._setup, self.info.limits, self._setup.image
 
+        mirror = setup.usr_mirror if not image and layout.usr_can_be_overlaid() else None
+
         def prepare_disk() -> dict[str, object]:
             return disk.prepare(setup.disk_kind, self._folder.path, limits["disk"].value, setup.uid)
 
@@ -258,13 +262,15 @@ class BubblewrapBox(LocalBox):
             "keep": self._spec.keep,
             "used": bool(self._layers.names or image) or self._folder.kept,
             "pids": limits["pids"].value,
-            "overlay_usr": not image and layout.usr_can_be_overlaid(),
+            "overlay_usr": bool(mirror),
+            "usr_mirror": mirror and str(mirror),
             "shares": layout.shares(
                 setup.base,
                 self._folder.path,
                 self._spec.mounts,
                 privileged=setup.uid is not None,
                 on_image=bool(image),
+                mirror=mirror,
             ),
             "argv": layout.command(setup.bwrap, limits["memory"].value),
         }

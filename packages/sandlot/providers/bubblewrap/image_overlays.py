@@ -16,6 +16,11 @@ from . import host_python
 _HOME = "/root"
 _SHIMS = f"{host_python.RUNTIME}/stand-ins"
 _PIP = f'#!/bin/sh\nexec python3 {host_python.RUNTIME}/pip/pip "$@"\n'
+_PROFILE = f"""\
+if command -v python3 >/dev/null && ! {{ command -v python && command -v pip; }} >/dev/null; then
+  PATH="$PATH:{_SHIMS}"
+fi
+"""
 _MAX_SYMLINKS = 40
 
 
@@ -24,10 +29,12 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
         **{f"over/etc/{name}": etc[name] for name in ("hosts", "hostname", "resolv.conf")},
         # The guest's own loader would load what the image lists there.
         "over/etc/ld.so.preload": "",
-        # A box has one user, so apt can't become another.
+        # A box may have one user, and then apt can't become another.
         "apt/etc/apt/apt.conf.d/99sandlot": 'APT::Sandbox::User "root";\n',
         "under/etc/passwd": f"root:x:0:0:root:{_HOME}:/bin/sh\n",
-        "under/etc/group": etc["group"],
+        "under/etc/group": "root:x:0:\nnogroup:x:65534:\n",
+        # A login shell's /etc/profile resets PATH, and then reads this.
+        "under/etc/profile.d/sandlot.sh": _PROFILE,
         "opt/stand-ins/python": '#!/bin/sh\nexec python3 "$@"\n',
         "opt/stand-ins/pip": _PIP,
         "opt/stand-ins/pip3": _PIP,
@@ -36,7 +43,7 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
         (base / name).parent.mkdir(parents=True, exist_ok=True)
         (base / name).write_text(content)
         (base / name).chmod(0o755 if content.startswith("#!") else 0o644)
-    for folder in ("/proc", "/dev", "/tmp", workdir, host_python.RUNTIME):
+    for folder in ("/proc", "/dev", "/sys", "/tmp", workdir, host_python.RUNTIME):
         (base / f"over{folder}").mkdir(parents=True)
     (base / f"under{_HOME}").mkdir()
 

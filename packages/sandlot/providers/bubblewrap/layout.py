@@ -9,12 +9,10 @@ from pathlib import Path
 from ...base.errors import InvalidArgument
 from ...base.sizes import GIB
 from ...state.home import state_home
-from . import base_layer, host_python, shared
+from . import base_layer, host_python, shared, usr_mirror
 from .launch import CAPABILITIES, INFO_FD, SECCOMP_FD, STAGE
 
 _RESERVED = ("/proc", "/dev", host_python.RUNTIME)
-# Configuration and data that happen to live in /usr, where world-readable tokens are common.
-_NOT_SYSTEM = ("/usr/etc", "/usr/local/etc", "/usr/local/var")
 _TOOLS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include")
 _PROJECT_MARKS = (".git", "pyproject.toml", "package.json")
 _MAX_MOUNTS = 100
@@ -32,7 +30,13 @@ def check_mounts(mounts: Mapping[str, Path]) -> None:
 
 
 def shares(
-    base: Path, box_folder: Path, mounts: Mapping[str, Path], *, privileged: bool, on_image: bool
+    base: Path,
+    box_folder: Path,
+    mounts: Mapping[str, Path],
+    *,
+    privileged: bool,
+    on_image: bool,
+    mirror: Path | None,
 ) -> list[dict[str, object]]:
     """List the read-only mounts to make, in order."""
 
@@ -47,9 +51,13 @@ def shares(
         Path(path) for path in base_layer.SYSTEM_FOLDERS if os.path.isdir(path) and not os.path.islink(path)
     ]
     private = [] if on_image else _private_folders()
+    # A cover is read-only, and `make install` writes to /usr/local/etc.
+    private = [path for path in private if not (mirror and usr_mirror.is_emptied(mirror, path))]
+    has_packages = not on_image and os.path.isdir(f"{base}/opt/{os.path.basename(base_layer.DPKG_INFO)}")
     return [
         *(share(str(path), path) for path in system if not on_image),
         share(host_python.RUNTIME, base / "opt"),
+        *([share(base_layer.DPKG_INFO, Path("/var/lib/dpkg/info"))] if has_packages else []),
         share(shared.BOX_PATH, shared.folder_of(box_folder)),
         *(share(target, source, owned=python.private) for target, source in python.shares.items()),
         *(share(target, base / "empty") for target in (*python.hidden, *private)),
@@ -84,7 +92,7 @@ def command(bwrap: str, memory: float | None) -> list[str]:
 
 def _private_folders() -> list[str]:
     """What belongs to the user but lies in /usr, such as a project in /usr/src/app."""
-    system = {Path("/usr", name) for name in ("", *base_layer.WRITABLE_IN_USR)}
+    system = {Path("/usr", name) for name in usr_mirror.INSTALL_FOLDERS}
     tools = [Path(top, name) for top in ("/usr", "/usr/local") for name in _TOOLS]
     found = {
         path
@@ -99,7 +107,12 @@ def _private_folders() -> list[str]:
 
 
 def _users_folders() -> Iterator[str | Path]:
-    yield from (*_NOT_SYSTEM, os.path.expanduser("~"), state_home(), sys.prefix)
+    yield from (
+        *(f"/usr/{name}" for name in usr_mirror.EMPTIED),
+        os.path.expanduser("~"),
+        state_home(),
+        sys.prefix,
+    )
     with contextlib.suppress(FileNotFoundError):
         here = Path.cwd()
         if here.is_relative_to("/usr"):

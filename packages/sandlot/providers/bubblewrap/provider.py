@@ -5,7 +5,7 @@ import os
 import shutil
 
 from ...base.errors import InvalidArgument, SandlotError, Unavailable
-from ...base.loop import in_thread
+from ...base.loop import in_thread, shielded
 from ...base.sizes import GIB, MIB
 from ...boxes.interface import Box
 from ...boxes.limits import settle_limit
@@ -20,7 +20,7 @@ from ...state.owned_folder import OwnedFolder
 from ..base import Provider
 from ..local import jail
 from ..reporting import box_info, failed_check
-from . import base_layer, cgroups, disk, host, layout, seccomp
+from . import base_layer, cgroups, disk, host, layout, seccomp, usr_mirror
 from .box import BoxSetup, BubblewrapBox, start_failure
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS
@@ -78,12 +78,16 @@ class BubblewrapProvider(Provider):
         launcher = await self._launcher(bwrap, uid)
         parents = launcher.cgroups if spec.options.get("cgroups", True) else cgroups.Parents()
         disk_kind, limits = _plan_limits(spec, parents, privileged=disk_images and uid is not None)
+        on_image = spec.image is not None or "image" in (spec.snapshot or {})
+        # The first time, another process builds the mirror while this one builds the base.
+        mirroring = None if on_image else usr_mirror.start(uid)
         base = await base_layer.get(uid)
         setup = BoxSetup(
             bwrap=bwrap,
             uid=uid,
             ids=launcher.ids,
             base=base,
+            usr_mirror=await shielded(mirroring) if mirroring else None,
             launcher=launcher,
             cgroup_parents=parents,
             disk_kind=disk_kind,

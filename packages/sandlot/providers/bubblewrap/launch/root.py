@@ -26,6 +26,8 @@ class Root:
         self._stored = {str(index): clone(path) for index, path in enumerate(plan["lowers"])}
         if plan["image"]:
             self._staged["image"] = clone(plan["image"])
+        if plan["overlay_usr"]:
+            self._staged["mirror"] = clone(plan["usr_mirror"])
         self._usr = None if plan["image"] or plan["overlay_usr"] else clone("/usr")
         self._shares = [
             (share, clone(share["source"], id_map=namespaces.id_map(share["owner"], plan)))
@@ -42,7 +44,7 @@ class Root:
         os.mkdir("root")
         _overlay(stored, plan["bottom"], "root", "root", kept=plan["keep"])
         if plan["overlay_usr"]:
-            _overlay(stored, ["base/usr", "/usr"], "usr", "root/usr", kept=plan["keep"])
+            _overlay(stored, ["mirror", "/usr"], "usr", "root/usr", kept=plan["keep"])
         elif self._usr is not None:
             attach(self._usr, "root", "usr")
         for share, tree in self._shares:
