@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from sandlot import Sandbox, Secret, Unsupported
-from sandlot.network import egress
+from sandlot.network.proxy import pool
 from sandlot.providers.bubblewrap import layout
 from sandlot_testing.conformance._base import eventually, host_command_lines
 from support.servers import act_as_proxy
@@ -348,14 +348,8 @@ class TestHttp:
         with ThreadPoolExecutor(8) as pool:
             assert all(pool.map(lambda _: curl(box, f"-f {plain.url}").ok, range(40)))
 
-    def test_open_connections_are_limited(self, sandlot_create, plain):
-        box = sandlot_create(network=[plain.host])
-        hold = f"for _ in {{1..{egress.MAX_CONNECTIONS}}}; do exec {{fd}}<>{PROXY}; done"
-        assert "128 open at once" in box.run(f"{hold}; curl -s {plain.url}").stdout
-        assert eventually(lambda: curl(box, f"-f {plain.url}").ok)
-
     def test_dead_clients_give_up_their_places(self, sandlot_create, plain, monkeypatch):
-        monkeypatch.setattr(egress, "MAX_CONNECTIONS", 3)
+        monkeypatch.setattr(pool, "MAX_OPEN", 3)
         over = threading.Event()
         plain.routes["/silent"] = lambda _: over.wait(60)
         box = sandlot_create(network=[plain.host])

@@ -60,7 +60,7 @@ def test_hosts_as_people_type_them(entry, allowed, refused):
         (["a.com,b.com"], "'a.com,b.com' is not a host"),
         (["a*.com"], r"such as '\*' here"),
         (["a.com:0"], "between 1 and 65535"),
-        (["10.0.0.0/8"], "ranges"),
+        (["10.0.0.1/8"], "start of its range"),
         (["https://user:hunter2@a..com/hunter2"], "'a..com' is not a host"),
         ([""], "is not a host"),
         ([80], "must hold strings"),

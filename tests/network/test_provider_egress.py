@@ -16,7 +16,7 @@ def during_a_grant(network, listed=("text for people",)):
 
     async def run():
         _, for_proxy = provider_egress.split(await make_access(network, ()).resolve())
-        info = SimpleNamespace(network=listed, secrets={})
+        info = SimpleNamespace(network=listed, secrets={}, deny=())
         box = SimpleNamespace(id="box", info=info, put=put, relay=lambda accept: "http://127.0.0.1:1")
         controller = provider_egress.controller_for(box, lambda *_, **__: None)
         await controller.grant(for_proxy)

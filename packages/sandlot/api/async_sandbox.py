@@ -75,6 +75,7 @@ class AsyncSandbox:
         pids: int | str | None = None,
         approximate_limits: bool = False,
         network: str | Sequence[str] | None = None,
+        deny: str | Sequence[str] | None = None,
         secrets: Iterable[Secret] = (),
         snapshot: Snapshot | str | None = None,
         name: str | None = None,
@@ -109,7 +110,7 @@ class AsyncSandbox:
 
             spec = dataclasses.replace(spec, image=absolute(image))
         spec = with_identity(spec, name=name, labels=labels, keep=keep, ttl=ttl, idle_timeout=idle_timeout)
-        access = make_access(network, secrets)
+        access = make_access(network, secrets, deny)
         recipe = make_recipe(packages, setup, access)
         if clash := [secret.name for secret in access.secrets if secret.name in spec.env]:
             raise InvalidArgument(f"{clash[0]} is in both env and secrets. With env, the box sees the value.")

@@ -65,6 +65,7 @@ class Sandbox:
         pids: int | str | None = None,
         approximate_limits: bool = False,
         network: str | Sequence[str] | None = None,
+        deny: str | Sequence[str] | None = None,
         secrets: Iterable[Secret] = (),
         snapshot: Snapshot | str | None = None,
         name: str | None = None,
@@ -93,8 +94,10 @@ class Sandbox:
             disk: How much the box may write, in the same forms as `memory`.
             pids: The maximum number of processes and threads, or `"unlimited"`.
             approximate_limits: Accept a limit that this machine can only approximate. See `info`.
-            network: `"none"`, `"public"`, or a list such as `["*.example.com", "127.0.0.1:8000", "@pip"]`.
+            network: `"none"`, `"public"`, or a list such as `["*.example.com", "10.0.0.0/8:5432", "@pip"]`.
                 By default the box reaches only the hosts of its secrets.
+            deny: Hosts, wildcards, ranges and ports (`"*:25"`) that it can never reach. This overrides
+                `network`, `secrets` and every grant.
             secrets: Keys that the box can send to certain hosts, but cannot read.
             snapshot: Start with the files of this `Snapshot`, or of the one with this id or name.
             name: A unique name, for `attach`.
@@ -129,6 +132,7 @@ class Sandbox:
             pids=pids,
             approximate_limits=approximate_limits,
             network=network,
+            deny=deny,
             secrets=secrets,
             name=name,
             labels=labels,

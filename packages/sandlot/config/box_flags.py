@@ -35,8 +35,9 @@ class BoxFlags:
     env: Sequence[str] = flag("NAME[=VALUE]", "Set an environment variable, or copy yours.", "-e", many=True)
     mount: Sequence[str] = flag("HOST:BOX", "Mount a host path in the box, read-only.", many=True)
     allow: Sequence[str] = flag(
-        "HOST", "Allow network access: a host, *.domain, @pip, @npm, @apt, public or none.", many=True
+        "HOST", "Allow a host, *.domain, address range, preset such as @pip, public or none.", many=True
     )
+    deny: Sequence[str] = flag("HOST", "Always refuse a host, *.domain, address range or *:PORT.", many=True)
     secret: Sequence[str] = flag(
         "NAME@HOST,...", "Let the box use your variable NAME at these hosts, without seeing it.", many=True
     )
@@ -80,6 +81,7 @@ class BoxFlags:
         if self.allow and (_is_closed(self.allow) or _is_closed(inherited)):
             inherited = ()
         merged["network"] = [*inherited, *self.allow]
+        merged["deny"] = [*merged.get("deny", ()), *self.deny]
         merged["secrets"] = self.secrets(config)
         return {name: value for name, value in merged.items() if value not in ([], {})}
 

@@ -60,7 +60,8 @@ def parse(data: bytes, file: Path) -> Config:
         box["image"] = absolute(box["image"], file.parent)
     limits = {name: box.get(name) for name in LIMIT_NAMES}
     make_spec(env=box.get("env"), mounts=None, limits=limits, approximate=False, options=None)
-    make_access(box.get("network"), [Secret(each.name, "-", each.hosts) for each in references])
+    stand_ins = [Secret(each.name, "-", each.hosts) for each in references]
+    make_access(box.get("network"), stand_ins, box.get("deny"))
     return Config(path=file, box=box, secrets=references, mcp=server)
 
 
@@ -188,6 +189,7 @@ _BOX: _Checks = {
     **{name: lambda _, value: value for name in LIMIT_NAMES},
     "approximate_limits": _bool,
     "network": _strings,
+    "deny": _strings,
     "packages": _strings,
     "setup": arguments.text,
     "user": lambda _, value: users.check_user(value),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..audit.recorder import AuditRecorder
-from ..base.errors import InvalidArgument, NotFound, ProviderError
+from ..base.errors import InvalidArgument, NotFound, ProviderError, Unsupported
 from ..base.loop import background, in_thread, shielded
 from ..boxes.interface import Box, Command, Running
 from ..model import users
@@ -174,10 +174,13 @@ class LocalKeeper(Keeper):
     @property
     def info(self) -> Info:
         egress = self.context.egress
+        info, access = self.box.info, self.context.access
+        if access and access.deny:
+            info = dataclasses.replace(info, deny=tuple(map(str, access.deny)))
         if egress is None or not (egress.policy.rules or egress.policy.secrets):
-            return self.box.info
+            return info
         network, secrets = egress.describe()
-        return dataclasses.replace(self.box.info, network=network, secrets=secrets)
+        return dataclasses.replace(info, network=network, secrets=secrets)
 
     @property
     def shared_folder(self) -> tuple[Path, str] | None:
@@ -364,6 +367,11 @@ def _split_access(
     if access is None or not provider.own_egress or where == "host":
         return spec, access
     egress, proxy_access = provider_egress.split(access)
+    if egress.deny and not provider.own_deny:
+        raise Unsupported(
+            f"deny: {provider.name} has no deny list. Leave those hosts out of network, or pass "
+            'options={"egress": "host"} to send the box\'s traffic through this machine.'
+        )
     return dataclasses.replace(spec, egress=egress), proxy_access
 
 

@@ -9,7 +9,8 @@ class Route:
     """A host that a box may reach, and on which ports."""
 
     host: str
-    """A name or an address; `*.` and a name for all below it; or `*` for every public host."""
+    """A name, an address or a range such as `8.8.8.0/24`; `*.` and a name for all below it; or `*` for
+    every public host."""
     ports: frozenset[int] | None
     """None is any. A pasted URL gives 80 and 443."""
     shown: str
@@ -35,6 +36,8 @@ class Egress:
     routes: tuple[Route, ...] = ()
     """All that the box may reach, the credentials' routes included. With none, its network is closed."""
     credentials: tuple[Credential, ...] = ()
+    deny: tuple[Route, ...] = ()
+    """What it must not reach, whatever `routes` has. Only a provider with `own_deny` is given any."""
 
     @property
     def shown(self) -> str | tuple[str, ...]:

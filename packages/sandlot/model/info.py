@@ -34,6 +34,8 @@ class Info:
     """The rules of the contract that this box does not meet in full, by number, and how."""
     secrets: Mapping[str, str] = field(default_factory=dict)
     """Each secret's name, and where its value is held. `"host"` means in its keeper's memory alone."""
+    deny: tuple[str, ...] = ()
+    """What it can never reach, whatever `network` says."""
     native_id: str | None = None
     """What the box's engine or service calls it."""
     users: Enforcement = "none"

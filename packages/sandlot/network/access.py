@@ -16,8 +16,9 @@ from ..base.errors import InvalidArgument
 from ..base.loop import in_thread
 from ..model.egress import Route
 from ..model.spec import unknown
-from .hosts import PUBLIC, HostRule, Target, parse_rule
+from .hosts import PUBLIC, HostRule, Target
 from .policy import BoxSecret, Policy
+from .ranges import parse_allowed, parse_deny
 from .secret import Secret
 
 PRESETS = ("@pip", "@npm", "@apt")
@@ -25,19 +26,20 @@ PRESETS = ("@pip", "@npm", "@apt")
 
 @dataclass(frozen=True)
 class AccessRequest:
-    """The checked `network` and `secrets` arguments of one `create`, `fork` or `grant`."""
+    """The checked `network`, `secrets` and `deny` arguments of one `create`, `fork` or `grant`."""
 
     rules: tuple[HostRule, ...] = ()
     presets: tuple[str, ...] = ()
     secrets: tuple[Secret, ...] = ()
     asked: bool = False
     """Whether the user passed anything, `"none"` included."""
+    deny: tuple[HostRule, ...] = ()
 
     async def resolve(self) -> "ResolvedAccess":
         """Expand the presets, and give each secret a random placeholder."""
         secrets = [BoxSecret(secret) for secret in self.secrets]
         env = {held.secret.name: held.placeholder for held in secrets}
-        access = ResolvedAccess(list(self.rules), secrets, env, presets=self.presets)
+        access = ResolvedAccess(list(self.rules), secrets, env, presets=self.presets, deny=self.deny)
         for name in self.presets:
             from .presets import resolve_preset
 
@@ -64,6 +66,7 @@ class ResolvedAccess:
     presets: tuple[str, ...] = ()
     provider_routes: tuple[Route, ...] = ()
     """What the box reaches without the proxy, because its provider enforces that part."""
+    deny: tuple[HostRule, ...] = ()
 
     def user_secrets(self) -> list[BoxSecret]:
         """The secrets that the user gave, without those that presets added."""
@@ -91,6 +94,7 @@ class ResolvedAccess:
         child = await request.resolve()
         if any(name not in self.presets for name in request.presets) and child.secrets:
             raise InvalidArgument("network: a fork can't have a mirror's credentials that its parent lacks.")
+        child.deny = self.deny
         open_rules = Policy(self.rules, self.secrets).open_rules()
         child.rules = [_within(rule, open_rules) for rule in child.rules]
         for held in self.user_secrets():
@@ -102,8 +106,8 @@ class ResolvedAccess:
         return child
 
 
-def make_access(network: object, secrets: object) -> AccessRequest:
-    """Check the user's `network` and `secrets` arguments."""
+def make_access(network: object, secrets: object, deny: object = None) -> AccessRequest:
+    """Check the user's `network`, `secrets` and `deny` arguments."""
     entries = [] if network is None else [network] if isinstance(network, str) else network
     if not isinstance(entries, list | tuple | set | frozenset):
         raise InvalidArgument(f'network must be "none", "public" or a list of hosts, not {network!r:.80}.')
@@ -134,13 +138,17 @@ def make_access(network: object, secrets: object) -> AccessRequest:
         elif word in ("*", "all", "any", "open", "host", "true", "false", "on", "off"):
             raise InvalidArgument(f'network={entry!r} is not known. Use "none", "public" or a list of hosts.')
         else:
-            rules.append(PUBLIC if word == "public" else parse_rule("network", entry))
-    return AccessRequest(
-        tuple(rules), tuple(dict.fromkeys(presets)), held, asked=network is not None or bool(held)
-    )
+            rules.append(PUBLIC if word == "public" else parse_allowed(entry))
+    denied = parse_deny(deny)
+    asked = network is not None or bool(held or denied)
+    return AccessRequest(tuple(rules), tuple(dict.fromkeys(presets)), held, asked, denied)
 
 
 def _covers_host(outer: HostRule, inner: HostRule) -> bool:
+    if outer.network and inner.network:
+        return inner.network[0] in outer.network and inner.network[-1] in outer.network
+    if inner.network:
+        return outer.host == "*"
     # To a wildcard, a narrower wildcard looks like any other name below it.
     anywhere = dataclasses.replace(outer, ports=None)
     return anywhere.matches(Target(inner.host, 0))
@@ -158,8 +166,12 @@ def _within(rule: HostRule, parents: list[HostRule]) -> HostRule:
             "network: a fork may narrow its parent's policy but not widen it, and the parent can't reach "
             f"all of {str(rule)!r}. To give it more, use grant, or create a box from a snapshot."
         )
-    # Naming a host must not win it the private addresses that the parent's wildcard lacks.
-    return dataclasses.replace(rule, public_only=not any(parent.exact for parent in covering))
+    if any(parent.exact for parent in covering):
+        return rule
+    # Naming a host must not win it the addresses that the parent's range or wildcard lacks.
+    if any(parent.network and not parent.public_only for parent in covering):
+        return dataclasses.replace(rule, host=str(rule.addresses))
+    return dataclasses.replace(rule, public_only=True)
 
 
 def overlap(secrets: HostRule, allowed: HostRule) -> HostRule | None:

@@ -2,13 +2,14 @@
 
 import base64
 import binascii
+import dataclasses
 import re
 import secrets as randomness
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .hosts import HostRule, Target, is_loopback
+from .hosts import HostRule, Target, address_of, is_loopback
 from .secret import Secret
 
 Headers = list[tuple[bytes, bytes]]
@@ -81,9 +82,22 @@ class Policy:
 
     rules: Sequence[HostRule] = ()
     secrets: Sequence[BoxSecret] = ()
+    deny: Sequence[HostRule] = ()
+    """What is refused, whatever the rules and the secrets allow."""
+
+    def denies(self, target: Target) -> HostRule | None:
+        """The entry of the deny list that covers `target` as it is written, before any look-up."""
+        return next((rule for rule in self.deny if _is_denied(rule, target)), None)
+
+    def may_resolve(self, name: str) -> bool:
+        """Whether some port of the host `name` may be allowed."""
+        rules = [*self.rules, *(rule for held in self.secrets for rule in held.secret._rules)]
+        # No entry has the port 0, so only those for every port apply to it.
+        targets = ((rule, Target(name, port)) for rule in rules for port in rule.ports or [0])
+        return any(rule.matches(target) and not self.denies(target) for rule, target in targets)
 
     def secrets_for(self, target: Target) -> list[BoxSecret]:
-        return [held for held in self.secrets if held.rule_for(target)]
+        return [] if self.denies(target) else [held for held in self.secrets if held.rule_for(target)]
 
     def open_rules(self) -> list[HostRule]:
         """The rules that allow any traffic at all, and not only some paths or methods."""
@@ -92,7 +106,16 @@ class Policy:
         return [*self.rules, *(rule for secret in unrestricted for rule in secret._rules)]
 
     def tunnel_rule(self, target: Target) -> HostRule | None:
-        return _best(self.open_rules(), target)
+        return self.choose(self.open_rules(), target)
+
+    def choose(self, rules: Iterable[HostRule | None], target: Target) -> HostRule | None:
+        """The best of `rules` for `target`, with the allowed and denied addresses that the dialer checks."""
+        rule = None if self.denies(target) else _best(filter(None, rules), target)
+        if rule is None:
+            return None
+        ranges = (each for each in self.rules if each.network and not each.public_only and not rule.exact)
+        deny = (each for each in self.deny if each.addresses)
+        return dataclasses.replace(rule, ranges=_on_port(ranges, target), deny=_on_port(deny, target))
 
     def decide(self, target: Target, method: str, path: str, headers: Headers, *, tls: bool) -> Decision:
         """Check a request, and swap in its secrets. Raises `PolicyViolation`.
@@ -102,7 +125,7 @@ class Policy:
         for_host = self.secrets_for(target)
         covering = [held for held in for_host if held.covers(method, path)]
         rules = [self.tunnel_rule(target), *(held.rule_for(target) for held in covering)]
-        rule = _best([rule for rule in rules if rule], target)
+        rule = self.choose(rules, target)
         if rule is None and for_host and _AMBIGUOUS_PATH.search(path):
             raise PolicyViolation(
                 f"sandlot refused {path[:200]} on {target.short}: a secret's paths with a '*' don't cover "
@@ -130,10 +153,19 @@ class Policy:
         return Decision(rule, swapped, used, encoded)
 
     def refusal(self, target: Target, request: str | None = None) -> PolicyViolation:
+        if rule := self.denies(target):
+            return denial(target, rule)
         what = f"{request} on {target.short}" if request else f"a connection to {target.short}"
         return PolicyViolation(
             f"sandlot refused {what}: the box's network policy doesn't allow it. {how_to_allow(target)}"
         )
+
+
+def denial(target: Target, rule: HostRule) -> PolicyViolation:
+    return PolicyViolation(
+        f"sandlot refused a connection to {target.short}: {str(rule)!r} is on the box's deny list, "
+        "which nothing overrides. Only a new box can have another list."
+    )
 
 
 def how_to_allow(target: Target) -> str:
@@ -147,6 +179,17 @@ def how_to_allow(target: Target) -> str:
 def _best(rules: Iterable[HostRule], target: Target) -> HostRule | None:
     """The matching rule. An exact one is preferred, since only that may lead to a private address."""
     return max((rule for rule in rules if rule.matches(target)), key=lambda rule: rule.exact, default=None)
+
+
+def _is_denied(rule: HostRule, target: Target) -> bool:
+    if not _on_port([rule], target):
+        return False
+    address = address_of(target.host) or address_of("127.0.0.1" * is_loopback(target.host))
+    return rule.matches(target) or (address is not None and rule.includes(address))
+
+
+def _on_port(rules: Iterable[HostRule], target: Target) -> tuple[HostRule, ...]:
+    return tuple(rule for rule in rules if rule.ports is None or target.port in rule.ports)
 
 
 def _allows_plain(secret: Secret, target: Target) -> bool:

@@ -12,6 +12,7 @@ from .access import ResolvedAccess
 from .egress import EgressController
 from .hosts import PUBLIC, HostRule, parse_rule
 from .policy import Policy
+from .ranges import parse_allowed, parse_deny
 
 
 def split(access: ResolvedAccess) -> tuple[Egress, ResolvedAccess]:
@@ -27,10 +28,14 @@ def split(access: ResolvedAccess) -> tuple[Egress, ResolvedAccess]:
         for held in access.secrets
     )
     routes = [*map(_route, access.rules), *(route for each in credentials for route in each.routes)]
-    egress = Egress(routes=tuple(dict.fromkeys(routes)), credentials=credentials)
+    # A closed network leaves the provider nothing to deny.
+    deny = tuple(map(_route, access.deny)) if routes else ()
+    egress = Egress(routes=tuple(dict.fromkeys(routes)), credentials=credentials, deny=deny)
     names = {each.name for each in credentials}
     env = {name: value for name, value in access.env.items() if name not in names}
-    return egress, ResolvedAccess(env=env, files=access.files, provider_routes=egress.routes)
+    return egress, ResolvedAccess(
+        env=env, files=access.files, provider_routes=egress.routes, deny=access.deny
+    )
 
 
 def controller_for(box: Box, event: Callable[..., None]) -> EgressController:
@@ -57,7 +62,7 @@ class ProviderEgress(EgressController):
         else:
             # A box from another machine has only its list. A bare host there may have been given as a URL.
             hosts = [host for host in self._listed_hosts() if host != "unknown"]
-            rules = [PUBLIC if host == "public" else parse_rule("host", f"https://{host}") for host in hosts]
+            rules = list(map(_parse_listed, hosts))
         # What the box reaches from a service's network must not open the host's private one to it.
         return [dataclasses.replace(rule, public_only=True) for rule in rules]
 
@@ -68,12 +73,19 @@ class ProviderEgress(EgressController):
             return
         # NO_PROXY can name hosts, but can't say "all the others", so the proxy must allow them too.
         direct = self._provider_rules()
-        self.policy = Policy([*self.policy.rules, *direct], self.policy.secrets)
+        deny = self.policy.deny or parse_deny(self.box.info.deny)
+        self.policy = Policy([*self.policy.rules, *direct], self.policy.secrets, deny)
         secret_hosts = [rule.host for held in self.policy.secrets for rule in held.secret._rules]
         suffixes = dict.fromkeys(rule.host.removeprefix("*") for rule in direct if rule.host != "*")
         bypass = [suffix for suffix in suffixes if not any(host.endswith(suffix) for host in secret_hosts)]
         for name in ("NO_PROXY", "no_proxy"):
             self.env[name] = ",".join(filter(None, [self.env[name], *bypass]))
+
+
+def _parse_listed(host: str) -> HostRule:
+    if host == "public":
+        return PUBLIC
+    return parse_allowed(host) if "/" in host else parse_rule("host", f"https://{host}")
 
 
 def _route(rule: HostRule) -> Route:

@@ -20,7 +20,8 @@ def store(access: ResolvedAccess) -> Stored:
         for held in access.user_secrets()
     ]
     rules = list(map(_store_rule, access.rules))
-    return {"rules": rules, "presets": list(access.presets), "secrets": secrets}
+    deny = list(map(_store_rule, access.deny))
+    return {"rules": rules, "presets": list(access.presets), "secrets": secrets, "deny": deny}
 
 
 def fingerprint(access: AccessRequest) -> list[list[str]]:
@@ -32,7 +33,8 @@ def fingerprint(access: AccessRequest) -> list[list[str]]:
     secrets = (
         repr([each.name, _store_scope(each) | {"rules": rules(each._rules)}]) for each in access.secrets
     )
-    return [rules(access.rules), sorted(access.presets), sorted(secrets)]
+    denied = [f"deny {rule}" for rule in rules(access.deny)]
+    return [rules(access.rules) + denied, sorted(access.presets), sorted(secrets)]
 
 
 def hosts_of_secrets(access: ResolvedAccess | None) -> dict[str, list[str]]:
@@ -44,7 +46,8 @@ async def restore(stored: Stored, secrets: Sequence[Secret]) -> ResolvedAccess:
     """Rebuild a stopped box's access. `secrets` must supply every value again."""
     check_secrets(stored, secrets, complete=True)
     given = {secret.name: secret for secret in secrets}
-    access = await AccessRequest(presets=tuple(stored["presets"])).resolve()
+    deny = tuple(map(_load_rule, stored.get("deny", ())))
+    access = await AccessRequest(presets=tuple(stored["presets"]), deny=deny).resolve()
     proxies = {rule.host: rule.proxy for rule in access.rules}
     rules = [_load_rule(each, proxies.get(each["host"])) for each in stored["rules"]]
     # A preset may have come to mean another mirror.

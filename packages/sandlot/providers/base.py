@@ -37,6 +37,8 @@ class Provider(ABC):
     """What its tests run against, for the table of providers."""
     own_egress: ClassVar[bool] = False
     """It enforces `Spec.egress` itself, unless `options={"egress": "host"}` leaves that to sandlot."""
+    own_deny: ClassVar[bool] = False
+    """With `own_egress`: it also enforces `Spec.egress.deny`, or raises `Unsupported` for an entry."""
     billed: ClassVar[bool] = False
     """Its boxes cost money, so a kept one needs a `ttl`."""
 

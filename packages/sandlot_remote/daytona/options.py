@@ -11,7 +11,7 @@ from daytona import v2
 from sandlot import InvalidArgument, Limit, Unsupported
 from sandlot.providers import MachineDetails, Route, Spec, settle_limit
 
-from ..routes import USE_HOST_EGRESS, address_of
+from ..routes import USE_HOST_EGRESS, addresses_of
 
 Limits = dict[Literal["cpus", "memory", "disk", "pids"], Limit]
 
@@ -113,7 +113,7 @@ def secret_name(box_id: str, number: int | str) -> str:
 def domains(routes: tuple[Route, ...]) -> tuple[str, ...]:
     """The routes as Daytona's list of domains. Raises for one that it can't express."""
     for route in routes:
-        if address_of(route.host) or "." not in route.host or route.ports not in (None, {80, 443}):
+        if addresses_of(route.host) or "." not in route.host or route.ports not in (None, {80, 443}):
             raise Unsupported(
                 f"Daytona can't allow just {route.shown}: it goes by public names, on ports 80 and 443 "
                 f"together. {USE_HOST_EGRESS}"

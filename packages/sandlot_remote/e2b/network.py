@@ -10,7 +10,7 @@ import e2b
 from sandlot import InvalidArgument, Unsupported
 from sandlot.providers import Credential, Route, Spec
 
-from ..routes import USE_HOST_EGRESS, address_of
+from ..routes import USE_HOST_EGRESS, addresses_of, is_public
 
 LABEL = "sandlot-network"
 NAME_SERVER = "8.8.8.8"
@@ -30,6 +30,7 @@ class Network:
     """Each one's name, and its hosts."""
     dns: bool = False
     public: bool = False
+    deny: list[str] = field(default_factory=list)
 
     @classmethod
     def plan(cls, spec: Spec) -> Self:
@@ -43,7 +44,8 @@ class Network:
             _check_credential(credential, secrets)
             secrets[credential.name] = list(dict.fromkeys(route.host for route in credential.routes))
         hosts = ["*"] if everywhere else list(dict.fromkeys(route.host for route in spec.egress.routes))
-        return cls(hosts=hosts, secrets=secrets, dns=dns, public=public)
+        deny = [_denied(route, everywhere=everywhere) for route in spec.egress.deny]
+        return cls(hosts=hosts, secrets=secrets, dns=dns, public=public, deny=deny)
 
     @classmethod
     def from_labels(cls, labels: Mapping[str, str]) -> Self:
@@ -54,11 +56,12 @@ class Network:
 
     @property
     def label(self) -> dict[str, str]:
-        return {LABEL: json.dumps({"format": 1, **asdict(self)}, separators=(",", ":"))}
+        stored = {name: value for name, value in asdict(self).items() if value or name != "deny"}
+        return {LABEL: json.dumps({"format": 1, **stored}, separators=(",", ":"))}
 
     @property
     def names(self) -> list[str]:
-        return [host for host in self.hosts if host != "*" and address_of(host) is None]
+        return [host for host in self.hosts if host != "*" and addresses_of(host) is None]
 
     @property
     def shown(self) -> str | tuple[str, ...]:
@@ -74,6 +77,8 @@ class Network:
             options["expose_localhost_ports"] = False
         if self.hosts != ["*"]:
             options |= {"allow_out": self.hosts, "deny_out": [e2b.ALL_TRAFFIC]}
+        elif self.deny:
+            options["deny_out"] = self.deny
         if self.names:
             options["dns_servers"] = [NAME_SERVER] if self.dns else []
         if self.secrets:
@@ -102,8 +107,8 @@ def _flag(spec: Spec, name: str) -> bool:
 
 
 def _check_route(route: Route, *, everywhere: bool, dns: bool) -> None:
-    address = address_of(route.host)
-    if route.host.rpartition(".")[2] == "localhost" or (address and not address.is_global):
+    address = addresses_of(route.host)
+    if route.host.rpartition(".")[2] == "localhost" or (address and not is_public(address)):
         raise Unsupported(f"network: a box at E2B can't reach the private {route.shown}. {USE_HOST_EGRESS}")
     if everywhere:
         return
@@ -119,10 +124,20 @@ def _check_route(route: Route, *, everywhere: bool, dns: bool) -> None:
         )
 
 
+def _denied(route: Route, *, everywhere: bool) -> str:
+    # At E2B, whatever is listed as allowed wins over what is denied.
+    if not everywhere or route.ports or not addresses_of(route.host):
+        raise Unsupported(
+            f"deny: E2B can't deny {route.shown} here. It denies only addresses and ranges, on all ports, "
+            f'and only with network="public". {USE_HOST_EGRESS}'
+        )
+    return route.host
+
+
 def _check_credential(credential: Credential, others: Mapping[str, list[str]]) -> None:
     name = credential.name
     for route in credential.routes:
-        if address_of(route.host) or (route.ports and route.ports != {80, 443}):
+        if addresses_of(route.host) or (route.ports and route.ports != {80, 443}):
             raise Unsupported(
                 f"E2B only sends {name} to a name's port 443, not {route.shown}. {USE_HOST_EGRESS}"
             )

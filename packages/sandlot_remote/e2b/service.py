@@ -149,7 +149,11 @@ class E2BService(
             self._public = network.public
             memory = options.command_memory(limits["memory"].value or 0)
             details = MachineDetails(
-                limits=limits, network=network.shown, secrets=[*network.secrets], command_memory=memory
+                limits=limits,
+                network=network.shown,
+                deny=network.deny,
+                secrets=[*network.secrets],
+                command_memory=memory,
             )
         return details if self._public else replace(details, lacks=details.lacks | {"public"})
 
@@ -343,6 +347,7 @@ class E2BProvider(HostedProvider):
     enforces = frozenset({"cpus", "memory"})
     tested_on = "a stand-in"
     own_egress = True
+    own_deny = True
     deletion_folder = "e2b-snapshots"
     deletion_suffix = ".json"
 

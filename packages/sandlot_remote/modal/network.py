@@ -9,7 +9,7 @@ import modal
 from sandlot import InvalidArgument, Unsupported
 from sandlot.providers import Credential, Egress, Route
 
-from ..routes import USE_HOST_EGRESS, address_of
+from ..routes import USE_HOST_EGRESS, addresses_of, is_public
 
 _TLS_PORT = 443
 _HEADER = re.compile(r"([A-Za-z0-9-]+): *([ -~]*\{\}[ -~]*)")
@@ -29,9 +29,9 @@ def policy_arguments(egress: Egress, headers: object, *, has_ports: bool) -> dic
         for host in sorted(hosts, key=lambda host: (host.startswith("*"), -len(host), host))
     ]
     listed = [route for route in egress.routes if route.host != "*"]
-    if domains := [_domain(route) for route in listed if not address_of(route.host)]:
+    if domains := [_domain(route) for route in listed if not addresses_of(route.host)]:
         routes.append(modal.OutboundRoute.tls(domains=domains))
-    if cidrs := [_cidr(route) for route in listed if address_of(route.host)]:
+    if cidrs := [_cidr(route) for route in listed if addresses_of(route.host)]:
         routes.append(modal.OutboundRoute.ip(cidrs=cidrs))
     rest = modal.OutboundRoute.any()
     routes.append(rest.block() if len(listed) == len(egress.routes) else rest)
@@ -82,7 +82,7 @@ def _covers(pattern: str, host: str) -> bool:
 
 
 def _domain(route: Route) -> str:
-    if address_of(route.host):
+    if addresses_of(route.host):
         raise _refusal(route, "it gives secrets only to names, and not to addresses")
     if "." not in route.host.removeprefix("*.") or "_" in route.host or route.host.endswith(".localhost"):
         raise _refusal(route, "it knows only public names")
@@ -92,13 +92,13 @@ def _domain(route: Route) -> str:
 
 
 def _cidr(route: Route) -> str:
-    address = address_of(route.host)
+    address = addresses_of(route.host)
     assert address is not None
-    if not address.is_global:
+    if not is_public(address):
         raise _refusal(route, "it can't reach this machine's network")
     if route.ports is not None:
         raise _refusal(route, "it opens all of an address's ports or none")
-    return f"{address}/{address.max_prefixlen}"
+    return str(address)
 
 
 def _refusal(route: Route, why: str) -> Unsupported:

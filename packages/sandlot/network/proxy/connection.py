@@ -42,6 +42,14 @@ class ProxyConnection:
         self._destination: tuple[Target, HostRule] | None = None
         self._secrets_in_use: list[BoxSecret] = []
 
+    @property
+    def between_requests(self) -> bool:
+        return self._request.method is None
+
+    @property
+    def is_tunnel(self) -> bool:
+        return self._opaque
+
     def is_allowed_by(self, policy: Policy) -> bool:
         if any(held not in policy.secrets for held in self._secrets_in_use):
             return False
@@ -52,7 +60,8 @@ class ProxyConnection:
             # The client must connect again, so that its requests can be seen.
             return False
         rules = [policy.tunnel_rule(target), *(held.rule_for(target) for held in self._secrets_in_use)]
-        return any(now and now.exact >= rule.exact for now in rules)
+        now = policy.choose(rules, target)
+        return now is not None and now.allows_as_much_as(rule)
 
     async def run(self) -> None:
         try:
@@ -131,7 +140,9 @@ class ProxyConnection:
         proxy = dialer.upstream_proxy(target, decision.rule, tls=origin.tls)
         # Many proxies only tunnel to port 443, and want other requests as they are.
         tunnel = (
-            origin.tls or not decision.rule.exact or any(name.lower() == b"upgrade" for name, _ in headers)
+            origin.tls
+            or decision.rule.checks_address
+            or any(name.lower() == b"upgrade" for name, _ in headers)
         )
         if proxy and not tunnel:
             path = b"http://" + headers[0][1] + path
@@ -236,6 +247,7 @@ class ProxyConnection:
         else:
             return streams.Wrapper(inside, first) if first else None
         origin = Origin(target, tls=isinstance(inside, streams.TlsStream))
+        self._request = ProxyRequest(target)
         await self._serve(HttpPeer(streams.EndWatcher(inside, self._note_end), h11.SERVER), origin)
         return None
 
@@ -252,6 +264,8 @@ class ProxyConnection:
         # Hosts share addresses, and a server picks between them by this name.
         if first.startswith(_TLS_HANDSHAKE) and rule.host not in ("*", _BOX_LOOPBACK.host):
             first = await _check_name(inside, first, target)
+        elif first.startswith(_TLS_HANDSHAKE) and rule.host == "*" and self._context.policy.deny:
+            first = await _check_not_denied(inside, first, target, self._context.policy)
         await (streams.copy_stream(streams.Wrapper(inside, first), outside) if first else outside.end())
 
     async def _dial(
@@ -290,6 +304,16 @@ class ProxyConnection:
         if self._server:
             self._server.connection.close()
             self._server = None
+
+
+async def _check_not_denied(inside: Connection, first: bytes, target: Target, policy: Policy) -> bytes:
+    """Refuse a TLS ClientHello for a denied name, whichever address it goes to. Returns what was read."""
+    name, seen = await streams.peek_tls_name(inside, first, MAX_HEAD)
+    with contextlib.suppress(ValueError):
+        named = Target(split_authority(name or "")[0], target.port)
+        if policy.denies(named):
+            raise policy.refusal(named)
+    return seen
 
 
 async def _check_name(inside: Connection, first: bytes, target: Target) -> bytes:

@@ -14,8 +14,8 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 from ...base.loop import in_thread
 from ...boxes.interface import Connection
 from ...boxes.sockets import Socket
-from ..hosts import Address, HostRule, Target, address_of, is_loopback, is_public
-from ..policy import PolicyViolation, how_to_allow
+from ..hosts import Address, HostRule, Target, address_of, is_loopback, is_public, is_reserved
+from ..policy import PolicyViolation, denial, how_to_allow
 from . import trust
 from .http import MAX_HEAD
 from .streams import TlsStream, Wrapper
@@ -23,6 +23,8 @@ from .streams import TlsStream, Wrapper
 DIAL_TIME = 30.0
 # For an address that isn't the last, so that a dead IPv6 route doesn't use up all of the time.
 _ATTEMPT_TIME = 4.0
+# These are reserved for documentation.
+_NOBODYS: dict[int, str] = {socket.AF_INET: "203.0.113.251", socket.AF_INET6: "2001:db8:ffff::fb"}
 
 Endpoint = tuple[int, tuple[Any, ...]]
 
@@ -69,8 +71,8 @@ async def dial(
                 if proxy and proxy.scheme == "https":
                     connection = await _start_tls(connection, _proxy_target(proxy).host, trusted)
                 if proxy and tunnel:
-                    # By address unless the user named it: the proxy's own look-up might give a private one.
-                    host = target.host if rule.exact else (await _routes(target, rule))[0][1][0]
+                    # By address if any is closed to it, since the proxy's own look-up might give that one.
+                    host = (await _routes(target, rule))[0][1][0] if rule.checks_address else target.host
                     connection = await _tunnel(connection, Target(host, target.port), proxy)
                 if tls:
                     connection = await _start_tls(connection, target.host, trusted)
@@ -105,27 +107,50 @@ async def _routes(target: Target, rule: HostRule) -> list[Endpoint]:
     endpoints = await _resolve(target)
     if is_loopback(target.host):
         endpoints = [endpoint for endpoint in endpoints if ipaddress.ip_address(endpoint[1][0]).is_loopback]
-    if not rule.exact:
-        judged = ((endpoint, ipaddress.ip_address(endpoint[1][0])) for endpoint in endpoints)
-        endpoints = [
-            endpoint
-            for endpoint, address in judged
-            if is_public(address) and not _is_own(address, endpoint[0])
-        ]
-    if not endpoints:
-        raise PolicyViolation(
-            f"sandlot refused a connection to {target.short}: it is a private address, which is only "
-            f"allowed for a host that is named exactly. {how_to_allow(target)}"
-        )
-    return endpoints
+    allowed, denied = [], []
+    for endpoint in endpoints:
+        address = ipaddress.ip_address(endpoint[1][0])
+        if entries := [entry for entry in rule.deny if entry.includes(address)]:
+            denied += entries
+        elif rule.exact or _is_open(address, rule):
+            allowed.append(endpoint)
+    if allowed:
+        return allowed
+    if denied:
+        raise denial(target, denied[0])
+    kind = "outside the allowed ranges, or is one that no range opens" if rule.ranges else "a private address"
+    raise PolicyViolation(
+        f"sandlot refused a connection to {target.short}: it is {kind}, which is only "
+        f"allowed for a host that is named exactly. {how_to_allow(target)}"
+    )
+
+
+def _is_open(address: Address, rule: HostRule) -> bool:
+    """Whether a wildcard or a range may lead to `address`."""
+    if isinstance(address, ipaddress.IPv6Address):
+        address = address.ipv4_mapped or address
+    in_range = any(each.network and address in each.network for each in rule.ranges)
+    if not (is_public(address) or (in_range and not is_reserved(address))):
+        return False
+    return not _is_own(address, socket.AF_INET if address.version == 4 else socket.AF_INET6)
 
 
 def _is_own(address: Address, family: int) -> bool:
-    """Whether this is the host's own public address, which leads to services behind its firewall."""
+    """Whether this is one of the host's own addresses, which lead to services behind its firewall."""
+    # The route below misses an interface's second address. Some hosts let a program bind any address.
+    if _can_bind(str(address), family) and not _can_bind(_NOBODYS[family], family):
+        return True
     # Connecting a UDP socket only picks the route: it sends nothing.
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((str(address), 9))
         return bool(ipaddress.ip_address(probe.getsockname()[0]) == address)
+    return False
+
+
+def _can_bind(address: str, family: int) -> bool:
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.bind((address, 0))
+        return True
     return False
 
 

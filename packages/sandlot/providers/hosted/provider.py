@@ -198,6 +198,7 @@ class HostedProvider(StreamProvider):
             network="unknown" if service.wrapped else network,
             capabilities=capabilities,
             secrets=dict.fromkeys(details.secrets, self.name),
+            deny=tuple(details.deny),
         )
         settings = {"watch_memory": details.command_memory} if details.command_memory else {}
         return HostedBox(resources, machine, info, spec, self._deletions, workdir=details.workdir, **settings)

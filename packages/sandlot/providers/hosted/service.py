@@ -67,6 +67,8 @@ class MachineDetails:
     limits: Mapping[LimitName, Limit] = field(default_factory=dict)
     network: str | tuple[str, ...] | None = None
     """For a provider with `own_egress`. It is "unknown" if this is left out."""
+    deny: Sequence[str] = ()
+    """For a provider with `own_deny`: the entries that the service enforces."""
     secrets: Sequence[str] = ()
     """The variable names of the secrets that the service holds for the box."""
     isolation: Isolation | None = None
