@@ -24,7 +24,7 @@ from ..model.info import Info
 from ..model.results import Chunk, Result
 from ..model.spec import Spec, make_spec, unknown, with_identity
 from ..model.users import User
-from ..network.access import make_access
+from ..network.access import is_on_image, make_access
 from ..network.secret import Secret
 from ..providers import discovery
 from ..transfer.changes import Changes
@@ -122,7 +122,8 @@ class AsyncSandbox:
         box = cls(keeper)
         # Before the box is made, since the snapshot may be deleted at any time after that.
         baselines = await on_loop(keeper.transfers.state_of(record["id"])) if record else None
-        resolved = await on_loop(access.resolve()) if access.asked else None
+        on_image = is_on_image(providers[0].name, spec)
+        resolved = await on_loop(access.resolve(on_image=on_image)) if access.asked else None
         try:
             await on_loop(keeper.create(CreateRequest(providers, spec, resolved, recipe)))
             if baselines:

@@ -16,7 +16,7 @@ from ..model import users
 from ..model.info import Info
 from ..model.spec import Spec, restore_spec
 from ..network import provider_egress, stored
-from ..network.access import AccessRequest, ResolvedAccess
+from ..network.access import AccessRequest, ResolvedAccess, is_on_image
 from ..network.egress import EgressController
 from ..network.secret import Secret
 from ..providers import discovery
@@ -210,7 +210,8 @@ class LocalKeeper(Keeper):
 
     async def grant(self, key: str, request: AccessRequest) -> dict[str, str]:
         egress = self._require_egress()
-        self._grants[key] = await request.resolve()
+        on_image = is_on_image(self.box.info.provider, self.context.spec)
+        self._grants[key] = await request.resolve(on_image=on_image)
         env = await egress.grant(self._grants[key])
         self._policy_changed()
         return env

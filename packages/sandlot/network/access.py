@@ -9,13 +9,14 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..base.errors import InvalidArgument
 from ..base.loop import in_thread
 from ..model.egress import Route
-from ..model.spec import unknown
+from ..model.spec import Spec, unknown
 from .hosts import PUBLIC, HostRule, Target
 from .policy import BoxSecret, Policy
 from .ranges import parse_allowed, parse_deny
@@ -35,15 +36,16 @@ class AccessRequest:
     """Whether the user passed anything, `"none"` included."""
     deny: tuple[HostRule, ...] = ()
 
-    async def resolve(self) -> "ResolvedAccess":
-        """Expand the presets, and give each secret a random placeholder."""
+    async def resolve(self, *, on_image: bool = False) -> "ResolvedAccess":
+        """Expand the presets, and give each secret a random placeholder. See `is_on_image`."""
         secrets = [BoxSecret(secret) for secret in self.secrets]
         env = {held.secret.name: held.placeholder for held in secrets}
         access = ResolvedAccess(list(self.rules), secrets, env, presets=self.presets, deny=self.deny)
+        access.on_image = on_image
         for name in self.presets:
             from .presets import resolve_preset
 
-            preset = await in_thread(functools.partial(resolve_preset, name))
+            preset = await in_thread(functools.partial(resolve_preset, name, on_image=on_image))
             access.rules += preset.rules
             access.secrets += preset.secrets
             access.certificates += preset.certificates
@@ -67,6 +69,8 @@ class ResolvedAccess:
     provider_routes: tuple[Route, ...] = ()
     """What the box reaches without the proxy, because its provider enforces that part."""
     deny: tuple[HostRule, ...] = ()
+    on_image: bool = False
+    """As the presets were resolved."""
 
     def user_secrets(self) -> list[BoxSecret]:
         """The secrets that the user gave, without those that presets added."""
@@ -91,7 +95,7 @@ class ResolvedAccess:
 
     async def narrowed(self, request: AccessRequest) -> "ResolvedAccess":
         """The access of a fork that asks for less. It keeps the secrets for the hosts that remain."""
-        child = await request.resolve()
+        child = await request.resolve(on_image=self.on_image)
         if any(name not in self.presets for name in request.presets) and child.secrets:
             raise InvalidArgument("network: a fork can't have a mirror's credentials that its parent lacks.")
         child.deny = self.deny
@@ -104,6 +108,12 @@ class ResolvedAccess:
                 child.secrets.append(BoxSecret(secret, held.placeholder))
                 child.env[secret.name] = held.placeholder
         return child
+
+
+def is_on_image(provider: str, spec: Spec) -> bool:
+    """Whether a box has a system of its own, with its own package sources, instead of this machine's."""
+    local = sys.platform == "linux" and provider in ("bubblewrap", "subprocess")
+    return not local or spec.image is not None or "image" in (spec.snapshot or {})
 
 
 def make_access(network: object, secrets: object, deny: object = None) -> AccessRequest:

@@ -21,7 +21,8 @@ def store(access: ResolvedAccess) -> Stored:
     ]
     rules = list(map(_store_rule, access.rules))
     deny = list(map(_store_rule, access.deny))
-    return {"rules": rules, "presets": list(access.presets), "secrets": secrets, "deny": deny}
+    presets = {"presets": list(access.presets), "on_image": access.on_image}
+    return {"rules": rules, **presets, "secrets": secrets, "deny": deny}
 
 
 def fingerprint(access: AccessRequest) -> list[list[str]]:
@@ -47,7 +48,8 @@ async def restore(stored: Stored, secrets: Sequence[Secret]) -> ResolvedAccess:
     check_secrets(stored, secrets, complete=True)
     given = {secret.name: secret for secret in secrets}
     deny = tuple(map(_load_rule, stored.get("deny", ())))
-    access = await AccessRequest(presets=tuple(stored["presets"]), deny=deny).resolve()
+    request = AccessRequest(presets=tuple(stored["presets"]), deny=deny)
+    access = await request.resolve(on_image=stored.get("on_image", False))
     proxies = {rule.host: rule.proxy for rule in access.rules}
     rules = [_load_rule(each, proxies.get(each["host"])) for each in stored["rules"]]
     # A preset may have come to mean another mirror.

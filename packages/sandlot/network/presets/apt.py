@@ -1,15 +1,47 @@
-"""`@apt`: the mirrors that this machine's apt uses."""
+"""`@apt`: the mirrors that this machine's apt uses, and for an image, Debian's and Ubuntu's own."""
 
 import contextlib
 import re
+import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ...base.errors import Unsupported
 from .preset import Preset
 from .settings import host_of, http_urls, query, read_netrc
 
+# What the sources of those systems' images name. An image is not trusted to choose its own hosts.
+_ARCHIVES = (
+    *("deb.debian.org", "security.debian.org"),
+    *("archive.ubuntu.com", "security.ubuntu.com", "ports.ubuntu.com"),
+)
+_CONFIG = """\
+Dir::Etc::netrc "$APT_AUTH_CONF";
+Acquire::https::CaInfo "$SSL_CERT_FILE";
+Dpkg::Options { "--force-confdef"; "--force-confold"; };
+"""
+
 
 def configure(preset: Preset) -> None:
+    logins = ""
+    if shutil.which("apt-get"):
+        logins = _follow_host(preset)
+    elif not preset.on_image:
+        raise Unsupported(
+            "network: @apt is for a box with apt. The default box has this machine's programs, and apt is "
+            'not installed here. Use an image that has it, such as image="debian:stable".'
+        )
+    for host in _ARCHIVES if preset.on_image else ():
+        for url in (f"http://{host}", f"https://{host}"):
+            preset.allow(url)
+    # Nobody is there to answer a question.
+    preset.env["DEBIAN_FRONTEND"] = "noninteractive"
+    preset.files["APT_AUTH_CONF"] = logins
+    preset.files["APT_CONFIG"] = _CONFIG
+
+
+def _follow_host(preset: Preset) -> str:
+    """Allow this machine's mirrors. Returns the box's `auth.conf`, which has placeholders."""
     command = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
     urls = set(query(preset, command).split())
     for listed in [url for url in urls if url.startswith("mirror+file:")]:
@@ -31,7 +63,4 @@ def configure(preset: Preset) -> None:
             lines.append(
                 f"machine {parts.scheme}://{host_of(url)} login {parts.username} password {parts.password}\n"
             )
-    preset.files["APT_AUTH_CONF"] = "".join(lines)
-    preset.files["APT_CONFIG"] = (
-        'Dir::Etc::netrc "$APT_AUTH_CONF";\nAcquire::https::CaInfo "$SSL_CERT_FILE";\n'
-    )
+    return "".join(lines)

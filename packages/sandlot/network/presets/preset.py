@@ -21,6 +21,8 @@ class Preset:
     """As in `ResolvedAccess`."""
     certificates: list[str] = field(default_factory=list)
     proxy: str | None = field(default=None, repr=False)
+    on_image: bool = False
+    """Whether the box has a system of its own, instead of this machine's."""
 
     def allow(self, url: str, login: tuple[str, str] | None = None) -> str:
         """Allow a URL's host. Returns the URL for the box, with a placeholder for any password."""

@@ -31,6 +31,8 @@ _FOLDERS = (
 )
 _MODES = {
     **dict.fromkeys(("root/tmp", "root/var/tmp", "root/run/lock", "over/tmp"), 0o1777),
+    # The user `man` writes its index there.
+    "root/var/cache/man": 0o1777,
     **dict.fromkeys(("root/etc/shadow", "root/etc/gshadow"), 0o640),
 }
 _GENERATED_ETC = {

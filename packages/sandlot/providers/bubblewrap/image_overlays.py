@@ -13,6 +13,8 @@ from ...images.store import StoredImage
 from ..local import python_runtime
 from . import host_python
 
+POSTGRESQL_TOOLS = Path(__file__).with_name("PgCommon.pm")
+"""Lets Debian's PostgreSQL start in a box with one user id."""
 _HOME = "/root"
 _SHIMS = f"{host_python.RUNTIME}/stand-ins"
 _PIP = f'#!/bin/sh\nexec python3 {host_python.RUNTIME}/pip/pip "$@"\n'
@@ -31,6 +33,7 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
         "over/etc/ld.so.preload": "",
         # A box may have one user, and then apt can't become another.
         "apt/etc/apt/apt.conf.d/99sandlot": 'APT::Sandbox::User "root";\n',
+        "apt/etc/perl/PgCommon.pm": POSTGRESQL_TOOLS.read_text("utf-8"),
         "under/etc/passwd": f"root:x:0:0:root:{_HOME}:/bin/sh\n",
         "under/etc/group": "root:x:0:\nnogroup:x:65534:\n",
         # A login shell's /etc/profile resets PATH, and then reads this.

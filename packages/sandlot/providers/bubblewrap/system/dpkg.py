@@ -4,7 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from .. import host_python
+from .. import host_python, image_overlays
 from . import public
 from .packages import DATABASE, Package
 
@@ -21,6 +21,8 @@ _APT_CONF = f"""\
 // A box may have one user, and then apt can't become another.
 APT::Sandbox::User "root";
 APT::Update::Pre-Invoke {{ "{_HOOK}"; }};
+// Its progress bars would fill a command's output.
+Dpkg::Use-Pty "false";
 // As in Debian's container images, to keep snapshots small.
 Acquire::Languages "none";
 Acquire::GzipIndexes "true";
@@ -60,8 +62,12 @@ def write(base: Path, packages: list[Package], users: set[str], groups: set[str]
     public.write(root, "/etc/apt/apt.conf.d/00sandlot", _APT_CONF)
     public.write(root, "/etc/dpkg/dpkg.cfg.d/sandlot", _DPKG_CFG)
     public.write(root, "/etc/debconf.conf", _DEBCONF_CONF)
+    public.write(root, "/etc/perl/PgCommon.pm", image_overlays.POSTGRESQL_TOOLS.read_bytes())
 
     names = {package.name for package in packages}
+    if "ca-certificates-java" in names:
+        # Only root may read the host's, and without it Java is not told of new certificates.
+        public.write(root, "/etc/default/cacerts", "cacerts_updates=yes\n")
     status = "".join(_paragraph(root, package) for package in packages)
     public.write(root, f"{DATABASE}/status", status)
     public.write(root, f"{DATABASE}/available", "")
