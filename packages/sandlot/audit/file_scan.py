@@ -2,17 +2,22 @@
 
 Untrusted code made these trees, and may be changing them. So no symlink is followed, no file is opened,
 and a scan is limited in entries and in time.
+
+It is also run as a script, which can read what an ordinary user can't. So it imports nothing of sandlot.
 """
 
 import contextlib
+import json
 import os
 import stat
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..boxes.interface import Written
+if TYPE_CHECKING:
+    from ..boxes.interface import Written
 
 MAX_ENTRIES = 200_000
 MAX_SECONDS = 5.0
@@ -36,20 +41,30 @@ class Entry(NamedTuple):
 class FileScan:
     """One scan of a box's writable folders."""
 
-    def __init__(self, trees: Sequence[Written], first: str) -> None:
+    def __init__(self, trees: Sequence["Written"], first: str) -> None:
         """Scan `trees`. The folder `first` has priority, in case there is too much to scan."""
         self.entries: dict[str, Entry] = {}
         """By path in the box, parents first. The root is "", so that every path has a parent."""
         self.unseen: dict[str, str] = {}
         """The folders that were not looked at in full, and why."""
+        self.denied = False
+        """Whether this process lacked the permission to see something."""
         self._first = f"{first}/"
         self._deadline = time.monotonic() + MAX_SECONDS
         self._budget = MAX_ENTRIES
-        for tree in trees:
-            path = tree.box_path.rstrip("/")
+        for box_path, folder, below, *_ in trees:
+            path = box_path.rstrip("/")
             with contextlib.suppress(OSError):
-                self.entries[path] = Entry("folder", "folder", 0, os.lstat(tree.folder).st_ctime_ns, 0)
-            self._enter(str(tree.folder), None, path, [str(layer) for layer in tree.below], 0, hidden=False)
+                self.entries[path] = Entry("folder", "folder", 0, os.lstat(folder).st_ctime_ns, 0)
+            self._enter(str(folder), None, path, [str(layer) for layer in below], 0, hidden=False)
+
+    def dump(self) -> str:
+        return json.dumps([self.entries, self.unseen])
+
+    def load(self, dumped: bytes) -> None:
+        """Replace what this scan found with what another did."""
+        entries, self.unseen = json.loads(dumped)
+        self.entries = {path: Entry(*fields) for path, fields in entries.items()}
 
     def gaps(self) -> Iterator[str]:
         """A sentence for each reason why something was not seen."""
@@ -77,6 +92,7 @@ class FileScan:
             # Within a tree it has only just gone, and the next scan will show that.
             self.unseen[path] = "" if depth else "it was gone before the host could look"
         except OSError as error:
+            self.denied = self.denied or isinstance(error, PermissionError)
             self.unseen[path] = f"the host can't read it ({error.strerror})"
 
     def _list(self, fd: int, path: str, below: list[str], *, hidden: bool) -> list[tuple[str, list[str]]]:
@@ -90,7 +106,7 @@ class FileScan:
                     status = child.stat(follow_symlinks=False)
                 except FileNotFoundError:
                     continue
-                kind, (was, lower) = _type(status), _find(below, child.name)
+                kind, (was, lower) = _type(status), self._find(below, child.name)
                 if kind or was:
                     entry = Entry(kind, was, status.st_size, status.st_ctime_ns, status.st_ino)
                     self.entries[f"{path}/{child.name}"] = entry
@@ -100,9 +116,26 @@ class FileScan:
         for name in {name for layer in below for name in os.listdir(layer)} if hidden else ():
             if self._over_budget(path):
                 return []
-            if f"{path}/{name}" not in self.entries and (was := _find(below, name)[0]):
+            if f"{path}/{name}" not in self.entries and (was := self._find(below, name)[0]):
                 self.entries[f"{path}/{name}"] = Entry(None, was, 0, 0, 0)
         return sorted(folders, key=lambda folder: not self._first.startswith(f"{path}/{folder[0]}/"))
+
+    def _find(self, layers: list[str], name: str) -> tuple[str | None, list[str]]:
+        """What an overlay of `layers` has under this name, and for a folder, the layers that it merges."""
+        folders: list[str] = []
+        for layer in layers:
+            path = f"{layer}/{name}"
+            try:
+                kind = _type(os.lstat(path))
+            except OSError as error:
+                self.denied = self.denied or isinstance(error, PermissionError)
+                continue
+            if kind != "folder":
+                return ("folder" if folders else kind), folders
+            folders.append(path)
+            if _is_opaque(path):
+                break
+        return ("folder" if folders else None), folders
 
     def _over_budget(self, path: str) -> bool:
         # A long path counts for more, so that memory is bounded too.
@@ -128,18 +161,5 @@ def _is_opaque(folder: int | str) -> bool:
         return False
 
 
-def _find(layers: list[str], name: str) -> tuple[str | None, list[str]]:
-    """What an overlay of `layers` has under this name, and for a folder, the layers that it merges."""
-    folders: list[str] = []
-    for layer in layers:
-        path = f"{layer}/{name}"
-        try:
-            kind = _type(os.lstat(path))
-        except OSError:
-            continue
-        if kind != "folder":
-            return ("folder" if folders else kind), folders
-        folders.append(path)
-        if _is_opaque(path):
-            break
-    return ("folder" if folders else None), folders
+if __name__ == "__main__":
+    print(FileScan(json.loads(sys.argv[1]), sys.argv[2]).dump())

@@ -1,12 +1,15 @@
 """Schedules scans of a box's files, on the host. No command waits for one."""
 
 import asyncio
+import json
 import os
+import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 
 from ..base.loop import background, in_thread
 from ..boxes.interface import Box, Written
+from . import file_scan
 from .file_changes import Change, compare
 from .file_scan import Entry, FileScan
 
@@ -41,7 +44,7 @@ class FileWatch:
         """Record the starting state. In a box that was `used` before, existing files are not changes."""
         trees = self._box.written() or []
         if trees and (used or not trees[0].below):
-            self._known = await in_thread(lambda: FileScan(trees, self._box.workdir).entries)
+            self._known = await in_thread(lambda: _scan(trees, self._box.workdir)[0].entries)
             self._generation = trees[0].generation
 
     def schedule_scan(self) -> None:
@@ -86,8 +89,8 @@ class FileWatch:
 
         def work() -> tuple[FileScan, list[Change], float]:
             began = time.thread_time()
-            scan = FileScan(trees, self._box.workdir)
-            return scan, compare(known, scan, self._ignored), time.thread_time() - began
+            scan, waited = _scan(trees, self._box.workdir)
+            return scan, compare(known, scan, self._ignored), time.thread_time() - began + waited
 
         scan, changes, cost = await in_thread(work)
         self._not_before = time.monotonic() + _REST_FACTOR * cost
@@ -108,6 +111,18 @@ class FileWatch:
             if gap not in self._reported_gaps and len(self._reported_gaps) < _MAX_GAPS:
                 self._reported_gaps.add(gap)
                 self._report("gap", "host", {"at": now, "why": gap})
+
+
+def _scan(trees: Sequence[Written], first: str) -> tuple[FileScan, float]:
+    """Scan, with another process's help if need be. Also returns the seconds that the other took."""
+    scan, began = FileScan(trees, first), time.monotonic()
+    if scan.denied and sys.platform == "linux":
+        from ..state import subordinate_ids
+
+        described = json.dumps(trees, default=str)
+        if dumped := subordinate_ids.run_script(file_scan.__file__, described, first):
+            scan.load(dumped)
+    return scan, time.monotonic() - began
 
 
 if hasattr(os, "register_at_fork"):

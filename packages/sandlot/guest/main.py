@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
+_CAPABILITY_VERSION = 0x20080522
 
 
 class _ImportPathRepair:
@@ -51,6 +52,8 @@ def main(make_link: Callable[[int, int], GuestLink] = GuestLink) -> None:
     # Otherwise a command could reach the link, or the guest's memory, through /proc.
     _prctl(_PR_SET_DUMPABLE, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if "capabilities" in settings:
+        _stop_passing_on(settings["capabilities"])
     if os.getpid() == 1:
         sys.meta_path.insert(0, _ImportPathRepair)
 
@@ -108,8 +111,20 @@ def _lower_limit(which: int, limit: int | None) -> None:
         resource.setrlimit(which, (limit, limit))
 
 
+def _stop_passing_on(capabilities: int) -> None:
+    """Keep these, but have a program get only the bounding set, and only while it is root's."""
+    low, high = capabilities & 0xFFFFFFFF, capabilities >> 32
+    # Effective, permitted and inheritable, in two halves. The ambient set empties with the inheritable one.
+    sets = b"".join(word.to_bytes(4, "little") for word in (low, low, 0, high, high, 0))
+    _call("capset", _CAPABILITY_VERSION.to_bytes(8, "little"), sets)
+
+
 def _prctl(option: int, value: int) -> None:
+    _call("prctl", option, value, 0, 0, 0)
+
+
+def _call(function: str, *arguments: int | bytes) -> None:
     # The `ctypes` package costs three times what its C half does.
     c: Any = _ctypes
-    if c.call_function(c.dlsym(c.dlopen(None), "prctl"), (option, value, 0, 0, 0)):
-        raise OSError(f"prctl({option}) failed")
+    if c.call_function(c.dlsym(c.dlopen(None), function), arguments):
+        raise OSError(f"{function}({arguments[0]!r}) failed")

@@ -2,6 +2,7 @@
 
     images/KEY/root          the files. Nothing may write here.
     images/KEY/image.json    the digest and the settings
+    images/KEY/owners.json   the owners and modes that the image gives its files
     images/KEY/ref           each box that uses the image has a hard link to this in its folder
     image-names/STAMP        the digest that a name or a path led to
 
@@ -15,6 +16,7 @@ import os
 import re
 import threading
 import weakref
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,7 @@ from ..state.home import state_folder, state_home
 from ..state.locks import locked
 from ..state.owned_folder import OwnedFolder, scratch_folder, unowned
 from ..state.shared_store import SharedStore
+from .owners import Owners
 from .source import ImageSource, identify
 
 FORMAT = 1
@@ -35,6 +38,7 @@ _KEY = re.compile(r"[0-9a-f]{64}(-\d+)?")
 _VARIABLE = re.compile(r"([^=\0\ud800-\udfff]+)=([^\0\ud800-\udfff]*)")
 _PROVIDERS = ("bubblewrap", "qemu", "boxlite")
 IMAGES = SharedStore("images", link_prefix="image-ref-", ref="ref", providers=_PROVIDERS, state_key="image")
+_OWN = Owners()
 _fetch_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
@@ -43,7 +47,7 @@ class StoredImage:
     """An unpacked image in the store."""
 
     key: str
-    """Its name in the store: the digest of its configuration, and the uid of its files' owner, if any."""
+    """Its name in the store: the digest of its configuration, and a number for its files' owners, if any."""
     folder: Path
     config: Mapping[str, Any]
     """Env, WorkingDir, User and so on, as the image's author wrote them. A root filesystem has none."""
@@ -60,17 +64,17 @@ class StoredImage:
         return {match[1]: match[2] for match in found if match}
 
 
-async def fetch(image: str, holder: Path, *, owner: int | None = None, pull: bool = False) -> StoredImage:
+async def fetch(image: str, holder: Path, *, owners: Owners = _OWN, pull: bool = False) -> StoredImage:
     """Get an image, and keep it for as long as the folder `holder`, in SANDLOT_HOME, exists.
 
-    Its files belong to `owner`, or else to this user. A registry is asked only the first time, or with
+    Its files belong to `owners`, by default to this user. A registry is asked only the first time, or with
     `pull`. Raises `InvalidArgument` for an image that is missing or bad, and `Unavailable` for a missing
     tool. It may be cancelled.
     """
     stop = threading.Event()
     # Those who wait for the same image do so here, where they take up no thread.
     async with _fetch_locks.setdefault(image, asyncio.Lock()):
-        work = background(in_thread(lambda: _fetch(identify(image), holder, owner, pull, stop)))
+        work = background(in_thread(lambda: _fetch(identify(image), holder, owners, pull, stop)))
         return await wait_or_stop(work, stop.set)
 
 
@@ -79,6 +83,11 @@ def hold(key: str, holder: Path) -> StoredImage:
     if not _KEY.fullmatch(key) or (image := _hold(key, holder)) is None:
         raise SandlotError("The image that this was made from has been deleted from SANDLOT_HOME.")
     return image
+
+
+def digest_of(key: object) -> str:
+    """Return the part of a key that is the same whoever owns the image's files."""
+    return str(key).partition("-")[0]
 
 
 def collect() -> None:
@@ -96,10 +105,11 @@ def collect() -> None:
 
 
 def _fetch(
-    source: ImageSource, holder: Path, owner: int | None, pull: bool, stop: threading.Event
+    source: ImageSource, holder: Path, owners: Owners, pull: bool, stop: threading.Event
 ) -> StoredImage:
     name_file = state_folder("image-names") / source.stamp()
-    suffix = "" if owner is None else f"-{owner}"
+    number = zlib.crc32(owners.others.encode()) if owners.others else owners.root
+    suffix = "" if number is None else f"-{number}"
 
     def cached() -> StoredImage | None:
         digest = None if pull else _cached_digest(name_file)
@@ -121,7 +131,7 @@ def _fetch(
             made.chmod(0o755)
             save_json(made / "image.json", {"format": FORMAT, "digest": digest, "config": config})
             (made / "ref").touch()
-            unpacker.unpack(made / "root", owner)
+            unpacker.unpack(made, owners)
             with locked("images") as folder:
                 # Another name may have led to the same image meanwhile.
                 if not (folder / key).exists():

@@ -23,8 +23,13 @@ from typing import Any
 
 from ..base.errors import AuthFailed, InvalidArgument, ProviderError, SandlotError, Unavailable
 from ..base.printable import printable
+from ..state.files import save_json
+from .owners import FILE as OWNERS_FILE
+from .owners import Owners, give_away, in_box, noted_by_umoci
 from .source import ImageSource, unreadable, walk
 
+# A file's uid, gid and mode in its image.
+_Original = tuple[int, int, int]
 _STALL_TIME = 120.0
 _SPARE_DISK = 256 << 20
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -82,10 +87,11 @@ class ImageUnpacker:
             )
         return digest, config
 
-    def unpack(self, root: Path, owner: int | None) -> None:
-        """Write the fetched image's files to `root`, as those of the uid `owner`."""
+    def unpack(self, folder: Path, owners: Owners) -> None:
+        """Write the fetched image's files to `root` in `folder`, and the list of their owners beside it."""
+        root, originals = folder / "root", {}
         if self._source.kind == "rootfs-folder":
-            self._copy_folder(root)
+            originals = self._copy_folder(root)
         else:
             command = [find_tool("umoci"), "raw", "unpack", "--rootless", "--image", "layout:image"]
             if error_text := self._run([*command, str(root)]):
@@ -93,10 +99,15 @@ class ImageUnpacker:
         try:
             if root.is_symlink():
                 raise OSError(errno.ELOOP, "its root is a symlink")
-            _sanitize(str(root), root.lstat(), owner)
+            _sanitize(str(root), root.lstat(), owners.root)
+            listed = []
             for name, status in walk(root):
                 self._check_cancelled()
-                _sanitize(f"{root}/{name}", status, owner)
+                if original := _sanitize(f"{root}/{name}", status, owners.root, originals.get(name)):
+                    listed.append([name, *original])
+            save_json(folder / OWNERS_FILE, listed, durable=False)
+            if owners.others:
+                give_away(folder, owners)
         except OSError as error:
             raise InvalidArgument(f"image={self._source.name!r} can't be used: {error.strerror}.") from None
         # Or a crash of the host could leave an image that has its name but not its files.
@@ -131,16 +142,21 @@ class ImageUnpacker:
                 except (EOFError, lzma.LZMAError):
                     raise InvalidArgument(f"image={self._source.name!r} is not a whole tar file.") from None
 
-    def _copy_folder(self, root: Path) -> None:
+    def _copy_folder(self, root: Path) -> dict[str, _Original]:
+        """Copy a root filesystem, and return its files' owners and modes. Its own owner stands for root."""
         top = self._source.path
         assert top is not None
         if root.resolve().is_relative_to(top.resolve()):
             raise InvalidArgument(f"image={str(top)!r} has SANDLOT_HOME in it, so it can't be copied there.")
         root.mkdir()
         copies: dict[int, Path] = {}
+        originals, own = {}, top.stat()
         for name, status in walk(top):
             self._check_disk_space()
             source, target = top / name, root / name
+            uid = 0 if status.st_uid == own.st_uid else in_box(status.st_uid)
+            gid = 0 if status.st_gid == own.st_gid else in_box(status.st_gid)
+            originals[name] = uid, gid, status.st_mode
             if stat.S_ISDIR(status.st_mode):
                 target.mkdir()
                 target.chmod(stat.S_IMODE(status.st_mode) | 0o700)
@@ -155,6 +171,7 @@ class ImageUnpacker:
                     raise unreadable(self._source.name, error) from None
                 target.chmod(status.st_mode & 0o777)
                 os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return originals
 
     def _blob(self, digest: str) -> Any:
         if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
@@ -224,21 +241,33 @@ class ImageUnpacker:
         return ProviderError(f"The image {name} could not be pulled.{hint}\n{error_text}", transient=True)
 
 
-def _sanitize(path: str, status: os.stat_result, owner: int | None) -> None:
-    """Delete a special file. Strip any other of setuid bits and xattrs, and let its owner read it."""
+def _sanitize(
+    path: str, status: os.stat_result, owner: int | None, original: _Original | None = None
+) -> _Original | None:
+    """Delete a special file. Strip any other of setuid bits and xattrs, and let its owner read it.
+
+    Returns what it should have in a box that has real users, if that differs. `original` is what it has in
+    the image, where umoci has not noted that.
+    """
+    wanted = None
     if not stat.S_ISLNK(status.st_mode):
         if stat.S_ISDIR(status.st_mode):
-            mode = status.st_mode & 0o1777 | 0o700
+            # A folder's setgid bit only passes on its group.
+            mode, harmless = status.st_mode & 0o1777 | 0o700, 0o3777
         elif stat.S_ISREG(status.st_mode):
-            mode = status.st_mode & 0o777 | 0o600
+            mode, harmless = status.st_mode & 0o777 | 0o600, 0o777
         else:
             os.unlink(path)
-            return
+            return None
         if mode != stat.S_IMODE(status.st_mode):
             os.chmod(path, mode)
+        uid, gid, own_mode = original or (*noted_by_umoci(path), status.st_mode)
+        if (uid, gid, own_mode & harmless) != (0, 0, mode):
+            wanted = uid, gid, own_mode & harmless
         # They could hold capabilities, or marks that an overlay obeys.
         if sys.platform == "linux":
             for name in set(os.listxattr(path)) - {"security.selinux"}:
                 os.removexattr(path, name)
     if owner is not None:
         os.chown(path, owner, owner, follow_symlinks=False)
+    return wanted

@@ -28,8 +28,7 @@ def remove_tree(path: Path) -> None:
             from . import subordinate_ids
 
             # What is left belongs to a box's other users.
-            remove = shutil.which("rm", path=os.defpath) or "/bin/rm"
-            subordinate_ids.run([remove, "-rf", "--", str(path.absolute())])
+            subordinate_ids.run(["rm", "-rf", "--", str(path.absolute())])
 
 
 def save_json(path: Path, value: object, *, durable: bool = True, draft: str | None = None) -> None:

@@ -4,6 +4,7 @@ The user can reach their files only from a user namespace that maps them. All of
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -44,16 +45,21 @@ class NotMapped(Exception):
 def mappers() -> list[tuple[str, list[str]]]:
     """Return newuidmap and newgidmap, each with the arguments that follow a pid. Raises `NotMapped`."""
     found = []
-    for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):
-        ranges = _ranges(Path(f"/etc/sub{kind}"), own)
+    for kind in ("uid", "gid"):
+        numbers = [str(number) for each in ranges(kind) for number in each]
         if not (program := shutil.which(f"new{kind}map") or shutil.which(f"new{kind}map", path=_SYSTEM_PATH)):
             raise NotMapped(f"new{kind}map is not installed")
-        found.append((os.path.abspath(program), [str(number) for each in ranges for number in each]))
+        found.append((os.path.abspath(program), numbers))
     return found
 
 
 def start(
-    command: Sequence[str], bwrap: str | None, *, prefix: Sequence[str] = (), **options: Any
+    command: Sequence[str],
+    bwrap: str | None,
+    *,
+    others: bool = True,
+    prefix: Sequence[str] = (),
+    **options: Any,
 ) -> "subprocess.Popen[bytes]":
     """Start a program as root of a user namespace that has a box's ids, in a session of its own.
 
@@ -61,13 +67,14 @@ def start(
         command: The program's full path, and its arguments.
         bwrap: The bubblewrap that makes the namespace, since AppArmor may allow no other program that. If
             None, Python makes it.
+        others: Whether to map the subordinate ids. If not, the namespace has only root.
         prefix: A command that executes the rest.
         options: For `subprocess.Popen`.
 
     Raises:
         NotMapped: The ids could not be mapped. If no namespace could be made, the process just fails.
     """
-    programs = mappers()
+    programs = mappers() if others else None
     with contextlib.ExitStack() as ours:
         with contextlib.ExitStack() as theirs:
             report, their_report = os.pipe()
@@ -89,7 +96,10 @@ def start(
             )
         try:
             if pid := _read_pid(report):
-                _map(pid, programs)
+                if programs:
+                    _map(pid, programs)
+                else:
+                    _map_root(pid)
                 os.write(proceed, b"1")
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
@@ -99,37 +109,49 @@ def start(
 
 
 def run(command: Sequence[str]) -> bytes | None:
-    """Run a program that may read and delete the files of a box's users. Returns its output, or None."""
+    """Run a program that may read, move and delete any file of this user's boxes, whatever its owner or mode.
+
+    Returns its output, or None if it failed.
+    """
     chosen = os.environ.get("SANDLOT_BWRAP") or "bwrap"
     bwrap = shutil.which(chosen) or shutil.which("bwrap", path=f"{_SYSTEM_PATH}:{state_home() / 'bin'}")
-    for maker in dict.fromkeys((bwrap, None)):
+    program = shutil.which(command[0], path=_SYSTEM_PATH) or command[0]
+    options: dict[str, Any] = {"env": {}, "cwd": "/", "stdin": subprocess.DEVNULL}
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    for others, maker in itertools.product((True, False), dict.fromkeys((bwrap, None))):
         with contextlib.suppress(NotMapped, OSError):
-            quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            process = start(command, maker, prefix=(), env={}, stdout=subprocess.PIPE, **quiet)
+            process = start([program, *command[1:]], maker, others=others, **options)
             output = process.communicate()[0]
             if process.returncode == 0:
                 return output
     return None
 
 
-def _ranges(file: Path, own: int) -> list[tuple[int, int, int]]:
-    """Return a box's ids as (first in the box, first on the host, count), from /etc/subuid or /etc/subgid."""
+def run_script(path: str, *arguments: str) -> bytes | None:
+    """Like `run`, for a Python file that needs only the standard library."""
+    utf8 = ["-X", "utf8"] if sys.getfilesystemencoding() == "utf-8" else []
+    return run([sys.executable, "-I", "-S", *utf8, path, *arguments])
+
+
+def ranges(kind: str) -> list[tuple[int, int, int]]:
+    """Return a box's "uid"s or "gid"s as (first in the box, first on the host, count). Raises `NotMapped`."""
+    file, own = Path(f"/etc/sub{kind}"), os.geteuid() if kind == "uid" else os.getegid()
     try:
         lines = [line.strip().split(":") for line in file.read_text("utf-8", "replace").splitlines()]
     except OSError:
         lines = []
     names = _own_names() if lines else ()
-    ranges, mapped = [(0, own, 1)], 1
+    found, mapped = [(0, own, 1)], 1
     for name, *numbers in lines:
         if name in names and len(numbers) == 2 and all(map(str.isdecimal, numbers)):
             first, count = int(numbers[0]), min(int(numbers[1]), COUNT - mapped)
             # The kernel refuses a map that has an id twice.
-            if count and all(first + count <= start or start + size <= first for _, start, size in ranges):
-                ranges.append((mapped, first, count))
+            if count and all(first + count <= start or start + size <= first for _, start, size in found):
+                found.append((mapped, first, count))
                 mapped += count
     if mapped < COUNT:
         raise NotMapped(f"{file} gives this user {mapped - 1 or 'no'} ids, and {COUNT - 1} are needed")
-    return ranges
+    return found
 
 
 def _own_names() -> tuple[str, ...]:
@@ -148,6 +170,12 @@ def _read_pid(report: int) -> int | None:
             return None
         text += more
     return int(json.loads(text)["child-pid"])
+
+
+def _map_root(pid: int) -> None:
+    maps = {"setgroups": "deny", "uid_map": f"0 {os.geteuid()} 1", "gid_map": f"0 {os.getegid()} 1"}
+    for name, text in maps.items():
+        Path(f"/proc/{pid}/{name}").write_text(text)
 
 
 def _map(pid: int, programs: list[tuple[str, list[str]]]) -> None:

@@ -19,6 +19,7 @@ from ...base.printable import printable
 from ...boxes.interface import Connection, Written
 from ...boxes.sockets import Listener
 from ...guest import linux
+from ...images import store
 from ...images.store import StoredImage
 from ...model.info import Info
 from ...model.spec import Spec
@@ -27,7 +28,7 @@ from ...state.owned_folder import OwnedFolder
 from ..local import python_runtime
 from ..local.local_box import LocalBox, Pidfd
 from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, shared
-from .launch import LISTENER_FD
+from .launch import CAPABILITIES, GUEST_CAPABILITY, LISTENER_FD
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS, LayerStack, flush, new_name
 from .nested_users import NestedUsers
@@ -78,6 +79,7 @@ class BubblewrapBox(LocalBox):
             workdir=spec.workdir or base_layer.WORKDIR,
             env=env | dict(spec.env),
             hand_over=LISTENER_FD,
+            capabilities=sum(1 << number for number in (*CAPABILITIES.values(), GUEST_CAPABILITY[1])),
         )
         self.shared_folder = shared.folder_of(folder.path), shared.BOX_PATH
         self._spec = spec
@@ -91,7 +93,7 @@ class BubblewrapBox(LocalBox):
         self._accept: Callable[[Connection], None] | None = None
         self._nested_users: NestedUsers | None = None
         self._restarting: asyncio.Task[None] | None = None
-        self._layers = LayerStack(folder.path, keep=spec.keep)
+        self._layers = LayerStack(folder.path, keep=spec.keep, ids=setup.launcher.host_ids.name)
         self._bottom = image_overlays.layers(setup.image) if setup.image else ["base/root"]
 
     def memory_kills(self) -> int:
@@ -165,11 +167,12 @@ class BubblewrapBox(LocalBox):
     async def restore(self, state: Mapping[str, Any]) -> None:
         await self._wait_for_restart()
         layers = _layers_of(state)
-        if state.get("image") != self._snapshot_state(layers).get("image"):
+        image = self._setup.image
+        if store.digest_of(state.get("image")) != store.digest_of(image and image.key):
             raise InvalidArgument(
                 "That snapshot is of a box with another image. Start a new box from it, with snapshot=."
             )
-        await in_thread(lambda: LAYERS.hold(self._folder.path, layers))
+        await self._hold(layers, state)
         await self._kill_all()
         await self._halt()
         try:
@@ -206,10 +209,10 @@ class BubblewrapBox(LocalBox):
 
     async def _prepare(self) -> None:
         if self._folder.kept:
-            await in_thread(self._layers.recover)
+            await in_thread(lambda: self._layers.recover(self._check_ids))
         elif self._spec.snapshot is not None:
             self._layers.names = _layers_of(self._spec.snapshot)
-            await in_thread(lambda: LAYERS.hold(self._folder.path, self._layers.names))
+            await self._hold(self._layers.names, self._spec.snapshot)
         try:
             self._folder.record(cgroups=self._group.folders)
             shared.folder_of(self._folder.path).mkdir(exist_ok=True)
@@ -220,6 +223,21 @@ class BubblewrapBox(LocalBox):
                 raise
             hint = "" if error.errno == errno.ENOSPC else " options={'cgroups': False} uses no cgroup."
             raise Unsupported(f"The box's folder or cgroup could not be made: {error}.{hint}") from None
+
+    async def _hold(self, layers: list[str], state: Mapping[str, Any]) -> None:
+        """Keep a snapshot's layers for this box, if it can use them."""
+
+        def hold() -> None:
+            LAYERS.hold(self._folder.path, layers)
+            self._check_ids(state.get("ids"), [LAYERS.path_of(layer) for layer in layers])
+
+        await in_thread(hold)
+
+    def _check_ids(self, made_with: object, layers: list[Path]) -> None:
+        setup = self._setup
+        folders = [layer / name for layer in layers for name in ("root", "usr")]
+        folders += [setup.image.root] if setup.image else []
+        setup.launcher.host_ids.check_stored(made_with, folders, setup.uid)
 
     async def _launch(self, link: int, errors: int) -> None:
         plan = await self._plan()
@@ -247,6 +265,13 @@ class BubblewrapBox(LocalBox):
 
         mirror = setup.usr_mirror if not image and layout.usr_can_be_overlaid() else None
 
+        def find_unreadable() -> list[dict[str, object]]:
+            ids, as_owner = setup.launcher.host_ids, setup.uid is not None
+            found = {to: ids.unreadable(path, as_owner=as_owner) for to, path in self._spec.mounts.items()}
+            return layout.covers(setup.base, found)
+
+        covers = await in_thread(find_unreadable) if self._spec.mounts else []
+
         def prepare_disk() -> dict[str, object]:
             return disk.prepare(setup.disk_kind, self._folder.path, limits["disk"].value, setup.uid)
 
@@ -271,7 +296,8 @@ class BubblewrapBox(LocalBox):
                 privileged=setup.uid is not None,
                 on_image=bool(image),
                 mirror=mirror,
-            ),
+            )
+            + covers,
             "argv": layout.command(setup.bwrap, limits["memory"].value),
         }
 
@@ -312,9 +338,11 @@ class BubblewrapBox(LocalBox):
         return start_failure(self._setup.bwrap, errors)
 
     def _snapshot_state(self, layers: list[str]) -> dict[str, Any]:
+        ids = self._setup.launcher.host_ids.name
+        state = {"layers": layers, **({"ids": ids} if ids else {})}
         if image := self._setup.image:
-            return {"layers": layers, "image": image.key, "image_name": self._spec.image}
-        return {"layers": layers, "python": python_runtime.VERSION}
+            return {**state, "image": image.key, "image_name": self._spec.image}
+        return {**state, "python": python_runtime.VERSION}
 
     async def _wait_for_restart(self) -> None:
         if self._restarting:

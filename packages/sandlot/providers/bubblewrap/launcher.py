@@ -20,6 +20,7 @@ from ..local import jail, python_runtime
 from ..local.local_box import Pidfd
 from . import cgroups
 from .launch import IN_NAMESPACE, NO_CAPABILITIES, OWN_NAMESPACE
+from .users_on_host import HostIds
 
 _REPLY_TIMEOUT = 30.0
 _SCRIPT = Path(__file__).with_name("launcher_main.py")
@@ -36,12 +37,17 @@ class Launcher:
     def __init__(self, bwrap: str, *, privileged: bool) -> None:
         self.cgroups = cgroups.Parents()
         self._script = [str(python_runtime.EXECUTABLE), "-I", "-S", "-X", "utf8", str(_SCRIPT)]
-        self.why_one_id = ""
-        """Why its boxes have no users but root. Empty if they have. It is known once this is ready."""
+        self.host_ids = HostIds()
+        """What its boxes' users are on the host. It is known once this is ready."""
         self._bwrap = bwrap
         self._privileged = privileged
         self._socket: socket.socket | None = None
         self._lock = asyncio.Lock()
+
+    @property
+    def why_one_id(self) -> str:
+        """Why its boxes have no users but root. Empty if they have."""
+        return self.host_ids.why_none
 
     @property
     def ids(self) -> int:
@@ -87,17 +93,17 @@ class Launcher:
 
     async def _start(self, prefix: list[str], env: dict[str, str]) -> int:
         if self._privileged:
-            self.why_one_id = "" if jail.has_spare_ids() else "this user namespace has too few ids to spare"
+            too_few = HostIds(why_none="sandlot runs in a user namespace that has too few ids to spare")
+            self.host_ids = HostIds.after(jail.SPARE_UID) if jail.has_spare_ids() else too_few
             return await self._spawn(functools.partial(_popen, [*prefix, *self._script]), env)
         try:
-            self.why_one_id = ""
-            subordinate_ids.mappers()
+            self.host_ids = HostIds.subordinate()
             start = functools.partial(subordinate_ids.start, [*self._script, IN_NAMESPACE], prefix=prefix)
             return await self._spawn_either(
                 functools.partial(start, self._bwrap), functools.partial(start, None), env
             )
         except subordinate_ids.NotMapped as error:
-            self.why_one_id = str(error)
+            self.host_ids = HostIds(why_none=str(error))
         command = [*prefix, self._bwrap, *subordinate_ids.AS_ROOT, "--", *self._script, IN_NAMESPACE]
         alone = [*prefix, *self._script, OWN_NAMESPACE]
         return await self._spawn_either(

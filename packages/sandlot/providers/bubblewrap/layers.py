@@ -12,10 +12,12 @@ import os
 import secrets
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 from ...base.errors import Conflict, Unsupported
+from ...state import subordinate_ids
 from ...state.files import remove_tree, save_json
 from ...state.home import state_folder
 from ...state.shared_store import SharedStore
@@ -32,12 +34,14 @@ _EXIT_TIMEOUT = 30.0
 class LayerStack:
     """The stored layers under one box's own changes."""
 
-    def __init__(self, box_folder: Path, *, keep: bool) -> None:
+    def __init__(self, box_folder: Path, *, keep: bool, ids: str = "") -> None:
+        """`ids` names the host's ids of the box's users, if it has any but root."""
         self.names: list[str] = []
         """From the top down."""
         self.switch_failed = False
         self._folder = box_folder
         self._keep = keep
+        self._ids = ids
         self._journal = box_folder / "layers.json"
 
     def draft(self, name: str | None = None) -> Path:
@@ -50,7 +54,9 @@ class LayerStack:
     def store(self, draft: Path, layer: str) -> None:
         """Move a draft into the store, held by this box. If a crash cuts this short, it may be done again."""
         for name in ("root", "usr"):
-            (draft / name).mkdir(exist_ok=True)
+            if not (draft / name).exists():
+                (draft / name).mkdir()
+                (draft / name).chmod(0o755)
         (draft / "ref").touch()
         LAYERS.link(self._folder, draft, layer)
         draft.rename(LAYERS.path_of(layer))
@@ -83,10 +89,14 @@ class LayerStack:
     def write_journal(self, layers: list[str], step: Step = None, *, guest_pid: int | None = None) -> None:
         if self._keep:
             guest = guest_pid and [guest_pid, _start_time(guest_pid)]
-            save_json(self._journal, {"format": FORMAT, "layers": layers, "step": step, "guest": guest})
+            entry = {"format": FORMAT, "layers": layers, "step": step, "guest": guest}
+            save_json(self._journal, entry | ({"ids": self._ids} if self._ids else {}))
 
-    def recover(self) -> None:
-        """Prepare a stopped box to start again, and finish any switch that a crash cut short."""
+    def recover(self, check_ids: Callable[[object, list[Path]], None]) -> None:
+        """Prepare a stopped box to start again, and finish any switch that a crash cut short.
+
+        `check_ids` is first given the ids that the box last had, and the folders that hold its files.
+        """
         try:
             entry = json.loads(self._journal.read_bytes())
             if entry["format"] != FORMAT:
@@ -101,6 +111,8 @@ class LayerStack:
             if time.monotonic() > deadline:
                 raise Conflict(f"The box's last guest, process {pid}, has not finished dying. Try again.")
             time.sleep(0.01)
+        own = [self._folder / "layer", *self._folder.glob("draft-*")]
+        check_ids(entry.get("ids"), [*own, *map(LAYERS.path_of, layers)])
         disk.recover(self._folder)
         self.switch(step, layers)
         self._remove_drafts()
@@ -120,9 +132,12 @@ class LayerStack:
         """Store the box's own changes, which must be in a folder on the host, as a layer."""
         frozen = self.draft(layer)
         for path in filter(os.path.isdir, (self._folder / "layer" / name for name in ("root", "usr"))):
-            # A folder can't be moved without permission to write to it.
-            path.chmod(path.stat().st_mode | 0o700)
-            path.rename(frozen / path.name)
+            try:
+                path.rename(frozen / path.name)
+            except PermissionError:
+                # A folder can't be moved without permission to write to it.
+                if subordinate_ids.run(["mv", "--", str(path), str(frozen)]) is None:
+                    raise
         self.store(frozen, layer)
 
 

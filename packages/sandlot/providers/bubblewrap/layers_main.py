@@ -12,6 +12,7 @@ import stat
 import sys
 
 _OPAQUE = "user.overlay.opaque"
+_PERMISSIONS = frozenset({"security.capability", "system.posix_acl_access", "system.posix_acl_default"})
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -95,6 +96,14 @@ def _copy_attributes(source: int, target: int) -> None:
         if name.startswith("user.") and not name.startswith("user.overlay."):
             os.setxattr(target, name, os.getxattr(source, name))
     os.chown(target, status.st_uid, status.st_gid)
+    # After the owner, since changing that clears capabilities and the setuid bit.
+    for name in _PERMISSIONS.intersection(_attribute_names(source)):
+        try:
+            os.setxattr(target, name, os.getxattr(source, name))
+        except OSError as error:
+            # An ACL that came from a folder of the host's may name users whom the box does not have.
+            if error.errno != errno.EINVAL:
+                raise
     os.chmod(target, stat.S_IMODE(status.st_mode))
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 

@@ -10,7 +10,7 @@ from ...base.errors import InvalidArgument
 from ...base.sizes import GIB
 from ...state.home import state_home
 from . import base_layer, host_python, shared, usr_mirror
-from .launch import CAPABILITIES, INFO_FD, SECCOMP_FD, STAGE
+from .launch import CAPABILITIES, GUEST_CAPABILITY, INFO_FD, SECCOMP_FD, STAGE
 
 _RESERVED = ("/proc", "/dev", host_python.RUNTIME)
 _TOOLS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include")
@@ -65,6 +65,27 @@ def shares(
     ]
 
 
+def covers(base: Path, hidden: Mapping[str, list[tuple[str, bool]]]) -> list[dict[str, object]]:
+    """List the mounts that hide paths below each target. A folder seems empty, and a file can't be opened."""
+    return [
+        {
+            "target": os.path.normpath(f"{target}/{name}"),
+            "source": str(base / "empty") if is_folder else os.devnull,
+            "owner": None,
+            "cover": True,
+        }
+        for target, found in hidden.items()
+        for name, is_folder in found
+        # Another mount may lie over it already.
+        if not any(
+            other != target
+            and Path(other).is_relative_to(target)
+            and Path(target, name).is_relative_to(other)
+            for other in hidden
+        )
+    ]
+
+
 def usr_can_be_overlaid() -> bool:
     """Whether the kernel allows an overlay on /usr. Not if something is mounted below it, as under WSL."""
     with open("/proc/self/mountinfo", "rb") as mounts:
@@ -78,7 +99,7 @@ def command(bwrap: str, memory: float | None) -> list[str]:
         # The launcher has made the user and network namespaces.
         *(bwrap, "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
         *("--assert-userns-disabled", "--cap-drop", "ALL"),
-        *(word for name in CAPABILITIES for word in ("--cap-add", name)),
+        *(word for name in (*CAPABILITIES, GUEST_CAPABILITY[0]) for word in ("--cap-add", name)),
         *("--die-with-parent", "--new-session", "--as-pid-1", "--clearenv"),
         *("--hostname", base_layer.HOSTNAME, "--seccomp", str(SECCOMP_FD), "--info-fd", str(INFO_FD)),
         *("--bind", f"{STAGE}/root", "/", "--chdir", "/"),

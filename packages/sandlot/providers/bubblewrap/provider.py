@@ -11,6 +11,7 @@ from ...boxes.interface import Box
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...images import store
+from ...images.owners import Owners
 from ...model import arguments
 from ...model.info import Info, Limit
 from ...model.results import Check
@@ -20,7 +21,7 @@ from ...state.owned_folder import OwnedFolder
 from ..base import Provider
 from ..local import jail
 from ..reporting import box_info, failed_check
-from . import base_layer, cgroups, disk, host, layout, seccomp, usr_mirror
+from . import base_layer, cgroups, disk, host, layout, seccomp, users_on_host, usr_mirror
 from .box import BoxSetup, BubblewrapBox, start_failure
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS
@@ -112,6 +113,7 @@ class BubblewrapProvider(Provider):
             remedy = f"This is because {_NO_CGROUP}" if weak else ""
             detail = box.info.describe_limit(name)
             checks.append(Check(name=name, status="warning" if weak else "ok", detail=detail, remedy=remedy))
+        checks.append(_users_check(await self._launcher(bwrap, jail.box_uid())))
         if not layout.usr_can_be_overlaid():
             detail = "read-only in boxes, because something is mounted below it"
             checks.append(
@@ -142,9 +144,18 @@ class BubblewrapProvider(Provider):
         return self._launchers[key]
 
 
+def _users_check(launcher: Launcher) -> Check:
+    ids = launcher.host_ids
+    if ids.name:
+        return Check(name="users", status="ok", detail=f"real, with the host's ids {ids.name}")
+    remedy = users_on_host.REMEDY if os.geteuid() else "Run sandlot outside this container or user namespace."
+    detail = f"not kept apart from each other in a box, since {ids.why_none}"
+    return Check(name="users", status="warning", detail=detail, remedy=remedy)
+
+
 async def _boot(folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) -> Box:
     try:
-        image = await _image_for(folder, spec, setup.uid)
+        image = await _image_for(folder, spec, Owners(setup.uid, setup.launcher.host_ids.name))
         box = BubblewrapBox(folder, info, spec, dataclasses.replace(setup, image=image))
     except BaseException:
         await in_thread(folder.remove)
@@ -153,13 +164,13 @@ async def _boot(folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) ->
     return box
 
 
-async def _image_for(folder: OwnedFolder, spec: Spec, uid: int | None) -> store.StoredImage | None:
+async def _image_for(folder: OwnedFolder, spec: Spec, owners: Owners) -> store.StoredImage | None:
     """Fetch or hold the box's image. A kept box or a snapshot stays on the one that it began with."""
     state = spec.snapshot or {}
     key = next(iter(store.IMAGES.held(folder.path)), None) if folder.kept else state.get("image")
     if spec.image is not None and not folder.kept and spec.image != state.get("image_name"):
-        image = await store.fetch(spec.image, folder.path, owner=uid, pull=bool(spec.options.get("pull")))
-        if state and image.key != key:
+        image = await store.fetch(spec.image, folder.path, owners=owners, pull=bool(spec.options.get("pull")))
+        if state and store.digest_of(image.key) != store.digest_of(key):
             raise InvalidArgument(f"snapshot is not of a box with image={spec.image!r}. Leave out image.")
         return image
     if key is None and spec.image is None:

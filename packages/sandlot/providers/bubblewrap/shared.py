@@ -74,7 +74,8 @@ def _link_tree(source: Path, target: Path) -> None:
     elif stat.S_ISREG(status.st_mode):
         try:
             # Root's boxes run as another user, who must be able to do what the owner can.
-            if status.st_mode >> 6 & ~status.st_mode & 0o5:
+            # And a box's root could read a file of this user's that the user can't.
+            if status.st_mode >> 6 & ~status.st_mode & 0o5 or not os.access(source, os.R_OK):
                 raise PermissionError
             os.link(source, target)
         except OSError:

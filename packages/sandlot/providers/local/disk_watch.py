@@ -5,17 +5,17 @@ measured once the disk has lost enough space that the box could be over its limi
 """
 
 import asyncio
-import contextlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from ...base.loop import background, in_thread
 from ...base.sizes import MIB
+from ...state import subordinate_ids
+from . import folder_size
 
 _INTERVAL = 0.1
-# What an empty file counts for, so that a flood of them is stopped too.
-_MIN_FILE_SIZE = 4096
 # A box that has been stopped may still write this much, so that it can clean up.
 _GRACE = 4 * MIB
 # Deleted files that are still open escape the walk. If the host's disk is this low, and loses this much
@@ -73,7 +73,7 @@ async def _poll(disk: Path, before: tuple[int, int]) -> None:
     while _watches[disk]:
         await asyncio.sleep(_INTERVAL)
         space, files = _free(disk)
-        lost = max(0, before[0] - space) + max(0, before[1] - files) * _MIN_FILE_SIZE
+        lost = max(0, before[0] - space) + max(0, before[1] - files) * folder_size.MIN_FILE_SIZE
         before = space, files
         for watch in list(_watches[disk]) if lost else ():
             watch.on_space_lost(lost, space)
@@ -89,18 +89,11 @@ def _free(disk: Path) -> tuple[int, int]:
 
 
 def _size(top: Path) -> int:
-    total, folders = 0, [str(top)]
-    while folders:
-        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                with contextlib.suppress(OSError):
-                    status = entry.stat(follow_symlinks=False)
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
-                        total += _MIN_FILE_SIZE
-                    else:
-                        total += max(_MIN_FILE_SIZE, status.st_blocks * 512 // max(1, status.st_nlink))
-    return total
+    size, denied = folder_size.measure(str(top))
+    if denied and sys.platform == "linux":
+        # The box may write to folders that are closed to this user.
+        return int(subordinate_ids.run_script(folder_size.__file__, str(top)) or size)
+    return size
 
 
 if hasattr(os, "register_at_fork"):

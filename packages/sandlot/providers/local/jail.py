@@ -10,7 +10,7 @@ from ...state.home import state_home
 from ..reporting import NotSetUp
 
 # Above what distributions and container tools hand out, so that it owns nothing on the host.
-_SPARE_UID = 2_000_000_000
+SPARE_UID = 2_000_000_000
 _NOBODY = 65534
 INSTALL_COMMANDS = {
     "apt-get": ["apt-get", "install", "-y", "--no-install-recommends", "bubblewrap"],
@@ -39,7 +39,7 @@ def box_uid() -> int | None:
     """Return the host user that root's boxes run as. None for anyone else, whose boxes run as themselves."""
     if os.geteuid() != 0:
         return None
-    for uid in (_SPARE_UID, _NOBODY):
+    for uid in (SPARE_UID, _NOBODY):
         if _are_mapped(uid, 1):
             return uid
     # Root of a user namespace, such as `unshare -Ur` makes. That is only safe if it is not real root.
@@ -53,7 +53,7 @@ def box_uid() -> int | None:
 
 def has_spare_ids() -> bool:
     """Whether root's boxes can have other users, whose ids on the host follow `box_uid()`."""
-    return _are_mapped(_SPARE_UID, subordinate_ids.COUNT)
+    return _are_mapped(SPARE_UID, subordinate_ids.COUNT)
 
 
 def install_command() -> str:

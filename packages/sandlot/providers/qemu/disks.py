@@ -8,6 +8,8 @@ boxes/ID/layer-ID     a hard link to each layer that the box uses
 
 import contextlib
 import os
+import re
+import stat
 import subprocess
 import time
 from collections.abc import Iterator
@@ -17,6 +19,7 @@ from ...base.errors import Conflict, SandlotError
 from ...base.loop import keep_private, release_private
 from ...base.printable import printable
 from ...base.sizes import GIB, MIB
+from ...images import owners
 from ...images.source import walk
 from ...images.store import StoredImage
 from ...state.shared_store import SharedStore
@@ -26,6 +29,7 @@ LAYERS = SharedStore("vm-layers", link_prefix="layer-", ref="", providers=["qemu
 _BLOCK = 4096
 _FIRST_INODE = 11
 _LOCK_TIME = 60.0
+_PLAIN_PATH = re.compile(r'[^"\x00-\x1f\ud800-\udfff]{1,1000}')
 # Named in full, since this machine's defaults may be newer than the VM's kernel.
 _FEATURES = (
     "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,huge_file,uninit_bg,dir_nlink"
@@ -49,10 +53,21 @@ def of_image(image: StoredImage, scratch: Path) -> Path:
                 # The files were copied with their owner, who in the box must be root.
                 numbers = range(_FIRST_INODE, inodes)
                 script += "".join(f"sif <{n}> {field} 0\n" for n in numbers for field in ("uid", "gid"))
+            script += "".join(_restore_owners(image))
             _run(find_tool("debugfs"), "-w", "-f", "-", str(draft), script=script)
             flush(draft)
             draft.rename(disk)
     return disk
+
+
+def _restore_owners(image: StoredImage) -> Iterator[str]:
+    """Yield the lines with which debugfs gives the image's files their own owners and modes."""
+    for name, uid, gid, mode in owners.listed(image.folder):
+        # Another name could end the line and add a command, which may write to the host. It stays root's.
+        if _PLAIN_PATH.fullmatch(name):
+            kind = stat.S_IFMT((image.root / name).lstat().st_mode)
+            for field, value in (("uid", uid), ("gid", gid), ("mode", kind | mode)):
+                yield f'sif "/{name}" {field} {value}\n'
 
 
 def make_own(path: Path, size: int, *, journal: bool) -> None:

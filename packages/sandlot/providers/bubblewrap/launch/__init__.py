@@ -35,3 +35,6 @@ CAPABILITIES = {
     "CAP_SYS_CHROOT": 18,
     "CAP_SETFCAP": 31,
 }
+# Only the guest has this one. It allows nothing in a user namespace, but the kernel lets no process trace
+# another that has a capability which it lacks, or lower that one's priority.
+GUEST_CAPABILITY = ("CAP_WAKE_ALARM", 35)

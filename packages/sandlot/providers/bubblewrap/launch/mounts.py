@@ -67,12 +67,15 @@ def attach(tree: int, root: str, target: str, *, repair: bool = False) -> None:
                     os.mkdir(name, dir_fd=parent_fd)
                 else:
                     os.mknod(name, dir_fd=parent_fd)
-            parent_fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent_fd)
+            above, parent_fd = parent_fd, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent_fd)
+            os.close(above)
             if os.stat(parent_fd).st_mode & 0o170000 == 0o120000:
                 raise OSError(errno.ELOOP, f"/{'/'.join(names[:index])} is a symlink in the box")
         checked(target, libc.syscall, _MOVE_MOUNT, tree, b"", parent_fd, b"", _FROM_FD | _TO_FD)
     except OSError as error:
         raise OSError(error.errno, error.strerror, target) from None
+    finally:
+        os.close(parent_fd)
 
 
 def _move_obstacle(parent_fd: int, name: str, folder: bool) -> None:
@@ -82,5 +85,3 @@ def _move_obstacle(parent_fd: int, name: str, folder: bool) -> None:
         return
     if folder and mode & 0o170000 != 0o040000:
         os.rename(name, f"{name}.moved", src_dir_fd=parent_fd, dst_dir_fd=parent_fd)
-    elif folder and not mode & 0o100:
-        os.chmod(name, mode | 0o100, dir_fd=parent_fd)

@@ -12,6 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .kernel import Plan
 
+_OVERFLOW_ID = 65534
+
 
 class Root:
     """The mounts that a box's root is made of.
@@ -50,16 +52,24 @@ class Root:
         for share, tree in self._shares:
             try:
                 attach(tree, "root", share["target"], repair=plan["used"])
-            except PermissionError:
-                # What the box can't reach need not be hidden.
-                if not share["cover"]:
+            except OSError as error:
+                # What the box can't reach need not be hidden, nor what has just left a read-only mount.
+                if not share["cover"] or error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                     raise
 
 
 def _overlay(stored: list[str], base: list[str], name: str, target: str, *, kept: bool) -> None:
     lower = ":".join([*(f"{layer}/{name}" for layer in stored), *base])
+    is_new = not os.path.exists(f"layer/{name}")
     for folder in (f"layer/{name}", f"layer/{name}-work"):
         os.makedirs(folder, exist_ok=True)
+    if is_new and stored:
+        # An overlay takes the owner and mode of its root from its top layer alone.
+        status = os.stat(f"{stored[0]}/{name}")
+        os.chmod(f"layer/{name}", status.st_mode & 0o7777)
+        # An id that the box lacks shows as this one.
+        if _OVERFLOW_ID not in (status.st_uid, status.st_gid):
+            os.chown(f"layer/{name}", status.st_uid, status.st_gid)
     # `volatile` skips syncs. Without it, closing a box waits for all the dirty data on the disk.
     layers = f"lowerdir={lower},upperdir=layer/{name},workdir=layer/{name}-work"
     mount("overlay", target, f"{layers},userxattr{'' if kept else ',volatile'}")
