@@ -18,7 +18,7 @@ def test_every_module_for_the_host_can_be_imported(system):
         top = pathlib.Path(sandlot.__file__).parent
         for path in top.rglob("*.py"):
             name = ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
-            if not re.search(r"\\.guest\\.|\\.kernel\\.|_main|\\.terminal", name):
+            if not re.search(r"\\.guest\\.|\\.kernel\\.|\\.launch\\.|_main|\\.terminal", name):
                 importlib.import_module(name)
         print(sandlot.state.home.sys.platform, hasattr(sandlot.state.locks.os, "memfd_create"))
     """

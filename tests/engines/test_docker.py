@@ -63,10 +63,17 @@ class OnAnyRuntime(Everyday, Images, Deleted, Kept):
         shown = ask(self.provider, "GET", f"/containers/{box.info.native_id}/json").json()
         assert "plain-t0ken" not in json.dumps(shown)
         assert (shown["HostConfig"]["LogConfig"]["Type"], shown["Mounts"]) == ("none", [])
-        assert box.run("grep CapBnd /proc/self/status").stdout.split()[1] == "00000000000000fb"
+        assert box.run("grep CapBnd /proc/self/status").stdout.split()[1] == "00000000800405fb"
         no_new_privileges = "import ctypes; print(ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))"
         assert box.run(["python", "-c", no_new_privileges]).stdout == "1\n"
         assert box.run("cat /etc/hosts /etc/resolv.conf").stdout == "127.0.0.1 localhost box\n::1 localhost\n"
+
+    def test_root_has_a_containers_powers_and_none_over_the_guest(self, create):
+        box = create()
+        listen = """python -c 'import socket; socket.create_server(("", 80))'"""
+        box.run(f"mkdir -p a/b && chmod -R 0 a && rm -r a && chroot / true && {listen}").check()
+        assert box.run("setpriv --bounding-set -all --regid 7 --clear-groups id -g").stdout == "7\n"
+        assert not box.run("head -c1 /proc/1/environ || readlink /proc/1/fd/0").stdout
 
 
 class OnAnyEngine(OnAnyRuntime):

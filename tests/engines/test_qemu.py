@@ -21,6 +21,7 @@ from sandlot.providers.qemu import host as _host
 from sandlot.state import box_records
 from sandlot_testing import ProviderConformance
 from sandlot_testing.conformance._base import eventually
+from support import images
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,6 +70,18 @@ class TestWalls(OnQemu):
         for attempt in attempts:
             assert box.run(guard + attempt).exit_code not in (0, 99, 127), attempt
         assert box.files.read_text("/sys/fs/cgroup/pids.max") == "1024\n"
+
+    def test_an_images_files_keep_their_owners(self, create, tmp_path):
+        hostile = 'a" uid 7\nquit\n'
+        more = set(subprocess.check_output(["busybox", "--list"], text=True).split()) - {"busybox"}
+        layer = [images.folder("my data", 0o2700, uid=999, gid=70), images.entry(hostile, uid=7)]
+        layer += [
+            images.entry("my data/rows", mode=0o4400, uid=999),
+            *(images.link(f"bin/{name}", "busybox") for name in more),
+        ]
+        box = create(image=images.layout(tmp_path / "image", images.busybox(), layer))
+        listing = box.run("stat -c '%u:%g %a' '/my data' '/my data/rows' /a*").check().stdout
+        assert listing == "999:70 2700\n999:0 400\n0:0 644\n"
 
     def test_a_users_vm_ends_with_its_killed_owner_even_if_its_guest_does_not(self):
         arguments = EMULATED | {"image": BUSYBOX, "cpus": 0.5}

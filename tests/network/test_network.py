@@ -14,7 +14,6 @@ import pytest
 
 from sandlot import Sandbox, Secret, Unsupported
 from sandlot.network.proxy import pool
-from sandlot.providers.bubblewrap import layout
 from sandlot_testing.conformance._base import eventually, host_command_lines
 from support.servers import act_as_proxy
 
@@ -278,7 +277,7 @@ class TestHttp:
     def _way_out(self, request, monkeypatch):
         """bubblewrap's guest hands its proxy port to the host. Other providers' guests must relay."""
         if request.param == "relayed":
-            monkeypatch.setattr(layout, "LISTENER_FD", None)
+            monkeypatch.setattr("sandlot.providers.bubblewrap.box.LISTENER_FD", None)
 
     @pytest.fixture(params=["plain", "opened", "tunnel"])
     def route(self, request, sandlot_create, plain, secure):

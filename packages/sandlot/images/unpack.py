@@ -23,6 +23,7 @@ from typing import Any
 
 from ..base.errors import AuthFailed, InvalidArgument, ProviderError, SandlotError, Unavailable
 from ..base.printable import printable
+from ..state import subordinate_ids
 from ..state.files import save_json
 from .owners import FILE as OWNERS_FILE
 from .owners import Owners, give_away, in_box, noted_by_umoci
@@ -94,7 +95,8 @@ class ImageUnpacker:
             originals = self._copy_folder(root)
         else:
             command = [find_tool("umoci"), "raw", "unpack", "--rootless", "--image", "layout:image"]
-            if error_text := self._run([*command, str(root)]):
+            # Or it could not note the owner of a file that is read-only.
+            if error_text := self._run([*subordinate_ids.overriding_modes(), *command, str(root)]):
                 raise InvalidArgument(f"image={self._source.name!r} can't be unpacked: {error_text}")
         try:
             if root.is_symlink():

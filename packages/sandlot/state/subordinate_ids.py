@@ -113,12 +113,10 @@ def run(command: Sequence[str]) -> bytes | None:
 
     Returns its output, or None if it failed.
     """
-    chosen = os.environ.get("SANDLOT_BWRAP") or "bwrap"
-    bwrap = shutil.which(chosen) or shutil.which("bwrap", path=f"{_SYSTEM_PATH}:{state_home() / 'bin'}")
     program = shutil.which(command[0], path=_SYSTEM_PATH) or command[0]
     options: dict[str, Any] = {"env": {}, "cwd": "/", "stdin": subprocess.DEVNULL}
     options |= {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    for others, maker in itertools.product((True, False), dict.fromkeys((bwrap, None))):
+    for others, maker in itertools.product((True, False), dict.fromkeys((_find_bwrap(), None))):
         with contextlib.suppress(NotMapped, OSError):
             process = start([program, *command[1:]], maker, others=others, **options)
             output = process.communicate()[0]
@@ -131,6 +129,17 @@ def run_script(path: str, *arguments: str) -> bytes | None:
     """Like `run`, for a Python file that needs only the standard library."""
     utf8 = ["-X", "utf8"] if sys.getfilesystemencoding() == "utf-8" else []
     return run([sys.executable, "-I", "-S", *utf8, path, *arguments])
+
+
+def overriding_modes() -> list[str]:
+    """Return a command prefix with which a program passes over the modes of this user's own files.
+
+    It is empty if that can't be had, or is not needed. The program dies with the thread that starts it.
+    """
+    if sys.platform != "linux" or os.geteuid() == 0 or not (bwrap := _find_bwrap()):
+        return []
+    prefix = [bwrap, *AS_ROOT, "--die-with-parent", "--"]
+    return [] if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode else prefix
 
 
 def ranges(kind: str) -> list[tuple[int, int, int]]:
@@ -152,6 +161,11 @@ def ranges(kind: str) -> list[tuple[int, int, int]]:
     if mapped < COUNT:
         raise NotMapped(f"{file} gives this user {mapped - 1 or 'no'} ids, and {COUNT - 1} are needed")
     return found
+
+
+def _find_bwrap() -> str | None:
+    chosen = os.environ.get("SANDLOT_BWRAP") or "bwrap"
+    return shutil.which(chosen) or shutil.which("bwrap", path=f"{_SYSTEM_PATH}:{state_home() / 'bin'}")
 
 
 def _own_names() -> tuple[str, ...]:

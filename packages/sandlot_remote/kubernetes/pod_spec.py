@@ -26,7 +26,10 @@ _DEFAULT_CPUS, _DEFAULT_MEMORY, _DEFAULT_PIDS = 2, 2 << 30, 1024
 _REQUESTS = {"cpu": 0.025, "memory": 128 << 20}
 _DEADLINE = 24 * 3600
 _NOGROUP = 65534
-_FOR_ROOT = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]
+_FOR_ROOT = [
+    *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+]
 _FOLDERS = {"workspace": "/workspace", "tmp": "/tmp", "home": HOME}
 
 # PID 1 reaps orphans, ignores commands' signals, and ends the pod when the lease has stopped changing.

@@ -12,7 +12,7 @@ import subprocess
 import pytest
 
 from sandlot import InvalidArgument, Sandbox, Unsupported
-from sandlot.base.loop import run_sync
+from sandlot.base.loop import on_loop, run_sync
 from sandlot.providers import discovery
 from sandlot.providers.bubblewrap import users_on_host
 from sandlot.providers.local import jail
@@ -274,7 +274,7 @@ class TestOneId:
     def test_the_doctor_gives_the_reason(self, one_id):
         one_id()
         provider = discovery.load("bubblewrap")
-        (users,) = [check for check in run_sync(provider.check()) if check.name == "users"]
+        (users,) = [check for check in run_sync(on_loop(provider.check())) if check.name == "users"]
         assert users.status == "warning"
         assert ("newuidmap" if os.geteuid() else "user namespace") in users.remedy
 

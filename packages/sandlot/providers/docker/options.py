@@ -20,8 +20,12 @@ _SPEC_LABEL = "sandlot-terms"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _PERIOD = 100_000
 _INFO_TIMEOUT = 30.0
-# What a package manager needs, to own files and to drop to another user.
-_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"]
+# Docker's defaults, less those that reach beyond the container or open more of the kernel: AUDIT_WRITE, MKNOD
+# and NET_RAW.
+_CAPABILITIES = [
+    *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+]
 _CONTROLLERS = {
     "cpus": ("CpuCfsQuota", "cpu"),
     "memory": ("MemoryLimit", "memory"),
