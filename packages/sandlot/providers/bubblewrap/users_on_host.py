@@ -82,8 +82,13 @@ class HostIds:
             needs = _NEEDS.get(stat.S_IFMT(status.st_mode), 0)
             if status.st_uid == owner:
                 return status.st_mode & needs != needs
-            is_subordinate = not as_owner and any(status.st_uid in ids for ids in self.users)
-            return is_subordinate and bool(needs) and not os.access(path, needs >> 6)
+            if as_owner or not needs or not self.users:
+                return False
+            # The box may become any of its users, join any of its groups, and leave this user's.
+            reachable = status.st_mode & needs >> 6 == needs >> 6
+            reachable |= any(status.st_uid in ids for ids in self.users)
+            reachable |= any(status.st_gid in ids for ids in self.groups)
+            return reachable and not os.access(path, needs >> 6)
 
         found, folders = [], collections.deque([str(source)])
         if is_hidden(str(source), source.stat()):
