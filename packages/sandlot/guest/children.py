@@ -8,6 +8,7 @@ import resource
 import time
 
 from . import processes, wire
+from .held_calls import HeldCalls
 from .link import READ_SIZE, GuestChannel, GuestLink, Message, read_available
 
 TYPE_CHECKING = False
@@ -107,6 +108,7 @@ class Children:
         self.marks = range(settings["mark"], settings["mark"] + processes.MARKS_PER_BOX)
         self.spawn: Callable[..., int] | None = None
         """Stands in for `posix_spawn` while programs are watched."""
+        self.held = HeldCalls(link.loop, renames=bool(settings.get("hold_renames")), busy=has_children)
         self._live: dict[int, Child] = {}
         self._pids = settings.get("pids")
         self._own_disk = bool(settings.get("own_disk"))

@@ -7,9 +7,9 @@ import errno
 import os
 import select
 
-from . import linux, processes, spawning, wire
+from . import processes, spawning, wire
 from .children import Child, Children
-from .link import WRITE, Message, RequestRefused, write_all
+from .link import WRITE, Message, RequestRefused
 from .paths import Paths
 from .spawning import Actions
 
@@ -17,10 +17,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh")
-# Linux refuses a single argument of 128 KiB, so a longer script is passed as a file.
-_MAX_INLINE = 120 << 10
-_SCRIPT_FD = 63
+    from .scripts import ShellStart
+
 # After a command's exit: how often what still holds its output is looked at, and how long a filter may take.
 _DRAIN_STEP = 0.05
 _FILTER_TIME = 5.0
@@ -41,6 +39,7 @@ class CommandChannel(Child):
         self._filter_time = 0.0
         self._draining = False
         """It has exited, and output that is sure to end is being waited for."""
+        self._shell: ShellStart | None = None
         self._account = None
         if request["user"] is not None:
             from . import users
@@ -74,17 +73,14 @@ class CommandChannel(Child):
         if request["helper"]:
             self.children.start(self, lambda: os.fork() or spawning.run_helper(argv, actions))
             return
+        self.children.held.before_process()
         if isinstance(argv, str):
             if self._start_without_shell(argv, env, actions):
                 return
-            shell = next((path for path in _SHELLS if os.access(path, os.X_OK)), _SHELLS[0])
-            script = os.fsencode(argv)
-            if len(script) > _MAX_INLINE:
-                child_fds.append(linux.memfd_create("command"))
-                write_all(child_fds[-1], script)
-                actions.insert(0, (os.POSIX_SPAWN_DUP2, child_fds[-1], _SCRIPT_FD))
-                script = b". /dev/fd/%d" % _SCRIPT_FD
-            program, argv = shell, [shell.rpartition("/")[2], "-c", "--", script]
+            from .scripts import ShellStart
+
+            self._shell = ShellStart(argv, env, actions, child_fds)
+            program, argv, env = self._shell.program, self._shell.argv, self._shell.env
         else:
             program = argv[0]
 
@@ -109,8 +105,15 @@ class CommandChannel(Child):
         return True
 
     def _start(self, path: str, argv: list[Any], env: dict[str, str], actions: Actions) -> None:
-        spawn = self.children.spawn or spawning.spawn
-        self.children.start(self, lambda: spawn(path, argv, env, actions))
+        watched, shell = self.children.spawn, self._shell
+        if watched:
+            self.children.start(
+                self, lambda: watched(path, argv, env, actions, shell.meant if shell else argv)
+            )
+        else:
+            self.children.start(self, lambda: spawning.spawn(path, argv, env, actions))
+        if shell:
+            shell.started(self.loop, self.pid)
 
     def _open_pipes(self, request: Message, child_fds: list[int]) -> Actions:
         # The guest's own stdin is /dev/null, which a command without input inherits.
@@ -207,6 +210,8 @@ class CommandChannel(Child):
     def release(self) -> None:
         super().release()
         self._close_stdin()
+        if self._shell:
+            self._shell.close()
 
     def _feed(self) -> None:
         while self._pending:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 
-from . import files, linux, wire
+from . import files, linux, spawning, wire
 from .children import Child, Children
 from .files import Answer
 from .link import GuestChannel, GuestLink, Message, error_outcome, write_all
@@ -87,7 +87,11 @@ def open_file_channel(children: Children, paths: Paths, number: int, request: Me
                 # The rest would wait for credit in the guest's own memory.
                 raise files.NeedsWorker
         except files.NeedsWorker:
-            _Worker(children, number, lambda: run(operation, path, request, True), done)
+            if request["op"] == "move":
+                children.held.before_process()
+            worker = _Worker(children, number, lambda: run(operation, path, request, True), done)
+            if request["op"] == "move":
+                children.held.announced[worker.pid] = path, request["to"]
         else:
             chunks = (payload[at : at + wire.CHUNK] for at in range(0, len(payload), wire.CHUNK))
             _Download(link, number, lambda: next(chunks, b""), done(outcome)).on_credit()
@@ -186,6 +190,7 @@ class _Worker(Child):
 
     def release(self) -> None:
         super().release()
+        self.children.held.announced.pop(self.pid, None)
         if self._outcome >= 0:
             os.close(self._outcome)
 
@@ -195,9 +200,7 @@ def _work(work: Callable[[], Answer], payload_fd: int, outcome_fd: int) -> int:
     try:
         _signal.set_wakeup_fd(-1)
         # Holding the link or another command's stdin would keep them from ending.
-        low, high = sorted((payload_fd, outcome_fd))
-        for start, stop in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
-            os.closerange(start, stop)
+        spawning.close_others([payload_fd, outcome_fd])
         try:
             outcome, payload = work()
         except Exception as error:

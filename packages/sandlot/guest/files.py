@@ -12,7 +12,7 @@ import io
 import os
 import stat
 
-from . import text
+from . import linux, text
 from .link import Message, RequestRefused, write_all
 from .wire import dumps
 
@@ -89,7 +89,7 @@ class Replacement:
     def commit(self) -> None:
         if self._temp and not self._in_place:
             try:
-                os.rename(self._temp, self._path)
+                linux.rename(self._temp, self._path)
                 self._temp = None
                 return
             except OSError as error:
@@ -245,10 +245,10 @@ def move(path: str, request: Message, worker: bool) -> Answer:
     os.lstat(path)
     make_parent(target)
     try:
-        os.rename(path, target)
+        # A worker's call is held like a command's, so that it can move what is in an overlay's lower layer.
+        (os.rename if worker else linux.rename)(path, target)
     except OSError as error:
-        # An overlay also says this of any folder that comes from a lower layer.
-        if error.errno != errno.EXDEV:
+        if error.errno not in (errno.EXDEV, errno.EOVERFLOW):
             raise
         if not worker:
             raise NeedsWorker from None

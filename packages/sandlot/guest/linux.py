@@ -1,4 +1,4 @@
-"""System calls that a Python lacks if it was built for old systems, as conda's is."""
+"""System calls that a Python lacks if it was built for old systems, as conda's is, and the guest's rename."""
 
 from __future__ import annotations
 
@@ -8,6 +8,13 @@ import os
 _MFD_CLOEXEC = 1
 # The same on every architecture.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+NOT_HELD = 0x534E444C
+"""As the folder of a `renameat`, which an absolute path ignores, this gets the call past `held_calls`."""
+
+
+def rename(source: str | bytes, target: str | bytes) -> None:
+    """Rename by absolute paths. The guest must use this, since with `os.rename` it would wait for itself."""
+    os.rename(source, target, src_dir_fd=NOT_HELD, dst_dir_fd=NOT_HELD)
 
 
 def memfd_create(name: str) -> int:

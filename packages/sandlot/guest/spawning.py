@@ -80,7 +80,7 @@ def exec_in_fork(path: str, argv: list[Any], env: dict[str, str], actions: Actio
     """Execute a program in a fork of the guest. A failure is reported as a shell would."""
     status = 126
     try:
-        _close_others(_leave_guest(actions, session=True))
+        close_others(_leave_guest(actions, session=True))
         os.execve(path, argv, env)
     except OSError as error:
         message, status = start_failure(path, error)
@@ -93,7 +93,7 @@ def run_helper(name: str, actions: Actions) -> int:
     """In a fork of the guest: run the `main` of one of its modules."""
     status = 1
     try:
-        _close_others(_leave_guest(actions, session=False))
+        close_others(_leave_guest(actions, session=False))
         __import__(f"{__package__}.{name}", fromlist=["main"]).main()
         status = 0
     except BaseException as error:
@@ -110,15 +110,15 @@ def start_failure(program: str, error: OSError) -> tuple[bytes, int]:
     return os.fsencode(f"sandlot: {program[:500]}: {why}\n"), 127 if missing else 126
 
 
-def _leave_guest(actions: Actions, *, session: bool) -> int:
-    """Reset a fork's signals and descriptors. Returns the highest descriptor that it should keep."""
+def _leave_guest(actions: Actions, *, session: bool) -> list[int]:
+    """Reset a fork's signals and descriptors. Returns those that it should keep."""
     if session:
         os.setsid()
         for number in _RESTORED:
             _signal.signal(number, _signal.SIG_DFL)
     _signal.set_wakeup_fd(-1)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-    last = 2
+    kept = []
     for action, *given in actions:
         if action == CALL:
             given[0]()
@@ -126,10 +126,15 @@ def _leave_guest(actions: Actions, *, session: bool) -> int:
         source, target = (os.open(*given[1:]), given[0]) if action == os.POSIX_SPAWN_OPEN else given
         os.dup2(source, target)
         os.set_inheritable(target, True)
-        last = max(last, target)
-    return last
+        kept.append(target)
+    return kept
 
 
-def _close_others(last: int) -> None:
-    os.closerange(3, last)
-    os.closerange(last + 1, os.sysconf("SC_OPEN_MAX"))
+def close_others(kept: list[int]) -> None:
+    """Close every descriptor but `kept` and the three standard ones."""
+    start = 3
+    for end in (*sorted(kept), os.sysconf("SC_OPEN_MAX")):
+        if end >= start:
+            if end > start:
+                os.closerange(start, end)
+            start = end + 1
