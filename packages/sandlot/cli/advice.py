@@ -35,6 +35,8 @@ _FEATURES = {
     "mounts": "mounts",
     "share": "box.share",
     "egress": "network rules and secrets",
+    "names": "connections by name without a proxy",
+    "tcp": "connections to any address without a proxy",
     "snapshots": "snapshots",
     "keep": "kept boxes",
     "sync": "file transfers",

@@ -64,6 +64,10 @@ def main(make_link: Callable[[int, int], GuestLink] = GuestLink) -> None:
     link.operations["watch"] = lambda number, _: _watch(children, number)
     if settings.get("proxy_port"):
         relay.listen(link, settings["proxy_port"], settings.get("hand_over"))
+    if settings.get("name_server"):
+        from . import name_server
+
+        name_server.start(link, settings["name_server"], settings["loopback"])
     for name in file_channels.OPERATIONS:
         link.operations[name] = lambda *request: file_channels.open_file_channel(children, paths, *request)
     try:

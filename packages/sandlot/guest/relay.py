@@ -8,6 +8,9 @@ import os
 from . import wire
 from .link import WRITE, GuestChannel, GuestLink, Message
 
+OWN_PORTS_ONLY = 5
+"""The priority of a socket whose connection must stay in the box. No type of service implies this one."""
+_SO_PRIORITY = 12
 _NO_LINGER = (1).to_bytes(4, "little") + bytes(4)
 
 
@@ -102,30 +105,51 @@ def listen(link: GuestLink, port: int, hand_over: int | None) -> None:
     A host on the same kernel takes the listening socket itself, through the Unix socket `hand_over`.
     That is several times faster, and spends none of the box's CPU or memory.
     """
-    server = _socket.socket()
-    # An earlier guest's connections may linger on this port.
-    server.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
-    server.bind((b"127.0.0.1", port))
-    server.listen(1024)
-    server.setblocking(False)
-    if hand_over is not None:
-        host = _socket.socket(fileno=hand_over)
-        descriptor = server.fileno().to_bytes(4, "little")
-        host.sendmsg([b"1"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptor)])
-        host.close()
-        server.close()
+    server = bind("127.0.0.1", port)
+    if hand_over is None:
+        serve(link, server, {"op": "proxy"})
         return
+    host = _socket.socket(fileno=hand_over)
+    # The host sets up the box's network while the guest starts, and no command may run before it has.
+    host.recv(1)
+    descriptor = server.fileno().to_bytes(4, "little")
+    host.sendmsg([b"1"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptor)])
+    host.close()
+    server.close()
+
+
+def bind(address: str, port: int) -> _socket.socket:
+    """Return a socket that listens there."""
+    server = _socket.socket(_socket.AF_INET6 if ":" in address else _socket.AF_INET)
+    try:
+        # An earlier guest's connections may linger on this port.
+        server.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        server.bind((address.encode(), port))
+        server.listen(1024)
+    except OSError:
+        server.close()
+        raise
+    server.setblocking(False)
+    return server
+
+
+def serve(link: GuestLink, server: _socket.socket, request: Message) -> None:
+    """Relay each connection to `server` on a channel that opens with `request`."""
 
     def accept() -> None:
         try:
             fd, _ = server._accept()  # type: ignore[attr-defined]
-            RelayChannel(link, link.open({"op": "proxy"}), fd)
+            RelayChannel(link, link.open(request), fd)
         except OSError:
             # Out of descriptors, or the client has gone. Trying again at once would spin.
             link.loop.unwatch(server.fileno())
-            link.loop.later(0.05, lambda: link.loop.watch(server.fileno(), accept))
+            link.loop.later(0.05, watch)
 
-    link.loop.watch(server.fileno(), accept)
+    def watch() -> None:
+        if server.fileno() >= 0:
+            link.loop.watch(server.fileno(), accept)
+
+    watch()
 
 
 def dial(link: GuestLink, number: int, request: Message) -> None:
@@ -133,6 +157,11 @@ def dial(link: GuestLink, number: int, request: Message) -> None:
     client = _socket.socket(_socket.AF_INET6 if ":" in request["address"] else _socket.AF_INET)
     try:
         client.setblocking(False)
+        try:
+            client.setsockopt(_socket.SOL_SOCKET, _SO_PRIORITY, OWN_PORTS_ONLY)
+        except OSError:
+            # gVisor lacks the option, and the packet rules that read it.
+            pass
         # As bytes, which spares importing the IDNA codec.
         client.connect_ex((request["address"].encode(), request["port"]))
         # On loopback the outcome is known at once.

@@ -7,17 +7,18 @@ from collections.abc import Callable
 from string import Template
 
 from ..base.loop import in_thread
+from ..boxes.direct import DirectBox, Routing
 from ..boxes.interface import Box, Connection
 from ..model.egress import summarize_hosts
+from . import loopback
 from .access import ResolvedAccess
 from .box_trust import BoxTrust, put_file
-from .hosts import HostRule, is_loopback
+from .gateway import PolicyGateway
 from .policy import Policy
 from .proxy.context import ProxyContext
 from .proxy.pool import ConnectionPool
 
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
-_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
 class EgressController(ProxyContext):
@@ -32,12 +33,18 @@ class EgressController(ProxyContext):
         self._trust = BoxTrust(box)
         self._lock = asyncio.Lock()
         self._url = box.relay(self._accept)
+        self._network = box.direct_network if isinstance(box, DirectBox) else None
+        if self._network:
+            self.hostname = self._network.hostname
+            self._network.serve(
+                PolicyGateway(self, self._pool, routes_any_address=self._network.routes_any_address)
+            )
         self._update_policy()
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
         """The values of `Info.network` and `Info.secrets`."""
         secrets = {held.secret.name: "host" for held in self.policy.secrets}
-        return summarize_hosts(map(str, self._all_rules())), secrets
+        return summarize_hosts(map(str, self.all_rules())), secrets
 
     async def grant(self, access: ResolvedAccess) -> dict[str, str]:
         """Add `access` to the policy, and return the variables that programs need to use it."""
@@ -67,7 +74,8 @@ class EgressController(ProxyContext):
             self._pool.close_disallowed(self.policy)
 
     async def close(self) -> None:
-        self._grants.clear()
+        # The box is about to end, so its routes need no change.
+        self._grants, self._network = [], None
         self._update_policy()
         await self._pool.close()
 
@@ -76,8 +84,8 @@ class EgressController(ProxyContext):
 
     async def _install_certificates(self, accesses: list[ResolvedAccess]) -> None:
         def gather() -> bytes:
-            # `connection` is imported here so that the I/O thread need not wait for it.
-            from .proxy import authority, connection, trust  # noqa: F401
+            # `direct` is imported here so that the I/O thread need not wait for it.
+            from .proxy import authority, direct, trust  # noqa: F401
 
             # Even with no secret yet, so that a process which is running trusts it when one comes.
             if not hasattr(self, "authority"):
@@ -87,22 +95,19 @@ class EgressController(ProxyContext):
         self.trusted = await in_thread(gather)
         await self._trust.install(self.trusted, self.authority.certificate)
 
-    def _all_rules(self) -> list[HostRule]:
-        return [*self.policy.rules, *(rule for held in self.policy.secrets for rule in held.secret._rules)]
-
     def _update_policy(self) -> None:
         self.policy = Policy(
             [rule for access in self._grants for rule in access.rules],
             [held for access in self._grants for held in access.secrets],
             [rule for access in self._grants for rule in access.deny],
         )
-        # The box's own servers are reached directly, unless that name is also wanted for the host's.
-        named = {rule.host for rule in self._all_rules() if is_loopback(rule.host)}
-        named |= {"localhost"} if any(host.endswith(".localhost") for host in named) else set()
-        direct = ",".join(name for name in _LOOPBACK_NAMES if name not in named)
+        rules = self.all_rules()
+        routing = Routing(bool(rules), loopback.host_ports(rules))
+        routed = self._network is not None and self._network.route(routing)
+        direct = loopback.no_proxy(rules, self.hostname, routed=routed)
         # Set even when nothing is allowed, so that a program is refused with a reason.
         env = dict.fromkeys(_PROXY_VARIABLES, self._url) | {"NO_PROXY": direct, "no_proxy": direct}
-        if self._all_rules():
+        if rules:
             env |= self._trust.env | {"NODE_USE_ENV_PROXY": "1"}
         self.env = env | {name: value for access in self._grants for name, value in access.env.items()}
 

@@ -47,7 +47,7 @@ class ProviderEgress(EgressController):
     """Controls a box that has a network of its own. Programs use the proxy only while a grant lasts."""
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
-        hosts = [*self._listed_hosts(), *map(str, self._all_rules())]
+        hosts = [*self._listed_hosts(), *map(str, self.all_rules())]
         return summarize_hosts(hosts), {**self.box.info.secrets, **super().describe()[1]}
 
     def _listed_hosts(self) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ class ProviderEgress(EgressController):
 
     def _update_policy(self) -> None:
         super()._update_policy()
-        if not self._all_rules():
+        if not self.all_rules():
             self.env = {name: value for access in self._grants for name, value in access.env.items()}
             return
         # NO_PROXY can name hosts, but can't say "all the others", so the proxy must allow them too.

@@ -34,6 +34,8 @@ class Channel:
         self.number = number
         self.outcome: dict[str, Any] | None = None
         self.on_close: Callable[[], None] = lambda: None
+        self.request: dict[str, Any] = {}
+        """What the guest asked for, if it opened the channel. It is unchecked."""
         self.permanent = False
         """It is open for as long as the guest runs, and so is no sign of work under way."""
         self._link = link
@@ -208,9 +210,11 @@ class Link(asyncio.Protocol):
             self.greeting = decode(body)
             self.greeted.set()
         elif kind == wire.OPEN:
-            if number % 2 or number in self._channels or decode(body).get("op") != "proxy":
+            request = decode(body)
+            if number % 2 or number in self._channels or request.get("op") != "proxy":
                 raise wire.BadFrame("a request that it has no right to make")
             self._channels[number] = Channel(self, number)
+            self._channels[number].request = request
             self.on_open(self._channels[number])
         elif channel := self._channels.get(number):
             channel.deliver(kind, body)

@@ -16,9 +16,11 @@ from ...guest import wire
 from ...model import users
 from ...model.file_replies import os_error
 from ...model.info import Info
+from ..direct import DirectBox
 from ..errors import check_reply_size, cwd_error
 from ..interface import FILE_TOO_LARGE, KILLED, Box, Command, Connection, Exit, OnProgram, Output, Running
 from .channel import Channel, Link, decode, encode
+from .guest_network import GuestNetwork
 
 GUEST_CAPABILITIES = frozenset({"stdin", "signals", "pty", "sync", "python", "ports"})
 """What every box with a guest can do."""
@@ -27,7 +29,7 @@ _PROXY_PORT = 61080
 _REPLY_TIMEOUT = 30.0
 
 
-class GuestBox(Box):
+class GuestBox(Box, DirectBox):
     """A box whose guest the provider starts itself, on a two-way byte stream of its own.
 
     Copy the `sandlot/guest` folder into the box, and run `guest.main.main()` with the stream as its stdin
@@ -52,6 +54,9 @@ class GuestBox(Box):
         settings = {"workdir": workdir, "env": env, "mark": self._first_mark, **settings}
         if "egress" in info.capabilities:
             settings.setdefault("proxy_port", _PROXY_PORT)
+        self._guest_network: GuestNetwork | None = None
+        if "names" in info.capabilities and "tcp" not in info.capabilities:
+            self.direct_network = self._guest_network = GuestNetwork(settings, lambda: self._link)
         self._settings = settings
         self._link = Link(box_id, settings)
         self._explained_kills = 0
@@ -97,7 +102,13 @@ class GuestBox(Box):
         return channel.outcome, bytes(payload)
 
     def relay(self, accept: Callable[[Connection], None]) -> str:
-        self._link.on_open = lambda channel: accept(_GuestConnection(channel))
+        def on_open(channel: Channel) -> None:
+            if self._guest_network and channel.request != {"op": "proxy"}:
+                self._guest_network.take(channel, _GuestConnection(channel))
+            else:
+                accept(_GuestConnection(channel))
+
+        self._link.on_open = on_open
         return f"http://127.0.0.1:{self._settings['proxy_port']}"
 
     async def dial(self, address: str, port: int) -> Connection:

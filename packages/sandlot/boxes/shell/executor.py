@@ -22,7 +22,7 @@ from .channel import ChannelLost, Reply, ShellChannel, inline, quoted, script
 from .disk import ShellDisk
 from .process import ShellProcess
 
-_NEEDS_THE_GUEST = frozenset({"pty", "egress", "python", "ports"})
+_NEEDS_THE_GUEST = frozenset({"pty", "egress", "names", "python", "ports"})
 # The guest's settings by which it holds a limit itself.
 _HELD_BY_THE_GUEST: dict[str, LimitName] = {"watch_memory": "memory", "pids": "pids", "cores": "cpus"}
 _WAIVED = {

@@ -18,6 +18,7 @@ from ...base.retry import end_tasks, retry
 from ...model.info import Info
 from ...model.spec import Spec
 from ...state.owned_folder import OwnedFolder
+from ..direct import DirectBox
 from ..end_state import EndState
 from ..interface import Box, Command, Connection, OnProgram, Running
 from ..limits import guest_settings
@@ -36,7 +37,7 @@ _MAX_SLEEP = 5.0
 _log = logging.getLogger("sandlot")
 
 
-class StreamBox(Box):
+class StreamBox(Box, DirectBox):
     """A box that is reached through one process with live stdin, such as `docker exec` or `ssh`.
 
     Implement `execute`, `why_gone` and `free`. sandlot sends its guest over that process, which gives every
@@ -79,6 +80,7 @@ class StreamBox(Box):
             self, self._settings, memory_kills=self.memory_kills, reconnected=self._reconnected
         )
         self._executor: _Executor = self._guest_executor
+        self.direct_network = self._guest_executor.direct_network
         self._booted = False
         self._abandoned = False
         self._reconnecting: asyncio.Task[None] | None = None

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from ..hosts import address_of
+from ..loopback import LOCALHOST, SPELLINGS
 
 _PEM = serialization.Encoding.PEM
 _SIGNS_CERTIFICATES = x509.KeyUsage(
@@ -45,8 +46,9 @@ class Authority:
         self.context_for = functools.lru_cache(maxsize=64)(self._make_context)
 
     def _make_context(self, host: str) -> ssl.SSLContext:
-        key, address = ec.generate_private_key(ec.SECP256R1()), address_of(host)
-        names = x509.SubjectAlternativeName([x509.IPAddress(address) if address else x509.DNSName(host)])
+        key = ec.generate_private_key(ec.SECP256R1())
+        # A client may have called localhost by any of its names.
+        names = x509.SubjectAlternativeName(map(_subject, SPELLINGS if host in LOCALHOST else [host]))
         certificate = (
             self._draft(_name("sandlot proxy"), key)
             .add_extension(names, critical=False)
@@ -77,6 +79,11 @@ class Authority:
             not_valid_before=now - timedelta(days=1),
             not_valid_after=now + timedelta(days=365),
         ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _subject(host: str) -> x509.GeneralName:
+    address = address_of(host)
+    return x509.IPAddress(address) if address else x509.DNSName(host)
 
 
 def _name(text: str) -> x509.Name:

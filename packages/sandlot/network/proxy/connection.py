@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import re
+from typing import NamedTuple
 from urllib.parse import SplitResult
 
 import h11
 
 from ...boxes.interface import Connection
+from .. import loopback
 from ..hosts import HostRule, Target, address_of, is_loopback, split_authority
 from ..policy import BoxSecret, Decision, NoCredential, Policy, PolicyViolation
 from . import dialer, streams
@@ -25,6 +28,13 @@ _HTTP_REQUEST = re.compile(rb"[A-Z]{3,20} [/h]")
 _BOX_LOOPBACK = HostRule("the box's own loopback")
 
 
+class _Spare(NamedTuple):
+    """A connection that was dialled before it was known what the client would send."""
+
+    connection: Connection
+    dialled_for: tuple[Target, HostRule, SplitResult | None]
+
+
 class ProxyConnection:
     """Serves one client of the proxy, checking each of its requests against the current policy."""
 
@@ -38,6 +48,7 @@ class ProxyConnection:
         self._opaque = False
         self._server: HttpPeer | None = None
         self._dialled_for: tuple[Origin, HostRule] | None = None
+        self._spare: _Spare | None = None
         # What this connection is relying on now, so that it can be cut when that is withdrawn.
         self._destination: tuple[Target, HostRule] | None = None
         self._secrets_in_use: list[BoxSecret] = []
@@ -65,7 +76,7 @@ class ProxyConnection:
 
     async def run(self) -> None:
         try:
-            await self._serve(HttpPeer(self._connection, h11.SERVER), None)
+            await self._begin()
             await self._connection.drain()
         except (OSError, h11.ProtocolError):
             # The client has gone, or has been sent an error already.
@@ -73,7 +84,11 @@ class ProxyConnection:
         finally:
             self._end_counter()
             self._drop_server()
+            self._drop_spare()
             self._connection.close()
+
+    async def _begin(self) -> None:
+        await self._serve(HttpPeer(self._connection, h11.SERVER), None)
 
     def _note_end(self) -> None:
         self.abandoned = True
@@ -104,12 +119,15 @@ class ProxyConnection:
                     break
             await client.connection.end()
         except (PolicyViolation, Unreachable, BadRequest) as error:
-            if self.counter is None or isinstance(error, PolicyViolation):
-                self._context.note_failure(str(error), self._request, allowed=isinstance(error, Unreachable))
-            self._end_counter(str(error))
-            if not isinstance(error, NoCredential | BadRequest):
-                self._context.note_refusal(str(error))
+            self._note_error(error)
             await client.send_error(error.status, str(error))
+
+    def _note_error(self, error: PolicyViolation | Unreachable | BadRequest) -> None:
+        if self.counter is None or isinstance(error, PolicyViolation):
+            self._context.note_failure(str(error), self._request, allowed=isinstance(error, Unreachable))
+        self._end_counter(str(error))
+        if not isinstance(error, NoCredential | BadRequest):
+            self._context.note_refusal(str(error))
 
     async def _next_request(self, client: HttpPeer) -> h11.Request | None:
         try:
@@ -124,10 +142,13 @@ class ProxyConnection:
         return event if isinstance(event, h11.Request) else None
 
     async def _forward(self, client: HttpPeer, request: h11.Request, tunnel_to: Origin | None) -> None:
-        origin, path, headers = parse_request(request, tunnel_to)
-        target, policy = origin.target, self._context.policy
+        policy = self._context.policy
+        origin, path, headers = parse_request(request, tunnel_to, functools.partial(loopback.is_same, policy))
+        target = loopback.as_listed(policy, origin.target)
+        origin = Origin(target, origin.tls)
         method, bare_path = request.method.decode(), path.partition(b"?")[0].decode()
         self._request = ProxyRequest(target, method, bare_path)
+        loopback.check_host_name(policy, target)
         if self._is_box_loopback(target) and not origin.tls:
             decision = Decision(_BOX_LOOPBACK, headers, [], [])
         else:
@@ -195,27 +216,34 @@ class ProxyConnection:
             self._drop_server()
 
     async def _connect(self, client: HttpPeer, target: Target) -> None:
-        policy, self._request = self._context.policy, ProxyRequest(target, "CONNECT")
-        rule = _BOX_LOOPBACK if self._is_box_loopback(target) else policy.tunnel_rule(target)
+        target = loopback.as_listed(self._context.policy, target)
+        self._request = ProxyRequest(target, "CONNECT")
         if not isinstance(await client.receive(), h11.EndOfMessage):
             raise BadRequest("a CONNECT can't have a body")
-        if policy.secrets_for(target):
-            await client.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
-            inside = await self._intercept(client.raw_stream(), target)
-            if inside is None:
-                return
-            # The policy may have changed while that waited.
-            rule = self._context.policy.tunnel_rule(target)
+        loopback.check_host_name(self._context.policy, target)
+        has_secrets = bool(self._context.policy.secrets_for(target))
+        if not has_secrets:
+            await self._dial_ahead(target, self._require_tunnel(target))
+        await client.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
+        inside = await self._intercept(client.raw_stream(), target) if has_secrets else client.raw_stream()
+        if inside:
+            await self._tunnel(inside, target)
+
+    def _require_tunnel(self, target: Target) -> HostRule:
+        """Rely on the rule that now allows any traffic to `target`. Raises `PolicyViolation`."""
+        policy = self._context.policy
+        rule = _BOX_LOOPBACK if self._is_box_loopback(target) else policy.tunnel_rule(target)
         if rule is None:
             raise policy.refusal(target)
         self._destination = target, rule
+        return rule
+
+    async def _tunnel(self, inside: Connection, target: Target) -> None:
+        """Copy bytes both ways. The policy is asked again, since it may have changed."""
+        rule = self._require_tunnel(target)
         proxy = dialer.upstream_proxy(target, rule, tls=True)
         with contextlib.closing(await self._dial(target, rule, proxy, tls=False, tunnel=True)) as outside:
-            if not policy.secrets_for(target):
-                self._opaque = True
-                await client.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
-                inside = client.raw_stream()
-            assert inside is not None
+            self._opaque = not self._context.policy.secrets_for(target)
             self.counter = TrafficCounter(self._context.event, self._request, [])
             counted = streams.ByteCounter(outside, self._count)
             masker = self._masker(target, {})
@@ -239,7 +267,9 @@ class ProxyConnection:
             return inside
         if first.startswith(_TLS_HANDSHAKE):
             async with asyncio.timeout(dialer.DIAL_TIME):
-                inside = streams.Wrapper(inside, await _check_name(inside, first, target))
+                inside = streams.Wrapper(
+                    inside, await _check_name(inside, first, target, self._context.policy)
+                )
                 inside = streams.TlsStream(inside, self._context.authority.context_for(target.host))
                 await inside.handshake()
         elif _HTTP_REQUEST.match(first):
@@ -263,29 +293,38 @@ class ProxyConnection:
             )
         # Hosts share addresses, and a server picks between them by this name.
         if first.startswith(_TLS_HANDSHAKE) and rule.host not in ("*", _BOX_LOOPBACK.host):
-            first = await _check_name(inside, first, target)
+            first = await _check_name(inside, first, target, self._context.policy)
         elif first.startswith(_TLS_HANDSHAKE) and rule.host == "*" and self._context.policy.deny:
             first = await _check_not_denied(inside, first, target, self._context.policy)
         await (streams.copy_stream(streams.Wrapper(inside, first), outside) if first else outside.end())
 
+    async def _dial_ahead(self, target: Target, rule: HostRule) -> streams.ReadAhead:
+        """Connect to `target`, and keep the connection for the next `_dial`."""
+        proxy = dialer.upstream_proxy(target, rule, tls=True)
+        connection = streams.ReadAhead(await self._dial(target, rule, proxy, tls=False, tunnel=True))
+        self._spare = _Spare(connection, (target, rule, proxy))
+        return connection
+
     async def _dial(
         self, target: Target, rule: HostRule, proxy: SplitResult | None, *, tls: bool, tunnel: bool
     ) -> Connection:
+        if self._spare and self._spare.dialled_for == (target, rule, proxy) and (tunnel or not proxy):
+            spare, self._spare = self._spare.connection, None
+            return await dialer.secure(spare, target, self._context.trusted) if tls else spare
+        self._drop_spare()
         if rule is not _BOX_LOOPBACK:
             return await dialer.dial(target, rule, proxy, self._context.trusted, tls=tls, tunnel=tunnel)
-        for address in [target.host] if address_of(target.host) else ["127.0.0.1", "::1"]:
+        literal = address_of(target.host)
+        for address in [target.host] if literal and literal.is_loopback else ["127.0.0.1", "::1"]:
             with contextlib.suppress(ConnectionRefusedError):
                 return await self._context.box.dial(address, target.port)
-        refusal = self._context.policy.refusal(target)
+        # Listing another of the box's own names would not lead to the host.
+        advised = target if is_loopback(target.host) else Target("localhost", target.port)
+        refusal = self._context.policy.refusal(advised)
         raise PolicyViolation(f"{refusal} Nothing in the box listens on {target} either.")
 
     def _is_box_loopback(self, target: Target) -> bool:
-        """Whether `target` is in the box. Loopback is, unless the policy names that very host and port."""
-        if not is_loopback(target.host):
-            return False
-        policy = self._context.policy
-        rules = [policy.tunnel_rule(target), *(held.rule_for(target) for held in policy.secrets)]
-        return not any(rule and rule.exact for rule in rules)
+        return loopback.is_in_box(self._context.policy, target, self._context.hostname)
 
     async def _can_reuse(self, origin: Origin, rule: HostRule) -> bool:
         if self._server is None or self._dialled_for != (origin, rule):
@@ -299,6 +338,11 @@ class ProxyConnection:
         except OSError:
             pass
         return False
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            self._spare.connection.close()
+            self._spare = None
 
     def _drop_server(self) -> None:
         if self._server:
@@ -316,11 +360,13 @@ async def _check_not_denied(inside: Connection, first: bytes, target: Target, po
     return seen
 
 
-async def _check_name(inside: Connection, first: bytes, target: Target) -> bytes:
+async def _check_name(inside: Connection, first: bytes, target: Target, policy: Policy) -> bytes:
     """Refuse a TLS ClientHello for another host than `target`. Returns the bytes that were read."""
     name, seen = await streams.peek_tls_name(inside, first, MAX_HEAD)
     try:
-        agrees = name is None or split_authority(name)[0] == target.host
+        agrees = name is None or loopback.is_same(
+            policy, Target(split_authority(name)[0], target.port), target
+        )
     except ValueError:
         agrees = False
     if not agrees:

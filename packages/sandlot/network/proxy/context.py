@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...boxes.interface import Box
-from ..hosts import Target
+from ..hosts import HostRule, Target
 from ..policy import Policy
 
 if TYPE_CHECKING:
     from .authority import Authority
 
 _MAX_NOTICES = 5
+_MAX_LOOKUPS = 3
 _refs = itertools.count(1)
 
 
@@ -77,6 +78,8 @@ class ProxyContext:
         self.box = box
         self.event = event
         self.policy = Policy()
+        self.hostname: str | None = None
+        """The box's own name, if it is known."""
         self.authority: Authority
         """The box's CA. It is set before the policy first allows anything."""
         self.trusted = b""
@@ -85,12 +88,24 @@ class ProxyContext:
         self.traffic = 0
         """How many bytes have passed, either way."""
         self._refusals: deque[tuple[int, str]] = deque(maxlen=100)
+        self._lookups: deque[tuple[int, str]] = deque(maxlen=100)
         self._masks: dict[str, int] = {}
+
+    def all_rules(self) -> list[HostRule]:
+        """The policy's rules, and those of its secrets."""
+        return [*self.policy.rules, *(rule for held in self.policy.secrets for rule in held.secret._rules)]
 
     def note_refusal(self, message: str) -> None:
         """Note a refusal for the results of the commands that are running."""
         self.refusal_count += 1
         self._refusals.append((self.refusal_count, message))
+
+    def note_lookup(self, message: str, name: str) -> None:
+        """Note and log a refused look-up. These never crowd out a refused connection."""
+        self.refusal_count += 1
+        self._lookups.append((self.refusal_count, message))
+        detail = {"host": name, "method": "DNS", "allowed": False, "error": message}
+        self.event("network", **ProxyRequest().detail() | detail)
 
     def note_masking(self, name: str, target: Target) -> None:
         """Note for the same results that a response was masked. Refusals never crowd this out."""
@@ -109,6 +124,12 @@ class ProxyContext:
 
     def refusals_since(self, count: int) -> tuple[str, ...]:
         """The latest few notices since `refusal_count` was `count`. Any thread may call this."""
-        latest = (message for number, message in reversed(self._refusals.copy()) if number > count)
+        refusals = _latest(self._refusals, count, _MAX_NOTICES)
+        lookups = _latest(self._lookups, count, min(_MAX_LOOKUPS, _MAX_NOTICES - len(refusals)))
         masks = (message for message, number in self._masks.items() if number > count)
-        return (*tuple(dict.fromkeys(latest))[:_MAX_NOTICES][::-1], *masks)
+        return (*lookups, *refusals, *masks)
+
+
+def _latest(notices: deque[tuple[int, str]], count: int, most: int) -> tuple[str, ...]:
+    latest = (message for number, message in reversed(notices.copy()) if number > count)
+    return tuple(dict.fromkeys(latest))[:most][::-1]

@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 import urllib.request
+from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
@@ -62,22 +63,40 @@ async def dial(
     target: Target, rule: HostRule, proxy: SplitResult | None, trusted: bytes, *, tls: bool, tunnel: bool
 ) -> Connection:
     """Connect to `target`, over verified TLS if `tls`. Without `tunnel`, stop at the upstream proxy."""
+    async with _dialling(target, proxy):
+        with contextlib.ExitStack() as on_failure:
+            endpoints = await (_resolve(_proxy_target(proxy)) if proxy else _routes(target, rule))
+            connection = await _connect(endpoints)
+            on_failure.callback(connection.close)
+            if proxy and proxy.scheme == "https":
+                connection = await _start_tls(connection, _proxy_target(proxy).host, trusted)
+            if proxy and tunnel:
+                # By address if any is closed to it, since the proxy's own look-up might give that one.
+                host = (await _routes(target, rule))[0][1][0] if rule.checks_address else target.host
+                connection = await _tunnel(connection, Target(host, target.port), proxy)
+            if tls:
+                connection = await _start_tls(connection, target.host, trusted)
+            on_failure.pop_all()
+            return connection
+
+
+async def secure(connection: Connection, target: Target, trusted: bytes) -> Connection:
+    """Start verified TLS on a connection from `dial`. It is closed if that fails."""
+    try:
+        async with _dialling(target, None):
+            return await _start_tls(connection, target.host, trusted)
+    except BaseException:
+        connection.close()
+        raise
+
+
+@contextlib.asynccontextmanager
+async def _dialling(target: Target, proxy: SplitResult | None) -> AsyncIterator[None]:
+    """Limit the time of the block, and turn its failures into `Unreachable`."""
     try:
         async with asyncio.timeout(DIAL_TIME):
-            with contextlib.ExitStack() as on_failure:
-                endpoints = await (_resolve(_proxy_target(proxy)) if proxy else _routes(target, rule))
-                connection = await _connect(endpoints)
-                on_failure.callback(connection.close)
-                if proxy and proxy.scheme == "https":
-                    connection = await _start_tls(connection, _proxy_target(proxy).host, trusted)
-                if proxy and tunnel:
-                    # By address if any is closed to it, since the proxy's own look-up might give that one.
-                    host = (await _routes(target, rule))[0][1][0] if rule.checks_address else target.host
-                    connection = await _tunnel(connection, Target(host, target.port), proxy)
-                if tls:
-                    connection = await _start_tls(connection, target.host, trusted)
-                on_failure.pop_all()
-                return connection
+            yield
+        return
     except ssl.SSLCertVerificationError as error:
         reason = f"its certificate is not trusted on the host ({error.verify_message})"
     except TimeoutError:

@@ -100,7 +100,9 @@ def parse_target(authority: bytes, default_port: int | None) -> Target:
     return Target(host, port)
 
 
-def parse_request(request: h11.Request, tunnel_to: Origin | None) -> tuple[Origin, bytes, Headers]:
+def parse_request(
+    request: h11.Request, tunnel_to: Origin | None, is_same: Callable[[Target, Target], bool]
+) -> tuple[Origin, bytes, Headers]:
     """A request's origin, path and headers. `tunnel_to` is the tunnel that it came through, if any."""
     headers = list(request.headers.raw_items())
     if len(request.target) + sum(len(name) + len(value) + 4 for name, value in headers) > MAX_HEAD:
@@ -118,10 +120,12 @@ def parse_request(request: h11.Request, tunnel_to: Origin | None) -> tuple[Origi
         raise BadRequest("it must name a whole http URL, or be a CONNECT")
     host = named.get(b"host", str(origin.target).encode())
     claimed = parse_target(host, 443 if origin.tls else 80)
-    if claimed != origin.target or origin != (tunnel_to or origin):
+    connected = tunnel_to or origin
+    agrees = is_same(claimed, origin.target)
+    if not agrees or origin.tls != connected.tls or not is_same(origin.target, connected.target):
         raise PolicyViolation(
-            f"sandlot refused a request to {(tunnel_to or origin).target.short}: its URL or its Host header "
-            f"names another host, {(claimed if claimed != origin.target else origin.target).short}."
+            f"sandlot refused a request to {connected.target.short}: its URL or its Host header "
+            f"names another host, {(origin.target if agrees else claimed).short}."
         )
     return origin, path, [(b"Host", host), *(h for h in headers if h[0].lower() not in _PROXY_HEADERS)]
 

@@ -37,6 +37,37 @@ class Wrapper(Connection):
         self._inner.close()
 
 
+class ReadAhead(Wrapper):
+    """Lets a caller wait for the first read to be ready, and give up waiting, without losing its data."""
+
+    def __init__(self, inner: Connection) -> None:
+        super().__init__(inner)
+        self._first: asyncio.Task[bytes] | None = None
+
+    def first_read(self) -> asyncio.Task[bytes]:
+        """Start to read. The next `read` returns the result."""
+        self._first = asyncio.create_task(self._inner.read())
+        # Its error is raised by `read`, or else matters to nobody.
+        self._first.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._first
+
+    async def read(self) -> bytes:
+        if self._first is None:
+            return await self._inner.read()
+        await asyncio.wait([self._first])
+        first, self._first = self._first, None
+        return first.result()
+
+    def stop_reading(self) -> None:
+        if self._first:
+            self._first.cancel()
+            self._first = None
+
+    def close(self) -> None:
+        self.stop_reading()
+        super().close()
+
+
 class EndWatcher(Wrapper):
     """Calls `on_end` when the peer has finished sending."""
 

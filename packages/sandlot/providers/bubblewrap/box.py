@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import InvalidArgument, SandlotError, Unavailable, Unsupported
-from ...base.loop import background, in_thread, shielded
+from ...base.loop import background, in_thread, readable, shielded
 from ...base.printable import printable
 from ...boxes.interface import Connection, Written
 from ...boxes.sockets import Listener
@@ -32,6 +32,7 @@ from .launch import CAPABILITIES, GUEST_CAPABILITY, LISTENER_FD
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS, LayerStack, flush, new_name
 from .nested_users import NestedUsers
+from .network.box_network import BoxNetwork
 
 # Every look-up of a missing file tries each layer, and the kernel takes only so many.
 _MAX_LAYERS = 16
@@ -90,6 +91,7 @@ class BubblewrapBox(LocalBox):
         self._guest: Pidfd | None = None
         self._listener_socket: socket.socket | None = None
         self._listener: Listener | None = None
+        self.direct_network = self._network = BoxNetwork(base_layer.HOSTNAME)
         self._accept: Callable[[Connection], None] | None = None
         self._nested_users: NestedUsers | None = None
         self._restarting: asyncio.Task[None] | None = None
@@ -112,6 +114,9 @@ class BubblewrapBox(LocalBox):
         return await in_thread(lambda: shared.share(self._folder.path, source))
 
     async def greeting(self, timeout: float) -> bool:
+        assert self._listener_socket is not None
+        await readable(self._listener_socket.fileno(), timeout)
+        self._network.open(self._listener_socket)
         greeted = await super().greeting(timeout)
         if greeted:
             with contextlib.suppress(ProcessLookupError):
@@ -307,6 +312,7 @@ class BubblewrapBox(LocalBox):
         self._launching = self._guest = self._listener = None
         if listener:
             listener.close()
+        self._network.close()
         nested_users, self._nested_users = self._nested_users, None
         if nested_users:
             await nested_users.close()

@@ -48,7 +48,17 @@ class BubblewrapProvider(Provider):
     name = "bubblewrap"
     isolation = "namespace"
     options = frozenset({"bwrap", "cgroups", "pull"})
-    capabilities = GUEST_CAPABILITIES | {"mounts", "limits", "egress", "share", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {
+        "mounts",
+        "limits",
+        "egress",
+        "names",
+        "tcp",
+        "share",
+        "snapshots",
+        "keep",
+        "images",
+    }
     enforces = frozenset(LIMIT_NAMES)
     tested_on = "the real thing"
 

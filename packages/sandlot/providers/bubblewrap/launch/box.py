@@ -5,7 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 
-from . import PASSED_FDS, mounts, namespaces, network
+from . import LISTENER_FD, PASSED_FDS, mounts, namespaces, network
 from .root import Root
 
 TYPE_CHECKING = False
@@ -28,7 +28,7 @@ def become_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
 
     namespaces.enter_outer(plan)
     mounts.enter_namespace()
-    network.enter()
+    network.enter(passed[PASSED_FDS.index(LISTENER_FD)])
     root.mount()
 
     namespaces.enter_inner(plan)

@@ -1,0 +1,89 @@
+"""A box's name server. It makes up addresses for the names that the policy allows, and asks no other."""
+
+import socket
+import time
+from ipaddress import IPv4Network
+
+from ..boxes.direct import DnsReply
+from . import dns, loopback
+from .hosts import Target, address_of, is_loopback, split_authority
+from .name_table import NameTable
+from .proxy.context import ProxyContext
+
+# One look-up is several queries: for A and AAAA, and again with each search suffix.
+_SAME_LOOKUP_TIME = 0.05
+# Browsers ask for this by themselves.
+_UNREMARKABLE = ("wpad",)
+
+
+class Resolver:
+    """Answers one box's DNS queries, and knows which host each address in its answers stands for."""
+
+    def __init__(self, context: ProxyContext, network: IPv4Network) -> None:
+        self._context = context
+        self._table = NameTable(network)
+        self._last_refused = ("", 0, 0.0)
+
+    def answer(self, query: bytes) -> DnsReply | None:
+        if not dns.is_query(query):
+            return None
+        try:
+            question = dns.parse(query)
+        except dns.BadQuery as error:
+            return DnsReply(dns.response(query, error.code))
+        name = _host_name(question.name)
+        if name and (ports := self._allowed_ports(name)):
+            if question.kind != dns.A:
+                return DnsReply(dns.response(query, dns.NO_ERROR, question))
+            address = self._table.address_for(name)
+            return DnsReply(
+                dns.response(query, dns.NO_ERROR, question, socket.inet_aton(address)), address, ports
+            )
+        if name and (is_loopback(name) or name == self._context.hostname):
+            record = socket.inet_aton("127.0.0.1") if question.kind == dns.A else b""
+            return DnsReply(dns.response(query, dns.NO_ERROR, question, record))
+        if name and question.kind in (dns.A, dns.AAAA):
+            self._note_refusal(name, question.kind)
+        return DnsReply(dns.response(query, dns.NO_SUCH_NAME, question))
+
+    def host_at(self, address: str) -> str | None:
+        """The name that `address` stands for, or itself if it is not made up. None if that is not known."""
+        parsed = address_of(address)
+        if parsed is None or parsed not in self._table.network:
+            return address
+        listed = [rule.host for rule in self._context.all_rules()]
+        return self._table.name_at(address, [*listed, *loopback.HOST_NAMES])
+
+    def _allowed_ports(self, name: str) -> frozenset[int | None]:
+        """The ports that rules name for a host outside the box. Empty if it is not to get an address."""
+        rules = self._context.all_rules()
+        if name in loopback.HOST_NAMES:
+            # It always gets one, so that a refusal can say which port to allow.
+            rules = [rule for rule in rules if rule.host in (name, *loopback.LOCALHOST)]
+            return frozenset(port for rule in rules for port in rule.ports or [None]) or frozenset([None])
+        if name == "localhost" or not self._context.policy.may_resolve(name):
+            return frozenset()
+        # No wildcard can lead anywhere for these, and programs expect the last to be unknown.
+        if is_loopback(name) or name == self._context.hostname or name.endswith(".invalid"):
+            rules = [rule for rule in rules if rule.exact]
+        matching = [rule for rule in rules if rule.matches(Target(name, min(rule.ports or [1])))]
+        return frozenset(port for rule in matching for port in rule.ports or [None])
+
+    def _note_refusal(self, name: str, kind: int) -> None:
+        last, last_kind, when = self._last_refused
+        again = name.startswith(f"{last}.") or (name == last and kind != last_kind)
+        if name in _UNREMARKABLE or (again and time.monotonic() - when < _SAME_LOOKUP_TIME):
+            return
+        self._last_refused = name, kind, time.monotonic()
+        message = str(self._context.policy.refusal(Target(name, 443))).replace(
+            "a connection to", "to look up", 1
+        )
+        self._context.note_lookup(message, name)
+
+
+def _host_name(name: str) -> str | None:
+    try:
+        host, _ = split_authority(name)
+    except ValueError:
+        return None
+    return None if address_of(host) else host
