@@ -10,6 +10,13 @@ from __future__ import annotations
 import os
 import resource
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
 _RLIMIT_LOCKS = 10
 _SIGINT, SIGKILL, SIGSTOP = 2, 9, 19
 # Marks are a box's base plus a channel number.
@@ -43,14 +50,28 @@ def mark_of(pid: int) -> int:
 
 def read_proc(pid: int, name: str) -> bytes:
     """A small file about a process, or nothing if the process has gone."""
-    try:
+
+    def read() -> bytes:
         fd = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
         try:
             return os.read(fd, 4096)
         finally:
             os.close(fd)
+
+    return _look(pid, read, b"")
+
+
+def _look(pid: int, look: Callable[[], T], default: T) -> T:
+    """Look into a process, which may be another user's. Returns `default` if that fails."""
+    try:
+        try:
+            return look()
+        except PermissionError:
+            from .peek import as_owner
+
+            return as_owner(pid, look)
     except OSError:
-        return b""
+        return default
 
 
 def stat_fields(pid: int) -> list[bytes]:
@@ -104,16 +125,30 @@ def has_filter(marks: range, own_input: str) -> bool:
     for pid in find(marks):
         ignored = read_proc(pid, "status").partition(b"SigIgn:")[2].split()
         in_background = bool(ignored) and int(ignored[0], 16) & 1 << (_SIGINT - 1)
-        try:
-            for name in os.listdir(f"/proc/{pid}/fd"):
-                path = f"/proc/{pid}/fd/{name}"
-                if name == "0" and not in_background:
-                    read.add(os.readlink(path))
-                elif name != "0" and os.lstat(path).st_mode & 0o200:
-                    written.add(os.readlink(path))
-        except OSError:
-            continue
+        source, sinks = _streams(pid)
+        if not in_background:
+            read.add(source)
+        written.update(sinks)
     return any(target.startswith("pipe:") for target in read - written)
+
+
+def _streams(pid: int) -> tuple[str, list[str]]:
+    """What a process has as its stdin, and what else it has open for writing."""
+
+    def look() -> tuple[str, list[str]]:
+        source, sinks = "", []
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{name}"
+            try:
+                if name == "0":
+                    source = os.readlink(path)
+                elif os.lstat(path).st_mode & 0o200:
+                    sinks.append(os.readlink(path))
+            except FileNotFoundError:
+                continue
+        return source, sinks
+
+    return _look(pid, look, ("", []))
 
 
 def kill(marks: range, *, session: int = 0) -> set[int]:

@@ -54,6 +54,12 @@ def out(box, command):
     return box.run(command).check().stdout
 
 
+def break_newgidmap(folder, monkeypatch):
+    (folder / "newgidmap").write_text("#!/bin/sh\necho no way >&2; exit 1\n")
+    (folder / "newgidmap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+
 @pytest.fixture
 def one_id(monkeypatch):
     """Call it, and later boxes of this process have one id, as on a host that can map no more."""
@@ -240,6 +246,9 @@ class TestRealUsers:
         hog = "python -c 'import time; a = b\"x\" * (300 << 20); time.sleep(20)'"
         assert box.run(f"{guard}{AS_BOB} {hog}").reason == "memory"
 
+    def test_the_output_of_their_filters_is_waited_for(self, box):
+        assert box.run("exec > >(sleep 0.3; sort); echo b; echo a", user="1234").stdout == "a\nb\n"
+
     def test_they_share_one_limit_on_processes(self, sandlot_create, guard):
         box = sandlot_create(pids=30, options={"cgroups": False})
         script = """
@@ -293,6 +302,21 @@ class TestOneId:
         assert out(other, "echo b >> f; cat f") == "a\nb\n"
         plain.delete()
         owned.delete()
+
+    @real_users
+    @pytest.mark.skipif(os.geteuid() == 0, reason="a keeper is another process, and root's has every id")
+    def test_a_kept_box_says_why_it_cannot_start_and_stays_whole(self, own_state, tmp_path, monkeypatch):
+        box = Sandbox.create(keep=True)
+        try:
+            box.run(TREE).check()
+            kill_keeper(box)
+            with monkeypatch.context() as patch:
+                break_newgidmap(tmp_path, patch)
+                with pytest.raises(Unsupported, match="have one user, since no way"):
+                    Sandbox.attach(box.id)
+            assert out(Sandbox.attach(box.id), LISTING) == expected_listing()
+        finally:
+            Sandbox.remove(box.id)
 
     @real_users
     def test_its_snapshot_opens_with_real_users(self, sandlot_create, one_id, monkeypatch):
@@ -435,8 +459,6 @@ class TestSubordinateIds:
 
     @pytest.mark.skipif(os.geteuid() == 0 or not REAL, reason="needs a user with subordinate ids")
     def test_a_newuidmap_that_fails_leaves_one_id(self, sandlot_create, tmp_path, monkeypatch):
-        (tmp_path / "newgidmap").write_text("#!/bin/sh\necho no way >&2; exit 1\n")
-        (tmp_path / "newgidmap").chmod(0o755)
-        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        break_newgidmap(tmp_path, monkeypatch)
         monkeypatch.setattr(discovery.load("bubblewrap"), "_launchers", {})
         assert sandlot_create().info.users == "approximate"

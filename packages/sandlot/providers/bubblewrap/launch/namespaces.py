@@ -27,6 +27,11 @@ _STACK_SIZE = 1 << 16
 
 _stack = ctypes.create_string_buffer(_STACK_SIZE)
 _pause = ctypes.cast(libc.pause, ctypes.c_void_p)
+# It is called thirty times for each box, which `checked` would make slow.
+_drop_from_bounding_set = libc["prctl"]
+_drop_from_bounding_set.argtypes = [ctypes.c_int, ctypes.c_ulong]
+# Looked up once here, and not in each fork.
+_clone, _setns, _capget, _capset = libc.clone, libc.setns, libc.capget, libc.capset
 _id_maps: dict[tuple[int, int], int] = {}
 
 
@@ -92,7 +97,7 @@ def _make(users: str, groups: str) -> int:
     # shares this one's memory and only sleeps, which costs far less than a fork.
     flags = NEW_USER | _SHARE_MEMORY | _SHARE_FILES | _signal.SIGCHLD
     stack_top = (ctypes.addressof(_stack) + _STACK_SIZE) & ~0xF
-    pid = checked("making a user namespace", libc.clone, _pause, stack_top, flags, None)
+    pid = checked("making a user namespace", _clone, _pause, stack_top, flags, None)
     try:
         write_setting(f"/proc/{pid}/uid_map", users)
         write_setting(f"/proc/{pid}/gid_map", groups)
@@ -103,7 +108,7 @@ def _make(users: str, groups: str) -> int:
 
 
 def _enter(namespace: int) -> None:
-    checked("entering a user namespace", libc.setns, namespace, NEW_USER)
+    checked("entering a user namespace", _setns, namespace, NEW_USER)
     os.close(namespace)
 
 
@@ -113,8 +118,9 @@ def _bound_capabilities() -> None:
     Bubblewrap needs the others for its own mounts. It inherits them, and drops them before the guest starts.
     """
     header, sets = struct.pack("=Ii", _CAPABILITY_VERSION, 0), ctypes.create_string_buffer(24)
-    checked("capget", libc.capget, header, sets)
+    checked("capget", _capget, header, sets)
     _, low, _, _, high, _ = struct.unpack("=6I", sets.raw)
-    checked("capset", libc.capset, header, struct.pack("=6I", low, low, low, high, high, high))
+    checked("capset", _capset, header, struct.pack("=6I", low, low, low, high, high, high))
     for number in set(range((high << 32 | low).bit_length())).difference(CAPABILITIES.values()):
-        checked("dropping a capability", libc.prctl, _PR_CAPBSET_DROP, number, 0, 0, 0)
+        if _drop_from_bounding_set(_PR_CAPBSET_DROP, number):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "dropping a capability")
