@@ -81,7 +81,7 @@ class TestWalls(OnQemu):
         ]
         box = create(image=images.layout(tmp_path / "image", images.busybox(), layer))
         listing = box.run("stat -c '%u:%g %a' '/my data' '/my data/rows' /a*").check().stdout
-        assert listing == "999:70 2700\n999:0 400\n0:0 644\n"
+        assert listing == "999:70 700\n999:0 400\n0:0 644\n"
 
     def test_a_users_vm_ends_with_its_killed_owner_even_if_its_guest_does_not(self):
         arguments = EMULATED | {"image": BUSYBOX, "cpus": 0.5}

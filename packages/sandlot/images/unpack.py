@@ -254,8 +254,7 @@ def _sanitize(
     wanted = None
     if not stat.S_ISLNK(status.st_mode):
         if stat.S_ISDIR(status.st_mode):
-            # A folder's setgid bit only passes on its group.
-            mode, harmless = status.st_mode & 0o1777 | 0o700, 0o3777
+            mode, harmless = status.st_mode & 0o1777 | 0o700, 0o1777
         elif stat.S_ISREG(status.st_mode):
             mode, harmless = status.st_mode & 0o777 | 0o600, 0o777
         else:

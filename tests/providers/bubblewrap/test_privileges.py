@@ -420,7 +420,7 @@ class TestImages:
             assert box.run("echo more >> /data/rows", user="999:70").ok != REAL
             (tool,) = own_state.glob("images/*/root/tool")
             assert not tool.stat().st_mode & (stat.S_ISUID | stat.S_ISGID)
-        real = ["999:70 2700", "999:70 400", "999:0 755", "65534:300 644"]
+        real = ["999:70 700", "999:70 400", "999:0 755", "65534:300 644"]
         assert listing == (real if REAL else ["0:0 700", "0:0 600", "0:0 755", "0:0 644"])
         output("gc")
         assert list(own_state.glob("images/*")) == []
