@@ -41,6 +41,7 @@ from .model.info import Info, Limit
 from .model.results import Chunk, CommandFailed, FileInfo, Found, Match, Page, Replacements, Result, Text
 from .network.proxy.masking import mask_secrets
 from .network.secret import Secret
+from .project.report import SetupReport
 from .state.home import state_folder
 from .transfer.changes import Changes
 from .transfer.report import TransferReport
@@ -87,6 +88,7 @@ __all__ = [
     "SandlotError",
     "SavedWork",
     "Secret",
+    "SetupReport",
     "Snapshot",
     "Text",
     "TooLarge",

@@ -356,7 +356,7 @@ class TestSetUp:
     def test_it_is_not_shared_between_engines_accounts_or_mirrors(self, monkeypatch):
         def identify(provider, **options):
             recipe = Recipe((), "true", AccessRequest())
-            return recipe.snapshot_id(discovery.load(provider), Spec(options=options))
+            return recipe.family(discovery.load(provider), Spec(options=options))
 
         assert identify("docker") == identify("docker", pull=True) != identify("docker", host="unix:///b")
         for provider, name in [
@@ -388,7 +388,7 @@ for keep in (False, True) if sys.argv[1] == "postgres" else (False,):
     def test_an_id_is_of_no_use_without_the_state_folder(self, tmp_path, monkeypatch):
         def identify(home):
             monkeypatch.setenv("SANDLOT_HOME", str(tmp_path / home))
-            return Recipe((), "true", AccessRequest()).snapshot_id(discovery.load("bubblewrap"), Spec())
+            return Recipe((), "true", AccessRequest()).family(discovery.load("bubblewrap"), Spec())
 
         assert identify("a") == identify("a") != identify("b")
 

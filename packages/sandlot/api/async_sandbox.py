@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +27,8 @@ from ..model.spec import Spec, make_spec, unknown, with_identity
 from ..model.users import User
 from ..network.access import is_on_image, make_access
 from ..network.secret import Secret
+from ..project.pushes import PushLike, check_sources, make_pushes
+from ..project.report import SetupReport
 from ..providers import discovery
 from ..transfer.changes import Changes
 from ..transfer.report import TransferReport
@@ -63,8 +66,12 @@ class AsyncSandbox:
         provider: str | None = None,
         *,
         image: str | None = None,
+        tools: str | Sequence[str] = (),
+        push: PushLike | Sequence[PushLike] | None = None,
+        requirements: StrPath | Sequence[StrPath] | None = None,
         packages: Sequence[str] = (),
         setup: CommandLike | None = None,
+        rebuild: bool | datetime = False,
         env: Mapping[str, str] | None = None,
         mounts: Mapping[str, StrPath] | None = None,
         user: User | None = None,
@@ -111,7 +118,18 @@ class AsyncSandbox:
             spec = dataclasses.replace(spec, image=absolute(image))
         spec = with_identity(spec, name=name, labels=labels, keep=keep, ttl=ttl, idle_timeout=idle_timeout)
         access = make_access(network, secrets, deny)
-        recipe = make_recipe(packages, setup, access)
+        pushes, files = make_pushes(push), None
+        check_sources(pushes)
+        if requirements is not None:
+            from ..project.requirements import read_requirements
+
+            files = await on_loop(in_thread(lambda: read_requirements(requirements, pushes)))
+        if tools not in (None, (), []):
+            from ..toolchains.find import find_tools
+            from ..toolchains.settings import with_tools
+
+            spec = with_tools(spec, await on_loop(in_thread(lambda: find_tools(tools))))
+        recipe = make_recipe(packages, setup, access, requirements=files, rebuild=rebuild)
         if clash := [secret.name for secret in access.secrets if secret.name in spec.env]:
             raise InvalidArgument(f"{clash[0]} is in both env and secrets. With env, the box sees the value.")
         if record:
@@ -121,11 +139,14 @@ class AsyncSandbox:
         keeper = _new_keeper(keep=spec.keep)
         box = cls(keeper)
         # Before the box is made, since the snapshot may be deleted at any time after that.
-        baselines = await on_loop(keeper.transfers.state_of(record["id"])) if record else None
+        baselines = await on_loop(keeper.transfers.state_of(record["id"])) if record and not pushes else None
+        pushed_onto = record["id"] if record and pushes else None
         on_image = is_on_image(providers[0].name, spec)
         resolved = await on_loop(access.resolve(on_image=on_image)) if access.asked else None
         try:
-            await on_loop(keeper.create(CreateRequest(providers, spec, resolved, recipe)))
+            await on_loop(
+                keeper.create(CreateRequest(providers, spec, resolved, recipe, pushes, pushed_onto))
+            )
             if baselines:
                 await on_loop(keeper.transfers.inherit(baselines))
         except BaseException:
@@ -191,6 +212,16 @@ class AsyncSandbox:
     def info(self) -> Info:
         """The box's provider, isolation level, network policy and limits."""
         return self._keeper.info
+
+    @property
+    def setup(self) -> SetupReport | None:
+        """Whether the box's setup ran or came from the cache. See `Sandbox.setup`."""
+        return self._keeper.setup
+
+    @property
+    def pushed(self) -> builtins.list[TransferReport]:
+        """The report of each push that `create` made. See `Sandbox.pushed`."""
+        return [*self._keeper.pushed]
 
     @property
     def closed(self) -> bool:
@@ -439,6 +470,11 @@ def _new_keeper(*, keep: bool) -> Keeper:
     from ..keeper.rpc.client import RemoteKeeper
 
     return RemoteKeeper()
+
+
+def rebuilding_once(given: dict[str, Any]) -> dict[str, Any]:
+    """Return arguments for many boxes, of which only the first does what `rebuild` asks."""
+    return given | {"rebuild": arguments.rebuild(True)} if given.get("rebuild") is True else given
 
 
 def check_create_arguments(given: Mapping[str, object]) -> None:

@@ -14,7 +14,7 @@ from ..base.loop import on_loop, run_sync
 from ..base.progress import Progress
 from ..keeper.interface import destroy_all
 from ..model import arguments
-from .async_sandbox import AsyncSandbox, check_create_arguments
+from .async_sandbox import AsyncSandbox, check_create_arguments, rebuilding_once
 from .sandbox import Sandbox
 
 Item = TypeVar("Item")
@@ -55,7 +55,7 @@ class _Batch(Generic[Item, Value]):
         self.progress = Progress("map", total, unit="items", enabled=progress)
         self.stopped = False
         self.live: set[AsyncSandbox] = set()
-        self._create = create
+        self._create = rebuilding_once(create)
         self._items = enumerate(items)
         self._lock = threading.Lock()
         self._outcomes: dict[int, Outcome[Item, Value]] = {}

@@ -9,7 +9,7 @@ from ..base.errors import Conflict, InvalidArgument, Unsupported
 from ..base.loop import background, on_loop, run_all, run_sync, shielded, start_task
 from ..keeper.interface import destroy_all
 from ..model import arguments
-from .async_sandbox import AsyncSandbox, check_create_arguments
+from .async_sandbox import AsyncSandbox, check_create_arguments, rebuilding_once
 from .sandbox import Sandbox
 
 # A box's first command is what the pool is for, so its replacement doesn't compete with that.
@@ -32,7 +32,7 @@ class Pool:
                 "Leave out keep=True, or use Sandbox.create."
             )
         self.size = arguments.count("size", size, 1)
-        self._create = create_args
+        self._create = rebuilding_once(create_args)
         self._pid = os.getpid()
         self._ready: deque[AsyncSandbox] = deque()
         self._filling: asyncio.Task[None]

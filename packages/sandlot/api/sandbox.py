@@ -3,6 +3,7 @@
 import builtins
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Self
 
 from ..audit.timeline import Audit
@@ -13,6 +14,8 @@ from ..model.info import Info
 from ..model.results import Chunk, Result
 from ..model.users import User
 from ..network.secret import Secret
+from ..project.pushes import PushLike
+from ..project.report import SetupReport
 from ..transfer.changes import Changes
 from ..transfer.report import TransferReport
 from ..transfer.transfers import MAX_FILES, MAX_SIZE
@@ -53,8 +56,12 @@ class Sandbox:
         provider: str | None = None,
         *,
         image: str | None = None,
+        tools: str | Sequence[str] = (),
+        push: PushLike | Sequence[PushLike] | None = None,
+        requirements: StrPath | Sequence[StrPath] | None = None,
         packages: Sequence[str] = (),
         setup: CommandLike | None = None,
+        rebuild: bool | datetime = False,
         env: Mapping[str, str] | None = None,
         mounts: Mapping[str, StrPath] | None = None,
         user: User | None = None,
@@ -82,9 +89,18 @@ class Sandbox:
         Args:
             provider: Where it runs, such as `"docker"`. By default `SANDLOT_PROVIDER`, or else `"auto"`.
             image: Such as `"python:3.12-slim"`. By default, one that has bash, Python and pip.
-            packages: Packages for pip. They are installed once, and cached for the next box.
+            tools: This machine's own toolchains to share, read-only and without their credentials: `"cargo"`,
+                `"node"`, `"python"`, `"uv"`, `"go"`, `"java"`, `"maven"` or `"gradle"`. `"node@20"` chooses
+                among the installed versions.
+            push: A folder or file to push before the setup runs, or a list. For options, give a mapping with
+                the `local`, `remote`, `include`, `exclude` and `git` of `push`. `remote` is always a folder.
+            requirements: A requirements file for pip, or a list. Of a `pyproject.toml`, its dependencies.
+            packages: Packages for pip. They and `requirements` are installed once, and then cached.
             setup: A command to run after that. It can reach package registries, and is cached too.
-            env: Environment variables for every command. The host's are not passed in.
+                It runs again when a manifest, a lock file or any file that it read has changed.
+            rebuild: Do not use what is cached. With a `datetime`, only what was cached before then.
+            env: Environment variables for every command. The host's are not passed in. In the value of
+                PATH, `$PATH` is the box's own.
             mounts: Host files or folders to show read-only, as `{box path: host path}`.
             user: Who commands and file calls act as: a name, a uid or `"user:group"`. By default root. The
                 working folder becomes this user's. `setup` runs as root, and may add the user.
@@ -111,15 +127,20 @@ class Sandbox:
             options: The provider's own settings.
 
         Raises:
-            Unavailable: The provider does not work on this machine. `sandlot doctor` says why.
+            Unavailable: The provider does not work on this machine, and `sandlot doctor` says why. Or one
+                of `tools` is not installed.
             Unsupported: The provider can't enforce something that you asked for.
             Conflict: Another box has that name.
-            CommandFailed: `packages` or `setup` failed.
+            CommandFailed: `requirements`, `packages` or `setup` failed.
         """
         creating = AsyncSandbox.create(
             provider,
             image=image,
+            tools=tools,
+            push=push,
+            requirements=requirements,
             packages=packages,
+            rebuild=rebuild,
             setup=setup,
             snapshot=snapshot,
             env=env,
@@ -198,6 +219,16 @@ class Sandbox:
     def info(self) -> Info:
         """The box's provider, isolation level, network policy and limits."""
         return self.aio.info
+
+    @property
+    def setup(self) -> SetupReport | None:
+        """Whether the box's setup ran or came from the cache. None if `create` had none for this handle."""
+        return self.aio.setup
+
+    @property
+    def pushed(self) -> builtins.list[TransferReport]:
+        """The report of each push that `create` made for this handle, with what it left out."""
+        return self.aio.pushed
 
     @property
     def closed(self) -> bool:

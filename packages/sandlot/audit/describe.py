@@ -102,6 +102,8 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
             )
         case "snapshot" | "rollback":
             return Description(_join([detail.get("name"), detail.get("id")]))
+        case "setup":
+            return Description(str(detail.get("id")), "from the cache" if detail.get("cached") else "built")
         case "network":
             return _request(detail)
         case "gap":

@@ -16,7 +16,7 @@ from .redaction import Redactor
 from .remote_file_watch import RemoteFileWatch
 
 LEVELS = ("default", "processes", "off")
-_WRITES_NO_FILES = frozenset({"create", "gap", "snapshot", "fork", "destroy", "stop"})
+_WRITES_NO_FILES = frozenset({"create", "gap", "setup", "snapshot", "fork", "destroy", "stop"})
 _log = logging.getLogger("sandlot")
 
 

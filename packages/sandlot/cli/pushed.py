@@ -1,4 +1,4 @@
-"""`run --push`: copy files into a new box, and show, apply or save its changes when the command ends."""
+"""`run --push`: check what a new box was given, and show, apply or save its changes when the command ends."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from ..api.sandbox import Sandbox
 from ..api.unapplied import pushed_folders, save_unapplied
 from ..base.errors import Conflict, InvalidArgument, SandlotError
+from ..project.pushes import Push
 from ..state.home import state_folder
 from ..transfer.changes import Changes
 from ..transfer.paths import quoted
@@ -18,25 +19,12 @@ from .console import echo_error, echo_stderr, handling_signals, undo_hint
 from .review import show_patch
 
 
-def _split(given: str) -> tuple[str, str]:
-    """The host's path and the box's folder in one `--push LOCAL[:DIR]`."""
-    local, _, remote = given.rpartition(":")
-    if not (local and remote) or os.path.lexists(os.path.expanduser(given)):
-        return given, "."
-    return local, remote
-
-
-def check_has_folder(given: Sequence[str]) -> None:
-    if all(os.path.isfile(os.path.expanduser(local)) for local, _ in map(_split, given)):
-        raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
-
-
-def push_all(box: Sandbox, given: Sequence[str]) -> dict[str, str]:
-    """Push each source, and refuse one that replaces another's file. Returns the source of each path."""
+def check_pushes(box: Sandbox, given: Sequence[Push]) -> dict[str, str]:
+    """Show what was left out, and refuse a push that replaced another's file. Returns each path's source."""
     origins: dict[str, str] = {}
     folders: dict[str, str] = {}
-    for local, remote in dict.fromkeys(map(_split, given)):
-        report = box.push(local, f"{remote}/")
+    for push, report in zip(given, box.pushed, strict=True):
+        local, remote = push.local, push.remote
         if report.secrets or report.refused:
             echo_stderr(report)
         if len(given) == 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from ..config.box_flags import BoxFlags, parse_variable
 from ..config.flags import flag, unique_pairs
 from ..config.loader import load
 from ..model.results import Result
+from ..project.pushes import make_pushes
 from .console import SANDLOT_FAILED, echo_error, echo_stderr
 from .streams import run_attached
 
@@ -35,9 +37,6 @@ class CommandFlags:
 class ContentFlags:
     """The flags that say which files a new box starts with."""
 
-    push: Sequence[str] = flag(
-        "LOCAL[:DIR]", "Copy a file, or a folder's contents, into the box first.", many=True
-    )
     snapshot: str | None = flag("NAME", "Start with the files of this snapshot.")
 
 
@@ -68,13 +67,9 @@ def run_in_new_box(
     Output is streamed, piped input is forwarded, and sandlot exits with the command's exit code.
     """
     _ = flags.seconds  # Reject a bad --timeout before a box is created.
-    if on_exit.diff or on_exit.apply:
-        from .pushed import check_has_folder
-
-        check_has_folder(content.push)
-    box, origins = create_box(box_flags, content)
+    box, origins = create_box(box_flags, content, needs_folder=on_exit.diff or on_exit.apply)
     with box:
-        if content.push:
+        if box.pushed:
             exit_code = _run_on_pushed(box, origins, command, flags, on_exit)
         else:
             exit_code = _run_command(box, command, flags).exit_code
@@ -120,15 +115,23 @@ def exec_in_box(box: str, command: list[str], flags: CommandFlags, extra: ExecFl
         return 0
 
 
-def create_box(box_flags: BoxFlags, content: ContentFlags, **options: Any) -> tuple[Sandbox, dict[str, str]]:
+def create_box(
+    box_flags: BoxFlags, content: ContentFlags, *, needs_folder: bool = False, **options: Any
+) -> tuple[Sandbox, dict[str, str]]:
     """Create a box with its files. If there are several `--push`es, also return each file's source."""
-    box = Sandbox.create(**box_flags.create_arguments(), snapshot=content.snapshot, **options)
-    if not content.push:
-        return box, {}
+    arguments = box_flags.create_arguments()
+    pushes = make_pushes(arguments.get("push"))
+    if needs_folder and all(os.path.isfile(push.local) for push in pushes):
+        raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
+    box = Sandbox.create(**arguments, snapshot=content.snapshot, **options)
     try:
-        from .pushed import push_all
+        if box.setup:
+            echo_stderr(f"sandlot: {box.setup}")
+        if not pushes:
+            return box, {}
+        from .pushed import check_pushes
 
-        return box, push_all(box, content.push)
+        return box, check_pushes(box, pushes)
     except BaseException:
         box.destroy()
         raise

@@ -8,6 +8,7 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,21 @@ class BoxFlags:
         "NAME@HOST,...", "Let the box use your variable NAME at these hosts, without seeing it.", many=True
     )
     env_file: str | None = flag("FILE", "Read each --secret's value from this .env file.")
+    tool: Sequence[str] = flag(
+        "NAME", "Share your own cargo, node, python, uv, go, java, maven or gradle.", many=True
+    )
+    push: Sequence[str] = flag(
+        "LOCAL[:DIR]", "Copy a file, or a folder's contents, into the box before the setup.", many=True
+    )
+    push_git: bool = flag(None, "Push the git history of those folders too.")
+    requirements: Sequence[str] = flag(
+        "FILE", "Install a requirements file. The result is cached.", many=True
+    )
     package: Sequence[str] = flag("NAME", "Install a package with pip. The result is cached.", many=True)
     setup: str | None = flag("SCRIPT", "Run a setup script that can install packages. The result is cached.")
     user: str | None = flag("USER[:GROUP]", "Run commands as this user, by name or number.", "-u")
     workdir: str | None = flag("DIR", "The box's working folder. By default /workspace.", "-w")
+    rebuild: bool = flag(None, "Build and set up again, without the cache.")
     cpus: str | None = flag("CORES", "CPU limit, such as 0.5, or unlimited.")
     memory: str | None = flag("SIZE", "Memory limit, such as 512MiB, or unlimited.")
     disk: str | None = flag("SIZE", "Disk limit, such as 2GiB, or unlimited.")
@@ -77,6 +89,12 @@ class BoxFlags:
         merged["mounts"] = {posixpath.normpath(box): host for box, host in merged.get("mounts", {}).items()}
         merged["mounts"] |= unique_pairs("--mount", mounts)
         merged["packages"] = [*merged.get("packages", ()), *self.package]
+        merged["tools"] = [*merged.get("tools", ()), *self.tool]
+        merged["requirements"] = [*merged.get("requirements", ()), *map(_absolute, self.requirements)]
+        merged["push"] = [*merged.get("push", ()), *self._pushes()]
+        if self.rebuild:
+            # A server makes many boxes from these arguments, and only the first is to rebuild.
+            merged["rebuild"] = datetime.now(UTC)
         inherited = merged.get("network", ())
         if self.allow and (_is_closed(self.allow) or _is_closed(inherited)):
             inherited = ()
@@ -84,6 +102,14 @@ class BoxFlags:
         merged["deny"] = [*merged.get("deny", ()), *self.deny]
         merged["secrets"] = self.secrets(config)
         return {name: value for name, value in merged.items() if value not in ([], {})}
+
+    def _pushes(self) -> list[dict[str, object]]:
+        if self.push_git and not self.push:
+            raise InvalidArgument("--push-git adds the history of a pushed folder. Add --push DIR.")
+        return [
+            {"local": local, "remote": remote, "git": self.push_git and os.path.isdir(_absolute(local))}
+            for local, remote in map(_split_push, self.push)
+        ]
 
     def secrets(self, config: Config) -> list[Secret]:
         """Return the secrets of `config` and of `--secret`, with their values read now."""
@@ -107,6 +133,8 @@ class BoxFlags:
         values = dataclasses.asdict(self)
         values["mount"] = [f"{_absolute(host)}:{box}" for box, host in map(_mount, self.mount)]
         values |= {name: _absolute(values[name]) for name in ("config", "env_file") if values[name]}
+        values["requirements"] = list(map(_absolute, self.requirements))
+        values["push"] = [f"{_absolute(local)}:{remote}" for local, remote in map(_split_push, self.push)]
         values["image"] = self.image and absolute(self.image)
         words = []
         for name, value in values.items():
@@ -161,6 +189,14 @@ def _mount(given: str) -> tuple[str, str]:
     if not host or not box.startswith("/"):
         raise InvalidArgument(f"--mount {given}: give HOST:BOX, such as ./data:/data. Mounts are read-only.")
     return box, host
+
+
+def _split_push(given: str) -> tuple[str, str]:
+    """The host's path and the box's folder in one `--push LOCAL[:DIR]`."""
+    local, _, remote = given.rpartition(":")
+    if not (local and remote) or os.path.lexists(os.path.expanduser(given)):
+        return given, "."
+    return local, remote
 
 
 def _is_closed(network: Sequence[str]) -> bool:

@@ -1,5 +1,6 @@
 """Parses and checks `sandlot.toml`, without pydantic, which would double the time of `sandlot run`."""
 
+import dataclasses
 import os
 import re
 import tomllib
@@ -14,12 +15,19 @@ from ..model import arguments, decoding, users
 from ..model.spec import LIMIT_NAMES, make_spec, unknown
 from ..network.access import make_access
 from ..network.secret import Secret
+from ..project.pushes import make_pushes
 from ..providers.discovery import check_isolation
 from .settings import Config, McpSettings, SecretReference
 
 _Checks = Mapping[str, Callable[[str, Any], Any]]
 # What people type for a key, having seen the flags.
-_FLAG_NAMES = {"allow": "network", "mount": "mounts", "secret": "secrets", "package": "packages"}
+_FLAG_NAMES = {
+    "tool": "tools",
+    "allow": "network",
+    "mount": "mounts",
+    "secret": "secrets",
+    "package": "packages",
+}
 
 
 def parse(data: bytes, file: Path) -> Config:
@@ -54,7 +62,16 @@ def parse(data: bytes, file: Path) -> Config:
         }
         return McpSettings(**_table(key, _subtable(key, value), checks))
 
-    box = _table("", _toml(data), {**_BOX, "env": _env, "mounts": mounts, "secrets": secrets, "mcp": mcp})
+    def pushes(key: str, value: object) -> tuple[dict[str, Any], ...]:
+        return tuple(map(dataclasses.asdict, make_pushes(value, file.parent)))
+
+    def files(key: str, value: object) -> tuple[Path, ...]:
+        return tuple(path(key, each) for each in _strings(key, value))
+
+    paths: _Checks = {"push": pushes, "requirements": files}
+    box = _table(
+        "", _toml(data), {**_BOX, **paths, "env": _env, "mounts": mounts, "secrets": secrets, "mcp": mcp}
+    )
     references, server = box.pop("secrets", ()), box.pop("mcp", McpSettings())
     if "image" in box:
         box["image"] = absolute(box["image"], file.parent)
@@ -190,6 +207,8 @@ _BOX: _Checks = {
     "approximate_limits": _bool,
     "network": _strings,
     "deny": _strings,
+    "tools": _strings,
+    "requirements": _strings,
     "packages": _strings,
     "setup": arguments.text,
     "user": lambda _, value: users.check_user(value),

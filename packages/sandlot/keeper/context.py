@@ -13,6 +13,7 @@ from ..boxes.interface import Box, Command, Running
 from ..model.spec import Spec
 from ..network.access import ResolvedAccess
 from ..network.egress import EgressController
+from .search_path import SearchPath, needs_expanding
 
 if TYPE_CHECKING:
     from ..network.ports.forwarder import PortForwarder
@@ -53,6 +54,7 @@ class BoxContext:
         self.policy_listeners: list[Callable[[], None]] = []
         self.end_listeners: list[asyncio.Event] = []
         self._on_failure = on_failure
+        self._search_path = SearchPath()
 
     @property
     def refusal_count(self) -> int:
@@ -85,6 +87,8 @@ class BoxContext:
             # As in Docker, the user's variables give way to those that the box was created with.
             own = {name: self.spec.env[name] for name in _USER_VARIABLES if name in self.spec.env}
             command = dataclasses.replace(command, user=user, env=own | dict(command.env))
+        if needs_expanding(self.spec, command):
+            command = await self._search_path.expand(self.box, self.spec, command)
         return await self.box.start(command, confirm=confirm)
 
     async def with_watchdog(self, work: Awaitable[T], timeout: float | None = None) -> T:

@@ -9,20 +9,20 @@ import pkgutil
 import signal
 import socket
 import sys
+from typing import Any
 
 from ..base.loop import on_loop, run_sync
 from ..boxes.shell import channel
 from ..boxes.stream import loader
-from ..model.spec import Spec
-from ..network.access import ResolvedAccess
 from ..network.proxy.authority import Authority
 from ..network.secret import Secret
+from ..project.report import SetupReport
 from ..providers import discovery
 from ..state.home import state_home
+from ..transfer.report import TransferReport
 from .interface import CreateRequest
 from .local import LocalKeeper
 from .python import kernel_process
-from .recipe import Recipe
 from .rpc.protocol import LogToClients, RpcServer
 
 # How long clients have to receive their last replies, once the box has ended.
@@ -42,15 +42,15 @@ class _StartupConnection(RpcServer):
         self._keeper = keeper
 
     async def _create(
-        self, providers: list[str], spec: Spec, access: ResolvedAccess | None, recipe: Recipe | None
-    ) -> str:
-        request = CreateRequest(discovery.in_order(providers), spec, access, recipe)
+        self, providers: list[str], *fields: Any
+    ) -> tuple[str, SetupReport | None, list[TransferReport]]:
+        request = CreateRequest(discovery.in_order(providers), *fields)
         try:
             await self._keeper.create(request)
         except BaseException:
             await self._keeper.destroy()
             raise
-        return self._keeper.id
+        return self._keeper.id, self._keeper.setup, self._keeper.pushed
 
     async def _revive(self, box_id: str, secrets: list[Secret]) -> None:
         revived = False

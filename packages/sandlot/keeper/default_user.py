@@ -1,7 +1,10 @@
 """`create(user=..., workdir=...)`: checking that a box can do as they ask, and preparing it."""
 
+from collections.abc import Sequence
+
 from ..base.errors import Unsupported
 from ..model import file_replies, users
+from ..toolchains.names import VENV
 from .context import BoxContext
 
 _TIMEOUT = 300.0
@@ -19,12 +22,13 @@ def check(context: BoxContext) -> None:
         users.require(box.info)
 
 
-async def prepare(context: BoxContext) -> None:
+async def prepare(context: BoxContext, pushed: Sequence[str] = ()) -> None:
     """Give the box's user the folders that it works in. Raises `InvalidArgument` if it has no such user."""
     box, user = context.box, context.spec.user
     if user is None:
         return
-    also = [box.venv[0]] if box.venv else []
+    venv = box.venv[0] if box.venv else VENV if "python" in context.spec.tools else None
+    also = [*(folder for folder in pushed if folder != box.workdir), *filter(None, [venv])]
     request = {"path": box.workdir, "apart": None, "owner": user, "also": also}
     outcome, _ = await context.with_watchdog(box.file_call("adopt", request, None, 0), _TIMEOUT)
     file_replies.raise_for("prepare", request, outcome)

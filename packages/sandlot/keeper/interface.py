@@ -18,9 +18,12 @@ from ..model.info import Info
 from ..model.results import Result
 from ..model.spec import Spec
 from ..network.access import AccessRequest, ResolvedAccess
+from ..project.pushes import Push
+from ..project.report import SetupReport
 from ..providers import discovery
 from ..providers.base import Provider
 from ..state import snapshot_records
+from ..transfer.report import TransferReport
 from ..transfer.transfers import Transfers
 from .recipe import Recipe
 
@@ -91,6 +94,9 @@ class CreateRequest:
     access: ResolvedAccess | None
     """None if neither `network` nor `secrets` was given."""
     recipe: Recipe | None = None
+    pushes: tuple[Push, ...] = ()
+    baselines_of: str | None = None
+    """The id of the snapshot that `spec` starts from, whose baselines the pushes build on."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,8 @@ class Keeper(ABC):
         self.name: str | None = None
         self.labels: Mapping[str, str] = {}
         self.transfers = Transfers(self)
+        self.setup: SetupReport | None = None
+        self.pushed: list[TransferReport] = []
         self._pid = os.getpid()
         self._end_state = EndState()
 

@@ -22,7 +22,7 @@ from ..network.secret import Secret
 from ..providers import discovery
 from ..providers.base import Provider
 from ..state import box_records, snapshot_records
-from . import default_user, live_boxes, setup
+from . import default_user, live_boxes
 from .context import BoxContext
 from .interface import CreateRequest, ForkSource, Keeper
 from .job import Job
@@ -30,6 +30,7 @@ from .lifetime import Lifetime
 from .python.interpreter import Interpreter
 from .registration import BoxRegistration
 from .rpc.server import KeeperServer
+from .search_path import without_relative_path
 from .snapshots import SnapshotManager
 
 T = TypeVar("T")
@@ -59,11 +60,13 @@ class LocalKeeper(Keeper):
     # Getting a box.
 
     async def create(self, request: CreateRequest) -> None:
-        if request.recipe:
+        if request.recipe or request.pushes:
+            from . import setup
+
             await setup.create(self, self._snapshots, request, self._start_box)
         else:
             await self._start_box(request)
-        await default_user.prepare(self.context)
+        await default_user.prepare(self.context, [push.root(self.workdir) for push in request.pushes])
         await self._confirm()
 
     async def wrap(self, provider: Provider, native: object) -> None:
@@ -85,6 +88,10 @@ class LocalKeeper(Keeper):
             access = await stored.restore(record["access"], secrets) if record["access"] else None
             provider = discovery.load(record["provider"])
             provider_spec, proxy_access = _split_access(provider, spec, access)
+            if spec.tools:
+                from . import tools
+
+                provider_spec = await tools.add_mounts([provider], provider_spec, restarting=True)
             try:
                 box = await provider.revive(box_id, provider_spec)
                 await self._adopt(box, spec, access=access, proxy_access=proxy_access)
@@ -103,6 +110,10 @@ class LocalKeeper(Keeper):
             # No service masks a value that a host sends back, so one holds secrets only when it is asked to.
             spec = dataclasses.replace(spec, options={"egress": "host", **spec.options})
         provider_spec, proxy_access = _split_access(providers[0], spec, access)
+        if spec.tools:
+            from . import tools
+
+            provider_spec = await tools.add_mounts(providers, provider_spec)
         with live_boxes.creating():
             box = await discovery.create(providers, provider_spec)
             await self._adopt(box, spec, access=access, proxy_access=proxy_access)
@@ -110,6 +121,8 @@ class LocalKeeper(Keeper):
             if spec.keep:
                 self.context.require("keep", "can't be kept. Leave out keep=True.")
             await self._add_record()
+        if spec.tools:
+            await tools.make_ready(self, spec)
 
     async def _adopt(
         self, box: Box, spec: Spec, *, access: ResolvedAccess | None, proxy_access: ResolvedAccess | None
@@ -362,6 +375,7 @@ def _split_access(
     provider: Provider, spec: Spec, access: ResolvedAccess | None
 ) -> tuple[Spec, ResolvedAccess | None]:
     """Return the spec with the access that the provider enforces, and the rest for the host's proxy."""
+    spec = without_relative_path(spec)
     where = spec.options.get("egress", "service")
     if where not in ("service", "host"):
         raise InvalidArgument(f'options["egress"] is {where!r:.80}, and must be "service" or "host".')

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from ..base.errors import InvalidArgument, TooLarge
 
@@ -114,6 +114,13 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InvalidArgument(f"{name}={value!r:.80} must be True or False.")
     return value
+
+
+def rebuild(value: object) -> datetime | None:
+    """Check `rebuild`, and return the time before which nothing that was cached may be used."""
+    if isinstance(value, datetime):
+        return value.astimezone(UTC)
+    return datetime.now(UTC) if flag("rebuild", value) else None
 
 
 def callback(name: str, value: object, takes: str) -> None:

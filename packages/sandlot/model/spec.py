@@ -50,6 +50,8 @@ class Spec:
     """Who commands run as, once the box is set up. sandlot passes it on as `Command.user`."""
     workdir: str | None = None
     """An absolute path, in place of the provider's own working folder."""
+    tools: Mapping[str, str] = field(default_factory=dict)
+    """The host's path of each toolchain's main program. sandlot has added what shows them to `mounts`."""
 
 
 def make_spec(
@@ -96,6 +98,7 @@ def store_spec(spec: Spec) -> dict[str, Any]:
         "idle_timeout": spec.idle_timeout,
         "user": spec.user,
         "workdir": spec.workdir,
+        "tools": dict(spec.tools),
     }
 
 
@@ -112,6 +115,7 @@ def restore_spec(stored: Mapping[str, Any], *, name: str | None, labels: Mapping
         idle_timeout=stored.get("idle_timeout"),
         user=stored.get("user"),
         workdir=stored.get("workdir"),
+        tools=stored.get("tools", {}),
         name=name,
         labels=labels,
         keep=True,

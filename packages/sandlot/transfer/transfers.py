@@ -7,7 +7,8 @@ import os
 import posixpath
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from ..base.errors import Conflict, InvalidArgument, Unsupported
@@ -76,6 +77,25 @@ class Transfers:
                 yield
             finally:
                 await in_thread(lock.close)
+
+    async def stamps(self, root: str, paths: Iterable[bytes]) -> dict[bytes, bytes]:
+        """The stamps of some paths in the box's folder `root`."""
+        from .push.after_setup import stamps
+
+        work = functools.partial(stamps, root=os.fsencode(root), paths=list(paths))
+        return await run_transfer(self._keeper, "push", work, False)
+
+    async def withdraw(self, root: str, stamps: Mapping[bytes, bytes]) -> None:
+        """Delete the pushed paths in `root` that still have these stamps. Call `forget` afterwards."""
+        from .push.after_setup import withdraw
+
+        work = functools.partial(withdraw, root=os.fsencode(root), expected=stamps)
+        await run_transfer(self._keeper, "push", work, False)
+
+    async def forget(self) -> None:
+        """Go on as if nothing had been pushed."""
+        async with self.paused():
+            self._baselines.adopt(MappingProxyType({}))
 
     async def state(self) -> BaselineState:
         return BaselineState(await in_thread(self._baselines.current))

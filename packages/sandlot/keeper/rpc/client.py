@@ -57,7 +57,8 @@ class RemoteKeeper(Keeper):
         secrets = [each.secret for each in request.access.user_secrets()] if request.access else []
         async with start_daemon(secrets) as daemon:
             try:
-                box_id = await daemon.call("create", names, request.spec, request.access, request.recipe)
+                fields = request.spec, request.access, request.recipe, request.pushes, request.baselines_of
+                box_id, self.setup, self.pushed = await daemon.call("create", names, *fields)
                 await self.attach(box_id, ())
             except BaseException:
                 with contextlib.suppress(ConnectionLost):

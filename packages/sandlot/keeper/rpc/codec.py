@@ -23,6 +23,10 @@ from ...network.access import AccessRequest, ResolvedAccess
 from ...network.hosts import HostRule
 from ...network.policy import BoxSecret
 from ...network.secret import Secret
+from ...project.pushes import Push
+from ...project.report import SetupReport
+from ...project.requirements import Requirements
+from ...transfer.report import TransferReport
 from ..interface import ForkSource
 from ..recipe import Recipe
 
@@ -37,10 +41,14 @@ _RECORDS: dict[str, Any] = {
     "HostRule": HostRule,
     "Info": Info,
     "Limit": Limit,
+    "Push": Push,
     "Recipe": Recipe,
+    "Requirements": Requirements,
     "ResolvedAccess": ResolvedAccess,
     "Result": Result,
+    "SetupReport": SetupReport,
     "Spec": Spec,
+    "TransferReport": TransferReport,
 }
 _BUILTINS: dict[str, Any] = {"dict": dict, "path": Path, "tuple": tuple, "frozenset": frozenset}
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}

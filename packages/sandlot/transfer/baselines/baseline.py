@@ -12,6 +12,8 @@ from .content_pack import ContentPack
 
 # A patch replaces anything larger whole, so its old content need not be kept.
 MAX_TEXT_SIZE = 8 << 20
+# In place of a digest, for an ignored path that a setup made. Its stamp has the time at which that ended.
+MADE_BY_SETUP = b"setup"
 _RULE_FILES = {b".gitignore": b".gitignore", b"info/exclude": b".git/info/exclude"}
 
 

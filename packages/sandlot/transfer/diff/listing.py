@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 
 from ...guest import sync_wire as wire
 from ...guest.sync_ignore import Rules
-from ..baselines.baseline import Baseline, unpushed_rules
+from ..baselines.baseline import MADE_BY_SETUP, Baseline, unpushed_rules
 from ..baselines.nesting import Nesting
 from ..box import queries
 from ..box.channel import TransferChannel
-from ..box.queries import Limits, kind_of
+from ..box.queries import Limits, kind_of, parse
 from ..paths import all_parents, within
 
 # Tools make these on their own, and make them again. They are ignored unless a rule says otherwise.
@@ -101,10 +101,11 @@ class BoxListing:
 
         Such a folder stands for what it holds, unless that is one path. A folder's entry ends in "/".
         """
+        set_up = self._only_set_up()
         leaves = {
             path: is_cache(path + b"/" * (kind_of(stamp) == wire.FOLDER))
             for path, stamp in self.hidden.items()
-            if path.rpartition(b"/")[0] not in self.hidden
+            if path.rpartition(b"/")[0] not in self.hidden and path not in set_up
         }
         above = all_parents(leaves) - self._baseline.entries.keys()
         in_use = all_parents(self.stamps.keys() - self._baseline.entries.keys() - above)
@@ -120,6 +121,25 @@ class BoxListing:
             if not (shown in self._baseline.others and self._baseline.others[shown].box == stamp):
                 ignored[shown + b"/" * (kind_of(stamp) == wire.FOLDER)] = all(leaves[path] for path in paths)
         return ignored, only_ignored
+
+    def _only_set_up(self) -> set[bytes]:
+        """The ignored paths that the setup made, and in which nothing but caches has been written since."""
+        ended = {
+            path: parse(other.box).mtime
+            for path, other in self._baseline.others.items()
+            if other.digest == MADE_BY_SETUP and other.box and path in self.hidden
+        }
+        self.expand({path: self.hidden[path] for path in ended})
+        earliest = min(ended.values(), default=0)
+        for path, stamp in self.hidden.items() if ended else ():
+            if (
+                kind_of(stamp) not in (0, wire.FOLDER)
+                and parse(stamp).mtime > earliest
+                and not is_cache(path)
+            ):
+                for each in (path, *wire.parents(path)):
+                    ended.pop(each, None)
+        return set(ended)
 
     def _new(self, found: dict[bytes, bytes]) -> dict[bytes, bytes]:
         entries = self._baseline.entries

@@ -22,6 +22,7 @@ from ..host.tree import HostTree
 from ..paths import quoted, relative, sorted_names, sorted_reasons
 from ..report import TransferReport
 from ..rewind import rewind
+from . import after_setup
 from .git_history import add_equivalents, add_history
 from .plan import MAX_BOX_FILES, PushPlan
 from .send import PushSender
@@ -46,6 +47,8 @@ class PushOperation:
     delete: bool
     overwrite: bool
     dry_run: bool
+    set_up: frozenset[bytes] | None = None
+    """For the push that follows a setup: the paths that the setup has changed, which stay as they are."""
 
     def run(self, box: TransferChannel) -> TransferReport:
         # Raises for a missing path, by the name that the caller gave.
@@ -87,13 +90,16 @@ class PushOperation:
             base = {}
         listed: dict[bytes, bytes] = {}
         if exists and (self.delete or last is None):
-            listed = queries.apply_rules(queries.scan(box, source.rules, MAX_BOX_FILES), source.rules)
+            listed = queries.apply_rules(self._scan(box, source.rules), source.rules)
             stamps |= listed
         if exists and (last or stamps or source.rules.sources):
             stamps |= queries.stat(box, [path for path in source.stamps if path not in stamps])
+        if self.set_up:
+            after_setup.drop_removed(source, stamps, self.set_up)
         with HostTree(local) as tree:
             plan = PushPlan(box, tree, source, base, stamps, related=last is not None)
             plan.make(overwrite=self.overwrite, mirror=self.delete)
+            edited = after_setup.keep_edited(plan, self.set_up) if self.set_up else {}
             if self.delete:
                 plan.mirror(listed, set(nesting.inner), overwrite=self.overwrite)
             # After a first push, all else that appears there is the box's own work.
@@ -106,11 +112,21 @@ class PushOperation:
                     # The place stays the first folder's, or its changes would be applied to this one.
                     self.baselines.put(root, earlier.with_writes(entries, pending, own=False))
                     return
-                rest = {path: entry for path, entry in others.items() if path not in ours}
+                rest = {path: entry for path, entry in others.items() if path not in ours} | edited
                 rules, applies = Rules(unpushed_rules(source.rules, entries)), last.applies if last else {}
                 self.baselines.put(root, Baseline(local, entries, rules, rest, pending, applies))
 
-            return self._execute(box, plan, root, exists, record)
+            report = self._execute(box, plan, root, exists, record)
+        if self.set_up is not None and not earlier:
+            after_setup.mark_ignored(box, self.baselines, root)
+        return report
+
+    def _scan(self, box: TransferChannel, rules: Rules) -> dict[bytes, bytes]:
+        if self.set_up is None:
+            return queries.scan(box, rules, MAX_BOX_FILES)
+        # What a setup has made may ignore itself, as a `.venv` does, and then need not be read.
+        rules = Rules([(b"caches", b"", b"", [b"__pycache__/"]), *rules.sources])
+        return queries.scan(box, rules, MAX_BOX_FILES, live=True)
 
     def _file(self, box: TransferChannel) -> TransferReport:
         local, target = os.path.realpath(self.local), self.remote
@@ -131,6 +147,8 @@ class PushOperation:
                 key, path, baseline = root, inner, known[root]
         source = PushSource(stamps={name: wire.stamp(os.stat(local))}, host_paths={name: local})
         stamps = queries.stat(box, [name]) if exists else {}
+        if self.set_up:
+            after_setup.drop_removed(source, stamps, self.set_up)
         base = {name: baseline.entries[path]} if path in baseline.entries and stamps.get(name) else {}
         related = bool(base)
         if not related and (earlier := self.baselines.pushed_at(target)):
@@ -147,6 +165,8 @@ class PushOperation:
         with HostTree(os.path.dirname(local)) as tree:
             plan = PushPlan(box, tree, source, base, stamps, related=related)
             plan.make(overwrite=self.overwrite, mirror=False)
+            if self.set_up:
+                after_setup.keep_edited(plan, self.set_up)
             return self._execute(box, plan, folder, exists, record)
 
     def _execute(

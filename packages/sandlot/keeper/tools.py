@@ -1,0 +1,38 @@
+"""Starting a box that has `tools`."""
+
+from collections.abc import Sequence
+
+from ..base.errors import Unsupported
+from ..base.loop import in_thread
+from ..base.printable import printable
+from ..boxes.interface import Command
+from ..model.spec import Spec
+from ..providers.base import Provider
+from ..toolchains.settings import first_commands, with_tool_mounts
+from .interface import Keeper
+
+_TIMEOUT = 120
+_MAX_OUTPUT = 1 << 16
+
+
+async def add_mounts(providers: Sequence[Provider], spec: Spec, *, restarting: bool = False) -> Spec:
+    """Return the spec for the provider, with mounts that show the tools."""
+    if len(providers) == 1 and "mounts" not in providers[0].capabilities:
+        raise Unsupported(
+            f"The {providers[0].name} provider can't show this machine's files, as tools needs. "
+            "Leave out tools, and use an image that has them, or install them with setup."
+        )
+    return await in_thread(lambda: with_tool_mounts(spec, restarting=restarting))
+
+
+async def make_ready(keeper: Keeper, spec: Spec) -> None:
+    """Run what a new box needs for its tools. On a system that is not the host's, check that each starts."""
+    on_image = keeper.info.provider != "bubblewrap" or bool(spec.image or "image" in (spec.snapshot or {}))
+    for tool, command in first_commands(spec.tools, check=on_image):
+        result = await keeper.job(Command(command=command, cwd="/"), _MAX_OUTPUT).run(_TIMEOUT, None)
+        if not result.ok:
+            raise Unsupported(
+                f"tools: this machine's {tool} does not start in the box. It needs Linux libraries like this "
+                f"machine's, so try an image of the same distribution, or one that has {tool} itself. "
+                f"It said: {printable(result.output.strip()[-500:])}"
+            )
