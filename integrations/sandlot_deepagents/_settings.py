@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +19,7 @@ Duration = float | timedelta | Literal["auto"] | None
 DAY = 86400.0
 _IDLE_TIMEOUT = 900.0
 # These only say which files a new box starts with.
-_INITIAL_FILES = ("image", "packages", "setup", "snapshot")
+_INITIAL_FILES = ("image", "push", "requirements", "packages", "setup", "rebuild", "snapshot")
 
 
 def digest(*parts: object) -> str:
@@ -40,6 +40,9 @@ class BoxSettings:
             name: tuple(value) if isinstance(value, Iterator) else value
             for name, value in create_args.items()
         }
+        if self._arguments.get("rebuild") is True:
+            # Once, and not for each thread.
+            self._arguments["rebuild"] = datetime.now(UTC)
         self._ttl, self._idle_timeout = _checked("ttl", ttl), _checked("idle_timeout", idle_timeout)
         self.secrets: list[Secret] = _as_list(self._arguments.get("secrets"))
         if not all(isinstance(secret, Secret) for secret in self.secrets):

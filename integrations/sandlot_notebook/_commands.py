@@ -93,6 +93,9 @@ class LineCommands:
             raise
         self._box = self._created = box
         self._created_is_kept = keep
+        for report in (box.setup, *(each for each in box.pushed if each.secrets or each.refused)):
+            if report:
+                print(report, file=sys.stderr)
         return box
 
     def use(self, box: str) -> Sandbox:

@@ -46,7 +46,8 @@ async def predict_box(create: Mapping[str, Any]) -> BoxPreview:
         names = tuple(secret.name for secret in create.get("secrets", ()))
         return BoxPreview(provider.isolation, provider.capabilities, _network(create), names)
     # A set-up is left for the first call, since clients give up on a server that is slow to start.
-    bare = {name: value for name, value in create.items() if name not in ("packages", "setup")}
+    slow = ("push", "requirements", "packages", "setup")
+    bare = {name: value for name, value in create.items() if name not in slow}
     async with await AsyncSandbox.create(**bare) as trial:
         info = trial.info
     return BoxPreview(info.isolation, info.capabilities, info.network, tuple(info.secrets))
@@ -140,6 +141,8 @@ def instructions(settings: Settings, preview: BoxPreview) -> str:
         lines.append(
             f"These variables hold placeholders that work as the real keys: {', '.join(preview.secrets)}."
         )
+    if pushed := [str(each["local"]) for each in settings.create.get("push", ())]:
+        lines.append(f"Each sandbox starts with a copy of the user's {', '.join(pushed)}.")
     if settings.root:
         back = "diff and apply, or pull, bring work back" if settings.allow_write else "it is read-only"
         lines.append(f"push copies files in from the user's folder {settings.root}; {back}.")

@@ -17,6 +17,7 @@ from sandlot.config import BoxFlags, Config, McpSettings, default_path, load, pa
 
 from . import _clients
 from ._settings import TOKEN_VARIABLE, Settings, read_tokens, url
+from ._shared_folder import SharedFolder
 
 _PORT = 8765
 _MAX_BOXES = 16
@@ -81,7 +82,10 @@ def mcp(
     settings, port = _make_settings(chosen, config, tokens), _PORT if chosen.port is None else chosen.port
     if not words:
         private = tuple(secret.file for secret in box.secret_references(config) if secret.file)
-        settings = dataclasses.replace(settings, create=box.create_arguments(config), private=private)
+        create = box.create_arguments(config)
+        if "push" in create:
+            create["push"] = [_guarded(each, [*private, *filter(None, [tokens])]) for each in create["push"]]
+        settings = dataclasses.replace(settings, create=create, private=private)
         _serve(settings, port if chosen.http else None, tokens)
         return
     flags = [*_as_flags(typed | ({"token_file": tokens} if tokens else {})), *box.argv()]
@@ -101,10 +105,25 @@ def mcp(
     print(printable(advice), file=sys.stderr)
 
 
+def _guarded(push: dict[str, Any], private: list[Path]) -> dict[str, Any]:
+    """Return a `--push` without the files that the push tool would refuse, such as a secret's."""
+    local = os.path.realpath(os.path.expanduser(push["local"]))
+    if not os.path.exists(local):
+        raise InvalidArgument(f"--push {push['local']}: there is no such file or folder.")
+    folder = SharedFolder(Path(local), private, writable=False)
+    folder.check(local)
+    return push | {"local": local, "exclude": [*push.get("exclude", ()), *folder.protected_patterns(local)]}
+
+
 def _presets(box: BoxFlags, config: Config) -> list[str]:
     """Return the registry presets that the server will use. `--package` and `--setup` use pip's."""
     allowed = " ".join([*box.allow, *config.box.get("network", ())]).lower()
-    if box.package or box.setup or config.box.keys() & {"packages", "setup"}:
+    if (
+        box.package
+        or box.requirements
+        or box.setup
+        or config.box.keys() & {"packages", "requirements", "setup"}
+    ):
         allowed += " @pip"
     return [name for name in ("@pip", "@npm") if name in allowed]
 

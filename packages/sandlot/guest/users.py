@@ -46,14 +46,17 @@ def adopt(workdir: str, request: Message, worker: bool) -> Answer:
         return {}, b""
     has_home = account.listed_home not in ("", "/", "/nonexistent")
     home = account.listed_home if has_home else account.spare_home
-    folders = [workdir, *request["also"], *([] if os.path.lexists(home) else [home])]
-    for folder in map(os.path.realpath, folders):
+    # Root has just written in these, whoever owns them.
+    pushed = list(map(os.path.realpath, request.get("pushed", ())))
+    folders = [workdir, *pushed, *request["also"], *([] if os.path.lexists(home) else [home])]
+    for folder in dict.fromkeys(map(os.path.realpath, folders)):
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError:
             continue
         # What is someone's already was arranged by the image, by the setup, or by an earlier box.
-        if folder in _SYSTEM_FOLDERS or identity.has_one_id() or os.stat(folder).st_uid:
+        arranged = os.stat(folder).st_uid and folder not in pushed
+        if folder in _SYSTEM_FOLDERS or identity.has_one_id() or arranged:
             continue
         if not worker:
             raise NeedsWorker

@@ -28,7 +28,7 @@ async def prepare(context: BoxContext, pushed: Sequence[str] = ()) -> None:
     if user is None:
         return
     venv = box.venv[0] if box.venv else VENV if "python" in context.spec.tools else None
-    also = [*(folder for folder in pushed if folder != box.workdir), *filter(None, [venv])]
-    request = {"path": box.workdir, "apart": None, "owner": user, "also": also}
+    also = [venv] if venv else []
+    request = {"path": box.workdir, "apart": None, "owner": user, "also": also, "pushed": list(pushed)}
     outcome, _ = await context.with_watchdog(box.file_call("adopt", request, None, 0), _TIMEOUT)
     file_replies.raise_for("prepare", request, outcome)

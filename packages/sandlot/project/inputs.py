@@ -108,17 +108,11 @@ def find_change(tree: Tree, inputs: Inputs, command: str) -> str | None:
         if stamps[path] != stamp and tree.digest(path) != digest:
             return f"{path!r} has changed"
     if differing := stamps.keys() ^ set(inputs["paths"]):
-        sensitive, written, changed = (set(inputs[key]) for key in ("sensitive", "written", "changed"))  # type: ignore[literal-required]
+        sensitive, written = {*inputs["sensitive"], *inputs["changed"]}, set(inputs["written"])
         named = _words(command).union(*(_words(_text(tree, path)) for path in inputs["scripts"]))
         for path in sorted(differing):
             folder, name = posixpath.split(path)
-            if (
-                folder in sensitive
-                or folder in changed
-                or path in written
-                or name in named
-                or is_manifest(path)
-            ):
+            if folder in sensitive or path in written or name in named or is_manifest(path):
                 return f"{path!r} is {'new' if path in stamps else 'gone'}"
     if inputs["history"] is not None and inputs["history"] != tree.history():
         return "the git history has changed"

@@ -1,6 +1,8 @@
 """Finding the install that each name in `tools` means on this machine. All of this blocks."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -84,9 +86,18 @@ def _on_path(tool: str, name: str | None = None, *, shims: bool = True) -> Itera
             continue
         manager = _manager_of(program)
         if manager is None:
-            yield program
+            yield _base_of(program) if tool == "python" else program
         elif shims and manager and (found := managers.selected(manager, tool)):
             yield found
+
+
+def _base_of(python: Path) -> Path:
+    """The Python that a virtual environment was made from. One made with `--copies` has no symlink to it."""
+    settings = python.resolve().parent.parent / "pyvenv.cfg"
+    with contextlib.suppress(OSError):
+        if home := re.search(r"(?m)^home *= *(.+?)\s*$", os.fsdecode(settings.read_bytes())):
+            return Path(home[1], "python3")
+    return python
 
 
 def _manager_of(program: Path) -> str | None:
