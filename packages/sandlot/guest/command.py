@@ -45,7 +45,7 @@ class CommandChannel(Child):
             from . import users
 
             self._account = users.resolve(request["user"])
-            env = {**env, **self._account.environment()}
+            env = users.environment(self._account, env)
         try:
             paths.enter(request["cwd"])
         except OSError as error:

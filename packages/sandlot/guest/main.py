@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _ctypes
 import _signal  # type: ignore[import-not-found]
+import _socket
 import os
 import resource
 import sys
@@ -13,6 +14,7 @@ from .children import Children
 from .command import CommandChannel
 from .link import GuestLink, Message
 from .paths import Paths
+from .wire import SUDO_SOCKET
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,6 +70,8 @@ def main(make_link: Callable[[int, int], GuestLink] = GuestLink) -> None:
         from . import name_server
 
         name_server.start(link, settings["name_server"], settings["loopback"])
+    if settings.get("sudo"):
+        _listen_for_sudo(link)
     for name in file_channels.OPERATIONS:
         link.operations[name] = lambda *request: file_channels.open_file_channel(children, paths, *request)
     try:
@@ -88,6 +92,22 @@ def _watch(children: Children, number: int) -> None:
     from .exec_watch import ExecWatch
 
     ExecWatch(children, number)
+
+
+def _listen_for_sudo(link: GuestLink) -> None:
+    def accept() -> None:
+        from . import sudo_server
+
+        sudo_server.accept(listener)
+
+    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    try:
+        listener.bind(SUDO_SOCKET)
+    except OSError:
+        # Another keeper's guest in this box has it.
+        return
+    listener.listen(64)
+    link.loop.watch(listener.fileno(), accept)
 
 
 def _reset_signals() -> None:

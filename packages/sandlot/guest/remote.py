@@ -49,6 +49,10 @@ class TextLink(GuestLink):
         image = {name: value for name, value in os.environ.items() if name not in _STARTUP_VARIABLES}
         settings["env"] = {**_DEFAULTS, **image, **settings["env"]}
         _kill_old_guest(settings.get("predecessor"))
+        if settings.get("sudo_files") and not os.geteuid():
+            from .sudo_install import install
+
+            settings["sudo"] = install(settings["sudo_files"]) and self.greeting["setuid"]
         return settings
 
     def serve(self) -> None:

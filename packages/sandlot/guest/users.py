@@ -30,6 +30,16 @@ def resolve(user: str) -> Account:
     return account
 
 
+def environment(account: Account, env: dict[str, str]) -> dict[str, str]:
+    """The box's variables, as the user gets them."""
+    env = {**env, **account.environment()}
+    programs, path = f"{env.get('VIRTUAL_ENV')}/bin", env.get("PATH", "").split(":")
+    if programs in path and os.path.isdir(programs) and os.stat(programs).st_uid not in (0, account.uid):
+        # Its owner could otherwise put a program there in place of the system's.
+        env["PATH"] = ":".join([*(folder for folder in path if folder != programs), programs])
+    return env
+
+
 def switch(account: Account, streams: list[int]) -> Actions:
     """Give a new process's streams to the user, and return the actions that make it the user's."""
     if account.is_root and not account.groups[1:]:

@@ -17,6 +17,10 @@ VERSION = 1
 # sender's own namespace, and the uid and gid that it wants.
 NAMESPACE_SOCKET = "/opt/sandlot/shared/users.sock"
 NAMESPACE_REQUEST = "=QII"
+# In a box with many ids, where `sudo` asks the guest to run a program.
+SUDO_SOCKET = "\0sandlot-sudo"
+# In the `sudo` that a guest is given to write, this stands for the path of its Python.
+OWN_PYTHON = "@PYTHON@"
 
 HELLO = 1  # JSON: the version and, from the host, the guest's settings
 OPEN = 2  # JSON: {"op": ..., arguments}

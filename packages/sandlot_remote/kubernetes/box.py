@@ -46,6 +46,7 @@ def findings(pod: Json) -> Json:
 class PodBox(StreamBox):
     """A box that is one pod. The guest runs in an exec, over a WebSocket."""
 
+    adds_sudo = True
     max_write = 1 << 20
 
     def __init__(self, api: Api, pod: Json, spec: Spec, *, closed: bool) -> None:

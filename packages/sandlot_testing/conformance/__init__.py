@@ -12,10 +12,11 @@ from ._isolation import IsolationTests  # noqa: E402
 from ._lifecycle import LifecycleTests  # noqa: E402
 from ._shell_idioms import ShellIdiomTests  # noqa: E402
 from ._transfers import TransferTests  # noqa: E402
+from ._users import UserTests  # noqa: E402
 
 
 class ProviderConformance(
-    IsolationTests, CommandTests, FileTests, LifecycleTests, ShellIdiomTests, TransferTests
+    IsolationTests, CommandTests, FileTests, LifecycleTests, ShellIdiomTests, TransferTests, UserTests
 ):
     """The tests that every provider must pass. Subclass this in a test module, and set `provider`.
 

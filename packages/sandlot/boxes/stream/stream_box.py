@@ -18,9 +18,10 @@ from ...base.retry import end_tasks, retry
 from ...model.info import Info
 from ...model.spec import Spec
 from ...state.owned_folder import OwnedFolder
+from .. import sudo
 from ..direct import DirectBox
 from ..end_state import EndState
-from ..interface import Box, Command, Connection, OnProgram, Running
+from ..interface import Box, Command, Connection, Exit, OnProgram, Running
 from ..limits import guest_settings
 from . import loader
 from .guest_executor import GuestExecutor
@@ -59,6 +60,9 @@ class StreamBox(Box, DirectBox):
     """The maximum number of bytes that `Running.write` is given at once. At least 128 KiB."""
     boot_time = 120.0
     """How many seconds the guest may take to start."""
+    adds_sudo = False
+    """Whether sandlot may write its own `sudo` in /usr, if the box has none that works. Set this only if the
+    machine is made for the box alone."""
 
     def __init__(
         self, box_id: str, info: Info, spec: Spec, *, workdir: str = "/workspace", **settings: object
@@ -73,6 +77,8 @@ class StreamBox(Box, DirectBox):
         limits = {key: value for key, value in guest_settings(info.limits).items() if key != "cores"}
         own = {"pids": None, "own_disk": False, "workdir": workdir, "env": dict(spec.env)}
         self._settings = limits | own | settings
+        if self.adds_sudo:
+            self._settings["sudo_files"] = sudo.for_guest()
         if "egress" in info.capabilities:
             # Several keepers may use one box, from different machines.
             self._settings["proxy_port"] = random.randrange(61081, 65000)
@@ -121,6 +127,11 @@ class StreamBox(Box, DirectBox):
         await self._connect()
         if self._executor is self._guest_executor and self._guest_executor.can_change_user:
             self.info = dataclasses.replace(self.info, users="enforced")
+        if self.adds_sudo and self._executor is not self._guest_executor:
+            writing = await self.start(Command(command=sudo.shell_installer(), cwd="/"), confirm=False)
+            async with asyncio.timeout(self.boot_time):
+                while not isinstance(await writing.read(), Exit):
+                    pass
         self._booted = True
 
     def hold_lease(self, seconds: float) -> None:

@@ -100,6 +100,7 @@ class ExecProcess(Running):
 class BoxliteBox(StreamBox):
     """A BoxLite VM, on this machine or on a server."""
 
+    adds_sudo = True
     max_write = 256 << 10
 
     def __init__(

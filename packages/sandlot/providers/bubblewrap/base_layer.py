@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ...state import cache
 from ..local import python_runtime
-from . import host_python, image_overlays, usr_mirror
+from . import host_python, image_overlays, stand_ins, usr_mirror
 
 WORKDIR = "/workspace"
 HOME = "/home/agent"
@@ -72,7 +72,7 @@ def _children(folder: str) -> list[str]:
 def _code_times() -> list[int]:
     """Times that change when the code that builds the base does."""
     system = [path for path in _children(f"{os.path.dirname(__file__)}/system") if path.endswith(".py")]
-    paths = (__file__, host_python.__file__, image_overlays.__file__, *system)
+    paths = (__file__, host_python.__file__, image_overlays.__file__, *stand_ins.sources(), *system)
     return [os.stat(path).st_mtime_ns if os.path.exists(path) else 0 for path in paths]
 
 
@@ -88,6 +88,7 @@ def _build(uid: int | None, kind: str, base: Path) -> None:
     (base / "opt" / "shared").mkdir()
     build.build(base, home=HOME, venv=VENV, dpkg_info=DPKG_INFO, generated=_GENERATED_ETC)
     image_overlays.build(base, WORKDIR, _GENERATED_ETC)
+    stand_ins.build(base)
     for target, source in python.shares.items():
         point = base / "opt" / os.path.relpath(target, host_python.RUNTIME)
         point.parent.mkdir(parents=True, exist_ok=True)

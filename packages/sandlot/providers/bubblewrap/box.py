@@ -27,7 +27,7 @@ from ...state.files import remove_tree
 from ...state.owned_folder import OwnedFolder
 from ..local import python_runtime
 from ..local.local_box import LocalBox, Pidfd
-from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, shared
+from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, shared, stand_ins
 from .launch import CAPABILITIES, GUEST_CAPABILITY, LISTENER_FD
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS, LayerStack, flush, new_name
@@ -67,18 +67,22 @@ class BubblewrapBox(LocalBox):
     """A box whose guest is PID 1 of its own namespaces. Its root is its own changes, over stored layers."""
 
     def __init__(self, folder: OwnedFolder, info: Info, spec: Spec, setup: BoxSetup) -> None:
+        self._overlays_usr = not setup.image and layout.usr_can_be_overlaid()
         env = {"USER": "root", "LOGNAME": "root"}
         if setup.image:
             env |= image_overlays.environment(setup.image)
         else:
             env |= python_runtime.environment(home=base_layer.HOME, venv=base_layer.VENV)
             env["SHELL"] = "/bin/bash"
+            if not self._overlays_usr:
+                env["PATH"] = env["PATH"].replace(":", f":{stand_ins.folder_for(setup.ids == 1)}:", 1)
             self.venv = base_layer.VENV, python_runtime.VERSION
         super().__init__(
             folder,
             info,
             workdir=spec.workdir or base_layer.WORKDIR,
             env=env | dict(spec.env),
+            sudo=setup.ids > 1,
             hand_over=LISTENER_FD,
             capabilities=sum(1 << number for number in (*CAPABILITIES.values(), GUEST_CAPABILITY[1])),
         )
@@ -96,7 +100,9 @@ class BubblewrapBox(LocalBox):
         self._nested_users: NestedUsers | None = None
         self._restarting: asyncio.Task[None] | None = None
         self._layers = LayerStack(folder.path, keep=spec.keep, ids=setup.launcher.host_ids.name)
-        self._bottom = image_overlays.layers(setup.image) if setup.image else ["base/root"]
+        self._bottom = (
+            image_overlays.layers(setup.image, one_id=setup.ids == 1) if setup.image else ["base/root"]
+        )
 
     def memory_kills(self) -> int:
         return self._group.memory_kills()
@@ -268,7 +274,7 @@ class BubblewrapBox(LocalBox):
         """Describe the box for the launcher."""
         setup, limits, image = self._setup, self.info.limits, self._setup.image
 
-        mirror = setup.usr_mirror if not image and layout.usr_can_be_overlaid() else None
+        mirror = setup.usr_mirror if self._overlays_usr else None
 
         def find_unreadable() -> list[dict[str, object]]:
             ids, as_owner = setup.launcher.host_ids, setup.uid is not None

@@ -3,6 +3,7 @@
 over/    lies over the image: real folders to mount on, where a hostile image would have symlinks
 apt/     likewise, for an image that has apt
 under/   lies under it, so it shows only where the image has nothing
+under-one-id/  likewise, for a box that has one user id
 """
 
 import os
@@ -51,10 +52,10 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
     (base / f"under{_HOME}").mkdir()
 
 
-def layers(image: StoredImage) -> list[str]:
+def layers(image: StoredImage, *, one_id: bool) -> list[str]:
     """List the bottom layers of a box with this image, from the top down, as the launcher names them."""
     apt = ["base/apt"] if _has(image, "/etc/apt") else []
-    return ["base/over", *apt, "image", "base/under"]
+    return ["base/over", *apt, "image", *(["base/under-one-id"] if one_id else []), "base/under"]
 
 
 def environment(image: StoredImage) -> dict[str, str]:

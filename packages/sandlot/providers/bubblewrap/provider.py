@@ -91,7 +91,7 @@ class BubblewrapProvider(Provider):
         disk_kind, limits = _plan_limits(spec, parents, privileged=disk_images and uid is not None)
         on_image = spec.image is not None or "image" in (spec.snapshot or {})
         # The first time, another process builds the mirror while this one builds the base.
-        mirroring = None if on_image else usr_mirror.start(uid)
+        mirroring = None if on_image else usr_mirror.start(uid, one_id=launcher.ids == 1)
         base = await base_layer.get(uid)
         setup = BoxSetup(
             bwrap=bwrap,

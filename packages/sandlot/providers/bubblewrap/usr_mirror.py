@@ -19,6 +19,7 @@ from ...base.loop import in_thread, start_task
 from ...state import cache
 from ...state.home import state_home
 from ..local import python_runtime
+from . import stand_ins
 
 INSTALL_FOLDERS = (
     *("", "bin", "sbin", "lib", "lib/node_modules", "libexec", "include", "share", "src", "local"),
@@ -55,16 +56,16 @@ def stamp(paths: Iterable[str]) -> str:
     return hashlib.sha256(repr(times).encode()).hexdigest()[:12]
 
 
-def start(uid: int | None) -> asyncio.Task[Path]:
+def start(uid: int | None, *, one_id: bool) -> asyncio.Task[Path]:
     """Find the layer, or start to update it if the host's software has changed. `uid` is the box's root.
 
     Boxes share the task, so don't cancel it.
     """
-    kind = f"usr-{_version()}-{uid}-"
+    kind = f"usr-{_version()}-{uid}-{one_id:d}-"
     key = state_home(), kind + stamp(_WATCHED)
     task = _tasks.get(key)
     if task is None or (task.done() and (task.cancelled() or task.exception() or not task.result().is_dir())):
-        build = functools.partial(_build, uid, kind)
+        build = functools.partial(_build, uid, one_id, kind)
         task = _tasks[key] = start_task(in_thread(lambda: cache.cached(key[1], build) / "usr"))
     return task
 
@@ -79,10 +80,11 @@ def is_emptied(layer: Path, path: str) -> bool:
 
 @functools.cache
 def _version() -> str:
-    return hashlib.sha256(Path(__file__).read_bytes() + _SCRIPT.read_bytes()).hexdigest()[:8]
+    sources = (Path(__file__), _SCRIPT, Path(stand_ins.__file__))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
 
 
-def _build(uid: int | None, kind: str, draft: Path) -> None:
+def _build(uid: int | None, one_id: bool, kind: str, draft: Path) -> None:
     layer = draft / "usr"
     for old in cache.withdraw(lambda name: name.startswith(kind)):
         if (old / "usr").is_dir() and not layer.exists():
@@ -100,6 +102,9 @@ def _build(uid: int | None, kind: str, draft: Path) -> None:
         # If this fails, the folder is covered by a mount instead.
         with contextlib.suppress(OSError):
             os.setxattr(layer / name, "user.overlay.opaque", b"y")
+    for link in stand_ins.link(layer, one_id=one_id):
+        if uid is not None:
+            os.chown(link, uid, uid, follow_symlinks=False)
     if os.path.exists("/etc/debian_version") and (layer / "sbin").is_dir():
         policy = layer / "sbin/policy-rc.d"
         policy.write_text(_POLICY)

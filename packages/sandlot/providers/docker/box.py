@@ -28,6 +28,8 @@ _PER_FILE_ONLY = "the runtime keeps the box's files to itself, so only the size 
 class ContainerBox(StreamBox):
     """A container whose first process is the guest, so that nothing in the container can kill that."""
 
+    adds_sudo = True
+
     def __init__(
         self,
         box_id: str,

@@ -39,6 +39,7 @@ class HostedBox(StreamBox):
         deletions: DeletionQueue,
         **settings: Any,
     ) -> None:
+        self.adds_sudo = not resources.service.wrapped
         super().__init__(resources.box_id, info, spec, **settings)
         self.service = resources.service
         self.max_write = self.service.max_write

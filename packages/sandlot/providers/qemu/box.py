@@ -35,6 +35,8 @@ _ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", 
 class QemuBox(StreamBox):
     """A VM whose root is an overlay of the image, any snapshot layers, and a disk of its own."""
 
+    adds_sudo = True
+
     def __init__(
         self, folder: OwnedFolder, spec: Spec, info: Info, host: QemuHost, config: VmConfig, disk_size: int
     ) -> None:
