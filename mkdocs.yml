@@ -78,6 +78,7 @@ nav:
       - Work in a box:
           - transfer.md
           - network.md
+          - users.md
           - images.md
           - python.md
           - ports.md
