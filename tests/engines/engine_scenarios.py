@@ -13,6 +13,7 @@ from engines.cell import BUSYBOX, REGISTRY
 from sandlot import NotFound, Sandbox, SandboxGone, SandlotError, Secret
 from sandlot.state import box_records
 from sandlot_testing.conformance._base import Base, Sleep, eventually
+from support.tcp import CONVERSATION, NO_PROXY_SETTINGS, Greeter, talk
 
 VALUE = "real-s3cr3t-0123456789"
 
@@ -38,6 +39,35 @@ class Everyday(Base):
         assert eventually(lambda: box.run("curl -s --noproxy '*' 127.0.0.1:3000").ok, 60)
         with urlopen(f"{box.expose(3000).rstrip('/')}/a.txt") as answer:
             assert answer.read() == b"two\n"
+
+
+class Names(Base):
+    def test_programs_connect_by_name_without_the_proxy(self, create, serve):
+        api = serve(name="api.test")
+        with Greeter() as listed, Greeter() as other:
+            hosts = [f"db.test:{listed.port}", f"127.0.0.1:{listed.port}"]
+            box = create(network=hosts, secrets=[Secret("KEY", VALUE, [f"api.test:{api.port}"])])
+            assert "names" in box.info.capabilities and "tcp" not in box.info.capabilities
+            for host in ("db.test", "localhost", "host.docker.internal"):
+                assert talk(box, host, listed.port).stdout == CONVERSATION
+                assert talk(box, host, other.port).stdout == "ConnectionRefusedError"
+            unknown = talk(box, "other.test", other.port)
+            assert unknown.stdout == "gaierror" and "--allow other.test" in unknown.refusals[0]
+            assert other.connections == 0
+
+            with box.grant(network=[f"localhost:{other.port}"]):
+                assert talk(box, "localhost", other.port).stdout == CONVERSATION
+            assert talk(box, "localhost", other.port).stdout == "ConnectionRefusedError"
+
+            snapshot = box.snapshot()
+            box.rollback(snapshot)
+            for host in ("localhost", "db.test"):
+                assert talk(box, host, listed.port).stdout == CONVERSATION
+            snapshot.delete()
+        asked = box.run(
+            f'{NO_PROXY_SETTINGS}curl -sS -H "Authorization: Bearer $KEY" https://api.test:{api.port}'
+        )
+        assert api.header("Authorization") == f"Bearer {VALUE}" and VALUE not in asked.check().output
 
 
 class Images(Base):

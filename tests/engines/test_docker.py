@@ -10,12 +10,12 @@ import pytest
 import sandlot
 from engines.cell import BUSYBOX, IMAGES, PYTHON
 from engines.docker_api import ask, containers
-from engines.engine_scenarios import Deleted, Everyday, Images, Kept, Primes
+from engines.engine_scenarios import Deleted, Everyday, Images, Kept, Names, Primes
 from sandlot import Sandbox, SandboxGone, Secret, Unavailable, Unsupported
 from sandlot_testing.conformance._base import Base, Sleep, eventually
 
 
-class OnAnyRuntime(Everyday, Images, Deleted, Kept):
+class OnAnyRuntime(Everyday, Names, Images, Deleted, Kept):
     create_args: ClassVar = {"image": PYTHON}
 
     def delete(self, box):
@@ -66,7 +66,8 @@ class OnAnyRuntime(Everyday, Images, Deleted, Kept):
         assert box.run("grep CapBnd /proc/self/status").stdout.split()[1] == "00000000800405fb"
         no_new_privileges = "import ctypes; print(ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))"
         assert box.run(["python", "-c", no_new_privileges]).stdout == "1\n"
-        assert box.run("cat /etc/hosts /etc/resolv.conf").stdout == "127.0.0.1 localhost box\n::1 localhost\n"
+        names = box.run("cat /etc/hosts /etc/resolv.conf").stdout
+        assert names == "127.0.0.1 localhost box\n::1 localhost\nnameserver 127.0.0.11\n"
 
     def test_root_has_a_containers_powers_and_none_over_the_guest(self, create):
         box = create()

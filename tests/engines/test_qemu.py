@@ -33,7 +33,13 @@ class TestConformance(OnQemu, ProviderConformance):
         super().test_rule_7_out_of_memory_says_so(create, box, guard, processes, each)
 
 
-class TestScenarios(OnQemu, engine_scenarios.Everyday, engine_scenarios.Images, engine_scenarios.Deleted):
+class TestScenarios(
+    OnQemu,
+    engine_scenarios.Everyday,
+    engine_scenarios.Names,
+    engine_scenarios.Images,
+    engine_scenarios.Deleted,
+):
     def delete(self, box):
         os.kill(int(qemu_of(box.info.native_id).name), signal.SIGKILL)
 

@@ -65,10 +65,12 @@ class TestPolicy:
         assert not curl(box, f"--proxytunnel {other.url}").ok
         assert (other.connections, box.info.network) == (0, (listed.host,))
 
-    def test_a_program_that_ignores_the_proxy_reaches_nothing(self, sandlot_create, plain):
-        box = sandlot_create(network=[plain.host, "public"])
-        assert curl(box, f"--noproxy '*' {plain.url}").exit_code == 7
-        assert plain.connections == 0
+    def test_a_program_that_ignores_the_proxy_has_the_same_policy(self, sandlot_create, serve):
+        listed, other = serve(), serve()
+        box = sandlot_create(network=[listed.host, "public"])
+        assert curl(box, f"--noproxy '*' {listed.url}").ok
+        assert curl(box, f"--noproxy '*' {other.url}").exit_code == 7
+        assert other.connections == 0
 
     @pytest.mark.parametrize("network", ["public", ["*.app.test"]])
     def test_a_wildcard_never_reaches_a_private_address(self, sandlot_create, plain, network):

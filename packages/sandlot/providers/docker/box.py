@@ -15,7 +15,7 @@ from ...boxes.stream.stream_box import StreamBox
 from ...model.info import Info
 from ...model.spec import Spec
 from . import snapshots
-from .container import AttachedProcess, Container
+from .container import HOSTNAME, AttachedProcess, Container
 from .options import ContainerPlan
 
 # About as fast as a disk can be filled. It sets how soon the next measurement must be.
@@ -39,7 +39,7 @@ class ContainerBox(StreamBox):
         config: Mapping[str, Any],
         plan: ContainerPlan,
     ) -> None:
-        super().__init__(box_id, info, spec, **plan.settings)
+        super().__init__(box_id, info, spec, hostname=HOSTNAME, **plan.settings)
         self._config, self._runtime = config, plan.runtime
         self._container = container
         self._init_process: AttachedProcess | None = None

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from ...base.errors import ProviderError, Unavailable, Unsupported
 from ...base.printable import printable
 from ...base.retry import finish
+from ...boxes.direct import RESOLVER
 from ...boxes.interface import KILLED, Exit, Output, Running
 from ...boxes.stream.loader import GUEST_ARGV
 from ..error_mapping import RequestRejected
@@ -19,14 +20,16 @@ from .engine import TIMEOUT, Engine
 
 KernelKind = Literal["host", "gvisor", "vm"]
 
+HOSTNAME = "box"
 # The first process names its kernel, and waits for a line of input. If it is given a path, it leaves a mark
 # there for a moment, to show whether the engine can see the box's files. The engine has copied its host's
 # names and name servers in, which the box should not see.
-_ENTRY = r"""
+_ENTRY = rf"""
 read -r kernel </proc/version; [ ! -e /proc/sentry-meminfo ] || kernel="$kernel gvisor"
 echo "$kernel"; read -r mark || exit
-[ -z "$mark" ] || { true >"$mark"; echo; read -r _; rm -f "$mark"; } 2>/dev/null
-{ printf '127.0.0.1 localhost box\n::1 localhost\n' >/etc/hosts; true >/etc/resolv.conf; } 2>/dev/null
+[ -z "$mark" ] || {{ true >"$mark"; echo; read -r _; rm -f "$mark"; }} 2>/dev/null
+printf '127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n' 2>/dev/null >/etc/hosts
+echo nameserver {RESOLVER} 2>/dev/null >/etc/resolv.conf
 exec "$@"
 """
 ARGV = ["sh", "-c", _ENTRY, "sandlot", *GUEST_ARGV]

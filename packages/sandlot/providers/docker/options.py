@@ -11,7 +11,7 @@ from ...boxes.limits import settle_limit
 from ...model.info import Limit
 from ...model.spec import LimitName, Spec
 from ..labels import Listed
-from .container import ARGV, Runtime
+from .container import ARGV, HOSTNAME, Runtime
 from .engine import Engine
 
 FORMAT = 1
@@ -188,7 +188,7 @@ def container_config(
         "User": "0:0",
         # Docker makes this folder. If /tmp were empty, gVisor would hold it in memory, and in no snapshot.
         "WorkingDir": "/tmp/.sandlot" if plan.runtime.kernel == "gvisor" and not facts.podman else "/",
-        "Hostname": "box",
+        "Hostname": HOSTNAME,
         "Labels": labels,
         # Podman would pass on its own proxy variables, which may hold passwords.
         "Env": [f"{name}=" for each in proxies for name in (each, each.upper())],

@@ -36,7 +36,7 @@ class DockerProvider(StreamProvider):
     name = "docker"
     isolation: ClassVar[Isolation] = "container"
     options = frozenset({"host", "pull"})
-    capabilities = GUEST_CAPABILITIES | {"mounts", "limits", "egress", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {"mounts", "limits", "egress", "names", "snapshots", "keep", "images"}
     # Not "disk": that takes XFS with quotas, which few engines have, and which has not been tried.
     enforces = frozenset({"cpus", "memory", "pids"})
     tested_on: ClassVar[Literal["the real thing", "a stand-in"] | None] = "the real thing"

@@ -40,7 +40,7 @@ class QemuBox(StreamBox):
     def __init__(
         self, folder: OwnedFolder, spec: Spec, info: Info, host: QemuHost, config: VmConfig, disk_size: int
     ) -> None:
-        super().__init__(folder.id, info, spec, own_disk=True)
+        super().__init__(folder.id, info, spec, own_disk=True, hostname="sandlot")
         self.claim = folder
         self._path = folder.path
         self._host = host

@@ -69,6 +69,9 @@ done
 [ -e workspace ] || mkdir workspace || :
 [ ! -d etc ] || [ -L etc ] || [ -L etc/hosts ] || [ -s etc/hosts ] ||
   printf '127.0.0.1 localhost sandlot\n::1 localhost\n' >etc/hosts || :
+# The guest is the name server.
+[ ! -d etc ] || [ -L etc ] || { [ ! -L etc/resolv.conf ] && [ -f etc/resolv.conf ] && grep -qx 'nameserver 127.0.0.11' etc/resolv.conf; } ||
+  { rm -f etc/resolv.conf && echo 'nameserver 127.0.0.11' >etc/resolv.conf; } || :
 cd /
 
 ip link set lo up

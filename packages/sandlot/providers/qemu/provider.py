@@ -47,7 +47,7 @@ class QemuProvider(Provider):
     name = "qemu"
     isolation = "vm"
     options = frozenset({"kernel", "kvm", "privileged", "pull"})
-    capabilities = GUEST_CAPABILITIES | {"limits", "egress", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {"limits", "egress", "names", "snapshots", "keep", "images"}
     enforces = frozenset(LIMIT_NAMES)
     tested_on = "the real thing"
 
