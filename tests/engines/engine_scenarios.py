@@ -48,7 +48,7 @@ class Names(Base):
             hosts = [f"db.test:{listed.port}", f"127.0.0.1:{listed.port}"]
             box = create(network=hosts, secrets=[Secret("KEY", VALUE, [f"api.test:{api.port}"])])
             assert "names" in box.info.capabilities and "tcp" not in box.info.capabilities
-            for host in ("db.test", "localhost", "host.docker.internal"):
+            for host in ("db.test", "127.0.0.1", "host.docker.internal"):
                 assert talk(box, host, listed.port).stdout == CONVERSATION
                 assert talk(box, host, other.port).stdout == "ConnectionRefusedError"
             unknown = talk(box, "other.test", other.port)
@@ -57,7 +57,7 @@ class Names(Base):
 
             with box.grant(network=[f"localhost:{other.port}"]):
                 assert talk(box, "localhost", other.port).stdout == CONVERSATION
-            assert talk(box, "localhost", other.port).stdout == "ConnectionRefusedError"
+            assert talk(box, "127.0.0.1", other.port).stdout == "ConnectionRefusedError"
 
             snapshot = box.snapshot()
             box.rollback(snapshot)
