@@ -1,9 +1,5 @@
 """Resource limits: each one that the user asked for is enforced, or refused."""
 
-import itertools
-import math
-import os
-import sys
 from collections.abc import Mapping
 
 from ..base.errors import Unsupported
@@ -16,7 +12,6 @@ APPROXIMATIONS: dict[LimitName, str] = {
     "memory": "polled, and the largest command is killed",
     "disk": "no one file can be larger; the total is polled, and commands are killed",
 }
-_next_core = itertools.count()
 
 
 def settle_limit(
@@ -53,15 +48,9 @@ def guest_settings(limits: Mapping[LimitName, Limit]) -> dict[str, object]:
     approximate = {
         name: limit.value for name, limit in limits.items() if limit.value and limit.enforcement != "enforced"
     }
-    settings: dict[str, object] = {
+    return {
         "pids": limits["pids"].value,
         "watch_memory": approximate.get("memory"),
         "file_size": approximate.get("disk"),
         "own_disk": limits["disk"].enforcement == "enforced",
     }
-    if sys.platform == "linux" and "cpus" in approximate:
-        cores = sorted(os.sched_getaffinity(0))
-        # Taken in turn, so that boxes don't all crowd onto the first cores.
-        count = min(len(cores), math.ceil(approximate["cpus"]))
-        settings["cores"] = [cores[next(_next_core) % len(cores)] for _ in range(count)]
-    return settings

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Process slots that commands may not take, so that one can still be started to clear up.
 _SPARE_PIDS = 3
 _KILL_TIMEOUT = 5.0
+_MEMINFO_INTERVAL = 0.5
 _MIN_FREE_BLOCKS = 64
 # About as fast as a program can touch fresh memory. It sets how soon the next check must be.
 _BYTES_PER_SECOND = 4 << 30
@@ -117,6 +118,11 @@ class Children:
         self._own_score = os.read(self._oom_score, 16)
         limit = settings.get("watch_memory")
         self._memory = MemoryWatch(self, limit) if limit else None
+        self._meminfo: list[int] | None = settings.get("meminfo")
+        """The descriptor of the box's own /proc/meminfo, and its total."""
+        self._meminfo_due = False
+        if self._meminfo:
+            os.set_inheritable(self._meminfo[0], False)
 
         self._wakeup, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -142,6 +148,21 @@ class Children:
                 pass
         if self._memory:
             self._memory.schedule()
+        self._schedule_meminfo()
+
+    def _schedule_meminfo(self) -> None:
+        if self._meminfo and not self._meminfo_due:
+            self._meminfo_due = True
+            self.link.loop.later(_MEMINFO_INTERVAL, self._update_meminfo)
+
+    def _update_meminfo(self) -> None:
+        from . import meminfo
+
+        assert self._meminfo is not None
+        self._meminfo_due = False
+        if has_children():
+            self._schedule_meminfo()
+        meminfo.update(*self._meminfo)
 
     def kill(self, number: int, request: Message) -> None:
         """The `kill` operation. It is answered when the tree is gone."""

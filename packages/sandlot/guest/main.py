@@ -125,7 +125,9 @@ def _apply_limits(settings: Message) -> None:
     _lower_limit(resource.RLIMIT_NPROC, settings.get("pids"))
     _lower_limit(resource.RLIMIT_FSIZE, settings.get("file_size"))
     if settings.get("cores"):
-        os.sched_setaffinity(0, settings["cores"])
+        # They are places in the list, since the host may not know the cores' numbers.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[place % len(cores)] for place in settings["cores"]})
 
 
 def _lower_limit(which: int, limit: int | None) -> None:

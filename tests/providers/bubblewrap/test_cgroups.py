@@ -109,12 +109,12 @@ class TestFinding:
     def test_a_container_sees_part_of_the_tree(self, machine, root, group, found):
         machine.mount((root, "", "memory"))
         machine.join(f"1:memory:{group}")
-        assert cgroups._groups_of("self") == ({} if found is None else {"memory": machine.tree / found})
+        assert cgroups.groups_of("self") == ({} if found is None else {"memory": machine.tree / found})
 
     def test_a_name_need_not_be_text(self, machine):
         machine.mount(("/", "", None))
         machine.join("0::/\udcff")
-        assert cgroups._groups_of("self") == {"": machine.tree / "\udcff"}
+        assert cgroups.groups_of("self") == {"": machine.tree / "\udcff"}
 
     def test_without_proc_there_is_nothing(self, machine):
         assert (cgroups.own(), cgroups.plan_scope()) == (cgroups.Parents(), None)

@@ -24,7 +24,7 @@ from .process import ShellProcess
 
 _NEEDS_THE_GUEST = frozenset({"pty", "egress", "names", "python", "ports"})
 # The guest's settings by which it holds a limit itself.
-_HELD_BY_THE_GUEST: dict[str, LimitName] = {"watch_memory": "memory", "pids": "pids", "cores": "cpus"}
+_HELD_BY_THE_GUEST: dict[str, LimitName] = {"watch_memory": "memory", "pids": "pids"}
 _WAIVED = {
     7: "The image has no Python, so a command is only known to have run out of memory if it ends with 137.",
     8: "The image has no Python, so there are no terminals, ports, proxy or python(), and commands and files "

@@ -73,10 +73,8 @@ class StreamBox(Box, DirectBox):
         self.spec = spec
         self.claim: OwnedFolder | None = None
         """The folder by which `gc` finds the box if its owner dies. `StreamProvider` sets it."""
-        # Those would be this machine's cores, and the box may be on another.
-        limits = {key: value for key, value in guest_settings(info.limits).items() if key != "cores"}
         own = {"pids": None, "own_disk": False, "workdir": workdir, "env": dict(spec.env)}
-        self._settings = limits | own | settings
+        self._settings = guest_settings(info.limits) | own | settings
         if self.adds_sudo:
             self._settings["sudo_files"] = sudo.for_guest()
         if "egress" in info.capabilities:

@@ -27,8 +27,8 @@ from ...state.files import remove_tree
 from ...state.owned_folder import OwnedFolder
 from ..local import python_runtime
 from ..local.local_box import LocalBox, Pidfd
-from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, shared, stand_ins
-from .launch import CAPABILITIES, GUEST_CAPABILITY, LISTENER_FD
+from . import base_layer, cgroups, disk, host, image_overlays, layout, seccomp, shared, stand_ins, system_view
+from .launch import CAPABILITIES, GUEST_CAPABILITY, LISTENER_FD, MEMINFO_FD
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS, LayerStack, flush, new_name
 from .nested_users import NestedUsers
@@ -77,6 +77,7 @@ class BubblewrapBox(LocalBox):
             if not self._overlays_usr:
                 env["PATH"] = env["PATH"].replace(":", f":{stand_ins.folder_for(setup.ids == 1)}:", 1)
             self.venv = base_layer.VENV, python_runtime.VERSION
+        memory = info.limits["memory"].value
         super().__init__(
             folder,
             info,
@@ -84,6 +85,8 @@ class BubblewrapBox(LocalBox):
             env=env | dict(spec.env),
             sudo=setup.ids > 1,
             hand_over=LISTENER_FD,
+            hold_renames=True,
+            meminfo=memory and [MEMINFO_FD, int(memory)],
             capabilities=sum(1 << number for number in (*CAPABILITIES.values(), GUEST_CAPABILITY[1])),
         )
         self.shared_folder = shared.folder_of(folder.path), shared.BOX_PATH
@@ -283,6 +286,9 @@ class BubblewrapBox(LocalBox):
 
         covers = await in_thread(find_unreadable) if self._spec.mounts else []
 
+        groups = self._group.by_controller, setup.launcher.own_cgroups
+        view = await system_view.prepare(limits, self._cores.count, *groups)
+
         def prepare_disk() -> dict[str, object]:
             return disk.prepare(setup.disk_kind, self._folder.path, limits["disk"].value, setup.uid)
 
@@ -308,8 +314,10 @@ class BubblewrapBox(LocalBox):
                 on_image=bool(image),
                 mirror=mirror,
             )
-            + covers,
-            "argv": layout.command(setup.bwrap, limits["memory"].value),
+            + covers
+            + view.shares,
+            "meminfo": view.meminfo,
+            "argv": layout.command(setup.bwrap, limits["memory"].value, view.binds),
         }
 
     async def _stop(self) -> None:

@@ -14,7 +14,7 @@ from ...model.info import Limit
 from ...model.spec import LimitName
 
 _CONTROLLERS: dict[LimitName, str] = {"memory": "memory", "cpus": "cpu", "pids": "pids"}
-_UNIFIED = ""
+UNIFIED = ""
 _PERIOD = 100_000
 _PROC, _RUN = Path("/proc"), Path("/run")
 
@@ -41,10 +41,10 @@ class Scope:
 
 def own() -> Parents:
     """Find the caller's own groups, where it may make children that have limits."""
-    groups = _groups_of("self")
+    groups = groups_of("self")
     if v1 := {name: groups[key] for name, key in _CONTROLLERS.items() if key in groups}:
         return Parents(1, {name: path for name, path in v1.items() if os.access(path, os.W_OK)})
-    return _delegate(groups[_UNIFIED]) if _UNIFIED in groups else Parents()
+    return _delegate(groups[UNIFIED]) if UNIFIED in groups else Parents()
 
 
 def plan_scope() -> Scope | None:
@@ -53,8 +53,8 @@ def plan_scope() -> Scope | None:
     Under v2, only the root group can hold both processes and children with limits, and where systemd
     runs, that one is systemd's to manage.
     """
-    groups, program = _groups_of("self"), shutil.which("systemd-run")
-    if not program or _UNIFIED not in groups or any(key in groups for key in _CONTROLLERS.values()):
+    groups, program = groups_of("self"), shutil.which("systemd-run")
+    if not program or UNIFIED not in groups or any(key in groups for key in _CONTROLLERS.values()):
         return None
     # Cron jobs and services have no XDG_RUNTIME_DIR, and `su` can leave another user's.
     runtimes = filter(None, (os.environ.get("XDG_RUNTIME_DIR"), f"{_RUN}/user/{os.geteuid()}"))
@@ -71,7 +71,7 @@ def plan_scope() -> Scope | None:
 
 def adopt_scope(unit: str, pid: int) -> Parents:
     """Move the scope's processes to a leaf, so that boxes can be their siblings."""
-    scope = _groups_of(str(pid)).get(_UNIFIED)
+    scope = groups_of(str(pid)).get(UNIFIED)
     if scope is None or scope.name != f"{unit}.scope":
         return Parents()
     try:
@@ -92,6 +92,10 @@ class Group:
         self._folders = {name: parents.folders[name] / f"sandlot-{box_id}" for name in self._values}
         self.folders = sorted(set(self._folders.values()))
         self._events = -1
+
+    @property
+    def by_controller(self) -> dict[str, Path]:
+        return {_CONTROLLERS[name]: path for name, path in self._folders.items()}
 
     @property
     def join_files(self) -> list[str]:
@@ -182,7 +186,7 @@ def _delegate(group: Path) -> Parents:
     return Parents(2, {name: group for name, key in _CONTROLLERS.items() if key in enabled})
 
 
-def _groups_of(process: str) -> dict[str, Path]:
+def groups_of(process: str) -> dict[str, Path]:
     """The folder of a process's group, for each controller that is mounted."""
     try:
         lines = (_PROC / process / "cgroup").read_text(errors="surrogateescape").splitlines()
@@ -194,7 +198,7 @@ def _groups_of(process: str) -> dict[str, Path]:
     for mount in mounts:
         where, _, what = mount.partition(" - ")
         kind, options = what.split(" ")[0], what.split(" ")[-1]
-        keys = {"cgroup": options.split(","), "cgroup2": [_UNIFIED]}.get(kind, [])
+        keys = {"cgroup": options.split(","), "cgroup2": [UNIFIED]}.get(kind, [])
         for key in keys:
             root, point = map(_unescape, where.split(" ")[3:5])
             if key in paths and Path(paths[key]).is_relative_to(root) and ".." not in Path(paths[key]).parts:

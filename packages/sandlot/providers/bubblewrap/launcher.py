@@ -36,6 +36,8 @@ class Launcher:
 
     def __init__(self, bwrap: str, *, privileged: bool) -> None:
         self.cgroups = cgroups.Parents()
+        self.own_cgroups: dict[str, Path] = {}
+        """The groups that the launcher is in, and so a box that gets none of its own."""
         self._script = [str(python_runtime.EXECUTABLE), "-I", "-S", "-X", "utf8", str(_SCRIPT)]
         self.host_ids = HostIds()
         """What its boxes' users are on the host. It is known once this is ready."""
@@ -84,11 +86,12 @@ class Launcher:
                 try:
                     pid = await self._start(scope.prefix, scope.env)
                     self.cgroups = cgroups.adopt_scope(scope.unit, pid)
+                    self.own_cgroups = cgroups.groups_of(str(pid))
                     return
                 except LaunchFailed:
                     # No scope, then. If the cause lies elsewhere, the next attempt reports it.
                     pass
-            self.cgroups = cgroups.own()
+            self.cgroups, self.own_cgroups = cgroups.own(), cgroups.groups_of("self")
             await self._start([], {})
 
     async def _start(self, prefix: list[str], env: dict[str, str]) -> int:

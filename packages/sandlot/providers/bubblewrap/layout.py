@@ -12,7 +12,7 @@ from ...state.home import state_home
 from . import base_layer, host_python, shared, usr_mirror
 from .launch import CAPABILITIES, GUEST_CAPABILITY, INFO_FD, SECCOMP_FD, STAGE
 
-_RESERVED = ("/proc", "/dev", host_python.RUNTIME)
+_RESERVED = ("/proc", "/dev", "/sys", host_python.RUNTIME)
 _TOOLS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include")
 _PROJECT_MARKS = (".git", "pyproject.toml", "package.json")
 _MAX_MOUNTS = 100
@@ -92,7 +92,7 @@ def usr_can_be_overlaid() -> bool:
         return not any(line.split(b" ")[4].startswith(b"/usr/") for line in mounts)
 
 
-def command(bwrap: str, memory: float | None) -> list[str]:
+def command(bwrap: str, memory: float | None, binds: list[str]) -> list[str]:
     # Files in /dev/shm count as memory but can't be killed, so they get only part of it.
     shared_memory = int((memory or 4 * GIB) // 4)
     return [
@@ -103,7 +103,7 @@ def command(bwrap: str, memory: float | None) -> list[str]:
         *("--die-with-parent", "--new-session", "--as-pid-1", "--clearenv"),
         *("--hostname", base_layer.HOSTNAME, "--seccomp", str(SECCOMP_FD), "--info-fd", str(INFO_FD)),
         *("--bind", f"{STAGE}/root", "/", "--chdir", "/"),
-        *("--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"),
+        *("--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys", *binds),
         # It would list the names of the user's kernel keys.
         *(("--ro-bind", "/dev/null", "/proc/keys") if os.path.exists("/proc/keys") else ()),
         *("--dev", "/dev", "--perms", "1777", "--size", str(shared_memory), "--tmpfs", "/dev/shm"),

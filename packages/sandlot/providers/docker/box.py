@@ -14,6 +14,7 @@ from ...boxes.interface import Running
 from ...boxes.stream.stream_box import StreamBox
 from ...model.info import Info
 from ...model.spec import Spec
+from ...state.cores import CoreLease
 from . import snapshots
 from .container import HOSTNAME, AttachedProcess, Container
 from .options import ContainerPlan
@@ -39,7 +40,9 @@ class ContainerBox(StreamBox):
         config: Mapping[str, Any],
         plan: ContainerPlan,
     ) -> None:
-        super().__init__(box_id, info, spec, hostname=HOSTNAME, **plan.settings)
+        # A quota alone would leave `nproc` at the engine's count.
+        self._cores = CoreLease(info.limits["cpus"].value, plan.engine_cores)
+        super().__init__(box_id, info, spec, hostname=HOSTNAME, cores=self._cores.cores, **plan.settings)
         self._config, self._runtime = config, plan.runtime
         self._container = container
         self._init_process: AttachedProcess | None = None
@@ -132,6 +135,7 @@ class ContainerBox(StreamBox):
         await snapshots.collect()
 
     async def disconnect(self) -> None:
+        self._cores.release()
         if self._disk_watch:
             self._disk_watch.cancel()
             await asyncio.wait([self._disk_watch])

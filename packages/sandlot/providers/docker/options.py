@@ -93,6 +93,7 @@ class ContainerPlan:
     limits: dict[LimitName, Limit]
     resources: dict[str, Any]
     settings: dict[str, Any]
+    engine_cores: int
 
 
 def plan(spec: Spec, facts: EngineInfo, runtime: Runtime, *, quotas: bool) -> ContainerPlan:
@@ -128,6 +129,9 @@ def plan(spec: Spec, facts: EngineInfo, runtime: Runtime, *, quotas: bool) -> Co
     enforced = {name: limit.value for name, limit in limits.items() if limit.value and name in methods}
     resources: dict[str, Any] = {"PidsLimit": -1} if "pids" in facts.cgroups else {}
     settings: dict[str, Any] = {"own_disk": "disk" in enforced}
+    if kernel == "host":
+        # Images and snapshots are an overlay's lower layers.
+        settings["hold_renames"] = True
     if "cpus" in enforced:
         resources |= {"CpuPeriod": _PERIOD, "CpuQuota": round(enforced["cpus"] * _PERIOD)}
     if "disk" in enforced:
@@ -151,7 +155,9 @@ def plan(spec: Spec, facts: EngineInfo, runtime: Runtime, *, quotas: bool) -> Co
         resources |= {"Memory": ceiling, "MemorySwap": ceiling}
     # Files in memory can't be killed, so they must leave room for processes.
     resources["ShmSize"] = min(GIB, memory // 4 or GIB)
-    return ContainerPlan(runtime=runtime, limits=limits, resources=resources, settings=settings)
+    return ContainerPlan(
+        runtime=runtime, limits=limits, resources=resources, settings=settings, engine_cores=facts.cores
+    )
 
 
 def mounts(spec: Spec, engine: Engine, facts: EngineInfo, runtime: Runtime) -> dict[str, Any]:

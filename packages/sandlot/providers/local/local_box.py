@@ -19,6 +19,7 @@ from ...boxes.link.guest_box import GuestBox
 from ...guest import linux
 from ...model import file_replies
 from ...model.info import Info
+from ...state.cores import CoreLease
 from ...state.owned_folder import OwnedFolder
 from .disk_watch import DiskWatch
 
@@ -54,7 +55,9 @@ class LocalBox(GuestBox):
     def __init__(
         self, folder: OwnedFolder, info: Info, *, workdir: str, env: Mapping[str, str], **settings: object
     ) -> None:
-        super().__init__(folder.id, info, workdir=workdir, env=env, **guest_settings(info.limits), **settings)
+        self._cores = CoreLease(info.limits["cpus"].value, len(os.sched_getaffinity(0)))
+        settings = {**guest_settings(info.limits), "cores": self._cores.cores, **settings}
+        super().__init__(folder.id, info, workdir=workdir, env=env, **settings)
         self._folder = folder
         self._errors = -1
         self._booted = False
@@ -86,6 +89,7 @@ class LocalBox(GuestBox):
                 self._disk_watch.stop()
             await self._stop()
         finally:
+            self._cores.release()
             self._close_errors()
             await in_thread(self._folder.remove)
 

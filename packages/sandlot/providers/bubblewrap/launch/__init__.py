@@ -17,6 +17,8 @@ fork. That is why it has the C halves of `signal` and `socket`, and marshal for 
 STAGE = "/tmp"
 # Where bubblewrap finds its filter and its report, and the guest a socket to send its proxy's listener on.
 PASSED_FDS = SECCOMP_FD, INFO_FD, LISTENER_FD = 3, 4, 5
+# The guest writes the box's /proc/meminfo through this. The file is on the stage, which bounds its size.
+MEMINFO_FD = 6
 # The launcher's argument if it is not root's: whether it has a user namespace already, or must make one.
 IN_NAMESPACE, OWN_NAMESPACE = "--in-namespace", "--own-namespace"
 NO_CAPABILITIES = "its children are denied their capabilities"

@@ -13,7 +13,7 @@ import select
 import struct
 import sys
 
-from . import IN_NAMESPACE, NO_CAPABILITIES, OWN_NAMESPACE, PASSED_FDS, namespaces
+from . import IN_NAMESPACE, MEMINFO_FD, NO_CAPABILITIES, OWN_NAMESPACE, PASSED_FDS, namespaces
 from .box import become_box
 from .kernel import NEW_MOUNTS, checked, describe, libc
 
@@ -58,7 +58,7 @@ def _kill_and_reap(pid: int) -> None:
 def _serve(children: dict[int, int]) -> None:
     owner = _socket.socket(fileno=0)
     # Kept occupied, so that nothing which must survive the dup2 calls is ever given these numbers.
-    for fd in PASSED_FDS:
+    for fd in (*PASSED_FDS, MEMINFO_FD):
         os.dup2(1, fd)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     poller = select.poll()
