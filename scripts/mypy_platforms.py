@@ -13,7 +13,9 @@ _LINUX = (
     *("sandlot.providers.qemu.*", "sandlot.providers.subprocess", "sandlot.providers.local.local_box"),
     *(
         "sandlot.providers.local.disk_watch",
+        "sandlot.providers.local.folder_size",
         "sandlot.providers.local.jail",
+        "sandlot.state.subordinate_ids",
         "sandlot.audit.file_scan",
         "sandlot.audit.file_watch",
     ),
@@ -28,6 +30,7 @@ _UNIX = (
     *("sandlot.transfer.host.tree", "sandlot.keeper.daemon", "sandlot.keeper.rpc.connect"),
     *("sandlot.keeper.rpc.protocol", "sandlot.cli.terminal"),
     *(
+        "sandlot.images.owners_main",
         "sandlot.images.unpack",
         "sandlot_mcp._server",
         "sandlot_mcp._snapshots",

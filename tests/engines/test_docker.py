@@ -74,7 +74,9 @@ class OnAnyRuntime(Everyday, Names, Images, Deleted, Kept):
         listen = """python -c 'import socket; socket.create_server(("", 80))'"""
         box.run(f"mkdir -p a/b && chmod -R 0 a && rm -r a && chroot / true && {listen}").check()
         assert box.run("setpriv --bounding-set -all --regid 7 --clear-groups id -g").stdout == "7\n"
-        assert not box.run("head -c1 /proc/1/environ || readlink /proc/1/fd/0").stdout
+        assert "Permission denied" in box.run(": < /proc/1/mem").stderr
+        seize = "import ctypes; print(ctypes.CDLL(None).ptrace(0x4206, 1, 0, 0))"
+        assert box.run(["python", "-c", seize]).stdout == "-1\n"
 
 
 class OnAnyEngine(OnAnyRuntime):

@@ -148,7 +148,8 @@ def _streams(pid: int) -> tuple[str, list[str]]:
                 continue
         return source, sinks
 
-    return _look(pid, look, ("", []))
+    nothing: tuple[str, list[str]] = ("", [])
+    return _look(pid, look, nothing)
 
 
 def kill(marks: range, *, session: int = 0) -> set[int]:

@@ -136,7 +136,8 @@ def overriding_modes() -> list[str]:
 
     It is empty if that can't be had, or is not needed. The program dies with the thread that starts it.
     """
-    if sys.platform != "linux" or os.geteuid() == 0 or not (bwrap := _find_bwrap()):
+    bwrap = _find_bwrap()
+    if not bwrap or os.geteuid() == 0:
         return []
     prefix = [bwrap, *AS_ROOT, "--die-with-parent", "--"]
     return [] if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode else prefix
