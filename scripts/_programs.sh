@@ -4,10 +4,11 @@
 
 # These run on the host, so they are unpacked into $PROGRAMS, which any user can do.
 # Each is PROGRAM:DEBIAN_PACKAGE:CONDA_FORGE_PACKAGE.
-HOST_PROGRAMS=(busybox:busybox-static: chromium:chromium: fish:fish:fish skopeo:skopeo:skopeo umoci:umoci: zsh:zsh:zsh)
+HOST_PROGRAMS=(busybox:busybox-static: chromium:chromium: fish:fish:fish go::go-nocgo micromamba::micromamba
+  skopeo:skopeo:skopeo umoci:umoci: zsh:zsh:zsh cargo::rust)
 # Boxes take these from the system's own folders, where only root can put them. Each is PROGRAM:DEBIAN_PACKAGES.
 SYSTEM_PROGRAMS=("cc:gcc libc6-dev" curl:curl dash:dash git:git make:make mkfs.ext4:e2fsprogs node:nodejs npm:npm
-  pgrep:procps setpriv:util-linux wget:wget)
+  javac:default-jdk-headless mvn:maven pgrep:procps setpriv:util-linux wget:wget)
 
 provide_programs() {
   local entry program debian conda lacking=()
@@ -45,6 +46,8 @@ is_usable() {
   if [ "$1" = busybox ]; then
     # It goes into images that have no C library.
     command -v busybox >/dev/null && ! grep -qa /ld-linux <(head -c 4096 "$(command -v busybox)")
+  elif [ "$1" = go ]; then
+    go version >/dev/null
   else
     # One that was unpacked may have lost a library since, and Ubuntu's chromium only asks for a snap.
     "$1" --version >/dev/null
@@ -54,6 +57,7 @@ is_usable() {
 # from_debian PROGRAM PACKAGE: unpacks it, with those of its dependencies that the system lacks.
 from_debian() {
   local root=$PROGRAMS/$1 apt=$PROGRAMS/apt archive
+  [ -n "$2" ] || return
   [ -d "$apt" ] || private_apt "$apt" update || true
   rm -rf "$root" "$apt"/archives/*.deb
   private_apt "$apt" install -y --download-only --reinstall --no-install-recommends "$2" || return

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 from sandlot import Sandbox, Unsupported
+from sandlot.network.presets import resolve_preset
 from support.wheels import make_wheel
 
 PASSWORD = "mirror-p@ssword"
@@ -122,6 +123,16 @@ def test_apt_follows_the_machines_sources(sandlot_create, mirror, tmp_path, monk
 def test_a_missing_client_is_named_and_leaves_no_box(monkeypatch, boxes):
     monkeypatch.setenv("SANDLOT_BWRAP", os.environ.get("SANDLOT_BWRAP") or shutil.which("bwrap"))
     monkeypatch.setenv("PATH", "/nowhere")
-    with pytest.raises(Unsupported, match="npm, which is not installed"):
-        Sandbox.create(network=["@npm"])
+    with pytest.raises(Unsupported, match="apt is not installed"):
+        Sandbox.create(network=["@apt"])
     assert list(boxes.glob("*")) == []
+
+
+def test_npm_needs_no_client_on_the_host(mirror, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setenv("NPM_CONFIG_USERCONFIG", str(tmp_path / "npmrc"))
+    assert {"registry.npmjs.org", "registry.yarnpkg.com"} <= {
+        rule.host for rule in resolve_preset("@npm").rules
+    }
+    (tmp_path / "npmrc").write_text(f"registry=https://{mirror.place}/")
+    assert list(map(str, resolve_preset("@npm").rules)) == [mirror.place]

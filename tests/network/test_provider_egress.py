@@ -3,6 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
+from sandlot import Unsupported
 from sandlot.network import provider_egress
 from sandlot.network.access import make_access
 from sandlot.network.hosts import Target
@@ -14,10 +15,15 @@ def during_a_grant(network, listed=("text for people",)):
     async def put(name, content):
         return name
 
+    async def start(command, confirm):
+        raise Unsupported("This box runs nothing.")
+
     async def run():
         _, for_proxy = provider_egress.split(await make_access(network, ()).resolve())
         info = SimpleNamespace(network=listed, secrets={}, deny=())
-        box = SimpleNamespace(id="box", info=info, put=put, relay=lambda accept: "http://127.0.0.1:1")
+        box = SimpleNamespace(
+            id="box", info=info, put=put, start=start, relay=lambda accept: "http://127.0.0.1:1"
+        )
         controller = provider_egress.controller_for(box, lambda *_, **__: None)
         await controller.grant(for_proxy)
         assert "HTTP_PROXY" not in controller.env

@@ -79,6 +79,11 @@ class AuditRecorder:
             self._files = RemoteFileWatch(box, self._write)
             await self.flush()
 
+    async def ignore_changes_so_far(self) -> None:
+        """Take the box's files as they are now for those that it started with."""
+        if isinstance(self._files, FileWatch):
+            await self._files.start(used=True)
+
     def record(self, kind: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
         """Log an event, and return `detail` as it is stored: truncated, and without secrets.
 

@@ -71,7 +71,7 @@ class CommandChannel(Child):
             actions += users.switch(self._account, child_fds)
         argv = request["command"]
         if request["helper"]:
-            self.children.start(self, lambda: os.fork() or spawning.run_helper(argv, actions))
+            self.children.start(self, lambda: os.fork() or spawning.run_helper(argv, env, actions))
             return
         self.children.held.before_process()
         if isinstance(argv, str):

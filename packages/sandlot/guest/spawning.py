@@ -26,6 +26,8 @@ _BUILTINS = frozenset(
 )
 # With any of these, bash would do more than start the program.
 _BASH_VARIABLES = ("BASH", "SHELLOPTS", "POSIXLY_CORRECT", "EXECIGNORE", "PWD", "SHLVL")
+# A helper looks for the box's programs and settings by these.
+_HELPER_VARIABLES = ("PATH", "HOME", "JAVA_HOME")
 
 
 def simple_words(script: str, env: dict[str, str]) -> list[str] | None:
@@ -89,11 +91,12 @@ def exec_in_fork(path: str, argv: list[Any], env: dict[str, str], actions: Actio
         os._exit(status)
 
 
-def run_helper(name: str, actions: Actions) -> int:
+def run_helper(name: str, env: dict[str, str], actions: Actions) -> int:
     """In a fork of the guest: run the `main` of one of its modules."""
     status = 1
     try:
         close_others(_leave_guest(actions, session=False))
+        os.environ.update((key, env[key]) for key in _HELPER_VARIABLES if key in env)
         __import__(f"{__package__}.{name}", fromlist=["main"]).main()
         status = 0
     except BaseException as error:

@@ -144,6 +144,7 @@ class LocalKeeper(Keeper):
         background(self._watch_box())
         if "egress" in box.info.capabilities:
             context.egress = provider_egress.controller_for(box, context.event)
+            context.egress.trust.box_env = spec.env
         await context.audit.start()
         kept = self._registration.kept
         self.event("create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=kept)
@@ -151,6 +152,9 @@ class LocalKeeper(Keeper):
         closed = context.egress is None and box.info.network == "none"
         if proxy_access and (proxy_access.rules or proxy_access.secrets or not closed):
             await self._require_egress().grant(proxy_access)
+            if proxy_access.rules or proxy_access.secrets:
+                # No command has run yet, so only sandlot has written: certificates and settings.
+                await context.audit.ignore_changes_so_far()
 
     async def _add_record(self) -> None:
         try:

@@ -211,11 +211,13 @@ def _release() -> list[str | None]:
 
 
 def _mirrors() -> list[str]:
-    """The settings for the host's pip and npm mirrors, as files and variables. Asking them is too slow."""
+    """The settings for the host's mirrors, as files and variables. Asking pip and npm is too slow."""
+    from ..network.presets import mirror_settings
+
     found = sorted(f"{name}={os.environ[name]}" for name in filter(_MIRROR_VARIABLES.fullmatch, os.environ))
     own = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
     files = [os.environ.get(name, default) for name, default in _MIRROR_FILES.items()]
     for file in (*files, f"{own}/pip/pip.conf", f"{sys.prefix}/pip.conf", "/etc/pip.conf"):
         with contextlib.suppress(OSError):
             found.append(Path(os.path.expanduser(file)).read_bytes().hex())
-    return found
+    return found + mirror_settings()

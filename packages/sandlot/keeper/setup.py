@@ -15,6 +15,7 @@ from ..base.loop import in_thread, uncancelled
 from ..boxes.interface import Command
 from ..model.results import CommandFailed, Result
 from ..network.access import make_access
+from ..network.registries import PACKAGE_PRESETS
 from ..project import notes
 from ..project.inputs import left_as_set_up
 from ..project.notes import Note
@@ -79,7 +80,7 @@ async def package_presets(keeper: Keeper, *, only_pip: bool = False) -> AsyncIte
             await keeper.grant(preset, make_access(preset, ()))
 
         await grant("@pip")
-        for preset in () if only_pip else ("@npm", "@apt"):
+        for preset in () if only_pip else (name for name in PACKAGE_PRESETS if name != "@pip"):
             with contextlib.suppress(Unsupported):
                 await grant(preset)
         yield

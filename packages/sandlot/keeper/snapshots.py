@@ -38,6 +38,8 @@ class SnapshotManager:
             self._context.event("snapshot", id=snapshot_id, name=name)
             if restart:
                 await box.restore(state)
+        if restart:
+            await self._update_stores()
         return record
 
     async def rollback(self, record: Record) -> None:
@@ -48,6 +50,7 @@ class SnapshotManager:
         async with self._exclusive():
             await self._transfers.roll_back(record["id"], lambda: box.restore(record["state"]))
             self._context.event("rollback", id=record["id"])
+        await self._update_stores()
 
     @contextlib.asynccontextmanager
     async def fork_source(self, count: int, network: AccessRequest | None) -> AsyncIterator[ForkSource]:
@@ -59,6 +62,11 @@ class SnapshotManager:
             context.event("fork", count=count)
             spec = dataclasses.replace(context.spec, snapshot=state)
             yield ForkSource(context.box.info.provider, spec, access, list(self.shared))
+
+    async def _update_stores(self) -> None:
+        # The files may trust another box's authority, or have a new JDK.
+        if self._context.egress:
+            await self._context.egress.update_stores()
 
     def require_support(self) -> None:
         self._context.require(

@@ -20,9 +20,8 @@ from ..model.spec import Spec, unknown
 from .hosts import PUBLIC, HostRule, Target
 from .policy import BoxSecret, Policy
 from .ranges import parse_allowed, parse_deny
+from .registries import PRESETS
 from .secret import Secret
-
-PRESETS = ("@pip", "@npm", "@apt")
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class AccessRequest:
             access.certificates += preset.certificates
             access.env |= preset.env
             access.files |= preset.files
+            access.placed |= preset.placed
         return access
 
 
@@ -71,6 +71,11 @@ class ResolvedAccess:
     deny: tuple[HostRule, ...] = ()
     on_image: bool = False
     """As the presets were resolved."""
+    placed: dict[str, str] = field(default_factory=dict)
+    """Maps a path in the box to its content, for tools that take no variable. `~/` is every home folder.
+
+    No content removes the file. One that sandlot did not write is left as it is.
+    """
 
     def user_secrets(self) -> list[BoxSecret]:
         """The secrets that the user gave, without those that presets added."""

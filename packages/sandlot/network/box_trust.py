@@ -1,13 +1,35 @@
-"""Makes the programs in a box trust the host's certificates and the box's own authority."""
+"""Makes the programs in a box trust the host's certificates and the box's own authority.
 
+Variables lead most programs to one file. The box's own stores serve the others: Java, Chromium, GnuTLS, and
+any program whose environment was cleared.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
 import hashlib
+import json
+import logging
+import marshal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from ..boxes.interface import Box
+from ..base.errors import Unsupported
+from ..base.loop import in_thread
+from ..boxes.interface import Box, Command, Output
+
+if TYPE_CHECKING:
+    from .proxy.authority import Authority
 
 _BUNDLE_VARIABLES = (
-    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("GIT_SSL_CAINFO", "PIP_CERT", "NODE_EXTRA_CA_CERTS"),
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "CARGO_HTTP_CAINFO", "CONDA_SSL_VERIFY", "PERL_LWP_SSL_CA_FILE"),
+    *("AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
 )
+_HELPER_TIME = 30.0
+# The guest may run on another Python.
+_MARSHAL_VERSION = 2
 
 
 class BoxTrust:
@@ -17,15 +39,96 @@ class BoxTrust:
         self.bundle = ""
         """The path in the box of a file that has all the certificates."""
         self.env: dict[str, str] = {}
+        self.box_env: Mapping[str, str] = {}
+        """The variables that the user gave the box, which may lead to a JDK."""
         self._box = box
+        self._trusted = b""
+        self._authority: Authority | None = None
+        """Set once the box has had a secret. Until then its stores need no change on most hosts."""
+        self._settings: dict[str, bytes] = {}
 
-    async def install(self, trusted: bytes, authority: bytes) -> None:
-        self.bundle = await put_file(self._box, trusted + authority, ".pem")
+    async def install(
+        self, trusted: bytes, authority: Authority, *, has_secrets: bool, settings: Mapping[str, str]
+    ) -> None:
+        """Put the certificates in the box, and with them `settings`, which is `ResolvedAccess.placed`."""
+        self.bundle = await put_file(self._box, trusted + authority.certificate, ".pem")
         # wget reads none of the variables.
         wgetrc = await put_file(self._box, f"ca_certificate={self.bundle}\n".encode(), ".conf")
-        self.env = dict.fromkeys(_BUNDLE_VARIABLES, self.bundle) | {"SYSTEM_WGETRC": wgetrc}
+        self.env |= dict.fromkeys(_BUNDLE_VARIABLES, self.bundle) | {"SYSTEM_WGETRC": wgetrc}
+        self._trusted = trusted
+        self._authority = authority if has_secrets else self._authority
+        await self.write_settings(settings)
+
+    async def write_settings(self, settings: Mapping[str, str]) -> None:
+        self._settings |= {path: content.encode() for path, content in settings.items()}
+        await self.update_stores()
+
+    async def update_stores(self) -> None:
+        """Bring the box's own stores up to date, as after its files were replaced."""
+        from ..guest import trust
+
+        java_trusts = await self._run_helper(await in_thread(self._request)) == trust.JAVA_TRUSTS
+        if self._authority:
+            store = await put_file(self._box, await in_thread(self._keystore), ".jks")
+            option = f"-Djavax.net.ssl.trustStore={store}"
+            # These two also serve a JDK that is installed later.
+            self.env |= dict.fromkeys(("MAVEN_OPTS", "GRADLE_OPTS", "JAVA_TOOL_OPTIONS"), option)
+            if java_trusts:
+                # Every JVM prints a line about this one.
+                del self.env["JAVA_TOOL_OPTIONS"]
+
+    def _request(self) -> bytes:
+        env = {name: self.box_env[name] for name in ("PATH", "JAVA_HOME") if name in self.box_env}
+        request = {"trusted": self._trusted, "env": env, "settings": self._settings}
+        request |= {"authority": b"", "hash": "", "chromium": b"", "nss": b""}
+        if self._authority:
+            from ..guest import trust
+
+            pem = self._authority.certificate
+            policy = {"CACertificates": [base64.b64encode(der).decode() for der in trust.certificates(pem)]}
+            request |= {"authority": pem, "hash": self._authority.name_hash}
+            request |= {"chromium": json.dumps(policy).encode(), "nss": _nss_database(pem)}
+        return marshal.dumps(request, _MARSHAL_VERSION)
+
+    def _keystore(self) -> bytes:
+        from ..guest import keystore, trust
+
+        assert self._authority is not None
+        found = trust.certificates(self._trusted + self._authority.certificate)
+        return keystore.dump({b"%d" % number: der for number, der in enumerate(found)})
+
+    async def _run_helper(self, request: bytes) -> bytes:
+        """Run the guest's `trust`, and return its output. If it fails, the variables still serve."""
+        try:
+            helper = await self._box.start(Command(command="trust", helper=True, stdin=True), confirm=False)
+        except Unsupported:
+            return b""
+        output = b""
+        try:
+            async with asyncio.timeout(_HELPER_TIME):
+                await helper.write(request)
+                await helper.close_stdin()
+                while isinstance(event := await helper.read(), Output):
+                    output = (output + event.data)[:300]
+            if event.status:
+                raise OSError(f"{output!r}, status {event.status}")
+        except OSError as error:
+            log = logging.getLogger("sandlot")
+            log.warning("The certificate stores of %s could not be updated: %r", self._box.id, error)
+        finally:
+            await helper.close()
+        return output
 
 
 async def put_file(box: Box, content: bytes, suffix: str) -> str:
     """Keep a file of settings in the box, and return its path."""
     return await box.put(hashlib.sha256(content).hexdigest()[:16] + suffix, content)
+
+
+def _nss_database(authority: bytes) -> bytes:
+    try:
+        from .proxy import nss
+    except ImportError:
+        # A Python that was built without SQLite. Chromium itself still has its policy.
+        return b""
+    return nss.database(authority)

@@ -30,7 +30,7 @@ class EgressController(ProxyContext):
         """The variables that every command needs in order to use the current policy."""
         self._grants: list[ResolvedAccess] = []
         self._pool = ConnectionPool(self)
-        self._trust = BoxTrust(box)
+        self.trust = BoxTrust(box)
         self._lock = asyncio.Lock()
         self._url = box.relay(self._accept)
         self._network = box.direct_network if isinstance(box, DirectBox) else None
@@ -51,8 +51,11 @@ class EgressController(ProxyContext):
         async with self._lock:
             if access.rules or access.secrets:
                 await self._install_certificates([*self._grants, access])
+            elif any(access.placed.values()):
+                # The box's provider enforces the preset, whose tools need their settings even so.
+                await self.trust.write_settings(access.placed)
             for variable, content in access.files.items():
-                filled = Template(content).safe_substitute(access.env, SSL_CERT_FILE=self._trust.bundle)
+                filled = Template(content).safe_substitute(access.env, SSL_CERT_FILE=self.trust.bundle)
                 access.env[variable] = await put_file(self.box, filled.encode(), ".conf")
             self._grants.append(access)
             self._update_policy()
@@ -72,6 +75,13 @@ class EgressController(ProxyContext):
             self._update_policy()
             self.event("revoke")
             self._pool.close_disallowed(self.policy)
+
+    async def update_stores(self) -> None:
+        """Put the certificates in the box's own stores again, after its files were replaced."""
+        async with self._lock:
+            if self.all_rules():
+                await self.trust.update_stores()
+                self._update_policy()
 
     async def close(self) -> None:
         # The box is about to end, so its routes need no change.
@@ -93,13 +103,16 @@ class EgressController(ProxyContext):
             return trust.host_bundle(file for access in accesses for file in access.certificates)
 
         self.trusted = await in_thread(gather)
-        await self._trust.install(self.trusted, self.authority.certificate)
+        has_secrets = any(access.secrets for access in accesses)
+        settings = {path: content for access in accesses for path, content in access.placed.items()}
+        await self.trust.install(self.trusted, self.authority, has_secrets=has_secrets, settings=settings)
 
     def _update_policy(self) -> None:
         self.policy = Policy(
             [rule for access in self._grants for rule in access.rules],
             [held for access in self._grants for held in access.secrets],
             [rule for access in self._grants for rule in access.deny],
+            [name for access in self._grants for name in access.presets],
         )
         rules = self.all_rules()
         routing = Routing(bool(rules), loopback.host_ports(rules))
@@ -108,7 +121,7 @@ class EgressController(ProxyContext):
         # Set even when nothing is allowed, so that a program is refused with a reason.
         env = dict.fromkeys(_PROXY_VARIABLES, self._url) | {"NO_PROXY": direct, "no_proxy": direct}
         if rules:
-            env |= self._trust.env | {"NODE_USE_ENV_PROXY": "1"}
+            env |= self.trust.env | {"NODE_USE_ENV_PROXY": "1"}
         self.env = env | {name: value for access in self._grants for name, value in access.env.items()}
 
     def _accept(self, connection: Connection) -> None:

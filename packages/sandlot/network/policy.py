@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .hosts import HostRule, Target, address_of, is_loopback
+from .registries import preset_of
 from .secret import Secret
 
 Headers = list[tuple[bytes, bytes]]
@@ -84,6 +85,8 @@ class Policy:
     secrets: Sequence[BoxSecret] = ()
     deny: Sequence[HostRule] = ()
     """What is refused, whatever the rules and the secrets allow."""
+    presets: Sequence[str] = ()
+    """The presets among the rules, which a refusal must not advise."""
 
     def denies(self, target: Target) -> HostRule | None:
         """The entry of the deny list that covers `target` as it is written, before any look-up."""
@@ -155,9 +158,11 @@ class Policy:
     def refusal(self, target: Target, request: str | None = None) -> PolicyViolation:
         if rule := self.denies(target):
             return denial(target, rule)
+        preset = preset_of(target)
         what = f"{request} on {target.short}" if request else f"a connection to {target.short}"
         return PolicyViolation(
-            f"sandlot refused {what}: the box's network policy doesn't allow it. {how_to_allow(target)}"
+            f"sandlot refused {what}: the box's network policy doesn't allow it. "
+            + how_to_allow(target, None if request or preset in self.presets else preset)
         )
 
 
@@ -168,11 +173,12 @@ def denial(target: Target, rule: HostRule) -> PolicyViolation:
     )
 
 
-def how_to_allow(target: Target) -> str:
+def how_to_allow(target: Target, preset: str | None = None) -> str:
     # The proxy can't tell who reads this: a kept box may serve the CLI and a program at once.
+    entry = preset or target.short
     return (
-        f"The box's owner can allow it with the flag --allow {target.short}, "
-        f"or in Python with network=['{target.short}'] in Sandbox.create or box.grant."
+        f"The box's owner can allow it with the flag --allow {entry}, "
+        f"or in Python with network=['{entry}'] in Sandbox.create or box.grant."
     )
 
 

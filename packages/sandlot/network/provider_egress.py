@@ -11,7 +11,6 @@ from ..model.egress import Credential, Egress, Route, summarize_hosts
 from .access import ResolvedAccess
 from .egress import EgressController
 from .hosts import PUBLIC, HostRule, parse_rule
-from .policy import Policy
 from .ranges import parse_allowed, parse_deny
 
 
@@ -34,7 +33,7 @@ def split(access: ResolvedAccess) -> tuple[Egress, ResolvedAccess]:
     names = {each.name for each in credentials}
     env = {name: value for name, value in access.env.items() if name not in names}
     return egress, ResolvedAccess(
-        env=env, files=access.files, provider_routes=egress.routes, deny=access.deny
+        env=env, files=access.files, placed=access.placed, provider_routes=egress.routes, deny=access.deny
     )
 
 
@@ -74,7 +73,7 @@ class ProviderEgress(EgressController):
         # NO_PROXY can name hosts, but can't say "all the others", so the proxy must allow them too.
         direct = self._provider_rules()
         deny = self.policy.deny or parse_deny(self.box.info.deny)
-        self.policy = Policy([*self.policy.rules, *direct], self.policy.secrets, deny)
+        self.policy = dataclasses.replace(self.policy, rules=[*self.policy.rules, *direct], deny=deny)
         secret_hosts = [rule.host for held in self.policy.secrets for rule in held.secret._rules]
         suffixes = dict.fromkeys(rule.host.removeprefix("*") for rule in direct if rule.host != "*")
         bypass = [suffix for suffix in suffixes if not any(host.endswith(suffix) for host in secret_hosts)]

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from ...base.errors import Unsupported
 from ...model.info import Info
 from ..end_state import EndState
 from ..interface import Box, Command, Running
@@ -42,6 +43,8 @@ class PlainBox(Box):
         self.check()
         if not command.helper:
             return await self.execute(command)
+        if command.command != "sync":
+            raise Unsupported("This box has no guest to run that.")
         from .sync import SyncProcess
 
         return SyncProcess(self.disk, self.workdir)

@@ -3,10 +3,15 @@
 Each preset is the module of its name, whose `configure` fills in a `Preset`.
 """
 
+import contextlib
 import importlib
+import os
+import re
 
 from ...base.errors import Unsupported
 from .preset import Preset
+
+_MIRROR_VARIABLES = re.compile(r"CARGO_REGISTRIES_.*|GO(NO)?(PROXY|SUMDB)|GOPRIVATE|CONDA_.*CHANNEL.*")
 
 
 def resolve_preset(name: str, *, on_image: bool = False) -> Preset:
@@ -16,3 +21,14 @@ def resolve_preset(name: str, *, on_image: bool = False) -> Preset:
     if not preset.rules:
         raise Unsupported(f"network: {name} found no web address in this machine's settings. Name the hosts.")
     return preset
+
+
+def mirror_settings() -> list[str]:
+    """The variables and files on which `@cargo`, `@go`, `@maven` and `@conda` depend, for a cache key."""
+    from . import cargo, conda, go, maven
+
+    found = sorted(f"{name}={os.environ[name]}" for name in filter(_MIRROR_VARIABLES.fullmatch, os.environ))
+    for file in (*cargo.files(), *go.files(), *maven.files(), *conda.files()):
+        with contextlib.suppress(OSError):
+            found.append(file.read_bytes().hex())
+    return found

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from .preset import Preset
-from .settings import http_urls, query, read_netrc
+from .settings import allow_with_netrc, http_urls, query
 
 # pip has no public way to give its settings together with its defaults.
 _PIP_QUERY = """
@@ -34,12 +34,9 @@ def configure(preset: Preset) -> None:
         index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or index
     preset.proxy = found["proxy"] or None
     preset.certificates += filter(None, [found["cert"]])
-    logins = read_netrc(os.environ.get("NETRC", "~/.netrc"))
 
     def allow(urls: Iterable[str]) -> str:
-        return " ".join(
-            preset.allow(url, logins.get(urlsplit(url).hostname or "")) for url in http_urls(urls)
-        )
+        return " ".join(allow_with_netrc(preset, url) for url in http_urls(urls))
 
     settings = {
         ("PIP_INDEX_URL", "UV_DEFAULT_INDEX"): allow([index]),

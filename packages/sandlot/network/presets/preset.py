@@ -1,12 +1,18 @@
 """`Preset`: what a package client needs in a box."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
+from ...guest import managed_files
 from ..hosts import HostRule, parse_rule
 from ..policy import BoxSecret
+from ..registries import PUBLIC_HOSTS
 from ..secret import Secret
+
+MARK = managed_files.MARK.decode()
+"""A file in `Preset.placed` must have these words."""
 
 
 @dataclass
@@ -18,6 +24,8 @@ class Preset:
     secrets: list[BoxSecret] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    """As in `ResolvedAccess`."""
+    placed: dict[str, str] = field(default_factory=dict)
     """As in `ResolvedAccess`."""
     certificates: list[str] = field(default_factory=list)
     proxy: str | None = field(default=None, repr=False)
@@ -37,6 +45,12 @@ class Preset:
         user = self.add_credential(login[0], url, masked=_is_token(*login)) if login[0] else ""
         password = self.add_credential(login[1], url) if login[1] else ""
         return parts._replace(netloc=f"{user}:{password}@{host}").geturl()
+
+    def allow_public(self, *, but: Collection[str] = ()) -> None:
+        """Allow the registry's public hosts."""
+        for host in PUBLIC_HOSTS[self.name]:
+            if host not in but:
+                self.allow(f"https://{host}")
 
     def add_credential(self, value: str, url: str, *, masked: bool = True) -> str:
         # For reading only: a token that can install can often publish too.

@@ -2,13 +2,19 @@
 
 import netrc
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from ...base.errors import Unsupported
+from ...base.errors import InvalidArgument, Unsupported
+from ...model.decoding import read_settings
 from .preset import Preset
+
+T = TypeVar("T")
 
 _cache: dict[object, tuple[str, list[str], list[int]]] = {}
 
@@ -42,6 +48,40 @@ def query(preset: Preset, command: list[str], files: Callable[[str], list[str]] 
             "Fix that, or name the registry's hosts."
         ) from None
     return output
+
+
+def parse_file(preset: Preset, file: Path, parse: Callable[[str], T]) -> T | None:
+    """Parse a file of settings. Returns None if there is none that this user can read."""
+    try:
+        data = file.read_bytes()
+    except OSError:
+        return None
+    try:
+        return parse(re.sub(r"\r+\n|\r", "\n", read_settings(data, str(file))))
+    except InvalidArgument as error:
+        reason = str(error)
+    except (ValueError, SyntaxError):
+        # The parser's own message is left out, since it may quote a password.
+        reason = f"{file} has a syntax error."
+    raise Unsupported(
+        f"network: {preset.name} can't read this machine's settings. {reason} Or name the hosts."
+    )
+
+
+def table(settings: object, *keys: str) -> dict[str, Any]:
+    """The table that `keys` lead to in parsed settings, or an empty one."""
+    for key in keys:
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    return settings if isinstance(settings, dict) else {}
+
+
+def allow_with_netrc(preset: Preset, url: str) -> str:
+    """As `Preset.allow`, with the login that the user's `.netrc` has for that host."""
+    return preset.allow(url, read_netrc(str(netrc_file())).get(urlsplit(url).hostname or ""))
+
+
+def netrc_file() -> Path:
+    return Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
 
 
 def _mtimes(files: list[str]) -> list[int]:

@@ -1,6 +1,7 @@
 """A box's own certificate authority. Its key stays in this process's memory, and only that box trusts it."""
 
 import functools
+import hashlib
 import os
 import secrets
 import ssl
@@ -42,6 +43,8 @@ class Authority:
             .sign(self._key, hashes.SHA256())
             .public_bytes(_PEM)
         )
+        self.name_hash = _hash(f"sandlot {box_id}"[:64])
+        """What OpenSSL calls the certificate's file in a folder of them."""
         # Bounded, because under a wildcard the box chooses the names.
         self.context_for = functools.lru_cache(maxsize=64)(self._make_context)
 
@@ -84,6 +87,12 @@ class Authority:
 def _subject(host: str) -> x509.GeneralName:
     address = address_of(host)
     return x509.IPAddress(address) if address else x509.DNSName(host)
+
+
+def _hash(name: str) -> str:
+    # Of the name in lower case, without the two bytes that start its DER sequence.
+    digest = hashlib.sha1(_name(name.lower()).public_bytes()[2:], usedforsecurity=False).digest()
+    return digest[3::-1].hex()
 
 
 def _name(text: str) -> x509.Name:
