@@ -67,6 +67,10 @@ class LocalKeeper(Keeper):
         else:
             await self._start_box(request)
         await default_user.prepare(self.context, [push.root(self.workdir) for push in request.pushes])
+        if request.recipe and request.spec.tools and request.spec.user:
+            from . import tools
+
+            await tools.hand_over(self, request.spec)
         await self._confirm()
 
     async def wrap(self, provider: Provider, native: object) -> None:

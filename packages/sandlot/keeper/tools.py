@@ -8,7 +8,7 @@ from ..base.printable import printable
 from ..boxes.interface import Command
 from ..model.spec import Spec
 from ..providers.base import Provider
-from ..toolchains.settings import first_commands, with_tool_mounts
+from ..toolchains.settings import HAND_OVER, first_commands, with_tool_mounts
 from .interface import Keeper
 
 _TIMEOUT = 120
@@ -36,3 +36,14 @@ async def make_ready(keeper: Keeper, spec: Spec) -> None:
                 f"machine's, so try an image of the same distribution, or one that has {tool} itself. "
                 f"It said: {printable(result.output.strip()[-500:])}"
             )
+
+
+async def hand_over(keeper: Keeper, spec: Spec) -> None:
+    """Give the box's user what the tools downloaded and installed during the setup, which ran as root."""
+    env = {name: value for name, value in spec.env.items() if name == "HOME"}
+    question = Command(command='printf "%s:%s %s" "$(id -u)" "$(id -g)" "$HOME"', env=env, user=spec.user)
+    answer = (await keeper.job(question, _MAX_OUTPUT).run(_TIMEOUT, None)).check().stdout
+    owner, _, home = answer.partition(" ")
+    if not owner.startswith("0:"):
+        command = Command(command=["sh", "-c", HAND_OVER, "sh", home, owner])
+        (await keeper.job(command, _MAX_OUTPUT).run(None, None)).check()

@@ -2,7 +2,7 @@
 
 It depends on the files that it opened or changed, on every manifest and lock file, and on the names in the
 folders that it listed. A search for a missing file leaves no trace, so a new file counts too if the setup's
-scripts name it, or if it lies beside source that the setup read. All of this blocks.
+files name it, or if it lies beside source that the setup read. All of this blocks.
 """
 
 import posixpath
@@ -91,7 +91,7 @@ def record(tree: Tree, usage: Usage, command: str, started: int, history: str) -
         sensitive=sorted(sensitive),
         written=sorted(usage.written | _parents(usage.written)),
         changed=sorted(usage.changed),
-        scripts=sorted(path for path in read - source if not (is_lock_file(path) or is_document(path))),
+        scripts=sorted(path for path in read if not (is_lock_file(path) or is_document(path))),
         history=history if used_git else None,
         stable=not (mounted and any(_changed_at(tree.stamp(each)) > started for each in sensitive)),
     )

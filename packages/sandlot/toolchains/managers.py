@@ -52,7 +52,7 @@ def home_of(manager: str) -> Path:
 
 
 def installs(tool: str, manager: str | None = None) -> dict[Path, str]:
-    """The main program of each install, with the install's name. The newest is first."""
+    """The main program of each install, with the install's name. The user's own come first, newest first."""
     patterns = [*_INSTALLS.get(tool, ())]
     for plugin in _PLUGINS.get(tool, (tool,)):
         patterns += [f"{each}/installs/{plugin}/*{sub}" for each in ("asdf", "mise") for sub in ("", "/go")]
@@ -66,7 +66,8 @@ def installs(tool: str, manager: str | None = None) -> dict[Path, str]:
         for folder in glob.glob(rest, root_dir=top):
             if program := program_in(top / folder, tool):
                 found[program] = folder.split("/")[depth]
-    return dict(sorted(found.items(), key=lambda item: numbers_in(item[1]), reverse=True))
+    ranks = {path: (not path.is_relative_to("/usr"), numbers_in(name)) for path, name in found.items()}
+    return {path: found[path] for path in sorted(ranks, key=ranks.__getitem__, reverse=True)}
 
 
 def program_in(folder: Path, tool: str) -> Path | None:

@@ -41,6 +41,15 @@ for name in pip pip3; do
 done
 "$1/bin/python3" -V > {VENV}/shared 2>&1
 """
+# $1 is a user's home folder, and $2 its owner. These are where the tools keep downloads and global installs.
+HAND_OVER = """
+set -e
+for name in .cargo .local .npm .m2 .gradle .cache go; do
+  [ -e "$HOME/$name" ] || continue
+  [ "$HOME" = "$1" ] || { mkdir -p "$1/$name"; cp -a "$HOME/$name/." "$1/$name"; }
+  chown -hR "$2" "$1/$name"
+done
+"""
 
 
 def with_tools(spec: Spec, tools: Mapping[str, str]) -> Spec:
