@@ -10,5 +10,6 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("name", SAME)
 def test_the_outcome_is_dockers(name):
     case = SAME[name]
-    printed, _, result = run_in_a_box(case)
-    assert printed == case.prints, result.stderr
+    printed, info, result = run_in_a_box(case)
+    differs = info.users == "approximate" and case.one_id is not None
+    assert printed == (case.one_id if differs else case.prints), result.stderr

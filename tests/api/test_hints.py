@@ -16,6 +16,12 @@ COMMANDS = {
     "hostname other": "shares the host's kernel",
     "nvidia-smi": "no GPU",
     "read line < /dev/tty": "no terminal",
+    "echo x >> /usr/lib/os-release": "sed -i",
+    "chmod +x /usr/bin/ls": "sed -i",
+    "python -c \"open('/usr/lib/os-release', 'a')\"": "sed -i",
+    "service no-such-server start": "apt-get install",
+    "gradle build": "tools=['gradle']",
+    "mknod null c 1 3": "can't make devices",
     "touch /opt/sandlot/x": "read-only",
     "curl -sS http://localhost:1/": "localhost is the box itself",
     "echo > /dev/tcp/127.0.0.1/1": "localhost is the box itself",
@@ -28,6 +34,10 @@ MESSAGES = {
     "[0101/101010.1:ERROR] Running as root without --no-sandbox is not supported.": "--no-sandbox",
     "_tkinter.TclError: no display name and no $DISPLAY environment variable": "no screen",
     "git@example.com: Permission denied (publickey).\r\n": "none of the user's keys",
+    "initdb: error: cannot be run as root": "sudo -u app",
+    "su: Authentication failure": "NOPASSWD",
+    "sh: 1: apt-get: not found": "Debian image",
+    "Error: querySrv ENODATA _mongodb._tcp.db.test": "SRV",
     "ping: socket: Operation not permitted": "Only TCP",
     "RTNETLINK answers: Operation not permitted": "change or capture its network",
     "fuse: device not found, try 'modprobe fuse' first": "FUSE",
@@ -70,6 +80,16 @@ def test_a_message_gets_one_sentence(box, message):
 )
 def test_an_ordinary_failure_or_a_mention_gets_none(box, command):
     assert box.run(command).hint == ""
+
+
+def test_the_advice_on_the_hosts_files_works(box):
+    box.run("sed -i '' /usr/bin/tac; chmod u+s /usr/bin/tac; echo >> /usr/bin/tac; tac --version").check()
+
+
+def test_a_wrong_owner_is_explained_only_with_one_id(box):
+    message = 'FATAL:  data directory "/data" has wrong ownership'
+    assert "one user id" in hint_for(message, dataclasses.replace(box.info, users="approximate"))
+    assert hint_for(message, dataclasses.replace(box.info, users="enforced")) == ""
 
 
 def test_a_cell_an_error_and_an_attached_handle_have_it(box):

@@ -2,8 +2,8 @@
 
 import codecs
 
-from ..model.hints import MAX_READ
 from ..model.results import Stream
+from .hints import MAX_READ
 
 # With less room than this, a note about the gap would crowd out the output itself.
 _MIN_SIZE_FOR_NOTE = 256

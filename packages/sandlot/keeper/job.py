@@ -13,12 +13,12 @@ from ..base.errors import Conflict, ProviderError, SandboxGone
 from ..base.loop import background, log_error, shielded, start_task
 from ..base.sizes import format_size
 from ..boxes.interface import Command, Exit, Output, Running
-from ..model.hints import hint_for
 from ..model.info import Info
 from ..model.results import Reason, Result
 from ..model.spec import LimitName
 from .capture import Capture
 from .context import BoxContext
+from .hints import hint_for
 
 # More unread output than this blocks a command or a cell.
 MAX_UNREAD = 2 << 20

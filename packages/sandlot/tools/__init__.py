@@ -8,7 +8,7 @@ Example:
     ```
 """
 
-from ..model.hints import hint_for
+from ..keeper.hints import hint_for
 from .execution import PYTHON, RUN
 from .files import EDIT_FILE, LIST_FILES, READ_FILE, SEARCH, WRITE_FILE
 from .host_paths import likely_secret, runs_unprompted

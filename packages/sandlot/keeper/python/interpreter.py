@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...base.errors import Conflict
 from ...base.loop import start_task
-from ...model.hints import hint_for
 from ..context import BoxContext
+from ..hints import hint_for
 
 if TYPE_CHECKING:
     from .cell_run import CellRun

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..base.sizes import format_size
-from .info import Info
+from ..model.info import Info
+from ..toolchains.names import PROGRAMS
 
 MAX_READ = 4096
 """How much of the end of the output is read."""
@@ -35,6 +36,24 @@ class _Rule:
 
 def _shares_kernel(info: Info) -> bool:
     return info.isolation != "vm"
+
+
+def _uses_hosts_files(info: Info) -> bool:
+    return info.isolation == "namespace"
+
+
+def _has_one_id(info: Info) -> bool:
+    return info.users == "approximate"
+
+
+def _missing_tool(tool: str) -> _Rule:
+    return _Rule(
+        ("not found",),
+        rf"(?:^|: )(?:{'|'.join(PROGRAMS[tool])}){_NOT_FOUND}",
+        f"This box has no {tool}, so install it, or ask the user to share their own with the flag "
+        f"--tool {tool}, or in Python with tools=['{tool}'].",
+        lambda info: "mounts" in info.capabilities,
+    )
 
 
 def _process_limit(info: Info) -> str:
@@ -137,6 +156,63 @@ _RULES = (
         "This command has no terminal, so use the program's non-interactive flags, or run it in a detached "
         "tmux session.",
     ),
+    _Rule(
+        ("as root", '"root" execution'),
+        r"(?:cannot|[Cc]an't|must not|should not|[Dd]on't|[Dd]o not) (?:be )?run (?:\w+ )?as root"
+        r'|"root" execution of',
+        "Commands in this box run as root, so run this one as another user: "
+        "`useradd -m app; sudo -u app COMMAND`.",
+        lambda info: info.users != "none",
+    ),
+    _Rule(
+        ("su: Authentication", "must be setuid", "no new privileges", "effective uid is not 0"),
+        r'su: Authentication (?:failure|token)|must be setuid|no new privileges" flag|effective uid is not 0',
+        "Set-uid programs gain nothing in a box, so run this command as root, or give the user a "
+        "`NOPASSWD: ALL` rule in /etc/sudoers.d and use sudo.",
+    ),
+    _Rule(
+        ("owne", "ser id", "privileges", "uid"),
+        r"wrong ownership|must (?:not )?be owned by|not owned by|[Cc]ould not change (?:user|group) id"
+        r"|(?:[Ff]ailed|[Uu]nable) to (?:drop|set) (?:root )?(?:privileges|uid)|able to restore old \[e\]",
+        "This box has one user id, so chown and setuid change nothing: start the program with "
+        "`sudo -u USER`, or ask the user to install uidmap on their machine.",
+        _has_one_id,
+    ),
+    _Rule(
+        ("/usr/",),
+        r"^(?:\S*sh: (?:line )?\d+|tee): (?:cannot create )?/usr/\S+: Permission denied"
+        r"|^(?:chmod|chown|ln|touch|cp): .*'/usr/[^']+': (?:Operation not permitted|Permission denied)"
+        r"|(?:PermissionError|EACCES|EPERM).*'/usr/",
+        "Files that the host has in /usr can be replaced or deleted but not changed in place, so as root "
+        "run `sed -i '' FILE` first, which makes a copy that is the box's own.",
+        _uses_hosts_files,
+    ),
+    _Rule(
+        ("unrecognized service",),
+        r": unrecognized service$",
+        "The host's servers are not set up in a box, so install this one with "
+        "`apt-get update && apt-get install -y PACKAGE`.",
+        _uses_hosts_files,
+    ),
+    _Rule(
+        ("not found", ".dpkg-new"),
+        rf"\b(?:apt|apt-get|dpkg){_NOT_FOUND}|\.dpkg-new.*Read-only file system",
+        "apt does not work on this box's system, so install with pip, npm or conda, or ask the user for a "
+        "box on a Debian image.",
+    ),
+    _Rule(
+        ("mknod", "SOCK_RAW", "raw socket"),
+        rf"^mknod: .*{_DENIED}|(?:SOCK_RAW|raw socket).*{_DENIED}",
+        "A box can't make devices or raw sockets, so use those in /dev, a FIFO, or a TCP socket.",
+        _shares_kernel,
+    ),
+    _Rule(
+        ("querySrv", "queryTxt", "IN SRV"),
+        r"query(?:Srv|Txt) E[A-Z]+|DNS response does not contain an answer.* IN SRV",
+        "A box looks up only addresses, not SRV or TXT records, so name the hosts themselves, as with "
+        "mongodb:// in place of mongodb+srv://.",
+    ),
+    *(_missing_tool(tool) for tool in PROGRAMS if tool != "python"),
     _Rule(
         ("Read-only file system", "read-only file system"),
         r": Read-only file system$|\[Errno 30\] Read-only|EROFS: read-only|\(os error 30\)",
