@@ -78,6 +78,8 @@ nav:
       - Work in a box:
           - transfer.md
           - network.md
+          - presets.md
+          - certificates.md
           - users.md
           - images.md
           - python.md

@@ -31,6 +31,18 @@ _PREFIXES = {
     "kubernetes": ("AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_APPLICATION_CREDENTIALS"),
     "@pip": ("PIP_", "UV_DEFAULT_INDEX", "UV_INDEX_URL"),
     "@npm": ("NPM_CONFIG_",),
+    "@cargo": ("CARGO_HOME", "CARGO_REGISTRIES_"),
+    "@go": ("GOENV", "GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB"),
+    "@conda": (
+        "CONDARC",
+        "MAMBARC",
+        "CONDA_CHANNEL",
+        "CONDA_DEFAULT_CHANNELS",
+        "CONDA_EXE",
+        "MAMBA_ROOT_PREFIX",
+    ),
+    "@github": ("GH_HOST",),
+    "@huggingface": ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"),
 }
 _REQUIRED = {"e2b": "E2B_API_KEY", "daytona": "DAYTONA_API_KEY"}
 # A login or a query in a URL, or what a client would take for one of its own variables.

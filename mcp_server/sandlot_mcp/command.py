@@ -125,7 +125,9 @@ def _presets(box: BoxFlags, config: Config) -> list[str]:
         or config.box.keys() & {"packages", "requirements", "setup"}
     ):
         allowed += " @pip"
-    return [name for name in ("@pip", "@npm") if name in allowed]
+    if box.setup or "setup" in config.box:
+        allowed += " @npm @cargo @go @conda"
+    return [name for name in allowed.split() if name.startswith("@")]
 
 
 def _make_settings(chosen: McpSettings, config: Config, tokens: Path | None) -> Settings:

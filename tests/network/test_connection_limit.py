@@ -4,19 +4,20 @@ import threading
 
 import pytest
 
+from sandlot.boxes import sockets
 from sandlot.network.proxy import pool
 
 # Each client keeps its connection open until all of them have their answers.
 DOWNLOADS = """
 import http.client, os, sys, threading, urllib.parse
-host, count, tunnel = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "tunnel"
+host, count, way = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 proxy = urllib.parse.urlsplit(os.environ["http_proxy"]).netloc
 everyone, statuses = threading.Barrier(count), []
 def download():
-    connection = http.client.HTTPConnection(proxy)
-    if tunnel:
+    connection = http.client.HTTPConnection(host if way == "direct" else proxy)
+    if way == "tunnel":
         connection.set_tunnel(host)
-    connection.request("GET", "/" if tunnel else f"http://{host}/")
+    connection.request("GET", f"http://{host}/" if way == "plain" else "/")
     response = connection.getresponse()
     response.read()
     statuses.append(response.status)
@@ -39,13 +40,23 @@ def test_200_downloads_run_at_once(sandlot_create, serve):
     assert (result.stdout, result.refusals) == ("200 0\n", ())
 
 
-@pytest.mark.parametrize("way", ["plain", "tunnel"])
+@pytest.mark.parametrize("way", ["plain", "tunnel", "direct"])
 def test_further_ones_wait_and_idle_connections_make_room(sandlot_create, serve, monkeypatch, way):
     monkeypatch.setattr(pool, "MAX_OPEN", 4)
     monkeypatch.setattr(pool, "TUNNEL_IDLE_TIME", pool.IDLE_TIME)
     server = serve()
     result = download(sandlot_create(network=[server.host]), server, 7, way)
     assert (result.stdout, result.refusals) == ("7 0\n", ())
+
+
+@pytest.mark.parametrize("way", ["plain", "direct"])
+def test_those_that_take_no_descriptor_yet_wait_in_any_number(sandlot_create, serve, monkeypatch, way):
+    monkeypatch.setattr(pool, "MAX_OPEN", 2)
+    monkeypatch.setattr(pool, "MAX_WAITING", 2)
+    monkeypatch.setattr(sockets, "MAX_ACCEPTED", 3)
+    server = serve(lambda request: request.answer(b"x", Connection="close"))
+    result = download(sandlot_create(network=[server.host]), server, 40, way)
+    assert (result.stdout, result.refusals) == ("40 0\n", ())
 
 
 @pytest.mark.parametrize(("limit", "value"), [("STALL_TIME", 1.5), ("MAX_WAITING", 1)])

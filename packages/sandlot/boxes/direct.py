@@ -16,6 +16,8 @@ class DirectConnection(Connection):
     port: int
     obstacle: str | None = None
     """Why this box can't establish it, whatever the policy allows."""
+    waits_freely = False
+    """Until it is established it takes no descriptor or buffer, and the box limits how many there are."""
 
     @abstractmethod
     async def establish(self) -> None:

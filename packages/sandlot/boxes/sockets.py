@@ -11,6 +11,8 @@ from .interface import Connection
 
 _READ_SIZE = 256 << 10
 _RESET = struct.pack("ii", 1, 0)
+MAX_ACCEPTED = 384
+"""While this many of a listener's connections are open, further ones wait in the kernel's queue."""
 
 
 class Socket(Connection):
@@ -42,11 +44,25 @@ class Socket(Connection):
             close_socket(self._loop, self._socket)
 
 
+class _Accepted(Socket):
+    """A connection from a listener, which is told when it closes."""
+
+    def __init__(self, sock: socket.socket, on_close: Callable[[], None]) -> None:
+        super().__init__(sock, reset_on_close=True)
+        self._on_close = on_close
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            super().close()
+            self._on_close()
+
+
 class Listener:
     """A listening socket that passes each connection to a callback."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
+        self._accepted = 0
         self._loop = asyncio.get_running_loop()
         sock.setblocking(False)
         keep_private(sock.fileno())
@@ -66,7 +82,19 @@ class Listener:
         return None
 
     def serve(self, accept: Callable[[Connection], None]) -> None:
-        self.serve_sockets(lambda client: accept(Socket(client, reset_on_close=True)))
+        def on_close() -> None:
+            self._accepted -= 1
+            if self._accepted == MAX_ACCEPTED - 1:
+                self.serve_sockets(on_client)
+
+        def on_client(client: socket.socket) -> None:
+            connection = _Accepted(client, on_close)
+            self._accepted += 1
+            if self._accepted >= MAX_ACCEPTED:
+                self._loop.remove_reader(self._socket.fileno())
+            accept(connection)
+
+        self.serve_sockets(on_client)
 
     def serve_sockets(self, accept: Callable[[socket.socket], None]) -> None:
         def on_readable() -> None:

@@ -27,9 +27,9 @@ def database(authority: bytes) -> bytes:
     sha1, md5 = (hashlib.new(kind, der, usedforsecurity=False).digest() for kind in ("sha1", "md5"))
     rows: list[dict[int, bytes | int]] = [
         {**common, _CLASS: _CERTIFICATE, _CERTIFICATE_TYPE: 0, _VALUE: der, _SUBJECT: name, _ID: sha1},
-        {**common, _CLASS: _TRUST, _SHA1: sha1, _MD5: md5, _SERVERS: _MAY_ISSUE, _STEP_UP: _NO}
-        | dict.fromkeys((_CLIENTS, _CODE, _EMAIL), _MUST_VERIFY),
+        {**common, _CLASS: _TRUST, _SHA1: sha1, _MD5: md5, _SERVERS: _MAY_ISSUE, _STEP_UP: _NO},
     ]
+    rows[1].update(dict.fromkeys((_CLIENTS, _CODE, _EMAIL), _MUST_VERIFY))
     columns = sorted({attribute for row in rows for attribute in row})
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
         names = ", ".join(f"a{attribute:x}" for attribute in columns)

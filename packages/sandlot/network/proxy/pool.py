@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from ...base.loop import background
 from ...base.retry import end_tasks
+from ...boxes.direct import DirectConnection
 from ...boxes.interface import Connection
 from ..policy import Policy
 from .context import ProxyContext, ProxyRequest, TrafficCounter
@@ -103,7 +104,7 @@ class ConnectionPool:
         """Serve `connection` with the handler that `make` returns, now or when there is room."""
         if self._closed:
             connection.close()
-        elif len(self._waiting) >= MAX_WAITING:
+        elif self._is_full_for(connection):
             self._refuse(connection, f"a box may have {MAX_OPEN} open at once, and {MAX_WAITING} waiting")
         else:
             if not self._waiting:
@@ -128,6 +129,11 @@ class ConnectionPool:
         while self._waiting:
             self._waiting.popleft().connection.close()
         await end_tasks(self._open)
+
+    def _is_full_for(self, connection: Connection) -> bool:
+        if len(self._waiting) < MAX_WAITING or _waits_freely(connection):
+            return False
+        return sum(not _waits_freely(each.connection) for each in self._waiting) >= MAX_WAITING
 
     def _admit(self) -> None:
         while self._waiting and len(self._open) < MAX_OPEN:
@@ -177,3 +183,7 @@ class ConnectionPool:
                 await connection.end()
         finally:
             self._refusing -= 1
+
+
+def _waits_freely(connection: Connection) -> bool:
+    return isinstance(connection, DirectConnection) and connection.waits_freely

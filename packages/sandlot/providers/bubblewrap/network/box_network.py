@@ -207,6 +207,8 @@ class BoxNetwork(DirectNetwork):
 class _HeldConnection(DirectConnection):
     """A connection whose SYN has had no answer yet, and then the connection itself."""
 
+    waits_freely = True
+
     def __init__(self, raw: socket.socket, request: syn.Syn, waiting: "dict[_Key, _HeldConnection]") -> None:
         self.address, self.port = request.address, request.port
         self.request = request
