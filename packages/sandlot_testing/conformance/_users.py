@@ -23,7 +23,7 @@ def _add_user(box: Sandbox) -> None:
 
 
 class UserTests(Base):
-    def test_15_a_box_says_whether_it_has_users_and_never_ignores_one(self, box: Sandbox) -> None:
+    def test_rule_15_a_box_says_whether_it_has_users_and_never_ignores_one(self, box: Sandbox) -> None:
         assert (15 in box.info.waived) == (box.info.users != "enforced")
         if box.info.users != "none":
             assert box.run("id -u", user=4444).stdout == "4444\n"
@@ -33,7 +33,7 @@ class UserTests(Base):
         with pytest.raises(Unsupported, match="user"):
             box.files.list(user=4444)
 
-    def test_15_a_user_is_a_name_or_a_number_with_or_without_a_group(self, box: Sandbox) -> None:
+    def test_rule_15_a_user_is_a_name_or_a_number_with_or_without_a_group(self, box: Sandbox) -> None:
         _add_user(box)
         script = "echo $(id -u) $(id -g) $HOME $USER $LOGNAME > /dev/stdout"
         for user, gid in (("ada", 4322), (4321, 4322), ("ada:crew", 4323), ("4321:7", 7)):
@@ -41,7 +41,7 @@ class UserTests(Base):
         assert box.run("echo $HOME", user="ada", env={"HOME": "/tmp"}).stdout == "/tmp\n"
         assert box.run("id -u").stdout == "0\n"
 
-    def test_15_an_unknown_user_or_group_is_an_error(self, box: Sandbox) -> None:
+    def test_rule_15_an_unknown_user_or_group_is_an_error(self, box: Sandbox) -> None:
         _add_user(box)
         for user, message in (("nosuch", "passwd has no 'nosuch'"), ("ada:nosuch", "group has no 'nosuch'")):
             with pytest.raises(InvalidArgument, match=message):
@@ -49,7 +49,7 @@ class UserTests(Base):
             with pytest.raises(InvalidArgument, match=message):
                 box.files.list(user=user)
 
-    def test_15_a_user_is_bound_by_permissions(self, box: Sandbox) -> None:
+    def test_rule_15_a_user_is_bound_by_permissions(self, box: Sandbox) -> None:
         _add_user(box)
         box.run("echo private > closed; chmod 0 closed").check()
         assert not box.run("cat closed", user="ada").ok
@@ -59,7 +59,7 @@ class UserTests(Base):
             box.files.write("closed", "changed", user="ada")
         assert box.files.read("closed") == b"private\n"
 
-    def test_15_users_are_kept_apart(self, box: Sandbox) -> None:
+    def test_rule_15_users_are_kept_apart(self, box: Sandbox) -> None:
         skip_if_waived(box, 15)
         _add_user(box)
         box.run("echo a > roots; echo b > crews; chgrp crew crews; chmod 640 crews; chmod 600 roots").check()
@@ -71,7 +71,7 @@ class UserTests(Base):
         box.files.write("open/deep/new", "", user="ada")
         assert box.run("stat -c %u:%g open/deep open/deep/new").stdout == "4321:4322\n" * 2
 
-    def test_15_a_timeout_ends_all_of_another_users_command(self, box: Sandbox) -> None:
+    def test_rule_15_a_timeout_ends_all_of_another_users_command(self, box: Sandbox) -> None:
         _add_user(box)
         skip_if_waived(box, 5)
         sleep = Sleep()
@@ -80,7 +80,7 @@ class UserTests(Base):
         assert process.wait(timeout=0.1).reason == "timeout"
         assert sleep.count(box) == 0
 
-    def test_15_a_box_has_the_user_and_folder_that_were_asked_for(
+    def test_rule_15_a_box_has_the_user_and_folder_that_were_asked_for(
         self, box: Sandbox, create: Create, tmp_path: Path
     ) -> None:
         skip_without(box, "sync")
