@@ -4,9 +4,12 @@ import os
 
 import pytest
 
-from sandlot import InvalidArgument, Sandbox, Unsupported
+from sandlot import InvalidArgument, Sandbox, Secret, Unsupported, run_sync
 from sandlot.guest import wire
+from sandlot.tools.shell import Shell
 from sandlot_testing.conformance._base import Sleep, eventually
+from support import command_line, git_repositories, images
+from support.wheels import make_wheel
 
 RULE = "echo '{}' > /etc/sudoers.d/rule"
 
@@ -79,6 +82,49 @@ def test_the_user_that_setup_makes_lasts_through_forks_rollbacks_and_restarts(ke
     with Sandbox.attach(box.id) as again:
         assert again.run(check).output == "app\n/app\n0\n"
         assert again.python("import getpass, os; getpass.getuser(), os.getuid() > 0").value == "('app', True)"
+
+
+def test_the_boxs_user_can_work_on_a_project(sandlot_create, serve, tmp_path, monkeypatch):
+    git_repositories.isolate(monkeypatch, tmp_path / "home")
+    git_repositories.make(project := tmp_path / "project")
+    api = serve(name="api.test")
+    secret = Secret("KEY", "real-s3cr3t-0123456789", [f"api.test:{api.port}"])
+    box = sandlot_create("bubblewrap", user="nobody", secrets=[secret])
+    box.push(project, git=True)
+    wheel = box.share(make_wheel(tmp_path))
+    assert box.run(f"pip install -q --no-index {wheel} && greet").check().stdout.strip() == "hello"
+    box.run(f'curl -fsS -H "Authorization: Bearer $KEY" https://api.test:{api.port}').check()
+    assert api.header("Authorization") == "Bearer real-s3cr3t-0123456789"
+    box.run("git config --global a.b c && echo new > new && git add new && git commit -qm New").check()
+    shell = Shell(box)
+    run_sync(shell.call({"command": "cd ~; A=kept"}))
+    assert "/home/nobody kept nobody" in str(run_sync(shell.call({"command": "echo $PWD $A $(whoami)"})))
+    box.diff().apply()
+    assert (project / "new").read_text() == "new\n"
+
+
+def test_the_command_line_and_the_settings_take_a_user_and_a_folder(kept_state, sandlot_create, tmp_path):
+    (settings := tmp_path / "sandlot.toml").write_text('user = 1234\nworkdir = "/from/file"\n')
+    script = "echo $(id -u) $PWD"
+    assert command_line.output("run", "--config", settings, script).strip() == "1234 /from/file"
+    assert command_line.output("run", "--config", settings, "-u", 5, "-w", "/a", script).strip() == "5 /a"
+    box = sandlot_create("bubblewrap", user=1234)
+    assert command_line.output("exec", box.id, "-u", "root", "-w", "/tmp", script).strip() == "0 /tmp"
+
+
+def test_an_image_with_only_busybox_has_users_and_sudo(sandlot_create, tmp_path):
+    passwd = images.entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nann:x:7:8::/tmp:/bin/sh\n")
+    images.layout(tmp_path / "image", [*images.busybox(), images.folder("etc"), passwd])
+    box = sandlot_create("bubblewrap", image=str(tmp_path / "image"))
+    assert box.run("id -un", user="ann").output == "ann\n"
+    assert box.run("sudo id -u; sudo -u ann id -u").output == "0\n7\n"
+
+
+def test_a_symlink_does_not_win_the_user_another_folder(many_ids, sandlot_create):
+    box = sandlot_create("bubblewrap", user=1000, workdir="/tmp/work")
+    box.run("cd /tmp; rmdir work; ln -s /etc/sudoers.d work").check()
+    box.rollback(box.snapshot())
+    assert box.run("stat -c %u /etc/sudoers.d").stdout == "0\n"
 
 
 def test_a_system_folder_stays_roots_when_it_is_the_working_folder(many_ids, sandlot_create):

@@ -17,6 +17,7 @@ _SYSTEM_FOLDERS = frozenset(
     /usr/bin /usr/include /usr/lib /usr/local /usr/local/bin /usr/local/lib /usr/local/sbin /usr/sbin
     /usr/share /var /var/cache /var/lib /var/log /var/run /var/spool /var/tmp""".split()  # noqa: SIM905
 )
+_MAX_STEPS = 4096
 
 
 def resolve(user: str) -> Account:
@@ -57,9 +58,14 @@ def adopt(workdir: str, request: Message, worker: bool) -> Answer:
     has_home = account.listed_home not in ("", "/", "/nonexistent")
     home = account.listed_home if has_home else account.spare_home
     # Root has just written in these, whoever owns them.
-    pushed = list(map(os.path.realpath, request.get("pushed", ())))
-    folders = [workdir, *pushed, *request["also"], *([] if os.path.lexists(home) else [home])]
-    for folder in dict.fromkeys(map(os.path.realpath, folders)):
+    pushed = list(map(_follow_roots_links, request.get("pushed", ())))
+    folders = [
+        workdir,
+        *request.get("pushed", ()),
+        *request["also"],
+        *([] if os.path.lexists(home) else [home]),
+    ]
+    for folder in filter(None, dict.fromkeys(map(_follow_roots_links, folders))):
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError:
@@ -72,6 +78,24 @@ def adopt(workdir: str, request: Message, worker: bool) -> Answer:
             raise NeedsWorker
         _give_tree(folder, account)
     return {}, b""
+
+
+def _follow_roots_links(path: str) -> str | None:
+    """Resolve a path, unless it has a user's symlink, by which that user could be given any folder."""
+    here, pending = "/", path.split("/")[::-1]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return here
+        step = os.path.normpath(os.path.join(here, pending.pop()))
+        if not os.path.islink(step):
+            here = step
+        elif os.lstat(step).st_uid:
+            break
+        else:
+            target = os.readlink(step)
+            here = "/" if target.startswith("/") else here
+            pending += target.split("/")[::-1]
+    return None
 
 
 def _give_tree(top: str, account: Account) -> None:
