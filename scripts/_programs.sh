@@ -5,10 +5,11 @@
 # These run on the host, so they are unpacked into $PROGRAMS, which any user can do.
 # Each is PROGRAM:DEBIAN_PACKAGE:CONDA_FORGE_PACKAGE.
 HOST_PROGRAMS=(busybox:busybox-static: chromium:chromium: fish:fish:fish go::go-nocgo micromamba::micromamba
-  skopeo:skopeo:skopeo umoci:umoci: zsh:zsh:zsh cargo::rust)
+  pg_ctl:postgresql:postgresql
+  skopeo:skopeo:skopeo sshd:openssh-server:openssh umoci:umoci: zsh:zsh:zsh cargo::rust)
 # Boxes take these from the system's own folders, where only root can put them. Each is PROGRAM:DEBIAN_PACKAGES.
 SYSTEM_PROGRAMS=("cc:gcc libc6-dev" curl:curl dash:dash git:git make:make mkfs.ext4:e2fsprogs node:nodejs npm:npm
-  javac:default-jdk-headless mvn:maven pgrep:procps setpriv:util-linux wget:wget)
+  javac:default-jdk-headless mvn:maven pgrep:procps psql:postgresql-client setpriv:util-linux ssh:openssh-client wget:wget)
 
 provide_programs() {
   local entry program debian conda lacking=()
@@ -48,6 +49,9 @@ is_usable() {
     command -v busybox >/dev/null && ! grep -qa /ld-linux <(head -c 4096 "$(command -v busybox)")
   elif [ "$1" = go ]; then
     go version >/dev/null
+  elif [ "$1" = sshd ]; then
+    # It has no --version, and before 9.2 no -V, but names itself when it rejects an option.
+    [[ $(sshd -V 2>&1) == *OpenSSH_* ]]
   else
     # One that was unpacked may have lost a library since, and Ubuntu's chromium only asks for a snap.
     "$1" --version >/dev/null
@@ -74,8 +78,8 @@ from_debian() {
 
 # launcher PROGRAM ROOT: prints a script that runs it with the libraries and data that were unpacked in ROOT.
 launcher() {
-  local root=$2 program libraries
-  program=$(find "$root" -path "*/bin/$1" -type f)
+  local root=$2 program libraries part path
+  program=$(find "$root" -path "*bin/$1" -type f)
   libraries=$(find "$root" \( -name 'lib*.so.*' -o -name 'lib*.so' \) -printf '%h\n' | sort -u | paste -sd:)
   echo '#!/usr/bin/env bash'
   [ -z "$libraries" ] || printf 'export LD_LIBRARY_PATH=%q\n' "$libraries"
@@ -87,6 +91,13 @@ launcher() {
       echo "<fontconfig><dir>/usr/share/fonts</dir><dir prefix='relative'>usr/share/fonts</dir></fontconfig>" >"$root/fonts.conf"
       printf 'export FONTCONFIG_FILE=%q\n' "$root/fonts.conf"
     fi
+    ;;
+  sshd)
+    # Since 9.8 it starts other programs, from fixed paths.
+    for part in Session Auth; do
+      path=$root/usr/lib/openssh/sshd-${part,}
+      [ ! -x "$path" ] || printf 'set -- -o %q "$@"\n' "Sshd${part}Path=$path"
+    done
     ;;
   zsh)
     # It takes the path of its modules from no variable, so a start-up file sets it.

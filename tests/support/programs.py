@@ -18,7 +18,7 @@ _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 # Too many tests run these for each to be marked. A test needs one if its source or its parameters name it.
 _EVERYDAY = ("cc", "curl", "git", "node", "npm", "pgrep", "wget")
 # A box has these only if the system's own folders do.
-_IN_BOXES = (*_EVERYDAY, "dash", "make", "mkfs.ext4")
+_IN_BOXES = (*_EVERYDAY, "dash", "make", "mkfs.ext4", "psql", "ssh")
 
 
 def unavailable(why):
