@@ -8,6 +8,7 @@ import pytest
 
 from sandlot import Sandbox, Secret
 from sandlot.providers.bubblewrap.network import nftables
+from sandlot_testing.conformance._base import eventually
 from support.tcp import CONVERSATION, NO_PROXY_SETTINGS, Greeter, talk, unused_port
 
 VALUE = "real-s3cr3t-0123456789"
@@ -211,6 +212,12 @@ class TestSecrets:
         box = sandlot_create(secrets=[Secret("KEY", VALUE, ["api.test"], paths=["/v1/*"])])
         result = direct(box, f"curl -fsS {AUTH} {request_}".replace("PORT", str(server.port)))
         assert not result.ok and why in result.refusals[0] and server.seen == []
+
+    def test_a_probe_of_its_host_is_in_the_audit(self, sandlot_create, serve):
+        server = serve()
+        box = sandlot_create(secrets=[Secret("KEY", VALUE, ["api.test"])])
+        box.run(f": </dev/tcp/api.test/{server.port}").check()
+        assert eventually(lambda: requests_of(box) == [("CONNECT", "api.test", server.port, True)])
 
     def test_the_hosts_certificate_is_checked(self, sandlot_create, serve):
         server = serve(name="other.test")

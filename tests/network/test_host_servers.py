@@ -11,7 +11,7 @@ from sandlot_testing.conformance._base import eventually
 from support.programs import require
 from support.tcp import unused_port
 
-pytestmark = [pytest.mark.slow, pytest.mark.needs("pg_ctl", "psql", "sshd", "ssh", "ssh-keygen")]
+pytestmark = [pytest.mark.slow, pytest.mark.needs("pg_ctl", "psql", "sshd", "ssh")]
 SSH = "ssh -i key -o StrictHostKeyChecking=accept-new -o BatchMode=yes"
 
 
@@ -43,7 +43,7 @@ def serving(folder, script, *ports):
             return False
 
         try:
-            eventually(listens, 60)
+            assert eventually(listens, 60)
             yield
         finally:
             server.kill()
@@ -57,7 +57,7 @@ def test_psql_reaches_a_listed_database_and_no_other(sandlot_create, tmp_path):
         pg_ctl start -D data -o '-h 127.0.0.1 -p {port} -c unix_socket_directories='
         touch up; sleep 600"""
     with serving(tmp_path, script, port):
-        eventually((tmp_path / "up").exists, 60)
+        assert eventually((tmp_path / "up").exists, 60)
 
         def select(box, host):
             return box.run(f"psql -h {host} -p {port} -U tester postgres -Atc 'select 6 * 7'", timeout=60)

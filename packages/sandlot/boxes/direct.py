@@ -1,6 +1,7 @@
 """What a box and its keeper exchange, so that programs reach allowed hosts without proxy settings."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .interface import Connection
@@ -63,8 +64,8 @@ class DirectNetwork(ABC):
     """If not, it catches only connections to loopback addresses."""
 
     @abstractmethod
-    def serve(self, gateway: Gateway) -> None:
-        """Pass all that it catches to `gateway`, from now on and after any restart."""
+    def serve(self, gateway: Callable[[], Gateway]) -> None:
+        """Pass all that it catches to `gateway()`, from now on and after any restart."""
 
     @abstractmethod
     def route(self, routing: Routing) -> bool:

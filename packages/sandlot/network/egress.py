@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable
 from string import Template
 
 from ..base.loop import in_thread
-from ..boxes.direct import DirectBox, Routing
+from ..boxes.direct import DirectBox, Gateway, Routing
 from ..boxes.interface import Box, Connection
 from ..model.egress import summarize_hosts
 from . import loopback
 from .access import ResolvedAccess
 from .box_trust import BoxTrust, put_file
-from .gateway import PolicyGateway
 from .policy import Policy
 from .proxy.context import ProxyContext
 from .proxy.pool import ConnectionPool
@@ -36,9 +36,7 @@ class EgressController(ProxyContext):
         self._network = box.direct_network if isinstance(box, DirectBox) else None
         if self._network:
             self.hostname = self._network.hostname
-            self._network.serve(
-                PolicyGateway(self, self._pool, routes_any_address=self._network.routes_any_address)
-            )
+            self._network.serve(lambda: self._gateway)
         self._update_policy()
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
@@ -123,6 +121,13 @@ class EgressController(ProxyContext):
         if rules:
             env |= self.trust.env | {"NODE_USE_ENV_PROXY": "1"}
         self.env = env | {name: value for access in self._grants for name, value in access.env.items()}
+
+    @functools.cached_property
+    def _gateway(self) -> Gateway:
+        from .gateway import PolicyGateway
+
+        anywhere = self._network is not None and self._network.routes_any_address
+        return PolicyGateway(self, self._pool, routes_any_address=anywhere)
 
     def _accept(self, connection: Connection) -> None:
         from .proxy.connection import ProxyConnection

@@ -7,7 +7,7 @@ import functools
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...base.errors import SandboxGone, SandlotError, Unsupported
 from ...base.loop import background
@@ -20,7 +20,9 @@ from ..direct import DirectBox
 from ..errors import check_reply_size, cwd_error
 from ..interface import FILE_TOO_LARGE, KILLED, Box, Command, Connection, Exit, OnProgram, Output, Running
 from .channel import Channel, Link, decode, encode
-from .guest_network import GuestNetwork
+
+if TYPE_CHECKING:
+    from .guest_network import GuestNetwork
 
 GUEST_CAPABILITIES = frozenset({"stdin", "signals", "pty", "sync", "python", "ports"})
 """What every box with a guest can do."""
@@ -56,7 +58,11 @@ class GuestBox(Box, DirectBox):
             settings.setdefault("proxy_port", _PROXY_PORT)
         self._guest_network: GuestNetwork | None = None
         if "names" in info.capabilities and "tcp" not in info.capabilities:
-            self.direct_network = self._guest_network = GuestNetwork(settings, lambda: self._link)
+            from . import guest_network
+
+            self.direct_network = self._guest_network = guest_network.GuestNetwork(
+                settings, lambda: self._link
+            )
         self._settings = settings
         self._link = Link(box_id, settings)
         self._explained_kills = 0

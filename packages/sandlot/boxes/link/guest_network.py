@@ -26,10 +26,10 @@ class GuestNetwork(DirectNetwork):
         self.hostname = settings.get("hostname")
         self._settings = settings
         self._link = link
-        self._gateway: Gateway | None = None
+        self._gateway: Callable[[], Gateway] | None = None
         settings |= {"name_server": RESOLVER, "loopback": []}
 
-    def serve(self, gateway: Gateway) -> None:
+    def serve(self, gateway: Callable[[], Gateway]) -> None:
         self._gateway = gateway
 
     def route(self, routing: Routing) -> bool:
@@ -45,11 +45,11 @@ class GuestNetwork(DirectNetwork):
         request = channel.request
         try:
             if self._gateway and "query" in request:
-                self._answer(channel, self._gateway, bytes.fromhex(request["query"])[:512])
+                self._answer(channel, self._gateway(), bytes.fromhex(request["query"])[:512])
             elif self._gateway and type(request["port"]) is int and 0 < request["port"] < 65536:
                 # By way of its bytes, so that nothing of the guest's own text is kept.
                 address = str(ipaddress.ip_address(ipaddress.ip_address(request["address"]).packed))
-                self._gateway.connect(_AcceptedConnection(connection, address, request["port"]))
+                self._gateway().connect(_AcceptedConnection(connection, address, request["port"]))
                 return
         except (KeyError, TypeError, ValueError):
             # The guest is not trusted to make sense.

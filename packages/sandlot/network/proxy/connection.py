@@ -342,6 +342,9 @@ class ProxyConnection:
     def _drop_spare(self) -> None:
         if self._spare:
             self._spare.connection.close()
+            # It carried nothing, but the host was reached.
+            request = ProxyRequest(self._spare.dialled_for[0], "CONNECT")
+            TrafficCounter(self._context.event, request, []).end(None)
             self._spare = None
 
     def _drop_server(self) -> None:

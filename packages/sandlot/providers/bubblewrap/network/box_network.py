@@ -42,12 +42,13 @@ class BoxNetwork(DirectNetwork):
     def __init__(self, hostname: str) -> None:
         self.hostname = hostname
         self._loop = asyncio.get_running_loop()
-        self._gateway: Gateway | None = None
+        self._gateway: Callable[[], Gateway] | None = None
         self._routing = Routing()
         self._obstacle: str | None = None
         self._sockets: list[socket.socket] = []
         self._watching: list[socket.socket] = []
         self._listener_port = 0
+        self._replaced_rules = False
         self._waiting: dict[_Key, _HeldConnection] = {}
 
     def open(self, hand_over: socket.socket) -> None:
@@ -71,7 +72,7 @@ class BoxNetwork(DirectNetwork):
         with contextlib.suppress(ConnectionError):
             hand_over.send(b"1")
 
-    def serve(self, gateway: Gateway) -> None:
+    def serve(self, gateway: Callable[[], Gateway]) -> None:
         self._gateway = gateway
         for sock in self._watching:
             handle = self._answer if sock.type == socket.SOCK_DGRAM else self._hold
@@ -87,13 +88,14 @@ class BoxNetwork(DirectNetwork):
         for held in list(self._waiting.values()):
             held.close()
         for sock in self._sockets:
-            if self._listener_port and sock.proto == netlink.NETFILTER:
-                # Once it has set rules, closing it waits some milliseconds for the kernel to free old ones.
+            if self._replaced_rules and sock.proto == netlink.NETFILTER:
+                # Closing it waits some milliseconds, for the kernel to free the old rules.
                 release_private(sock.fileno())
                 background(in_thread(sock.close))
             else:
                 close_socket(self._loop, sock)
         self._sockets, self._watching, self._listener_port = [], [], 0
+        self._replaced_rules = False
 
     def _apply_routing(self) -> None:
         try:
@@ -136,14 +138,18 @@ class BoxNetwork(DirectNetwork):
         from . import nftables
 
         control = self._netlink(netlink.NETFILTER)
-        if not self._listener_port:
+        if self._listener_port:
+            self._replaced_rules = True
+        else:
             self._listen()
         # The kernel takes a batch only as one message, which must fit in this.
         control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         try:
             netlink.request(control, nftables.batch(self._listener_port, routing.loopback, own_first=True))
         except FileNotFoundError:
-            netlink.request(control, nftables.batch(self._listener_port, routing.loopback, own_first=False))
+            # With no way to spare the box's own servers, a rule for every port would take them all.
+            listed = [place for place in routing.loopback if place[1]]
+            netlink.request(control, nftables.batch(self._listener_port, listed, own_first=False))
 
     def _listen(self) -> None:
         sock = self._find(socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -252,8 +258,10 @@ class _HeldConnection(DirectConnection):
         return self._accepted
 
 
-def _drain(handle: Callable[[socket.socket, Gateway], None], sock: socket.socket, gateway: Gateway) -> None:
+def _drain(
+    handle: Callable[[socket.socket, Gateway], None], sock: socket.socket, gateway: Callable[[], Gateway]
+) -> None:
     # Nothing is left to read, or the reply found no room. The loop calls again if there is more.
     with contextlib.suppress(OSError):
         for _ in range(_PACKETS_AT_ONCE):
-            handle(sock, gateway)
+            handle(sock, gateway())
