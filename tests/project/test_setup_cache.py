@@ -176,6 +176,22 @@ class TestWhenItRuns:
         box = start("make")
         assert (box.setup.cached, box.run("make -q").ok, bool(box.diff())) == (True, True, False)
 
+    def test_beside_an_extension_a_new_module_does_not_count(self, start, project):
+        trees.write(project, {"src/fast.c": "1", "src/faster.c": "2"})
+        setup = f"{INSTALL}; cat $(find . -name '*.c') > /tmp/built"
+        start(setup)
+        trees.write(project, {"src/new.py": "", "src/inner/new.py": ""})
+        assert start(setup).setup.cached
+        (project / "src/inner/fastest.c").write_text("3")
+        assert sorted(start(setup).files.read_text("/tmp/built")) == ["1", "2", "3"]
+
+    def test_where_packages_are_copied_a_new_one_counts(self, start, project):
+        (project / "noxfile.py").write_text("not copied")
+        setup = "cat pyproject.toml; cp -r */ /tmp"
+        start(setup)
+        trees.write(project, {"second/new.py": "new"})
+        assert start(setup).files.read("/tmp/second/new.py") == b"new"
+
     def test_a_setup_that_ends_the_watcher_depends_on_everything(self, start, project, guard):
         setup = f"{guard}\nkill -KILL -1; cp src/a.py /tmp"
         start(setup)

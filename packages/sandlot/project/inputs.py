@@ -44,6 +44,8 @@ class Inputs(TypedDict):
     paths: list[str]
     sensitive: list[str]
     """The folders in which any new or missing name matters."""
+    live: list[str]
+    """Those whose Python modules a package manager left in place, so that a new one does not matter."""
     written: list[str]
     changed: list[str]
     scripts: list[str]
@@ -69,10 +71,15 @@ def record(tree: Tree, usage: Usage, command: str, started: int, history: str) -
         sensitive = set()
     else:
         sensitive = listed | set(map(posixpath.dirname, source))
-    wanted = set(read)
+    unread = (path for path in files - read if stamps[path].split()[1] != "0")
+    live = _with_modules(unread)
+    # A package whose modules were all read has been copied, and so would a new one be.
+    if mounted or not any(map(is_manifest, read)) or _with_modules(source) - live:
+        live = set()
+    wanted, copied = set(read), sensitive - live
     for path in files:
         # Following a symlink opens only its target, and tar does not open an empty file.
-        is_empty = stamps[path].split()[1] == "0" and posixpath.dirname(path) in sensitive
+        is_empty = stamps[path].split()[1] == "0" and posixpath.dirname(path) in copied
         is_named = posixpath.basename(path) in named and path in command
         if is_empty or is_named or kind_of(stamps[path]) == wire.LINK or (is_manifest(path) and not mounted):
             wanted.add(path)
@@ -89,6 +96,7 @@ def record(tree: Tree, usage: Usage, command: str, started: int, history: str) -
         folders=folders,
         paths=sorted(stamps),
         sensitive=sorted(sensitive),
+        live=sorted(live & sensitive),
         written=sorted(usage.written | _parents(usage.written)),
         changed=sorted(usage.changed),
         scripts=sorted(path for path in read if not (is_lock_file(path) or is_document(path))),
@@ -107,15 +115,29 @@ def find_change(tree: Tree, inputs: Inputs, command: str) -> str | None:
             return f"{path!r} is gone"
         if stamps[path] != stamp and tree.digest(path) != digest:
             return f"{path!r} has changed"
-    if differing := stamps.keys() ^ set(inputs["paths"]):
-        sensitive, written = {*inputs["sensitive"], *inputs["changed"]}, set(inputs["written"])
-        named = _words(command).union(*(_words(_text(tree, path)) for path in inputs["scripts"]))
-        for path in sorted(differing):
-            folder, name = posixpath.split(path)
-            if folder in sensitive or path in written or name in named or is_manifest(path):
-                return f"{path!r} is {'new' if path in stamps else 'gone'}"
+    if path := _differing_name(tree, inputs, stamps, command):
+        return f"{path!r} is {'new' if path in stamps else 'gone'}"
     if inputs["history"] is not None and inputs["history"] != tree.history():
         return "the git history has changed"
+    return None
+
+
+def _differing_name(tree: Tree, inputs: Inputs, stamps: dict[str, str], command: str) -> str | None:
+    """The first path that has come or gone, and that could have made a difference to the setup."""
+    known = set(inputs["paths"])
+    differing = stamps.keys() ^ known
+    if not differing:
+        return None
+    sensitive, live, written = set(inputs["sensitive"]), set(inputs["live"]), set(inputs["written"])
+    changed = set(inputs["changed"])
+    named = _words(command).union(*(_words(_text(tree, path)) for path in inputs["scripts"]))
+    for path in sorted(differing):
+        folder = max(_parents([path]) & known, key=len, default="")
+        is_module = path.endswith(".py") or (path in stamps and kind_of(stamps[path]) == wire.FOLDER)
+        if folder in changed or (folder in sensitive and not (is_module and folder in live)):
+            return path
+        if path in written or posixpath.basename(path) in named or is_manifest(path):
+            return path
     return None
 
 
@@ -138,8 +160,13 @@ def _only_installed(read: set[str], source: set[str], files: set[str]) -> bool:
     """
     if not any(map(is_manifest, read)) or len(source) > 1:
         return False
-    modules = {posixpath.dirname(path) for path in files - read if path.endswith(".py")}
+    modules = _with_modules(files - read)
     return all(path.endswith(".py") and posixpath.dirname(path) in modules for path in source)
+
+
+def _with_modules(paths: Iterable[str]) -> set[str]:
+    """The folders in which some of these paths are Python modules."""
+    return {posixpath.dirname(path) for path in paths if path.endswith(".py")}
 
 
 def _parents(paths: Iterable[str]) -> set[str]:
