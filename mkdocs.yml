@@ -84,6 +84,7 @@ nav:
           - images.md
           - python.md
           - ports.md
+          - environments.md
           - snapshots.md
           - kept.md
           - audit.md

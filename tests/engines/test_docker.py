@@ -160,6 +160,17 @@ sandlot.Sandbox.create({self.provider!r}, image={PYTHON!r}).snapshot()"""
         box.close()
         assert list(own_state.glob("docker-volumes-1/*")) == []
 
+    def test_a_project_its_tools_and_its_path(self, create, own_state, tmp_path):
+        (project := tmp_path / "project").mkdir()
+        (project / "read").write_text("1")
+        arguments = {"push": project, "tools": ["node"], "env": {"PATH": "/x:$PATH"}}
+        for cached in (False, True):
+            (project / "source").write_text(str(cached))
+            box = create(**arguments, setup="node -p $(cat read)+1 > made")
+            assert box.run("cat made source; echo ${PATH%%:*}").stdout == f"2\n{cached}/x\n"
+            assert (box.setup.cached, bool(box.diff())) == (cached, False)
+        sandlot.Snapshot.list()[0].delete()
+
     def test_set_up_is_done_once(self, create, own_state):
         first, second = (create(setup="head -c 9 /dev/urandom > /made").files.read("/made") for _ in "12")
         assert first == second

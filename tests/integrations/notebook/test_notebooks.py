@@ -97,6 +97,11 @@ class TestMagics:
         assert "has no systemd" in text_of(kernel.run("%%sandbox\nsystemctl status")[1])
         assert "has no systemd" in kernel.run("box.run('systemctl status')")[1][0]["data"]["text/html"]
 
+    def test_create_pushes_before_its_setup(self, kernel):
+        (kernel.folder / "early").write_text("pushed\n")
+        assert "The setup ran" in kernel.ok("%sandbox create --push early --setup 'cp early copy'")
+        assert kernel.ok("%%sandbox\ncat copy") == "pushed\n"
+
     def test_output_is_live(self, kernel):
         box = kernel.folder / "signals"
         box.mkdir(0o755)
