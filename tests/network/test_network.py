@@ -247,7 +247,7 @@ requests.get(e["URL"], headers={"Authorization": "Bearer " + e["KEY"]}).raise_fo
     def test_each_box_has_its_own_authority_and_placeholder(self, sandlot_create, secure):
         one, other = (sandlot_create(secrets=[key("api.test")]) for _ in "12")
         other.files.write("theirs.pem", one.run("cat $SSL_CERT_FILE").stdout)
-        assert curl(other, f"--cacert theirs.pem {secure.url}").exit_code == 60
+        assert curl(other, f"--cacert theirs.pem --capath /none {secure.url}").exit_code == 60
         curl(other, f"{AUTH} {secure.url}", env={"KEY": one.run("printf $KEY").stdout}).check()
         assert VALUE not in secure.header("Authorization")
 

@@ -70,6 +70,9 @@ def _configure_others(preset: Preset, settings: dict[str, str]) -> None:
             preset.env["YARN_UNSAFE_HTTP_WHITELIST"] = urlsplit(main).hostname or ""
         own = {each[2]: settings[each[0]] for each in logins if host_of(f"x:{each[1]}") == host_of(main)}
         preset.env |= _login_variables(own)
+    corepack = os.environ.get("COREPACK_NPM_REGISTRY", "")
+    if http_urls([corepack]) and (is_default or host_of(corepack) == host_of(main)):
+        preset.env["COREPACK_NPM_REGISTRY"] = preset.allow(corepack)
 
 
 def _login_variables(login: dict[str, str]) -> dict[str, str]:
