@@ -19,7 +19,10 @@ Duration = float | timedelta | Literal["auto"] | None
 DAY = 86400.0
 _IDLE_TIMEOUT = 900.0
 # These only say which files a new box starts with.
-_INITIAL_FILES = ("image", "push", "requirements", "packages", "setup", "rebuild", "snapshot")
+_INITIAL_FILES = (
+    *("image", "build_args", "build_target", "build_context"),
+    *("push", "requirements", "packages", "setup", "rebuild", "snapshot"),
+)
 
 
 def digest(*parts: object) -> str:

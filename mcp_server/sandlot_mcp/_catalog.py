@@ -10,6 +10,7 @@ from typing import Any
 from mcp import types
 
 from sandlot import AsyncSandbox
+from sandlot.config import needs_building
 from sandlot.tools import TOOLS, Tool
 
 from . import _box_tools, _process_tools, _transfer_tools
@@ -46,7 +47,9 @@ async def predict_box(create: Mapping[str, Any]) -> BoxPreview:
         names = tuple(secret.name for secret in create.get("secrets", ()))
         return BoxPreview(provider.isolation, provider.capabilities, _network(create), names)
     # A set-up is left for the first call, since clients give up on a server that is slow to start.
-    slow = ("push", "requirements", "packages", "setup")
+    slow = ["push", "requirements", "packages", "setup"]
+    if create.get("image") and needs_building(create["image"]):
+        slow += ["image", "build_args", "build_target", "build_context", "user"]
     bare = {name: value for name, value in create.items() if name not in slow}
     async with await AsyncSandbox.create(**bare) as trial:
         info = trial.info

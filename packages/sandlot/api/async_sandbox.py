@@ -65,7 +65,10 @@ class AsyncSandbox:
         cls,
         provider: str | None = None,
         *,
-        image: str | None = None,
+        image: StrPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        build_target: str | None = None,
+        build_context: StrPath | None = None,
         tools: str | Sequence[str] = (),
         push: PushLike | Sequence[PushLike] | None = None,
         requirements: StrPath | Sequence[StrPath] | None = None,
@@ -136,6 +139,28 @@ class AsyncSandbox:
             if providers[0].name != record["provider"]:
                 raise InvalidArgument(f"snapshot is of a {record['provider']} box. Leave out provider.")
             spec = dataclasses.replace(spec, snapshot=record["state"])
+        if spec.image or record or build_args or build_target or build_context:
+            from ..images.build_file import continue_from_snapshot, make_request
+
+            since = arguments.rebuild(rebuild)
+            wanted = make_request(
+                spec.image, args=build_args, target=build_target, context=build_context, rebuild=since
+            )
+            if record:
+                spec = continue_from_snapshot(spec, wanted)
+            elif wanted:
+                from ..builder.build import build
+
+                built = await on_loop(build(wanted, providers, spec, access))
+                providers, spec = [built.provider], built.spec
+                recipe = make_recipe(
+                    recipe and recipe.packages,
+                    setup,
+                    access,
+                    requirements=files,
+                    before=built.commands,
+                    rebuild=since or False,
+                )
         keeper = _new_keeper(keep=spec.keep)
         box = cls(keeper)
         # Before the box is made, since the snapshot may be deleted at any time after that.

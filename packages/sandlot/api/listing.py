@@ -62,6 +62,7 @@ def _named(provider: object) -> list[Provider]:
 
 
 async def _collect(named: list[Provider]) -> list[str]:
+    from ..builder import cache as builds
     from ..images import store
     from ..transfer.host import backup
 
@@ -69,6 +70,7 @@ async def _collect(named: list[Provider]) -> list[str]:
     await in_thread(audit_store.collect)
     await in_thread(backup.sweep)
     await in_thread(snapshot_records.clear_draft)
+    await in_thread(builds.collect)
     for name in ("bubblewrap", "qemu"):
         await discovery.load(name).collect()
     await in_thread(store.collect)

@@ -55,7 +55,10 @@ class Sandbox:
         cls,
         provider: str | None = None,
         *,
-        image: str | None = None,
+        image: StrPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        build_target: str | None = None,
+        build_context: StrPath | None = None,
         tools: str | Sequence[str] = (),
         push: PushLike | Sequence[PushLike] | None = None,
         requirements: StrPath | Sequence[StrPath] | None = None,
@@ -88,7 +91,11 @@ class Sandbox:
 
         Args:
             provider: Where it runs, such as `"docker"`. By default `SANDLOT_PROVIDER`, or else `"auto"`.
-            image: Such as `"python:3.12-slim"`. By default, one that has bash, Python and pip.
+            image: Such as `"python:3.12-slim"`, or the path of a Dockerfile, a `devcontainer.json` or a
+                folder that has one, which is built once. By default, one that has bash, Python and pip.
+            build_args: Values for a Dockerfile's `ARG`s.
+            build_target: The stage of a Dockerfile to build. By default, the last.
+            build_context: The folder that a Dockerfile's `COPY` reads. By default, the file's own.
             tools: This machine's own toolchains to share, read-only and without their credentials: `"cargo"`,
                 `"node"`, `"python"`, `"uv"`, `"go"`, `"java"`, `"maven"` or `"gradle"`. `"node@20"` chooses
                 among the installed versions.
@@ -131,11 +138,14 @@ class Sandbox:
                 of `tools` is not installed.
             Unsupported: The provider can't enforce something that you asked for.
             Conflict: Another box has that name.
-            CommandFailed: `requirements`, `packages` or `setup` failed.
+            CommandFailed: A step of the build, `requirements`, `packages` or `setup` failed.
         """
         creating = AsyncSandbox.create(
             provider,
             image=image,
+            build_args=build_args,
+            build_target=build_target,
+            build_context=build_context,
             tools=tools,
             push=push,
             requirements=requirements,

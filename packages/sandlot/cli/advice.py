@@ -32,6 +32,7 @@ _PRIVATE = (
 _HOST = '["api.example.com"]'
 _FEATURES = {
     "images": "images",
+    "builds": "Dockerfiles",
     "mounts": "mounts",
     "share": "box.share",
     "egress": "network rules and secrets",

@@ -123,6 +123,10 @@ def create_box(
     pushes = make_pushes(arguments.get("push"))
     if needs_folder and all(os.path.isfile(push.local) for push in pushes):
         raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
+    if "image" in arguments:
+        from .build_progress import show_builds
+
+        show_builds()
     box = Sandbox.create(**arguments, snapshot=content.snapshot, **options)
     try:
         if box.setup:

@@ -10,7 +10,7 @@ Example:
 """
 
 from ..base.durations import parse_duration
-from .box_flags import BoxFlags, parse_secret, with_box_flags
+from .box_flags import BoxFlags, needs_building, parse_secret, with_box_flags
 from .flags import refuse_repeats
 from .loader import default_path, load
 from .settings import Config, McpSettings, SecretReference
@@ -22,6 +22,7 @@ __all__ = [
     "SecretReference",
     "default_path",
     "load",
+    "needs_building",
     "parse_duration",
     "parse_secret",
     "refuse_repeats",

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -31,8 +31,13 @@ class BoxFlags:
         "LEVEL", "The weakest isolation to accept: process, namespace, container, gvisor or vm."
     )
     image: str | None = flag(
-        "IMAGE", "An image such as python:3.12-slim, or a ./path to an OCI layout or archive."
+        "IMAGE", "An image such as python:3.12-slim, or a ./path to one, a Dockerfile or a devcontainer."
     )
+    build_arg: Sequence[str] = flag(
+        "NAME[=VALUE]", "Set an ARG of the Dockerfile, or copy your variable.", many=True
+    )
+    build_target: str | None = flag("STAGE", "The Dockerfile's stage to build. By default the last.")
+    build_context: str | None = flag("DIR", "The folder that COPY reads. By default the Dockerfile's.")
     env: Sequence[str] = flag("NAME[=VALUE]", "Set an environment variable, or copy yours.", "-e", many=True)
     mount: Sequence[str] = flag("HOST:BOX", "Mount a host path in the box, read-only.", many=True)
     allow: Sequence[str] = flag(
@@ -75,7 +80,9 @@ class BoxFlags:
             InvalidArgument: A flag or the file has a mistake in it, or a secret's value is missing.
         """
         config = load(self.config) if config is None else config
-        merged = dict(config.box)
+        # The file's settings for a build belong to its own image.
+        merged = {k: v for k, v in config.box.items() if self.image is None or not k.startswith("build_")}
+        merged |= self._build_arguments(merged.get("build_args", {}))
         for name in ("provider", "min_isolation", "image", "setup", "user", "workdir", *LIMIT_NAMES, "audit"):
             if getattr(self, name) is not None:
                 merged[name] = getattr(self, name)
@@ -102,6 +109,15 @@ class BoxFlags:
         merged["deny"] = [*merged.get("deny", ()), *self.deny]
         merged["secrets"] = self.secrets(config)
         return {name: value for name, value in merged.items() if value not in ([], {})}
+
+    def _build_arguments(self, inherited: Mapping[str, str]) -> dict[str, Any]:
+        pairs = (parse_variable(each, "--build-arg") for each in self.build_arg)
+        given = {
+            "build_args": {**inherited, **unique_pairs("--build-arg", pairs)},
+            "build_target": self.build_target,
+            "build_context": self.build_context and _absolute(self.build_context),
+        }
+        return {name: value for name, value in given.items() if value}
 
     def _pushes(self) -> list[dict[str, object]]:
         if self.push_git and not self.push:
@@ -132,7 +148,9 @@ class BoxFlags:
         """Return these flags as arguments, with absolute paths, for a command that starts elsewhere."""
         values = dataclasses.asdict(self)
         values["mount"] = [f"{_absolute(host)}:{box}" for box, host in map(_mount, self.mount)]
-        values |= {name: _absolute(values[name]) for name in ("config", "env_file") if values[name]}
+        values |= {
+            name: _absolute(values[name]) for name in ("config", "env_file", "build_context") if values[name]
+        }
         values["requirements"] = list(map(_absolute, self.requirements))
         values["push"] = [f"{_absolute(local)}:{remote}" for local, remote in map(_split_push, self.push)]
         values["image"] = self.image and absolute(self.image)
@@ -149,6 +167,13 @@ class BoxFlags:
 def with_box_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a typer command, so that its parameter of the type `BoxFlags` becomes those flags."""
     return expand(command)
+
+
+def needs_building(image: str) -> bool:
+    """Whether `image` leads to a Dockerfile or a devcontainer, whose first box may take minutes to start."""
+    from ..images.build_file import find_build_file
+
+    return find_build_file(absolute(image)) is not None
 
 
 def parse_secret(
@@ -177,10 +202,12 @@ def parse_secret(
     return dataclasses.replace(reference, hosts=hosts or reference.hosts, file=file)
 
 
-def parse_variable(given: str) -> tuple[str, str]:
+def parse_variable(given: str, option: str = "--env") -> tuple[str, str]:
     name, equals, value = given.partition("=")
     if not equals and name not in os.environ:
-        raise InvalidArgument(f"--env {name}: that variable is not set here. Give a value, as {name}=VALUE.")
+        raise InvalidArgument(
+            f"{option} {name}: that variable is not set here. Give a value, as {name}=VALUE."
+        )
     return name, value if equals else os.environ[name]
 
 

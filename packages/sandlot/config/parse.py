@@ -68,7 +68,7 @@ def parse(data: bytes, file: Path) -> Config:
     def files(key: str, value: object) -> tuple[Path, ...]:
         return tuple(path(key, each) for each in _strings(key, value))
 
-    paths: _Checks = {"push": pushes, "requirements": files}
+    paths: _Checks = {"push": pushes, "requirements": files, "build_context": path, "build_args": _env}
     box = _table(
         "", _toml(data), {**_BOX, **paths, "env": _env, "mounts": mounts, "secrets": secrets, "mcp": mcp}
     )
@@ -164,7 +164,7 @@ def _env(key: str, value: object) -> dict[str, str]:
     variables = _subtable(key, value)
     # Not a float: 3.10 would become 3.1.
     if wrong := [name for name, content in variables.items() if not isinstance(content, str | int)]:
-        raise InvalidArgument(f"env.{wrong[0]} must be text. Put it in quotes.")
+        raise InvalidArgument(f"{key}.{wrong[0]} must be text. Put it in quotes.")
     return {
         name: str(each).lower() if isinstance(each, bool) else str(each) for name, each in variables.items()
     }
@@ -203,6 +203,7 @@ _BOX: _Checks = {
     "provider": _provider,
     "min_isolation": lambda _, value: check_isolation(value),
     "image": arguments.text,
+    "build_target": arguments.text,
     **{name: lambda _, value: value for name in LIMIT_NAMES},
     "approximate_limits": _bool,
     "network": _strings,

@@ -1,4 +1,4 @@
-"""What `image=` names. A path begins with `/`, `.` or `~`, or ends as a tar does. The rest are names."""
+"""What `image=` names. A path begins with `/`, `.` or `~`, or ends as a tar or a Dockerfile does."""
 
 import functools
 import hashlib
@@ -18,12 +18,14 @@ SourceKind = Literal["registry", "oci-layout", "oci-archive", "docker-archive", 
 DEFAULT_IMAGE = "python:3.12-slim"
 _TRANSPORT = re.compile(r"(oci|oci-archive|docker-archive):(?=.)")
 _PATH = re.compile(r"[./~\\]|[A-Za-z]:[/\\]|[^:]*\.(tar(\.\w+)?|tgz|txz)\Z", re.IGNORECASE)
+_BUILD_FILE = re.compile(r"[^:]*(Dockerfile|Containerfile|devcontainer\.json)[^:/]*")
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _NAME = re.compile(
     rf"(?:(?:[\w.-]+|\[[0-9a-f:]+\])(?::\d+)?/)?{_PART}(?:/{_PART})*(?::\w[\w.-]{{0,127}})?"
     r"(?:@sha256:[0-9a-f]{64})?",
     re.ASCII,
 )
+_MAX_NAME = 512
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/")
 _ROOT_FOLDERS = frozenset({"bin", "dev", "etc", "lib", "sbin", "usr"})
 
@@ -84,12 +86,17 @@ def absolute(image: object, start: Path = Path()) -> str:
     return _as_path(given, image, start) or given
 
 
+def is_name(text: str) -> bool:
+    """Whether `text` is a well-formed name in a registry, which nothing would take for a path."""
+    return len(text) <= _MAX_NAME and bool(_NAME.fullmatch(text)) and _as_path(text, text) is None
+
+
 def identify(image: object) -> ImageSource:
     """Parse `image=`. Raises `InvalidArgument` unless it is a well-formed name, or a path that exists."""
     given = arguments.path("image", image).strip()
     if (text := _as_path(given, image)) is None:
         name = given.removeprefix("docker://")
-        if len(name) > 512 or not _NAME.fullmatch(name):
+        if len(name) > _MAX_NAME or not _NAME.fullmatch(name):
             raise InvalidArgument(
                 f'image={given!r:.200} is not a name such as "python:3.12-slim", which is in lower case. '
                 'A path begins with "/" or "./".'
@@ -122,7 +129,9 @@ def unreadable(name: str, error: OSError) -> InvalidArgument:
 
 def _as_path(given: str, image: object, start: Path = Path()) -> str | None:
     transport = _TRANSPORT.match(given)
-    if not transport and not _PATH.match(given) and not isinstance(image, os.PathLike):
+    if not (
+        transport or _PATH.match(given) or _BUILD_FILE.fullmatch(given) or isinstance(image, os.PathLike)
+    ):
         return None
     return os.path.abspath(start / os.path.expanduser(given[transport.end() if transport else 0 :]))
 

@@ -30,12 +30,12 @@ from ..state.locks import locked
 from ..state.owned_folder import OwnedFolder, scratch_folder, unowned
 from ..state.shared_store import SharedStore
 from .owners import Owners
+from .settings import ImageSettings
 from .source import ImageSource, identify
 
 FORMAT = 1
 TOOLS = ("skopeo", "umoci")
 _KEY = re.compile(r"[0-9a-f]{64}(-\d+)?")
-_VARIABLE = re.compile(r"([^=\0\ud800-\udfff]+)=([^\0\ud800-\udfff]*)")
 _PROVIDERS = ("bubblewrap", "qemu", "boxlite")
 IMAGES = SharedStore("images", link_prefix="image-ref-", ref="ref", providers=_PROVIDERS, state_key="image")
 _OWN = Owners()
@@ -59,9 +59,7 @@ class StoredImage:
 
     @property
     def env(self) -> dict[str, str]:
-        entries = self.config.get("Env")
-        found = (_VARIABLE.fullmatch(str(entry)) for entry in (entries if isinstance(entries, list) else ()))
-        return {match[1]: match[2] for match in found if match}
+        return ImageSettings(self.key, self.config).env
 
 
 async def fetch(image: str, holder: Path, *, owners: Owners = _OWN, pull: bool = False) -> StoredImage:

@@ -60,13 +60,16 @@ class LocalKeeper(Keeper):
     # Getting a box.
 
     async def create(self, request: CreateRequest) -> None:
+        async def prepare_user() -> None:
+            await default_user.prepare(self.context, [push.root(self.workdir) for push in request.pushes])
+
         if request.recipe or request.pushes:
             from . import setup
 
-            await setup.create(self, self._snapshots, request, self._start_box)
+            await setup.create(self, self._snapshots, request, self._start_box, prepare_user)
         else:
             await self._start_box(request)
-        await default_user.prepare(self.context, [push.root(self.workdir) for push in request.pushes])
+        await prepare_user()
         if request.recipe and request.spec.tools and request.spec.user:
             from . import tools
 

@@ -125,6 +125,8 @@ class Recipe:
             "mounts": {target: str(source) for target, source in spec.mounts.items()},
             "start": [spec.snapshot, spec.image],
         }
+        if spec.built:
+            inputs["built"] = [spec.built, spec.user, spec.workdir]
         if spec.tools:
             from ..toolchains.settings import identity
 

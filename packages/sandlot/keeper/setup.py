@@ -31,6 +31,7 @@ from .recipe import Recipe, unreachable_snapshots
 from .snapshots import SnapshotManager, delete_snapshot
 
 _Start = Callable[[CreateRequest], Awaitable[None]]
+_Step = Callable[[], Awaitable[None]]
 
 _TIMEOUT = 1800
 _MAX_OUTPUT = 1 << 20
@@ -41,7 +42,7 @@ _log = logging.getLogger("sandlot")
 
 
 async def create(
-    keeper: Keeper, snapshots: SnapshotManager, request: CreateRequest, start_box: _Start
+    keeper: Keeper, snapshots: SnapshotManager, request: CreateRequest, start_box: _Start, prepare_user: _Step
 ) -> None:
     """Start the keeper's box from the recipe's snapshot, which is built if need be, and push its files."""
     # Before the box is made, since the snapshot may be deleted at any time after that.
@@ -53,7 +54,9 @@ async def create(
 
     async def attempt(provider: Provider) -> list[list[str]]:
         try:
-            return await _CachedSetup(keeper, snapshots, request, provider).start(start_box, inherit)
+            return await _CachedSetup(keeper, snapshots, request, provider, prepare_user).start(
+                start_box, inherit
+            )
         except Unavailable as error:
             # A keeper adopts only one box, so it is too late to try another provider.
             if keeper.id and len(request.providers) > 1:
@@ -90,15 +93,21 @@ class _CachedSetup:
     """One recipe on one provider: finds its snapshot, or builds it."""
 
     def __init__(
-        self, keeper: Keeper, snapshots: SnapshotManager, request: CreateRequest, provider: Provider
+        self,
+        keeper: Keeper,
+        snapshots: SnapshotManager,
+        request: CreateRequest,
+        provider: Provider,
+        prepare_user: _Step,
     ) -> None:
+        self._prepare_user = prepare_user
         assert request.recipe is not None
         self._keeper, self._snapshots, self._request, self._provider = keeper, snapshots, request, provider
         self._recipe = recipe = request.recipe
         self._requirements = recipe.requirements.sources if recipe.requirements else {}
         self._pushes = request.pushes if recipe.sees_files else ()
 
-    async def start(self, start_box: _Start, inherit: Callable[[], Awaitable[None]]) -> list[list[str]]:
+    async def start(self, start_box: _Start, inherit: _Step) -> list[list[str]]:
         """Start the box, set up. Returns for each push the paths that the setup has changed."""
         keeper, provider, spec = self._keeper, self._provider, self._request.spec
         family = await in_thread(lambda: self._recipe.family(provider, spec, self._pushes))
@@ -157,7 +166,14 @@ class _CachedSetup:
         self._snapshots.require_support()
         _log.info("Running the setup, because %s.", reason)
         async with workspace.present(keeper):
-            output = await _run_recipe(keeper, self._recipe)
+            # A devcontainer's commands run as its own user. Any other may not exist until the setup has run.
+            spec = self._request.spec
+            user = (
+                spec.user if self._recipe.before and spec.built and spec.built["user"] == spec.user else None
+            )
+            if user:
+                await self._prepare_user()
+            output = await _run_recipe(keeper, self._recipe, user)
         snapshot_id, note = (
             notes.new_id(family),
             Note(requirements=self._requirements, inputs=workspace.inputs),
@@ -177,11 +193,12 @@ class _CachedSetup:
         return note
 
 
-async def _run_recipe(keeper: Keeper, recipe: Recipe) -> str:
-    """Run the recipe's steps, and return what they printed."""
+async def _run_recipe(keeper: Keeper, recipe: Recipe, first_user: str | None) -> str:
+    """Run the recipe's steps, and return what they printed. Those in `before` run as `first_user`."""
 
     async def run(name: str, command: str | list[str], stdin: bytes | None = None) -> Result:
-        job = keeper.job(Command(command=command, stdin=bool(stdin)), _MAX_OUTPUT)
+        user = first_user if name in dict(recipe.before) else None
+        job = keeper.job(Command(command=command, stdin=bool(stdin), user=user), _MAX_OUTPUT)
         result = await job.run(_TIMEOUT, stdin)
         try:
             # A build tool may give its error on stdout, and only a warning on stderr.

@@ -90,7 +90,9 @@ class SnapshotManager:
         self.require_support()
         async with self._exclusive():
             try:
-                yield await self._context.box.capture()
+                state, built = await self._context.box.capture(), self._context.spec.built
+                # A box that starts from it gets the build's settings, as it would an image's.
+                yield {**state, "built": built} if built else state
             finally:
                 await self._context.box.release()
 

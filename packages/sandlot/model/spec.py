@@ -50,6 +50,14 @@ class Spec:
     """Who commands run as, once the box is set up. sandlot passes it on as `Command.user`."""
     workdir: str | None = None
     """An absolute path, in place of the provider's own working folder."""
+    built: Mapping[str, Any] | None = field(default=None, repr=False)
+    """For a box from a Dockerfile or a devcontainer: that `file`, and its `env`, `user` and `workdir`."""
+
+    @property
+    def built_env(self) -> dict[str, str]:
+        """Variables that count as the image's own, for a provider with the capability "builds"."""
+        return dict(self.built["env"]) if self.built else {}
+
     tools: Mapping[str, str] = field(default_factory=dict)
     """The host's path of each toolchain's main program. sandlot has added what shows them to `mounts`."""
 
@@ -84,6 +92,17 @@ def with_identity(
     )
 
 
+def with_build(spec: Spec, built: Mapping[str, Any]) -> Spec:
+    """Add a build's settings. Its user and its working folder are only defaults."""
+    user = None if is_root(built["user"]) else built["user"]
+    return replace(spec, built=built, user=spec.user or user, workdir=spec.workdir or built["workdir"])
+
+
+def is_root(user: str | None) -> bool:
+    """Whether an image's USER leaves commands to run as they do by default."""
+    return user is None or set(user.split(":")) <= {"root", "0"}
+
+
 def store_spec(spec: Spec) -> dict[str, Any]:
     """Convert to JSON values what a kept box needs to start again."""
     return {
@@ -98,6 +117,7 @@ def store_spec(spec: Spec) -> dict[str, Any]:
         "idle_timeout": spec.idle_timeout,
         "user": spec.user,
         "workdir": spec.workdir,
+        "built": spec.built,
         "tools": dict(spec.tools),
     }
 
@@ -115,6 +135,7 @@ def restore_spec(stored: Mapping[str, Any], *, name: str | None, labels: Mapping
         idle_timeout=stored.get("idle_timeout"),
         user=stored.get("user"),
         workdir=stored.get("workdir"),
+        built=stored.get("built"),
         tools=stored.get("tools", {}),
         name=name,
         labels=labels,

@@ -3,10 +3,11 @@
 import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import IO, Any, ClassVar, Literal
 
 from ..base.errors import Unsupported
 from ..boxes.interface import Box
+from ..images.settings import ImageSettings
 from ..model.info import Isolation
 from ..model.results import Check
 from ..model.spec import Spec
@@ -75,6 +76,20 @@ class Provider(ABC):
         If one can't be removed, raise only after all have been tried.
         """
         return []
+
+    async def inspect_image(self, spec: Spec) -> ImageSettings:
+        """Fetch `spec.image` as `create` would, and describe it. For the capability "builds".
+
+        A provider with that capability also has snapshots, and gives commands `Spec.built_env`.
+        """
+        raise NotImplementedError
+
+    async def export_image(self, spec: Spec, into: IO[bytes]) -> bool:
+        """Write the files of `spec.image` to `into` as a tar file, for a build to copy from.
+
+        Returns False, with nothing written, if they are to be read in a box.
+        """
+        return False
 
     def snapshot_scope(self, spec: Spec) -> str:
         """Name the engine or account that would make this box, and so hold its snapshots. This may block.

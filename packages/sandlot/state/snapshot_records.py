@@ -64,14 +64,16 @@ def clear_draft() -> None:
 
 
 def find(id_or_name: str) -> Record | None:
-    path = state_folder("snapshots") / f"{id_or_name}.json"
-    if _ID.fullmatch(id_or_name) and path.exists():
-        if record := _read(path):
-            return record
-        raise Unsupported(
-            f"The snapshot {id_or_name} is damaged, or was made by a later sandlot. See {path}."
-        )
-    return next((record for record in records() if record["name"] == id_or_name), None)
+    return find_by_id(id_or_name) or next((each for each in records() if each["name"] == id_or_name), None)
+
+
+def find_by_id(snapshot_id: str) -> Record | None:
+    path = state_folder("snapshots") / f"{snapshot_id}.json"
+    if not _ID.fullmatch(snapshot_id) or not path.exists():
+        return None
+    if record := _read(path):
+        return record
+    raise Unsupported(f"The snapshot {snapshot_id} is damaged, or was made by a later sandlot. See {path}.")
 
 
 def records() -> list[Record]:

@@ -73,7 +73,7 @@ class StreamBox(Box, DirectBox):
         self.spec = spec
         self.claim: OwnedFolder | None = None
         """The folder by which `gc` finds the box if its owner dies. `StreamProvider` sets it."""
-        own = {"pids": None, "own_disk": False, "workdir": workdir, "env": dict(spec.env)}
+        own = {"pids": None, "own_disk": False, "workdir": workdir, "env": spec.built_env | dict(spec.env)}
         self._settings = guest_settings(info.limits) | own | settings
         if self.adds_sudo:
             self._settings["sudo_files"] = sudo.for_guest()

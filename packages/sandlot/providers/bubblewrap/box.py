@@ -70,7 +70,7 @@ class BubblewrapBox(LocalBox):
         self._overlays_usr = not setup.image and layout.usr_can_be_overlaid()
         env = {"USER": "root", "LOGNAME": "root"}
         if setup.image:
-            env |= image_overlays.environment(setup.image)
+            env |= image_overlays.environment(setup.image, spec.built_env, _built_layers(folder, spec))
         else:
             env |= python_runtime.environment(home=base_layer.HOME, venv=base_layer.VENV)
             env["SHELL"] = "/bin/bash"
@@ -411,6 +411,14 @@ class BubblewrapBox(LocalBox):
         layer = new_name()
         await in_thread(lambda: self._layers.store(target, layer))
         return layer
+
+
+def _built_layers(folder: OwnedFolder, spec: Spec) -> list[Path]:
+    """Return the roots of the layers that a built box starts on, in which its Python may have come."""
+    if not spec.built or not (folder.kept or spec.snapshot):
+        return []
+    names = LAYERS.held(folder.path) if folder.kept else _layers_of(spec.snapshot or {})
+    return [LAYERS.path_of(name) / "root" for name in names]
 
 
 def _layers_of(state: Mapping[str, Any]) -> list[str]:

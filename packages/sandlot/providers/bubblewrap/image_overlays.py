@@ -54,17 +54,21 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
 
 def layers(image: StoredImage, *, one_id: bool) -> list[str]:
     """List the bottom layers of a box with this image, from the top down, as the launcher names them."""
-    apt = ["base/apt"] if _has(image, "/etc/apt") else []
+    apt = ["base/apt"] if _has(image.root, "/etc/apt") else []
     return ["base/over", *apt, "image", *(["base/under-one-id"] if one_id else []), "base/under"]
 
 
-def environment(image: StoredImage) -> dict[str, str]:
+def environment(image: StoredImage, built: dict[str, str], built_layers: list[Path]) -> dict[str, str]:
+    """Return the variables of a box with this image, and with what a build has added to it."""
     # The box is disposable, so the system's Python needs no protection from pip.
     defaults = {"PATH": python_runtime.SYSTEM_PATH, "HOME": _HOME, "PIP_BREAK_SYSTEM_PACKAGES": "1"}
-    env = python_runtime.SETTINGS | defaults | image.env
+    env = python_runtime.SETTINGS | defaults | image.env | built
 
     def on_path(program: str) -> bool:
-        return any(_has(image, f"{folder}/{program}") for folder in env["PATH"].split(":")[:100])
+        folders = env["PATH"].split(":")[:100]
+        return any(
+            _has(root, f"{folder}/{program}") for root in (image.root, *built_layers) for folder in folders
+        )
 
     # Debian's python3 comes with neither, and `box.python` and `packages` need them.
     if on_path("python3") and not (on_path("python") and on_path("pip")):
@@ -72,12 +76,12 @@ def environment(image: StoredImage) -> dict[str, str]:
     return env
 
 
-def _has(image: StoredImage, path: str) -> bool:
-    """Whether the image has `path`. Symlinks are followed as in the box, and so never out of the image."""
+def _has(root: Path, path: str) -> bool:
+    """Whether an image or a layer has `path`. Symlinks are followed as in the box, and so never out of it."""
     here, pending, links = "/", path.split("/")[::-1], 0
     while pending:
         step = posixpath.normpath(posixpath.join(here, pending.pop()))
-        real = f"{image.root}{step}"
+        real = f"{root}{step}"
         if not os.path.lexists(real):
             return False
         if not os.path.islink(real):

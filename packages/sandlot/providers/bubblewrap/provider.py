@@ -12,6 +12,7 @@ from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...images import store
 from ...images.owners import Owners
+from ...images.settings import ImageSettings
 from ...model import arguments
 from ...model.info import Info, Limit
 from ...model.results import Check
@@ -58,6 +59,7 @@ class BubblewrapProvider(Provider):
         "snapshots",
         "keep",
         "images",
+        "builds",
     }
     enforces = frozenset(LIMIT_NAMES)
     tested_on = "the real thing"
@@ -104,6 +106,16 @@ class BubblewrapProvider(Provider):
             disk_kind=disk_kind,
         )
         return box_info(self, limits, users="approximate" if launcher.ids == 1 else "enforced"), setup
+
+    async def inspect_image(self, spec: Spec) -> ImageSettings:
+        _, setup = await self._prepare(spec, disk_images=True)
+        folder = OwnedFolder.create(self.name)
+        try:
+            image = await _image_for(folder, spec, Owners(setup.uid, setup.launcher.host_ids.name))
+        finally:
+            await in_thread(folder.remove)
+        assert image is not None
+        return ImageSettings(image.key, image.config)
 
     async def collect(self) -> None:
         await in_thread(LAYERS.collect)

@@ -1,13 +1,16 @@
 """The providers: one engine's API, under four names."""
 
 import builtins
+import os
 import time
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import IO, Any, ClassVar, Literal
 
 from ...base.errors import Conflict, NotFound, SandlotError, Unavailable
+from ...base.loop import uncancelled
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
+from ...images.settings import ImageSettings
 from ...images.source import DEFAULT_IMAGE, identify
 from ...model import arguments
 from ...model.info import Isolation
@@ -36,7 +39,16 @@ class DockerProvider(StreamProvider):
     name = "docker"
     isolation: ClassVar[Isolation] = "container"
     options = frozenset({"host", "pull"})
-    capabilities = GUEST_CAPABILITIES | {"mounts", "limits", "egress", "names", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {
+        "mounts",
+        "limits",
+        "egress",
+        "names",
+        "snapshots",
+        "keep",
+        "images",
+        "builds",
+    }
     # Not "disk": that takes XFS with quotas, which few engines have, and which has not been tried.
     enforces = frozenset({"cpus", "memory", "pids"})
     tested_on: ClassVar[Literal["the real thing", "a stand-in"] | None] = "the real thing"
@@ -140,6 +152,24 @@ class DockerProvider(StreamProvider):
             )
         }
         return sorted({box.id for _, box in found} - wanted)
+
+    async def inspect_image(self, spec: Spec) -> ImageSettings:
+        engine, pull = self._engine(spec), spec.options.get("pull") is True
+        facts = await self._inspect(engine)
+        image = await self._images.get(engine, identify(spec.image), facts.architecture, pull=pull)
+        return ImageSettings(image, (await engine.call(f"GET /images/{image}/json")).get("Config") or {})
+
+    async def export_image(self, spec: Spec, into: IO[bytes]) -> bool:
+        # Through a container that never starts, since an image that is only copied from often has no shell.
+        box_id = f"{self.name}-{os.urandom(6).hex()}"
+        engine, image = self._engine(spec), await self.inspect_image(spec)
+        config = {"Image": image.id, "Entrypoint": ["true"], "Labels": options.labels(box_id, spec)}
+        container = await Container.create(engine, box_id, config | {"HostConfig": {"NetworkMode": "none"}})
+        try:
+            await engine.download(f"GET /containers/{container.id}/export", into)
+        finally:
+            await uncancelled(container.delete())
+        return True
 
     def snapshot_scope(self, spec: Spec) -> str:
         return self._engine(spec).address.url

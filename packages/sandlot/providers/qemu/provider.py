@@ -15,6 +15,8 @@ from ...base.sizes import GIB, MIB, format_size
 from ...boxes.interface import Box
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
+from ...images import store
+from ...images.settings import ImageSettings
 from ...model import arguments
 from ...model.info import Info, Limit
 from ...model.results import Check
@@ -47,7 +49,7 @@ class QemuProvider(Provider):
     name = "qemu"
     isolation = "vm"
     options = frozenset({"kernel", "kvm", "privileged", "pull"})
-    capabilities = GUEST_CAPABILITIES | {"limits", "egress", "names", "snapshots", "keep", "images"}
+    capabilities = GUEST_CAPABILITIES | {"limits", "egress", "names", "snapshots", "keep", "images", "builds"}
     enforces = frozenset(LIMIT_NAMES)
     tested_on = "the real thing"
 
@@ -77,6 +79,15 @@ class QemuProvider(Provider):
             raise
         folder.kept = False
         return box
+
+    async def inspect_image(self, spec: Spec) -> ImageSettings:
+        await self._prepare(spec)
+        folder = OwnedFolder.create(self.name)
+        try:
+            image = await store.fetch(str(spec.image), folder.path, pull=spec.options.get("pull") is True)
+        finally:
+            await in_thread(folder.remove)
+        return ImageSettings(image.key, image.config)
 
     async def collect(self) -> None:
         await in_thread(disks.LAYERS.collect)

@@ -1,0 +1,1 @@
+"""Building a Dockerfile or a devcontainer. Each step runs in a box, and is cached as a snapshot."""
