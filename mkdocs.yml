@@ -76,6 +76,7 @@ nav:
       - glossary.md
   - Task guides:
       - Work in a box:
+          - computer.md
           - transfer.md
           - network.md
           - presets.md

@@ -253,3 +253,22 @@ SAME = {
     "hostname": Case("hostname other || echo refused", "refused"),
     "a_higher_priority": Case("nice -n -5 nice", "0"),
 }
+
+# Each is the command as docs/computer.md shows it, what it prints on Docker, and what it prints in a box.
+# Both have one CPU and 256 MiB.
+DIFFERENT = {
+    "pgrep -cf export.py": ("1", "0 (exit code 1)"),
+    "grep -c 'MemTotal: *262144' /proc/meminfo": ("0 (exit code 1)", "1"),
+    'python -c \'import os; os.rename("/etc/apt", "/etc/old")\'': ("(exit code 1)", ""),
+    "echo $HOME": ("/root", "/home/agent"),
+    "command -v python": ("/usr/bin/python", "/opt/venv/bin/python"),
+    "printenv HTTPS_PROXY": ("(exit code 1)", "http://127.0.0.1:61080"),
+    "chmod +x /usr/lib/os-release": ("", "(exit code 1)"),
+    "touch f; ln f /usr/f": ("", "(exit code 1)"),
+    "cp /bin/id /tmp; chmod u+s /tmp/id; sudo -u nobody /tmp/id -u": ("0", "65534"),
+    "mknod null c 1 3": ("", "(exit code 1)"),
+    "mkdir /dev/x": ("", "(exit code 1)"),
+    "python -c 'import socket; socket.socket(2, socket.SOCK_RAW, 1)'": ("", "(exit code 1)"),
+    "ls /sys/block >/dev/null": ("", "(exit code 2)"),
+    "cat /proc/1/environ >/dev/null": ("", "(exit code 1)"),
+}
