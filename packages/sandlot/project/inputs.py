@@ -115,8 +115,8 @@ def find_change(tree: Tree, inputs: Inputs, command: str) -> str | None:
             return f"{path!r} is gone"
         if stamps[path] != stamp and tree.digest(path) != digest:
             return f"{path!r} has changed"
-    if path := _differing_name(tree, inputs, stamps, command):
-        return f"{path!r} is {'new' if path in stamps else 'gone'}"
+    if name := _differing_name(tree, inputs, stamps, command):
+        return f"{name!r} is {'new' if name in stamps else 'gone'}"
     if inputs["history"] is not None and inputs["history"] != tree.history():
         return "the git history has changed"
     return None

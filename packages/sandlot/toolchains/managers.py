@@ -10,7 +10,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +170,14 @@ def _mise(tool: str) -> list[str]:
     return _asdf(tool, ("mise.local.toml", "mise.toml", ".mise.toml", ".config/mise/config.toml"))
 
 
-_SELECTIONS = {"rustup": _rustup, "pyenv": _pyenv, "nvm": _nvm, "volta": _volta, "asdf": _asdf, "mise": _mise}
+_SELECTIONS: dict[str, Callable[[str], list[str]]] = {
+    "rustup": _rustup,
+    "pyenv": _pyenv,
+    "nvm": _nvm,
+    "volta": _volta,
+    "asdf": _asdf,
+    "mise": _mise,
+}
 
 
 def _upwards() -> Iterator[Path]:

@@ -27,7 +27,7 @@ _VERSION_FLAGS = {"go": "version", "java": "-version"}
 _USE_PYTHON = f"""
 grep -qsx "home = $1/bin" {VENV}/pyvenv.cfg && "$1/bin/python3" -V 2>&1 | cmp -s - {VENV}/shared && exit
 if [ ! -e "$2" ] && mkdir -p "${{2%/*}}" && ln -sfn "$1" "$2"; then
-  above=$2; while above=${{above%/*}}; [ -n "$above" ]; do [ ! -O "$above" ] || chmod o+x "$above"; done
+  above=$2; while above=${{above%/*}}; [ -n "$above" ]; do [ ! -O "$above" ] || chmod go+x "$above"; done
 fi
 set -e
 rm -f {VENV}/bin/python* {VENV}/bin/pip {VENV}/bin/pip3*
