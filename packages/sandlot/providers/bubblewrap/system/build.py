@@ -24,7 +24,7 @@ def build(base: Path, *, home: str, venv: str, dpkg_info: str, generated: dict[s
     root = base / "root"
     for pattern in _FROM_ETC:
         for source in glob.glob(f"/etc/{pattern}"):
-            public.copy(root, Path(source))
+            public.copy(root, source)
     users, groups = accounts.write(root, home)
     if on_host := packages.installed():
         in_box = packages.without_servers(on_host)

@@ -1,5 +1,6 @@
 """The default box's own dpkg database, and its settings for apt, dpkg and debconf."""
 
+import glob
 import os
 import shlex
 from pathlib import Path
@@ -72,7 +73,7 @@ def write(base: Path, packages: list[Package], users: set[str], groups: set[str]
     public.write(root, f"{DATABASE}/status", status)
     public.write(root, f"{DATABASE}/available", "")
     for name in ("arch", "diversions", "alternatives", "info/format"):
-        public.copy(root, Path(DATABASE, name))
+        public.copy(root, f"{DATABASE}/{name}")
     _write_overrides(root, users, groups)
     _write_triggers(root, names)
     public.make_folder(base / "opt", info.removeprefix(host_python.RUNTIME))
@@ -116,7 +117,7 @@ def _write_overrides(root: Path, users: set[str], groups: set[str]) -> None:
 
 def _write_triggers(root: Path, names: set[str]) -> None:
     public.write(root, f"{DATABASE}/triggers/Unincorp", "")
-    for path in Path(DATABASE, "triggers").glob("*"):
-        lines = public.read_text(path).splitlines() if path.name != "Unincorp" else []
+    for path in glob.glob(f"{DATABASE}/triggers/*"):
+        lines = [] if path.endswith("/Unincorp") else public.read_text(path).splitlines()
         if kept := [line for line in lines if line.rpartition(" ")[2].partition("/")[0] in names]:
             public.write(root, path, "\n".join([*kept, ""]))

@@ -32,7 +32,8 @@ def copy(root: Path, packages: list[Package], in_box: list[Package]) -> None:
             sums |= _sums(package.control_file("md5sums"))
         sums |= package.conffiles
     for package in set(packages) - set(in_box):
-        sums = {path: md5 for path, md5 in sums.items() if not _is_service_of(package, path)}
+        for path in package.init_scripts:
+            sums.pop(path, None)
     # Files that packages install through ucf, such as php.ini, are in its records instead of dpkg's.
     by_ucf = _sums(public.read_text(f"{_UCF}/hashfile"))
     copied = {path for path, md5 in (by_ucf | sums).items() if _copy_unchanged(root, path, md5)}
@@ -40,12 +41,9 @@ def copy(root: Path, packages: list[Package], in_box: list[Package]) -> None:
         lines = public.read_text(f"{_UCF}/{name}").splitlines(keepends=True)
         public.write(root, f"{_UCF}/{name}", "".join(x for x in lines if copied.intersection(x.split())))
 
+    present = copied | folders
     for folder in sorted(folders | {"/etc"}):
-        _copy_symlinks(root, folder, listed, copied | folders)
-
-
-def _is_service_of(package: Package, path: str) -> bool:
-    return path.startswith("/etc/init.d/") and path in package.conffiles
+        _copy_symlinks(root, folder, listed, present)
 
 
 def _sums(text: str) -> dict[str, str]:
@@ -68,17 +66,22 @@ def _copy_unchanged(root: Path, path: str, md5: str) -> bool:
 def _copy_symlinks(root: Path, folder: str, listed: set[str], present: set[str]) -> None:
     """Copy the links that packages ship, and those that turn on a packaged file, as in `conf.d`."""
     try:
-        if os.stat(folder).st_mode & 0o005 != 0o005 or not public.is_reachable(Path(folder)):
+        if os.stat(folder).st_mode & 0o005 != 0o005 or not public.is_reachable(folder):
             return
         with os.scandir(folder) as entries:
             links = {entry.path: os.readlink(entry) for entry in entries if entry.is_symlink()}
     except OSError:
         return
     for path, text in links.items():
-        target = os.path.normpath(os.path.join(folder, text))
-        packaged = target in present or (target.startswith("/usr/share/") and public.read(target) is not None)
-        # Any other name is one that someone on the host chose.
-        named_after_it = re.fullmatch(rf"([SK]?\d+-?)?{re.escape(os.path.basename(target))}", Path(path).name)
-        wanted = path in listed or (packaged and named_after_it) or target.startswith("/etc/alternatives/")
-        if wanted and not _NEVER.fullmatch(path):
-            public.link(root, path, text)
+        if not os.path.lexists(f"{root}{path}") and not _NEVER.fullmatch(path):
+            target = os.path.normpath(os.path.join(folder, text))
+            if path in listed or target.startswith("/etc/alternatives/") or _enables(path, target, present):
+                public.link(root, path, text)
+
+
+def _enables(link: str, target: str, present: set[str]) -> bool:
+    """Whether a link leads to a packaged file and has its name. Any other name was chosen on the host."""
+    name, target_name = os.path.basename(link), os.path.basename(target)
+    if target_name not in (name, re.sub(r"^[SK]?\d+-?", "", name)):
+        return False
+    return target in present or (target.startswith("/usr/share/") and public.read(target) is not None)

@@ -35,6 +35,10 @@ class Package:
         lines = re.findall(r"^ ?(/.+) ([0-9a-f]{32})$", self.fields.get("Conffiles", ""), re.MULTILINE)
         return dict(lines)
 
+    @property
+    def init_scripts(self) -> list[str]:
+        return [path for path in self.conffiles if path.startswith("/etc/init.d/")]
+
     @functools.cached_property
     def paths(self) -> list[str]:
         """The files and folders that it has in /etc and /var."""
@@ -101,8 +105,7 @@ def without_servers(packages: list[Package]) -> list[Package]:
 
 
 def _is_server(package: Package) -> bool:
-    scripts = (path for path in package.conffiles if path.startswith("/etc/init.d/"))
-    return any(_STARTS_AT_BOOT.search(public.read_text(path)) for path in scripts) or any(
+    return any(_STARTS_AT_BOOT.search(public.read_text(path)) for path in package.init_scripts) or any(
         _MAKES_ACCOUNT.search(package.control_file(kind)) for kind in ("preinst", "postinst")
     )
 

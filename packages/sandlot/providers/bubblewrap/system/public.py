@@ -1,75 +1,68 @@
-"""Reading and copying those of the host's files that any of its users may read."""
+"""Reading and copying those of the host's files that any of its users may read.
+
+Paths are absolute, and are the same on the host and in the box, whose `/` is the folder `root`. They are
+plain strings, since `pathlib` would slow the start of a first box.
+"""
 
 import os
 import stat
 from pathlib import Path
 
 
-def is_reachable(path: Path) -> bool:
+def is_reachable(path: str) -> bool:
     """Whether any user may enter the folders above `path`."""
     try:
-        return all(os.stat(folder).st_mode & stat.S_IXOTH for folder in path.parents)
+        while (path := os.path.dirname(path)) != "/":
+            if not os.stat(path).st_mode & stat.S_IXOTH:
+                return False
     except OSError:
         return False
+    return True
 
 
-def read(path: str | Path) -> bytes | None:
+def read(path: str) -> bytes | None:
     """Return the content of a regular file that any user may read, or else None."""
-    real = Path(os.path.realpath(path))
     try:
-        mode = real.stat().st_mode
-        if stat.S_ISREG(mode) and mode & stat.S_IROTH and is_reachable(Path(path)) and is_reachable(real):
-            return real.read_bytes()
+        mode = os.stat(path).st_mode
+        if (
+            stat.S_ISREG(mode)
+            and mode & stat.S_IROTH
+            and all(map(is_reachable, {path, os.path.realpath(path)}))
+        ):
+            with open(path, "rb") as file:
+                return file.read()
     except OSError:
         pass
     return None
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str) -> str:
     """Like `read`, but as text that `write` stores unchanged, and empty instead of None."""
     return os.fsdecode(read(path) or b"")
 
 
-def write(root: Path, path: str | Path, content: str | bytes, *, executable: bool = False) -> None:
-    """Write the file that the box sees at `path`. A symlink there is replaced, since it leads to the host."""
-    target = root / os.path.relpath(path, "/")
-    if _make_parents(root, target):
-        target.unlink(missing_ok=True)
-        target.write_bytes(os.fsencode(content))
-        if executable:
-            target.chmod(0o755)
+def write(root: Path, path: str, content: str | bytes, *, executable: bool = False) -> None:
+    """Write a file. A symlink that is there is replaced, since it may lead to the host."""
+    path = os.path.normpath(path)
+    if make_folder(root, os.path.dirname(path)):
+        if os.path.islink(f"{root}{path}"):
+            os.unlink(f"{root}{path}")
+        with open(f"{root}{path}", "wb") as file:
+            file.write(os.fsencode(content))
+            if executable:
+                os.fchmod(file.fileno(), 0o755)
 
 
-def link(root: Path, path: str | Path, leads_to: str) -> None:
-    """Make a symlink that the box sees at `path`, unless something is there."""
-    target = root / os.path.relpath(path, "/")
-    if _make_parents(root, target) and not os.path.lexists(target):
-        target.symlink_to(leads_to)
+def link(root: Path, path: str, leads_to: str) -> None:
+    """Make a symlink, unless something is there."""
+    if make_folder(root, os.path.dirname(path)) and not os.path.lexists(f"{root}{path}"):
+        os.symlink(leads_to, f"{root}{path}")
 
 
-def make_folder(root: Path, path: str | Path) -> None:
-    _make_parents(root, root / os.path.relpath(path, "/") / "child")
-
-
-def copy(root: Path, source: Path) -> None:
-    """Copy a file, symlink or folder to the same path in the box, without what is private in it."""
-    if not is_reachable(source) or not os.path.lexists(source):
-        return
-    mode = source.lstat().st_mode
-    if stat.S_ISLNK(mode):
-        link(root, source, os.readlink(source))
-    elif stat.S_ISDIR(mode) and mode & 0o005 == 0o005:
-        make_folder(root, source)
-        for child in source.iterdir():
-            copy(root, child)
-    elif (content := read(source)) is not None:
-        write(root, source, content, executable=bool(mode & stat.S_IXUSR))
-
-
-def _make_parents(root: Path, target: Path) -> bool:
-    """Make the parents of `target`. False if a file or a symlink, which may leave `root`, is in the way."""
+def make_folder(root: Path, path: str) -> bool:
+    """Make a folder and its parents. False if a file is in the way, or a symlink, which may leave `root`."""
     folder = str(root)
-    for name in target.relative_to(root).parts[:-1]:
+    for name in filter(None, os.path.normpath(path).split("/")):
         folder = f"{folder}/{name}"
         try:
             if not stat.S_ISDIR(os.lstat(folder).st_mode):
@@ -77,3 +70,21 @@ def _make_parents(root: Path, target: Path) -> bool:
         except FileNotFoundError:
             os.mkdir(folder)
     return True
+
+
+def copy(root: Path, path: str) -> None:
+    """Copy a file, symlink or folder, without what is private in it."""
+    if os.path.lexists(path) and is_reachable(path):
+        _copy_reachable(root, path)
+
+
+def _copy_reachable(root: Path, path: str) -> None:
+    mode = os.lstat(path).st_mode
+    if stat.S_ISLNK(mode):
+        link(root, path, os.readlink(path))
+    elif stat.S_ISDIR(mode) and mode & 0o005 == 0o005:
+        make_folder(root, path)
+        for name in os.listdir(path):
+            _copy_reachable(root, f"{path}/{name}")
+    elif (content := read(path)) is not None:
+        write(root, path, content, executable=bool(mode & stat.S_IXUSR))
