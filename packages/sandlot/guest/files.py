@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
 Answer = tuple[Message, bytes]
+_UNMAPPED = 65534
 _QUICK_BYTES = 1 << 20
 _QUICK_ENTRIES = 2000
 # Counting the lines of a bigger file would make every page of it slow.
@@ -57,6 +58,13 @@ def make_parent(path: str, system: Any = os) -> None:
         raise OSError(errno.ENOTDIR, "") from None
 
 
+def _is_the_hosts(path: str, status: os.stat_result) -> bool:
+    """Whether root may replace a file but not write to it, since its owner has no id in the box."""
+    if status.st_uid != _UNMAPPED or os.geteuid():
+        return False
+    return not os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)
+
+
 class Replacement:
     """New content for a file, kept in a temporary file so that `commit` replaces the old content whole."""
 
@@ -70,13 +78,17 @@ class Replacement:
             make_parent(path)
         if old:
             require_regular(old)
+        the_hosts = old is not None and _is_the_hosts(path, old)
+        if old and not the_hosts:
             # A rename alone would get round the file's own permissions.
             os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
             if not os.access(folder, os.W_OK, effective_ids=True) or path.startswith(("/proc/", "/sys/")):
                 folder = "/tmp"
         # A rename would split hard links, change the owner, or be refused.
-        self._in_place = old is not None and (
-            old.st_nlink > 1 or old.st_uid != os.geteuid() or folder != os.path.dirname(path)
+        self._in_place = (
+            old is not None
+            and not the_hosts
+            and (old.st_nlink > 1 or old.st_uid != os.geteuid() or folder != os.path.dirname(path))
         )
         self._temp: str | None = f"{folder}/{name}"
         self._fd = os.open(self._temp, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)

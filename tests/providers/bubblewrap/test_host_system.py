@@ -103,7 +103,7 @@ def test_only_what_packages_shipped_gets_in(host, tmp_path):
         echo '# CANARY
 deb [signed-by=/etc/apt/keyrings/probe.asc] https://me:CANARY@a.test/debian stable main # CANARY
 deb https://a.test/CANARY0123456789abcdef/debian stable main' >probe.list
-        printf 'Types: deb\\r\\nURIs: https://me:CANARY@b.test/x\\r\\nSuites: s\\r\\nComponents: c' >probe.sources
+        printf '%s\\r\\n' 'Types: deb' 'URIs: https://me:CANARY@b.test/x' 'Suites: s' >probe.sources
         echo 'deb https://CANARY.test/debian stable main' >private.list; chmod 600 private.list
 
         cd /usr/share
@@ -114,15 +114,16 @@ deb https://a.test/CANARY0123456789abcdef/debian stable main' >probe.list
     search = "{ find /etc /var /usr/share/probe /usr/local/etc; grep -rh CANARY /etc /var /usr/share/probe; }"
     found = host.in_box(f"""
         {search} 2>/dev/null | grep CANARY
-        find /etc/probe ! -type d; cat /etc/probe/stock /etc/apt/keyrings/probe.asc /etc/apt/sources.list.d/probe.*
+        find /etc/probe ! -type d
+        cat /etc/probe/stock /etc/apt/keyrings/probe.asc /etc/apt/sources.list.d/probe.*
         id -Gn probe-daemon
-        cd /usr/share/probe; touch open/deep/new; ls closed unlisted; cat open/private; mv open/private x 2>/dev/null
-        cat x 2>/dev/null
+        cd /usr/share/probe; touch open/deep/new; ls closed unlisted; cat open/private
+        {{ mv open/private x; ln open/private x; cat x; }} 2>/dev/null
     """)
     assert found.splitlines() == [
         *("/etc/probe/stock", "stock", "key"),
         "deb [signed-by=/etc/apt/keyrings/probe.asc] https://a.test/debian stable main",
-        *("Types: deb", "URIs: https://b.test/x", "Suites: s", "Components: c", "probe-daemon adm"),
+        *("Types: deb", "URIs: https://b.test/x", "Suites: s", "probe-daemon adm"),
         "ls: cannot open directory 'closed': Permission denied",
         "ls: cannot open directory 'unlisted': Permission denied",
         "cat: open/private: Permission denied",

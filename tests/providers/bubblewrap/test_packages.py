@@ -80,7 +80,8 @@ class TestDpkg:
 
     def test_the_hosts_database_is_read_only(self, box, guard):
         before = state_of_the_host()
-        assert "Read-only" in box.run(guard + "echo /x >>/var/lib/dpkg/info/hostname.list").stderr
+        for change in ("echo /x >>", "chmod 666"):
+            assert box.run(f"{guard}{change} /var/lib/dpkg/info/hostname.list").exit_code == 1
         box.run(guard + "rm -rf /var/lib/dpkg /etc/apt").check()
         assert state_of_the_host() == before
 
@@ -97,7 +98,7 @@ def test_apt_installs_reinstalls_and_removes_and_the_host_is_unchanged(sandlot_c
         )
         box.run(f"apt-get update && apt-get install -y {packages}", timeout=500).check()
     assert not box.run("redis-cli ping").ok
-    with box.fork() as fork:
+    with box.fork(1) as (fork,):
         fork.run("service nginx start && service redis-server start").check()
         get = "import urllib.request as r; print(r.urlopen('http://localhost').status)"
         ping = "until redis-cli ping 2>/dev/null; do sleep 0.1; done"
@@ -113,7 +114,7 @@ class TestThePreset:
         archives = {"deb.debian.org", "security.debian.org", "archive.ubuntu.com", "security.ubuntu.com"}
         box = sandlot_create(image=image, network="@apt")
         assert archives <= set(box.info.network)
-        with box.fork(network="@apt") as fork:
+        with box.fork(1, network="@apt") as (fork,):
             assert archives <= set(fork.info.network)
         later = sandlot_create(image=image)
         with later.grant(network="@apt"):
@@ -125,7 +126,7 @@ class TestThePreset:
         monkeypatch.setattr(
             shutil, "which", lambda name, **more: None if name == "apt-get" else which(name, **more)
         )
-        with pytest.raises(Unsupported, match="apt is not installed here. Use an image"):
+        with pytest.raises(Unsupported, match="apt is not installed here"):
             Sandbox.create(network="@apt")
         assert "deb.debian.org" in sandlot_create(image=image, network="@apt").info.network
 

@@ -33,6 +33,6 @@ def test_a_web_application_passes_its_tests_on_postgresql_and_in_a_browser(sandl
     assert pixels[0, 0, 0] > 300, "the text is missing"
 
     box.run("service postgresql stop").check()
-    with box.fork() as fork:
+    with box.fork(1) as (fork,):
         count = 'service postgresql start >&2 && psql "$DATABASE_URL" -Atc "SELECT count(*) FROM votes"'
         assert fork.run(count).check().stdout == box.run(count).check().stdout == "0\n"

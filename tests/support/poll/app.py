@@ -31,7 +31,8 @@ def page():
     )
     bars = "".join(
         f'<p style="line-height:20px">{drink}: {html.escape(voters)}</p>'
-        f'<div style="width:{count * PIXELS_PER_VOTE}px;height:{BAR_HEIGHT}px;background:{COLORS[drink]}"></div>'
+        f'<div style="width:{count * PIXELS_PER_VOTE}px;height:{BAR_HEIGHT}px;'
+        f'background:{COLORS[drink]}"></div>'
         for drink, count, voters in rows
     )
     return f'<!doctype html><meta charset="utf-8"><h1>What shall we drink?</h1>{bars}'

@@ -34,7 +34,7 @@ class PollTest(unittest.TestCase):
         assert "tea: &lt;b&gt;Zoë&#x27;); --" in self.vote("<b>Zoë'); --", "tea")
 
     def test_an_unknown_drink_is_refused(self):
-        with self.assertRaisesRegex(urllib.error.HTTPError, "400"):  # noqa: PT027
+        with self.assertRaisesRegex(urllib.error.HTTPError, "400"):
             self.vote("Ada", "ink")
         assert app.query("SELECT * FROM votes") == []
 

@@ -42,8 +42,10 @@ def copy(root: Path, packages: list[Package], in_box: list[Package]) -> None:
         public.write(root, f"{_UCF}/{name}", "".join(x for x in lines if copied.intersection(x.split())))
 
     present = copied | folders
+    # What was shipped as a file may be a symlink now.
+    shipped_links = listed - sums.keys()
     for folder in sorted(folders | {"/etc"}):
-        _copy_symlinks(root, folder, listed, present)
+        _copy_symlinks(root, folder, shipped_links, present)
 
 
 def _sums(text: str) -> dict[str, str]:
@@ -63,7 +65,7 @@ def _copy_unchanged(root: Path, path: str, md5: str) -> bool:
     return True
 
 
-def _copy_symlinks(root: Path, folder: str, listed: set[str], present: set[str]) -> None:
+def _copy_symlinks(root: Path, folder: str, shipped: set[str], present: set[str]) -> None:
     """Copy the links that packages ship, and those that turn on a packaged file, as in `conf.d`."""
     try:
         if os.stat(folder).st_mode & 0o005 != 0o005 or not public.is_reachable(folder):
@@ -75,7 +77,7 @@ def _copy_symlinks(root: Path, folder: str, listed: set[str], present: set[str])
     for path, text in links.items():
         if not os.path.lexists(f"{root}{path}") and not _NEVER.fullmatch(path):
             target = os.path.normpath(os.path.join(folder, text))
-            if path in listed or target.startswith("/etc/alternatives/") or _enables(path, target, present):
+            if path in shipped or target.startswith("/etc/alternatives/") or _enables(path, target, present):
                 public.link(root, path, text)
 
 
