@@ -92,7 +92,7 @@ def test_only_what_packages_shipped_gets_in(host, tmp_path):
 
         useradd -c CANARY -p CANARY -u 4321 CANARY-person --badname
         useradd -c CANARY -p CANARY --system probe-daemon
-        useradd -u 765 -d /home/old -s /bin/bash CANARY-with-a-low-id --badname
+        useradd -u 765 -d /home/. -s /bin/bash CANARY-with-a-low-id --badname
         usermod -aG adm CANARY-person; usermod -aG adm probe-daemon
 
         cd /etc/apt

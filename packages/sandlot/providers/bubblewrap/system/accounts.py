@@ -84,7 +84,7 @@ def _people() -> set[str]:
         for name, _, uid, _, _, home, shell in _users()
         if not 0 < int(uid) < first
         or int(uid) == os.geteuid()
-        or (home.startswith(("/home/", "/Users/")) and not shell.endswith(("nologin", "false")))
+        or (home.startswith("/home/") and not shell.endswith(("nologin", "false")) and os.path.isdir(home))
     }
 
 
