@@ -25,8 +25,7 @@ def follow_host() -> None:
     """
     host_text = _HOST_STATUS.read_bytes()
     if not _LAST_HOST_STATUS.exists():
-        # From now on the box may have its own accounts, which a later base's overrides would not fit.
-        (_DATABASE / "statoverride").touch()
+        _keep_known_overrides()
     elif _LAST_HOST_STATUS.read_bytes() == host_text:
         return
     host, box = _paragraphs(host_text), _paragraphs((_DATABASE / "status").read_bytes())
@@ -39,6 +38,14 @@ def follow_host() -> None:
             box[name] = host.get(name, b"")
     _replace(_DATABASE / "status", b"".join(text + b"\n\n" for text in box.values() if text))
     _replace(_LAST_HOST_STATUS, host_text)
+
+
+def _keep_known_overrides() -> None:
+    """Drop the owners that the host has and the box's own accounts lack, since dpkg would refuse to run."""
+    users, groups = (re.findall(r"(?m)^[^:\n]+", _read(Path("/etc", name))) for name in ("passwd", "group"))
+    rows = (line.split(" ", 2) for line in _read(_DATABASE / "statoverride").splitlines(keepends=True))
+    known = (row for row in rows if (row[0] in users and row[1] in groups) or "#" in row[0] + row[1])
+    _replace(_DATABASE / "statoverride", os.fsencode("".join(map(" ".join, known))))
 
 
 def _paragraphs(status: bytes) -> dict[str, bytes]:
