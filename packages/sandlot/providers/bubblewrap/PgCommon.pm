@@ -12,7 +12,11 @@ sub _sandlot_has_one_id {
     return $count == 1;
 }
 
-if ($> == 0 and $0 =~ m{(?:^|/)pg_\w*clusters?$} and _sandlot_has_one_id() and getpwnam 'postgres') {
+my $one_id = $0 =~ m{(?:^|/)pg_\w*clusters?$} && _sandlot_has_one_id();
+# The server takes this key for its own, and then refuses it if a group may read it.
+chmod 0600, '/etc/ssl/private/ssl-cert-snakeoil.key' if $one_id;
+
+if ($one_id and $> == 0 and getpwnam 'postgres') {
     # The tools run in taint mode. They are about to lose privilege, not to gain any.
     my @command = map { /(.*)/s } $0, @ARGV;
     delete @ENV{qw(IFS CDPATH ENV BASH_ENV)};
