@@ -186,7 +186,13 @@ def test_what_the_host_could_not_look_at_is_a_gap(box, changes, monkeypatch):
     assert changes("rm d/1") == ["deleted d/1"]
 
 
-def test_a_closed_folder_is_seen_into_or_is_a_gap(box, changes):
+def test_a_closed_folder_is_seen_into(box, changes):
+    assert changes("mkdir d; touch d/a; chmod 0 d") == ["created d/a"]
+    assert "the host can't read it" not in gaps(box.audit())
+
+
+def test_without_a_user_namespace_a_closed_folder_is_a_gap(box, changes, monkeypatch):
+    monkeypatch.setattr("sandlot.state.subordinate_ids.run", lambda _: None)
     found = changes("mkdir d; touch d/a; chmod 0 d")
     assert found == (["created d/a"] if os.geteuid() == 0 else ["created d"])
     assert ("/workspace/d: the host can't read it" in gaps(box.audit())) == (os.geteuid() != 0)
