@@ -82,6 +82,7 @@ nav:
           - presets.md
           - certificates.md
           - users.md
+          - packages.md
           - images.md
           - python.md
           - ports.md

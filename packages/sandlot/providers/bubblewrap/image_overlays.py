@@ -16,6 +16,11 @@ from . import host_python
 
 POSTGRESQL_TOOLS = Path(__file__).with_name("PgCommon.pm")
 """Lets Debian's PostgreSQL start in a box with one user id."""
+APT_CONF = f"""\
+// A box may have one user. Then apt can't become another, and packages' scripts need sandlot's `su`.
+APT::Sandbox::User "root";
+DPkg::Path "{python_runtime.SYSTEM_PATH}";
+"""
 _HOME = "/root"
 _SHIMS = f"{host_python.RUNTIME}/stand-ins"
 _PIP = f'#!/bin/sh\nexec python3 {host_python.RUNTIME}/pip/pip "$@"\n'
@@ -32,8 +37,7 @@ def build(base: Path, workdir: str, etc: dict[str, str]) -> None:
         **{f"over/etc/{name}": etc[name] for name in ("hosts", "hostname", "resolv.conf")},
         # The guest's own loader would load what the image lists there.
         "over/etc/ld.so.preload": "",
-        # A box may have one user, and then apt can't become another.
-        "apt/etc/apt/apt.conf.d/99sandlot": 'APT::Sandbox::User "root";\n',
+        "apt/etc/apt/apt.conf.d/99sandlot": APT_CONF,
         "apt/etc/perl/PgCommon.pm": POSTGRESQL_TOOLS.read_text("utf-8"),
         "under/etc/passwd": f"root:x:0:0:root:{_HOME}:/bin/sh\n",
         "under/etc/group": "root:x:0:\nnogroup:x:65534:\n",

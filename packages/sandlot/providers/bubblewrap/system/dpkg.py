@@ -5,7 +5,6 @@ import os
 import shlex
 from pathlib import Path
 
-from ...local import python_runtime
 from .. import host_python, image_overlays
 from . import public
 from .packages import DATABASE, Package
@@ -20,11 +19,8 @@ _FOLDERS = (
     *("/var/lib/apt/lists/partial", "/var/cache/apt/archives/partial", "/var/cache/debconf", "/var/log/apt"),
 )
 _APT_CONF = f"""\
-// A box may have one user, and then apt can't become another.
-APT::Sandbox::User "root";
+{image_overlays.APT_CONF}\
 APT::Update::Pre-Invoke {{ "{_HOOK}"; }};
-// So that packages' scripts find sandlot's `su`, even after util-linux is upgraded.
-DPkg::Path "{python_runtime.SYSTEM_PATH}";
 // Its progress bars would fill a command's output.
 Dpkg::Use-Pty "false";
 // As in Debian's container images, to keep snapshots small.
