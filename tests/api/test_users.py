@@ -84,6 +84,12 @@ def test_the_user_that_setup_makes_lasts_through_forks_rollbacks_and_restarts(ke
         assert again.python("import getpass, os; getpass.getuser(), os.getuid() > 0").value == "('app', True)"
 
 
+def test_a_cached_setup_is_not_another_users(many_ids, sandlot_create):
+    for uid in (1000, 1001, 0):
+        box = sandlot_create("bubblewrap", setup="touch made", user=uid or None)
+        assert box.run("stat -c %u made $VIRTUAL_ENV").stdout == f"{uid}\n" * 2
+
+
 def test_the_boxs_user_can_work_on_a_project(sandlot_create, serve, tmp_path, monkeypatch):
     git_repositories.isolate(monkeypatch, tmp_path / "home")
     git_repositories.make(project := tmp_path / "project")

@@ -174,6 +174,8 @@ class _CachedSetup:
             if user:
                 await self._prepare_user()
             output = await _run_recipe(keeper, self._recipe, user)
+        # Before the snapshot, or each box would copy every file that the setup made, to change its owner.
+        await self._prepare_user()
         snapshot_id, note = (
             notes.new_id(family),
             Note(requirements=self._requirements, inputs=workspace.inputs),
