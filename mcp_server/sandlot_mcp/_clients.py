@@ -30,7 +30,7 @@ _SETTINGS = (
 _PREFIXES = {
     "kubernetes": ("AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_APPLICATION_CREDENTIALS"),
     "@pip": ("PIP_", "UV_DEFAULT_INDEX", "UV_INDEX_URL"),
-    "@npm": ("NPM_CONFIG_",),
+    "@npm": ("NPM_CONFIG_", "COREPACK_NPM_REGISTRY", "COREPACK_INTEGRITY_KEYS"),
     "@cargo": ("CARGO_HOME", "CARGO_REGISTRIES_"),
     "@go": ("GOENV", "GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB"),
     "@conda": (

@@ -191,6 +191,11 @@ class TestWalls(Base):
             {"network": ["api.example.com:443"]},
             {"network": ["https://1.1.1.1"]},
             {"network": ["10.0.0.1"]},
+            {"network": ["128.0.0.0/2"]},
+            {"network": ["1.1.1.0/24:443"]},
+            {"network": "public", "deny": ["a.example.com"]},
+            {"network": "public", "deny": ["1.1.1.0/24:25"]},
+            {"network": ["api.example.com"], "deny": ["1.1.1.0/24"]},
             {"network": ["public", "localhost"]},
             {"secrets": [Secret("TOKEN", VALUE, ["1.1.1.1"])]},
             {"secrets": [TOKEN, Secret("OTHER", VALUE, ["api.example.com"])]},
@@ -201,6 +206,14 @@ class TestWalls(Base):
         with pytest.raises(Unsupported, match='"egress": "host"'):
             create(**arguments)
         assert not {"create", "secret"} & set(service.calls())
+
+    def test_ranges_and_denied_ranges_are_passed_on(self, create, service):
+        with create(network=["1.1.1.0/24"]) as box:
+            assert notes(service)["network"]["allowOut"] == list(box.info.network) == ["1.1.1.0/24"]
+        with create(network="public", deny=["1.1.1.0/24"]) as box:
+            assert notes(service)["network"]["denyOut"] == list(box.info.deny) == ["1.1.1.0/24"]
+            with box.grant(network=["1.1.1.1"]):
+                assert "deny list" in box.run("curl http://1.1.1.1").refusals[0]
 
 
 class TestSecrets(Base):

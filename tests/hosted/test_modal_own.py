@@ -105,6 +105,8 @@ def test_the_image_runtime_and_region_are_passed_on(create, service):
             "A",
         ),
         ({"options": {"headers": {"A": "X: {}"}}}, InvalidArgument, "secrets"),
+        ({"network": ["10.0.0.0/8"]}, Unsupported, "this machine's network"),
+        ({"network": "public", "deny": ["a.test"]}, Unsupported, "has no deny list"),
         ({"options": {"ports": "8000"}}, InvalidArgument, "ports"),
         ({"options": {"runtime": "runc"}}, InvalidArgument, "runtime"),
     ],

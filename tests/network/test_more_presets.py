@@ -133,6 +133,20 @@ def test_a_broken_file_is_named_and_not_quoted(home, name):
     assert os.path.basename(SETTINGS[name][0]) in str(caught.value) and PASSWORD not in str(caught.value)
 
 
+def test_a_mirror_that_is_no_host_is_named(home):
+    home(".config/go/env", 'GOPROXY="direct"')
+    with pytest.raises(Unsupported, match=r"@go can't use this machine's settings.*is not a host"):
+        resolve_preset("@go")
+
+
+def test_a_setup_gets_the_package_registries_only(sandlot_create, mirror, home):
+    home(".config/go/env", f"GOPROXY={mirror.url}")
+    setup = "curl -s -o /dev/null -w '%{http_code}' $GOPROXY > go; curl -s http://github.com > github"
+    box = sandlot_create(setup=setup)
+    assert (box.files.read_text("go"), box.info.network) == ("401", "none")
+    assert "--allow @github" in box.files.read_text("github")
+
+
 def test_a_token_that_cannot_be_hidden_stays_out(home):
     home(".condarc", f"channels: ['https://mirror.test/t/{PASSWORD}/main']")
     with pytest.raises(Unsupported, match=r"can't hide the token in a channel's path at mirror\.test from"):

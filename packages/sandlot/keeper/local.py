@@ -151,7 +151,7 @@ class LocalKeeper(Keeper):
         background(self._watch_box())
         if "egress" in box.info.capabilities:
             context.egress = provider_egress.controller_for(box, context.event)
-            context.egress.trust.box_env = spec.env
+            context.egress.trust.note_origin(spec, restarted=self._registration.kept)
         await context.audit.start()
         kept = self._registration.kept
         self.event("create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=kept)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from ..base.errors import Unsupported
 from ..base.loop import in_thread
 from ..boxes.interface import Box, Command, Output
+from ..model.spec import Spec
 
 if TYPE_CHECKING:
     from .proxy.authority import Authority
@@ -39,25 +40,38 @@ class BoxTrust:
         self.bundle = ""
         """The path in the box of a file that has all the certificates."""
         self.env: dict[str, str] = {}
-        self.box_env: Mapping[str, str] = {}
-        """The variables that the user gave the box, which may lead to a JDK."""
+        self._box_env: dict[str, str] = {}
+        """Those of the user's variables that may lead to a JDK."""
+        self._has_hosts_stores = False
+        """The box's stores are copies of the host's, to which nothing has been added."""
         self._box = box
         self._trusted = b""
         self._authority: Authority | None = None
         """Set once the box has had a secret. Until then its stores need no change on most hosts."""
         self._settings: dict[str, bytes] = {}
 
+    def note_origin(self, spec: Spec, *, restarted: bool) -> None:
+        """Note what the box started from."""
+        self._box_env = {name: spec.env[name] for name in ("PATH", "JAVA_HOME") if name in spec.env}
+        is_new = not (restarted or spec.snapshot or spec.image)
+        self._has_hosts_stores = is_new and self._box.info.provider == "bubblewrap"
+
     async def install(
         self, trusted: bytes, authority: Authority, *, has_secrets: bool, settings: Mapping[str, str]
     ) -> None:
         """Put the certificates in the box, and with them `settings`, which is `ResolvedAccess.placed`."""
+        from .proxy import trust
+
         self.bundle = await put_file(self._box, trusted + authority.certificate, ".pem")
         # wget reads none of the variables.
         wgetrc = await put_file(self._box, f"ca_certificate={self.bundle}\n".encode(), ".conf")
         self.env |= dict.fromkeys(_BUNDLE_VARIABLES, self.bundle) | {"SYSTEM_WGETRC": wgetrc}
         self._trusted = trusted
         self._authority = authority if has_secrets else self._authority
-        await self.write_settings(settings)
+        # This spares most boxes a process at their start.
+        unchanged = self._has_hosts_stores and not (self._authority or any(settings.values()))
+        if not (unchanged and trust.is_in_system_store(trusted)):
+            await self.write_settings(settings)
 
     async def write_settings(self, settings: Mapping[str, str]) -> None:
         self._settings |= {path: content.encode() for path, content in settings.items()}
@@ -67,6 +81,7 @@ class BoxTrust:
         """Bring the box's own stores up to date, as after its files were replaced."""
         from ..guest import trust
 
+        self._has_hosts_stores = False
         java_trusts = await self._run_helper(await in_thread(self._request)) == trust.JAVA_TRUSTS
         if self._authority:
             store = await put_file(self._box, await in_thread(self._keystore), ".jks")
@@ -78,8 +93,7 @@ class BoxTrust:
                 del self.env["JAVA_TOOL_OPTIONS"]
 
     def _request(self) -> bytes:
-        env = {name: self.box_env[name] for name in ("PATH", "JAVA_HOME") if name in self.box_env}
-        request = {"trusted": self._trusted, "env": env, "settings": self._settings}
+        request = {"trusted": self._trusted, "env": self._box_env, "settings": self._settings}
         request |= {"authority": b"", "hash": "", "chromium": b"", "nss": b""}
         if self._authority:
             from ..guest import trust

@@ -8,7 +8,7 @@ import importlib
 import os
 import re
 
-from ...base.errors import Unsupported
+from ...base.errors import InvalidArgument, Unsupported
 from .preset import Preset
 
 _MIRROR_VARIABLES = re.compile(r"CARGO_REGISTRIES_.*|GO(NO)?(PROXY|SUMDB)|GOPRIVATE|CONDA_.*CHANNEL.*")
@@ -17,7 +17,16 @@ _MIRROR_VARIABLES = re.compile(r"CARGO_REGISTRIES_.*|GO(NO)?(PROXY|SUMDB)|GOPRIV
 def resolve_preset(name: str, *, on_image: bool = False) -> Preset:
     """Read a client's settings. This blocks, and each call makes new placeholders."""
     preset = Preset(name, on_image=on_image)
-    importlib.import_module(f"{__name__}.{name[1:]}").configure(preset)
+    try:
+        importlib.import_module(f"{__name__}.{name[1:]}").configure(preset)
+    except ValueError as error:
+        # Another error's text may quote a password.
+        why = (
+            str(error).removeprefix(f"{name}: ")
+            if isinstance(error, InvalidArgument)
+            else "A URL is malformed."
+        )
+        raise Unsupported(f"network: {name} can't use this machine's settings. {why}") from None
     if not preset.rules:
         raise Unsupported(f"network: {name} found no web address in this machine's settings. Name the hosts.")
     return preset

@@ -73,6 +73,8 @@ def _configure_others(preset: Preset, settings: dict[str, str]) -> None:
     corepack = os.environ.get("COREPACK_NPM_REGISTRY", "")
     if http_urls([corepack]) and (is_default or host_of(corepack) == host_of(main)):
         preset.env["COREPACK_NPM_REGISTRY"] = preset.allow(corepack)
+    # These are public keys. A mirror may sign with its own.
+    preset.env |= {name: os.environ[name] for name in ["COREPACK_INTEGRITY_KEYS"] if name in os.environ}
 
 
 def _login_variables(login: dict[str, str]) -> dict[str, str]:

@@ -35,6 +35,17 @@ def host_bundle(more: Iterable[str] = ()) -> bytes:
     return _read(tuple(stamps.items()))
 
 
+def is_in_system_store(bundle: bytes) -> bool:
+    """Whether the host's own system store has all of these certificates."""
+    path = next(filter(os.path.isfile, _SYSTEM), None)
+    return path is not None and _includes(_read(((path, os.stat(path).st_mtime_ns),)), bundle)
+
+
+@functools.lru_cache(maxsize=8)
+def _includes(outer: bytes, inner: bytes) -> bool:
+    return set(_CERTIFICATE.findall(inner)) <= set(_CERTIFICATE.findall(outer))
+
+
 @functools.lru_cache(maxsize=8)
 def _read(files: tuple[tuple[str, int], ...]) -> bytes:
     found = []
