@@ -184,3 +184,10 @@ async def test_a_box_that_is_deleted_from_outside_is_gone(create):
     for call in (running.wait, lambda: box.aio.files.read("a")):
         with pytest.raises(SandboxGone, match="deleted"):
             await call()
+
+
+def test_a_script_is_not_in_the_process_list(either):
+    script = "cat /proc/[0-9]*/cmdline; env; ls /proc/self/fd; : a-word-of-the-script"
+    for env in ({}, {"BASH_ENV": "/missing"}):
+        listed = either.run(script, env=env).check().stdout
+        assert "a-word" not in listed and listed.endswith("\n0\n1\n2\n3\n")

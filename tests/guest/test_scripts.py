@@ -96,3 +96,20 @@ def test_many_commands_at_once_keep_their_own_streams(box):
         process.write("in\n")
         result = process.wait()
         assert (result.stdout, result.stderr) == (f"{number} in\n", f"{number}\n")
+
+
+@pytest.mark.parametrize(
+    ("script", "listed"),
+    [
+        ("grep -e 'a; [b]' -e \"a-word | $HOME\" /proc/$$/cmdline -c", "1\n"),
+        ("eval 'cat /proc/$$/cmdline; : a-word'", "bash\0"),
+        ('echo "$(grep -c a-wor[d] /proc/$$/cmdline)" a-word', "0 a-word\n"),
+        ("A=a-word command cat /proc/$$/cmdline 2>&1", "bash\0"),
+    ],
+)
+def test_only_a_program_that_replaces_the_shell_shows_its_words(shared_box, script, listed):
+    assert shared_box.run(script).stdout == listed
+
+
+def test_the_guests_code_is_not_listed_either(shared_box):
+    assert shared_box.run("pgrep -f import").stdout == ""

@@ -180,6 +180,8 @@ class GuestLink:
     def serve(self) -> None:
         """Answer the host until it disconnects, which raises EOFError."""
         self.send(wire.frame(wire.HELLO, 0, wire.dumps(self.greeting)))
+        # At once, since a request that has come already may need something of the host.
+        self._flush()
         self.loop.watch(self._read_fd, lambda: self._incoming.extend(self._read()))
         while True:
             while self._incoming:

@@ -9,7 +9,7 @@ import os
 import resource
 import sys
 
-from . import file_channels, processes, relay
+from . import file_channels, peek, processes, relay
 from .children import Children
 from .command import CommandChannel
 from .link import GuestLink, Message
@@ -48,6 +48,7 @@ def main(make_link: Callable[[int, int], GuestLink] = GuestLink) -> None:
     except EOFError:
         return
     _reset_signals()
+    _hide_arguments()
     _apply_limits(settings)
     children = Children(link, settings)
     paths = Paths(settings)
@@ -108,6 +109,15 @@ def _listen_for_sudo(link: GuestLink) -> None:
         return
     listener.listen(64)
     link.loop.watch(listener.fileno(), accept)
+
+
+def _hide_arguments() -> None:
+    """Keep the guest's code out of the process list, where `pgrep -f` would find words in it."""
+    if os.getpid() == 1:
+        try:
+            peek.overwrite_arguments_end(1, b" ")
+        except OSError:
+            pass
 
 
 def _reset_signals() -> None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import _ctypes
 import os
 
+from . import processes
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 _PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 2, 4
+_ARGUMENTS_END = 46
 _c: Any = _ctypes
 _libc = _c.dlopen(None)
 
@@ -52,6 +55,18 @@ def as_owner(pid: int, look: Callable[[], T]) -> T:
 def open_in(pid: int, name: str, flags: int) -> int:
     """Open `/proc/PID/NAME`."""
     return as_owner(pid, lambda: os.open(f"/proc/{pid}/{name}", flags))
+
+
+def overwrite_arguments_end(pid: int, data: bytes) -> None:
+    """Change the last bytes of a process's arguments. Unless the last is NUL, only one word is listed."""
+    memory = os.open(f"/proc/{pid}/mem", os.O_WRONLY)
+    try:
+        fields = processes.stat_fields(pid)
+        # gVisor gives 0.
+        if len(fields) > _ARGUMENTS_END and int(fields[_ARGUMENTS_END]):
+            os.pwrite(memory, data, int(fields[_ARGUMENTS_END]) - len(data))
+    finally:
+        os.close(memory)
 
 
 def string(memory: int, address: int, limit: int) -> bytes:

@@ -33,6 +33,12 @@ class ShellIdiomTests(Base):
         result = box.run(f"set -e; {script}", timeout=60)
         assert (result.stdout.strip(), result.exit_code) == (printed, 0), result.stderr
 
+    def test_rule_13_a_script_is_not_in_the_process_list(self, box: Sandbox) -> None:
+        skip_if_waived(box, 13)
+        # Or `pkill -f server.py; echo done` would kill its own shell.
+        listed = box.run("cat /proc/$$/cmdline; : a-word-of-the-script").check().stdout
+        assert "sh" in listed and "a-word" not in listed
+
     @pytest.mark.parametrize("script", ["no-such-thing", "cd no-such-thing", "cat no-such-thing"])
     def test_rule_13_what_cannot_work_says_why(self, box: Sandbox, script: str) -> None:
         result = box.run(script)

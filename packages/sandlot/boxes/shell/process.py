@@ -17,6 +17,7 @@ from ...model.results import Stream
 from ..errors import cwd_error, interrupted
 from ..interface import FILE_TOO_LARGE, KILLED, Command, Exit, Output, Running
 from .channel import ChannelLost, Reply, ShellChannel, decoded, inline, quoted, script
+from .hidden_script import start_code
 
 # How many pieces of output a runner sends before it waits for the host.
 _WINDOW = 8
@@ -219,14 +220,14 @@ class ShellProcess(Running):
         self._changed.set()
 
     def _script(self) -> str:
-        command, executor, feed = self._command.command, self._executor, ""
+        command, executor, start = self._command.command, self._executor, 'exec "$_s_setsid" --'
         if not isinstance(command, str):
-            argv = command
+            run = " ".join([start, *map(quoted, command)])
         elif len(command.encode(errors="surrogateescape")) <= _MAX_ARGUMENT:
-            argv = [executor.shell, "-c", "--", command]
+            run = start_code(start, executor.shell, command, self._token)
         else:
-            argv = [executor.shell, "-c", ". /proc/self/fd/9"]
-            feed = f" 9<<'{self._token}'\n{command}\n{self._token}"
+            run = f"{start} {quoted(executor.shell)} -c '. /proc/self/fd/9'"
+            run += f" 9<<'{self._token}'\n{command}\n{self._token}"
         cwd = self._command.cwd or executor.workdir
         exports = (
             f"export {name}={quoted(value)}" for name, value in {**executor.env, **self._command.env}.items()
@@ -238,7 +239,7 @@ class ShellProcess(Running):
                 f"_s_enter {quoted(cwd if cwd.startswith('/') else f'{executor.workdir}/{cwd}')} {self.mark}",
                 f"ulimit -f {int(executor.file_size) // 512}" if executor.file_size else "",
                 *exports,
-                f'exec "$_s_setsid" -- {" ".join(map(quoted, argv))}{feed}',
+                run,
                 "}",
                 f"_s_run {'_s_feed' if self._command.stdin else ':'}\n",
             ]
