@@ -84,6 +84,7 @@ nav:
           - users.md
           - packages.md
           - images.md
+          - dockerfiles.md
           - python.md
           - ports.md
           - environments.md

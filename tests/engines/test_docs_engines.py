@@ -19,6 +19,12 @@ def on_an_image(reader):
     assert reader.printed.startswith("Python 3.")
 
 
+def dockerfiles(reader):
+    Path("my-project/Dockerfile").write_text(reader.take("dockerfile").replace("python:3.12-slim", PYTHON))
+    reader.follow()
+    assert reader.printed.endswith("hey\n")
+
+
 def gvisor(reader):
     why = "It would change this machine's Docker."
     reader.swap("sudo runsc install", f"{IMAGES.parent}/runsc install --config_file=daemon.json", because=why)
@@ -57,6 +63,7 @@ CHECKS = {
     "docker.md#gvisor-and-kata": ("gvisor", gvisor),
     # It runs on bubblewrap. QEMU's tests unpack the same image.
     "images.md": ("qemu", on_an_image),
+    "dockerfiles.md": ("images", dockerfiles),
     "kubernetes.md": ("kubernetes", kubernetes),
     "vm.md#qemu": ("qemu", qemu),
 }

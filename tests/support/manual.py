@@ -27,6 +27,7 @@ HOSTED = ("daytona.md", "e2b.md", "hosted.md", "modal.md", "vm.md#boxlite")
 ENGINES = (
     "docker.md#docker-podman-gvisor-and-kata",
     "docker.md#gvisor-and-kata",
+    "dockerfiles.md",
     "images.md",
     "kubernetes.md",
     "vm.md#qemu",

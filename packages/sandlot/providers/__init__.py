@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..boxes.plain.disk import Disk, Entry
     from ..boxes.plain.plain_box import PlainBox
     from ..boxes.stream.stream_box import StreamBox
+    from ..images.settings import ImageSettings
     from .error_mapping import ErrorMapper, RequestRejected, ResourceMissing
     from .hosted.provider import HostedProvider
     from .hosted.service import (
@@ -51,6 +52,7 @@ _LATE = {
     "sandlot.boxes.plain.disk": "Disk Entry",
     "sandlot.boxes.plain.plain_box": "PlainBox",
     "sandlot.boxes.stream.stream_box": "StreamBox",
+    "sandlot.images.settings": "ImageSettings",
     "sandlot.providers.error_mapping": "ErrorMapper RequestRejected ResourceMissing",
     "sandlot.providers.hosted.provider": "HostedProvider",
     "sandlot.providers.hosted.service": """Machine MachineDetails MachineRequest Service SnapshotSource
@@ -71,6 +73,7 @@ __all__ = [
     "Exit",
     "GuestBox",
     "HostedProvider",
+    "ImageSettings",
     "Listed",
     "Machine",
     "MachineDetails",

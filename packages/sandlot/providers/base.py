@@ -3,15 +3,17 @@
 import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import IO, Any, ClassVar, Literal
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Literal
 
 from ..base.errors import Unsupported
 from ..boxes.interface import Box
-from ..images.settings import ImageSettings
 from ..model.info import Isolation
 from ..model.results import Check
 from ..model.spec import Spec
 from .labels import Listed
+
+if TYPE_CHECKING:
+    from ..images.settings import ImageSettings
 
 
 class Provider(ABC):
@@ -77,7 +79,7 @@ class Provider(ABC):
         """
         return []
 
-    async def inspect_image(self, spec: Spec) -> ImageSettings:
+    async def inspect_image(self, spec: Spec) -> "ImageSettings":
         """Fetch `spec.image` as `create` would, and describe it. For the capability "builds".
 
         A provider with that capability also has snapshots, and gives commands `Spec.built_env`.
