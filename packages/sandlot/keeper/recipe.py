@@ -114,6 +114,7 @@ class Recipe:
             # What apt has upgraded must not lie over another release's /usr.
             "system": None if spec.image else _release(),
             "workdir": spec.workdir,
+            "user": spec.user,
             "provider": [provider.name, provider.snapshot_scope(spec)],
             "options": {name: value for name, value in spec.options.items() if name not in ("pull", "lease")},
             # A command or a requirements file may read any variable, and pip only its own.
@@ -126,7 +127,7 @@ class Recipe:
             "start": [spec.snapshot, spec.image],
         }
         if spec.built:
-            inputs["built"] = [spec.built, spec.user, spec.workdir]
+            inputs["built"] = spec.built
         if spec.tools:
             from ..toolchains.settings import identity
 
