@@ -13,6 +13,8 @@ FILL = """python -I -S -c 'import os, time
 try:
     for n in range(60): os.fork() or (time.sleep(60), os._exit(0))
 except OSError: print(n)'"""
+SEEN = """cd /sys/fs/cgroup; cat memory.max cpu.max; head -1 /proc/meminfo; find . -mindepth 1 -type d
+grep -c ' / /sys/fs/cgroup ro.* - cgroup2 ' /proc/self/mountinfo"""
 SPIN = """python -I -S -c 'import time
 wall, own = time.monotonic(), time.process_time()
 while time.monotonic() < wall + 3: pass
@@ -26,6 +28,8 @@ def counts(path):
 with Sandbox.create("bubblewrap", memory="64MiB", pids=20, cpus=0.5, audit="off") as box:
     group = Path("/sys/fs/cgroup", f"sandlot-{box.id}")
     found = {"how": {name: box.info.describe_limit(name) for name in ("memory", "pids", "cpus")}}
+
+    found["seen"] = box.run(SEEN).check().stdout.split()
 
     hog = box.run(GUARD + HOG)
     found["memory"] = [hog.reason, hog.exit_code, counts(group / "memory.events")["oom_kill"]]
@@ -41,4 +45,7 @@ with Sandbox.create("bubblewrap", memory="64MiB", pids=20, cpus=0.5, audit="off"
     found["forks_refused"] = counts(group / "pids.events")["max"]
     found["alive"] = box.run("echo alive").stdout
 found["group_is_left"] = group.exists()
+approximate = {"options": {"cgroups": False}, "approximate_limits": True}
+with Sandbox.create("bubblewrap", memory="64MiB", cpus=0.5, audit="off", **approximate) as box:
+    found["seen_without_a_group"] = box.run(SEEN).check().stdout.split()
 print(json.dumps(found))

@@ -51,6 +51,8 @@ class TestCgroupsV2(OnQemu):
             "pids": "20 (enforced: cgroup v2)",
             "cpus": "0.5 (enforced: cgroup v2)",
         }
+        seen = [str(64 << 20), "50000", "100000", "MemTotal:", str(64 << 10), "kB", "1"]
+        assert found["seen"] == found["seen_without_a_group"] == seen
         assert found["memory"] == ["memory", 137, 1]
         assert found["cpu_share"] < 0.65
         assert found["throttled"] > 0

@@ -88,6 +88,18 @@ class OnAnyEngine(OnAnyRuntime):
         found = box.run(f"cut -d' ' -f1 /sys/fs/cgroup/{files}").stdout.split()
         assert found == [str(256 << 20), "50000", "50"]
 
+    def test_programs_see_as_many_cores_as_they_may_use(self, create):
+        assert create(cpus=1).run("nproc").stdout == "1\n"
+
+    def test_a_folder_from_a_snapshot_or_the_image_can_be_renamed(self, create):
+        box = create()
+        box.run("mkdir -p d/sub; echo x > d/sub/f; ln d/sub/f d/g; chown -R nobody .").check()
+        rename = "import os, sys; os.rename(*sys.argv[1:])"
+        with box.fork(1) as (fork,):
+            fork.run(["python", "-c", rename, "d", "e"], user="nobody").check()
+            fork.run(["python", "-c", rename, "/etc/apt", "/etc/moved"]).check()
+            assert fork.run("cat e/g; stat -c '%U %h' e/g; ls -A").stdout == "x\nnobody 2\ne\n"
+
     def test_a_timeout_ends_a_daemon_that_became_another_user(self, box):
         sleep = Sleep()
         daemon = box.spawn(f"(setpriv --reuid 1000 setsid {sleep} &); sleep 60")
