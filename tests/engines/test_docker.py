@@ -94,6 +94,8 @@ class OnAnyEngine(OnAnyRuntime):
     def test_a_folder_from_a_snapshot_or_the_image_can_be_renamed(self, create):
         box = create()
         box.run("mkdir -p d/sub; echo x > d/sub/f; ln d/sub/f d/g; chown -R nobody .").check()
+        # As in the official images. The guest must then compile what it imports.
+        box.run("find /usr/lib/python3* -name '*.pyc' -delete").check()
         rename = "import os, sys; os.rename(*sys.argv[1:])"
         with box.fork(1) as (fork,):
             fork.run(["python", "-c", rename, "d", "e"], user="nobody").check()

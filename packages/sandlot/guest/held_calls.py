@@ -132,6 +132,8 @@ class HeldCalls:
 
     def _install(self) -> str | None:
         self._tried = True
+        # Python renames the bytecode that it caches, and the guest would then wait for itself.
+        sys.dont_write_bytecode = True
         system = os.uname()
         if system.machine not in _MACHINES or sys.maxsize < 1 << 32:
             return "it needs a 64-bit x86 or Arm system"

@@ -93,7 +93,10 @@ class Renames:
                 for index in range(2 if rename.flags & EXCHANGE else 1):
                     start, path = rename.side(index)
                     status = os.lstat(path, dir_fd=start)
-                    if may_be_lower(status, self._started) or _UNMAPPED in (status.st_uid, status.st_gid):
+                    unmapped = _UNMAPPED in (status.st_uid, status.st_gid)
+                    if may_be_lower(status, self._started) or (
+                        unmapped and status.st_ctime_ns <= self._started
+                    ):
                         return True
         except (OSError, OverflowError):
             # The kernel will say what is wrong with it, if anything is.

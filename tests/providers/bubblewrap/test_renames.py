@@ -2,10 +2,12 @@
 
 import errno
 import json
+import re
+from pathlib import Path
 
 import pytest
 
-from sandlot import Sandbox
+from sandlot import Sandbox, guest
 
 TREE = """
 mkdir -p d/sub/deep d/empty d/locked
@@ -258,6 +260,13 @@ def test_a_large_tree_is_whole_whenever_it_is_looked_at(layered, sandlot_create)
             except FileNotFoundError:
                 assert box.files.exists("e")
     assert mover.wait().ok and box.run(count).stdout == "10000\n"
+
+
+def test_the_guest_itself_makes_no_rename_that_would_wait_for_it():
+    call = re.compile(r"\bos\.(rename|replace)\b|shutil\.move")
+    sources = Path(guest.__file__).parent.glob("*.py")
+    # The first does so only in a worker, and the second passes the folder that exempts it.
+    assert {path.name for path in sources if call.search(path.read_text())} == {"files.py", "linux.py"}
 
 
 def test_diff_apply_and_the_audit_see_a_move(sandlot_create, tmp_path):
