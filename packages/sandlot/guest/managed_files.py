@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import stat
 
+from . import linux
+
 MARK = b"Written by sandlot"
 """A settings file is only replaced if it has these words."""
 
@@ -35,7 +37,7 @@ def write(path: str, content: bytes, *, home: str | None = None) -> None:
         with open(draft, "xb") as file:
             file.write(content)
         _give(draft, home)
-        os.replace(draft, path)
+        linux.rename(draft, path)
     finally:
         remove(draft)
 
