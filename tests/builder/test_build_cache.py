@@ -134,6 +134,14 @@ def test_the_box_stays_on_its_build(build, folder, sandlot_create):
         sandlot_create("bubblewrap", snapshot=snapshot, image=project(folder / "other", ""))
 
 
+def test_a_box_can_start_from_a_step_but_not_roll_back_to_other_settings(build, sandlot_create):
+    box = build("ENV A=step\nRUN true\nENV A=last\n")
+    step = Snapshot.list()[-1]
+    assert sandlot_create("bubblewrap", snapshot=step).run("echo $A").stdout == "step\n"
+    with pytest.raises(InvalidArgument, match="another build"):
+        box.rollback(step)
+
+
 @pytest.mark.slow
 def test_a_long_dockerfile(build):
     box = build("".join(f"RUN echo {number} >> /count\n" for number in range(20)))

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 from sandlot import CommandFailed, InvalidArgument, Sandbox, SandlotError, Secret, Unsupported
+from sandlot.config import BoxFlags, load, needs_building
 from support import images
 from support.command_line import sandlot
 from support.projects_to_build import BASE, project, rootfs, write
@@ -191,6 +192,14 @@ def test_an_image_with_no_shell(build):
     assert build("", base="FROM scratch\n").files.list("/etc")
 
 
+def test_hard_links_in_a_root_filesystem_stay_one_file(build):
+    twin = images.entry("a-twin", kind=tarfile.LNKTYPE, linkname="bin/busybox")
+    files = {"rootfs.tar": images.tar([*images.busybox(), twin])}
+    box = build("FROM base\nCOPY --from=base /a-twin /alone\n", files)
+    assert out(box, "stat -c %h /a-twin /bin/busybox /alone") == "2\n2\n1\n"
+    assert box.files.read("/alone") == box.files.read("/bin/busybox")
+
+
 def test_mounts_last_for_one_step(build):
     dockerfile = """
         RUN mkdir /data && echo old > /data/old && echo tool > /tool
@@ -362,3 +371,17 @@ def test_the_command_line_shows_each_step_once(folder):
     first, second = (sandlot("run", *flags.split(), "--", "cat", "/word", cwd=folder) for _ in range(2))
     assert (first.stdout, second.stdout, second.stderr) == (b"hi\n", b"hi\n", b"")
     assert b"[base 2/2] RUN echo $WORD > /word\n" in first.stderr
+
+
+def test_the_settings_file_and_the_flags(folder):
+    settings = 'image = "Dockerfile"\nbuild_context = "src"\nbuild_target = "a"\n[build_args]\nA = 1\nB = "b"\n'
+    write(folder, {"sandlot.toml": settings, "Dockerfile": ""})
+    config = load(folder / "sandlot.toml")
+    assert BoxFlags(build_arg=["B=flag"], build_target="b").create_arguments(config) == {
+        "image": str(folder / "Dockerfile"),
+        "build_context": folder / "src",
+        "build_target": "b",
+        "build_args": {"A": "1", "B": "flag"},
+    }
+    assert BoxFlags(image="debian").create_arguments(config) == {"image": "debian"}
+    assert (needs_building(str(folder)), needs_building("debian")) == (True, False)

@@ -16,8 +16,12 @@ class PackedStage:
 
     def __init__(self, file: Path) -> None:
         self._file = file
+        self._members: dict[str, tarfile.TarInfo] = {}
         with tarfile.open(file, "r:") as archive:
-            self._members = {trees.normalised(member.name): member for member in archive}
+            for member in archive:
+                found = self._members.get(trees.normalised(member.linkname)) if member.islnk() else member
+                if found:
+                    self._members[trees.normalised(member.name)] = found
         # A tar file need not list the folders above its members.
         implied = {trees.normalised(str(up)) for name in self._members for up in PurePosixPath(name).parents}
         self._members = dict.fromkeys({"", *implied}, trees.folder_member()) | self._members
@@ -36,14 +40,18 @@ class PackedStage:
         top = self._resolve(path)
 
         def members() -> Iterator[Member]:
+            # A hard link's first name may lie outside the tree, so the first one inside gets the content.
+            first_names: dict[int, str] = {}
             with tarfile.open(self._file, "r:") as archive:
-                for name, member in sorted(self._members.items()):
-                    if f"{name}/".startswith(f"{top}/") or not top:
-                        # The other name of a hard link may lie outside the tree.
-                        linked = (
-                            self._members.get(trees.normalised(member.linkname)) if member.islnk() else None
-                        )
-                        yield from trees.read_member(archive, linked or member, name[len(top) :].lstrip("/"))
+                for name in sorted(
+                    name for name in self._members if not top or f"{name}/".startswith(f"{top}/")
+                ):
+                    found, relative = self._members[name], name[len(top) :].lstrip("/")
+                    first = first_names.setdefault(found.offset, relative) if found.isreg() else relative
+                    for member, content in trees.read_member(archive, found, relative):
+                        if first != relative:
+                            member.type, member.linkname, member.size = tarfile.LNKTYPE, first, 0
+                        yield member, content if first == relative else None
 
         return Tree(path, self._members[top].isdir(), members) if top in self._members else None
 

@@ -9,16 +9,16 @@ import urllib.parse
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
-from ..base.errors import InvalidArgument, SandlotError
+from ..base.errors import InvalidArgument, SandlotError, Unsupported
 from ..base.loop import in_thread, uncancelled
 from ..boxes.interface import Command
 from ..keeper.interface import CreateRequest
 from ..keeper.local import LocalKeeper
-from ..keeper.setup import package_presets
 from ..model import users
 from ..model.results import CommandFailed
 from ..model.spec import Spec, is_root
-from ..network.access import AccessRequest
+from ..network.access import AccessRequest, ResolvedAccess, make_access
+from ..network.registries import PACKAGE_PRESETS
 from ..providers.base import Provider
 from . import cache, trees, wildcards
 from .cache import Start
@@ -54,6 +54,7 @@ class Runner:
         self._spec = spec
         self._access = access
         self._mount_files = mount_files
+        self._registries: ResolvedAccess | None = None
 
     async def build(self, stage: Stage) -> Start:
         """Run those of the stage's steps that are not cached, and those of the stages that they read."""
@@ -104,7 +105,14 @@ class Runner:
                 await self._copy_without_box(step, layer, scratch)
                 last = step
             await layer.finish()
-        return Start(image=str(spool.path)), last
+        # An engine refuses a layer that has a path twice.
+        files = await (await in_thread(lambda: PackedStage(spool.path))).tree("")
+        assert files is not None
+        with self._spool(scratch) as image:
+            layer = Layer(image, None)
+            await layer.copy(Copy(destination="/"), [[files]])
+            await layer.finish()
+        return Start(image=str(image.path)), last
 
     @contextlib.asynccontextmanager
     async def _box(self, start: Start, scratch: Path, action: Copy | Run | None) -> AsyncIterator[StepBox]:
@@ -112,7 +120,7 @@ class Runner:
         spec = self._spec_for(start)
         online, asked = False, set()
         if isinstance(action, Run):
-            spec = dataclasses.replace(spec, built={"env": dict(action.env)})
+            spec = dataclasses.replace(spec, built={"file": None, "env": action.env, "user": None, "workdir": None})
             online, asked = action.network, {each.name for each in action.mounts if each.kind == "secret"}
         elif action:
             online = any(isinstance(source, Download) for source in action.sources)
@@ -122,10 +130,11 @@ class Runner:
         keeper = LocalKeeper()
         try:
             await keeper.create(CreateRequest([self._provider], spec, resolved))
-            async with contextlib.AsyncExitStack() as grants:
-                if online and "egress" in keeper.info.capabilities:
-                    await grants.enter_async_context(package_presets(keeper))
-                yield StepBox(keeper, scratch)
+            if online and keeper.context.egress:
+                # Once for all steps, since it takes longer than most of them.
+                self._registries = self._registries or await _resolve_registries()
+                await keeper.context.egress.grant(self._registries.copy())
+            yield StepBox(keeper, scratch)
         finally:
             await uncancelled(keeper.destroy())
 
@@ -227,6 +236,18 @@ class Runner:
 
     def _spec_for(self, start: Start) -> Spec:
         return dataclasses.replace(self._spec, image=start.image, snapshot=start.snapshot)
+
+
+async def _resolve_registries() -> ResolvedAccess:
+    """Resolve the presets that a setup gets, without those that this machine's settings leave empty."""
+    with contextlib.suppress(Unsupported):
+        return await make_access(PACKAGE_PRESETS, ()).resolve(on_image=True)
+    usable = []
+    for preset in PACKAGE_PRESETS:
+        with contextlib.suppress(Unsupported):
+            await make_access(preset, ()).resolve(on_image=True)
+            usable.append(preset)
+    return await make_access(usable, ()).resolve(on_image=True)
 
 
 def _next_batch(steps: Sequence[Step], *, from_scratch: bool) -> list[Step]:
