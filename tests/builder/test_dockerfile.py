@@ -374,7 +374,9 @@ def test_the_command_line_shows_each_step_once(folder):
 
 
 def test_the_settings_file_and_the_flags(folder):
-    settings = 'image = "Dockerfile"\nbuild_context = "src"\nbuild_target = "a"\n[build_args]\nA = 1\nB = "b"\n'
+    settings = (
+        'image = "Dockerfile"\nbuild_context = "src"\nbuild_target = "a"\n[build_args]\nA = 1\nB = "b"\n'
+    )
     write(folder, {"sandlot.toml": settings, "Dockerfile": ""})
     config = load(folder / "sandlot.toml")
     assert BoxFlags(build_arg=["B=flag"], build_target="b").create_arguments(config) == {

@@ -120,7 +120,9 @@ class Runner:
         spec = self._spec_for(start)
         online, asked = False, set()
         if isinstance(action, Run):
-            spec = dataclasses.replace(spec, built={"file": None, "env": action.env, "user": None, "workdir": None})
+            spec = dataclasses.replace(
+                spec, built={"file": None, "env": action.env, "user": None, "workdir": None}
+            )
             online, asked = action.network, {each.name for each in action.mounts if each.kind == "secret"}
         elif action:
             online = any(isinstance(source, Download) for source in action.sources)

@@ -47,6 +47,11 @@ class SnapshotManager:
         self.require_support()
         if record["provider"] != box.info.provider:
             raise InvalidArgument(f"That snapshot is of a {record['provider']} box, and this is not one.")
+        if record["state"].get("built") != self._context.spec.built:
+            raise InvalidArgument(
+                "That snapshot is of another build, whose variables, user or working folder are not this "
+                "box's. Start a new box from it, with snapshot=."
+            )
         async with self._exclusive():
             await self._transfers.roll_back(record["id"], lambda: box.restore(record["state"]))
             self._context.event("rollback", id=record["id"])
