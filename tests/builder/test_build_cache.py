@@ -142,6 +142,16 @@ def test_a_box_can_start_from_a_step_but_not_roll_back_to_other_settings(build, 
         box.rollback(step)
 
 
+def test_the_working_folder_is_given_to_the_user_once(build, own_state):
+    dockerfile = "WORKDIR /app\nRUN touch built\nUSER app\n"
+    box = build(dockerfile)
+    assert box.run("stat -c %U . built").stdout == "app\napp\n"
+    assert not (own_state / "boxes" / box.id / "layer/root/app/built").exists()
+    assert build(dockerfile, user="root").run("stat -c %U . built").stdout == "root\nroot\n"
+    with pytest.raises(InvalidArgument, match=r"(?s)Dockerfile: USER bob.*has no 'bob'"):
+        build("WORKDIR /app\nUSER bob\n")
+
+
 @pytest.mark.slow
 def test_a_long_dockerfile(build):
     box = build("".join(f"RUN echo {number} >> /count\n" for number in range(20)))

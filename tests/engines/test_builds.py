@@ -69,7 +69,7 @@ def test_a_project_is_built_once(provider, tmp_path, caplog, serve):
     assert Snapshot.list() == []
 
 
-@on("bubblewrap", "docker", "podman")
+@on(*ENGINES)
 def test_images_with_no_python_or_no_shell(provider, tmp_path):
     bare = f"{REGISTRY}/bare-{os.urandom(4).hex()}"
     publish(

@@ -13,7 +13,7 @@ from ..base.loop import in_thread
 from ..images.build_file import BuildRequest, is_devcontainer
 from ..images.settings import ImageSettings
 from ..model import users
-from ..model.spec import Spec, with_build
+from ..model.spec import Spec, is_root, with_build
 from ..network.access import AccessRequest
 from ..providers import discovery
 from ..providers.base import Provider
@@ -22,7 +22,7 @@ from .context import BuildContext, read_text
 from .definition import Definition
 from .devcontainer import Devcontainer
 from .plan import Planner
-from .steps import Run, Stage, hashed
+from .steps import Handover, Origin, Run, Stage, hashed
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,19 @@ async def build(request: BuildRequest, providers: list[Provider], spec: Spec, ac
                 '"podman" or "qemu", or build it with `docker build`, push it, and pass its name as image.'
             )
         async with cache.building():
-            stage = await _Build(definition, provider, spec, access).run(request.rebuild)
+            job = _Build(definition, devcontainer, provider, spec, access)
+            stage = await job.run(request.rebuild)
             start = cache.progress(stage)[1]
-        env, user, workdir, commands = stage.own_env, stage.user, stage.workdir, []
+        commands = []
         if devcontainer:
-            user, workdir = devcontainer.user or user, devcontainer.workdir or workdir
-            whole = devcontainer.environment(stage.env, spec.workdir or workdir)
-            env = dataclasses.replace(stage, env=whole).own_env
-            commands = devcontainer.commands(whole, spec.workdir or workdir)
+            workdir = spec.workdir or stage.workdir
+            stage.env = devcontainer.environment(stage.env, workdir)
+            commands = devcontainer.commands(stage.env, workdir)
         built = {
             "file": str(request.file),
-            "env": env,
-            "user": users.check_user(user),
-            "workdir": users.check_workdir(workdir),
+            "env": stage.own_env,
+            "user": stage.user,
+            "workdir": stage.workdir,
         }
         started = dataclasses.replace(spec, image=start.image, snapshot=start.snapshot)
         return Built(provider, with_build(started, built), commands)
@@ -70,8 +70,16 @@ async def build(request: BuildRequest, providers: list[Provider], spec: Spec, ac
 class _Build:
     """One Dockerfile's build on one provider."""
 
-    def __init__(self, definition: Definition, provider: Provider, spec: Spec, access: AccessRequest) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        devcontainer: Devcontainer | None,
+        provider: Provider,
+        spec: Spec,
+        access: AccessRequest,
+    ) -> None:
         self._definition = definition
+        self._devcontainer = devcontainer
         self._provider = provider
         self._spec = spec
         self._access = access
@@ -97,6 +105,7 @@ class _Build:
             secrets = [secret.name for secret in self._access.secrets]
             planner = Planner(definition, context, self._inspect, secrets, hashed(scope, generation))
             target = await planner.plan()
+            self._settle_user(target)
             steps = {step.snapshot_id: step for stage in planner.stages.values() for step in stage.steps}
             runs = [step.action for step in steps.values() if isinstance(step.action, Run)]
             caches = {each.name for run in runs for each in run.mounts if each.kind == "cache"}
@@ -115,6 +124,16 @@ class _Build:
             if rebuild or (stored.read() or record)["generation"] == generation:
                 await in_thread(lambda: stored.save(record))
         return target
+
+    def _settle_user(self, stage: Stage) -> None:
+        """Choose the default user and working folder, and add the step that gives the one to the other."""
+        if self._devcontainer:
+            stage.user = self._devcontainer.user or stage.user
+            stage.workdir = self._devcontainer.workdir or stage.workdir
+        stage.user, stage.workdir = users.check_user(stage.user), users.check_workdir(stage.workdir)
+        user, workdir = stage.user, self._spec.workdir or stage.workdir
+        if stage.steps and workdir and user and not is_root(user) and self._spec.user in (None, user):
+            stage.add(Origin(str(self._definition.file), None, f"USER {user}"), Handover(user, workdir))
 
     async def _inspect(self, image: str) -> ImageSettings:
         try:

@@ -60,7 +60,7 @@ class Devcontainer:
         for key in filter(self._settings.get, _IGNORED):
             _warn(f"{file}: {key} is ignored: {_IGNORED[key]}.")
         self.user = self._get("remoteUser", str) or self._get("containerUser", str)
-        self.user = (self.user and self._substitute(self.user)) or None
+        self.user = self._substitute(self.user or "").strip() or None
         folder = self._get("workspaceFolder", str)
         self.workdir = posixpath.join("/", self._substitute(folder)) if folder else None
         # So that a mistake in them is found before the build.

@@ -13,6 +13,7 @@ from ..base.errors import InvalidArgument, Unsupported
 from ..base.printable import printable
 from ..images.settings import ImageSettings
 from ..images.source import is_name
+from ..model import users
 from ..model.spec import unknown
 from ..providers.local.python_runtime import SYSTEM_PATH
 from .context import BuildContext
@@ -197,7 +198,7 @@ class Planner:
         elif instruction.name == "ARG":
             self._declare(instruction, stage.args, stage.env)
         elif instruction.name == "USER":
-            stage.user = scope.expand(words[0]) or None
+            stage.user = users.check_user(scope.expand(words[0]) or None)
         elif instruction.name == "SHELL":
             if not instruction.json:
                 raise InvalidArgument('SHELL takes a JSON list, such as ["/bin/bash", "-c"].')

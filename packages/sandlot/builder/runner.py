@@ -27,7 +27,20 @@ from .mounts import MountPoint
 from .packed_stage import PackedStage
 from .spool import DEFAULT_LIMIT, Spool
 from .step_box import StepBox
-from .steps import ContextFiles, Copy, Download, InlineFile, Mount, Run, Source, Stage, StageFiles, Step
+from .steps import (
+    Action,
+    ContextFiles,
+    Copy,
+    Download,
+    Handover,
+    InlineFile,
+    Mount,
+    Run,
+    Source,
+    Stage,
+    StageFiles,
+    Step,
+)
 from .trees import Tree
 
 _NO_NETWORK = (
@@ -115,7 +128,7 @@ class Runner:
         return Start(image=str(image.path)), last
 
     @contextlib.asynccontextmanager
-    async def _box(self, start: Start, scratch: Path, action: Copy | Run | None) -> AsyncIterator[StepBox]:
+    async def _box(self, start: Start, scratch: Path, action: Action | None) -> AsyncIterator[StepBox]:
         """Start a box that has the network and the secrets which `action` may use, and no more."""
         spec = self._spec_for(start)
         online, asked = False, set()
@@ -124,6 +137,9 @@ class Runner:
                 spec, built={"file": None, "env": action.env, "user": None, "workdir": None}
             )
             online, asked = action.network, {each.name for each in action.mounts if each.kind == "secret"}
+        elif isinstance(action, Handover):
+            # The keeper does it, as for any box that has a user.
+            spec = dataclasses.replace(spec, user=action.user, workdir=action.workdir)
         elif action:
             online = any(isinstance(source, Download) for source in action.sources)
         secrets = tuple(secret for secret in self._access.secrets if secret.name in asked)
@@ -140,14 +156,14 @@ class Runner:
         finally:
             await uncancelled(keeper.destroy())
 
-    async def _run_step(self, box: StepBox, action: Copy | Run, scratch: Path) -> None:
+    async def _run_step(self, box: StepBox, action: Action, scratch: Path) -> None:
         if isinstance(action, Run):
             await self._run_command(box, action, scratch)
-            return
-        with box.spool() as spool:
-            layer = Layer(spool, box)
-            await layer.copy(action, await self._sources(action, box, scratch))
-            await layer.finish()
+        elif isinstance(action, Copy):
+            with box.spool() as spool:
+                layer = Layer(spool, box)
+                await layer.copy(action, await self._sources(action, box, scratch))
+                await layer.finish()
 
     async def _run_command(self, box: StepBox, run: Run, scratch: Path) -> None:
         env, points = dict(run.args), []
@@ -257,7 +273,10 @@ def _next_batch(steps: Sequence[Step], *, from_scratch: bool) -> list[Step]:
     for count, step in enumerate(steps):
         if from_scratch and not _is_local_copy(step):
             return list(steps[: count or 1])
-        if not from_scratch and (isinstance(step.action, Run) or step.action.sources):
+        if isinstance(step.action, Handover) and count:
+            # It happens as its box starts, so no other step can come before it there.
+            return list(steps[:count])
+        if not from_scratch and (not isinstance(step.action, Copy) or step.action.sources):
             return list(steps[: count + 1])
     return list(steps)
 
@@ -272,8 +291,9 @@ def _is_only_files(stage: Stage) -> bool:
 
 
 def _announce(stage: Stage, step: Step) -> None:
-    number = [each.key for each in stage.steps].index(step.key) + 1
-    _log.info("[%s %d/%d] %s", stage.name, number, len(stage.steps), step.origin.summary)
+    written = [each.key for each in stage.steps if not isinstance(each.action, Handover)]
+    if step.key in written:
+        _log.info("[%s %d/%d] %s", stage.name, written.index(step.key) + 1, len(written), step.origin.summary)
 
 
 def _placeholder(box: StepBox, mount: Mount) -> str:

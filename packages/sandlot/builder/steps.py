@@ -19,7 +19,7 @@ class Origin:
     """Where an instruction is written."""
 
     file: str
-    line: int
+    line: int | None
     text: str
 
     @property
@@ -28,7 +28,7 @@ class Origin:
         return words if len(words) <= 100 else f"{words[:97]}..."
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}: {self.summary}"
+        return f"{self.file}{f', line {self.line}' if self.line else ''}: {self.summary}"
 
     @contextlib.contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -36,7 +36,7 @@ class Origin:
         try:
             yield
         except SandlotError as error:
-            if not str(error).startswith(f"{self.file}, line "):
+            if not str(error).startswith((f"{self.file}, line ", f"{self.file}: ")):
                 error.args = (f"{self}\n{error}",)
             raise
         except ValueError as error:
@@ -154,11 +154,26 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Handover:
+    """Giving the working folder to the box's user, which each box would otherwise do as it starts."""
+
+    user: str
+    workdir: str
+
+    @property
+    def key(self) -> object:
+        return vars(self)
+
+
+Action = Copy | Run | Handover
+
+
+@dataclass(frozen=True)
 class Step:
     """An instruction that changes files."""
 
     origin: Origin
-    action: Copy | Run
+    action: Action
     key: str
     """A hash of this step, of what it reads, and of all that came before it."""
 
@@ -170,6 +185,8 @@ class Step:
     def needs(self) -> list[Stage]:
         """The other stages that it reads from."""
         action = self.action
+        if isinstance(action, Handover):
+            return []
         sources = action.sources if isinstance(action, Copy) else [mount.source for mount in action.mounts]
         return [source.stage for source in sources if isinstance(source, StageFiles)]
 
@@ -198,7 +215,7 @@ class Stage:
         """The variables that a box of its image would not have anyway."""
         return {name: value for name, value in self.env.items() if self.image_env.get(name) != value}
 
-    def add(self, origin: Origin, action: Copy | Run) -> None:
+    def add(self, origin: Origin, action: Action) -> None:
         self.key = hashed(self.key, action.key)
         self.steps.append(Step(origin, action, self.key))
 
