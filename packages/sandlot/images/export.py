@@ -9,7 +9,7 @@ from .store import StoredImage
 
 def export(image: StoredImage, into: IO[bytes]) -> None:
     """Write an image whose files are all this user's to `into`, as a tar file. This blocks."""
-    original = {name.removeprefix("./").lstrip("/"): rest for name, *rest in owners.listed(image.folder)}
+    original = {name: rest for name, *rest in owners.listed(image.folder)}
 
     def restore(member: tarfile.TarInfo) -> tarfile.TarInfo:
         member.uid, member.gid, member.mode = original.get(

@@ -7,7 +7,9 @@ import json
 import math
 import os
 import shutil
+from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import IO
 
 from ...base.errors import ProviderError, SandlotError, Unavailable, Unsupported
 from ...base.loop import in_thread, uncancelled
@@ -16,6 +18,7 @@ from ...boxes.interface import Box
 from ...boxes.limits import settle_limit
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...images import store
+from ...images.export import export
 from ...images.settings import ImageSettings
 from ...model import arguments
 from ...model.info import Info, Limit
@@ -82,12 +85,22 @@ class QemuProvider(Provider):
 
     async def inspect_image(self, spec: Spec) -> ImageSettings:
         await self._prepare(spec)
+        async with self._image(spec) as image:
+            return ImageSettings(image.key, image.config)
+
+    async def export_image(self, spec: Spec, into: IO[bytes]) -> bool:
+        async with self._image(spec) as image:
+            await in_thread(lambda: export(image, into))
+        return True
+
+    @contextlib.asynccontextmanager
+    async def _image(self, spec: Spec) -> AsyncIterator[store.StoredImage]:
+        """Fetch the image, and keep it during the block."""
         folder = OwnedFolder.create(self.name)
         try:
-            image = await store.fetch(str(spec.image), folder.path, pull=spec.options.get("pull") is True)
+            yield await store.fetch(str(spec.image), folder.path, pull=spec.options.get("pull") is True)
         finally:
             await in_thread(folder.remove)
-        return ImageSettings(image.key, image.config)
 
     async def collect(self) -> None:
         await in_thread(disks.LAYERS.collect)
