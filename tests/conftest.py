@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from sandlot import Sandbox, state_folder
 from sandlot.network.proxy.authority import Authority
+from sandlot.providers.bubblewrap.launch import CAPABILITIES
 from sandlot_testing.conformance import _base
 from support import git_repositories, servers
 
@@ -63,6 +64,12 @@ def _clean_environment(tmp_path_factory):
 @pytest.fixture
 def box(sandlot_create):
     return sandlot_create("bubblewrap")
+
+
+@pytest.fixture
+def bound_by_modes(monkeypatch):
+    """File modes bind the root of bubblewrap boxes, as they do the user of a pod or a hosted box."""
+    monkeypatch.delitem(CAPABILITIES, "CAP_DAC_OVERRIDE")
 
 
 @pytest.fixture

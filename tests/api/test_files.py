@@ -22,10 +22,16 @@ class TestWrite:
             "750 regular file\n777 symbolic link\nbc\n"
         )
 
+    @pytest.mark.usefixtures("bound_by_modes")
     def test_it_respects_a_read_only_file(self, box):
         box.run("echo a > a; chmod 444 a").check()
         with pytest.raises(PermissionError):
             box.files.write("a", "b")
+
+    def test_root_writes_to_a_read_only_file_and_keeps_its_mode(self, box):
+        box.run("echo a > a; chmod 444 a").check()
+        box.files.write("a", "b")
+        assert box.run("stat -c %a a; cat a").stdout == "444\nb"
 
     def test_a_write_in_place_that_fails_loses_nothing(self, small_disk):
         small_disk.run("echo old > /dev/shm/a; ln /dev/shm/a /dev/shm/b").check()
@@ -35,6 +41,7 @@ class TestWrite:
                 small_disk.files.write("/dev/shm/a", bytes(size))
             assert small_disk.run("cd /dev/shm; ls -A; cat b").stdout == "a\nb\nold\n"
 
+    @pytest.mark.usefixtures("bound_by_modes")
     def test_a_file_in_a_read_only_folder(self, box):
         box.run("mkdir d; echo longer > d/a; chmod 555 d").check()
         for content in ("b", "longer again", ""):
@@ -166,6 +173,7 @@ class TestSearch:
         with pytest.raises(InvalidArgument, match="not a regular expression"):
             tree.grep("(", regex=True)
 
+    @pytest.mark.usefixtures("bound_by_modes")
     def test_a_search_is_complete_or_says_that_it_is_not(self, tree, box, monkeypatch):
         assert (tree.grep("hit", limit=6).incomplete, tree.grep("hit", limit=5).incomplete) == (None, "limit")
         box.run("chmod 0 s/t").check()

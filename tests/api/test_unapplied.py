@@ -87,9 +87,8 @@ class TestRun:
         follow(said, "Apply those that tools run")
         assert (project / ".envrc").read_text() == "new\n"
 
-    def test_an_unreadable_folder(self, project):
-        said = run("--apply", "mkdir d; echo new | tee a.txt d/b.txt; chmod 0 d .", code=125)
-        follow(said, "Apply them")
+    def test_a_folder_without_permissions_is_applied(self, project):
+        run("--apply", "mkdir d; echo new | tee a.txt d/b.txt; chmod 0 d .")
         assert (project / "a.txt").read_text() == (project / "d/b.txt").read_text() == "new\n"
 
     @pytest.mark.parametrize("on_interrupt", ["exit 0", "echo"], ids=["once", "twice"])

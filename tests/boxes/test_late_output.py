@@ -58,6 +58,7 @@ def test_a_quiet_background_is_neither_waited_for_nor_cut(box, start, stdin):
     assert (result.stdout, result.truncated, result.explanation) == ("started\n", False, "")
 
 
+@pytest.mark.usefixtures("bound_by_modes")
 def test_a_command_starts_in_a_working_folder_that_is_shut(box):
     box.run("echo a > a; chmod 644 .").check()
     result = box.run("pwd; cat a")

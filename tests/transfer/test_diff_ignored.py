@@ -217,6 +217,7 @@ def test_folders_that_ignore_themselves_and_caches_are_no_change(sandlot_create,
     ],
 )
 @pytest.mark.parametrize("remote", [".", "proj"])
+@pytest.mark.usefixtures("bound_by_modes")
 def test_what_cannot_be_read_is_an_error_and_never_a_deletion(sandlot_create, home, remote, script):
     box = sandlot_create("bubblewrap")
     box.push(home, remote)
@@ -227,6 +228,7 @@ def test_what_cannot_be_read_is_an_error_and_never_a_deletion(sandlot_create, ho
     assert set(box.diff().deleted) <= {f"src/utils/{name}" for name in UTILS if "mv" in script}
 
 
+@pytest.mark.usefixtures("bound_by_modes")
 def test_a_working_folder_that_cannot_be_entered_does_not_send_a_push_elsewhere(sandlot_create, home):
     box = sandlot_create("bubblewrap")
     box.push(home, "proj")
