@@ -1,12 +1,15 @@
 """devcontainer.json as `image=`, and which file a path leads to."""
 
 import json
+import os
 
 import pytest
+from mcp import Client, StdioServerParameters
 
-from sandlot import CommandFailed, InvalidArgument, Sandbox, Unsupported
+from sandlot import CommandFailed, InvalidArgument, Sandbox, Snapshot, Unsupported
 from sandlot.images.build_file import find_build_file
 from sandlot.images.source import absolute
+from support.mcp_servers import COMMAND, Caller
 from support.projects_to_build import BASE, rootfs, write
 
 pytestmark = pytest.mark.needs("skopeo", "umoci")
@@ -44,6 +47,18 @@ def test_its_settings_and_create_commands(create, folder):
     assert box.files.read_text("log") == "1200 /home/app\npushed\n/workspaces/project none\nsetup\n"
     seen = box.run("echo $FROM_ARG $(id -u) $PWD ${PATH##*:}").check().stdout
     assert seen == "a//b 1200 /workspaces/project /last\n"
+
+
+@pytest.mark.slow
+async def test_the_mcp_server_builds_it_at_the_first_call(folder):
+    settings = {**BUILD, "postCreateCommand": "cp pushed made"}
+    write(folder, {"rootfs.tar": rootfs(), "pushed": "text"})
+    write(folder / ".devcontainer", {"devcontainer.json": json.dumps(settings), "Dockerfile": BASE})
+    arguments = [*COMMAND[1:], "--image", str(folder), "--push", str(folder)]
+    server = StdioServerParameters(command=COMMAND[0], args=arguments, env=dict(os.environ))
+    async with Client(server) as client:
+        assert Snapshot.list() == []
+        assert (await Caller(client).text("run", command="cat made")).strip() == "text"
 
 
 def test_a_create_command_that_fails_is_named(create):

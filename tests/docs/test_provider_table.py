@@ -29,7 +29,7 @@ def test_a_row_is_what_the_class_declares():
         "Provider": "`new`",
         "Isolation": "process",
         "Limits enforced": "CPU, processes",
-        "Does not support": "images, mounts, `box.share`, network rules and secrets, "
+        "Does not support": "images, Dockerfiles, mounts, `box.share`, network rules and secrets, "
         "direct connections by name, direct connections by address, snapshots, public URLs, "
         "signals, terminals",
         "Caveats": "No isolation from the host. Using too much memory may not stop just that command. "

@@ -19,13 +19,16 @@ class ImageSettings:
 
     @property
     def env(self) -> dict[str, str]:
+        """Its well-formed variables."""
         found = map(_VARIABLE.fullmatch, self.texts("Env"))
         return {match[1]: match[2] for match in found if match}
 
     def text(self, name: str) -> str | None:
+        """Return a setting that is a string, or None if it is empty or is not one."""
         value = self.config.get(name)
         return value if value and isinstance(value, str) else None
 
     def texts(self, name: str) -> list[str]:
+        """Return a setting that is a list of strings, or an empty list if it is not one."""
         values = self.config.get(name)
         return list(map(str, values)) if isinstance(values, list) else []
