@@ -48,14 +48,17 @@ def _serve(fd: int) -> None:
     os.dup2(fd, 3, inheritable=False)
     os.closerange(4, os.sysconf("SC_OPEN_MAX"))
     caller = _socket.socket(fileno=3)
-    pid, uid, _ = struct.unpack("3i", caller.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
+    caller.settimeout(_REQUEST_TIMEOUT)
+    caller.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+    caller.send(b"+")
+    head, (pid, uid, _), streams = switch_user.receive(caller, 4)
     if not pid:
         # It shares the box's network, but is not in the box.
         return
     resource.setrlimit(processes.MARK, (processes.mark_of(pid), resource.getrlimit(processes.MARK)[1]))
     with open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
-    request, streams = _receive(caller)
+    request = _read_request(caller, struct.unpack("=I", head)[0])
     exited, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     _signal.set_wakeup_fd(write_end)
     child = os.fork()
@@ -70,21 +73,19 @@ def _serve(fd: int) -> None:
     caller.send(b"%d" % _wait(child, caller, exited))
 
 
-def _receive(caller: _socket.socket) -> tuple[Message, tuple[int, ...]]:
-    """Read the request, and the caller's standard streams and working folder."""
-    caller.settimeout(_REQUEST_TIMEOUT)
-    head, rights, _, _ = caller.recvmsg(4, _socket.CMSG_SPACE(16), _socket.MSG_CMSG_CLOEXEC)
-    size, body = min(struct.unpack("=I", head)[0], _MAX_REQUEST), b""
+def _read_request(caller: _socket.socket, size: int) -> Message:
+    size, body = min(size, _MAX_REQUEST), b""
     while len(body) < size:
         more = caller.recv(size - len(body))
         if not more:
             raise EOFError
         body += more
-    return wire.loads(body), struct.unpack("4i", rights[0][2])
+    request: Message = wire.loads(body)
+    return request
 
 
 def _execute(uid: int, request: Message, streams: tuple[int, ...]) -> str:
-    """Become the program, if the sudoers allow it. If not, return why."""
+    """Become the program, or return why not. `streams` are the caller's first three, and its folder."""
     _signal.set_wakeup_fd(-1)
     os.setsid()
     for target in range(3):

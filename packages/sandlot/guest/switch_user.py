@@ -55,11 +55,23 @@ def execute(user: str, argv: list[str], env: dict[str, str]) -> str:
         return f"{argv[0]}: {'command not found' if error.errno == errno.ENOENT else error.strerror}"
 
 
+def receive(peer: _socket.socket, size: int) -> tuple[bytes, tuple[int, ...], tuple[int, ...]]:
+    """Read some bytes, with their sender's pid, uid and gid, and the descriptors that came with them.
+
+    SO_PEERCRED would not do, since gVisor answers it with the ids of whoever asks.
+    """
+    data, extras, _, _ = peer.recvmsg(size, 2 * _socket.CMSG_SPACE(16), _socket.MSG_CMSG_CLOEXEC)
+    numbers = {kind: tuple(memoryview(content).cast("i")) for _, kind, content in extras}
+    return data, numbers.get(_socket.SCM_CREDENTIALS, ()), numbers.get(_socket.SCM_RIGHTS, ())
+
+
 def _ask_guest(name: str, request: dict[str, object]) -> int | str:
     """Have the guest run the program on this process's streams. Returns its exit code, or a message."""
     guest = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    guest.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
     guest.connect(wire.SUDO_SOCKET)
-    if struct.unpack("3i", guest.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1]:
+    _, sender, _ = receive(guest, 1)
+    if sender[1:2] != (0,):
         raise ConnectionRefusedError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
     # This takes the place of any standard stream that is closed.
     while os.open(os.devnull, os.O_RDWR) <= 2:
