@@ -94,6 +94,8 @@ def test_a_detached_keeper_preloads_what_it_imports_late_and_not_what_clients_do
     # Transfers and reports run in the client. An image is unpacked only while a box starts.
     not_needed = ("sandlot.transfer", "sandlot.audit.describe", "sandlot.audit.report")
     not_needed += ("sandlot.images", "sandlot.keeper.rpc.client")
+    # These too are used only while a box starts.
+    not_needed += ("sandlot.keeper.setup", "sandlot.keeper.tools", "sandlot.toolchains")
     late = {name for module in loaded if module.startswith("sandlot.") for name in late_imports(module)}
     assert {name for name in late - loaded if not name.startswith(not_needed)} == set()
     assert not loaded & {"sandlot.transfer.push", "sandlot.audit.report.html", "sandlot.keeper.rpc.client"}
