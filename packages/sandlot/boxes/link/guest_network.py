@@ -69,14 +69,18 @@ class _AcceptedConnection(DirectConnection):
     def __init__(self, inner: Connection, address: str, port: int) -> None:
         self.address, self.port = address, port
         self._inner = inner
+        self._established = False
 
     async def establish(self) -> None:
-        pass
+        self._established = True
 
     async def read(self) -> bytes:
         return await self._inner.read()
 
     async def write(self, data: bytes) -> None:
+        if not self._established:
+            # Such as the proxy's 503, which this program would take for the host's words.
+            raise ConnectionResetError
         await self._inner.write(data)
 
     async def end(self) -> None:
