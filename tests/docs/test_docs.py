@@ -35,6 +35,7 @@ from support.offline import run_offline
 pytestmark = pytest.mark.slow
 TOKEN = "a-dummy-token-0123456789"
 FORMATTED = 'colour = "red"  # TODO\n'
+_MACHINES_NETWORK = {k: v for k, v in os.environ.items() if re.search("(?i)_proxy$|ssl_cert", k)}
 _tested = set()
 
 
@@ -298,6 +299,18 @@ def test_python(reader, world):
 def test_simulated(reader, world):
     reader.follow()
     assert reader.printed == "5\n\n"
+
+
+@pytest.mark.needs("apt-get")
+@follows("packages.md")
+def test_packages(reader, world):
+    # The package comes from this machine's real mirror.
+    for name in ("HTTP_PROXY", "HTTPS_PROXY", "SSL_CERT_FILE"):
+        reader.patch.delenv(name)
+    for name, value in _MACHINES_NETWORK.items():
+        reader.patch.setenv(name, value)
+    reader.follow()
+    assert "tree v" in reader.printed
 
 
 @follows("snapshots.md")

@@ -123,6 +123,8 @@ class LocalKeeper(Keeper):
             provider_spec = await tools.add_mounts(providers, provider_spec)
         with live_boxes.creating():
             box = await discovery.create(providers, provider_spec)
+            if access and is_on_image(box.info.provider, spec):
+                access.move_to_image()
             await self._adopt(box, spec, access=access, proxy_access=proxy_access)
             default_user.check(self.context)
             if spec.keep:

@@ -77,6 +77,17 @@ class ResolvedAccess:
     No content removes the file. One that sandlot did not write is left as it is.
     """
 
+    def move_to_image(self) -> None:
+        """Adapt this to a box that has an image after all, since the first provider could not make it."""
+        if "@apt" in self.presets and not self.on_image:
+            from .presets.apt import archives
+
+            self.rules += archives(None)
+            self.placed = {
+                path: text for path, text in self.placed.items() if not path.startswith("/etc/apt/")
+            }
+        self.on_image = True
+
     def user_secrets(self) -> list[BoxSecret]:
         """The secrets that the user gave, without those that presets added."""
         return [held for held in self.secrets if held.secret.name in self.env]

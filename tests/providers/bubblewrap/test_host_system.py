@@ -47,7 +47,9 @@ class Host:
 
     def __init__(self, folder):
         self.folder = folder
-        self.cache = folder / "state/cache"
+
+    def layers(self):
+        return {path.name for kind in ("base", "usr") for path in self.folder.glob(f"state/cache/{kind}-*")}
 
     def _call(self, name, script, more):
         namespace = os.readlink("/proc/self/ns/mnt")
@@ -95,38 +97,55 @@ def test_only_what_packages_shipped_gets_in(host, tmp_path):
         useradd -u 765 -d /home/. -s /bin/bash CANARY-with-a-low-id --badname
         usermod -aG adm CANARY-person; usermod -aG adm probe-daemon
 
-        cd /etc/apt
-        echo 'machine a.test login me password CANARY' >auth.conf.d/probe.conf
-        echo 'Acquire::http::Proxy "http://me:CANARY@a.test";' >apt.conf.d/probe
-        echo key >keyrings/probe.asc
-        cd sources.list.d
-        echo '# CANARY
-deb [signed-by=/etc/apt/keyrings/probe.asc] https://me:CANARY@a.test/debian stable main # CANARY
-deb https://a.test/CANARY0123456789abcdef/debian stable main' >probe.list
-        printf '%s\\r\\n' 'Types: deb' 'URIs: https://me:CANARY@b.test/x' 'Suites: s' >probe.sources
-        echo 'deb https://CANARY.test/debian stable main' >private.list; chmod 600 private.list
-
         cd /usr/share
         mkdir -p probe/open/deep probe/closed/CANARY probe/unlisted/CANARY /usr/local/etc/CANARY
         chmod 700 probe/closed; chmod 711 probe/unlisted
+        echo CANARY >probe/closed/file
         echo CANARY >probe/open/private; chmod 600 probe/open/private
     """)
     search = "{ find /etc /var /usr/share/probe /usr/local/etc; grep -rh CANARY /etc /var /usr/share/probe; }"
     found = host.in_box(f"""
         {search} 2>/dev/null | grep CANARY
         find /etc/probe ! -type d
-        cat /etc/probe/stock /etc/apt/keyrings/probe.asc /etc/apt/sources.list.d/probe.*
+        cat /etc/probe/stock
         id -Gn probe-daemon
-        cd /usr/share/probe; touch open/deep/new; ls closed unlisted; cat open/private
+        cd /usr/share/probe; touch open/deep/new closed/new; ls closed; ls unlisted; cat open/private
         {{ mv open/private x; ln open/private x; cat x; }} 2>/dev/null
     """)
     assert found.splitlines() == [
-        *("/etc/probe/stock", "stock", "key"),
-        "deb [signed-by=/etc/apt/keyrings/probe.asc] https://a.test/debian stable main",
-        *("Types: deb", "URIs: https://b.test/x", "Suites: s", "probe-daemon adm"),
-        "ls: cannot open directory 'closed': Permission denied",
+        *("/etc/probe/stock", "stock", "probe-daemon adm"),
+        "new",
         "ls: cannot open directory 'unlisted': Permission denied",
         "cat: open/private: Permission denied",
+    ]
+
+
+def test_private_sources_come_only_with_the_preset_and_logins_never(host):
+    host.run("""
+        cd /etc/apt
+        rm -rf sources.list sources.list.d/* trusted.gpg trusted.gpg.d/* preferences preferences.d/*
+        echo 'machine a.test login me password CANARY' >auth.conf.d/probe.conf
+        echo 'Acquire::ftp::Proxy "ftp://me:CANARY@a.test";' >apt.conf.d/probe
+        printf '\\231key' >keyrings/probe.gpg
+        printf 'Package: *\\nPin: origin a.test\\nPin-Priority: 1' >preferences.d/probe
+        cd sources.list.d
+        echo '# CANARY
+deb [signed-by=/etc/apt/keyrings/probe.gpg] https://me:CANARY@a.test/debian stable main # CANARY
+deb https://a.test/CANARY0123456789abcdef/debian stable main' >probe.list
+        printf '%s\\r\\n' 'Types: deb' 'URIs: https://me:CANARY@b.test/x' 'Suites: s/' >probe.sources
+        echo 'deb https://c.test/CANARY stable main' >private.list; chmod 600 private.list
+    """)
+    found = host.in_box("grep -rl -e CANARY -e '[abc][.]test' /etc/apt /opt/sandlot/shared; apt-get update")
+    assert found.startswith('sandlot: apt has no sources. A box gets those of the host with network="@apt".')
+
+    script = """
+        env | grep -r CANARY - /etc/apt /opt/sandlot/shared
+        apt-get indextargets --no-release-info --format '$(SITE)' | sort -u
+        grep origin /etc/apt/preferences.d/*
+        sed '/^[-C]/d' /etc/apt/keyrings/host-*.asc | base64 -d | tail -c 3
+    """
+    assert host.in_box(script, network="@apt").splitlines() == [
+        *("https://a.test/debian", "https://b.test/x", "Pin: origin a.test", "key")
     ]
 
 
@@ -145,7 +164,7 @@ def test_boxes_and_snapshots_follow_the_hosts_packages(host, tmp_path):
         os.link(tmp_path / name, tmp_path / "debs" / name)
     mounts = {"/debs": str(tmp_path / "debs")}
     snapshot = host.snapshot_after("dpkg -i /debs/probe-own_3.deb && dpkg -P probe-dropped", mounts=mounts)
-    first = {path.name for path in host.cache.iterdir()}
+    first = host.layers()
 
     host.run("dpkg -i probe-[uao]*_2.deb probe-dropped_2.deb; dpkg -P probe-removed")
     show = "dpkg-query -W -f '${Package}=${Version} ' 'probe-*'"
@@ -153,8 +172,7 @@ def test_boxes_and_snapshots_follow_the_hosts_packages(host, tmp_path):
         "probe-added=2 probe-dropped=2 probe-own=2 probe-upgraded=2 probe-added/2 probe-upgraded/2\n1\n"
     )
     # The old base and mirror are gone.
-    assert first.isdisjoint(path.name for path in host.cache.iterdir())
-    assert len(list(host.cache.iterdir())) == len(first)
+    assert len(first) == len(host.layers() - first) == len(host.layers()) == 2
 
     script = f"dpkg -i /debs/probe-server_1.deb >/dev/null; {show}; dpkg --audit; ls /etc/init.d/probe"
     assert host.in_box(script, snapshot=snapshot, mounts=mounts) == (

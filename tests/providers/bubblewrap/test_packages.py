@@ -1,5 +1,6 @@
 """apt, dpkg and global installs in the default box."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandlot import Sandbox, Unsupported
+from sandlot.network.access import make_access
 from support import images
 from support.debs import make_deb
 
@@ -119,6 +121,14 @@ class TestThePreset:
         later = sandlot_create(image=image)
         with later.grant(network="@apt"):
             assert archives <= set(later.info.network)
+
+    @needs_apt
+    def test_the_hosts_sources_stay_out_of_an_image_that_is_only_a_fallback(self):
+        access = asyncio.run(make_access("@apt", ()).resolve())
+        assert access.placed
+        access.move_to_image()
+        assert not access.placed
+        assert "archive.ubuntu.com" in {rule.host for rule in access.rules}
 
     def test_a_host_without_apt_needs_an_image(self, sandlot_create, tmp_path, monkeypatch):
         image = images.layout(tmp_path / "image", images.busybox())

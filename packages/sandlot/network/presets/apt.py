@@ -1,13 +1,16 @@
 """`@apt`: the mirrors that this machine's apt uses, and for an image, Debian's and Ubuntu's own."""
 
 import contextlib
+import dataclasses
 import re
 import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ...base.errors import Unsupported
-from .preset import Preset
+from ...model import apt_sources
+from ..hosts import HostRule, parse_rule
+from .preset import MARK, Preset
 from .settings import host_of, http_urls, query, read_netrc
 
 # What the sources of those systems' images name. An image is not trusted to choose its own hosts.
@@ -31,13 +34,20 @@ def configure(preset: Preset) -> None:
             "network: @apt is for a box with apt. The default box has this machine's programs, and apt is "
             'not installed here. Use an image that has it, such as image="debian:stable".'
         )
-    for host in _ARCHIVES if preset.on_image else ():
-        for url in (f"http://{host}", f"https://{host}"):
-            preset.allow(url)
+    if preset.on_image:
+        preset.rules += archives(preset.proxy)
+    else:
+        preset.placed |= apt_sources.other_files(MARK)
     # Nobody is there to answer a question.
     preset.env["DEBIAN_FRONTEND"] = "noninteractive"
     preset.files["APT_AUTH_CONF"] = logins
     preset.files["APT_CONFIG"] = _CONFIG
+
+
+def archives(proxy: str | None) -> list[HostRule]:
+    """The rules for Debian's and Ubuntu's own archives."""
+    urls = (f"{scheme}://{host}" for host in _ARCHIVES for scheme in ("http", "https"))
+    return [dataclasses.replace(parse_rule("@apt", url), proxy=proxy) for url in urls]
 
 
 def _follow_host(preset: Preset) -> str:

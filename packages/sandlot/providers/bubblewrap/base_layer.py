@@ -47,10 +47,10 @@ _GENERATED_ETC = {
 # A base is out of date when one of these has changed.
 _WATCHED = (
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs", "/etc/passwd", "/etc/group"),
-    *("/etc/apt/trusted.gpg", "/etc/apt/sources.list", *usr_mirror.PACKAGE_DATABASES),
+    *("/etc/apt/sources.list", *usr_mirror.PACKAGE_DATABASES),
 )
 _WATCHED_FOLDERS = tuple(
-    f"/etc/apt/{name}" for name in ("sources.list.d", "preferences.d", "trusted.gpg.d", "keyrings")
+    f"/etc/apt/{name}" for name in ("sources.list.d", "mirrors", "trusted.gpg.d", "keyrings")
 )
 
 

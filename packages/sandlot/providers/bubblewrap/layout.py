@@ -128,12 +128,8 @@ def _private_folders() -> list[str]:
 
 
 def _users_folders() -> Iterator[str | Path]:
-    yield from (
-        *(f"/usr/{name}" for name in usr_mirror.EMPTIED),
-        os.path.expanduser("~"),
-        state_home(),
-        sys.prefix,
-    )
+    yield from (f"/usr/{name}" for name in usr_mirror.EMPTIED)
+    yield from (os.path.expanduser("~"), state_home(), sys.prefix)
     with contextlib.suppress(FileNotFoundError):
         here = Path.cwd()
         if here.is_relative_to("/usr"):

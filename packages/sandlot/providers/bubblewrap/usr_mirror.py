@@ -3,11 +3,10 @@
 An overlay takes a folder's owner from its top layer. So a box can add to these folders, and delete from them,
 while the host's files in them stay as readable as they are to any other user. Mapping the host's root to the
 box's would make all of /usr writable too, but would also open root's private files. A folder that not every
-user may list is left out, with all that is in it.
+user may list is not looked into, and one that the box could not enter is empty in it.
 """
 
 import asyncio
-import contextlib
 import functools
 import hashlib
 import os
@@ -98,10 +97,6 @@ def _build(uid: int | None, one_id: bool, kind: str, draft: Path) -> None:
     # In its own session, so that Ctrl-C at a terminal reaches the owner alone.
     if code := subprocess.run(command, env={}, start_new_session=True, check=False).returncode:
         raise OSError(code, os.strerror(code), str(layer))
-    for name in EMPTIED:
-        # If this fails, the folder is covered by a mount instead.
-        with contextlib.suppress(OSError):
-            os.setxattr(layer / name, "user.overlay.opaque", b"y")
     for link in stand_ins.link(layer, one_id=one_id):
         if uid is not None:
             os.chown(link, uid, uid, follow_symlinks=False)

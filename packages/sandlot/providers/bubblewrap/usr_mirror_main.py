@@ -8,22 +8,42 @@ import os
 import shutil
 import sys
 
+_OPAQUE = "user.overlay.opaque"
+# What a folder of the mirror has: subfolders too, the host's files alone, or nothing of the host's.
+_BRANCH, _LEAF, _EMPTY = range(3)
 
-def _public_folders(folder: str, device: int) -> dict[str, bool]:
-    """Map each subfolder that any user may list to whether it may have subfolders itself."""
+
+def _subfolders(folder: str, device: int) -> dict[str, int]:
+    """Map the name of each subfolder to be mirrored to its kind."""
     found = {}
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    status = entry.stat(follow_symlinks=False)
-                    if status.st_mode & 0o005 == 0o005 and status.st_dev == device:
-                        # Where a file system counts a folder's links, two means that it has no subfolders.
-                        found[entry.name] = status.st_nlink != 2
+                status = entry.stat(follow_symlinks=False) if entry.is_dir(follow_symlinks=False) else None
+                if status is None or status.st_dev != device:
+                    continue
+                if status.st_mode & 0o005 == 0o005:
+                    # Where a file system counts a folder's links, two means that it has no subfolders.
+                    found[entry.name] = _LEAF if status.st_nlink == 2 else _BRANCH
+                elif not os.access(entry.path, os.X_OK):
+                    # The box could use nothing in it, but packages install there, as in polkit's rules.d.
+                    found[entry.name] = _EMPTY
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         # The host is changing it, or an ACL keeps this user out.
         pass
     return found
+
+
+def _set_opaque(folder: str, opaque: bool) -> None:
+    try:
+        if opaque:
+            os.setxattr(folder, _OPAQUE, b"y")
+        elif _OPAQUE in os.listxattr(folder):
+            os.removexattr(folder, _OPAQUE)
+    except OSError:
+        # Then the box sees the host's own folder, which is closed to it or covered by a mount.
+        if opaque:
+            shutil.rmtree(folder)
 
 
 def main(source: str, target: str, uid: str, *emptied: str) -> None:
@@ -35,19 +55,20 @@ def main(source: str, target: str, uid: str, *emptied: str) -> None:
         os.setgid(int(uid))
         os.setuid(int(uid))
     device = os.stat(source).st_dev
-    pending = [(".", True, False)]
+    pending = [(".", _BRANCH, False)]
     while pending:
-        folder, has_subfolders, new = pending.pop()
-        if folder[2:] in emptied:
-            has_subfolders = False
-        wanted = _public_folders(f"{source}/{folder}", device) if has_subfolders else {}
+        folder, kind, new = pending.pop()
+        kind = _EMPTY if folder[2:] in emptied else kind
+        wanted = _subfolders(f"{source}/{folder}", device) if kind == _BRANCH else {}
         present = set() if new or os.stat(folder).st_nlink == 2 else set(next(os.walk(folder))[1])
         for name in present - wanted.keys():
             shutil.rmtree(f"{folder}/{name}")
-        for name, more in wanted.items():
+        for name, child_kind in wanted.items():
             if name not in present:
                 os.mkdir(f"{folder}/{name}")
-            pending.append((f"{folder}/{name}", more, name not in present))
+            pending.append((f"{folder}/{name}", child_kind, name not in present))
+        if kind == _EMPTY or not new:
+            _set_opaque(folder, kind == _EMPTY)
 
 
 if __name__ == "__main__":

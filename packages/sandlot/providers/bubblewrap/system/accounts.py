@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from ....base import public_files
 from . import public
 
 _NOBODY = 65534
@@ -68,7 +69,7 @@ def write(root: Path, home: str) -> tuple[set[str], set[str]]:
 
 
 def _rows(path: str, width: int) -> list[list[str]]:
-    rows = (line.split(":") for line in public.read_text(path).splitlines())
+    rows = (line.split(":") for line in public_files.read_text(path).splitlines())
     return [row for row in rows if len(row) == width and row[2].isdecimal()]
 
 
@@ -89,5 +90,5 @@ def _people() -> set[str]:
 
 
 def _first_id(kind: str) -> int:
-    found = re.search(rf"^{kind}_MIN\s+(\d+)", public.read_text("/etc/login.defs"), re.MULTILINE)
+    found = re.search(rf"^{kind}_MIN\s+(\d+)", public_files.read_text("/etc/login.defs"), re.MULTILINE)
     return min(int(found[1]), 1000) if found else 1000

@@ -3,7 +3,8 @@
 import glob
 from pathlib import Path
 
-from . import accounts, apt_sources, dpkg, package_files, packages, public, stock_files
+from ....model import apt_sources
+from . import accounts, dpkg, package_files, packages, public, stock_files
 
 # Made on the host from its packages, or needed for a tool to start at all. These are copied on every family
 # of system, even if they were changed. None of it describes users, the network or credentials.
@@ -29,7 +30,8 @@ def build(base: Path, *, home: str, venv: str, dpkg_info: str, generated: dict[s
     if on_host := packages.installed():
         in_box = packages.without_servers(on_host)
         package_files.copy(root, on_host, in_box)
-        apt_sources.copy(root)
+        for path, content in apt_sources.official_files().items():
+            public.write(root, path, content)
         dpkg.write(base, in_box, users, groups, dpkg_info)
     stock_files.write(root, venv)
     for name, content in generated.items():

@@ -5,6 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
+from ....base import public_files
 from .. import host_python, image_overlays
 from . import public
 from .packages import DATABASE, Package
@@ -108,7 +109,7 @@ def _paragraph(root: Path, package: Package) -> str:
 
 def _write_overrides(root: Path, users: set[str], groups: set[str]) -> None:
     """Keep the owners that packages chose in /usr. dpkg refuses to run if one of them is unknown."""
-    rows = (line.split(" ", 3) for line in public.read_text(f"{DATABASE}/statoverride").splitlines())
+    rows = (line.split(" ", 3) for line in public_files.read_text(f"{DATABASE}/statoverride").splitlines())
     kept = [row for row in rows if len(row) == 4 and row[0] in users and row[1] in groups]
     lines = (" ".join(row) + "\n" for row in kept if row[3].startswith("/usr/"))
     public.write(root, f"{DATABASE}/statoverride", "".join(lines))
@@ -117,6 +118,6 @@ def _write_overrides(root: Path, users: set[str], groups: set[str]) -> None:
 def _write_triggers(root: Path, names: set[str]) -> None:
     public.write(root, f"{DATABASE}/triggers/Unincorp", "")
     for path in glob.glob(f"{DATABASE}/triggers/*"):
-        lines = [] if path.endswith("/Unincorp") else public.read_text(path).splitlines()
+        lines = [] if path.endswith("/Unincorp") else public_files.read_text(path).splitlines()
         if kept := [line for line in lines if line.rpartition(" ")[2].partition("/")[0] in names]:
             public.write(root, path, "\n".join([*kept, ""]))

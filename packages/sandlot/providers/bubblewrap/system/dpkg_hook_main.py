@@ -160,3 +160,5 @@ if __name__ == "__main__":
         if sys.argv[1:]:
             command_line = _read(Path(f"/proc/{sys.argv[1]}/cmdline")).split("\0")[1:-1]
             take_over_for(os.environ.get("DPKG_HOOK_ACTION", ""), command_line)
+        elif not (os.path.exists("/etc/apt/sources.list") or any(Path("/etc/apt").glob("sources.list.d/*"))):
+            sys.exit('sandlot: apt has no sources. A box gets those of the host with network="@apt".')

@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 
+from ....base import public_files
 from . import public
 from .packages import Package
 
@@ -35,10 +36,10 @@ def copy(root: Path, packages: list[Package], in_box: list[Package]) -> None:
         for path in package.init_scripts:
             sums.pop(path, None)
     # Files that packages install through ucf, such as php.ini, are in its records instead of dpkg's.
-    by_ucf = _sums(public.read_text(f"{_UCF}/hashfile"))
+    by_ucf = _sums(public_files.read_text(f"{_UCF}/hashfile"))
     copied = {path for path, md5 in (by_ucf | sums).items() if _copy_unchanged(root, path, md5)}
     for name in ("hashfile", "registry"):
-        lines = public.read_text(f"{_UCF}/{name}").splitlines(keepends=True)
+        lines = public_files.read_text(f"{_UCF}/{name}").splitlines(keepends=True)
         public.write(root, f"{_UCF}/{name}", "".join(x for x in lines if copied.intersection(x.split())))
 
     present = copied | folders
@@ -56,7 +57,7 @@ def _sums(text: str) -> dict[str, str]:
 def _copy_unchanged(root: Path, path: str, md5: str) -> bool:
     if not path.startswith(("/etc/", "/var/")) or _NEVER.fullmatch(path) or os.path.realpath(path) != path:
         return False
-    content = public.read(path)
+    content = public_files.read(path)
     if content is None or hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
         return False
     if _CREDENTIAL.search(content):
@@ -68,7 +69,7 @@ def _copy_unchanged(root: Path, path: str, md5: str) -> bool:
 def _copy_symlinks(root: Path, folder: str, shipped: set[str], present: set[str]) -> None:
     """Copy the links that packages ship, and those that turn on a packaged file, as in `conf.d`."""
     try:
-        if os.stat(folder).st_mode & 0o005 != 0o005 or not public.is_reachable(folder):
+        if os.stat(folder).st_mode & 0o005 != 0o005 or not public_files.is_reachable(folder):
             return
         with os.scandir(folder) as entries:
             links = {entry.path: os.readlink(entry) for entry in entries if entry.is_symlink()}
@@ -86,4 +87,4 @@ def _enables(link: str, target: str, present: set[str]) -> bool:
     name, target_name = os.path.basename(link), os.path.basename(target)
     if target_name not in (name, re.sub(r"^[SK]?\d+-?", "", name)):
         return False
-    return target in present or (target.startswith("/usr/share/") and public.read(target) is not None)
+    return target in present or (target.startswith("/usr/share/") and public_files.read(target) is not None)

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from . import public
+from ....base import public_files
 
 DATABASE = "/var/lib/dpkg"
 _FIELD = re.compile(r"^([\w-]+):[ \t]*(.*(?:\n[ \t].*)*)", re.MULTILINE)
@@ -64,9 +64,11 @@ class Package:
 
 def installed() -> list[Package]:
     """List the host's packages. There are none unless it is of Debian's family."""
-    if not os.path.exists("/etc/debian_version") or public.read(f"{DATABASE}/info/format") is None:
+    if not os.path.exists("/etc/debian_version") or public_files.read(f"{DATABASE}/info/format") is None:
         return []
-    paragraphs = (dict(_FIELD.findall(text)) for text in public.read_text(f"{DATABASE}/status").split("\n\n"))
+    paragraphs = (
+        dict(_FIELD.findall(text)) for text in public_files.read_text(f"{DATABASE}/status").split("\n\n")
+    )
     present = (" installed", " triggers-pending", " triggers-awaited")
     return [Package(fields) for fields in paragraphs if fields.get("Status", "").endswith(present)]
 
@@ -105,7 +107,7 @@ def without_servers(packages: list[Package]) -> list[Package]:
 
 
 def _is_server(package: Package) -> bool:
-    return any(_STARTS_AT_BOOT.search(public.read_text(path)) for path in package.init_scripts) or any(
+    return any(_STARTS_AT_BOOT.search(public_files.read_text(path)) for path in package.init_scripts) or any(
         _MAKES_ACCOUNT.search(package.control_file(kind)) for kind in ("preinst", "postinst")
     )
 

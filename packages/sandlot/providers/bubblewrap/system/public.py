@@ -1,4 +1,4 @@
-"""Reading and copying those of the host's files that any of its users may read.
+"""Writing the default box's files, and copying those of the host's that any of its users may read.
 
 Paths are absolute, and are the same on the host and in the box, whose `/` is the folder `root`. They are
 plain strings, since `pathlib` would slow the start of a first box.
@@ -8,37 +8,7 @@ import os
 import stat
 from pathlib import Path
 
-
-def is_reachable(path: str) -> bool:
-    """Whether any user may enter the folders above `path`."""
-    try:
-        while (path := os.path.dirname(path)) != "/":
-            if not os.stat(path).st_mode & stat.S_IXOTH:
-                return False
-    except OSError:
-        return False
-    return True
-
-
-def read(path: str) -> bytes | None:
-    """Return the content of a regular file that any user may read, or else None."""
-    try:
-        mode = os.stat(path).st_mode
-        if (
-            stat.S_ISREG(mode)
-            and mode & stat.S_IROTH
-            and all(map(is_reachable, {path, os.path.realpath(path)}))
-        ):
-            with open(path, "rb") as file:
-                return file.read()
-    except OSError:
-        pass
-    return None
-
-
-def read_text(path: str) -> str:
-    """Like `read`, but as text that `write` stores unchanged, and empty instead of None."""
-    return os.fsdecode(read(path) or b"")
+from ....base.public_files import is_reachable, read
 
 
 def write(root: Path, path: str, content: str | bytes, *, executable: bool = False) -> None:

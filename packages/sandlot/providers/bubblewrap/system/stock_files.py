@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from ....base import public_files
 from ...local import python_runtime
 from . import public
 
@@ -47,7 +48,7 @@ _SHELLS = ("sh", "bash", "rbash", "dash", "zsh", "fish")
 def write(root: Path, venv: str) -> None:
     """Write those that the host's packages have not given the box."""
     shells = (f"{folder}/{name}" for name in _SHELLS for folder in ("/bin", "/usr/bin"))
-    locales = public.read_text("/usr/share/i18n/SUPPORTED").splitlines()
+    locales = public_files.read_text("/usr/share/i18n/SUPPORTED").splitlines()
     files = {
         **{f"pam.d/common-{kind}": rule for kind, rule in _PAM.items()},
         "pam.d/common-session-noninteractive": _PAM["session"],
