@@ -15,7 +15,7 @@ from pathlib import Path
 _DATABASE = Path("/var/lib/dpkg")
 _HOST_STATUS = Path("/opt/sandlot/dpkg-status")
 # The host's packages as they were when the box's database last followed them.
-_LAST_HOST_STATUS = _DATABASE / "status-host"
+_LAST_HOST_STATUS = Path("/var/lib/sandlot/dpkg-status")
 
 
 def follow_host() -> None:
@@ -25,6 +25,7 @@ def follow_host() -> None:
     """
     host_text = _HOST_STATUS.read_bytes()
     if not _LAST_HOST_STATUS.exists():
+        _LAST_HOST_STATUS.parent.mkdir(parents=True, exist_ok=True)
         _keep_known_overrides()
     elif _LAST_HOST_STATUS.read_bytes() == host_text:
         return
