@@ -226,7 +226,9 @@ class TestRegistries:
 class TestBoxes:
     def test_an_image_needs_no_python_bash_or_c_library(self, build, create, tmp_path):
         box = create(build())
-        assert out(box, "id; pwd; which python python3 bash; test ! -e /usr -a ! -e /lib").splitlines() == [
+        # Its /usr has only the symlinks to sudo.
+        script = "id; pwd; which python python3 bash; find /usr -type f; test ! -e /usr/lib -a ! -e /lib"
+        assert out(box, script).splitlines() == [
             "uid=0(root) gid=0(root)",
             "/workspace",
         ]
@@ -260,7 +262,7 @@ class TestBoxes:
         image = build([folder("usr", 0o555, uid=7), entry("usr/a", b"old", mode=0, uid=8)])
         writer, reader = create(image), create(image)
         out(writer, "echo new > /usr/a && touch /usr/b")
-        assert out(reader, "cat /usr/*") == "old"
+        assert out(reader, "cat /usr/?") == "old"
 
     def test_policy_mounts_and_limits_hold(self, build, create, serve, tmp_path):
         (tmp_path / "data").write_text("mounted")
