@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from .preset import MARK, Preset
 from .settings import http_urls, parse_file, table
@@ -73,7 +73,7 @@ def _allow(preset: Preset, index: str) -> str:
     return json.dumps("sparse+" * index.startswith("sparse+") + preset.allow(_url(index)))
 
 
-def _is_web(index: object) -> bool:
+def _is_web(index: object) -> TypeGuard[str]:
     return isinstance(index, str) and bool(http_urls([_url(index)]))
 
 
