@@ -31,7 +31,10 @@ _MAX_LOG_SIZE = 1 << 20
 # What the keeper imports late. Transfers and audit reports run in its clients, and a provider is loaded
 # when its box starts.
 _LATE_PACKAGES = ("sandlot.boxes.plain", "sandlot.boxes.shell", "sandlot.network")
-_LATE_MODULES = ("sandlot.keeper.rpc.connection", "sandlot.transfer.box.pending", "idna.uts46data")
+_LATE_MODULES = (
+    *("sandlot.keeper.rpc.connection", "sandlot.transfer.box.pending"),
+    *("sandlot.guest.keystore", "sandlot.guest.trust", "idna.uts46data", "yaml"),
+)
 
 
 class _StartupConnection(RpcServer):

@@ -97,11 +97,12 @@ class BoxTrust:
         request |= {"authority": b"", "hash": "", "chromium": b"", "nss": b""}
         if self._authority:
             from ..guest import trust
+            from .proxy import nss
 
             pem = self._authority.certificate
             policy = {"CACertificates": [base64.b64encode(der).decode() for der in trust.certificates(pem)]}
             request |= {"authority": pem, "hash": self._authority.name_hash}
-            request |= {"chromium": json.dumps(policy).encode(), "nss": _nss_database(pem)}
+            request |= {"chromium": json.dumps(policy).encode(), "nss": nss.database(pem)}
         return marshal.dumps(request, _MARSHAL_VERSION)
 
     def _keystore(self) -> bytes:
@@ -137,12 +138,3 @@ class BoxTrust:
 async def put_file(box: Box, content: bytes, suffix: str) -> str:
     """Keep a file of settings in the box, and return its path."""
     return await box.put(hashlib.sha256(content).hexdigest()[:16] + suffix, content)
-
-
-def _nss_database(authority: bytes) -> bytes:
-    try:
-        from .proxy import nss
-    except ImportError:
-        # A Python that was built without SQLite. Chromium itself still has its policy.
-        return b""
-    return nss.database(authority)

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import sqlite3
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -18,7 +17,16 @@ _YES, _NO = b"\1", b"\0"
 
 
 def database(authority: bytes) -> bytes:
-    """The content of a `cert9.db` in which `authority`, a PEM certificate, may vouch for servers."""
+    """The content of a `cert9.db` in which `authority`, a PEM certificate, may vouch for servers.
+
+    It is empty on a Python that lacks SQLite, or has an old one. Chromium itself still has its policy.
+    """
+    try:
+        import sqlite3
+    except ImportError:
+        return b""
+    if not hasattr(sqlite3.Connection, "serialize"):
+        return b""
     certificate = x509.load_pem_x509_certificate(authority)
     der, name = certificate.public_bytes(Encoding.DER), certificate.subject.public_bytes()
     serial = certificate.serial_number.to_bytes(certificate.serial_number.bit_length() // 8 + 1)
