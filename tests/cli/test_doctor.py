@@ -90,7 +90,7 @@ def test_a_wrong_variable_is_the_verdict(doctor, monkeypatch):
 
 def test_it_says_in_words_what_a_provider_lacks(doctor):
     text = " ".join(doctor(bubblewrap=OK, docker=ABSENT)[1].split())
-    assert "ends its box. Does not support mounts, " in text
+    assert "ends its box. Does not support Dockerfiles, mounts, " in text
     assert "Enforces no limit on memory." in text
 
 

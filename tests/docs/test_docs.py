@@ -256,7 +256,8 @@ def test_network(reader, world):
     reader.follow("network-access-and-secrets")
     assert "Successfully installed pandas" in reader["box"].audit().of("command")[-1].detail["output"]
     reader.follow()
-    assert reader.failures.pop().refusals
+    denied, unlisted = reader.failures.pop(), reader.failures.pop()
+    assert "deny list" in denied.refusals[0] and "--allow" in unlisted.refusals[0]
 
 
 @follows("notebooks.md")
