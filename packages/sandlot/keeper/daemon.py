@@ -32,7 +32,7 @@ _MAX_LOG_SIZE = 1 << 20
 # when its box starts.
 _LATE_PACKAGES = ("sandlot.boxes.plain", "sandlot.boxes.shell", "sandlot.network")
 _LATE_MODULES = (
-    *("sandlot.keeper.rpc.connection", "sandlot.transfer.box.pending"),
+    *("sandlot.keeper.rpc.connection", "sandlot.transfer.box.pending", "sandlot.boxes.link.guest_network"),
     *("sandlot.guest.keystore", "sandlot.guest.trust", "idna.uts46data", "yaml"),
 )
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from ....base.loop import background, in_thread, keep_private, release_private
 from ....boxes.direct import RESOLVER, DirectConnection, DirectNetwork, Gateway, Routing
 from ....boxes.sockets import Listener, Socket, close_socket
-from . import netlink, routes, syn
+from . import netlink, nftables, routes, syn
 
 _MAX_SOCKETS = 8
 # More are ignored for now, and their programs' kernel tries again.
@@ -135,8 +135,6 @@ class BoxNetwork(DirectNetwork):
         return self._find(socket.SOCK_DGRAM, protocol)
 
     def _set_rules(self, routing: Routing) -> None:
-        from . import nftables
-
         control = self._netlink(netlink.NETFILTER)
         if self._listener_port:
             self._replaced_rules = True
