@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from harness import Row, clear_environment, ratio, report, timed
@@ -86,13 +87,15 @@ def work(scratch: Path) -> Iterator[Row]:
     path = f"{sys.base_prefix}/bin:/usr/local/bin:/usr/bin:/bin"
     env = {"PATH": path, "HOME": str(scratch), "LANG": "C.UTF-8", "WHEELS": str(wheels)}
 
+    def inside(box: Sandbox, script: str) -> None:
+        box.run(script).check()
+
     def outside(script: str) -> None:
         subprocess.run(["bash", "-c", script], cwd=scratch, env=env, capture_output=True, check=True)
 
     def rows(box: Sandbox, where: str) -> Iterator[Row]:
         for name, script in WORK.items():
-            ours = timed(lambda script=script: box.run(script).check())
-            theirs = timed(lambda script=script: outside(script))
+            ours, theirs = timed(partial(inside, box, script)), timed(partial(outside, script))
             rounds = 40 if "git" in name else 7
             yield ratio(f"{name} in {where}, against outside", ours, theirs, most=1.15, rounds=rounds)
 

@@ -141,7 +141,9 @@ def _checked(options: object) -> ClaudeAgentOptions:
     if not isinstance(options, ClaudeAgentOptions):
         raise InvalidArgument(f"options must be a ClaudeAgentOptions, not {type(options).__name__}.")
     if options.user is not None:
-        raise Unsupported("options.user can't be used: a box has one user. Leave it out.")
+        raise Unsupported(
+            "options.user can't be used: it names a user of the host. Create the box with user=."
+        )
     if options.sandbox and options.sandbox.get("enabled"):
         raise Unsupported(
             "options.sandbox can't be used: the CLI's own sandbox won't start inside a box. Leave it out, "

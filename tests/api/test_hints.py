@@ -21,6 +21,7 @@ COMMANDS = {
     "python -c \"open('/usr/lib/os-release', 'a')\"": "sed -i",
     "service no-such-server start": "apt-get install",
     "gradle build": "tools=['gradle']",
+    "nvm use 20": "no version manager",
     "mknod null c 1 3": "can't make devices",
     "touch /opt/sandlot/x": "read-only",
     "curl -sS http://localhost:1/": "localhost is the box itself",

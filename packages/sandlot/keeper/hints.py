@@ -212,6 +212,13 @@ _RULES = (
         "A box looks up only addresses, not SRV or TXT records, so name the hosts themselves, as with "
         "mongodb:// in place of mongodb+srv://.",
     ),
+    _Rule(
+        ("not found", "no such command: `+"),
+        rf"(?:^|: )(?:rustup|nvm|pyenv|sdk){_NOT_FOUND}|no such command: `\+",
+        "A box has no version manager, so use the version that it has, or ask the user for another, as "
+        "with the flag --tool node@20.",
+        lambda info: "mounts" in info.capabilities,
+    ),
     *(_missing_tool(tool) for tool in PROGRAMS if tool != "python"),
     _Rule(
         ("Read-only file system", "read-only file system"),

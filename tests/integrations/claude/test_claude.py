@@ -159,6 +159,14 @@ async def test_a_key_that_is_a_plain_word_spoils_no_text(box):
     assert messages[-1].result == "ollama ollama-2"
 
 
+async def test_it_runs_as_the_boxs_user():
+    async with await AsyncSandbox.create(setup="useradd -m app", user="app") as box:
+        assert (
+            await last_words([bash("touch made; stat -c %U made; echo $HOME"), repeat], box)
+            == "app\n/home/app"
+        )
+
+
 async def test_the_agent_is_told_what_was_refused(box):
     _, model = await converse([bash("curl -sS https://wanted.test/"), "Done."], box)
     assert "network=['wanted.test']" in json.dumps(model.requests[-1].body)
