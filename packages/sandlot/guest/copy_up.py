@@ -17,7 +17,7 @@ import struct
 
 from . import linux, processes, spawning
 from .link import write_all
-from .renames import EXCHANGE, Rename, may_be_lower, reported
+from .rename_call import EXCHANGE, Rename, may_be_lower, reported
 
 Version = tuple[int, int, int]
 Twin = tuple[bytes, Version, bytes, Version]

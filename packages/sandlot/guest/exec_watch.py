@@ -11,7 +11,7 @@ import os
 
 from . import peek, processes, wire
 from .children import Children
-from .held_calls import AT_FDCWD, PATH_MAX, Call
+from .held_call import AT_FDCWD, PATH_MAX, Call
 from .link import GuestChannel, Message, RequestRefused
 from .spawning import Actions, exec_in_fork
 

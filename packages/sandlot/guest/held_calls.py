@@ -14,11 +14,13 @@ import time
 
 from . import linux, peek
 from .link import Loop
+from .paths import JOURNAL
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from .held_call import Call
     from .renames import Renames
 
 # The audit architecture, the number of seccomp, and those of the calls.
@@ -30,37 +32,8 @@ _LOAD, _IF_EQUAL, _RETURN, _ALLOW, _NOTIFY = 0x20, 0x15, 0x06, 0x7FFF0000, 0x7FC
 _PR_SET_NO_NEW_PRIVS, _SET_FILTER = 38, 1
 # Without SPEC_ALLOW some kernels slow the whole process down. WAIT_KILLABLE_RECV is from Linux 5.19.
 _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE_RECV = 4, 8, 32
-_RECEIVE, _ANSWER, _CONTINUE = 0xC0502100, 0xC0182101, 1
 # From Linux 6.6: the caller and the guest hand one core back and forth, which is several times faster.
 _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
-_NOTICE, _NOTICE_SIZE = "=QI4xi12x6Q", 80
-AT_FDCWD = -100 & 0xFFFFFFFF
-PATH_MAX = 4096
-JOURNAL = b"/.sandlot-rebuilding"
-"""A symlink that is there while `rebuild` replaces a folder."""
-
-
-class Call:
-    """A system call that is being held. `pid` is the id of its thread."""
-
-    def __init__(self, listener: int, token: int, pid: int, name: str, arguments: list[int]) -> None:
-        self._listener = listener
-        self._token = token
-        self.pid = pid
-        self.name = name
-        self.arguments = arguments
-
-    def answer(self, error: int = 0) -> bool:
-        """Let the kernel go on with it, or fail it with that errno. False if the caller has left it."""
-        import _struct
-        import fcntl
-
-        reply = _struct.pack("=QqiI", self._token, 0, -error, 0 if error else _CONTINUE)
-        try:
-            fcntl.ioctl(self._listener, _ANSWER, reply)
-        except OSError:
-            return False
-        return True
 
 
 class HeldCalls:
@@ -108,19 +81,11 @@ class HeldCalls:
 
     def receive(self) -> None:
         """Handle the next call, if one is waiting."""
-        import _struct
-        import fcntl
+        from . import held_call
 
-        notice = bytearray(_NOTICE_SIZE)
-        try:
-            if not self._ready.poll(0):
-                return
-            fcntl.ioctl(self._listener, _RECEIVE, notice)
-        except OSError:
-            # The caller was killed or interrupted meanwhile.
+        call = held_call.receive(self._listener, self._names) if self._ready.poll(0) else None
+        if call is None:
             return
-        token, pid, number, *arguments = _struct.unpack(_NOTICE, notice)
-        call = Call(self._listener, token, pid, self._names[number], arguments)
         if self._on_exec and call.name.startswith("exec"):
             self._on_exec(call)
             return

@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+JOURNAL = b"/.sandlot-rebuilding"
+"""A symlink that is there while `rebuild` replaces a folder."""
 # Names in `/` that projects use too. Nobody means to put a new file in the system's own.
 _PROJECT_NAMES = ("bin", "sbin", "lib", "lib32", "lib64")
 _SYSTEM_NAMES = ("boot", "dev", "etc", "home", "opt", "root", "run", "srv", "tmp", "usr", "var")

@@ -8,8 +8,6 @@ from __future__ import annotations
 import _ctypes
 import os
 
-from . import processes
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -59,9 +57,13 @@ def open_in(pid: int, name: str, flags: int) -> int:
 
 def overwrite_arguments_end(pid: int, data: bytes) -> None:
     """Change the last bytes of a process's arguments. Unless the last is NUL, only one word is listed."""
+    status = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+    try:
+        fields = os.read(status, 4096).rpartition(b")")[2].split()
+    finally:
+        os.close(status)
     memory = os.open(f"/proc/{pid}/mem", os.O_WRONLY)
     try:
-        fields = processes.stat_fields(pid)
         # gVisor gives 0.
         if len(fields) > _ARGUMENTS_END and int(fields[_ARGUMENTS_END]):
             os.pwrite(memory, data, int(fields[_ARGUMENTS_END]) - len(data))

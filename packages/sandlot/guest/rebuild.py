@@ -14,7 +14,8 @@ import time
 
 from . import linux
 from .copy_up import Twin, temporary_name, version
-from .held_calls import JOURNAL, Call
+from .held_call import Call
+from .paths import JOURNAL
 from .pause import Stopped
 from .working_folders import FolderUsers
 

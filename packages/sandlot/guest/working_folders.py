@@ -12,7 +12,7 @@ import os
 import struct
 
 from . import peek, processes
-from .held_calls import Call
+from .held_call import Call
 from .pause import Stopped
 
 _SYSCALL, _GET_REGISTERS, _SET_REGISTERS, _DETACH = 24, 12, 13, 17
