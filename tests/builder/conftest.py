@@ -2,7 +2,23 @@ import logging
 
 import pytest
 
+from sandlot.builder import runner
 from support import projects_to_build
+
+_registries = []
+
+
+@pytest.fixture(autouse=True)
+def _registries_are_resolved_once(monkeypatch):
+    """Asking pip, npm and apt for their settings takes longer than one of these builds."""
+    resolve = runner._resolve_registries
+
+    async def once():
+        if not _registries:
+            _registries.append(await resolve())
+        return _registries[0]
+
+    monkeypatch.setattr(runner, "_resolve_registries", once)
 
 
 @pytest.fixture

@@ -200,6 +200,7 @@ def test_hard_links_in_a_root_filesystem_stay_one_file(build):
     assert box.files.read("/alone") == box.files.read("/bin/busybox")
 
 
+@pytest.mark.slow
 def test_mounts_last_for_one_step(build):
     dockerfile = """
         RUN mkdir /data && echo old > /data/old && echo tool > /tool
@@ -295,6 +296,14 @@ class TestWalls:
         assert out(box, "cat /got /in/file.txt; stat -c %a /in/file.txt") == "servedserved600\n"
         with pytest.raises(SandlotError, match=f"does not match --checksum. It is sha256:{checksum}"):
             build(f"ADD --checksum=sha256:{'0' * 64} {url} /in/\n", network=[allowed])
+
+    def test_add_fetches_over_tls_unless_the_host_is_denied(self, build, serve):
+        server = serve(lambda request: request.answer(b"served"), name="files.test")
+        allowed = f"files.test:{server.port}"
+        with pytest.raises(SandlotError, match="refused"):
+            build(f"ADD https://{allowed}/a /got\n", network=[allowed], deny=["files.test"])
+        assert server.connections == 0
+        assert out(build(f"ADD https://{allowed}/a /got\n", network=[allowed]), "cat /got") == "served"
 
     def test_a_secret_is_a_placeholder_in_the_step_that_asks(self, build):
         dockerfile = """

@@ -9,7 +9,7 @@ import pytest
 
 import sandlot
 from engines.cell import BUSYBOX, PYTHON, REGISTRY
-from sandlot import CommandFailed, Sandbox, Snapshot
+from sandlot import CommandFailed, Sandbox, Secret, Snapshot
 from support import images
 from support.projects_to_build import project, steps_run, write
 from support.wheels import make_wheel
@@ -108,6 +108,16 @@ def test_the_base_images_settings_count_and_so_does_its_content(provider, tmp_pa
     assert [seen("one"), seen("two"), seen("three", pull=True)] == [
         f"a a! /srv {n}\n" for n in ("one", "one", "three")
     ]
+
+
+@on("bubblewrap")
+def test_a_step_can_use_the_secret_that_it_asks_for(provider, tmp_path, serve):
+    server, value = serve(lambda request: request.answer(), name="api.test"), "a-dummy-token-0123456789"
+    host = f"api.test:{server.port}"
+    step = f'RUN --mount=type=secret,id=KEY curl -fsS -H "X-Key: $(cat /run/secrets/KEY)" https://{host}'
+    image = project(tmp_path / "project", step, base=f"FROM {PYTHON}\n")
+    create(provider, image, secrets=[Secret("KEY", value, hosts=[host])]).close()
+    assert server.header("X-Key") == value
 
 
 @on("bubblewrap")
