@@ -215,7 +215,7 @@ def _release() -> list[str | None]:
 
 def _mirrors() -> list[str]:
     """The settings for the host's mirrors, as files and variables. Asking pip and npm is too slow."""
-    from ..network.presets import mirror_settings
+    from ..network import presets
 
     found = sorted(f"{name}={os.environ[name]}" for name in filter(_MIRROR_VARIABLES.fullmatch, os.environ))
     own = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
@@ -223,4 +223,4 @@ def _mirrors() -> list[str]:
     for file in (*files, f"{own}/pip/pip.conf", f"{sys.prefix}/pip.conf", "/etc/pip.conf"):
         with contextlib.suppress(OSError):
             found.append(Path(os.path.expanduser(file)).read_bytes().hex())
-    return found + mirror_settings()
+    return found + presets.mirror_settings()

@@ -42,9 +42,9 @@ class AccessRequest:
         access = ResolvedAccess(list(self.rules), secrets, env, presets=self.presets, deny=self.deny)
         access.on_image = on_image
         for name in self.presets:
-            from .presets import resolve_preset
+            from . import presets
 
-            preset = await in_thread(functools.partial(resolve_preset, name, on_image=on_image))
+            preset = await in_thread(functools.partial(presets.resolve_preset, name, on_image=on_image))
             access.rules += preset.rules
             access.secrets += preset.secrets
             access.certificates += preset.certificates
