@@ -22,15 +22,16 @@ class TestWrite:
             "750 regular file\n777 symbolic link\nbc\n"
         )
 
-    @pytest.mark.usefixtures("bound_by_modes")
     def test_it_respects_a_read_only_file(self, box):
         box.run("echo a > a; chmod 444 a").check()
         with pytest.raises(PermissionError):
             box.files.write("a", "b")
+        with pytest.raises(PermissionError):
+            box.files.edit("a", "a", "b")
 
-    def test_root_writes_to_a_read_only_file_and_keeps_its_mode(self, box):
+    def test_root_by_name_writes_to_a_read_only_file_and_keeps_its_mode(self, box):
         box.run("echo a > a; chmod 444 a").check()
-        box.files.write("a", "b")
+        box.files.write("a", "b", user="root")
         assert box.run("stat -c %a a; cat a").stdout == "444\nb"
 
     def test_a_write_in_place_that_fails_loses_nothing(self, small_disk):

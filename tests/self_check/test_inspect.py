@@ -69,8 +69,7 @@ class SandlotEnvironment(SandboxEnvironment):
 
 @pytest.fixture
 async def sandbox_env(request):
-    # Not root, since three checks expect `chmod` to keep the default user out.
-    async with await AsyncSandbox.create("bubblewrap", user=1000) as box:
+    async with await AsyncSandbox.create("bubblewrap") as box:
         if box.info.users != "enforced" and request.node.originalname in NEED_REAL_USERS:
             request.applymarker(pytest.mark.xfail(reason=box.info.waived[15], raises=AssertionError))
         yield SandlotEnvironment(box)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import errno
 import os
+import stat
 
 from . import files, linux, spawning, wire
 from .children import Child, Children
@@ -64,12 +66,32 @@ _ANSWERED: dict[str, Operation] = {
     "adopt": _adopt,
 }
 OPERATIONS = ("read", "write", *_ANSWERED)
+_READ_WRITE = stat.S_IRUSR | stat.S_IWUSR
+_MODE_NEEDED = {
+    "read": stat.S_IRUSR,
+    "lines": stat.S_IRUSR,
+    "write": stat.S_IWUSR,
+    "edit": _READ_WRITE,
+    "insert": _READ_WRITE,
+}
+
+
+def _require_mode(path: str, needed: int) -> None:
+    """Refuse a file that root has made read-only or unreadable, as an editor does. The kernel would not."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return
+    if stat.S_ISREG(status.st_mode) and status.st_uid == 0 and status.st_mode & needed != needed:
+        raise OSError(errno.EACCES, "")
 
 
 def open_file_channel(children: Children, paths: Paths, number: int, request: Message) -> None:
     link = children.link
     run = _runner_for(request.get("user"))
     path, alias = paths.resolve_request(request)
+    if paths.respect_modes and request.get("user") is None and request["op"] in _MODE_NEEDED:
+        _require_mode(path, _MODE_NEEDED[request["op"]])
 
     def done(outcome: Message) -> Message:
         paths.relink(alias)

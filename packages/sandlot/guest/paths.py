@@ -26,6 +26,8 @@ class Paths:
         self.workdir: str = settings["workdir"]
         # Set when `/` belongs to the host: the folder that stands in for it.
         self._spare_root: str | None = settings.get("spare_root")
+        self.respect_modes = bool(settings.get("respect_modes"))
+        """Whether a file call is refused what the mode of root's own file denies, unless it names a user."""
 
     def absolute(self, path: str) -> str:
         """Make a path absolute. `..` is left for the kernel, which knows about symlinks."""

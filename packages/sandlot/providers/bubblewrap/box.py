@@ -86,6 +86,7 @@ class BubblewrapBox(LocalBox):
             sudo=setup.ids > 1,
             hand_over=LISTENER_FD,
             hold_renames=True,
+            respect_modes=True,
             meminfo=memory and [MEMINFO_FD, int(memory)],
             capabilities=sum(1 << number for number in (*CAPABILITIES.values(), GUEST_CAPABILITY[1])),
         )
