@@ -40,15 +40,17 @@ def shares(
 ) -> list[dict[str, object]]:
     """List the read-only mounts to make, in order."""
 
+    empty = base / "empty"
+
     def share(target: str, source: Path, *, owned: bool = False) -> dict[str, object]:
         # Root's boxes run as another user, who could not otherwise read what root asked to share.
         status = source.stat() if owned and privileged else None
         owner = status and [status.st_uid, status.st_gid]
-        return {"target": target, "source": str(source), "owner": owner, "cover": source == base / "empty"}
+        return {"target": target, "source": str(source), "owner": owner, "cover": source is empty}
 
     python = host_python.find()
     system = [
-        Path(path) for path in base_layer.SYSTEM_FOLDERS if os.path.isdir(path) and not os.path.islink(path)
+        Path(path) for path in base_layer.SYSTEM_FOLDERS if not os.path.islink(path) and os.path.isdir(path)
     ]
     private = [] if on_image else _private_folders()
     # A cover is read-only, and `make install` writes to /usr/local/etc.
@@ -60,7 +62,7 @@ def shares(
         *([share(base_layer.DPKG_INFO, Path("/var/lib/dpkg/info"))] if has_packages else []),
         share(shared.BOX_PATH, shared.folder_of(box_folder)),
         *(share(target, source, owned=python.private) for target, source in python.shares.items()),
-        *(share(target, base / "empty") for target in (*python.hidden, *private)),
+        *(share(target, empty) for target in (*python.hidden, *private)),
         *(share(target, mounts[target], owned=True) for target in sorted(mounts)),
     ]
 
@@ -113,18 +115,19 @@ def command(bwrap: str, memory: float | None, binds: list[str]) -> list[str]:
 
 def _private_folders() -> list[str]:
     """What belongs to the user but lies in /usr, such as a project in /usr/src/app."""
-    system = {Path("/usr", name) for name in usr_mirror.INSTALL_FOLDERS}
-    tools = [Path(top, name) for top in ("/usr", "/usr/local") for name in _TOOLS]
+    # Strings, since `pathlib` would make this a tenth of a box's start.
+    system = {f"/usr/{name}".rstrip("/") for name in usr_mirror.INSTALL_FOLDERS}
+    tools = tuple(f"{top}/{name}/" for top in ("/usr", "/usr/local") for name in _TOOLS)
     found = {
         path
-        for path in (Path(os.path.realpath(path)) for path in _users_folders())
-        if path.is_relative_to("/usr")
-        and (path not in system or path.name == "src")
-        and not any(path.is_relative_to(folder) for folder in tools)
-        and not Path(host_python.find().executable).is_relative_to(path)
-        and path.is_dir()
+        for path in map(os.path.realpath, _users_folders())
+        if path.startswith("/usr/")
+        and (path not in system or path.endswith("/src"))
+        and not f"{path}/".startswith(tools)
+        and not host_python.find().executable.startswith(f"{path}/")
+        and os.path.isdir(path)
     }
-    return sorted(str(path) for path in found if found.isdisjoint(path.parents))
+    return sorted(path for path in found if not any(path.startswith(f"{other}/") for other in found))
 
 
 def _users_folders() -> Iterator[str | Path]:
