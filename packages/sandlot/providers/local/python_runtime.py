@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.util
 import os
-import py_compile
 import shlex
 import shutil
 import sys
@@ -16,6 +15,7 @@ from ...base.errors import Unavailable
 from ...base.loop import in_thread
 from ...state import cache
 from ...state.home import state_home
+from . import guest_bundle
 
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 EXECUTABLE = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
@@ -36,7 +36,9 @@ _built: dict[tuple[Path, str], Path] = {}
 
 def guest_command(python: str, runtime: str) -> list[str]:
     """The guest's command line. -I and -S keep the box's files, such as a `json.py`, out of its imports."""
-    start = "import sys; sys.path.insert(0, sys.argv[1]); from guest.main import main; main()"
+    start = (
+        "import sys; sys.path.append(sys.argv[1]); import guest_bundle; from guest.main import main; main()"
+    )
     return [python, "-I", "-S", "-X", "utf8", "-c", start, runtime]
 
 
@@ -46,9 +48,7 @@ def environment(*, home: str, venv: str) -> dict[str, str]:
 
 def install(folder: Path) -> None:
     """Put the compiled guest and a copy of pip in `folder`."""
-    for source in _guest_sources():
-        compiled = folder / "guest" / f"{source.stem}.pyc"
-        py_compile.compile(str(source), str(compiled), f"guest/{source.name}", doraise=True, optimize=2)
+    guest_bundle.write(_guest_sources(), folder)
     shutil.copytree(_pip(), folder / "pip" / "pip")
     for metadata in _pip().parent.glob("pip-*.dist-info/METADATA"):
         (folder / "pip" / metadata.parent.name).mkdir()
@@ -105,7 +105,12 @@ def _pip() -> Path:
 
 @functools.cache
 def _fingerprint() -> object:
-    sources = [*_guest_sources(), Path(__file__), _pip() / "__init__.py"]
+    sources = [
+        *_guest_sources(),
+        Path(__file__),
+        Path(guest_bundle.__file__),
+        _pip() / "__init__.py",
+    ]
     return sys.version, str(EXECUTABLE), [hashlib.sha256(path.read_bytes()).digest() for path in sources]
 
 

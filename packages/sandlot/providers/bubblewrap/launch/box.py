@@ -28,7 +28,7 @@ def become_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
 
     namespaces.enter_outer(plan)
     mounts.enter_namespace()
-    network.enter(passed[PASSED_FDS.index(LISTENER_FD)])
+    network.set_up(passed[PASSED_FDS.index(LISTENER_FD)])
     root.mount()
     if plan["meminfo"]:
         os.dup2(os.open("meminfo", os.O_WRONLY | os.O_CREAT, 0o444), MEMINFO_FD)

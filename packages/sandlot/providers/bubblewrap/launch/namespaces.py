@@ -14,7 +14,7 @@ import resource
 import struct
 
 from . import CAPABILITIES
-from .kernel import NEW_USER, checked, libc, write_setting
+from .kernel import NEW_NETWORK, NEW_USER, checked, libc, write_setting
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ _drop_from_bounding_set.argtypes = [ctypes.c_int, ctypes.c_ulong]
 # Looked up once here, and not in each fork.
 _clone, _setns, _capget, _capset = libc.clone, libc.setns, libc.capget, libc.capset
 _id_maps: dict[tuple[int, int], int] = {}
+# The next box's outer and network namespaces, which no process has used. A launcher's boxes have one id map.
+_spare: list[int] = []
 
 
 def enter_own() -> None:
@@ -43,18 +45,29 @@ def enter_own() -> None:
         write_setting(f"/proc/self/{name}", text)
 
 
+def replace_spare(plan: Plan) -> None:
+    """In the launcher, after a fork has taken the spare namespaces: make the next ones while it starts."""
+    while _spare:
+        os.close(_spare.pop())
+    try:  # noqa: SIM105
+        _spare.extend(_make_outer(plan))
+    except OSError:
+        # The next fork tries again, and reports why.
+        pass
+
+
 def enter_outer(plan: Plan) -> None:
-    """Become root of the box's outer namespace. Root's launcher gives up the host's root here."""
-    if plan["uid"] is None:
-        _enter(_make(*_same_ids()))
-        return
-    ids = f"0 {plan['uid']} {plan['ids']}"
-    os.setgroups([])
-    _enter(_make(ids, ids))
-    os.setresgid(0, 0, 0)
-    os.setresuid(0, 0, 0)
-    # A change of uid clears this, and /proc/self would then belong to someone else.
-    checked("prctl", libc.prctl, _PR_SET_DUMPABLE, 1, 0, 0, 0)
+    """Become root of the box's outer namespace, in its network. Root's fork gives up the host's root here."""
+    outer, network = _spare or _make_outer(plan)
+    if plan["uid"] is not None:
+        os.setgroups([])
+    _enter(outer)
+    checked("entering a network namespace", _setns, network, NEW_NETWORK)
+    if plan["uid"] is not None:
+        os.setresgid(0, 0, 0)
+        os.setresuid(0, 0, 0)
+        # A change of uid clears this, and /proc/self would then belong to someone else.
+        checked("prctl", libc.prctl, _PR_SET_DUMPABLE, 1, 0, 0, 0)
 
 
 def enter_inner(plan: Plan) -> None:
@@ -65,7 +78,7 @@ def enter_inner(plan: Plan) -> None:
         # One more for bubblewrap's own process.
         limit = plan["pids"] + 1 if hard == resource.RLIM_INFINITY else min(plan["pids"] + 1, hard)
         resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
-    inner = _make(*_same_ids())
+    (inner,) = _make(*_same_ids())
     write_setting("/proc/sys/user/max_user_namespaces", "1")
     _enter(inner)
     _bound_capabilities()
@@ -77,7 +90,7 @@ def id_map(owner: list[int] | None, plan: Plan) -> int | None:
         return None
     uid, gid = owner
     if (uid, gid) not in _id_maps:
-        _id_maps[uid, gid] = _make(f"{uid} {plan['uid']} 1", f"{gid} {plan['uid']} 1")
+        (_id_maps[uid, gid],) = _make(f"{uid} {plan['uid']} 1", f"{gid} {plan['uid']} 1")
     return _id_maps[uid, gid]
 
 
@@ -91,17 +104,23 @@ def _same_ids() -> list[str]:
     return maps
 
 
-def _make(users: str, groups: str) -> int:
-    """Make a user namespace with these maps, and return a descriptor of it."""
+def _make_outer(plan: Plan) -> list[int]:
+    users, groups = _same_ids() if plan["uid"] is None else [f"0 {plan['uid']} {plan['ids']}"] * 2
+    return _make(users, groups, network=True)
+
+
+def _make(users: str, groups: str, *, network: bool = False) -> list[int]:
+    """Make a user namespace with these maps, and perhaps a network that it owns. Returns descriptors."""
     # Only a process outside a namespace may map several ids, so another must be in it meanwhile. That one
     # shares this one's memory and only sleeps, which costs far less than a fork.
-    flags = NEW_USER | _SHARE_MEMORY | _SHARE_FILES | _signal.SIGCHLD
+    flags = NEW_USER | network * NEW_NETWORK | _SHARE_MEMORY | _SHARE_FILES | _signal.SIGCHLD
     stack_top = (ctypes.addressof(_stack) + _STACK_SIZE) & ~0xF
     pid = checked("making a user namespace", _clone, _pause, stack_top, flags, None)
     try:
         write_setting(f"/proc/{pid}/uid_map", users)
         write_setting(f"/proc/{pid}/gid_map", groups)
-        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+        kinds = ("user", "net") if network else ("user",)
+        return [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in kinds]
     finally:
         os.kill(pid, _signal.SIGKILL)
         os.waitpid(pid, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import _socket
 import struct
 
-from .kernel import NEW_NETWORK, checked, libc, write_setting
+from .kernel import checked, libc, write_setting
 
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
 _NETLINK = 16
@@ -18,9 +18,8 @@ _FOR_THE_OWNER = (
 )
 
 
-def enter(hand_over: int) -> None:
-    """Enter a new network namespace that has only loopback, and send the owner some sockets in it."""
-    checked("making a network namespace", libc.unshare, NEW_NETWORK)
+def set_up(hand_over: int) -> None:
+    """In the box's new network namespace: start loopback, and send the owner some sockets in it."""
     resolver = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     request = struct.pack("16sH22x", b"lo", _UP)
     checked("starting the loopback interface", libc.ioctl, resolver.fileno(), _SET_INTERFACE_FLAGS, request)

@@ -75,8 +75,9 @@ def _serve(children: dict[int, int]) -> None:
             if not message:
                 return
             fds = [fd for _, _, data in rights for (fd,) in struct.iter_unpack("i", data)]
+            plan = marshal.loads(message)
             try:
-                pid = _launch(marshal.loads(message), *fds)
+                pid = _launch(plan, *fds)
                 # Not every Python has `os.pidfd_open`.
                 pidfd = checked("pidfd_open", libc.syscall, _PIDFD_OPEN, pid, 0)
             except (OSError, TypeError) as error:
@@ -91,6 +92,8 @@ def _serve(children: dict[int, int]) -> None:
             finally:
                 for fd in fds:
                     os.close(fd)
+            if "run" not in plan:
+                namespaces.replace_spare(plan)
 
 
 def _require_capabilities(how: str) -> None:
