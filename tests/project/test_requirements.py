@@ -90,6 +90,39 @@ def test_an_include_brings_no_other_file_of_the_host_into_a_box(tmp_path, target
         lines(project / "r.txt")
 
 
+@pytest.mark.parametrize("target", ["../../.git-credentials", "../../private.txt", ".env"])
+def test_nor_does_a_file_that_is_a_symlink(tmp_path, target):
+    trees.write(tmp_path, {".git-credentials": "https://me:hunter2@a.test", "private.txt": "hunter2"})
+    project = trees.write(tmp_path / "code/project", {".env": "hunter2"})
+    (project / "requirements.txt").symlink_to(target)
+    with pytest.raises(InvalidArgument, match="not a requirements file of the same project"):
+        lines(project / "requirements.txt")
+
+
+def test_a_symlink_within_the_project_is_followed(tmp_path):
+    trees.write(tmp_path, {"requirements/dev.txt": "-r base.txt", "requirements/base.txt": "six"})
+    (tmp_path / "requirements.txt").symlink_to("requirements/base.txt")
+    assert lines(tmp_path / "requirements.txt") == [["six"]]
+
+
+def test_a_project_without_git_does_not_include_its_neighbours_files(tmp_path):
+    files = {"passwords.txt": "hunter2", "a/requirements.txt": "-r ../passwords.txt", "base.txt": "six"}
+    trees.write(tmp_path, files | {"requirements/dev.txt": "-r ../base.txt"})
+    trees.write(tmp_path, {"docs/r.txt": "-r ../requirements-dev.txt", "requirements-dev.txt": "idna"})
+    with pytest.raises(InvalidArgument, match="not a requirements file of the same project"):
+        lines(tmp_path / "a/requirements.txt")
+    assert lines(tmp_path / "requirements/dev.txt")[1] == ["six"]
+    assert lines(tmp_path / "docs/r.txt")[1] == ["idna"]
+
+
+@pytest.mark.parametrize(
+    "line", ["a/" * 20_000 + " " * 20_000 + "@", "./" + "[" * 40_000 + "@"], ids=range(2)
+)
+def test_a_line_too_long_to_be_a_path_is_left_to_pip(tmp_path, line):
+    (tmp_path / "r.txt").write_text(line)
+    assert lines(tmp_path / "r.txt") == [[" ".join(line.split())]]
+
+
 @pytest.mark.slow
 def test_includes_and_hashes_are_installed_and_watched(sandlot_create, own_state, tmp_path):
     project = trees.write(tmp_path / "project", {"requirements/dev.txt": "-r ../base.txt\n", "a.py": "a"})

@@ -123,6 +123,17 @@ class TestFinding:
         with pytest.raises(Unavailable, match=r"pyenv is set to python '.*/goroot', which is not installed"):
             find_tools("python")
 
+    def test_a_version_file_that_links_to_a_credential_is_not_quoted(self, home):
+        (home.parent / "project/.python-version").symlink_to(home / ".npmrc")
+        with pytest.raises(InvalidArgument, match=r"\.python-version is a symlink") as caught:
+            find_tools("python")
+        assert SECRET not in str(caught.value)
+
+    def test_a_version_file_may_link_to_another(self, home):
+        (home / "python-version").write_text("3.12.1")
+        (home.parent / "project/.python-version").symlink_to(home / "python-version")
+        assert "3.12.1" in find_tools("python")["python"]
+
     def test_the_name_for_a_missing_program(self):
         assert list(map(tool_for, ["rustc", "npx", "mvn", "tree"])) == ["cargo", "node", "maven", None]
 

@@ -18,7 +18,7 @@ from ..base.errors import Conflict, InvalidArgument
 from ..model import decoding
 from ..state.home import state_home
 
-_MAX_TEXT = 4 << 20
+_MAX_TEXT_MIB = 4
 # A file system's clock is coarse, so a file that changed this recently may change again unnoticed.
 _SETTLE_TIME_NS = 2 * 10**9
 
@@ -148,14 +148,7 @@ def read_text(file: Path, within: Path) -> str:
         raise InvalidArgument(f"{file} leads outside {within}, so a build may not read it.")
     if not real.is_file():
         raise InvalidArgument(f"There is no file {file}.")
-    try:
-        with real.open("rb") as opened:
-            data = opened.read(_MAX_TEXT + 1)
-    except OSError as error:
-        raise InvalidArgument(f"{file} can't be read: {error.strerror}.") from None
-    if len(data) > _MAX_TEXT:
-        raise InvalidArgument(f"{file} is over 4 MiB, which is too large for a file of its kind.")
-    text = decoding.read_settings(data, str(file))
+    text = decoding.read_settings(decoding.read_bounded(real, _MAX_TEXT_MIB, str(file)), str(file))
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
 
 

@@ -3,8 +3,10 @@
 import codecs
 import contextlib
 import io
+import re
+from pathlib import Path
 
-from ..base.errors import InvalidArgument, NotText
+from ..base.errors import InvalidArgument, NotText, TooLarge
 from ..guest import text
 from ..guest.link import RequestRefused
 from .results import Text
@@ -49,6 +51,23 @@ def read_settings(data: bytes, path: str) -> str:
         if encoding := detect(found) if found else "utf-8":
             return str(decode(data, encoding))
     raise InvalidArgument(f"{path} is not text, or is UTF-16 without a BOM. Save it as UTF-8.")
+
+
+def read_bounded(file: Path, mebibytes: int, name: str) -> bytes:
+    """Read a file on the host that should be small. `name` stands for it in errors. This blocks."""
+    try:
+        with file.open("rb") as opened:
+            data = opened.read((mebibytes << 20) + 1)
+    except OSError as error:
+        raise InvalidArgument(f"{name} can't be read: {error.strerror}.") from None
+    if len(data) > mebibytes << 20:
+        raise TooLarge(f"{name} is over {mebibytes} MiB, which is too large for a file of its kind.")
+    return data
+
+
+def with_newlines(content: str) -> str:
+    """End each line with a newline alone, whichever system saved the text, and however often."""
+    return re.sub(r"(?<!\r)\r++\n", "\n", content).replace("\r", "\n")
 
 
 def not_text(path: str) -> NotText:

@@ -23,7 +23,9 @@ from .pushes import Push
 FOLDER = "/tmp/sandlot-requirements"
 # Stands for the working folder, which only the box knows. A file that has this character is not text.
 _WORKDIR = "/\x01"
-_MAX_SIZE = 16 << 20
+_MAX_SIZE_MIB = 16
+# No path is longer, and the patterns for one take quadratic time.
+_MAX_LOCAL = 4096
 _MAX_FILES = 200
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _OPTION = re.compile(
@@ -33,11 +35,12 @@ _URL = re.compile(r"(?i)(?!file:)[a-z][a-z0-9+.-]+:|\$\{")
 _LOCAL = re.compile(
     r"""(?ix)
     (?P<name> [\w.-]+ \s* (?:\[[^]]*\])? \s* @ \s* )?
-    (?P<path> file:\S+? | [./][^;]*? | [^\s;@<>=]+? (?: /[^;@]*? | \.whl | \.tar\.gz | \.zip ) )
+    (?P<path> file:\S+? | [./][^;]*? | [^\s;@<>=/]+? (?: /[^;@]*? | \.whl | \.tar\.gz | \.zip ) )
     (?P<rest> (?:\[[^]]*\])? (?: \s*;.* | \s+--.* )? )
     """
 )
 _INCLUDED_NAME = re.compile(r"(?i).*\.(?:txt|in|pip|lock|reqs?)|.*(?:requirements|constraints)[^.]*")
+_NAMED_REQUIREMENTS = re.compile(r"(?i)req(uirement)?s|constraints")
 _UV_EXPORT = "`uv export -o requirements.txt`"
 _OTHER_FORMATS = {
     r"uv\.lock": f'Give what {_UV_EXPORT} writes, or use push= with setup="pip install uv && uv sync"',
@@ -87,7 +90,7 @@ def read_requirements(value: object, pushes: Sequence[Push]) -> Requirements | N
     installs: dict[bool, list[str]] = {True: [], False: []}
     for path in paths:
         reader.hashed = False
-        name = reader.add(path.parent.resolve() / path.name, [])
+        name = reader.add_given(path.parent.resolve() / path.name)
         installs[reader.hashed] += ["--requirement", name]
     named = [str(path.resolve()) for path in paths]
     return Requirements(reader.files, reader.sources, named, [*filter(None, installs.values())], reader.local)
@@ -102,6 +105,15 @@ class _Reader:
         self.local = False
         self.hashed = False
         self._folders = {Path(push.local).resolve(): push for push in pushes if os.path.isdir(push.local)}
+
+    def add_given(self, path: Path) -> str:
+        """Read a file that the user named. Returns its path in the box."""
+        if path.is_symlink() and not self._is_of_project(path, path.parent):
+            raise InvalidArgument(
+                f"requirements: {path} is a symlink to {os.path.realpath(path)}, which is not a requirements "
+                "file of the same project. To use it, name it in requirements yourself."
+            )
+        return self.add(path, [])
 
     def add(self, path: Path, above: list[Path]) -> str:
         """Read a file, which those `above` it include. Returns its path in the box."""
@@ -119,7 +131,7 @@ class _Reader:
 
     def _rewrite(self, line: str, chain: list[Path]) -> str:
         self.hashed |= bool(re.search(r"(?:^|\s)--(?:hash|require-hashes)\b", line))
-        if option := _OPTION.fullmatch(line):
+        if len(line) <= _MAX_LOCAL and (option := _OPTION.fullmatch(line)):
             letter = (option[1] or option[2]).lstrip("-")[0]
             value, *rest = _split(option[3], chain[-1])
             if _URL.match(value):
@@ -130,27 +142,42 @@ class _Reader:
                 place, extras = re.fullmatch(r"(.*?)(\[[^]]*\]|#.*|)", value).groups()  # type: ignore[union-attr]
                 value = self._in_box(place, chain, package=letter == "e") + extras * (extras[:1] == "[")
             return shlex.join([f"-{letter}", value, *rest])
-        local = _LOCAL.fullmatch(line)
+        # Hashes may make a line very long.
+        start, *hashes = re.split(r"(?=\s--hash\b)", line, maxsplit=1)
+        local = _LOCAL.fullmatch(start.rstrip()) if len(start) <= _MAX_LOCAL else None
         if not local or line.startswith("-") or _URL.match(local["path"]):
             return line
         place = self._in_box(local["path"], chain, package=True)
         if local["name"]:
             place = f"{local['name']}file://{urllib.parse.quote(place, safe='/' + _WORKDIR)}"
-        return place + local["rest"]
+        return "".join([place, local["rest"], *hashes])
 
     def _included(self, path: Path, chain: list[Path]) -> Path:
-        """Check an include. Whoever can edit the project must not get other files of the host into a box."""
-        real, top = path.resolve(), chain[0].resolve().parent
-        repository = next((each for each in (top, *top.parents) if (each / ".git").exists()), top.parent)
-        roots = [top, *(folder for folder in (repository, *self._folders) if top.is_relative_to(folder))]
-        roots = [root for root in roots if root == top or not Path.home().resolve().is_relative_to(root)]
-        inner = [real.relative_to(root) for root in roots if real.is_relative_to(root)]
-        if not inner or not _INCLUDED_NAME.fullmatch(real.name) or has_secret_name(os.fsencode(inner[0])):
+        """Check an include, and return its real path."""
+        real = Path(os.path.realpath(path))
+        if not self._is_of_project(real, chain[0].resolve().parent):
             raise InvalidArgument(
                 f"requirements: {chain[-1]} includes {real}, which is not a requirements file of the same "
                 "project. To use it, name it in requirements yourself, and remove that line."
             )
         return real
+
+    def _is_of_project(self, path: Path, top: Path) -> bool:
+        """Whether `path` is a requirements file of the project that has the folder `top`.
+
+        Whoever can edit the project must not get other files of the host into a box.
+        """
+        real = Path(os.path.realpath(path))
+        repository = next((each for each in (top, *top.parents) if (each / ".git").exists()), None)
+        roots = [top, *(each for each in (repository, *self._folders) if each and top.is_relative_to(each))]
+        # Without git, the folder above may be the project, or may hold all kinds of things.
+        if not repository and real.is_relative_to(top.parent):
+            names = f"{top.name}/{real.relative_to(top.parent)}"
+            roots += [top.parent] if _NAMED_REQUIREMENTS.search(names) else []
+        roots = [root for root in roots if root == top or not Path.home().resolve().is_relative_to(root)]
+        inner = [real.relative_to(root) for root in roots if real.is_relative_to(root)]
+        is_named_so = (path != real and real.name == "pyproject.toml") or _INCLUDED_NAME.fullmatch(real.name)
+        return bool(inner and is_named_so) and not has_secret_name(os.fsencode(inner[0]))
 
     def _in_box(self, given: str, chain: list[Path], *, package: bool) -> str:
         """Find where a local path is in the box. A relative one starts at the nearest folder that has it."""
@@ -184,20 +211,14 @@ def _read(path: Path, above: list[Path]) -> str:
         why = "is not a file" if path.exists() else "does not exist"
         advice = f"{above[-1]} includes it." if above else "For the names of packages, use packages=."
         raise InvalidArgument(f"requirements: {path} {why}. {advice}")
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_SIZE + 1)
-    except OSError as error:
-        raise InvalidArgument(f"requirements: {path} can't be read: {error.strerror}.") from None
-    if len(data) > _MAX_SIZE:
-        raise TooLarge(f"requirements: {path} is over 16 MiB.")
+    data = decoding.read_bounded(path, _MAX_SIZE_MIB, f"requirements: {path}")
     if holds_secret(os.fsencode(path), data):
         raise InvalidArgument(f"requirements: {path} holds a private key, which must not enter the box.")
     # DOS programs end a file with Ctrl-Z, and joining two files leaves a BOM in the middle.
     text = decoding.read_settings(data, f"requirements: {path}").rstrip("\x1a").replace("\ufeff", "")
     if re.search(r"[\x00-\x08]", text):
         raise InvalidArgument(f"requirements: {path} is not text, or mixes two encodings. Save it as UTF-8.")
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return decoding.with_newlines(text)
 
 
 def _logical_lines(text: str) -> Iterator[str]:

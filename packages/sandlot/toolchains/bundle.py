@@ -15,6 +15,7 @@ import zipfile
 from pathlib import Path
 
 from ..base.errors import Unavailable
+from ..base.public_files import is_reachable
 from ..state.cache import cached
 from ..transfer.push.likely_secrets import is_secret_name
 from .contents import Contents, contents_of
@@ -145,10 +146,8 @@ def _size_if_fit(path: Path, top: Path) -> int | None:
 def _is_public(real: Path) -> bool:
     """Whether a path is the system's, and any user may read it."""
     try:
-        reachable = all(parent.stat().st_mode & stat.S_IXOTH for parent in real.parents)
-        return (
-            any(map(real.is_relative_to, _SYSTEM)) and reachable and bool(real.stat().st_mode & stat.S_IROTH)
-        )
+        in_system = any(map(real.is_relative_to, _SYSTEM))
+        return in_system and is_reachable(str(real)) and bool(real.stat().st_mode & stat.S_IROTH)
     except OSError:
         return False
 

@@ -19,6 +19,7 @@ from ..model import decoding
 from .names import PROGRAMS
 
 _MAX_SETTINGS = 1 << 20
+_VERSION_FILE = re.compile(r"version|toolchain|mise")
 # Each manager's variable for its folder, and the default.
 _HOMES = {
     "rustup": ("RUSTUP_HOME", "~/.rustup"),
@@ -189,10 +190,22 @@ def _upwards() -> Iterator[Path]:
 def _text(file: Path) -> str:
     with contextlib.suppress(OSError):
         if file.is_file():
+            _check_symlink(file)
             with file.open("rb") as source:
                 text = decoding.read_settings(source.read(_MAX_SETTINGS), f"tools: {file}")
-            return re.sub(r"\r+\n|\r", "\n", text)
+            return decoding.with_newlines(text)
     return ""
+
+
+def _check_symlink(file: Path) -> None:
+    """An error quotes the version, so a project must not be able to pass off a credential as one."""
+    real = file.resolve()
+    is_own = any(file.is_relative_to(home_of(manager)) for manager in _HOMES)
+    if not (is_own or real.name == file.name or _VERSION_FILE.search(real.name)):
+        raise InvalidArgument(
+            f"tools: {file} is a symlink to {real}, which is not named like a file that chooses a version. "
+            "Replace the symlink with a copy."
+        )
 
 
 def _words(file: Path) -> list[str]:
