@@ -7,6 +7,8 @@ import time
 import pytest
 
 from sandlot import CommandFailed, InvalidArgument, Pool, Sandbox, Snapshot, save_unapplied
+from sandlot.project import watch
+from sandlot.project.inputs import Usage
 from sandlot.project.manifests import is_manifest
 from sandlot.state.home import state_folder
 from support import command_line, git_repositories, trees
@@ -322,3 +324,12 @@ def test_the_command_line_and_its_settings(project):
     assert run(*flags) == (b"one\n", "ran, because it was not in the cache.")
     assert run("--config", settings) == (b"one\n", "came from the cache.")
     assert run(*flags, "--rebuild") == (b"one\n", "ran, because a rebuild was asked for.")
+
+
+def test_a_report_whose_folders_would_fill_the_hosts_memory_counts_as_none():
+    usages = [Usage(known=False)]
+    watch._fill(usages, [b"r0 a/b"])
+    assert usages == [Usage(read={"a/b"})]
+    usages = [Usage(known=False)]
+    watch._fill(usages, [b"r0 " + b"a/" * 100_000])
+    assert usages == [Usage(known=False)]

@@ -5,6 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from ..images.archives import open_archive
 from . import trees
 from .trees import Member, Tree
 
@@ -17,7 +18,7 @@ class PackedStage:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._members: dict[str, tarfile.TarInfo] = {}
-        with tarfile.open(file, "r:") as archive:
+        with file.open("rb") as opened, open_archive(opened, "r:") as archive:
             for member in archive:
                 found = self._members.get(trees.normalised(member.linkname)) if member.islnk() else member
                 if found:
@@ -42,7 +43,7 @@ class PackedStage:
         def members() -> Iterator[Member]:
             # A hard link's first name may lie outside the tree, so the first one inside gets the content.
             first_names: dict[int, str] = {}
-            with tarfile.open(self._file, "r:") as archive:
+            with self._file.open("rb") as opened, open_archive(opened, "r:") as archive:
                 for name in sorted(
                     name for name in self._members if not top or f"{name}/".startswith(f"{top}/")
                 ):

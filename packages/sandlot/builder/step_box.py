@@ -74,7 +74,7 @@ class StepBox:
         for _ in range(_MAX_SYMLINKS):
             if (found := await self.stat(path)) is None or found.link_target is None:
                 break
-            path = posixpath.normpath(posixpath.join(posixpath.dirname(path), found.link_target))
+            path = "/" + trees.normalised(posixpath.join(posixpath.dirname(path), found.link_target))
         return path
 
     async def list_folder(self, folder: str) -> dict[str, bool]:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO
 
 from ..base.errors import InvalidArgument, Unsupported
+from ..images.archives import open_archive
 from .context import ContextTree
 
 Member = tuple[tarfile.TarInfo, IO[bytes] | None]
@@ -78,7 +79,7 @@ def empty_folder(mode: int = 0o755) -> Tree:
 
 def from_box(path: str, packed: Path) -> Tree:
     """Read what a box has packed: a tar file whose first member is the top."""
-    with _named_if_damaged(path), tarfile.open(packed, "r:") as archive:
+    with _named_if_damaged(path), packed.open("rb") as file, open_archive(file, "r:") as archive:
         if (top := archive.next()) is None:
             raise tarfile.ReadError("it is empty")
     return Tree(path, top.isdir(), lambda: _members(path, lambda: packed.open("rb"), top.name))
@@ -87,7 +88,7 @@ def from_box(path: str, packed: Path) -> Tree:
 def from_archive(path: str, opener: Opener) -> Tree | None:
     """Read the content of a tar file, which may be compressed. None if the file is not one."""
     with opener() as file:
-        with contextlib.suppress(*_TAR_ERRORS), tarfile.open(fileobj=file) as archive:
+        with contextlib.suppress(*_TAR_ERRORS), open_archive(file) as archive:
             if archive.next():
                 return Tree(path, True, lambda: _members(path, opener, ""))
         file.seek(0)
@@ -118,7 +119,7 @@ def _members(path: str, opener: Opener, top: str) -> Iterator[Member]:
     def relative(name: str) -> str:
         return normalised(name).removeprefix(normalised(top)).lstrip("/")
 
-    with _named_if_damaged(path), opener() as file, tarfile.open(fileobj=file) as archive:
+    with _named_if_damaged(path), opener() as file, open_archive(file) as archive:
         for found in archive:
             for member, content in read_member(archive, found, relative(found.name)):
                 if member.islnk():

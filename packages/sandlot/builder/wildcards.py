@@ -21,9 +21,12 @@ async def expand(pattern: str, list_folder: ListFolder, *, recursive: bool) -> l
     for index, part in enumerate(parts[fixed:], fixed + 1):
         if recursive and part == "**":
             # The list grows as it is read, so that it takes in every depth.
+            seen = set(found)
             for folder in found:
                 names = await list_folder(folder)
-                found.extend(posixpath.join(folder, name) for name in names if names[name])
+                below = {posixpath.join(folder, name) for name in names if names[name]} - seen
+                seen |= below
+                found.extend(below)
         else:
             found = [
                 posixpath.join(folder, name)

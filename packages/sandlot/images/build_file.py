@@ -73,6 +73,16 @@ def find_build_file(image: str) -> Path | None:
         return path if is_devcontainer(path) or _has_dockerfile_name(path) or _starts_as_one(path) else None
     if not os.path.isdir(path) or any(os.path.lexists(path / mark) for mark in _MARKS_OF_AN_IMAGE):
         return None
+    file = _find_in_folder(path)
+    # Or the project could choose another as the context, and have its files copied into the box.
+    if file and not file.parent.resolve().is_relative_to(path.resolve()):
+        raise InvalidArgument(
+            f"{file.parent} leads outside {path}. To build it, pass its real path as image."
+        )
+    return file
+
+
+def _find_in_folder(path: Path) -> Path | None:
     for name in ("devcontainer.json", "Dockerfile", "Containerfile", ".devcontainer/devcontainer.json"):
         if os.path.isfile(path / name):
             return path / name
@@ -84,7 +94,9 @@ def find_build_file(image: str) -> Path | None:
     ]
     if len(found) > 1:
         names = ", ".join(sorted(repr(str(file.relative_to(path))) for file in found))
-        raise InvalidArgument(f"image={image!r} has several files to build: {names:.500}. Name one of them.")
+        raise InvalidArgument(
+            f"image={str(path)!r} has several files to build: {names:.500}. Name one of them."
+        )
     return found[0] if found else None
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..base.errors import InvalidArgument
+from ..base.errors import InvalidArgument, TooLarge
 from ..model import arguments
 
 SourceKind = Literal["registry", "oci-layout", "oci-archive", "docker-archive", "rootfs-folder", "rootfs-tar"]
@@ -137,11 +137,11 @@ def _as_path(given: str, image: object, start: Path = Path()) -> str | None:
 
 
 def _kind_of_tar(path: Path) -> SourceKind:
-    import tarfile
+    from .archives import open_archive
 
     top_names = set()
     try:
-        with tarfile.open(path) as archive:
+        with path.open("rb") as file, open_archive(file) as archive:
             for member in archive:
                 top = member.name.removeprefix("./").lstrip("/").partition("/")[0]
                 top_names.add(top)
@@ -149,6 +149,8 @@ def _kind_of_tar(path: Path) -> SourceKind:
                     return "rootfs-tar"
     except PermissionError as error:
         raise unreadable(str(path), error) from None
+    except TooLarge as error:
+        raise TooLarge(f"image={str(path)!r} can't be used. {error}") from None
     except Exception:
         # Each kind of compression has errors of its own.
         raise InvalidArgument(

@@ -14,6 +14,7 @@ from .inputs import Usage
 _FIELD = re.compile(rb"([rlw?])(\d{1,6}) (.*)", re.DOTALL)
 _END = wire.block(b"")
 _MAX_REPORT = 256 << 20
+_MAX_FOLDER_NAMES = 1 << 30
 
 
 @contextlib.asynccontextmanager
@@ -58,6 +59,9 @@ async def _read_list(running: Running) -> list[bytes] | None:
 
 
 def _fill(usages: list[Usage], fields: list[bytes]) -> None:
+    # A name is kept for each folder above a path. With too many, every file counts instead.
+    if sum(len(field) * field.count(b"/") for field in fields) > _MAX_FOLDER_NAMES:
+        return
     for usage in usages:
         usage.known = True
     for match in filter(None, map(_FIELD.fullmatch, fields)):

@@ -1,0 +1,66 @@
+"""Reading a tar file that a project, an image or a box has made, in bounded memory. This blocks.
+
+`tarfile` reads a header of any size whole, and remembers every member. Compressed, gigabytes of either are a
+small file.
+"""
+
+import tarfile
+from typing import IO, Any, Literal, Self
+
+from ..base.errors import TooLarge
+
+_MAX_NAME = 4096
+_MAX_HEADER = 1 << 20
+_MAX_LISTING = 1 << 30
+
+
+def open_archive(file: IO[bytes], mode: Literal["r:*", "r:"] = "r:*") -> tarfile.TarFile:
+    """Open a tar file that raises `TooLarge` once its headers pass the limits."""
+    return _Archive.open(fileobj=file, mode=mode)
+
+
+class _HeaderReader:
+    """Stands for an archive's file while one member's headers are read."""
+
+    def __init__(self, file: Any) -> None:
+        self.size = 0
+        self.tell = file.tell
+        self._read = file.read
+
+    def read(self, size: int) -> bytes:
+        self.size += size
+        if size < 0 or self.size > _MAX_HEADER:
+            raise TooLarge("A tar file has a header of over 1 MiB.")
+        return bytes(self._read(size))
+
+
+class _Member(tarfile.TarInfo):
+    __slots__ = ()
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Self:
+        file = archive.fileobj
+        if isinstance(file, _HeaderReader):
+            # One header has led to another.
+            return super().fromtarfile(archive)
+        archive.fileobj = headers = _HeaderReader(file)
+        try:
+            member = super().fromtarfile(archive)
+        except RecursionError:
+            raise TooLarge("A tar file has too many headers for one file.") from None
+        finally:
+            archive.fileobj = file
+        if max(len(member.name), len(member.linkname)) > _MAX_NAME:
+            raise TooLarge(f"A tar file has a name of over {_MAX_NAME} characters.")
+        # Whoever lists the folders above a member keeps a name for each.
+        archive.listed += max(headers.size, len(member.name) * member.name.count("/") // 2)
+        if archive.listed > _MAX_LISTING:
+            raise TooLarge("A tar file has too many files and folders: their list is over 1 GiB.")
+        # They have been applied. Each later member would get a copy of the global ones, which Docker ignores.
+        member.pax_headers, archive.pax_headers = {}, {}
+        return member
+
+
+class _Archive(tarfile.TarFile):
+    tarinfo = _Member
+    listed = 0
