@@ -147,10 +147,26 @@ def test_a_setup_gets_the_package_registries_only(sandlot_create, mirror, home):
     assert "--allow @github" in box.files.read_text("github")
 
 
-def test_a_token_that_cannot_be_hidden_stays_out(home):
-    home(".condarc", f"channels: ['https://mirror.test/t/{PASSWORD}/main']")
-    with pytest.raises(Unsupported, match=r"can't hide the token in a channel's path at mirror\.test from"):
+@pytest.mark.parametrize(
+    "channel", ["https://mirror.test/t/TOKEN/main", "t/TOKEN/main", "s3://key:TOKEN@bucket/main"]
+)
+def test_a_token_that_cannot_be_hidden_stays_out(home, channel):
+    home(".condarc", f"channels: ['{channel.replace('TOKEN', PASSWORD)}']")
+    with pytest.raises(Unsupported, match=r"can't hide the token") as caught:
         resolve_preset("@conda")
+    assert PASSWORD not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_so_does_one_in_a_mirrors_path(home, name):
+    file, content = SETTINGS[name]
+    home(file, content.replace("URL", "https://mirror.test/s3cret0123456789AB/ours/"))
+    with pytest.raises(Unsupported, match=r"can't hide the token in the address of mirror\.test") as caught:
+        resolve_preset(name)
+    assert "s3cret" not in str(caught.value)
+    # Azure names a project so.
+    home(file, content.replace("URL", "https://mirror.test/3fa85f64-5717-4562-b3fc-2c963f66afa6/_packaging/"))
+    assert "mirror.test" in hosts(name)
 
 
 def test_hugging_face_and_github_follow_their_variables(home, monkeypatch):

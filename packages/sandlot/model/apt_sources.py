@@ -19,9 +19,8 @@ from .decoding import read_settings
 
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 # Some services put a customer's token in the path. A snapshot's time, such as 20250520T000000Z, is none.
-_TOKEN = re.compile(
-    r"\?|/(?!\d{8}T\d{6}Z)[^/]*?(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}|/[\da-f-]{36}", re.IGNORECASE
-)
+TOKEN_IN_URL = re.compile(r"\?|/(?!\d{8}T\d{6}Z)[^/]*?(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}", re.IGNORECASE)
+_UUID = re.compile(r"/[\da-f-]{36}", re.IGNORECASE)
 # Ubuntu's `esm` is for subscribers.
 _OFFICIAL_URL = re.compile(r"https?://(?!esm\.)([\w-]+\.)*(debian\.org|ubuntu\.com)(/.*)?")
 _OFFICIAL_KEY = re.compile(r"/etc/apt/trusted\.gpg\.d/(debian-archive|ubuntu-keyring|ubuntu-archive)-.*")
@@ -112,7 +111,7 @@ def _lines(path: str) -> list[str]:
 
 def _is_shareable(url: str) -> bool:
     found = re.fullmatch(r"(?:mirror\+)?https?://[^/]+(.*)", url)
-    return found is not None and not _TOKEN.search(found[1])
+    return found is not None and not (TOKEN_IN_URL.search(found[1]) or _UUID.search(found[1]))
 
 
 def _armored(paths: list[str], comment: str) -> str:

@@ -91,6 +91,9 @@ def test_only_what_packages_shipped_gets_in(host, tmp_path):
         echo CANARY >>edited; echo CANARY >unowned; chmod 600 private; chmod 700 closed
         mkdir CANARY-folder; ln -s stock CANARY-link; mv swapped /var/swapped; ln -s /var/swapped .
         echo CANARY >/var/lib/misc/unowned
+        mkdir -p /etc/ssl/certs /etc/R
+        printf '%s\\n' '-----BEGIN PRIVATE KEY-----' CANARY >/etc/ssl/certs/server.pem
+        echo 'https_proxy=http://me:CANARY@a.test' >>/etc/R/Renviron
 
         useradd -c CANARY -p CANARY -u 4321 CANARY-person --badname
         useradd -c CANARY -p CANARY --system probe-daemon

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from .preset import MARK, Preset
-from .settings import http_urls, parse_file, table
+from .settings import http_urls, parse_file, table, without_token
 
 # Cargo looks for this in every folder above a project, so it serves all users.
 _BOX_CONFIG = "/.cargo/config.toml"
@@ -70,7 +70,8 @@ def _replacement(config: dict[str, Any]) -> str:
 
 def _allow(preset: Preset, index: str) -> str:
     """Allow an index, and return it for the box as a TOML string."""
-    return json.dumps("sparse+" * index.startswith("sparse+") + preset.allow(_url(index)))
+    url = preset.allow(without_token(preset, _url(index)))
+    return json.dumps(f"sparse+{url}" if index.startswith("sparse+") else url)
 
 
 def _is_web(index: object) -> TypeGuard[str]:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from ...base.errors import Unsupported
 from .preset import MARK, Preset
-from .settings import allow_with_netrc, host_of, http_urls, parse_file, table
+from .settings import allow_with_netrc, host_of, http_urls, parse_file, table, without_token
 
 # conda, mamba and micromamba all read it.
 _BOX_CONFIG = "/etc/conda/condarc"
@@ -60,14 +60,17 @@ def _allow_all(preset: Preset, value: object) -> object:
         return [_allow_all(preset, each) for each in value]
     if isinstance(value, dict):
         return {str(key): _allow_all(preset, each) for key, each in value.items()}
-    if not isinstance(value, str) or not http_urls([url := os.path.expandvars(value.strip())]):
+    if not isinstance(value, str):
         return value
-    if re.search(r"/t/[^/]+", urlsplit(url).path):
+    url = os.path.expandvars(value.strip())
+    is_web, parts = bool(http_urls([url])), urlsplit(url)
+    # The proxy can add a login only over HTTP.
+    if re.search(r"(?:^|/)t/[^/]+", parts.path) or ("@" in parts.netloc and not is_web):
         raise Unsupported(
-            f"network: @conda can't hide the token in a channel's path at {host_of(url)} from the box. "
-            "Give that channel a user and password instead, or name the hosts."
+            f"network: @conda can't hide the token in a channel at {host_of(url) or 'Anaconda'} from the "
+            "box. Use an HTTPS channel with a user and password instead, or name the hosts."
         )
-    return allow_with_netrc(preset, url)
+    return allow_with_netrc(preset, without_token(preset, url)) if is_web else value
 
 
 def _parse(text: str) -> object:

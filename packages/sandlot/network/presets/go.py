@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from .preset import Preset
-from .settings import allow_with_netrc, http_urls, parse_file
+from .settings import allow_with_netrc, http_urls, parse_file, without_token
 
 _DEFAULT_PROXY = "https://proxy.golang.org"
 # The default proxy redirects there for large modules and for toolchains.
@@ -41,7 +41,7 @@ def configure(preset: Preset) -> None:
 def _allow(preset: Preset, entry: str) -> str:
     if entry in ("", "direct", "off") or ("://" in entry and not http_urls([entry])):
         return entry
-    return allow_with_netrc(preset, entry if "://" in entry else f"https://{entry}")
+    return allow_with_netrc(preset, without_token(preset, entry if "://" in entry else f"https://{entry}"))
 
 
 def _parse(text: str) -> dict[str, str]:

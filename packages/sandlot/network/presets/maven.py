@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, SubElement
 from ...base.errors import Unsupported
 from ..registries import PUBLIC_HOSTS
 from .preset import MARK, Preset
-from .settings import http_urls, parse_file
+from .settings import http_urls, parse_file, without_token
 
 _CENTRAL = ("repo.maven.apache.org", "repo1.maven.org")
 _GRADLE_ITSELF = ("services.gradle.org", "downloads.gradle.org")
@@ -96,7 +96,8 @@ def _copy(
             f"network: @maven can't decrypt the password of the server {name!r} in {files()[0]}. "
             "Write it there as ${env.NAME}, or name the mirror's host."
         )
-    parts = urlsplit(preset.allow(url, (_text(server, "username"), _text(server, "password"))))
+    account = _text(server, "username"), _text(server, "password")
+    parts = urlsplit(preset.allow(without_token(preset, url), account))
     headers = {
         _text(header, "name"): preset.add_credential(_text(header, "value"), url)
         for header in server.iterfind("configuration/httpHeaders/property")

@@ -2,7 +2,6 @@
 
 import netrc
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable
@@ -11,7 +10,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ...base.errors import InvalidArgument, Unsupported
-from ...model.decoding import read_settings
+from ...model.apt_sources import TOKEN_IN_URL
+from ...model.decoding import read_settings, with_newlines
 from .preset import Preset
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def parse_file(preset: Preset, file: Path, parse: Callable[[str], T]) -> T | Non
     except OSError:
         return None
     try:
-        return parse(re.sub(r"\r+\n|\r", "\n", read_settings(data, str(file))))
+        return parse(with_newlines(read_settings(data, str(file))))
     except InvalidArgument as error:
         reason = str(error)
     except (ValueError, SyntaxError):
@@ -78,6 +78,18 @@ def table(settings: object, *keys: str) -> dict[str, Any]:
 def allow_with_netrc(preset: Preset, url: str) -> str:
     """As `Preset.allow`, with the login that the user's `.netrc` has for that host."""
     return preset.allow(url, read_netrc(str(netrc_file())).get(urlsplit(url).hostname or ""))
+
+
+def without_token(preset: Preset, url: str) -> str:
+    """Return a mirror's URL, unless it seems to have a token after its host, where the box could read it."""
+    parts = urlsplit(url)
+    if parts.query or TOKEN_IN_URL.search(parts.path):
+        raise Unsupported(
+            f"network: {preset.name} can't hide the token in the address of {host_of(url)} from the box. "
+            "Give that mirror a user and password instead. If it is no token, name the host in network, and "
+            "configure the box's client yourself."
+        )
+    return url
 
 
 def netrc_file() -> Path:

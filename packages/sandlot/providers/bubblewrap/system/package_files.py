@@ -17,7 +17,6 @@ _UCF = "/var/lib/ucf"
 _NEVER = re.compile(
     r"/etc/(apt|dpkg/dpkg\.cfg\.d)/.*|/etc/ld\.so\.preload|.*/(pip\.conf|\.?npmrc|\.?netrc|.*\.key)"
 )
-_CREDENTIAL = re.compile(rb"PRIVATE KEY-----|^[ \t]*[^#;\s].*://[^/\s:@]+:[^/\s@]+@", re.MULTILINE)
 
 
 def copy(root: Path, packages: list[Package], in_box: list[Package]) -> None:
@@ -60,7 +59,7 @@ def _copy_unchanged(root: Path, path: str, md5: str) -> bool:
     content = public_files.read(path)
     if content is None or hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
         return False
-    if _CREDENTIAL.search(content):
+    if public.holds_credential(content):
         return False
     public.write(root, path, content, executable=os.access(path, os.X_OK))
     return True

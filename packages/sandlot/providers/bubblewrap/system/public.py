@@ -5,10 +5,18 @@ plain strings, since `pathlib` would slow the start of a first box.
 """
 
 import os
+import re
 import stat
 from pathlib import Path
 
 from ....base.public_files import is_reachable, read
+
+_LOGIN_IN_URL = re.compile(rb"^[ \t]*[^#;\s].*://[^/\s:@]+:[^/\s@]+@", re.MULTILINE)
+
+
+def holds_credential(content: bytes) -> bool:
+    """Whether a file has a private key, or a URL with a password outside its comments."""
+    return b"PRIVATE KEY-----" in content or (b"://" in content and bool(_LOGIN_IN_URL.search(content)))
 
 
 def write(root: Path, path: str, content: str | bytes, *, executable: bool = False) -> None:
@@ -56,5 +64,5 @@ def _copy_reachable(root: Path, path: str) -> None:
         make_folder(root, path)
         for name in os.listdir(path):
             _copy_reachable(root, f"{path}/{name}")
-    elif (content := read(path)) is not None:
+    elif (content := read(path)) is not None and not holds_credential(content):
         write(root, path, content, executable=bool(mode & stat.S_IXUSR))
