@@ -5,7 +5,7 @@ import pytest
 from sandlot.builder import runner
 from support import projects_to_build
 
-_registries = []
+_registries = {}
 
 
 @pytest.fixture(autouse=True)
@@ -13,10 +13,10 @@ def _registries_are_resolved_once(monkeypatch):
     """Asking pip, npm and apt for their settings takes longer than one of these builds."""
     resolve = runner._resolve_registries
 
-    async def once():
-        if not _registries:
-            _registries.append(await resolve())
-        return _registries[0]
+    async def once(presets):
+        if presets not in _registries:
+            _registries[presets] = await resolve(presets)
+        return _registries[presets]
 
     monkeypatch.setattr(runner, "_resolve_registries", once)
 

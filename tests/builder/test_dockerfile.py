@@ -8,12 +8,15 @@ import tarfile
 import pytest
 
 from sandlot import CommandFailed, InvalidArgument, Sandbox, SandlotError, Secret, Unsupported
+from sandlot.builder import runner
 from sandlot.config import BoxFlags, load, needs_building
 from support import images
 from support.command_line import sandlot
 from support.projects_to_build import BASE, project, rootfs, write
 
 pytestmark = pytest.mark.needs("skopeo", "umoci")
+# The real one, which does not remember what other tests have resolved.
+RESOLVE_REGISTRIES = runner._resolve_registries
 TOKEN = "a-dummy-token-0123456789"
 
 
@@ -296,6 +299,12 @@ class TestWalls:
         assert out(box, "cat /got /in/file.txt; stat -c %a /in/file.txt") == "servedserved600\n"
         with pytest.raises(SandlotError, match=f"does not match --checksum. It is sha256:{checksum}"):
             build(f"ADD --checksum=sha256:{'0' * 64} {url} /in/\n", network=[allowed])
+
+    def test_only_a_step_that_names_its_client_gets_gos_registry(self, build, monkeypatch):
+        monkeypatch.setenv("GOPROXY", "https://mirror.test")
+        monkeypatch.setattr(runner, "_resolve_registries", RESOLVE_REGISTRIES)
+        box = build('RUN echo "[$GOPROXY]" >/seen\nRUN go mod download; echo "[$GOPROXY]" >>/seen\n')
+        assert box.files.read_text("/seen") == "[]\n[https://mirror.test]\n"
 
     def test_add_fetches_over_tls_unless_the_host_is_denied(self, build, serve):
         server = serve(lambda request: request.answer(b"served"), name="files.test")

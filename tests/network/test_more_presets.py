@@ -13,6 +13,7 @@ from sandlot import Unsupported
 from sandlot.network.hosts import Target
 from sandlot.network.policy import Policy
 from sandlot.network.presets import mirror_settings, resolve_preset
+from sandlot.network.registries import package_presets
 from sandlot.state.home import state_home
 from support.runtimes import with_programs
 
@@ -142,9 +143,30 @@ def test_a_mirror_that_is_no_host_is_named(home):
 def test_a_setup_gets_the_package_registries_only(sandlot_create, mirror, home):
     home(".config/go/env", f"GOPROXY={mirror.url}")
     setup = "curl -s -o /dev/null -w '%{http_code}' $GOPROXY > go; curl -s http://github.com > github"
-    box = sandlot_create(setup=setup)
+    box = sandlot_create(setup=f"go mod download; {setup}")
     assert (box.files.read_text("go"), box.info.network) == ("401", "none")
     assert "--allow @github" in box.files.read_text("github")
+
+
+def test_a_setup_that_names_no_client_is_advised_its_preset(sandlot_create, mirror, home):
+    home(".config/go/env", f"GOPROXY={mirror.url}")
+    box = sandlot_create(setup="{ echo ${GOPROXY-unset}; curl -s http://proxy.golang.org; } > found")
+    assert box.files.read_text("found").startswith("unset\n")
+    assert "--allow @go" in box.files.read_text("found")
+
+
+@pytest.mark.parametrize(
+    ("script", "tools", "more"),
+    [
+        ("npm ci # here we go again, with django, python-go and ~/.cargo/bin", ["node"], []),
+        ("cd a && /usr/local/go/bin/go mod download", [], ["@go"]),
+        ("./gradlew build; 'cargo' fetch", [], ["@cargo", "@maven"]),
+        ("micromamba install x", [], ["@conda"]),
+        ("make", ["go", "gradle"], ["@go", "@maven"]),
+    ],
+)
+def test_which_registries_a_script_gets(script, tools, more):
+    assert package_presets(script, tools) == ("@pip", "@npm", "@apt", *more)
 
 
 @pytest.mark.parametrize(

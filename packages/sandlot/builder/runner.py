@@ -18,7 +18,7 @@ from ..model import users
 from ..model.results import CommandFailed
 from ..model.spec import Spec, is_root
 from ..network.access import AccessRequest, ResolvedAccess, make_access
-from ..network.registries import PACKAGE_PRESETS
+from ..network.registries import package_presets
 from ..providers.base import Provider
 from . import cache, trees, wildcards
 from .cache import Start
@@ -67,7 +67,7 @@ class Runner:
         self._spec = spec
         self._access = access
         self._mount_files = mount_files
-        self._registries: ResolvedAccess | None = None
+        self._registries: dict[tuple[str, ...], ResolvedAccess] = {}
 
     async def build(self, stage: Stage) -> Start:
         """Run those of the stage's steps that are not cached, and those of the stages that they read."""
@@ -149,9 +149,11 @@ class Runner:
         try:
             await keeper.create(CreateRequest([self._provider], spec, resolved))
             if online and keeper.context.egress:
+                presets = package_presets(action.script if isinstance(action, Run) else "")
                 # Once for all steps, since it takes longer than most of them.
-                self._registries = self._registries or await _resolve_registries()
-                await keeper.context.egress.grant(self._registries.copy())
+                if presets not in self._registries:
+                    self._registries[presets] = await _resolve_registries(presets)
+                await keeper.context.egress.grant(self._registries[presets].copy())
             yield StepBox(keeper, scratch)
         finally:
             await uncancelled(keeper.destroy())
@@ -256,12 +258,12 @@ class Runner:
         return dataclasses.replace(self._spec, image=start.image, snapshot=start.snapshot)
 
 
-async def _resolve_registries() -> ResolvedAccess:
-    """Resolve the presets that a setup gets, without those that this machine's settings leave empty."""
+async def _resolve_registries(presets: Sequence[str]) -> ResolvedAccess:
+    """Resolve the presets, without those that this machine's settings leave empty."""
     with contextlib.suppress(Unsupported):
-        return await make_access(PACKAGE_PRESETS, ()).resolve(on_image=True)
+        return await make_access(presets, ()).resolve(on_image=True)
     usable = []
-    for preset in PACKAGE_PRESETS:
+    for preset in presets:
         with contextlib.suppress(Unsupported):
             await make_access(preset, ()).resolve(on_image=True)
             usable.append(preset)

@@ -149,6 +149,12 @@ class Run:
     network: bool
 
     @property
+    def script(self) -> str:
+        """All that it runs, to look for the names of programs in."""
+        heredocs = (each.source.content for each in self.mounts if isinstance(each.source, InlineFile))
+        return " ".join([*self.argv, *heredocs])
+
+    @property
     def key(self) -> object:
         return vars(self) | {"mounts": [mount.key for mount in self.mounts]}
 

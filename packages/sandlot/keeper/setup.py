@@ -7,7 +7,7 @@ import logging
 import os
 import posixpath
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from datetime import datetime
 
 from ..base.errors import SandlotError, Unavailable, Unsupported
@@ -15,7 +15,7 @@ from ..base.loop import in_thread, uncancelled
 from ..boxes.interface import Command
 from ..model.results import CommandFailed, Result
 from ..network.access import make_access
-from ..network.registries import PACKAGE_PRESETS
+from ..network.registries import package_presets
 from ..project import notes
 from ..project.inputs import left_as_set_up
 from ..project.notes import Note
@@ -74,8 +74,8 @@ async def create(
 
 
 @contextlib.asynccontextmanager
-async def package_presets(keeper: Keeper, *, only_pip: bool = False) -> AsyncIterator[None]:
-    """Let the box reach package registries during the block."""
+async def _granted(keeper: Keeper, presets: Iterable[str]) -> AsyncIterator[None]:
+    """Let the box reach `@pip` during the block, and those of `presets` that this machine can give."""
     async with contextlib.AsyncExitStack() as grants:
 
         async def grant(preset: str) -> None:
@@ -83,7 +83,7 @@ async def package_presets(keeper: Keeper, *, only_pip: bool = False) -> AsyncIte
             await keeper.grant(preset, make_access(preset, ()))
 
         await grant("@pip")
-        for preset in () if only_pip else (name for name in PACKAGE_PRESETS if name != "@pip"):
+        for preset in (name for name in presets if name != "@pip"):
             with contextlib.suppress(Unsupported):
                 await grant(preset)
         yield
@@ -173,7 +173,7 @@ class _CachedSetup:
             )
             if user:
                 await self._prepare_user()
-            output = await _run_recipe(keeper, self._recipe, user)
+            output = await _run_recipe(keeper, self._recipe, user, spec.tools)
         # Before the snapshot, or each box would copy every file that the setup made, to change its owner.
         await self._prepare_user()
         snapshot_id, note = (
@@ -195,7 +195,7 @@ class _CachedSetup:
         return note
 
 
-async def _run_recipe(keeper: Keeper, recipe: Recipe, first_user: str | None) -> str:
+async def _run_recipe(keeper: Keeper, recipe: Recipe, first_user: str | None, tools: Collection[str]) -> str:
     """Run the recipe's steps, and return what they printed. Those in `before` run as `first_user`."""
 
     async def run(name: str, command: str | list[str], stdin: bytes | None = None) -> Result:
@@ -214,7 +214,7 @@ async def _run_recipe(keeper: Keeper, recipe: Recipe, first_user: str | None) ->
         # With a BOM, pip takes it for UTF-8 in any locale.
         content = text.encode("utf-8-sig", "surrogateescape")
         await run("requirements", ["sh", "-c", _WRITE, "sh", posixpath.dirname(path), path], content)
-    async with package_presets(keeper, only_pip=not recipe.runs_commands):
+    async with _granted(keeper, package_presets(recipe.text(), tools) if recipe.runs_commands else ()):
         results = [await run(name, command) for name, command in recipe.steps()]
     if files:
         await run("requirements", ["rm", "-rf", FOLDER])

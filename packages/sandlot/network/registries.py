@@ -1,5 +1,8 @@
 """The names of the presets, and the public hosts of each."""
 
+import re
+from collections.abc import Collection
+
 from .hosts import HostRule, Target
 
 PUBLIC_HOSTS = {
@@ -31,8 +34,26 @@ PUBLIC_HOSTS = {
     "@huggingface": ("huggingface.co", "hf.co", "*.hf.co"),
 }
 PRESETS = tuple(PUBLIC_HOSTS)
-PACKAGE_PRESETS = ("@pip", "@npm", "@apt", "@cargo", "@go", "@maven", "@conda")
-"""Those that a setup is granted."""
+_ALWAYS = ("@pip", "@npm", "@apt")
+# The programs that show a need for each of the others. Some have hosts to which anyone can upload.
+_PROGRAMS = {
+    "@cargo": r"cargo|rustup|maturin",
+    "@go": r"go\s+(?:-C\s+\S+\s+)?(?:build|generate|get|install|list|mod|run|test|tool|vet|work)",
+    "@maven": r"mvn[dw]?|gradlew?",
+    "@conda": r"conda|mamba|micromamba",
+}
+_TOOLS = {"cargo": "@cargo", "go": "@go", "maven": "@maven", "gradle": "@maven"}
+
+
+def package_presets(script: str, tools: Collection[str] = ()) -> tuple[str, ...]:
+    """The presets that a setup or a build step is granted, given its commands and its box's `tools`."""
+    for_tools = set(map(_TOOLS.get, tools))
+    wanted = (
+        name
+        for name, programs in _PROGRAMS.items()
+        if name in for_tools or re.search(rf"(?<![\w.-])(?:{programs})(?![\w./-])", script)
+    )
+    return (*_ALWAYS, *wanted)
 
 
 def preset_of(target: Target) -> str | None:
