@@ -21,6 +21,7 @@ COMMANDS = {
     "python -c \"open('/usr/lib/os-release', 'a')\"": "sed -i",
     "service no-such-server start": "apt-get install",
     "gradle build": "tools=['gradle']",
+    "touch f; ln f /usr/f": "separate mounts",
     "nvm use 20": "no version manager",
     "mknod null c 1 3": "can't make devices",
     "touch /opt/sandlot/x": "read-only",

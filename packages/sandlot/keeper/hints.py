@@ -207,6 +207,12 @@ _RULES = (
         _shares_kernel,
     ),
     _Rule(
+        ("Errno 18", "EXDEV", "cross-device"),
+        r"Invalid cross-device link|EXDEV: ",
+        "In a box, /usr and each shared folder are separate mounts, so move or copy the files with `mv`, "
+        "`cp` or `shutil.move` instead.",
+    ),
+    _Rule(
         ("querySrv", "queryTxt", "IN SRV"),
         r"query(?:Srv|Txt) E[A-Z]+|DNS response does not contain an answer.* IN SRV",
         "A box looks up only addresses, not SRV or TXT records, so name the hosts themselves, as with "
