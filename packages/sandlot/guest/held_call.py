@@ -7,7 +7,7 @@ import fcntl
 
 AT_FDCWD = -100 & 0xFFFFFFFF
 PATH_MAX = 4096
-_RECEIVE, _ANSWER, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_ANSWER, _CONTINUE = 0xC0182101, 1
 _NOTICE = "=QI4xi12x6Q"
 
 
@@ -31,12 +31,7 @@ class Call:
         return True
 
 
-def receive(listener: int, names: dict[int, str]) -> Call | None:
-    """Take the call that is waiting. None if its caller has been killed or interrupted meanwhile."""
-    notice = bytearray(_struct.calcsize(_NOTICE))
-    try:
-        fcntl.ioctl(listener, _RECEIVE, notice)
-    except OSError:
-        return None
+def parse(listener: int, notice: bytes, names: dict[int, str]) -> Call:
+    """The call that the kernel's `notice` describes."""
     token, pid, number, *arguments = _struct.unpack(_NOTICE, notice)
     return Call(listener, token, pid, names[number], arguments)

@@ -30,8 +30,12 @@ _MACHINES = {
 }
 _LOAD, _IF_EQUAL, _RETURN, _ALLOW, _NOTIFY = 0x20, 0x15, 0x06, 0x7FFF0000, 0x7FC00000
 _PR_SET_NO_NEW_PRIVS, _SET_FILTER = 38, 1
-# Without SPEC_ALLOW some kernels slow the whole process down. WAIT_KILLABLE_RECV is from Linux 5.19.
-_SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE_RECV = 4, 8, 32
+# Without SPEC_ALLOW some kernels slow the whole process down.
+_SPEC_ALLOW, _NEW_LISTENER = 4, 8
+# A signal handler without SA_RESTART makes a held call fail with EINTR. The first flag, from Linux 5.19,
+# prevents that once the guest has received the call. The second, which Linux 7.3 still lacks, until then.
+_WAIT_KILLABLE_RECV, _RESTART_BEFORE_RECV = 32, 64
+_RECEIVE, _NOTICE_SIZE = 0xC0502100, 80
 # From Linux 6.6: the caller and the guest hand one core back and forth, which is several times faster.
 _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 
@@ -81,11 +85,15 @@ class HeldCalls:
 
     def receive(self) -> None:
         """Handle the next call, if one is waiting."""
+        # A new object, which the kernel may write to.
+        notice = bytes(_NOTICE_SIZE)
+        # This comes before any import, since until it is done a signal can make the call fail.
+        if not self._ready.poll(0) or peek.call("ioctl", self._listener, _RECEIVE, notice) < 0:
+            # Its caller has been killed or interrupted meanwhile.
+            return
         from . import held_call
 
-        call = held_call.receive(self._listener, self._names) if self._ready.poll(0) else None
-        if call is None:
-            return
+        call = held_call.parse(self._listener, notice, self._names)
         if self._on_exec and call.name.startswith("exec"):
             self._on_exec(call)
             return
@@ -113,7 +121,7 @@ class HeldCalls:
         peek.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         # Older kernels can hold a call, but not let it go on.
         if tuple(map(int, system.release.replace("-", ".").split(".")[:2])) >= (5, 5):
-            for more in (_WAIT_KILLABLE_RECV, 0):
+            for more in (_WAIT_KILLABLE_RECV | _RESTART_BEFORE_RECV, _WAIT_KILLABLE_RECV, 0):
                 flags = _SPEC_ALLOW | _NEW_LISTENER | more
                 self._listener = peek.call("syscall", seccomp, _SET_FILTER, flags, program)
                 if self._listener >= 0:
