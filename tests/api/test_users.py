@@ -192,6 +192,7 @@ def test_sudo_and_su_do_what_models_type(box, command, output):
         ("eve ALL=(ALL) NOPASSWD: ALL", False),
         ("bob ALL=(ALL) ALL", False),
         ("bob ALL=(eve) NOPASSWD: ALL", False),
+        ("bob ALL=() NOPASSWD: ALL", False),
         ("bob elsewhere=(ALL) NOPASSWD: ALL", False),
         ("bob ALL=(ALL, !root) NOPASSWD: ALL", False),
         ("ALL, !bob ALL=(ALL) NOPASSWD: ALL", False),

@@ -137,6 +137,17 @@ def test_a_damaged_store_stops_no_other(create, server):
         box.run(f"{CLEARED} {CURL}").check()
 
 
+def test_a_link_in_a_users_home_gives_it_no_file_elsewhere(create):
+    box = create(secrets=[])
+    if box.info.users != "enforced":
+        pytest.skip("this host gives a box one id")
+    box.run("useradd -m eve && useradd -m bob && mkdir /etc/closed").check()
+    box.run("ln -s /etc/closed ~/.pki", user="eve").check()
+    with box.grant(secrets=[Secret("KEY", VALUE, ["api.test"])]):
+        assert box.run("ls -A /etc/closed").check().stdout == ""
+        assert box.run("stat -c %U:%G ~bob/.pki ~bob/.pki/nssdb/cert9.db").stdout == "bob:bob\n" * 2
+
+
 def test_the_boxs_own_certificates_stay(create):
     box = create(secrets=[])
     own = ssl.DER_cert_to_PEM_cert(b"the box's own").rstrip()

@@ -6,6 +6,11 @@ import os
 import stat
 
 from . import linux
+from .accounts import UnknownAccount, find
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 MARK = b"Written by sandlot"
 """A settings file is only replaced if it has these words."""
@@ -26,17 +31,20 @@ def read(path: str) -> bytes | None:
         return file.read()
 
 
-def write(path: str, content: bytes, *, home: str | None = None) -> None:
-    """Replace a file at once, so that no running program reads half of it. In a `home`, its user owns it."""
-    if read(path) == content:
-        return
-    path = os.path.realpath(path)
-    _make_folder(os.path.dirname(path), home)
+def write(path: str, content: bytes) -> None:
+    """Give a file that content, following symlinks and making folders."""
+    if read(path) != content:
+        path = os.path.realpath(path)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        replace(path, content)
+
+
+def replace(path: str, content: bytes) -> None:
+    """Replace whatever has that name at once, so that no running program reads half of a file."""
     draft = f"{path}.sandlot-{os.urandom(4).hex()}"
     try:
         with open(draft, "xb") as file:
             file.write(content)
-        _give(draft, home)
         linux.rename(draft, path)
     finally:
         remove(draft)
@@ -49,32 +57,49 @@ def remove(path: str) -> None:
 
 def write_settings(path: str, content: bytes) -> None:
     """Write a settings file, unless the box has its own. `~/` is every home, and no content removes it."""
-    places = [(home + path[1:], home) for home in homes()] if path.startswith("~/") else [(path, None)]
-    for place, home in places:
+
+    def update(place: str) -> None:
         old = read(place)
         if content and (old is None or MARK in old):
-            write(place, content, home=home)
+            write(place, content)
         elif old and MARK in old:
             remove(place)
 
+    if path.startswith("~/"):
+        in_each_home(lambda home: update(home + path[1:]))
+    else:
+        update(path)
 
-def homes() -> list[str]:
-    """The home folders of root and of the ordinary users, and the one that new users' are copied from."""
-    found = [os.environ.get("HOME", ""), "/etc/skel"]
+
+def in_each_home(step: Callable[[str], None]) -> None:
+    """Call `step` for each home, with only the rights of its user, who may have put symlinks there."""
+    for home, listed in _homes().items():
+        try:
+            uid = 0 if _is_roots(home) else listed or os.stat(home).st_uid
+            if uid and not os.geteuid():
+                from . import identity
+
+                identity.ActingAs(find(str(uid))).call(step, home)
+            else:
+                step(home)
+        except (OSError, UnknownAccount):
+            # One user's folder must not keep the others from having theirs done.
+            continue
+
+
+def _is_roots(folder: str) -> bool:
+    """Whether only root can change a folder, or where its path leads."""
+    status, above = os.stat(folder), os.path.dirname(folder)
+    if status.st_uid or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return False
+    return above in (folder, "") or _is_roots(above)
+
+
+def _homes() -> dict[str, int]:
+    """The homes of root and of the ordinary users, with their uids, and the template for new ones."""
+    found = {os.environ.get("HOME", ""): 0, "/etc/skel": 0}
     for line in os.fsdecode(read("/etc/passwd") or b"").splitlines():
         fields = line.split(":")
         if len(fields) == 7 and fields[2].isdecimal() and not 0 < int(fields[2]) < _FIRST_USER:
-            found.append(fields[5])
-    return [home for home in dict.fromkeys(found) if home != "/" and os.path.isdir(home)]
-
-
-def _make_folder(path: str, home: str | None) -> None:
-    if not os.path.isdir(path):
-        _make_folder(os.path.dirname(path), home)
-        os.mkdir(path)
-        _give(path, home)
-
-
-def _give(path: str, home: str | None) -> None:
-    if home is not None and (status := os.stat(home)).st_uid != os.getuid():
-        os.chown(path, status.st_uid, status.st_gid, follow_symlinks=False)
+            found.setdefault(fields[5], int(fields[2]))
+    return {home: uid for home, uid in found.items() if home != "/" and os.path.isdir(home)}

@@ -3,6 +3,8 @@
 The entries are moved to a draft beside the folder, and the draft then takes the folder's place. That runs in
 the guest itself with all other processes stopped, so none can see it or cut it short, and no snapshot can be
 taken meanwhile. Only the box's end can. A journal then names the draft, and the next boot undoes the moves.
+
+A hostile process can keep itself running, with a timer that sends SIGCONT. So every folder is `Pinned`.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from .copy_up import Twin, temporary_name, version
 from .held_call import Call
 from .paths import JOURNAL
 from .pause import Stopped
+from .pinned import Pinned
 from .working_folders import FolderUsers
 
 TYPE_CHECKING = False
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
 _TURN = 0.2
+_MOVED = (FileNotFoundError, NotADirectoryError)
 
 
 def turns(twins: list[Twin], folders: list[bytes], held: list[Call]) -> Iterator[bool]:
@@ -56,28 +60,43 @@ def recover() -> None:
         name, _, path = os.readlink(JOURNAL).partition(b":")
     except FileNotFoundError:
         return
-    draft = os.path.join(os.path.dirname(path), name)
-    if os.path.isdir(draft) and not os.path.islink(draft):
-        for entry in os.listdir(draft):
-            # Something that was still inside a system call may have made another of that name.
-            taken = os.path.lexists(os.path.join(path, entry))
-            linux.rename(
-                os.path.join(draft, entry), os.path.join(path, entry[:200] + name if taken else entry)
-            )
-        os.rmdir(draft)
-    elif os.path.lexists(draft):
-        os.unlink(draft)
+    try:
+        with Pinned(os.path.dirname(path)) as parent:
+            _undo(parent, name, os.path.basename(path))
+    except _MOVED:
+        # Whatever is in the draft stays there.
+        pass
     os.unlink(JOURNAL)
 
 
-def _replace(path: bytes, fill: Callable[[bytes], None]) -> None:
-    """Have `fill` make a draft, and put that in the place of `path`. The parent keeps its times."""
-    parent, name = os.path.dirname(path), temporary_name()
-    draft, before = os.path.join(parent, name), os.lstat(parent)
+def _undo(parent: bytes, draft_name: bytes, name: bytes) -> None:
+    if not stat.S_ISDIR(os.lstat(parent + draft_name).st_mode):
+        os.unlink(parent + draft_name)
+        return
+    with Pinned(draft_name, inside=parent) as draft, Pinned(name, inside=parent) as folder:
+        entries = os.listdir(draft)
+        if entries and _access(draft) != _access(folder):
+            # One of them has been swapped, and a move could open the entries to another user.
+            return
+        for entry in entries:
+            # Something that was still inside a system call may have made another of that name.
+            taken = os.path.lexists(folder + entry)
+            linux.rename(draft + entry, folder + (entry[:200] + draft_name if taken else entry))
+    os.rmdir(parent + draft_name)
+
+
+def _access(folder: bytes) -> tuple[int, int, int]:
+    status = os.stat(folder)
+    return status.st_uid, status.st_gid, status.st_mode
+
+
+def _replace(parent: bytes, path: bytes, fill: Callable[[bytes], None]) -> None:
+    """Have `fill` make a draft of a given name in `parent`, to replace `path`. The parent keeps its times."""
+    name, before = temporary_name(), os.stat(parent)
     os.symlink(name + b":" + path, JOURNAL)
     try:
-        fill(draft)
-        linux.rename(draft, path)
+        fill(name)
+        linux.rename(parent + name, parent + os.path.basename(path))
     finally:
         recover()
         _set_times(parent, before)
@@ -85,45 +104,38 @@ def _replace(path: bytes, fill: Callable[[bytes], None]) -> None:
 
 def _join(first: bytes, first_version: object, twin: bytes, twin_version: object) -> None:
     """Make `twin` a hard link to `first` again, unless either has been changed."""
-    for path, seen in ((first, first_version), (twin, twin_version)):
-        status = _status(path)
-        if status is None or version(status) != seen:
-            return
-    _replace(twin, lambda draft: os.link(first, draft, follow_symlinks=False))
+    try:
+        with Pinned(os.path.dirname(first)) as first_parent, Pinned(os.path.dirname(twin)) as parent:
+            source, target = first_parent + os.path.basename(first), parent + os.path.basename(twin)
+            if (version(os.lstat(source)), version(os.lstat(target))) == (first_version, twin_version):
+                _replace(parent, twin, lambda name: os.link(source, parent + name, follow_symlinks=False))
+    except _MOVED:
+        pass
 
 
 def _rebuild(path: bytes) -> None:
-    status = _status(path)
-    if status is None or not stat.S_ISDIR(status.st_mode):
-        return
-
-    def fill(draft: bytes) -> None:
-        os.mkdir(draft, 0o700)
-        _copy_attributes(path, draft, status)
-        try:
-            for entry in os.listdir(path):
-                linux.rename(path + b"/" + entry, draft + b"/" + entry)
-        finally:
-            _set_times(draft, status)
+    def fill(name: bytes) -> None:
+        os.mkdir(parent + name, 0o700)
+        with Pinned(name, inside=parent) as draft:
+            if os.stat(draft).st_uid != os.geteuid() or os.listdir(draft):
+                raise OSError(errno.EEXIST, "")
+            _copy_attributes(folder, draft, status)
+            try:
+                for entry in os.listdir(folder):
+                    linux.rename(folder + entry, draft + entry)
+            finally:
+                _set_times(draft, status)
 
     try:
-        _replace(path, fill)
-    except OSError:
-        _set_times(path, status)
-        raise
-
-
-def _status(path: bytes) -> os.stat_result | None:
-    """None if it has gone, or a symlink has been put on the way to it."""
-    try:
-        parent = os.open(os.path.dirname(path), os.O_PATH)
-        try:
-            direct = os.readlink(b"/proc/self/fd/%d" % parent) == os.path.dirname(path)
-        finally:
-            os.close(parent)
-        return os.lstat(path) if direct else None
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        with Pinned(os.path.dirname(path)) as parent, Pinned(path) as folder:
+            status = os.stat(folder)
+            try:
+                _replace(parent, path, fill)
+            except OSError:
+                _set_times(folder, status)
+                raise
+    except _MOVED:
+        pass
 
 
 def _copy_attributes(source: bytes, target: bytes, status: os.stat_result) -> None:

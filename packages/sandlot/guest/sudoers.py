@@ -32,7 +32,9 @@ def allows(caller: Account, target: Account, *, group: bool) -> bool:
         rule = _RULE.fullmatch(re.sub(r"\s*,\s*", ",", line))
         if rule is None:
             return False
-        who, hosts, run_as, commands = rule[1], rule[2], rule[3] or "root", "".join(rule[4].split())
+        who, hosts, commands = rule[1], rule[2], "".join(rule[4].split())
+        # An empty list means the caller alone.
+        run_as = "root" if rule[3] is None else rule[3]
         is_named = _names(who, caller)
         if not is_named and not any(map(_is_unclear, who.split(","))):
             continue

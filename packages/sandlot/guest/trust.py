@@ -10,6 +10,7 @@ import marshal
 import os
 
 from . import managed_files as files
+from .pinned import Pinned
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,8 +58,7 @@ def _update_stores(request: dict[str, Any]) -> None:
         _attempt(_set, path, authority)
     for folder in _POLICY_FOLDERS:
         _attempt(_set, f"{folder}/policies/managed/sandlot.json", request["chromium"])
-    for home in _attempt(files.homes) or ():
-        _attempt(_update_nss, home, authority, request["nss"])
+    _attempt(files.in_each_home, lambda home: _update_nss(home, authority, request["nss"]))
     done = [_attempt(_update_keystore, path, wanted, stale) for path in _keystores(request["env"])]
     if done and all(done):
         os.write(1, JAVA_TRUSTS)
@@ -131,8 +131,8 @@ def _update_nss(home: str, authority: bytes, database: bytes) -> None:
         for name in ("cert9.db", "key4.db", "sandlot.pem"):
             files.remove(f"{folder}/{name}")
     if database:
-        files.write(f"{folder}/sandlot.pem", authority, home=home)
-        files.write(f"{folder}/cert9.db", database, home=home)
+        files.write(f"{folder}/sandlot.pem", authority)
+        files.write(f"{folder}/cert9.db", database)
 
 
 def _keystores(env: dict[str, str]) -> list[str]:
@@ -149,10 +149,13 @@ def _keystores(env: dict[str, str]) -> list[str]:
 def _update_keystore(path: str, wanted: list[bytes], stale: list[bytes]) -> bool:
     from . import keystore
 
-    old = keystore.load(files.read(path) or b"")
-    new = {alias: der for alias, der in old.items() if not alias.startswith(_ALIAS) and der not in stale}
-    present = set(new.values())
-    new.update((b"%s%d" % (_ALIAS, n), der) for n, der in enumerate(wanted) if der not in present)
-    if set(new.values()) != set(old.values()):
-        files.write(path, keystore.dump(new))
+    # A user may own a folder on the box's PATH, and so choose where this leads.
+    with Pinned(os.fsencode(os.path.dirname(path))) as folder:
+        store = os.fsdecode(folder) + os.path.basename(path)
+        old = keystore.load(files.read(store) or b"")
+        new = {alias: der for alias, der in old.items() if not alias.startswith(_ALIAS) and der not in stale}
+        present = set(new.values())
+        new.update((b"%s%d" % (_ALIAS, n), der) for n, der in enumerate(wanted) if der not in present)
+        if set(new.values()) != set(old.values()):
+            files.replace(store, keystore.dump(new))
     return True
