@@ -260,6 +260,19 @@ class TestLoopback:
         assert (talk(box, "::1", server.port).stdout, server.connections) == (REFUSED, before)
         assert json.loads(direct(box, f"curl -sS host.docker.internal:{server.port}").stdout)["path"] == "/"
 
+    @pytest.mark.parametrize(
+        ("bound", "dialled", "outcome"),
+        [("0.0.0.0", "::1", REFUSED), ("::1", "127.0.0.1", REFUSED), ("127.0.0.9", "::1", CONVERSATION)],
+    )
+    def test_only_a_server_on_localhost_keeps_its_other_address(
+        self, sandlot_create, greeter, bound, dialled, outcome
+    ):
+        listen = "import socket, sys; s = socket.create_server((sys.argv[1], int(sys.argv[2])), family="
+        listen += "socket.AF_INET6 if ':' in sys.argv[1] else socket.AF_INET); print(flush=True); input()"
+        box = sandlot_create(network=[f"localhost:{greeter.port}"])
+        next(iter(box.spawn(["python", "-c", listen, bound, str(greeter.port)])))
+        assert talk(box, dialled, greeter.port).stdout == outcome
+
     @pytest.mark.parametrize("network", [None, "public", ["localhost:1"]])
     def test_the_boxs_own_server_has_all_its_names(self, sandlot_create, serve, network):
         box = sandlot_create(network=network)

@@ -8,7 +8,7 @@ import pytest
 
 from sandlot import InvalidArgument, Sandbox, Secret, Unsupported
 from sandlot.config import BoxFlags
-from sandlot.network import stored
+from sandlot.network import loopback, stored
 from sandlot.network.access import make_access
 from sandlot.network.hosts import Target, split_authority
 from sandlot.network.policy import Policy, PolicyViolation
@@ -238,3 +238,10 @@ class TestInABox:
         result = box.run(f"curl -s --connect-to ::yes.test: https://no.test:{server.port}")
         assert "deny list" in result.refusals[0]
         assert server.seen == []
+
+
+@pytest.mark.parametrize("denied", loopback.SPELLINGS)
+@pytest.mark.parametrize("dialled", loopback.SPELLINGS)
+def test_denying_one_name_of_the_hosts_loopback_denies_them_all(denied, dialled):
+    policy = policy_of(["localhost:5432"], [denied])
+    assert policy.tunnel_rule(loopback.as_listed(policy, Target(dialled, 5432))) is None

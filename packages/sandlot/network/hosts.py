@@ -19,7 +19,7 @@ _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^\[\]:]+))(?::([0-9]{1,5}))?
 _URL = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*)://)?(?:[^/?#]*@)?([^/?#]*)(.*)", re.DOTALL)
 _WEB_PORTS = frozenset({80, 443})
 # All of these are one host.
-_LOOPBACK_NAMES = ("localhost", "host.docker.internal")
+_LOOPBACK_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 _LOOPBACKS = (ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1"))
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_V6 = ipaddress.ip_network("2000::/3")

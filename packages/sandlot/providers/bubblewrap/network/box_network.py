@@ -24,7 +24,7 @@ _HANDSHAKE_TIME = 5.0
 # Other boxes share this thread.
 _PACKETS_AT_ONCE = 64
 _MAX_QUERY = 512
-_LIST_SOCKETS, _LISTENING = 20, 1 << 10
+_FIND_SOCKET, _LISTENING, _ANY_COOKIE = 20, 1 << 10, b"\xff" * 8
 _log = logging.getLogger("sandlot")
 
 _Key = tuple[str, int, str, int]
@@ -182,17 +182,20 @@ class BoxNetwork(DirectNetwork):
 
         Programs try both, and one that is meant for the box's server must not get the host's.
         """
-        other = {"127.0.0.1": socket.AF_INET6, "::1": socket.AF_INET}.get(request.address)
+        other = {"127.0.0.1": "::1", "::1": "127.0.0.1"}.get(request.address)
         if other is None:
             return False
-        query = struct.pack("=BBxxI48x", other, socket.IPPROTO_TCP, _LISTENING)
+        family = socket.AF_INET6 if ":" in other else socket.AF_INET
+        address = socket.inet_pton(family, other)
+        # One look-up, as for a packet from port 0. A list would take as long as the box has sockets.
+        query = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _LISTENING)
+        query += struct.pack("!HH16s16s4x8s", request.port, 0, address, address, _ANY_COOKIE)
         try:
-            found = netlink.request(
-                self._netlink(netlink.SOCK_DIAG), netlink.message(_LIST_SOCKETS, netlink.DUMP, query)
+            return bool(
+                netlink.request(self._netlink(netlink.SOCK_DIAG), netlink.message(_FIND_SOCKET, 0, query))
             )
         except OSError:
             return False
-        return any(int.from_bytes(entry[4:6]) == request.port for entry in found)
 
     def _on_accepted(self, client: socket.socket) -> None:
         try:

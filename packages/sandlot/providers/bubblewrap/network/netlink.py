@@ -1,4 +1,4 @@
-"""Netlink, by which the kernel's routes and packet rules are set, and its sockets listed."""
+"""Netlink, by which the kernel's routes and packet rules are set, and its sockets looked up."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 
 ROUTE, SOCK_DIAG, NETFILTER = 0, 4, 12
-CREATE, APPEND, DUMP = 0x400, 0x800, 0x300
+CREATE, APPEND = 0x400, 0x800
 
 _REQUEST = 0x1
 _ERROR, _DONE = 2, 3
