@@ -17,6 +17,7 @@ import marshal, sys
 def add(name):
     module = sys.modules[name] = type(sys)(name)
     module.__spec__ = type(sys.__spec__)(name, None, is_package=name == "guest")
+    module.__package__ = "guest"
     return module
 
 package = add("guest")
