@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sandlot
-from sandlot import AsyncSandbox, CommandFailed, InvalidArgument, Sandbox, Snapshot
+from sandlot import AsyncSandbox, CommandFailed, InvalidArgument, Sandbox, Secret, Snapshot
 from sandlot.builder import context
 from support.kept import elsewhere
 from support.projects_to_build import project
@@ -156,3 +156,16 @@ def test_the_working_folder_is_given_to_the_user_once(build, own_state):
 def test_a_long_dockerfile(build):
     box = build("".join(f"RUN echo {number} >> /count\n" for number in range(20)))
     assert box.files.read_text("/count").split() == list(map(str, range(20)))
+
+
+def test_a_step_with_a_secret_is_not_shared_with_another_project(tmp_path, folder, sandlot_create):
+    def stamps(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        new = "cat /proc/sys/kernel/random/uuid"
+        image = project(tmp_path / name, f"RUN {new} >/a\nRUN --mount=type=secret,id=TOKEN {new} >/b\n")
+        secrets = [Secret("TOKEN", f"the-dummy-token-of-{name}", ["a.test"])]
+        return sandlot_create("bubblewrap", image=image, secrets=secrets).run("cat /a /b").stdout.split()
+
+    ours, theirs = stamps("ours"), stamps("theirs")
+    assert ours[0] == theirs[0] and ours[1] != theirs[1]
+    assert stamps("ours") == ours

@@ -78,7 +78,7 @@ async def _mount(
     if target == "/":
         raise InvalidArgument("A mount's target can't be /.")
     if kind == "secret":
-        return _secret(options, target, secrets)
+        return _secret(options, target, secrets, project)
     if kind == "ssh":
         if is_true("required", options.get("required", "false")):
             raise Unsupported("A step can't use the host's SSH agent. Use a token: --mount=type=secret.")
@@ -98,7 +98,9 @@ async def _mount(
     return Mount(kind="cache", target=target, source=source, name=name, owner=_owner(options), mode=mode)
 
 
-def _secret(options: dict[str, str], target: str | None, secrets: Collection[str]) -> Mount | None:
+def _secret(
+    options: dict[str, str], target: str | None, secrets: Collection[str], project: str
+) -> Mount | None:
     wanted = options.get("id") or options.get("source") or posixpath.basename(target or "")
     if not wanted:
         raise InvalidArgument("A secret mount needs an id.")
@@ -113,6 +115,7 @@ def _secret(options: dict[str, str], target: str | None, secrets: Collection[str
         kind="secret",
         target=target or (None if variable else f"/run/secrets/{posixpath.basename(wanted)}"),
         name=name,
+        project=project,
         variable=variable,
         owner=_owner(options),
         mode=_number(options, "mode", "400", 8),

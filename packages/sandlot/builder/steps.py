@@ -127,6 +127,8 @@ class Mount:
     source: Source | None = None
     name: str = ""
     """A cache's id, or a secret's name."""
+    project: str = ""
+    """The Dockerfile of a step that has a secret. No other may use what the step fetched with it."""
     variable: str | None = None
     owner: str = "0:0"
     mode: int = 0o755
