@@ -192,7 +192,7 @@ def test_running_out_of_descriptors_is_a_clear_error_and_leaks_nothing(boxes):
     script = """
 import resource, sandlot
 sandlot.Sandbox.create().close()
-for most in range(40, 30, -1):
+for most in range(55, 39, -1):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     made = []
     try:
@@ -206,7 +206,7 @@ for most in range(40, 30, -1):
 sandlot.Sandbox.create().close()
 """
     done = python(script)
-    assert (done.stdout, done.stderr, list(boxes.glob("*"))) == ("True\n" * 10, "", [])
+    assert (done.stdout, done.stderr, list(boxes.glob("*"))) == ("True\n" * 16, "", [])
 
 
 def test_a_low_soft_limit_on_descriptors_is_raised_as_far_as_boxes_need():
@@ -306,7 +306,8 @@ class TestState:
         command = [sys.executable, "-m", "sandlot", "run", "true"]
         owners = [subprocess.Popen(command, stdin=subprocess.DEVNULL) for _ in range(4)]
         assert [owner.wait() for owner in owners] == [0] * 4
-        assert len(list((tmp_path / "cache").iterdir())) == 1
+        kinds = [path.name.partition("-")[0] for path in (tmp_path / "cache").iterdir()]
+        assert sorted(kinds) == ["base", "sys", "usr"]
 
     def test_a_live_box_and_a_later_format_survive_another_process(self, box, boxes):
         (later := boxes / "bubblewrap-later").mkdir()

@@ -37,6 +37,7 @@ MESSAGES = {
     "_tkinter.TclError: no display name and no $DISPLAY environment variable": "no screen",
     "git@example.com: Permission denied (publickey).\r\n": "none of the user's keys",
     "initdb: error: cannot be run as root": "sudo -u app",
+    "InterruptedError: [Errno 4] Interrupted system call: 'a' -> 'b'": "siginterrupt",
     "su: Authentication failure": "NOPASSWD",
     "sh: 1: apt-get: not found": "Debian image",
     "Error: querySrv ENODATA _mongodb._tcp.db.test": "SRV",

@@ -108,7 +108,7 @@ def test_a_shell_leaves_the_box_and_survives_its_end(dev):
         terminal.type("stty size >size; exit 4\n")
         assert terminal.wait() == 4
     assert dev.files.read("size") == b"30 100\n"
-    assert "only --cwd and --env" in complaint("shell", "dev", "--memory", "1g", code=125)
+    assert "only --cwd, --env and --user" in complaint("shell", "dev", "--memory", "1g", code=125)
     with Terminal(SANDLOT, "shell", "dev") as terminal:
         terminal.type("echo $((6 * 7))\n")
         terminal.expect("42")

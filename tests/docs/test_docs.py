@@ -260,6 +260,12 @@ def test_network(reader, world):
     assert "deny list" in denied.refusals[0] and "--allow" in unlisted.refusals[0]
 
 
+@follows("computer.md")
+def test_computer(reader, world):
+    reader.follow()
+    assert "no systemd" in reader.failures.pop().hint
+
+
 @follows("notebooks.md")
 def test_notebooks(reader, world):
     cells = [reader.take("ipython") for _ in range(2)]

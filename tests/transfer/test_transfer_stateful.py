@@ -274,8 +274,8 @@ class Machine:
     def unreadable_diff(self):
         if self.world.run('[ -n "$(git ls-files src)" ] && ls src/*.* && chmod 644 src'):
             try:
-                with pytest.raises(PermissionError):
-                    self.world.box.diff()
+                # The box's root reads the folder all the same, so nothing in it may seem to be deleted.
+                self.diff()
             finally:
                 self.world.run("chmod 755 src")
 

@@ -213,6 +213,12 @@ _RULES = (
         "`cp` or `shutil.move` instead.",
     ),
     _Rule(
+        ("Interrupted system call",),
+        r"Interrupted system call: .* -> ",
+        "In a box, a signal can interrupt a rename before it has begun, so try it again, or call "
+        "`signal.siginterrupt(NUMBER, False)` after setting the handler.",
+    ),
+    _Rule(
         ("querySrv", "queryTxt", "IN SRV"),
         r"query(?:Srv|Txt) E[A-Z]+|DNS response does not contain an answer.* IN SRV",
         "A box looks up only addresses, not SRV or TXT records, so name the hosts themselves, as with "

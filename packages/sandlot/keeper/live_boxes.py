@@ -17,8 +17,8 @@ from .interface import Keeper, close_all
 keepers: dict[Keeper, BoxContext] = {}
 _creating: set[asyncio.Task[Any]] = set()
 _CANCEL_TIMEOUT = 5.0
-# About twice what an idle box takes. The usual limit of 1,024 would allow only about 140 boxes.
-_FILES_PER_BOX = 16
+# About twice what an idle box takes. The usual limit of 1,024 would allow only about 65 boxes.
+_FILES_PER_BOX = 32
 _OTHER_FILES = 256
 _log = logging.getLogger("sandlot")
 

@@ -32,7 +32,7 @@ _AUTO: dict[str, Isolation] = {
 # Reading every package's entry points would take half as long as making a box.
 _DEFAULT = {"bubblewrap": "sandlot.providers.bubblewrap:BubblewrapProvider"}
 _REMEDIES = {
-    errno.EMFILE: "Each box takes about seven open files. Close some, or raise `ulimit -n`'s hard limit.",
+    errno.EMFILE: "Each box takes about fifteen open files. Close some, or raise `ulimit -n`'s hard limit.",
     errno.ENOSPC: "Free some space on the disk of SANDLOT_HOME.",
 }
 _providers: dict[str, Provider] = {}
