@@ -98,7 +98,8 @@ def test_a_detached_keeper_preloads_what_it_imports_late_and_not_what_clients_do
     not_needed += ("sandlot.keeper.setup", "sandlot.keeper.tools", "sandlot.toolchains")
     late = {name for module in loaded if module.startswith("sandlot.") for name in late_imports(module)}
     assert {name for name in late - loaded if not name.startswith(not_needed)} == set()
-    assert not loaded & {"sandlot.transfer.push", "sandlot.audit.report.html", "sandlot.keeper.rpc.client"}
+    of_clients = {"sandlot.transfer.push.operation", "sandlot.audit.report.html", "sandlot.keeper.rpc.client"}
+    assert not loaded & of_clients
 
 
 class TestAKeeperOfAnotherVersion:
