@@ -57,7 +57,7 @@ class UserTests(Base):
             box.files.read("closed", user="ada")
         with pytest.raises(PermissionError):
             box.files.write("closed", "changed", user="ada")
-        assert box.files.read("closed") == b"private\n"
+        assert box.files.read("closed", user="root") == b"private\n"
 
     def test_rule_15_users_are_kept_apart(self, box: Sandbox) -> None:
         skip_if_waived(box, 15)
