@@ -155,7 +155,7 @@ class TestWalls(Base):
         }
 
     def test_names_need_no_name_server_and_do_not_follow_a_snapshot(self, create, service):
-        look_up = "getent hosts api.example.com localhost"
+        look_up = "getent -s files hosts api.example.com localhost"
         box = create(network=["api.example.com", "1.1.1.1"])
         assert notes(service)["network"]["dnsServers"] == []
         assert "api.example.com" in box.run(look_up).check().stdout

@@ -103,6 +103,8 @@ def command(bwrap: str, memory: float | None, binds: list[str]) -> list[str]:
         *("--assert-userns-disabled", "--cap-drop", "ALL"),
         *(word for name in (*CAPABILITIES, GUEST_CAPABILITY[0]) for word in ("--cap-add", name)),
         *("--die-with-parent", "--new-session", "--as-pid-1", "--clearenv"),
+        # For the guest alone, which would otherwise look for a locale among the box's files.
+        *("--setenv", "LC_ALL", "C"),
         *("--hostname", base_layer.HOSTNAME, "--seccomp", str(SECCOMP_FD), "--info-fd", str(INFO_FD)),
         *("--bind", f"{STAGE}/root", "/", "--chdir", "/"),
         *("--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys", *binds),

@@ -62,12 +62,7 @@ def attach(tree: int, root: str, target: str, *, repair: bool = False) -> None:
             folder = is_folder or index < len(names)
             if repair:
                 _move_obstacle(parent_fd, name, folder)
-            if not os.access(name, os.F_OK, dir_fd=parent_fd, follow_symlinks=False):
-                if folder:
-                    os.mkdir(name, dir_fd=parent_fd)
-                else:
-                    os.mknod(name, dir_fd=parent_fd)
-            above, parent_fd = parent_fd, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent_fd)
+            above, parent_fd = parent_fd, _open_or_make(parent_fd, name, folder)
             os.close(above)
             if os.stat(parent_fd).st_mode & 0o170000 == 0o120000:
                 raise OSError(errno.ELOOP, f"/{'/'.join(names[:index])} is a symlink in the box")
@@ -76,6 +71,17 @@ def attach(tree: int, root: str, target: str, *, repair: bool = False) -> None:
         raise OSError(error.errno, error.strerror, target) from None
     finally:
         os.close(parent_fd)
+
+
+def _open_or_make(parent_fd: int, name: str, folder: bool) -> int:
+    try:
+        return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent_fd)
+    except FileNotFoundError:
+        if folder:
+            os.mkdir(name, dir_fd=parent_fd)
+        else:
+            os.mknod(name, dir_fd=parent_fd)
+        return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent_fd)
 
 
 def _move_obstacle(parent_fd: int, name: str, folder: bool) -> None:
