@@ -318,7 +318,8 @@ class BubblewrapBox(LocalBox):
             + covers
             + view.shares,
             "meminfo": view.meminfo,
-            "argv": layout.command(setup.bwrap, limits["memory"].value, view.binds),
+            "shared_memory": layout.shared_memory(limits["memory"].value),
+            "argv": layout.command(setup.bwrap, view.binds),
         }
 
     async def _stop(self) -> None:

@@ -94,9 +94,12 @@ def usr_can_be_overlaid() -> bool:
         return not any(line.split(b" ")[4].startswith(b"/usr/") for line in mounts)
 
 
-def command(bwrap: str, memory: float | None, binds: list[str]) -> list[str]:
-    # Files in /dev/shm count as memory but can't be killed, so they get only part of it.
-    shared_memory = int((memory or 4 * GIB) // 4)
+def shared_memory(memory: float | None) -> int:
+    """The size of /dev/shm. Files there count as memory but can't be killed, so they get only part of it."""
+    return int((memory or 4 * GIB) // 4)
+
+
+def command(bwrap: str, binds: list[str]) -> list[str]:
     return [
         # The launcher has made the user and network namespaces.
         *(bwrap, "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
@@ -110,8 +113,7 @@ def command(bwrap: str, memory: float | None, binds: list[str]) -> list[str]:
         *("--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys", *binds),
         # It would list the names of the user's kernel keys.
         *(("--ro-bind", "/dev/null", "/proc/keys") if os.path.exists("/proc/keys") else ()),
-        *("--dev", "/dev", "--perms", "1777", "--size", str(shared_memory), "--tmpfs", "/dev/shm"),
-        *("--remount-ro", "/dev", "--", *host_python.find().guest_command),
+        *("--dev-bind", f"{STAGE}/dev", "/dev", "--", *host_python.find().guest_command),
     ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 
-from . import LISTENER_FD, MEMINFO_FD, PASSED_FDS, mounts, namespaces, network
+from . import LISTENER_FD, MEMINFO_FD, PASSED_FDS, devices, mounts, namespaces, network
 from .root import Root
 
 TYPE_CHECKING = False
@@ -30,6 +30,7 @@ def become_box(plan: Plan, link: int, passed: tuple[int, ...]) -> NoReturn:
     mounts.enter_namespace()
     network.set_up(passed[PASSED_FDS.index(LISTENER_FD)])
     root.mount()
+    devices.make(plan["shared_memory"])
     if plan["meminfo"]:
         os.dup2(os.open("meminfo", os.O_WRONLY | os.O_CREAT, 0o444), MEMINFO_FD)
         os.write(MEMINFO_FD, plan["meminfo"])
