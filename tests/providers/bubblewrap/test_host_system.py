@@ -94,6 +94,7 @@ def test_only_what_packages_shipped_gets_in(host, tmp_path):
         mkdir -p /etc/ssl/certs /etc/R
         printf '%s\\n' '-----BEGIN PRIVATE KEY-----' CANARY >/etc/ssl/certs/server.pem
         echo 'https_proxy=http://me:CANARY@a.test' >>/etc/R/Renviron
+        mkdir /etc/java-probe; echo 'http.proxyPassword = CANARY' >/etc/java-probe/net.properties
 
         useradd -c CANARY -p CANARY -u 4321 CANARY-person --badname
         useradd -c CANARY -p CANARY --system probe-daemon

@@ -12,11 +12,17 @@ from pathlib import Path
 from ....base.public_files import is_reachable, read
 
 _LOGIN_IN_URL = re.compile(rb"^[ \t]*[^#;\s].*://[^/\s:@]+:[^/\s@]+@", re.MULTILINE)
+# As in Java's net.properties.
+_PROXY_PASSWORD = re.compile(rb"^[ \t]*[\w.]*proxyPassword[ \t]*[=:][ \t]*\S", re.MULTILINE)
 
 
 def holds_credential(content: bytes) -> bool:
-    """Whether a file has a private key, or a URL with a password outside its comments."""
-    return b"PRIVATE KEY-----" in content or (b"://" in content and bool(_LOGIN_IN_URL.search(content)))
+    """Whether a file has a private key, or outside its comments, a URL's or a proxy's password."""
+    return bool(
+        b"PRIVATE KEY-----" in content
+        or (b"://" in content and _LOGIN_IN_URL.search(content))
+        or (b"proxyPassword" in content and _PROXY_PASSWORD.search(content))
+    )
 
 
 def write(root: Path, path: str, content: str | bytes, *, executable: bool = False) -> None:
