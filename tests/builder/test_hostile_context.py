@@ -72,6 +72,14 @@ def test_repeated_wildcards_find_each_path_once(tmp_path):
     assert asyncio.run(wildcards.expand("**/**/**/file", list_folder, recursive=True)) == ["a/b/c/d/file"]
 
 
+def test_a_context_may_be_as_deep_as_the_limit_and_no_deeper(build):
+    deepest = "a/" * 128
+    box = build("COPY . /app/", {f"{deepest}file": "found"})
+    assert box.run(f"cat /app/{deepest}file").stdout == "found"
+    with pytest.raises(TooLarge, match="'a' in the build context is over 128 folders deep"):
+        build("COPY . /app/", {f"{deepest}a/file": ""})
+
+
 @pytest.mark.parametrize("name", ["Dockerfile", "devcontainer.json", "python/devcontainer.json"])
 def test_a_folder_does_not_lead_to_another_projects_file(tmp_path, name):
     other = write(tmp_path / "other", {name: "FROM scratch\nCOPY . .", ".env": "A=1"})

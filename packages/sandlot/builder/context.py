@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from e2b_dockerfile_utils import PatternMatcher
 
-from ..base.errors import Conflict, InvalidArgument
+from ..base.errors import Conflict, InvalidArgument, TooLarge
 from ..model import decoding
 from ..state.home import state_home
 
 _MAX_TEXT_MIB = 4
+_MAX_DEPTH = 128
 # A file system's clock is coarse, so a file that changed this recently may change again unnoticed.
 _SETTLE_TIME_NS = 2 * 10**9
 
@@ -133,6 +134,11 @@ class BuildContext:
             return []
         file, below = ContextFile(name, path, os.lstat(path)), []
         if stat.S_ISDIR(file.status.st_mode):
+            if inner.count("/") >= _MAX_DEPTH:
+                raise TooLarge(
+                    f"{inner.partition('/')[0]!r} in the build context is over {_MAX_DEPTH} folders deep. "
+                    "Name it in .dockerignore."
+                )
             name, inner = name and f"{name}/", inner and f"{inner}/"
             for child in sorted(os.listdir(path)):
                 below += self._walk(name + child, path + os.sep + child, inner + child)
