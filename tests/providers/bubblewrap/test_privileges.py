@@ -391,7 +391,8 @@ class TestNothingIsLeftOrMissed:
         monkeypatch.setattr("sandlot.providers.bubblewrap.provider._DEFAULT_DISK", 64 << 20)
         box = sandlot_create()
         box.run("mkdir -m 0 shut && mkdir -m 700 shut/own && chown 1234 shut/own").check()
-        fill = "for i in $(seq 30); do head -c 8M /dev/zero >> f; sleep 0.05; done; sleep 20"
+        # Many files, since one is capped at the limit itself.
+        fill = "for i in $(seq 100); do head -c 8M /dev/zero > f$i; sleep 0.05; done; sleep 20"
         assert box.run(f"{guard}cd shut/own && {AS_BOB} sh -c '{fill}'").reason == "disk"
 
     def test_the_audit_sees_into_closed_folders(self, sandlot_create):
