@@ -80,6 +80,16 @@ class TestDpkg:
         box.spawn(script, pty=True, env={"TERM": "xterm"}).wait(timeout=60).check()
         assert box.files.read("/etc/probe") == b"mine\n"
 
+    @pytest.mark.parametrize("match", ["--exec /tmp/a-long-named-daemon", "--exec=/tmp/a-long-named-daemon"])
+    def test_a_daemon_of_another_user_is_found_and_stopped(self, box, match):
+        tool = f"/sbin/start-stop-daemon --pidfile /run/d.pid {match}"
+        start = f"{tool} --start --background --make-pidfile --chuid nobody -- 100"
+        box.run(f"cp /bin/sleep /tmp/a-long-named-daemon && {start}").check()
+        box.run("until pgrep -x a-long-named-da; do sleep 0.02; done", timeout=30).check()
+        assert "already running" in box.run(start).output
+        box.run(f"{tool} --stop --oknodo --retry 10").check()
+        assert not box.run("pgrep -x a-long-named-da").ok
+
     def test_the_hosts_database_is_read_only(self, box, guard):
         before = state_of_the_host()
         for change in ("echo /x >>", "chmod 666"):
@@ -105,6 +115,7 @@ def test_apt_installs_reinstalls_and_removes_and_the_host_is_unchanged(sandlot_c
         get = "import urllib.request as r; print(r.urlopen('http://localhost').status)"
         ping = "until redis-cli ping 2>/dev/null; do sleep 0.1; done"
         assert fork.run(f'python -c "{get}" && {ping}').check().stdout == "200\nPONG\n"
+        fork.run("service redis-server stop && ! redis-cli ping").check()
         fork.run(guard + "apt-get remove -y tree && ! command -v tree").check()
     assert box.run("tree --version >&2 && hostname && dpkg --audit").check().stdout == "sandlot\n"
     assert state_of_the_host() == before

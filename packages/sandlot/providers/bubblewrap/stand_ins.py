@@ -1,9 +1,10 @@
-"""Where a bubblewrap box finds `sudo`, and with one id, `su` and `runuser`.
+"""Where a bubblewrap box finds `sudo` and `start-stop-daemon`, and with one id, `su` and `runuser`.
 
 The scripts are in the read-only /opt/sandlot. The box's own /usr has symlinks to them, which it may replace.
 """
 
 import os
+import shutil
 from pathlib import Path
 
 from . import host_python
@@ -12,6 +13,8 @@ _FOLDER = f"{host_python.RUNTIME}/users"
 # /usr/local/bin is before the others on the usual PATH, and no package writes there.
 _SUDO = ("local/bin/sudo", "bin/sudo")
 _SU = ("local/bin/su", "bin/su", "local/bin/runuser", "sbin/runuser")
+_DAEMON_TOOL = Path("/usr/sbin/start-stop-daemon")
+_DAEMON_SCRIPT = Path(__file__).with_name("start_stop_daemon.sh")
 
 
 def build(base: Path) -> None:
@@ -28,6 +31,10 @@ def build(base: Path) -> None:
             text = sudo.script("sudo" if name == "sudo" else "su", python, host_python.RUNTIME)
             (folder / name).write_text(text)
             (folder / name).chmod(0o755)
+    if _DAEMON_TOOL.exists():
+        # The symlink to the script hides the host's own.
+        for source in (_DAEMON_TOOL, _DAEMON_SCRIPT):
+            shutil.copyfile(source, base / "opt" / source.name).chmod(0o755)
     for layer, one_id in (("under", False), ("under-one-id", True)):
         for name in ("local/bin", "bin", "sbin"):
             (base / layer / "usr" / name).mkdir(parents=True, exist_ok=True)
@@ -50,7 +57,19 @@ def link(usr: Path, *, one_id: bool) -> list[Path]:
     return paths
 
 
+def link_over_host(usr: Path, *, one_id: bool) -> list[Path]:
+    """Like `link`, for the layer over the host's /usr, which has one more."""
+    paths = link(usr, one_id=one_id)
+    tool = usr / _DAEMON_TOOL.relative_to("/usr")
+    tool.unlink(missing_ok=True)
+    if one_id or not _DAEMON_TOOL.exists() or not tool.parent.is_dir():
+        return paths
+    tool.symlink_to(f"{host_python.RUNTIME}/{_DAEMON_SCRIPT.name}")
+    return [*paths, tool]
+
+
 def sources() -> list[str]:
     """The files that a base is out of date without."""
     folder = Path(__file__).parents[2] / "boxes/sudo"
-    return [__file__, *(str(folder / name) for name in ("__init__.py", "common.sh", "su.sh", "sudo.sh"))]
+    scripts = [folder / name for name in ("__init__.py", "common.sh", "su.sh", "sudo.sh")]
+    return [__file__, *map(str, [*scripts, _DAEMON_SCRIPT])]

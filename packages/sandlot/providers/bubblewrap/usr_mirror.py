@@ -97,7 +97,7 @@ def _build(uid: int | None, one_id: bool, kind: str, draft: Path) -> None:
     # In its own session, so that Ctrl-C at a terminal reaches the owner alone.
     if code := subprocess.run(command, env={}, start_new_session=True, check=False).returncode:
         raise OSError(code, os.strerror(code), str(layer))
-    for link in stand_ins.link(layer, one_id=one_id):
+    for link in stand_ins.link_over_host(layer, one_id=one_id):
         if uid is not None:
             os.chown(link, uid, uid, follow_symlinks=False)
     if os.path.exists("/etc/debian_version") and (layer / "sbin").is_dir():
