@@ -273,6 +273,15 @@ class TestLoopback:
         next(iter(box.spawn(["python", "-c", listen, bound, str(greeter.port)])))
         assert talk(box, dialled, greeter.port).stdout == outcome
 
+    @pytest.mark.parametrize("host", ["localhost", "127.0.0.1"])
+    def test_a_wait_for_the_boxs_own_server_does_not_end_early(self, sandlot_create, host):
+        box = sandlot_create(network=[f"{host}:1"])
+        early = box.run(f"curl -s {host}:8000")
+        assert not early.ok
+        assert "Nothing in the box listens" in early.stdout and early.refusals == (early.stdout,)
+        own_server(box, 8000)
+        assert box.run(f"curl -s {host}:8000").stdout == "the box's own"
+
     @pytest.mark.parametrize("network", [None, "public", ["localhost:1"]])
     def test_the_boxs_own_server_has_all_its_names(self, sandlot_create, serve, network):
         box = sandlot_create(network=network)

@@ -28,6 +28,10 @@ _HTTP_REQUEST = re.compile(rb"[A-Z]{3,20} [/h]")
 _BOX_LOOPBACK = HostRule("the box's own loopback")
 
 
+class _NothingListens(PolicyViolation):
+    """A port of the box's own loopback has no server, and the host's is not allowed."""
+
+
 class _Spare(NamedTuple):
     """A connection that was dialled before it was known what the client would send."""
 
@@ -120,7 +124,8 @@ class ProxyConnection:
             await client.connection.end()
         except (PolicyViolation, Unreachable, BadRequest) as error:
             self._note_error(error)
-            await client.send_error(error.status, str(error))
+            # `until curl URL` waits for the box's own server, and would end at any complete response.
+            await client.send_error(error.status, str(error), cut_short=isinstance(error, _NothingListens))
 
     def _note_error(self, error: PolicyViolation | Unreachable | BadRequest) -> None:
         if self.counter is None or isinstance(error, PolicyViolation):
@@ -321,7 +326,7 @@ class ProxyConnection:
         # Listing another of the box's own names would not lead to the host.
         advised = target if is_loopback(target.host) else Target("localhost", target.port)
         refusal = self._context.policy.refusal(advised)
-        raise PolicyViolation(f"{refusal} Nothing in the box listens on {target} either.")
+        raise _NothingListens(f"{refusal} Nothing in the box listens on {target} either.")
 
     def _is_box_loopback(self, target: Target) -> bool:
         return loopback.is_in_box(self._context.policy, target, self._context.hostname)

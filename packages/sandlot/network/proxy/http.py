@@ -63,10 +63,15 @@ class HttpPeer:
             self.hung_up = True
             raise
 
-    async def send_error(self, status: int, message: str) -> None:
-        """Answer with an error, unless an answer has begun. Many clients show only the reason phrase."""
+    async def send_error(self, status: int, message: str, *, cut_short: bool = False) -> None:
+        """Answer with an error, unless an answer has begun. Many clients show only the reason phrase.
+
+        With `cut_short`, the body's last newline is left out, so that even a client that ignores the
+        status fails.
+        """
         if self.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            await self.connection.write(error_response(status, message))
+            response = error_response(status, message)
+            await self.connection.write(response[:-1] if cut_short else response)
             await self.connection.end()
 
     def raw_stream(self) -> Connection:
