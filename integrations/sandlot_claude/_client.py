@@ -183,7 +183,8 @@ def _with_note_hooks(
     async def add_notes(event: Any, *_: object) -> Any:
         fresh = [refusal for refusal in process.refusals if refusal not in reported]
         reported.update(fresh)
-        if hint := hint_for(_shell_output(event), box.info, failed="error" in event):
+        failed, refused = "error" in event, bool(fresh)
+        if hint := hint_for(_shell_output(event), box.info, failed=failed, refused=refused):
             fresh.append(hint)
         context = {"hookEventName": event["hook_event_name"], "additionalContext": "\n".join(fresh)}
         return {"hookSpecificOutput": context} if fresh else {}

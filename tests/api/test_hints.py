@@ -1,11 +1,13 @@
 """What can't work in a box gets a hint. The messages come from the real programs wherever they run here."""
 
 import dataclasses
+import subprocess
 
 import pytest
 
 from sandlot import CommandFailed, Sandbox
 from sandlot.tools import hint_for
+from support.trees import write
 
 COMMANDS = {
     "systemctl start postgresql": "no systemd",
@@ -28,6 +30,8 @@ COMMANDS = {
     "curl -sS http://localhost:1/": "localhost is the box itself",
     "echo > /dev/tcp/127.0.0.1/1": "localhost is the box itself",
     "python -c \"import asyncio; asyncio.run(asyncio.open_connection('127.0.0.1', 1))\"": "localhost is",
+    "python -c \"import socket; socket.create_connection(('localhost', 1))\"": "localhost is",
+    "python -c \"import urllib.request as r; r.urlopen('http://127.0.0.1:1')\"": "localhost is",
     "node -e \"require('net').connect(1, '127.0.0.1')\"": "localhost is the box itself",
     "mount -t tmpfs none /mnt 2>&1 | tail -n 3; echo done": "can't mount",
 }
@@ -83,6 +87,22 @@ def test_a_message_gets_one_sentence(box, message):
 )
 def test_an_ordinary_failure_or_a_mention_gets_none(box, command):
     assert box.run(command).hint == ""
+
+
+def test_a_refusal_takes_the_place_of_the_hint_on_localhost(sandlot_create):
+    box = sandlot_create("bubblewrap", network=["localhost:1"])
+    connect = "import socket; socket.create_connection(('localhost', 1))"
+    for result in (box.run(["python", "-c", connect]), box.python(connect)):
+        assert ("can't reach localhost:1" in result.refusals[0], result.hint) == (True, "")
+
+
+def test_moving_a_file_that_the_push_left_out_is_explained(sandlot_create, tmp_path):
+    write(tmp_path / "p", {"d/.env": "A=1\n", "d/a.py": ""})
+    commit = "git init -q && git add -A && git -c user.name=a -c user.email=a@b.test commit -qm first"
+    subprocess.run(commit, shell=True, cwd=tmp_path / "p", check=True)
+    box = sandlot_create("bubblewrap", push={"local": tmp_path / "p", "git": True})
+    assert "add --sparse" in box.run("git mv d e").hint
+    box.run("git mv --sparse d e && test -f e/a.py").check()
 
 
 def test_the_advice_on_the_hosts_files_works(box):

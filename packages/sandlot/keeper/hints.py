@@ -32,6 +32,8 @@ class _Rule:
     applies: Callable[[Info], bool] = lambda _: True
     after_success: bool = True
     """False for a message that also comes before a retry that works."""
+    beside_refusal: bool = True
+    """False for a message that a refusal by the network policy explains better."""
 
 
 def _shares_kernel(info: Info) -> bool:
@@ -219,6 +221,12 @@ _RULES = (
         "`signal.siginterrupt(NUMBER, False)` after setting the handler.",
     ),
     _Rule(
+        ("sparse-checkout definition",),
+        r"^outside of your sparse-checkout definition",
+        "Git treats a tracked file that was left out of the box, such as a likely secret, as outside a "
+        "sparse checkout, so add --sparse, and tell the user that their copy of that file is not changed.",
+    ),
+    _Rule(
         ("querySrv", "queryTxt", "IN SRV"),
         r"query(?:Srv|Txt) E[A-Z]+|DNS response does not contain an answer.* IN SRV",
         "A box looks up only addresses, not SRV or TXT records, so name the hosts themselves, as with "
@@ -228,7 +236,7 @@ _RULES = (
         ("not found", "no such command: `+"),
         rf"(?:^|: )(?:rustup|nvm|pyenv|sdk){_NOT_FOUND}|no such command: `\+",
         "A box has no version manager, so use the version that it has, or ask the user for another, as "
-        "with the flag --tool node@20.",
+        "with the flag --tool NAME@VERSION.",
         lambda info: "mounts" in info.capabilities,
     ),
     *(_missing_tool(tool) for tool in PROGRAMS if tool != "python"),
@@ -254,16 +262,19 @@ _RULES = (
     _Rule(
         ("onnection refused", "ECONNREFUSED", "Failed to connect to", "Connect call failed"),
         rf"{_LOOPBACK}.*(?:[Cc]onnection refused|ECONNREFUSED)"
-        rf"|(?:ECONNREFUSED|Failed to connect to|Connect call failed \(') ?{_LOOPBACK}",
+        rf"|(?:ECONNREFUSED|Failed to connect to|Connect call failed \(') ?{_LOOPBACK}"
+        # Python's sockets don't say which address it was.
+        r"|^(?:ConnectionRefusedError: |\S+URLError: <urlopen error )\[Errno 111\] Connection refused",
         "In a box, localhost is the box itself, so start that server here, or ask the user to allow "
         "localhost:PORT if it runs on their machine.",
         lambda info: info.network != "host",
         after_success=False,
+        beside_refusal=False,
     ),
 )
 
 
-def hint_for(output: str, info: Info, *, failed: bool = True) -> str:
+def hint_for(output: str, info: Info, *, failed: bool = True, refused: bool = False) -> str:
     """Say why a command can't work in a box, and what to do instead.
 
     `Result.hint` and `Cell.hint` have this already. Call it for a command that something else ran in the
@@ -273,6 +284,7 @@ def hint_for(output: str, info: Info, *, failed: bool = True) -> str:
         output: What the command printed.
         info: The box's `info`.
         failed: Whether the command failed. If it did not, only its last lines are read.
+        refused: Whether the command has `refusals`, which then explain a failed connection.
 
     Returns:
         One sentence, or `""` if the output shows nothing that is due to the box.
@@ -283,6 +295,8 @@ def hint_for(output: str, info: Info, *, failed: bool = True) -> str:
     if not failed:
         text = "\n".join(text.rstrip().rsplit("\n", _LINES_AFTER_SUCCESS)[-_LINES_AFTER_SUCCESS:])
     for rule in _RULES:
+        if refused and not rule.beside_refusal:
+            continue
         mentioned = (failed or rule.after_success) and any(word in text for word in rule.words)
         if mentioned and rule.applies(info) and re.search(rule.pattern, text, re.MULTILINE):
             return rule.hint if isinstance(rule.hint, str) else rule.hint(info)

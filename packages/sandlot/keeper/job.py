@@ -301,13 +301,14 @@ class Job:
                 timer.cancel()
         info, capture = self._context.box.info, self._capture
         code, reason, explanation = _explain_exit(event, info, self._timed_out_after)
-        hints = (hint_for(ending, info, failed=code != 0) for ending in capture.endings())
+        refusals = self.refusals
+        hints = (hint_for(end, info, failed=code != 0, refused=bool(refusals)) for end in capture.endings())
         self.result = Result(
             exit_code=code,
             reason=reason,
             explanation=explanation,
             start_error=event.start_error,
-            refusals=self.refusals,
+            refusals=refusals,
             hint=next(filter(None, hints), "") if reason in ("exited", "signal") else "",
             stdout=capture.text("stdout"),
             stderr=capture.text("stderr"),

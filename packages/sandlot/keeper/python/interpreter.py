@@ -85,13 +85,14 @@ class Interpreter:
                 context.event("python", of=key, ok=ok, error=error, **ending)
             if key not in self._cells:
                 self._unreported_restart = cell.restart_message
+        refusals, output = context.refusals_since(first_refusal), fields["output"] + (fields["error"] or "")
         return {
             **fields,
             **ending,
             "error": fields["error"] or (None if ok else explanation),
             "explanation": explanation,
-            "refusals": context.refusals_since(first_refusal),
-            "hint": hint_for(fields["output"] + (fields["error"] or ""), context.box.info, failed=not ok),
+            "refusals": refusals,
+            "hint": hint_for(output, context.box.info, failed=not ok, refused=bool(refusals)),
         }
 
     async def _run(self, cell: CellRun) -> tuple[str, str]:
