@@ -41,9 +41,8 @@ def claim(box_id: str) -> tuple[Path, int]:
     """A box's folder, and a descriptor that marks it as being written until it is released."""
     path = state_folder("audit") / box_id
     while True:
-        path.mkdir(0o700, exist_ok=True)
         # A sweep may have been deleting it just then.
-        lock = locks.take(path, shared=True, wait=True)
+        lock = locks.make_and_take(path, shared=True, wait=True)
         if lock is not None:
             return path, lock
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -41,6 +42,18 @@ def take(folder: Path | str, *, shared: bool = False, wait: bool = False) -> int
         if not held:
             release(fd)
     return fd if held else None
+
+
+def make_and_take(folder: Path, *, shared: bool = False, wait: bool = False) -> int | None:
+    """Make the folder if it is missing, and `take` it. Also None if its last holder is deleting it."""
+    try:
+        folder.mkdir(0o700)
+    except FileExistsError:
+        # `exist_ok` would raise if the folder is deleted at this point.
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISDIR(folder.lstat().st_mode):
+                raise
+    return take(folder, shared=shared, wait=wait)
 
 
 def release(lock: int) -> None:

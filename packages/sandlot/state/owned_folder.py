@@ -45,8 +45,7 @@ class OwnedFolder:
     def claim(cls, name: str, parent: str) -> "OwnedFolder | None":
         """Lock the folder `name`, and make it if it is missing. None while another holds it."""
         path = state_folder(parent) / name
-        path.mkdir(0o700, exist_ok=True)
-        return None if (lock := locks.take(path)) is None else cls(path, lock)
+        return None if (lock := locks.make_and_take(path)) is None else cls(path, lock)
 
     @classmethod
     def reopen(cls, box_id: str) -> "OwnedFolder":
