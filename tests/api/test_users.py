@@ -266,19 +266,26 @@ def test_a_file_call_as_a_user_leaves_the_guest_as_it_was(box):
     assert not box.run("cat /proc/1/environ").ok
 
 
-def test_with_one_id_a_box_gets_a_bounded_number_of_its_own_namespaces(one_id, monkeypatch):
-    monkeypatch.setattr("sandlot.providers.bubblewrap.nested_users._MAX_NAMESPACES", 2)
-    hosts = os.stat("/proc/self/ns/user").st_ino
-    program = f"""
+ASK_FOR_NAMESPACES = f"""
 import os, socket, struct
-def ask(request):
+def send(request):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as host:
         host.connect({wire.NAMESPACE_SOCKET!r})
         host.send(request)
         return len(socket.recv_fds(host, 1, 1)[1])
-own = os.stat("/proc/self/ns/user").st_ino
-wanted = [({hosts}, 5, 5), (own, 2**32 - 1, 5), (own, 5, 5), (own, 6, 6), (own, 7, 7), (own, 5, 5)]
-print(ask(b"junk"), *(ask(struct.pack({wire.NAMESPACE_REQUEST!r}, *each)) for each in wanted))
+def ask(number, parent=os.stat("/proc/self/ns/user").st_ino):
+    return send(struct.pack({wire.NAMESPACE_REQUEST!r}, parent, number, number))
 """
-    assert one_id.run(["python", "-c", program]).output == "0 0 0 1 1 0 1\n"
+
+
+def test_with_one_id_a_box_gets_a_bounded_number_of_its_own_namespaces(one_id, monkeypatch):
+    monkeypatch.setattr("sandlot.providers.bubblewrap.nested_users._MAX_NAMESPACES", 2)
+    hosts = os.stat("/proc/self/ns/user").st_ino
+    program = f"print(send(b'junk'), ask(5, {hosts}), *map(ask, (2**32 - 1, 5, 6, 7, 5)))"
+    assert one_id.run(["python", "-c", ASK_FOR_NAMESPACES + program]).output == "0 0 0 1 1 0 1\n"
     assert "Too many users" in one_id.run("true", user=8).stderr
+
+
+def test_a_failed_request_for_a_namespace_does_not_fail_the_next(one_id):
+    program = "print({(ask(2**32 - 1), ask(number)) for number in range(1, 41)})"
+    assert one_id.run(["python", "-c", ASK_FOR_NAMESPACES + program]).output == "{(0, 1)}\n"

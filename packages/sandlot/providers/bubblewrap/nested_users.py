@@ -34,6 +34,7 @@ class NestedUsers:
         self._namespaces: dict[int, int] = {}
         """Descriptors by inode. The first is the box's own."""
         self._made: dict[bytes, int] = {}
+        self._attempts = 0
         self._listener = _listen(shared_folder)
         self._serving: list[asyncio.Task[None]] = []
 
@@ -80,7 +81,9 @@ class NestedUsers:
             ours.setblocking(False)
             socket.send_fds(ours, [b"+"], [next(iter(self._namespaces.values())), self._namespaces[parent]])
             command = [str(python_runtime.EXECUTABLE), "-I", "-S", "-c", _SCRIPT]
-            command += map(str, (uid, gid, len(self._namespaces) + 1))
+            # The namespace of a failed attempt counts until the kernel gets round to freeing it.
+            self._attempts += 1
+            command += map(str, (uid, gid, self._attempts + 1))
             await shielded(background(self._run(command, os.dup(theirs.fileno()))))
             for fd in socket.recv_fds(ours, 1, 1)[1]:
                 os.set_inheritable(fd, False)

@@ -1,7 +1,7 @@
 """Makes one user namespace for `nested_users.py`. The launcher runs it as a script, outside the box.
 
-Its arguments are the uid and gid to map, and how many namespaces the box then has. Its stdout is a socket,
-on which it receives the box's user namespace and the parent to use, and sends the new one.
+Its arguments are the uid and gid to map, and the most namespaces that the box can then have. Its stdout is a
+socket, on which it receives the box's user namespace and the parent to use, and sends the new one.
 """
 
 import _socket
