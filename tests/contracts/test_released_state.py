@@ -1,5 +1,6 @@
 """What a released sandlot stored opens, whole. `record_release.py` made the archive, at commit 00966ee."""
 
+import fcntl
 import json
 import os
 import stat
@@ -14,6 +15,7 @@ from sandlot import Sandbox, Secret, Snapshot
 from sandlot_testing import RecordedModel
 from support.paths import STORED
 
+ARCHIVE = STORED / "0.1.0.tar.gz"
 KEY = Secret("KEY", "another-value", ["api.test"], methods=["GET"])
 UNCHANGED = {".gitignore": b"*.log\n", "same.txt": b"one\n", "link": b"one\n", "run.log": b"log\n"}
 DATA = {"data.bin": bytes(range(256))}
@@ -22,13 +24,21 @@ SECOND = UNCHANGED | DATA | {"edited.txt": b"two\n", "old/b.txt": b"new\n"}
 LATEST = UNCHANGED | {"edited.txt": b"two\nthree\n", "old/b.txt": b"new\n"}
 
 
+@pytest.fixture(autouse=True)
+def one_at_a_time():
+    """Every copy of the kept box has the same id, so two workers would want the same cgroup."""
+    with ARCHIVE.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 @pytest.fixture
 def facts(kept_state, tmp_path):
     """Unpacks the release's state folder and project, and gives what the release said of them."""
     with Sandbox.create(audit="off") as box:
         owner = (kept_state / "boxes" / box.id / "layer").stat().st_uid
     unpack = ["tar", "--xattrs", "--no-same-owner", "--no-overwrite-dir", "--touch", "-xpf"]
-    subprocess.run([*unpack, STORED / "0.1.0.tar.gz", "-C", tmp_path], check=True)
+    subprocess.run([*unpack, ARCHIVE, "-C", tmp_path], check=True)
     # Root's boxes run as another user than the one who made the archive.
     layers = [*kept_state.glob("boxes/*/layer"), *kept_state.glob("layers/*/*/")]
     subprocess.run(["chown", "-hR", f"{owner}:{owner}", *layers], check=True)
