@@ -18,6 +18,7 @@ from ..config.flags import unique_pairs
 from . import run
 from .arguments import Box, Json, Name, box_names
 from .console import echo, echo_error, echo_json, echo_table, from_now
+from .names import find_box
 from .review import forget_reviews
 from .run import ChangeFlags, CommandFlags, ContentFlags, ExecFlags, attach, create_box
 
@@ -147,8 +148,10 @@ def expose(
 
 def rm(boxes: Annotated[list[str], typer.Argument(metavar="BOX", autocompletion=box_names)]) -> None:
     """Remove boxes, and delete their files."""
+    # Listed once, so that removing one box does not change which box the next word means.
+    known = Sandbox.list()
     try:
-        for_each(boxes, Sandbox.remove)
+        for_each(boxes, lambda box: Sandbox.remove(find_box(box, known, destructive=True)))
     finally:
         forget_reviews()
 

@@ -16,6 +16,7 @@ from ..config.loader import load
 from ..model.results import Result
 from ..project.pushes import make_pushes
 from .console import SANDLOT_FAILED, echo_error, echo_stderr
+from .names import find_box
 from .streams import run_attached
 
 
@@ -144,9 +145,11 @@ def create_box(
 def attach(box: str, given: BoxFlags | None = None) -> Sandbox:
     """Attach to a box. A stopped one restarts, with the secrets that are `given` or in `sandlot.toml`."""
     given = given or BoxFlags()
-    record = next((each for each in Sandbox.list() if box in (each.id, each.name)), None)
+    boxes = Sandbox.list()
+    box_id = find_box(box, boxes)
+    record = next((each for each in boxes if each.id == box_id), None)
     if record is None or record.state == "running" or not (record.secrets or given.secret):
-        return Sandbox.attach(box)
+        return Sandbox.attach(box_id)
     config = load(given.config)
     # The box knows each secret's hosts, so its name is enough.
     with_hosts = [
@@ -162,7 +165,7 @@ def attach(box: str, given: BoxFlags | None = None) -> Sandbox:
         raise InvalidArgument(
             f"That box has stopped, and secrets are never stored. Run: sandlot start {box} {flags}"
         )
-    return Sandbox.attach(box, secrets=[each.read() for each in references])
+    return Sandbox.attach(box_id, secrets=[each.read() for each in references])
 
 
 def _script(command: list[str]) -> str | list[str]:
