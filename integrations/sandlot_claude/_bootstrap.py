@@ -1,29 +1,25 @@
 """Getting Claude's CLI, and the SDK, into a box: shared from the host where that works, else installed."""
 
-import hashlib
-import importlib.metadata
 import json
-import os
-import shutil
+import runpy
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
-import claude_agent_sdk
-from packaging.requirements import Requirement
-
-from sandlot import AsyncSandbox, Chunk, CommandFailed, Unsupported, printable, state_folder
+from sandlot import AsyncSandbox, Chunk, CommandFailed, Unsupported, printable
 
 OnOutput = Callable[[Chunk], object]
 
-_VERSION = claude_agent_sdk.__version__
+# Found without importing the SDK, which takes longer than the CLI takes to start.
+_SDK = Path(getattr(find_spec("claude_agent_sdk"), "origin", "")).parent
+_VERSION: str = runpy.run_path(str(_SDK / "_version.py"))["__version__"]
 _PINNED = f"claude-agent-sdk=={_VERSION}"
 _CLI = "claude_agent_sdk/_bundled/claude"
-_HOST_CLI = Path(claude_agent_sdk.__file__).parent.parent / _CLI
+_HOST_CLI = _SDK.parent / _CLI
 # WebFetch would first ask Anthropic about each domain, on a path that the box can't reach.
 SETTINGS = json.dumps({"skipWebFetchPreflight": True})
 # The CLI reads this whatever `settings` and `setting_sources` say, and so in a user's own script too.
@@ -71,9 +67,11 @@ async def write_settings(box: AsyncSandbox) -> bool:
 
 async def provide_sdk(box: AsyncSandbox, requirements: Sequence[str], on_output: OnOutput) -> None:
     """Make the SDK importable in the box, and install `requirements`, which are arguments for pip."""
+    from ._sdk_bundle import sdk_bundle
+
     await _require_glibc(box)
     abi, packages = await _python_info(box)
-    if _can_share(box) and abi == sysconfig.get_config_var("SOABI") and (bundle := _bundle()):
+    if _can_share(box) and abi == sysconfig.get_config_var("SOABI") and (bundle := sdk_bundle()):
         await box.files.write(f"{packages}/sandlot-claude.pth", f"{await box.share(bundle)}\n")
         if not requirements:
             return
@@ -120,50 +118,3 @@ async def _pip(box: AsyncSandbox, arguments: Sequence[str], on_output: OnOutput)
         result.check()
     except CommandFailed as error:
         raise CommandFailed(f"pip could not install in the box. {error}", result) from None
-
-
-def _bundle() -> Path | None:
-    """Return a cached folder with the SDK and its dependencies, and none of the host's other packages."""
-    needed = _with_dependencies("claude-agent-sdk")
-    if any(not each.files or each.read_text("direct_url.json") for each in needed):
-        # An editable or a system package, whose files can't be listed.
-        return None
-    versions = sorted((each.name, each.version, str(each.locate_file(""))) for each in needed)
-    bundle = state_folder("cache") / f"claude-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}"
-    if not bundle.is_dir():
-        with tempfile.TemporaryDirectory(dir=bundle.parent, ignore_cleanup_errors=True) as draft:
-            for each in needed:
-                _link_files(each, Path(draft, "packages"))
-            try:
-                os.rename(draft, bundle)
-            except OSError:
-                # Another process got there first.
-                if not bundle.is_dir():
-                    raise
-    # The cache is cleared of what has not been used for long.
-    os.utime(bundle)
-    return bundle / "packages"
-
-
-def _link_files(distribution: importlib.metadata.Distribution, folder: Path) -> None:
-    for file in distribution.files or ():
-        source, target = Path(str(file.locate())), folder / file
-        if ".." not in file.parts and source.is_file() and not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(source, target)
-            except OSError:
-                shutil.copy2(source, target)
-
-
-def _with_dependencies(name: str) -> list[importlib.metadata.Distribution]:
-    found: dict[str, importlib.metadata.Distribution] = {}
-    wanted = [(name, "")]
-    for name, extra in wanted:
-        distribution = importlib.metadata.distribution(name)
-        found[distribution.name] = distribution
-        for requirement in map(Requirement, distribution.requires or ()):
-            if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
-                more = ((requirement.name, extra) for extra in ("", *requirement.extras))
-                wanted += [item for item in more if item not in wanted]
-    return list(found.values())

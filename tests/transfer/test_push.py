@@ -282,3 +282,16 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, capsys, terminal):
             time.sleep(0.01)
             shown += capsys.readouterr().err
     assert ("[copying]" in shown + capsys.readouterr().err) == terminal
+
+
+def test_prune_deletes_only_what_the_host_deleted_and_the_box_left_alone(box, tmp_path):
+    home = trees.write(tmp_path / "home", dict.fromkeys(["gone", "d/gone", "edited", "stays", "hidden"], "x"))
+    box.push(home)
+    box.run("echo work | tee edited stays d/new").check()
+    for name in ("gone", "d/gone", "edited"):
+        (home / name).unlink()
+    (home / "d").rmdir()
+    report = box.push(home, prune=True, exclude=["hidden"])
+    assert (report.deleted, report.kept) == (["d/gone", "gone"], ["edited", "stays"])
+    assert listing(box) == ["d/new", "edited", "hidden", "stays"]
+    assert box.diff().deleted == []

@@ -366,6 +366,7 @@ class Sandbox:
         exclude: str | Iterable[str] = (),
         git: bool = False,
         delete: bool = False,
+        prune: bool = False,
         overwrite: bool = False,
         dry_run: bool = False,
         progress: bool = True,
@@ -381,6 +382,7 @@ class Sandbox:
             exclude: Patterns for more files to leave out.
             git: Also send the git history, so that `git status` and `git log` work in the box.
             delete: Make the box match the host: delete files that the host lacks, and undo the box's edits.
+            prune: Delete files that you have deleted since the last push, unless the box has changed them.
             overwrite: Replace files that the box changed too.
             dry_run: Report what would be sent, and send nothing.
             progress: Show a progress bar for a long transfer, if stderr is a terminal.
@@ -396,6 +398,7 @@ class Sandbox:
                 exclude=exclude,
                 git=git,
                 delete=delete,
+                prune=prune,
                 overwrite=overwrite,
                 dry_run=dry_run,
                 progress=progress,

@@ -33,10 +33,14 @@ class UsageError(InvalidArgument):
         super().__init__(f"{message} See --help.")
 
 
-def read_input() -> Iterator[bytes]:
+def read_input(until: int | None = None) -> Iterator[bytes]:
+    """Yield standard input until it ends, or the descriptor `until` becomes readable."""
     # The raw descriptor: a thread that is blocked in sys.stdin would hold its lock through shutdown.
     # Whoever set up the pipe may have made it non-blocking.
-    while (sys.platform == "win32" or select.select([0], [], [])) and (data := os.read(0, 1 << 18)):
+    watched = [0] if until is None else [0, until]
+    while sys.platform == "win32" or until not in select.select(watched, [], [])[0]:
+        if not (data := os.read(0, 1 << 18)):
+            return
         yield data
 
 

@@ -16,6 +16,7 @@ from .console import handling_signals, read_input, write
 
 # As long as `docker stop` waits.
 _GRACE = 10
+_NO_TERMINAL = "On Windows, sandlot can't connect your terminal to a box. Run it in WSL 2."
 
 
 def run_attached(
@@ -24,7 +25,7 @@ def run_attached(
     """Run a command to its end. Returns its result, and whether a signal was forwarded to it."""
     if tty:
         if sys.platform == "win32":
-            raise Unsupported("On Windows, sandlot can't connect your terminal to a box. Run it in WSL 2.")
+            raise Unsupported(_NO_TERMINAL)
         from . import terminal
     process = spawn(pty=tty and terminal.size(), max_output=0)
     signals: list[int] = []
@@ -46,6 +47,64 @@ def run_attached(
         with contextlib.suppress(SandlotError):
             process.kill()
         raise
+
+
+def connect(process: Process, *, tty: bool, stdin: bool = True) -> Result | None:
+    """Connect this program's streams to a process in a box, which may outlive it. Call it in the main thread.
+
+    Args:
+        process: From `spawn`, or from `box.process`.
+        tty: Whether the process has a terminal. Yours is then handed to it. Otherwise its output is escaped
+            for a terminal, and Ctrl-C and SIGTERM end it.
+        stdin: Without `tty`, whether to pass on piped input and then close the process's own.
+
+    Returns:
+        The result. It is None if the user left the process running, by closing the terminal, or with `tty`
+        by pressing Ctrl-Z, or Ctrl-] three times.
+    """
+    if sys.platform == "win32":
+        raise Unsupported(_NO_TERMINAL)
+    from . import terminal
+
+    def leave() -> None:
+        signal.pthread_kill(main, signal.SIGUSR1)
+
+    def raise_left(*_: object) -> None:
+        nonlocal listening
+        if listening:
+            listening = False
+            raise _Left
+
+    main, listening = threading.get_ident(), True
+    signals: list[int] = []
+    with contextlib.ExitStack() as stack, contextlib.suppress(_Left):
+        if not tty:
+            stack.enter_context(_forwarding_signals(process, signals))
+        # The first stays in place, since the thread that reads keys may send it late.
+        signal.signal(signal.SIGUSR1, raise_left)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, raise_left))
+        try:
+            if tty:
+                terminal.attach(process, 1, leave=leave)
+            else:
+                if stdin:
+                    threading.Thread(target=_forward_input, args=[process, False], daemon=True).start()
+                for chunk in process:
+                    _show(chunk, 1 if chunk.stream == "stdout" else 2, exact=False)
+        except SystemExit:
+            if not tty:
+                with contextlib.suppress(SandlotError):
+                    process.kill()
+            raise
+        finally:
+            listening = False
+        return process.wait()
+    return process.result
+
+
+class _Left(BaseException):
+    """The user has left the process running."""
 
 
 @contextlib.contextmanager

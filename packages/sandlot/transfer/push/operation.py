@@ -47,6 +47,7 @@ class PushOperation:
     delete: bool
     overwrite: bool
     dry_run: bool
+    prune: bool = False
     set_up: frozenset[bytes] | None = None
     """For the push that follows a setup: the paths that the setup has changed, which stay as they are."""
 
@@ -102,6 +103,8 @@ class PushOperation:
             edited = after_setup.keep_edited(plan, self.set_up) if self.set_up else {}
             if self.delete:
                 plan.mirror(listed, set(nesting.inner), overwrite=self.overwrite)
+            elif self.prune:
+                plan.prune(set(nesting.inner), overwrite=self.overwrite)
             # After a first push, all else that appears there is the box's own work.
             others = last.others if last else plan.others(listed)
 

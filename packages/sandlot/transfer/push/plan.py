@@ -79,12 +79,7 @@ class PushPlan:
 
     def mirror(self, listed: Mapping[bytes, bytes], nested: set[bytes], *, overwrite: bool) -> None:
         """Delete what the host doesn't have. What a push leaves out is left alone."""
-        source = self.source
-        spared = nested | {path.rstrip(b"/") for path in (*source.ignored, *source.secrets, *source.refused)}
-        absent = {*listed, *self.entries} - source.stamps.keys()
-        extra = [
-            path for path in absent if not (within(path, spared) or in_git(path) or has_secret_name(path))
-        ]
+        extra = self._not_on_host({*listed, *self.entries}, nested)
         in_box = self._in_box([path for path in extra if path in self.entries])
         for path in extra:
             if not self.stamps.get(path):
@@ -93,6 +88,24 @@ class PushPlan:
                 self.conflicts.append(path)
             elif not failed(self.stamps[path]):
                 self.remove.add(path)
+
+    def prune(self, nested: set[bytes], *, overwrite: bool) -> None:
+        """Delete the files that the host has deleted. Folders stay, since the box may have added to them."""
+        for path, theirs in self._in_box(self._not_on_host(set(self.entries), nested)).items():
+            if theirs is None or theirs is _UNKNOWN or theirs.kind == wire.FOLDER:
+                continue
+            if overwrite or same(theirs, self.entries[path]):
+                self.remove.add(path)
+            else:
+                self.kept.append(path)
+
+    def _not_on_host(self, paths: set[bytes], nested: set[bytes]) -> list[bytes]:
+        source = self.source
+        spared = nested | {path.rstrip(b"/") for path in (*source.ignored, *source.secrets, *source.refused)}
+        absent = paths - source.stamps.keys()
+        return [
+            path for path in absent if not (within(path, spared) or in_git(path) or has_secret_name(path))
+        ]
 
     def others(self, listed: Mapping[bytes, bytes]) -> dict[bytes, Version]:
         paths = [path for path in listed if path not in self.source.stamps and path not in self.remove]
