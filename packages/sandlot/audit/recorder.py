@@ -9,6 +9,7 @@ from ..base.errors import InvalidArgument, SandboxGone, Unavailable
 from ..boxes.interface import Box
 from ..model.spec import Spec, unknown
 from ..network.secret import Secret
+from . import activity
 from .file_changes import OPS
 from .file_watch import FileWatch
 from .log import LogWriter
@@ -17,6 +18,10 @@ from .remote_file_watch import RemoteFileWatch
 
 LEVELS = ("default", "processes", "off")
 _WRITES_NO_FILES = frozenset({"create", "gap", "setup", "snapshot", "fork", "destroy", "stop"})
+# The operations that a caller's activity applies to. A request or a file change has no caller.
+_CALLS = frozenset({"command", "python", "file", "share"})
+# Not the text or the output, which for an agent's CLI are its prompts and its answers.
+_KEPT_OF_INTERNAL = ("at", "ref", "of", "op", "path", "exit_code", "reason", "duration")
 _log = logging.getLogger("sandlot")
 
 
@@ -56,6 +61,7 @@ class AuditRecorder:
         self._report_traffic = report_traffic
         self._with_watchdog = with_watchdog
         self._redactor = Redactor()
+        self._internal_refs: set[object] = set()
         self._log: LogWriter | None = None
         self._files: FileWatch | RemoteFileWatch | None = None
 
@@ -95,6 +101,7 @@ class AuditRecorder:
         # A transfer's end is soon enough: a scan in the middle of a push would compete with it.
         if kind not in _WRITES_NO_FILES and not (kind == "transfer" and "ref" in detail):
             self.schedule_scan()
+        kind, detail = self._with_activity(kind, detail)
         return self._write(kind, "host", detail)
 
     async def flush(self) -> None:
@@ -125,6 +132,24 @@ class AuditRecorder:
         log, self._log = self._log, None
         if log:
             log.close()
+
+    def _with_activity(self, kind: str, detail: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+        """An event as it is logged, given what its caller was doing."""
+        if "of" in detail:
+            if kind not in ("exit", "python") or detail["of"] not in self._internal_refs:
+                return kind, detail
+            self._internal_refs.remove(detail["of"])
+            own = {}
+        elif kind not in _CALLS or (reason := activity.current()) is None:
+            return kind, detail
+        elif reason.kind == "tool":
+            return kind, {**detail, "call": reason.label}
+        else:
+            own = {"purpose": reason.label, "op": kind}
+            if "ref" in detail:
+                self._internal_refs.add(detail["ref"])
+                own["reason"] = "running"
+        return "internal", own | {key: detail[key] for key in _KEPT_OF_INTERNAL if key in detail}
 
     def _write(self, kind: str, source: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
         self._redactor.learn(self._secrets())
@@ -176,6 +201,8 @@ class AuditRecorder:
 def _lane(kind: str, detail: Mapping[str, Any]) -> str:
     if kind == "file":
         return "files" if detail.get("op") in OPS else "calls"
+    if kind == "internal" and "path" in detail:
+        return "calls"
     if kind in ("network", "traffic"):
         return "refused" if detail.get("error") and "of" not in detail else "network"
     return "main"

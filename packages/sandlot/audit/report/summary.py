@@ -9,7 +9,18 @@ from .digest import Digest, FileHistory, HostTotals, first_and_last
 
 _COMMANDS, _FAILURES, _FILES, _HOSTS, _PROGRAMS, _OTHERS, _GAPS = 12, 6, 15, 8, 15, 6, 6
 _WIDTH = 100
-_SHOWN_ELSEWHERE = ("create", "destroy", "stop", "command", "python", "process", "file", "network", "gap")
+_SHOWN_ELSEWHERE = [
+    "create",
+    "destroy",
+    "stop",
+    "command",
+    "python",
+    "process",
+    "file",
+    "network",
+    "gap",
+    "internal",
+]
 
 
 def summary(audit: Sequence[Event], box_id: str, *, live: bool) -> str:
