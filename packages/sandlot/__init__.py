@@ -16,6 +16,7 @@ from .api.process import AsyncProcess, Process
 from .api.sandbox import Sandbox
 from .api.snapshot import Snapshot
 from .api.unapplied import SavedWork, save_unapplied
+from .audit.activity import internal
 from .audit.event import Event
 from .audit.timeline import Audit
 from .base.errors import (
@@ -97,6 +98,7 @@ __all__ = [
     "Unsupported",
     "amap",
     "gc",
+    "internal",
     "map",
     "mask_secrets",
     "printable",

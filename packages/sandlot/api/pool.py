@@ -5,6 +5,7 @@ import os
 from collections import deque
 from typing import Any, Self
 
+from ..audit.activity import internal
 from ..base.errors import Conflict, InvalidArgument, Unsupported
 from ..base.loop import background, on_loop, run_all, run_sync, shielded, start_task
 from ..keeper.interface import destroy_all
@@ -108,7 +109,8 @@ class Pool:
             box = await AsyncSandbox.create(**self._create)
             try:
                 # A box's first command is its slowest, so it is got out of the way.
-                await box.run("true")
+                with internal("warm the box up"):
+                    await box.run("true")
             except BaseException:
                 await box.destroy()
                 raise

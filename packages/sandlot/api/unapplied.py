@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..audit.activity import internal
 from ..base.errors import SandboxGone, SandlotError, TooLarge
 from ..base.loop import on_loop, run_sync
 from ..base.sizes import format_size
@@ -141,7 +142,7 @@ class _Findings:
             self._offer_copy()
 
     def large_files(self) -> list[str]:
-        with contextlib.suppress(SandlotError, OSError):
+        with contextlib.suppress(SandlotError, OSError), internal("look for large files"):
             find = ["find", ".", "-type", "f", "-size", f"+{_MAX_DIFF >> 10}k", "-print0"]
             return [path[2:] for path in self.box.run(find, cwd=self._root).stdout.split("\0")[:-1]][:20]
         return []
@@ -152,7 +153,8 @@ class _Findings:
             if not changes.refused:
                 return changes
         # Files that are unreadable now could not be fetched from the snapshot either.
-        self.box.run(["chmod", "-R", "u+rX", self._root], cwd="/")
+        with internal("make unapplied work readable"):
+            self.box.run(["chmod", "-R", "u+rX", self._root], cwd="/")
         return self.box.diff(self.remote, max_size=_MAX_DIFF)
 
     def _describe(self, changes: Changes, has_patch: bool) -> None:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from datetime import datetime
 
+from ..audit.activity import internal
 from ..base.errors import SandlotError, Unavailable, Unsupported
 from ..base.loop import in_thread, uncancelled
 from ..boxes.interface import Command
@@ -213,11 +214,13 @@ async def _run_recipe(keeper: Keeper, recipe: Recipe, first_user: str | None, to
     for path, text in files.items():
         # With a BOM, pip takes it for UTF-8 in any locale.
         content = text.encode("utf-8-sig", "surrogateescape")
-        await run("requirements", ["sh", "-c", _WRITE, "sh", posixpath.dirname(path), path], content)
+        with internal("write the requirements"):
+            await run("requirements", ["sh", "-c", _WRITE, "sh", posixpath.dirname(path), path], content)
     async with _granted(keeper, package_presets(recipe.text(), tools) if recipe.runs_commands else ()):
         results = [await run(name, command) for name, command in recipe.steps()]
     if files:
-        await run("requirements", ["rm", "-rf", FOLDER])
+        with internal("remove the requirements"):
+            await run("requirements", ["rm", "-rf", FOLDER])
     return "".join(result.output for result in results)
 
 

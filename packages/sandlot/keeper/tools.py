@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..audit.activity import internal
 from ..base.errors import Unsupported
 from ..base.loop import in_thread
 from ..base.printable import printable
@@ -29,7 +30,8 @@ async def make_ready(keeper: Keeper, spec: Spec) -> None:
     """Run what a new box needs for its tools. On a system that is not the host's, check that each starts."""
     on_image = keeper.info.provider != "bubblewrap" or bool(spec.image or "image" in (spec.snapshot or {}))
     for tool, command in first_commands(spec.tools, check=on_image):
-        result = await keeper.job(Command(command=command, cwd="/"), _MAX_OUTPUT).run(_TIMEOUT, None)
+        with internal(f"prepare {tool}"):
+            result = await keeper.job(Command(command=command, cwd="/"), _MAX_OUTPUT).run(_TIMEOUT, None)
         if not result.ok:
             raise Unsupported(
                 f"tools: this machine's {tool} does not start in the box. It needs Linux libraries like this "
@@ -42,8 +44,10 @@ async def hand_over(keeper: Keeper, spec: Spec) -> None:
     """Give the box's user what the tools downloaded and installed during the setup, which ran as root."""
     env = {name: value for name, value in spec.env.items() if name == "HOME"}
     question = Command(command='printf "%s:%s %s" "$(id -u)" "$(id -g)" "$HOME"', env=env, user=spec.user)
-    answer = (await keeper.job(question, _MAX_OUTPUT).run(_TIMEOUT, None)).check().stdout
+    with internal("find the box's user"):
+        answer = (await keeper.job(question, _MAX_OUTPUT).run(_TIMEOUT, None)).check().stdout
     owner, _, home = answer.partition(" ")
     if not owner.startswith("0:"):
         command = Command(command=["sh", "-c", HAND_OVER, "sh", home, owner])
-        (await keeper.job(command, _MAX_OUTPUT).run(None, None)).check()
+        with internal("give the tools' files to the box's user"):
+            (await keeper.job(command, _MAX_OUTPUT).run(None, None)).check()

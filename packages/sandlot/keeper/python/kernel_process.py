@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
+from ...audit.activity import internal
 from ...base.errors import SandboxGone
 from ...base.loop import background
 from ...boxes.interface import Command

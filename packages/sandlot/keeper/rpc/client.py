@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...audit import activity
 from ...base.errors import NotFound, SandboxGone, SandlotError
 from ...base.loop import in_thread, uncancelled
 from ...base.retry import retry
@@ -43,6 +44,7 @@ class RemoteKeeper(Keeper):
         self._info: Info
         self._shared_folder: tuple[Path, str] | None = None
         self._is_kept = False
+        self._takes_activity = False
 
     @property
     def info(self) -> Info:
@@ -88,6 +90,7 @@ class RemoteKeeper(Keeper):
                 self.id, self.workdir, self.name = box["id"], box["workdir"], box["name"]
                 self.labels, self._info, self._is_kept = box["labels"], box["info"], box["keep"]
                 self._shared_folder, self._client = box["shared_folder"], client
+                self._takes_activity = box.get("takes_activity", False)
                 when_dropped(self, partial(client.disconnect, "its handle was dropped"))
                 await self.transfers.persist()
                 return
@@ -95,6 +98,8 @@ class RemoteKeeper(Keeper):
     async def call(self, name: str, *arguments: object) -> Any:
         self.check()
         assert self._client is not None
+        if self._takes_activity and (reason := activity.current()):
+            name, arguments = "within", (*reason, name, *arguments)
         try:
             return await self._client.call(name, *arguments)
         except ConnectionLost as error:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
+from ...audit import activity
 from ...base.errors import SandboxGone, Unsupported
 from ...base.loop import background, shielded, uncancelled
 from ...boxes.interface import Command, Exit, Output, Running
@@ -49,6 +50,7 @@ class ClientConnection(RpcServer):
         return {
             "attach": self._attach,
             "event": self._event,
+            "within": self._within,
             "file_call": keeper.file_call,
             "share": keeper.share,
             "expose": keeper.expose,
@@ -132,7 +134,11 @@ class ClientConnection(RpcServer):
         self._on_disconnect.callback(background(self._report_end()).cancel)
         identity = {"id": keeper.id, "workdir": keeper.workdir, "name": keeper.name, "labels": keeper.labels}
         state = {"info": keeper.info, "shared_folder": keeper.shared_folder, "keep": context.spec.keep}
-        return {**identity, **state}
+        return {**identity, **state, "takes_activity": True}
+
+    async def _within(self, kind: str, label: str, name: str, *arguments: object) -> object:
+        with activity.within(activity.Activity(kind, label)):
+            return await self.dispatch(name, list(arguments))
 
     async def _event(self, kind: str, detail: dict[str, object]) -> None:
         self._keeper.event(kind, **detail)
