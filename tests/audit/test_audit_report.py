@@ -64,7 +64,7 @@ def test_logs_are_listed_and_mistakes_are_named(ended, tmp_path):
     )
     assert ended in [log["id"] for log in json.loads(sandlot_audit("--json").stdout)]
     for arguments, complaint in [
-        ([ended[:-1]], f"Did you mean '{ended}'"),
+        ([f"{ended}x"], f"Did you mean '{ended}'"),
         ([ended, "--html", tmp_path / "no/such.html"], "can't write"),
         (["--html", tmp_path / "page.html"], "needs a box"),
     ]:

@@ -27,9 +27,13 @@ def test_internal_work_is_logged_by_its_purpose_and_without_its_text(sandlot_cre
         ("command", 3),
         ("write", None),
         ("python", None),
+        ("command", None),
         ("command", 0),
     ]
-    assert {event.detail["purpose"] for event in audit.of("internal")} == {"look around"}
+    assert {event.detail["purpose"] for event in audit.of("internal")} == {
+        "look around",
+        "run the Python interpreter",
+    }
     assert "a-prompt" not in "".join(path.read_text() for path in (state_folder("audit") / box.id).iterdir())
 
 

@@ -10,6 +10,7 @@ import typer
 from ..audit.timeline import find, list_logs, read
 from ..base.errors import InvalidArgument
 from .console import echo_json, echo_stderr, echo_table, one_line
+from .names import match
 
 _MAX_LISTED = 20
 
@@ -30,7 +31,8 @@ def audit(
             raise InvalidArgument("--html needs a box's id or name. `sandlot audit` lists them.")
         _list(as_json)
         return
-    events = read(find(box))
+    logs = ((box_id, first and first.detail.get("name")) for box_id, first in list_logs())
+    events = read(find(match(box, logs) or box))
     if html:
         _save(html, events.to_html())
     if as_json:
