@@ -96,7 +96,8 @@ class KernelProcess:
 
     async def _read_until_exit(self) -> tuple[str, str]:
         job = self._job
-        await job.start(None, None)
+        with internal("run the Python interpreter"):
+            await job.start(None, None)
         await self._write(self._program)
         streams: tuple[Stream, ...] = ("stdout", "stderr")
         splitters = {stream: wire.Splitter(self._marker) for stream in streams}
