@@ -1,5 +1,6 @@
 """The context manager that `box.grant` returns."""
 
+from ..base.errors import InvalidArgument
 from ..base.loop import on_loop, run_sync
 from ..keeper.interface import Keeper, new_key
 from ..network.access import AccessRequest
@@ -31,3 +32,19 @@ class Granted:
 
     def __exit__(self, *_: object) -> None:
         run_sync(self.__aexit__())
+
+
+def key_of(grant: object, box_id: str) -> str | None:
+    """Check `spawn`'s `grant`, and return the key by which the keeper knows it."""
+    if grant is None:
+        return None
+    if not isinstance(grant, Granted):
+        raise InvalidArgument(
+            f"grant must be what box.grant(...) returns, not a {type(grant).__name__}. "
+            "Write: `with (granted := box.grant(...)): box.spawn(..., grant=granted)`."
+        )
+    if grant._keeper.id != box_id:
+        raise InvalidArgument(f"grant is for another box, {grant._keeper.id}.")
+    if not grant._keys:
+        raise InvalidArgument("grant is not in force. Call spawn inside its `with` block.")
+    return grant._keys[-1]

@@ -1,13 +1,16 @@
 """A command that is running in a box."""
 
 import codecs
-from collections.abc import AsyncIterator, Iterator
-from typing import Self
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Any, Self
 
 from ..base import signals
 from ..base.errors import InvalidArgument
 from ..base.loop import caller, on_loop, run_sync
-from ..keeper.interface import JobHandle
+from ..keeper.interface import ProcessHandle
+from ..keeper.rpc.client_job import when_dropped
 from ..model import arguments
 from ..model.results import Chunk, Result, Stream
 
@@ -17,15 +20,55 @@ def stream_decoders() -> dict[Stream, codecs.IncrementalDecoder]:
     return {"stdout": decoder("replace"), "stderr": decoder("replace")}
 
 
-class AsyncProcess:
-    """A running command, from `AsyncSandbox.spawn`.
+@dataclass(frozen=True, kw_only=True)
+class ProcessRecord:
+    """A process in a box, as `Sandbox.processes` lists it."""
 
-    `async for` gives each `Chunk` of output. At the end of an `async with` block, the process is killed.
+    id: str
+    """For `Sandbox.process`."""
+    command: str | list[str]
+    started: datetime
+    labels: Mapping[str, str] = field(default_factory=dict)
+    running: bool = True
+    exit_code: int | None = None
+    pty: bool = False
+    """Whether it has a terminal."""
+    has_reader: bool = False
+    """Whether some handle is reading its output now."""
+
+
+def make_record(given: Mapping[str, Any]) -> ProcessRecord:
+    # A newer keeper may send more.
+    known = {each.name: given[each.name] for each in fields(ProcessRecord) if each.name in given}
+    return ProcessRecord(**known | {"started": datetime.fromtimestamp(given["started"], UTC)})
+
+
+def check_id(process_id: object) -> str:
+    if not isinstance(process_id, str) or not process_id.strip():
+        raise InvalidArgument(f"id={process_id!r:.80} is not a process's id. Take one from box.processes().")
+    return process_id.strip()
+
+
+class AsyncProcess:
+    """A command, from `AsyncSandbox.spawn` or `AsyncSandbox.process`.
+
+    `async for` gives each `Chunk` of output. One from `spawn` is killed at the end of an `async with` block.
     """
 
-    def __init__(self, job: JobHandle) -> None:
+    def __init__(self, job: ProcessHandle) -> None:
         self._job = job
         self._decoders = stream_decoders()
+        when_dropped(self, job.release)
+
+    @property
+    def id(self) -> str:
+        """The process's id, with which any handle on the box can find it."""
+        return self._job.id
+
+    @property
+    def skipped(self) -> int:
+        """How many bytes iterating has left out, since they were no longer kept. See `Sandbox.process`."""
+        return self._job.skipped
 
     @property
     def result(self) -> Result | None:
@@ -36,6 +79,11 @@ class AsyncProcess:
     def refusals(self) -> tuple[str, ...]:
         """The last few requests that the network policy has refused since the process began."""
         return self._job.refusals
+
+    async def recent(self) -> list[Chunk]:
+        """Return the last 1 MiB of output, without waiting for more. Iterating is not affected."""
+        decoders, outputs = stream_decoders(), await on_loop(self._job.recent())
+        return [Chunk(stream, data, decoders[stream].decode(data)) for stream, data in outputs]
 
     async def write(self, data: bytes | str) -> None:
         """Write `data` to the process's stdin."""
@@ -60,7 +108,7 @@ class AsyncProcess:
         await on_loop(self._job.kill(), cancellable=False)
 
     async def wait(self, timeout: arguments.Seconds | None = None) -> Result:
-        """Wait for the process to end. A `timeout`, Ctrl-C or a cancellation kills it, as in `run`."""
+        """Wait for the process to end. A `timeout` kills it, as does a cancellation if from `spawn`."""
         return await on_loop(self._job.wait(arguments.timeout(timeout), caller()))
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
@@ -92,13 +140,23 @@ class AsyncProcess:
 
 
 class Process:
-    """A running command, from `Sandbox.spawn`.
+    """A command, from `Sandbox.spawn` or `Sandbox.process`.
 
-    Iterating gives each `Chunk` of output. At the end of a `with` block, the process is killed.
+    Iterating gives each `Chunk` of output. One from `spawn` is killed at the end of a `with` block.
     """
 
     def __init__(self, aio: AsyncProcess) -> None:
         self.aio = aio
+
+    @property
+    def id(self) -> str:
+        """The process's id, with which any handle on the box can find it."""
+        return self.aio.id
+
+    @property
+    def skipped(self) -> int:
+        """How many bytes iterating has left out, since they were no longer kept. See `Sandbox.process`."""
+        return self.aio.skipped
 
     @property
     def result(self) -> Result | None:
@@ -109,6 +167,10 @@ class Process:
     def refusals(self) -> tuple[str, ...]:
         """The last few requests that the network policy has refused since the process began."""
         return self.aio.refusals
+
+    def recent(self) -> list[Chunk]:
+        """Return the last 1 MiB of output, without waiting for more. Iterating is not affected."""
+        return run_sync(self.aio.recent())
 
     def write(self, data: bytes | str) -> None:
         """Write `data` to the process's stdin."""
@@ -131,7 +193,7 @@ class Process:
         run_sync(self.aio.kill())
 
     def wait(self, timeout: arguments.Seconds | None = None) -> Result:
-        """Wait for the process to end. A `timeout`, Ctrl-C or a cancellation kills it, as in `run`."""
+        """Wait for the process to end. A `timeout` kills it, and so does Ctrl-C if it is from `spawn`."""
         return run_sync(self.aio.wait(timeout))
 
     def __iter__(self) -> Iterator[Chunk]:

@@ -41,6 +41,7 @@ class Job:
         self.unread: deque[Output] = deque()
         self.reader: object = None
         self.result: Result | None = None
+        self.skipped = 0
         self._context = context
         self._command = command
         self._capture = Capture(max_output)
@@ -52,6 +53,7 @@ class Job:
         self._timed_out_after: float | None = None
         self._exited = False
         self._discarding = False
+        self._released = False
         self._waiters: list[object] = []
         self._backlog = 0
         self._changed = asyncio.Event()
@@ -115,10 +117,10 @@ class Job:
             if timer:
                 timer.cancel()
 
-    async def observe(self) -> Result:
-        """Wait for the result. Unlike `wait`, this never discards live output or kills the command."""
-        assert self._task is not None
-        return await shielded(self._task)
+    def release(self) -> None:
+        self.reader = None
+        self._released = True
+        self._discard_output()
 
     def stop_reading(self) -> None:
         self.reader = None
@@ -144,7 +146,7 @@ class Job:
 
     async def write(self, data: bytes) -> None:
         self._context.require("stdin", "can't give input to a command that is running. Use run(stdin=...).")
-        if self._stdin_closed:
+        if self._stdin_closed or not self._command.stdin:
             raise Conflict("This process's stdin has been closed, so nothing more can be written to it.")
         if self._failure is not None:
             raise self._failure
@@ -155,7 +157,7 @@ class Job:
         self._queue_input(data)
 
     async def close_stdin(self) -> None:
-        if not self._stdin_closed:
+        if self._command.stdin and not self._stdin_closed:
             # A terminal's end of input is a keystroke, which may be typed again.
             self._stdin_closed = self._command.pty is None
             self._queue_input(None)
@@ -266,9 +268,7 @@ class Job:
                     event = await running.read()
                     if isinstance(event, Exit):
                         break
-                    self._capture.add(*event)
-                    if live:
-                        await self._queue_output(event)
+                    await self._on_output(event, live=live)
                 if self._unwritten:
                     # A quick command may have ended before its input was even tried.
                     await asyncio.sleep(0)
@@ -322,13 +322,22 @@ class Job:
         self._record_exit(code, reason)
         return self.result
 
+    async def _on_output(self, output: Output, *, live: bool) -> None:
+        self._capture.add(*output)
+        if live:
+            await self._queue_output(output)
+
+    def _discard_output(self) -> None:
+        self.unread.clear()
+        self._backlog = 0
+        self._discarding = True
+        self._changed.set()
+
     async def _queue_output(self, output: Output) -> None:
         while self._backlog > MAX_UNREAD and not self._exited:
             if self._waiters and (self.reader is None or self.reader in self._waiters):
                 # Whoever would read this is waiting for the end instead.
-                self.unread.clear()
-                self._backlog = 0
-                self._discarding = True
+                self._discard_output()
             else:
                 await self._wait_for_change()
         if self._discarding:

@@ -6,18 +6,20 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Any, Protocol
 
 from ...base.errors import SandboxGone
 from ...base.loop import background, shielded, soon, start_task
 from ...boxes.interface import Command, Output, Running
 from ...model.results import Result
-from ..interface import new_key
+from ..interface import SpawnOptions, new_key
 
 
 class SupportsCalls(Protocol):
     """What these classes need from `RemoteKeeper`."""
+
+    unkept: set[str]
+    """The keys of the processes that end with this handle."""
 
     async def call(self, name: str, *arguments: object) -> Any: ...
     def notify(self, name: str, *arguments: object) -> None: ...
@@ -50,22 +52,22 @@ class _RemoteObject:
         return await self._keeper.call(name, self._key, *arguments)
 
 
-class RemoteJob(_RemoteObject):
-    """Implements `JobHandle`. The keeper holds the `Job`, so its timeout outlasts this process."""
+class _RemoteProcess(_RemoteObject):
+    """What `RemoteJob` and `RemoteFollower` share."""
 
-    kill = forward("job.kill")
-    abandon = forward("job.kill", ignore_gone=True)
     write = forward("job.write")
     close_stdin = forward("job.close_stdin", ignore_gone=True)
     signal = forward("job.signal")
     resize = forward("job.resize")
+    recent = forward("job.recent")
 
-    def __init__(self, keeper: SupportsCalls, command: Command, max_output: int) -> None:
+    def __init__(self, keeper: SupportsCalls) -> None:
         super().__init__(keeper)
+        self.id = self._key
         self.unread: deque[Output] = deque()
         self.reader: object = None
         self.result: Result | None = None
-        self._request = command, max_output
+        self.skipped = 0
         self._refusals: tuple[str, ...] = ()
         self._fetching: asyncio.Task[None] | None = None
         self._result_task: asyncio.Task[Result]
@@ -75,20 +77,10 @@ class RemoteJob(_RemoteObject):
     def refusals(self) -> tuple[str, ...]:
         return self.result.refusals if self.result else self._refusals
 
-    async def run(self, timeout: float | None, stdin: bytes | None) -> Result:
-        result: Result = await self._keeper.call("run", *self._request, timeout, stdin)
-        return result
-
-    async def start(self, timeout: float | None, stdin: bytes | None) -> None:
-        # The keeper must remember a command for as long as `kill` may be called for what it left behind.
-        when_dropped(self, partial(self._keeper.notify, "job.forget", self._key))
-        await self.call("job.start", *self._request, timeout, stdin)
-        self._result_task = start_task(_await_result(self._keeper, self._key, weakref.ref(self)))
-
     async def wait_for_output(self) -> bool:
         while not self.unread:
             if self._all_fetched:
-                await shielded(self._result_task)
+                await self.observe()
                 return False
             if self._fetching is None or self._fetching.done():
                 self._fetching = background(self._fetch())
@@ -96,29 +88,91 @@ class RemoteJob(_RemoteObject):
             await shielded(self._fetching)
         return True
 
+    async def observe(self) -> Result:
+        return await shielded(self._result_task)
+
     async def wait(self, timeout: float | None, waiter: object) -> Result:
         if self.result is not None:
             return self.result
         try:
             await self.call("job.wait", timeout, hash(waiter))
-            return await shielded(self._result_task)
+            return await self.observe()
         except asyncio.CancelledError:
             await self.abandon()
             raise
+
+    async def kill(self) -> None:
+        await self.call("job.kill")
+        self._keeper.unkept.discard(self._key)
+
+    async def abandon(self) -> None:
+        with contextlib.suppress(SandboxGone):
+            await self.kill()
 
     def stop_reading(self) -> None:
         self.reader = None
         if self.result is None:
             soon(lambda: self._keeper.notify("job.stop_reading", self._key))
 
+    def release(self) -> None:
+        # Until now the keeper has remembered the command, since `kill` also ends what it left behind.
+        self._keeper.notify("job.forget", self._key)
+
+    def _expect_result(self) -> None:
+        self._result_task = start_task(_await_result(self._keeper, self._key, weakref.ref(self)))
+
     async def _fetch(self) -> None:
-        reader = None if self.reader is None else hash(self.reader)
-        outputs, self._refusals = await self.call("job.read", reader)
+        outputs = await self._read(None if self.reader is None else hash(self.reader))
         self.unread += outputs
         self._all_fetched = not outputs
 
+    async def _read(self, reader: int | None) -> list[Output]:
+        outputs, self._refusals = await self.call("job.read", reader)
+        return list(outputs)
 
-async def _await_result(keeper: SupportsCalls, key: str, job_ref: weakref.ref[RemoteJob]) -> Result:
+
+class RemoteJob(_RemoteProcess):
+    """Implements `JobHandle`. The keeper holds the `Job`, so its timeout outlasts this process."""
+
+    def __init__(self, keeper: SupportsCalls, command: Command, max_output: int) -> None:
+        super().__init__(keeper)
+        self._request = command, max_output
+
+    async def run(self, timeout: float | None, stdin: bytes | None) -> Result:
+        result: Result = await self._keeper.call("run", *self._request, timeout, stdin)
+        return result
+
+    async def start(self, timeout: float | None, stdin: bytes | None) -> None:
+        await self.call("job.start", *self._request, timeout, stdin)
+        self._expect_result()
+
+    async def spawn(self, timeout: float | None, options: SpawnOptions) -> None:
+        if options == SpawnOptions():
+            # An older keeper has this call too.
+            await self.start(timeout, None)
+            return
+        if not options.keep:
+            self._keeper.unkept.add(self._key)
+        await self.call("job.spawn", *self._request, timeout, vars(options))
+        self._expect_result()
+
+
+class RemoteFollower(_RemoteProcess):
+    """Implements `ProcessHandle`, for a command that another handle may have started."""
+
+    async def follow(self, process_id: str) -> None:
+        self.id, self.result = await self.call("job.follow", process_id)
+        self._expect_result()
+
+    async def abandon(self) -> None:
+        self.stop_reading()
+
+    async def _read(self, reader: int | None) -> list[Output]:
+        outputs, self._refusals, self.skipped = await self.call("job.read_on", reader)
+        return list(outputs)
+
+
+async def _await_result(keeper: SupportsCalls, key: str, job_ref: weakref.ref[_RemoteProcess]) -> Result:
     result: Result = await keeper.call("job.result", key)
     if job := job_ref():
         job.result = result
