@@ -12,7 +12,7 @@ from .api.forks import Forks
 from .api.listing import SandboxRecord, gc
 from .api.map import Outcome, amap, map
 from .api.pool import Pool
-from .api.process import AsyncProcess, Process
+from .api.process import AsyncProcess, Process, ProcessRecord
 from .api.sandbox import Sandbox
 from .api.snapshot import Snapshot
 from .api.unapplied import SavedWork, save_unapplied
@@ -78,6 +78,7 @@ __all__ = [
     "Page",
     "Pool",
     "Process",
+    "ProcessRecord",
     "ProviderError",
     "QuotaExceeded",
     "RateLimited",

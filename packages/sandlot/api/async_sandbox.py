@@ -16,7 +16,7 @@ from ..audit.timeline import read as read_audit
 from ..base.errors import InvalidArgument
 from ..base.loop import in_thread, on_loop
 from ..boxes.interface import Command
-from ..keeper.interface import CreateRequest, JobHandle, Keeper, destroy_all
+from ..keeper.interface import CreateRequest, JobHandle, Keeper, SpawnOptions, destroy_all
 from ..keeper.local import LocalKeeper
 from ..keeper.recipe import make_recipe
 from ..model import arguments, users
@@ -37,9 +37,9 @@ from . import cell, listing
 from .async_files import AsyncFiles
 from .cell import Cell, Display
 from .forks import Forks
-from .grant import Granted
+from .grant import Granted, key_of
 from .listing import SandboxRecord
-from .process import AsyncProcess
+from .process import AsyncProcess, ProcessRecord, check_id, make_record
 from .snapshot import Snapshot, from_record, look_up
 
 TIMEOUT = 600
@@ -301,12 +301,25 @@ class AsyncSandbox:
         pty: bool | tuple[int, int] = False,
         timeout: Seconds | None = None,
         max_output: int = MAX_OUTPUT,
+        labels: Mapping[str, str] | None = None,
+        grant: Granted | None = None,
+        keep: bool = True,
     ) -> AsyncProcess:
         """Start a command, and return at once. Read its output with `async for`. See `Sandbox.spawn`."""
         seconds = arguments.timeout(timeout)
+        options = SpawnOptions(arguments.labels(labels), key_of(grant, self.id), arguments.flag("keep", keep))
         job = self._job(command, cwd, env, user, max_output, stdin=True, pty=pty)
-        await _run_or_undo(job.start(seconds, None), job.abandon)
-        return AsyncProcess(job)
+        process = AsyncProcess(job)
+        await _run_or_undo(job.spawn(seconds, options), job.abandon)
+        return process
+
+    async def processes(self) -> builtins.list[ProcessRecord]:
+        """List the box's processes, oldest first. See `Sandbox.processes`."""
+        return [make_record(each) for each in await on_loop(self._keeper.processes())]
+
+    async def process(self, id: str) -> AsyncProcess:
+        """Return the process with that `id`, whichever handle started it. See `Sandbox.process`."""
+        return AsyncProcess(await on_loop(self._keeper.process(check_id(id))))
 
     async def python(
         self,

@@ -25,7 +25,7 @@ from .files import Files
 from .forks import Forks
 from .grant import Granted
 from .listing import SandboxRecord
-from .process import Process
+from .process import Process, ProcessRecord
 from .snapshot import Snapshot
 
 
@@ -295,20 +295,45 @@ class Sandbox:
         pty: bool | tuple[int, int] = False,
         timeout: Seconds | None = None,
         max_output: int = MAX_OUTPUT,
+        labels: Mapping[str, str] | None = None,
+        grant: Granted | None = None,
+        keep: bool = True,
     ) -> Process:
         """Start a command in the background, and return its `Process` at once.
 
         `command`, `cwd`, `env`, `user`, `timeout` and `max_output` are as in `run`. With `pty`, the command
         gets a terminal: 24 by 80, or `(rows, columns)`. It blocks once about 3 MiB of its output are unread,
-        until you read them or call `wait`.
+        until you read them, call `wait` or drop the `Process`.
+
+        `labels` are shown by `processes`. A `grant`, which is what `box.grant` returned for a block that you
+        are in, lasts until the process ends. With `keep=False`, the process and its children are killed
+        when this handle closes or this program dies.
         """
-        return Process(
-            run_sync(
-                self.aio.spawn(
-                    command, cwd=cwd, env=env, user=user, pty=pty, timeout=timeout, max_output=max_output
-                )
-            )
+        spawning = self.aio.spawn(
+            command,
+            cwd=cwd,
+            env=env,
+            user=user,
+            pty=pty,
+            timeout=timeout,
+            max_output=max_output,
+            labels=labels,
+            grant=grant,
+            keep=keep,
         )
+        return Process(run_sync(spawning))
+
+    def processes(self) -> builtins.list[ProcessRecord]:
+        """List the box's running processes, and the last 32 spawned ones that have ended, oldest first."""
+        return run_sync(self.aio.processes())
+
+    def process(self, id: str) -> Process:
+        """Return the process with that `id`, or the start of it, whichever handle started it.
+
+        Iterating gives its last 1 MiB of output, and then the live output. Any number of readers may do so.
+        Ctrl-C and the end of a `with` block leave it running. An unknown id raises `ProcessLookupError`.
+        """
+        return Process(run_sync(self.aio.process(id)))
 
     def python(
         self,

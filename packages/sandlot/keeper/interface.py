@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -37,20 +37,26 @@ def new_key() -> str:
     return os.urandom(6).hex()
 
 
-class JobHandle(Protocol):
-    """One command in a box. Call either `run` or `start`, once."""
+@dataclass(frozen=True)
+class SpawnOptions:
+    """The arguments of `spawn` that only the keeper needs."""
 
+    labels: Mapping[str, str] = field(default_factory=dict)
+    grant: str | None = None
+    """The key of a grant, which is not revoked before the process has ended."""
+    keep: bool = True
+
+
+class ProcessHandle(Protocol):
+    """A command that has been started, by this handle or by another."""
+
+    id: str
     unread: deque[Output]
     """Live output. The reader takes it from here in its own thread, so a cancelled wait loses none."""
     reader: object
     """The thread or task that is reading `unread`."""
-    result: Result | None
-
-    async def run(self, timeout: float | None, stdin: bytes | None) -> Result:
-        """Run the command to its end, without live output."""
-
-    async def start(self, timeout: float | None, stdin: bytes | None) -> None:
-        """Start the command, with live output."""
+    skipped: int
+    """How many bytes of output were no longer kept when this reader came to them."""
 
     async def wait_for_output(self) -> bool:
         """Wait until `unread` has something. Returns False once the command has ended and all is read."""
@@ -59,16 +65,36 @@ class JobHandle(Protocol):
         """Say, from any thread, that the reader has left, so that `wait` does not block on it."""
 
     async def abandon(self) -> None:
-        """Kill the command, and ignore it if the box has ended."""
+        """Kill the command if this handle started it, and ignore it if the box has ended."""
 
+    def release(self) -> None:
+        """Say that this handle will never read again, so that the command does not block on its output."""
+
+    @property
+    def result(self) -> Result | None: ...
     @property
     def refusals(self) -> tuple[str, ...]: ...
     async def wait(self, timeout: float | None, waiter: object) -> Result: ...
+    async def observe(self) -> Result: ...
+    async def recent(self) -> list[Output]: ...
     async def kill(self) -> None: ...
     async def write(self, data: bytes) -> None: ...
     async def close_stdin(self) -> None: ...
     async def signal(self, name: str) -> None: ...
     async def resize(self, rows: int, columns: int) -> None: ...
+
+
+class JobHandle(ProcessHandle, Protocol):
+    """One command in a box. Call one of `run`, `start` and `spawn`, once."""
+
+    async def run(self, timeout: float | None, stdin: bytes | None) -> Result:
+        """Run the command to its end, without live output."""
+
+    async def start(self, timeout: float | None, stdin: bytes | None) -> None:
+        """Start the command, with live output."""
+
+    async def spawn(self, timeout: float | None, options: SpawnOptions) -> None:
+        """Like `start`, for a command that may outlive its caller, and stays listed after it has ended."""
 
 
 class InterpreterHandle(Protocol):
@@ -188,6 +214,13 @@ class Keeper(ABC):
 
     @abstractmethod
     def job(self, command: Command, max_output: int) -> JobHandle: ...
+
+    @abstractmethod
+    async def processes(self) -> list[dict[str, Any]]:
+        """Return the fields of each `ProcessRecord`."""
+
+    @abstractmethod
+    async def process(self, process_id: str) -> ProcessHandle: ...
 
     @abstractmethod
     async def start(self, command: Command, *, confirm: bool) -> Running:

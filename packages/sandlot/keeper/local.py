@@ -24,9 +24,9 @@ from ..providers.base import Provider
 from ..state import box_records, snapshot_records
 from . import default_user, live_boxes
 from .context import BoxContext
-from .interface import CreateRequest, ForkSource, Keeper
-from .job import Job
+from .interface import CreateRequest, ForkSource, Keeper, ProcessHandle
 from .lifetime import Lifetime
+from .processes import ListedJob, ProcessTable
 from .python.interpreter import Interpreter
 from .registration import BoxRegistration
 from .rpc.server import KeeperServer
@@ -50,6 +50,7 @@ class LocalKeeper(Keeper):
         self._registration = BoxRegistration(self.context)
         self._snapshots = SnapshotManager(self.context, self.transfers)
         self._lifetime = Lifetime(self.context, self._registration, self._end)
+        self._processes = ProcessTable(self.context, self.revoke)
         self._grants: dict[str, ResolvedAccess] = {}
         self._reviving = asyncio.Lock()
         self._adopted = False
@@ -215,8 +216,14 @@ class LocalKeeper(Keeper):
     def event(self, kind: str, **detail: object) -> None:
         self.context.event(kind, **detail)
 
-    def job(self, command: Command, max_output: int) -> Job:
-        return Job(self.context, command, max_output)
+    def job(self, command: Command, max_output: int) -> ListedJob:
+        return self._processes.job(command, max_output)
+
+    async def processes(self) -> list[dict[str, Any]]:
+        return await self._processes.list()
+
+    async def process(self, process_id: str) -> ProcessHandle:
+        return await self._processes.follow(process_id)
 
     async def start(self, command: Command, *, confirm: bool) -> Running:
         return await self.context.start(command, confirm=confirm)
@@ -243,6 +250,8 @@ class LocalKeeper(Keeper):
         return env
 
     async def revoke(self, key: str) -> None:
+        if self._processes.postpone_revoking(key):
+            return
         access = self._grants.pop(key, None)
         if access and self.context.egress and not self._inherited:
             self.context.egress.revoke(access)

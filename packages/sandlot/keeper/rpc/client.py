@@ -20,7 +20,7 @@ from ...network.secret import Secret
 from ...providers import discovery
 from ...state import box_records
 from ..interface import CreateRequest, ForkSource, Keeper, new_key
-from .client_job import RemoteHelper, RemoteInterpreter, RemoteJob, forward, when_dropped
+from .client_job import RemoteFollower, RemoteHelper, RemoteInterpreter, RemoteJob, forward, when_dropped
 from .connect import connect, poll_record, start_daemon
 from .protocol import ConnectionLost, RpcClient
 
@@ -36,10 +36,12 @@ class RemoteKeeper(Keeper):
     snapshot = forward("snapshot")
     rollback = forward("rollback")
     extend = forward("extend")
+    processes = forward("job.list")
 
     def __init__(self) -> None:
         super().__init__()
         self.interpreter = RemoteInterpreter(self)
+        self.unkept: set[str] = set()
         self._client: RpcClient | None = None
         self._info: Info
         self._shared_folder: tuple[Path, str] | None = None
@@ -116,6 +118,11 @@ class RemoteKeeper(Keeper):
     def job(self, command: Command, max_output: int) -> RemoteJob:
         return RemoteJob(self, command, max_output)
 
+    async def process(self, process_id: str) -> RemoteFollower:
+        follower = RemoteFollower(self)
+        await follower.follow(process_id)
+        return follower
+
     async def start(self, command: Command, *, confirm: bool) -> Running:
         helper = RemoteHelper(self)
         await helper.call("helper.start", command)
@@ -143,6 +150,10 @@ class RemoteKeeper(Keeper):
 
     async def close(self) -> None:
         if not self._inherited:
+            # Disconnecting kills them too, but only a moment after this has returned.
+            while self.unkept:
+                with contextlib.suppress(SandlotError):
+                    await self.call("job.kill", self.unkept.pop())
             message = f"This handle on {self.id} has been closed. Attach to the box again."
             self._end_state.end(self.id, "its handle was closed", message=message)
             self.transfers.detach()

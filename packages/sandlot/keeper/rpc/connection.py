@@ -11,12 +11,12 @@ from ...audit import activity
 from ...base.errors import SandboxGone, Unsupported
 from ...base.loop import background, shielded, uncancelled
 from ...boxes.interface import Command, Exit, Output, Running
+from ...model.results import Result
 from ...network import stored
 from ...network.access import AccessRequest
 from ...network.secret import Secret
 from ..context import BoxContext
-from ..interface import ForkSource, Keeper
-from ..job import Job
+from ..interface import ForkSource, JobHandle, Keeper, ProcessHandle, SpawnOptions
 from ..lifetime import Lifetime
 from .protocol import VERSION, RpcServer
 
@@ -36,9 +36,11 @@ class ClientConnection(RpcServer):
     def __init__(self, keepers: Mapping[Keeper, tuple[BoxContext, Lifetime]]) -> None:
         self.handlers = {"hello": self._hello}
         self._keepers = keepers
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, ProcessHandle] = {}
         self._runs: set[str] = set()
         """The jobs that are a `run` with live output, and not a `spawn`."""
+        self._unkept: dict[str, ProcessHandle] = {}
+        """The jobs that were spawned with `keep=False`, until they are killed."""
         self._helpers: dict[str, Running] = {}
         self._grants: set[str] = set()
         self._cells: set[str] = set()
@@ -66,16 +68,21 @@ class ClientConnection(RpcServer):
             "fork.release": self._release_fork_source,
             "run": lambda command, max_output, *rest: keeper.job(command, max_output).run(*rest),
             "job.start": self._start_job,
+            "job.spawn": self._spawn_job,
+            "job.list": keeper.processes,
+            "job.follow": self._follow_job,
+            "job.recent": lambda key: self._jobs[key].recent(),
             "job.read": self._read_job,
+            "job.read_on": self._read_followed_job,
             "job.stop_reading": self._stop_reading_job,
             "job.result": lambda key: self._jobs[key].observe(),
             "job.wait": self._wait_for_job,
             "job.forget": self._forget_job,
-            "job.kill": partial(self._call_job, Job.kill),
-            "job.write": partial(self._call_job, Job.write),
-            "job.close_stdin": partial(self._call_job, Job.close_stdin),
-            "job.signal": partial(self._call_job, Job.signal),
-            "job.resize": partial(self._call_job, Job.resize),
+            "job.kill": self._kill_job,
+            "job.write": partial(self._call_job, "write"),
+            "job.close_stdin": partial(self._call_job, "close_stdin"),
+            "job.signal": partial(self._call_job, "signal"),
+            "job.resize": partial(self._call_job, "resize"),
             "helper.start": self._start_helper,
             "helper.read": self._read_helper,
             "helper.write": lambda key, data: self._helpers[key].write(data),
@@ -95,6 +102,7 @@ class ClientConnection(RpcServer):
             for table, drop in (
                 (self._grants, self._revoke),
                 (self._fork_sources, self._release_fork_source),
+                (self._unkept, self._kill_job),
                 (self._jobs, self._forget_job),
                 (self._helpers, self._kill_helper),
                 (self._cells, self._cancel_cell),
@@ -174,21 +182,48 @@ class ClientConnection(RpcServer):
     async def _start_job(
         self, key: str, command: Command, max_output: int, timeout: float | None, stdin: bytes | None
     ) -> None:
-        self._jobs[key] = job = Job(self._context, command, max_output)
         # Only `spawn` leaves the input open.
-        if stdin or not command.stdin:
+        if command.stdin and not stdin:
+            await self._spawn_job(key, command, max_output, timeout, {})
+        else:
             self._runs.add(key)
-        await job.start(timeout, stdin)
+            await self._add_job(key, command, max_output).start(timeout, stdin)
 
-    async def _call_job(self, method: Handler, key: str, *arguments: object) -> None:
+    async def _spawn_job(
+        self, key: str, command: Command, max_output: int, timeout: float | None, fields: dict[str, Any]
+    ) -> None:
+        job, options = self._add_job(key, command, max_output), SpawnOptions(**fields)
+        if not options.keep:
+            self._unkept[key] = job
+        await job.spawn(timeout, options)
+
+    def _add_job(self, key: str, command: Command, max_output: int) -> JobHandle:
+        self._jobs[key] = job = self._keeper.job(command, max_output)
+        job.id = key
+        return job
+
+    async def _follow_job(self, key: str, process_id: str) -> tuple[str, Result | None]:
+        self._jobs[key] = job = await self._keeper.process(process_id)
+        return job.id, job.result
+
+    async def _call_job(self, method: str, key: str, *arguments: object) -> None:
         if job := self._jobs.get(key):
-            await method(job, *arguments)
+            await getattr(job, method)(*arguments)
+
+    async def _kill_job(self, key: str) -> None:
+        if job := self._jobs.get(key) or self._unkept.get(key):
+            await job.kill()
+            self._unkept.pop(key, None)
 
     async def _read_job(self, key: str, reader: int | None) -> tuple[list[Output], tuple[str, ...]]:
         job = self._jobs[key]
         job.reader = reader
         await job.wait_for_output()
         return [job.unread.popleft() for _ in range(len(job.unread))], job.refusals
+
+    async def _read_followed_job(self, key: str, reader: int | None) -> tuple[object, ...]:
+        job = self._jobs[key]
+        return *await self._read_job(key, reader), job.skipped
 
     async def _stop_reading_job(self, key: str) -> None:
         self._jobs[key].stop_reading()
@@ -200,9 +235,10 @@ class ClientConnection(RpcServer):
     async def _forget_job(self, key: str) -> None:
         """Kill a `run`. Let a `spawn` continue, without blocking on output that nobody will read."""
         job = self._jobs.pop(key, None)
-        if job and job.result is None:
-            job.stop_reading()
-            background(job.abandon() if key in self._runs else job.wait(None, self))
+        if job:
+            job.release()
+            if job.result is None and key in self._runs:
+                background(job.abandon())
         self._runs.discard(key)
 
     async def _start_helper(self, key: str, command: Command) -> None:
