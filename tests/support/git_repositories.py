@@ -103,3 +103,9 @@ DIRTY = {
     + "cd d/sub; git commit -q --allow-empty -m On; echo x > deep/a.txt",
     "nested repository": "git clone -q . d/nested",
 }
+
+
+def state_of(root):
+    """The content and time of every file in a repository, `.git` included."""
+    files = (path for path in root.rglob("*") if path.is_file())
+    return {str(path.relative_to(root)): (path.read_bytes(), path.stat().st_mtime_ns) for path in files}

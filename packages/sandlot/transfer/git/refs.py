@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from .repository import Git, is_file, read_file
+from .repository import Git, is_file, lines_of, read_file
 
 # What a clone or a fetch can bring, and what an operation in progress needs. Elsewhere tools keep
 # snapshots of untracked files, and `filter-branch` keeps the history that it was run to be rid of.
@@ -49,12 +49,12 @@ def read_refs(git: Git) -> Refs:
     if any(name.startswith(b"rebase-") for name in refs.copied):
         # At other times these are left over, and may name a commit that was dropped.
         heads += [b"REBASE_HEAD", b"ORIG_HEAD"]
-    found = _commits(git, heads)
+    found = find_commits(git, heads)
     refs.made |= {name: oid + b"\n" for name, oid in found.items()}
     refs.head = found.get(b"HEAD", b"")
     states = (read_file(path) for name, path in refs.copied.items() if not _PROSE.search(name))
     named = [name for state in states for name in _COMMIT_NAME.findall(state)]
-    refs.tips |= {*found.values(), *_commits(git, named).values()}
+    refs.tips |= {*found.values(), *find_commits(git, named).values()}
     if branch := git.run("symbolic-ref", "-q", "HEAD", allow=1):
         refs.made[b"HEAD"] = b"ref: " + branch
     elif line := _last_checkout(git, own):
@@ -69,7 +69,7 @@ def _last_checkout(git: Git, own: bytes) -> bytes:
         return b""
     oid, target = moves[-1]
     # The log may not name a commit that stays behind.
-    if not _commits(git, [oid]) or git.run("rev-list", "-1", oid, "--not", "HEAD"):
+    if not find_commits(git, [oid]) or git.run("rev-list", "-1", oid, "--not", "HEAD"):
         return b""
     return b"%s %s - <-> 1 +0000\tcheckout: moving from - to %s\n" % (b"0" * len(oid), oid, target)
 
@@ -84,10 +84,10 @@ def _state_files(own: bytes) -> dict[bytes, bytes]:
     return {name: path for name, path in paths.items() if is_file(path)}
 
 
-def _commits(git: Git, names: list[bytes]) -> dict[bytes, bytes]:
+def find_commits(git: Git, names: list[bytes]) -> dict[bytes, bytes]:
     """The full ids of those names that stand for a commit."""
     if not names:
         return {}
-    answers = git.run("cat-file", "--batch-check", stdin=b"\n".join(names) + b"\n").splitlines()
+    answers = git.run("cat-file", "--batch-check", stdin=lines_of(names)).splitlines()
     pairs = zip(names, (answer.split() for answer in answers), strict=True)
     return {name: answer[0] for name, answer in pairs if answer[1] == b"commit"}

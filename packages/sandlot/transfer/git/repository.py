@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, Any, NamedTuple
 
 from ...base.errors import InvalidArgument, Unsupported
 
@@ -41,6 +41,20 @@ class Setting(NamedTuple):
     """The file that it stands in, if any."""
 
 
+class TooMuchOutput(Exception):
+    """A command printed more than its caller allowed, and was killed."""
+
+
+def complaint(done: subprocess.CompletedProcess[bytes]) -> str:
+    """The end of what a failed command said, quoted for a message."""
+    return repr(done.stderr.decode("utf-8", "replace").strip()[-300:])
+
+
+def lines_of(names: Iterable[bytes]) -> bytes:
+    """The input for a command that reads one name on each line."""
+    return b"".join(name + b"\n" for name in names)
+
+
 def read_file(path: bytes) -> bytes:
     """Read a small settings file. Empty if it is missing, a symlink or not a regular file."""
     if not is_file(path):
@@ -68,12 +82,15 @@ class Git:
     """Runs git's plumbing on a repository, or on none for the user's own config.
 
     Naming the repository bypasses git's `safe.directory` check. So on a user's repository, give only
-    commands that start no hook, filter or driver: no `status` or `diff`, and nothing that writes.
+    commands that start no hook, filter or driver: no `status` or `diff`, and none that writes
+    unless hooks are turned off.
     """
 
     def __init__(self, repository: Repository | None, check: Callable[[], None] = lambda: None) -> None:
         self.repository = repository
         self.check = check
+        self.process_options: dict[str, Any] = {}
+        """More arguments for `subprocess.Popen`."""
         self.env = {
             name: value
             for name, value in os.environ.items()
@@ -92,6 +109,18 @@ class Git:
 
         Raises `InvalidArgument` if git refuses, and `Unsupported` if there is no git that works.
         """
+        done = self.attempt(*arguments, stdin=stdin)
+        if done.returncode in (0, allow):
+            return done.stdout
+        place, message = self._place, complaint(done)
+        if done.returncode == _FATAL:
+            raise InvalidArgument(f"git can't read {place}: {message}. Repair it, or exclude that folder.")
+        raise Unsupported(f"git exited with {done.returncode} on {place}: {message}.")
+
+    def attempt(
+        self, *arguments: str | bytes, stdin: bytes | IO[bytes] = b"", max_output: int = sys.maxsize
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run a command that may fail. One that prints over `max_output` bytes raises `TooMuchOutput`."""
         if (program := shutil.which("git")) is None:
             raise Unsupported("git is not installed on this machine. Install it, or leave out git=True.")
         top, own, _ = self.repository or (b"/", os.fsencode(os.devnull), b"")
@@ -100,29 +129,38 @@ class Git:
         # Reading the index would start the monitor.
         command += [] if arguments[0] == "config" else ["-c", "core.fsmonitor="]
         command += arguments
-        place = f"the repository at {os.fsdecode(top)!r}" if self.repository else "its own config"
         pipe, deadline = subprocess.PIPE, time.monotonic() + _TIMEOUT
-        # Unlike a pipe, a file needs no feeding between two waits.
-        with tempfile.TemporaryFile() as given, contextlib.ExitStack() as stack:
-            given.write(stdin)
-            given.seek(0)
-            process = subprocess.Popen(command, cwd=top, env=self.env, stdin=given, stdout=pipe, stderr=pipe)
+        with contextlib.ExitStack() as stack:
+            if isinstance(stdin, bytes):
+                # Unlike a pipe, a file needs no feeding between two waits.
+                content, stdin = stdin, stack.enter_context(tempfile.TemporaryFile())
+                stdin.write(content)
+            stdin.flush()
+            os.lseek(stdin.fileno(), 0, os.SEEK_SET)
+            process = subprocess.Popen(
+                command, cwd=top, env=self.env, stdin=stdin, stdout=pipe, stderr=pipe, **self.process_options
+            )
             stack.enter_context(process)
             stack.callback(process.kill)
             while True:
                 try:
                     output, errors = process.communicate(timeout=0.1)
                     break
-                except subprocess.TimeoutExpired:
+                except subprocess.TimeoutExpired as unfinished:
                     self.check()
+                    if len(unfinished.output or b"") + len(unfinished.stderr or b"") > max_output:
+                        raise TooMuchOutput from None
                     if time.monotonic() > deadline:
-                        raise InvalidArgument(f"git took over {_TIMEOUT} s to read {place}.") from None
-        if process.returncode in (0, allow):
-            return output
-        message = errors.decode("utf-8", "replace").strip()[-300:]
-        if process.returncode == _FATAL:
-            raise InvalidArgument(f"git can't read {place}: {message!r}. Repair it, or exclude that folder.")
-        raise Unsupported(f"git exited with {process.returncode} on {place}: {message!r}.")
+                        raise InvalidArgument(f"git took over {_TIMEOUT} s to read {self._place}.") from None
+        if len(output) > max_output:
+            raise TooMuchOutput
+        return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+    @property
+    def _place(self) -> str:
+        return (
+            f"the repository at {os.fsdecode(self.repository.top)!r}" if self.repository else "its own config"
+        )
 
     def config(self) -> "GitConfig":
         """The settings in force, with those that are included. Without git there are none."""

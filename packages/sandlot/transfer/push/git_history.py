@@ -5,7 +5,6 @@ They are built from what git reports, since the host's own can hold credentials,
 
 import os
 import stat
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,8 +14,10 @@ from ...guest.sync_ignore import lines
 from ..box.queries import kind_of, parse
 from ..git import box_config, checkout, index, objects
 from ..git.index import IndexEntry
+from ..git.pushed import WITHHELD, withheld_file
 from ..git.refs import read_refs
 from ..git.repository import GITLINK, Git, Repository, find_repository, read_file, read_info_file
+from ..git.scratch import SHALLOW_FILES, scratch_folder, scratch_repository
 from ..host.spelling import folded
 from ..host.tree import HostTree
 from ..paths import within
@@ -24,7 +25,6 @@ from .likely_secrets import MAX_SECRET_SIZE, has_secret_name
 from .source import PushSource, add_parents
 
 _NEW_FOLDER = b"%d 0 0 0 0" % (wire.FOLDER | 0o755)
-_SHALLOW_FILES = (b"shallow", b"info/grafts")
 
 
 def add_history(source: PushSource, local: bytes, check: Callable[[], None], in_box: list[bytes]) -> None:
@@ -100,30 +100,16 @@ class _RepositoryCopy:
 
     def _scratch_repository(self, entries: list[IndexEntry]) -> Git:
         """A temporary repository like the box's, on the host's files and objects. It can run nothing."""
-        temporary = tempfile.TemporaryDirectory("", "sandlot-git-")
-        folder = os.fsencode(self._source.scratch.enter_context(temporary))
-        attributes = os.path.join(folder, box_config.ATTRIBUTES)
+        folder = scratch_folder(self._source.scratch)
         files = {
-            b"HEAD": b"ref: refs/heads/none\n",
-            b"config": box_config.main_file(self._config),
             b"index": index.index_file((entry._replace(flags=0) for entry in entries), self._algorithm),
-            b"objects/info/alternates": os.path.join(self._repository.common, b"objects\n"),
             b"info/attributes": read_info_file(self._repository, b"attributes"),
-            box_config.SETTINGS: box_config.settings_file(self._config, attributes),
+            box_config.SETTINGS: box_config.settings_file(
+                self._config, os.path.join(folder, box_config.ATTRIBUTES)
+            ),
             box_config.ATTRIBUTES: self._global_attributes,
         }
-        for name in _SHALLOW_FILES:
-            if content := read_file(os.path.join(self._repository.common, name)):
-                files[name] = content
-        os.mkdir(os.path.join(folder, b"refs"))
-        for name, content in files.items():
-            path = os.path.join(folder, name)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as file:
-                file.write(content)
-        git = Git(Repository(self._repository.top, folder, folder), self._git.check)
-        git.ignore_user_config()
-        return git
+        return scratch_repository(folder, self._git, self._config, files)
 
     def examine(self, tree: HostTree, nested: set[bytes]) -> None:
         """Find the secrets among the files, and what git in the box would write for each of the others.
@@ -206,6 +192,7 @@ class _RepositoryCopy:
         withheld = on_host | {path for path in absent if has_secret_name(prefix + path)}
         if not withheld:
             return entries
+        self._add_content(WITHHELD, withheld_file(on_host))
         secrets = {path.rstrip(b"/") for path in source.secrets}
         skipped = on_host | {entry.path for entry in entries if entry.flags & index.SKIP_WORKTREE}
         kept = [entry for entry in entries if entry.path not in withheld]
@@ -257,7 +244,7 @@ class _RepositoryCopy:
         self._add_content(b"info/exclude", b"".join(pattern + b"\n" for pattern in patterns))
         sparse = b"info/sparse-checkout"
         self._add_content(sparse, read_file(os.path.join(repository.own, sparse)))
-        for name in _SHALLOW_FILES:
+        for name in SHALLOW_FILES:
             self._add_content(name, read_file(os.path.join(repository.common, name)))
         # Git wants the first two even if they are empty, and people expect the others.
         for name in (b"objects", b"refs", b"info", b"hooks"):

@@ -1,0 +1,260 @@
+"""Fetch: take the box's commits into quarantine, check them there, and only then make the branch."""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from ...base.errors import Conflict, InvalidArgument
+from ...guest import sync_wire as wire
+from ...model import arguments
+from ..baselines.baseline import Baseline, Version, same
+from ..baselines.manager import Baselines
+from ..box import queries
+from ..box.channel import TransferChannel
+from ..box.queries import Limits, kind_of, parse
+from ..git.pushed import PushedRepository
+from ..git.repository import GITLINK, find_repository
+from ..host.protected_paths import AutorunPaths
+from ..paths import quoted, sorted_names
+from ..push.likely_secrets import has_secret_name
+from .box_repository import MAX_IDS, BoxRepository, Survey, WorkTree
+from .host_repository import HostRepository
+from .quarantine import Quarantine, TreeChange
+from .report import FetchReport
+
+_RESTORING = "Restore the files that the box never had"
+
+
+@dataclass
+class FetchOperation:
+    """One fetch, with the arguments of `Sandbox.fetch`."""
+
+    baselines: Baselines
+    remote: bytes | None
+    branch: str | None
+    ref: str
+    uncommitted: bool
+    dry_run: bool
+    limits: Limits
+
+    def __post_init__(self) -> None:
+        arguments.flag("uncommitted", self.uncommitted)
+        if not arguments.flag("dry_run", self.dry_run) and self.branch is None:
+            raise InvalidArgument("A fetch needs a name for its branch, such as branch='agent/fix'.")
+        self.branch = None if self.branch is None else arguments.text("branch", self.branch)
+        self.ref = arguments.text("ref", self.ref)
+        if self.ref[:1] in ("", "-", "^"):
+            raise InvalidArgument(f"ref={self.ref!r:.80} names no commit. Give a branch, a tag or an id.")
+
+    def run(self, box: TransferChannel) -> FetchReport:
+        # A push would change the box's refs half way through.
+        with self.baselines.locked(box.check), contextlib.ExitStack() as stack:
+            return _Fetch(self, box, stack).run()
+
+
+class _Fetch:
+    """The steps of a fetch, and what they share."""
+
+    def __init__(self, asked: FetchOperation, box: TransferChannel, stack: contextlib.ExitStack) -> None:
+        self._asked = asked
+        self._box = box
+        self._root, self._prefix, self._baseline = _locate(asked.baselines, asked.remote)
+        self._top = os.path.join(self._baseline.local, self._prefix).rstrip(b"/") or b"/"
+        self._pushed = PushedRepository(self._baseline.entries, self._prefix)
+        if not self._pushed.refs:
+            raise _no_history(self._top)
+        self._host = HostRepository(self._top, box)
+        tips = {*self._host.refs.values(), self._host.head} - {b""}
+        self._quarantine = Quarantine(stack, self._host.git, self._host.config, tips, asked.limits)
+        self._repository = BoxRepository(box, self._root)
+
+    def run(self) -> FetchReport:
+        asked, host, quarantine = self._asked, self._host, self._quarantine
+        branch = None if asked.branch is None else os.fsencode(asked.branch)
+        current = b"" if branch is None else host.check_branch(branch)
+        survey = self._repository.survey(asked.ref, quarantine.on_host(self._pushed.tips[:MAX_IDS]))
+        if not survey.tip and asked.ref != "HEAD":
+            raise InvalidArgument(
+                f"ref={asked.ref!r:.80} names no commit in the box. See `git branch` there."
+            )
+        if asked.uncommitted and survey.tip != survey.head:
+            raise InvalidArgument("Uncommitted work belongs on the box's HEAD. Leave out ref or uncommitted.")
+        left, snapshot = self._uncommitted(survey)
+        report = FetchReport(
+            local=os.fsdecode(self._top),
+            branch=asked.branch,
+            uncommitted=sorted_names(left),
+            other_refs=self._other_refs(survey),
+            dry_run=asked.dry_run,
+        )
+        tip = self._download(survey, snapshot)
+        pack = quarantine.checked_pack(tip) if tip else None
+        history = quarantine.history(tip, self._pushed.tips) if tip else {}
+        if not (pack and history):
+            if asked.dry_run or current == tip != b"":
+                return replace(report, commit=tip.decode() if current == tip != b"" else None)
+            raise _nothing_new(report)
+        restored, report = self._examine(tip, history, report)
+        if restored != tip:
+            tip, pack = restored, quarantine.checked_pack(restored)
+        if branch is not None and current != tip:
+            if current and quarantine.merge_base(tip, [current]) != current:
+                raise Conflict(
+                    f"The branch {quoted([branch])} has commits from an earlier fetch that the box's history "
+                    "lacks, as after an amend or a rebase. Choose another name."
+                )
+            host.check_unused(branch)
+            if not asked.dry_run:
+                host.store(pack, branch, tip, current)
+        return report
+
+    def _uncommitted(self, survey: Survey) -> tuple[set[bytes], WorkTree | None]:
+        """The box's own uncommitted paths that stay behind, and how to commit the rest if that was asked."""
+        box, status = self._box, survey.status
+        if not status:
+            return set(), None
+        box.connect()
+        queries.enter_folder(box, self._root)
+        stamps = queries.stat(box, list(status))
+        own = self._changed_in_box(stamps)
+        if not self._asked.uncommitted:
+            return own, None
+        # Git would commit a new repository as a bare id, which the host can't follow.
+        new = (path for path, letters in status.items() if letters == b"??")
+        excluded = {path for path in new if path.endswith(b"/") or has_secret_name(path)}
+        folders = {path for path in own if kind_of(stamps[path]) == wire.FOLDER and b"D" not in status[path]}
+        times = (parse(stamp).mtime for stamp in stamps.values() if kind_of(stamp) in (wire.FILE, wire.LINK))
+        return own & excluded | folders, WorkTree(max(1, max(times, default=0) // 10**9), sorted(excluded))
+
+    def _changed_in_box(self, stamps: Mapping[bytes, bytes]) -> set[bytes]:
+        """Those of some paths that differ from the baseline. The others are the host's uncommitted work."""
+        entries, others = self._baseline.entries, self._baseline.others
+        changed, doubtful = set(), dict[bytes, Version]()
+        for path, stamp in stamps.items():
+            whole = self._prefix + path.rstrip(b"/")
+            old = entries.get(whole) or others.get(whole)
+            if old and old.digest and kind_of(stamp) in (wire.FILE, wire.LINK):
+                if old.box != stamp:
+                    doubtful[path] = old
+            elif old or stamp:
+                changed.add(path)
+        for path, (stamp, digest) in queries.digests(self._box, list(doubtful)).items():
+            now, old = parse(stamp) if kind_of(stamp) else None, doubtful[path]
+            if not now or not (
+                same(old, Version(now.mode, digest=digest)) or old.is_checkout(now.mode, digest, now.mtime)
+            ):
+                changed.add(path)
+        return changed
+
+    def _other_refs(self, survey: Survey) -> list[str]:
+        pushed = set(self._pushed.tips)
+        unknown = {name: oid for name, oid in survey.other_refs.items() if oid not in pushed}
+        on_host = set(self._quarantine.on_host(unknown.values()))
+        names = (name for name, oid in unknown.items() if oid not in on_host)
+        return sorted_names(
+            b"stash" if name == b"refs/stash" else name.removeprefix(b"refs/heads/") for name in names
+        )
+
+    def _download(self, survey: Survey, snapshot: WorkTree | None) -> bytes:
+        """Bring what the host lacks into quarantine. Returns the tip, or nothing if that was pushed."""
+        if not snapshot and (not survey.history or survey.tip in self._pushed.tips):
+            return b""
+        known = self._quarantine.on_host(survey.history or [survey.tip])
+        if not snapshot and survey.tip in known:
+            return survey.tip
+        file = self._quarantine.new_file()
+        tip = self._repository.download(file, survey.tip, known, self._asked.limits, snapshot)
+        self._quarantine.add_pack(file)
+        return tip
+
+    def _examine(
+        self, tip: bytes, history: Mapping[bytes, list[bytes]], report: FetchReport
+    ) -> tuple[bytes, FetchReport]:
+        """Check what the commits change, and report it. Returns the tip, which may have gained a commit."""
+        quarantine, pushed = self._quarantine, self._pushed
+        base = quarantine.merge_base(tip, [pushed.head, self._host.head])
+        overall, steps = quarantine.changes_between(base, tip), quarantine.changes_in(history)
+        paths = {change.path for change in steps} | {change.path for change in overall if base}
+        warnings = list(self._warnings(overall, {change.path for change in steps}))
+        if (
+            pushed.head
+            and not base
+            and history.keys() >= {each for some in history.values() for each in some}
+        ):
+            warnings.append("These commits share no history with yours: the box began a new one.")
+        deleted = {change.path for change in steps if not change.new.mode} & pushed.withheld
+        lost = {each.path: each.old for each in overall if each.path in deleted and not each.new.mode}
+        if lost:
+            tip = quarantine.restore(tip, lost, _RESTORING)
+            warnings.append(
+                f"The box deleted files that the push left out. The last commit restores them: {quoted(lost)}"
+            )
+        autorun = AutorunPaths(self._top)
+        return tip, replace(
+            report,
+            commit=tip.decode(),
+            commits=quarantine.new_commits(tip, pushed.tips),
+            changed=sorted_names(paths),
+            flagged=sorted_names(path for path in paths if autorun.flagged_prefix(path)),
+            warnings=warnings,
+        )
+
+    def _warnings(self, overall: list[TreeChange], own: set[bytes]) -> Iterable[str]:
+        moved = {change.old.oid for change in overall}
+        written = [
+            each for each in overall if each.path in own and each.new.mode and each.new.oid not in moved
+        ]
+        if links := [change.path for change in written if change.new.mode == GITLINK]:
+            yield (
+                "The commits of submodules are not fetched with these. Fetch each by giving its folder as "
+                f"remote: {quoted(links)}"
+            )
+        files = [change.path for change in written if change.new.mode & wire.KIND == wire.FILE]
+        if filtered := self._host.filtered(files):
+            yield (
+                "The box has none of your filters, such as Git LFS or git-crypt, so these were committed as "
+                f"they are. Commit them anew before you publish the branch: {quoted(filtered)}"
+            )
+
+
+def _locate(baselines: Baselines, remote: bytes | None) -> tuple[bytes, bytes, Baseline]:
+    """Find the repository's folder in the box, its prefix in a pushed folder, and that folder's baseline."""
+    folders = baselines.folders()
+    if not folders:
+        raise InvalidArgument("No folder has been pushed to this box. Push a repository with git=True first.")
+    with_history = [root for root, baseline in folders.items() if b".git/HEAD" in baseline.entries]
+    if remote is None and len(with_history) == 1:
+        remote = with_history[0]
+    if remote is not None and remote not in with_history:
+        for root, inner in baselines.folders_above(remote).items():
+            if inner + b"/.git/HEAD" in folders[root].entries:
+                return posixpath.normpath(remote), inner + b"/", folders[root]
+    root = baselines.choose(remote)
+    return root, b"", folders[root]
+
+
+def _no_history(local: bytes) -> InvalidArgument:
+    repository = find_repository(local)
+    if repository is None:
+        why = "is in no repository"
+    elif repository.top != local:
+        why = f"is only a part of the repository {quoted([repository.top])}, which git=True needs whole"
+    else:
+        why = "was pushed without git=True"
+    return InvalidArgument(
+        f"{quoted([local])} {why}, so the box's commits can't be added to your history. "
+        "Bring its files home with diff() and apply()."
+    )
+
+
+def _nothing_new(report: FetchReport) -> Conflict:
+    message = "The box has no new commits, so no branch was made."
+    if report.uncommitted:
+        message += (
+            f" It has not committed {quoted(report.uncommitted)}: to fetch that, pass uncommitted=True."
+        )
+    if report.other_refs:
+        message += f" It has commits on {quoted(report.other_refs)}: to fetch one, give it as ref."
+    return Conflict(message)

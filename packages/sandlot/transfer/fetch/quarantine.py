@@ -1,0 +1,206 @@
+"""A temporary repository in which the box's objects are checked, before the host's gets any of them."""
+
+import contextlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import IO, NamedTuple
+
+from ...base.errors import SandlotError, TooLarge
+from ...base.sizes import MIB
+from ...guest import sync_wire as wire
+from ..box.queries import Limits
+from ..git import box_config
+from ..git.refs import find_commits
+from ..git.repository import GITLINK, Git, GitConfig, TooMuchOutput, complaint, lines_of
+from ..git.scratch import scratch_folder, scratch_repository
+from ..host.protected_paths import in_git
+from ..paths import quoted
+from .report import Commit
+
+_SETTINGS = b"[core]\nbigFileThreshold = 32m\ncommitGraph = false\n[pack]\nwindowMemory = 64m\nthreads = 2\n"
+_PARTIAL = ("-c", "remote.host.promisor=true")
+_MAX_DEPTH = 200
+_BYTES_PER_PATH = 400
+_DIFF = ("diff-tree", "-r", "-t", "-z", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
+_RECORD = re.compile(rb"(?::(\d+) (\d+) (\w+) (\w+) \w\0([^\0]*)|(\w+))\0")
+_TEXT = "%H%x00%<(200,trunc)%s%x00%<(100,trunc)%an%x00%<(100,trunc)%ae%x00"
+
+
+class TreeEntry(NamedTuple):
+    """What a commit has at a path. Its mode is 0 if it has nothing there."""
+
+    mode: int
+    oid: bytes
+
+
+class TreeChange(NamedTuple):
+    """A path at which a commit differs from another."""
+
+    path: bytes
+    old: TreeEntry
+    new: TreeEntry
+
+
+class Quarantine:
+    """Reads the host's objects, and keeps the box's apart. It lasts until `stack` is closed.
+
+    `refs` are the ids of the host's refs, whose history is taken to be whole.
+    """
+
+    def __init__(
+        self, stack: contextlib.ExitStack, host: Git, config: GitConfig, refs: set[bytes], limits: Limits
+    ) -> None:
+        self._folder = scratch_folder(stack)
+        self._git = scratch_repository(self._folder, host, config, {box_config.SETTINGS: _SETTINGS})
+        self._stack = stack
+        self._partial = box_config.is_partial(config)
+        self._refs = refs
+        self._limits = limits
+
+    def on_host(self, ids: Iterable[bytes]) -> list[bytes]:
+        """Those of some ids that are in the history of the host's refs. A tag gives its commit."""
+        names = [oid + b"^{commit}" for oid in dict.fromkeys(ids) if oid]
+        found = list(dict.fromkeys(find_commits(self._git, names).values()))
+        if self._refs.issuperset(found):
+            return found
+        # A commit that a rebase has left behind may have lost some of its objects to `git gc`.
+        walk = self._git.attempt("rev-list", "--stdin", stdin=_range(found, self._refs))
+        loose = set(found) - self._refs if walk.returncode else set(walk.stdout.split())
+        return [oid for oid in found if oid not in loose]
+
+    def new_file(self) -> IO[bytes]:
+        """A file for the box's pack."""
+        return self._stack.enter_context(open(os.path.join(self._folder, b"received"), "w+b"))
+
+    def add_pack(self, file: IO[bytes]) -> None:
+        """Take in the box's pack, unchecked. Call `checked_pack` before anything is made of it."""
+        self._run("index-pack", "--stdin", stdin=file)
+        os.ftruncate(file.fileno(), 0)
+
+    def checked_pack(self, tip: bytes) -> IO[bytes]:
+        """Pack exactly what the host lacks of `tip`'s history, and check that as strictly as git can.
+
+        What the host has already is not checked, since old history often has faults that git now refuses.
+        """
+        if find_commits(self._git, [tip]) != {tip: tip}:
+            raise _refusal("the commit that it named is not among them")
+        walk = ("rev-list", "--objects", "--no-object-names", "--stdin")
+        arguments = (*_PARTIAL, *walk, "--exclude-promisor-objects") if self._partial else walk
+        objects = self._run(*arguments, stdin=_range([tip], self._refs), why="their history is not whole")
+        base = os.path.join(self._folder, b"checked")
+        name = self._run("pack-objects", "-q", "--local", "--delta-base-offset", base, stdin=objects).strip()
+        path = b"%s-%s.pack" % (base, name)
+        # The stricter option also wants every object that a tree names, which a partial clone lacks.
+        self._run("index-pack", "--fsck-objects" if self._partial else "--strict", "-o", base + b".idx", path)
+        return self._stack.enter_context(open(path, "rb"))
+
+    def history(self, tip: bytes, known: Iterable[bytes]) -> dict[bytes, list[bytes]]:
+        """The parents of each commit in `tip`'s history that is not in that of the `known` ones."""
+        listing = self._run(
+            "rev-list", "--ignore-missing", "--parents", "--stdin", stdin=_range([tip], known)
+        )
+        return {commit: parents for commit, *parents in map(bytes.split, listing.splitlines())}
+
+    def new_commits(self, tip: bytes, pushed: Iterable[bytes]) -> list[Commit]:
+        """The commits in `tip`'s history that were not pushed and are on no ref of the host, oldest first."""
+        options = ("--ignore-missing", "--topo-order", "--reverse", "--encoding=UTF-8", f"--format={_TEXT}")
+        listing = self._run("rev-list", *options, "--stdin", stdin=_range([tip], {*pushed, *self._refs}))
+        fields = [field.strip() for field in listing.decode("utf-8", "replace").split("\0")[:-1]]
+        rows = zip(*(fields[start::4] for start in range(4)), strict=True)
+        return [Commit(oid.split()[-1], text[:200], f"{name} <{mail}>") for oid, text, name, mail in rows]
+
+    def merge_base(self, tip: bytes, others: Iterable[bytes]) -> bytes:
+        """The latest commit that `tip`'s history shares with any of the others'. Empty if there is none."""
+        present = find_commits(self._git, [oid for oid in others if oid])
+        return self._git.attempt("merge-base", tip, *present).stdout.strip() if present else b""
+
+    def changes_in(self, history: Mapping[bytes, list[bytes]]) -> list[TreeChange]:
+        """What each commit changes. For a merge that is what differs from all its parents."""
+        found = self._changes(self._run(*_DIFF, "-m", "--root", "--stdin", stdin=lines_of(history)))
+        counts = Counter((commit, change.path) for commit, change in found)
+        return [change for commit, change in found if counts[commit, change.path] >= len(history[commit])]
+
+    def changes_between(self, base: bytes, tip: bytes) -> list[TreeChange]:
+        """How `tip` differs from `base`, or from nothing. A checkout of that must be within the limits."""
+        base = base or self._run("hash-object", "-t", "tree", "--stdin").strip()
+        changes = [change for _, change in self._changes(self._run(*_DIFF, base, tip))]
+        blobs = [change.new.oid for change in changes if change.new.mode not in (0, GITLINK)]
+        # Any number of paths can name one large blob.
+        sizes = self._run("cat-file", "--batch-check=%(objectsize)", stdin=lines_of(blobs)).splitlines()
+        self._limits.check_size(sum(int(size) for size in sizes if size.isdigit()))
+        return changes
+
+    def restore(self, tip: bytes, files: Mapping[bytes, TreeEntry], message: str) -> bytes:
+        """Add a commit to `tip` that puts these files back. The same input gives the same commit."""
+        records = b"".join(b"%o %s\t%s\0" % (*entry, path) for path, entry in files.items())
+        self._run("read-tree", tip)
+        self._run("update-index", "-z", "--index-info", stdin=records)
+        tree = self._run("write-tree", "--missing-ok").strip()
+        time = self._run("rev-list", "-1", "--timestamp", tip).split()[0]
+        who = b"sandlot <sandlot@localhost> %s +0000" % time
+        text = b"tree %s\nparent %s\nauthor %s\ncommitter %s\n\n%s\n" % (
+            tree,
+            tip,
+            who,
+            who,
+            message.encode(),
+        )
+        return self._run("hash-object", "-t", "commit", "-w", "--stdin", stdin=text).strip()
+
+    def _changes(self, listing: bytes) -> list[tuple[bytes, TreeChange]]:
+        """Read a diff, and refuse paths that can't be checked out safely. Folders are left out."""
+        found, commit, checked = [], b"", set()
+        for match in _RECORD.finditer(listing):
+            commit, path = match[6] or commit, match[5]
+            if path is None:
+                continue
+            self._git.check()
+            old, new = _file(match[1], match[3]), _file(match[2], match[4])
+            if int(match[2], 8) and path not in checked:
+                checked.add(path)
+                # Git also takes a backslash for the end of a name, as Windows does.
+                if in_git(path.replace(b"\\", b"/")):
+                    raise _refusal(f"the path {quoted([path])} has a .git component")
+                if len(path) >= wire.MAX_PATH or path.count(b"/") > _MAX_DEPTH:
+                    raise _refusal(f"the path {quoted([path])} is too long")
+            if old.mode or new.mode:
+                found.append((commit, TreeChange(path, old, new)))
+        if len(checked) > self._limits.files:
+            raise self._too_many()
+        return found
+
+    def _run(
+        self, *arguments: str | bytes, stdin: bytes | IO[bytes] = b"", why: str = "git finds fault with them"
+    ) -> bytes:
+        # A few small trees that name each other can stand for any number of paths.
+        limit = self._limits.files * _BYTES_PER_PATH + MIB
+        try:
+            done = self._git.attempt(*arguments, stdin=stdin, max_output=limit)
+        except TooMuchOutput:
+            raise self._too_many() from None
+        if done.returncode:
+            raise _refusal(f"{why}: {complaint(done)}")
+        return done.stdout
+
+    def _too_many(self) -> TooLarge:
+        return TooLarge(
+            f"The box's commits change too many paths for the limit of {self._limits.files:,}. "
+            "Nothing was written. Fetch an earlier commit, or raise max_files."
+        )
+
+
+def _file(mode: bytes, oid: bytes) -> TreeEntry:
+    return TreeEntry(0, b"") if int(mode, 8) in (0, wire.FOLDER) else TreeEntry(int(mode, 8), oid)
+
+
+def _range(tips: Iterable[bytes], known: Iterable[bytes]) -> bytes:
+    return lines_of(tips) + lines_of(b"^" + oid for oid in known)
+
+
+def _refusal(why: str) -> SandlotError:
+    return SandlotError(
+        f"The box's commits were refused, since {why}. Nothing was written. "
+        "Repair them in the box, or bring its files home with diff() and apply()."
+    )
