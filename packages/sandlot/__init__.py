@@ -45,6 +45,7 @@ from .network.secret import Secret
 from .project.report import SetupReport
 from .state.home import state_folder
 from .transfer.changes import Changes
+from .transfer.fetch.report import Commit, FetchReport
 from .transfer.report import TransferReport
 
 __version__ = "0.1.0"
@@ -59,10 +60,12 @@ __all__ = [
     "Changes",
     "Chunk",
     "CommandFailed",
+    "Commit",
     "Conflict",
     "Display",
     "EditFailed",
     "Event",
+    "FetchReport",
     "FileInfo",
     "Files",
     "Forks",

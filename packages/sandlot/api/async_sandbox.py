@@ -31,6 +31,7 @@ from ..project.pushes import PushLike, check_sources, make_pushes
 from ..project.report import SetupReport
 from ..providers import discovery
 from ..transfer.changes import Changes
+from ..transfer.fetch.report import FetchReport
 from ..transfer.report import TransferReport
 from ..transfer.transfers import MAX_FILES, MAX_SIZE
 from . import cell, listing
@@ -415,6 +416,28 @@ class AsyncSandbox:
     ) -> Changes:
         """Return what the box has changed in a pushed folder, to review and apply. See `Sandbox.diff`."""
         return await self._keeper.transfers.diff(remote, max_size=max_size, max_files=max_files)
+
+    async def fetch(
+        self,
+        branch: str | None = None,
+        *,
+        remote: StrPath | None = None,
+        ref: str = "HEAD",
+        uncommitted: bool = False,
+        max_size: int | str = MAX_SIZE,
+        max_files: int = MAX_FILES,
+        dry_run: bool = False,
+    ) -> FetchReport:
+        """Bring the box's commits to a new `branch` of the pushed repository. See `Sandbox.fetch`."""
+        return await self._keeper.transfers.fetch(
+            branch=branch,
+            remote=remote,
+            ref=ref,
+            uncommitted=uncommitted,
+            max_size=max_size,
+            max_files=max_files,
+            dry_run=dry_run,
+        )
 
     async def snapshot(self, *, name: str | None = None) -> Snapshot:
         """Save the box's files, under a unique `name` if you give one. Processes are not saved."""

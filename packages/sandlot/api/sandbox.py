@@ -17,6 +17,7 @@ from ..network.secret import Secret
 from ..project.pushes import PushLike
 from ..project.report import SetupReport
 from ..transfer.changes import Changes
+from ..transfer.fetch.report import FetchReport
 from ..transfer.report import TransferReport
 from ..transfer.transfers import MAX_FILES, MAX_SIZE
 from .async_sandbox import MAX_OUTPUT, TIMEOUT, AsyncSandbox
@@ -483,6 +484,45 @@ class Sandbox:
         host, so they outlive the box. More than `max_size` or `max_files` raises `TooLarge`.
         """
         return run_sync(self.aio.diff(remote, max_size=max_size, max_files=max_files))
+
+    def fetch(
+        self,
+        branch: str | None = None,
+        *,
+        remote: StrPath | None = None,
+        ref: str = "HEAD",
+        uncommitted: bool = False,
+        max_size: int | str = MAX_SIZE,
+        max_files: int = MAX_FILES,
+        dry_run: bool = False,
+    ) -> FetchReport:
+        """Bring the box's commits to a new branch of a repository that was pushed with `git=True`.
+
+        The commits are checked as untrusted. Your files, index, other refs and config stay as they are.
+
+        Args:
+            branch: The branch to make. One that a fetch from this box made may be fast-forwarded.
+            remote: The pushed folder, or a submodule in it. Leave it out if only one has a history.
+            ref: The branch, tag or commit in the box.
+            uncommitted: Add what the box has not committed, as one last commit. The box is not changed.
+            max_size: The most bytes that the new objects, or a checkout of them, may take.
+            max_files: The most new objects, and changed paths.
+            dry_run: Only report what would be fetched. This needs no `branch`.
+
+        Raises:
+            Conflict: The branch exists, or the box has no new commits. Nothing was written.
+            TooLarge: The commits are over a limit. Nothing was written.
+        """
+        fetching = self.aio.fetch(
+            branch,
+            remote=remote,
+            ref=ref,
+            uncommitted=uncommitted,
+            max_size=max_size,
+            max_files=max_files,
+            dry_run=dry_run,
+        )
+        return run_sync(fetching)
 
     def snapshot(self, *, name: str | None = None) -> Snapshot:
         """Save the box's files as they are now. Processes go on running, and are not saved.

@@ -9,7 +9,7 @@ import typer
 
 from ..base.errors import Unavailable
 from ..config.flags import expand, refuse_repeats
-from . import audit, boxes, doctor, run, snapshots, transfer
+from . import audit, boxes, doctor, fetch, run, snapshots, transfer
 from .arguments import Box, Command, completion
 from .choose import choose
 from .console import UsageError, one_line
@@ -25,6 +25,7 @@ _COMMANDS: dict[str, _Command] = {
     "pull": transfer.pull,
     "diff": transfer.diff,
     "apply": transfer.apply,
+    "fetch": fetch.fetch,
     "undo": transfer.undo,
     "snapshot": snapshots.snapshot,
     "snapshots": snapshots.snapshots,

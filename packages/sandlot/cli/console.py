@@ -17,7 +17,7 @@ from ..transfer.report import TransferReport
 
 # The library's messages name its arguments, and here they are flags.
 _ARGUMENT = re.compile(
-    r"\b(overwrite|delete|git|approximate_limits)=True\b|(?<=raise )(max_size|max_files)\b"
+    r"\b(overwrite|delete|git|approximate_limits|uncommitted)=True\b|(?<=raise )(max_size|max_files)\b"
 )
 
 EXIT_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGQUIT")]

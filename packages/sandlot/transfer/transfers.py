@@ -26,6 +26,7 @@ from .baselines.snapshots import BaselineState
 from .box.channel import SupportsTransfers, TransferChannel, run_transfer
 from .box.queries import Limits
 from .changes import Changes
+from .fetch.report import FetchReport
 from .report import TransferReport
 
 MAX_SIZE = 4 * GIB
@@ -63,6 +64,13 @@ class Transfers:
         root = None if remote is None else self._remote(remote).rstrip(b"/") or b"/"
         work = functools.partial(diff, baselines=self._baselines, remote=root, limits=limits)
         return await on_loop(self._run("diff", root or b".", work, progress=True))
+
+    async def fetch(self, remote: StrPath | None, **options: Any) -> FetchReport:
+        from .fetch.operation import FetchOperation
+
+        root = None if remote is None else self._remote(remote).rstrip(b"/") or b"/"
+        fetch = FetchOperation(self._baselines, root, **_checked(options))
+        return await on_loop(self._run("fetch", root or b".", fetch.run, progress=True))
 
     # The calls below are the keeper's, on the I/O thread.
 
@@ -170,6 +178,8 @@ class Transfers:
             if isinstance(result, TransferReport):
                 detail.update(copied=len(result.copied), deleted=len(result.deleted), size=result.size)
                 detail.update({"dry_run": True} if result.dry_run else {})
+            elif isinstance(result, FetchReport):
+                detail.update(commits=len(result.commits), branch=result.branch, dry_run=result.dry_run)
             return result
         except BaseException as error:
             detail["error"] = type(error).__name__
