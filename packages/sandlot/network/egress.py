@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
 from collections.abc import Callable
 from string import Template
+from typing import TYPE_CHECKING
 
 from ..base.loop import in_thread
 from ..boxes.direct import DirectBox, Gateway, Routing
 from ..boxes.interface import Box, Connection
 from ..model.egress import summarize_hosts
-from . import loopback
+from ..model.spec import Spec
+from . import late_settings, loopback
 from .access import ResolvedAccess
 from .box_trust import BoxTrust, put_file
 from .policy import Policy
 from .proxy.context import ProxyContext
 from .proxy.pool import ConnectionPool
+
+if TYPE_CHECKING:
+    from .proxy.questions import Questions
 
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
 
@@ -29,6 +35,9 @@ class EgressController(ProxyContext):
         self.env: dict[str, str] = {}
         """The variables that every command needs in order to use the current policy."""
         self._grants: list[ResolvedAccess] = []
+        self._added: list[ResolvedAccess] = []
+        self._box_name: str | None = None
+        self._late_variables: str | None = None
         self._pool = ConnectionPool(self)
         self.trust = BoxTrust(box)
         self._lock = asyncio.Lock()
@@ -37,6 +46,11 @@ class EgressController(ProxyContext):
         if self._network:
             self.hostname = self._network.hostname
             self._network.serve(lambda: self._gateway)
+        self._update_policy()
+
+    def note_origin(self, spec: Spec, *, restarted: bool) -> None:
+        """Note what the box started from, before its first command."""
+        self.trust.note_origin(spec, restarted=restarted)
         self._update_policy()
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
@@ -48,13 +62,11 @@ class EgressController(ProxyContext):
         """Add `access` to the policy, and return the variables that programs need to use it."""
         async with self._lock:
             if access.rules or access.secrets:
-                await self._install_certificates([*self._grants, access])
+                await self._install_certificates([*self._accesses(), access])
             elif any(access.placed.values()):
                 # The box's provider enforces the preset, whose tools need their settings even so.
                 await self.trust.write_settings(access.placed)
-            for variable, content in access.files.items():
-                filled = Template(content).safe_substitute(access.env, SSL_CERT_FILE=self.trust.bundle)
-                access.env[variable] = await put_file(self.box, filled.encode(), ".conf")
+            await self._put_files(access)
             self._grants.append(access)
             self._update_policy()
             self._pool.close_disallowed(self.policy)
@@ -74,6 +86,46 @@ class EgressController(ProxyContext):
             self.event("revoke")
             self._pool.close_disallowed(self.policy)
 
+    async def prepare(self, new: list[ResolvedAccess], *, for_running: bool) -> None:
+        """Put in the box what entries need before `set_added`: also, if `for_running`, for its processes."""
+        presets = [access for access in new if access.presets]
+        async with self._lock:
+            if presets or not self.all_rules():
+                await self._install_certificates([*self._accesses(), *new])
+            late: dict[str, str] = {}
+            for access in presets:
+                contents = await self._put_files(access)
+                late |= late_settings.files(access, contents, self.trust.bundle)
+            if presets and for_running:
+                env = {name: value for access in (*self._added, *new) for name, value in access.env.items()}
+                self._late_variables = await put_file(
+                    self.box, late_settings.script(self.trust.env | env), ".sh"
+                )
+                await self.trust.write_late(late)
+
+    def set_added(self, added: list[ResolvedAccess]) -> None:
+        """Replace what `allow` has added, and close the connections that relied on what is gone."""
+        self._added = added
+        self._update_policy()
+        self._pool.close_disallowed(self.policy)
+
+    async def remove_settings(self, gone: list[ResolvedAccess]) -> None:
+        """Remove the files that `prepare` wrote for the processes that were running."""
+        if paths := [path for access in gone for path in late_settings.paths(access)]:
+            async with self._lock:
+                await self.trust.remove_late(paths)
+
+    def set_questions(self, questions: Questions | None) -> None:
+        if self.questions:
+            self.questions.close()
+        self.questions = questions
+        self._update_policy()
+
+    def advise_command(self, box_name: str) -> None:
+        """Have refusals name `sandlot allow` for this box."""
+        self._box_name = box_name
+        self.policy = dataclasses.replace(self.policy, box=box_name)
+
     async def update_stores(self) -> None:
         """Put the certificates in the box's own stores again, after its files were replaced."""
         async with self._lock:
@@ -83,12 +135,25 @@ class EgressController(ProxyContext):
 
     async def close(self) -> None:
         # The box is about to end, so its routes need no change.
-        self._grants, self._network = [], None
-        self._update_policy()
+        self._grants, self._added, self._network = [], [], None
+        self.set_questions(None)
         await self._pool.close()
 
     def report_traffic(self) -> None:
         self._pool.report_traffic()
+
+    def _accesses(self) -> list[ResolvedAccess]:
+        return [*self._added, *self._grants]
+
+    async def _put_files(self, access: ResolvedAccess) -> dict[str, str]:
+        """Put the files that variables must name in the box, and return their contents."""
+        contents = {}
+        for variable, content in access.files.items():
+            contents[variable] = Template(content).safe_substitute(
+                access.env, SSL_CERT_FILE=self.trust.bundle
+            )
+            access.env[variable] = await put_file(self.box, contents[variable].encode(), ".conf")
+        return contents
 
     async def _install_certificates(self, accesses: list[ResolvedAccess]) -> None:
         def gather() -> bytes:
@@ -106,21 +171,28 @@ class EgressController(ProxyContext):
         await self.trust.install(self.trusted, self.authority, has_secrets=has_secrets, settings=settings)
 
     def _update_policy(self) -> None:
+        accesses = [*self._grants, *self._added]
         self.policy = Policy(
-            [rule for access in self._grants for rule in access.rules],
-            [held for access in self._grants for held in access.secrets],
-            [rule for access in self._grants for rule in access.deny],
-            [name for access in self._grants for name in access.presets],
+            [rule for access in accesses for rule in access.rules],
+            [held for access in accesses for held in access.secrets],
+            [rule for access in accesses for rule in access.deny],
+            [name for access in accesses for name in access.presets],
+            self._box_name,
+            self._late_variables,
         )
+        if self.questions:
+            self.questions.release_allowed()
         rules = self.all_rules()
-        routing = Routing(bool(rules), loopback.host_ports(rules))
+        routing = Routing(bool(rules or self.questions), loopback.host_ports(rules))
         routed = self._network is not None and self._network.route(routing)
         direct = loopback.no_proxy(rules, self.hostname, routed=routed)
         # Set even when nothing is allowed, so that a program is refused with a reason.
         env = dict.fromkeys(_PROXY_VARIABLES, self._url) | {"NO_PROXY": direct, "no_proxy": direct}
         if rules:
             env |= self.trust.env | {"NODE_USE_ENV_PROXY": "1"}
-        self.env = env | {name: value for access in self._grants for name, value in access.env.items()}
+        else:
+            env |= self.trust.env_before_network
+        self.env = env | {name: value for access in self._accesses() for name, value in access.env.items()}
 
     @functools.cached_property
     def _gateway(self) -> Gateway:

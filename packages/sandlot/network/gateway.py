@@ -12,7 +12,7 @@ from .resolver import Resolver
 
 
 class PolicyGateway(Gateway):
-    """Refuses at once what the policy does not allow, and gives the rest to the proxy."""
+    """Refuses at once what neither the policy nor the owner may allow, and gives the rest to the proxy."""
 
     def __init__(self, context: ProxyContext, pool: ConnectionPool, *, routes_any_address: bool) -> None:
         self._context = context
@@ -45,11 +45,12 @@ class PolicyGateway(Gateway):
         )
 
     def _check(self, target: Target, obstacle: str | None) -> None:
-        policy = self._context.policy
-        loopback.check_host_name(policy, target)
-        allowed = policy.tunnel_rule(target) or policy.secrets_for(target)
-        if not allowed and not loopback.is_in_box(policy, target, self._context.hostname):
-            raise policy.refusal(target)
+        policy, questions = self._context.policy, self._context.questions
+        if not (questions and questions.may_ask(target)):
+            loopback.check_host_name(policy, target)
+            allowed = policy.tunnel_rule(target) or policy.secrets_for(target)
+            if not allowed and not loopback.is_in_box(policy, target, self._context.hostname):
+                raise policy.refusal(target)
         if obstacle:
             raise PolicyViolation(
                 f"sandlot can't connect a program to {target.short} without the proxy: {obstacle}. "

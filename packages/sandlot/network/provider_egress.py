@@ -6,6 +6,7 @@ The provider enforces what the box was created with. The proxy on the host carri
 import dataclasses
 from collections.abc import Callable
 
+from ..base.errors import Unsupported
 from ..boxes.interface import Box
 from ..model.egress import Credential, Egress, Route, summarize_hosts
 from .access import ResolvedAccess
@@ -34,6 +35,14 @@ def split(access: ResolvedAccess) -> tuple[Egress, ResolvedAccess]:
     env = {name: value for name, value in access.env.items() if name not in names}
     return egress, ResolvedAccess(
         env=env, files=access.files, placed=access.placed, provider_routes=egress.routes, deny=access.deny
+    )
+
+
+def enforced_by_service(provider: str) -> Unsupported:
+    """The error for a lasting change of policy, which processes that are running there would never see."""
+    return Unsupported(
+        f"{provider} enforces this box's network policy, and sandlot can't change that. box.grant opens "
+        'hosts to new commands. A box that was made with options={"egress": "host"} can be widened.'
     )
 
 

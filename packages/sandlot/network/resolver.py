@@ -32,7 +32,7 @@ class Resolver:
         except dns.BadQuery as error:
             return DnsReply(dns.response(query, error.code))
         name = _host_name(question.name)
-        if name and (ports := self._allowed_ports(name)):
+        if name and (ports := self._allowed_ports(name) or self._ports_to_ask_about(name)):
             if question.kind != dns.A:
                 return DnsReply(dns.response(query, dns.NO_ERROR, question))
             address = self._table.address_for(name)
@@ -68,6 +68,17 @@ class Resolver:
             rules = [rule for rule in rules if rule.exact]
         matching = [rule for rule in rules if rule.matches(Target(name, min(rule.ports or [1])))]
         return frozenset(port for rule in matching for port in rule.ports or [None])
+
+    def _ports_to_ask_about(self, name: str) -> frozenset[int | None]:
+        """Any port, if the owner would be asked about a connection to `name`.
+
+        The question waits for that connection, which has a port. A resolver would give up in seconds.
+        """
+        questions = self._context.questions
+        if not questions or name in _UNREMARKABLE or name.endswith(".invalid"):
+            return frozenset()
+        # No entry has the port 0, so only those for every port apply to it.
+        return frozenset([None] if questions.may_ask(Target(name, 0)) else [])
 
     def _note_refusal(self, name: str, kind: int) -> None:
         last, last_kind, when = self._last_refused

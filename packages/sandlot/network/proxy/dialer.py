@@ -16,7 +16,7 @@ from ...base.loop import in_thread
 from ...boxes.interface import Connection
 from ...boxes.sockets import Socket
 from ..hosts import Address, HostRule, Target, address_of, is_loopback, is_public, is_reserved
-from ..policy import PolicyViolation, denial, how_to_allow
+from ..policy import PolicyViolation, denial
 from . import trust
 from .http import MAX_HEAD
 from .streams import TlsStream, Wrapper
@@ -34,6 +34,27 @@ class Unreachable(Exception):
     """The host is allowed, but could not be reached."""
 
     status = 502
+
+
+class ClosedAddress(PolicyViolation):
+    """A host is allowed, but not at any of the `addresses` that it has."""
+
+    def __init__(self, message: str, addresses: list[Address]) -> None:
+        super().__init__(message)
+        self.addresses = addresses
+
+
+async def closed_addresses(target: Target, rule: HostRule) -> list[Address]:
+    """The addresses of an allowed host, IPv4 first, if `rule` may lead to none of them and none is denied."""
+    try:
+        async with asyncio.timeout(DIAL_TIME):
+            await _routes(target, rule)
+    except ClosedAddress as error:
+        return sorted(error.addresses, key=lambda address: (address.version, address))
+    except (OSError, PolicyViolation):
+        # `dial` says why.
+        pass
+    return []
 
 
 def upstream_proxy(target: Target, rule: HostRule, *, tls: bool) -> SplitResult | None:
@@ -131,16 +152,17 @@ async def _routes(target: Target, rule: HostRule) -> list[Endpoint]:
         address = ipaddress.ip_address(endpoint[1][0])
         if entries := [entry for entry in rule.deny if entry.includes(address)]:
             denied += entries
-        elif rule.exact or _is_open(address, rule):
+        elif rule.exact or str(address) in rule.pinned or _is_open(address, rule):
             allowed.append(endpoint)
     if allowed:
         return allowed
     if denied:
         raise denial(target, denied[0])
     kind = "outside the allowed ranges, or is one that no range opens" if rule.ranges else "a private address"
-    raise PolicyViolation(
+    raise ClosedAddress(
         f"sandlot refused a connection to {target.short}: it is {kind}, which is only "
-        f"allowed for a host that is named exactly. {how_to_allow(target)}"
+        "allowed for a host that is named exactly.",
+        [ipaddress.ip_address(endpoint[1][0]) for endpoint in endpoints],
     )
 
 

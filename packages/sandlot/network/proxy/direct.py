@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from ...boxes.interface import Connection
+from .. import loopback
 from ..hosts import Target
 from ..policy import PolicyViolation
 from . import streams
@@ -33,6 +34,9 @@ class DirectHandler(ProxyConnection):
     async def _begin(self) -> None:
         self._request = ProxyRequest(self._target, "CONNECT")
         try:
+            await self._ask_owner(self._target)
+            self._target = loopback.as_listed(self._context.policy, self._target)
+            loopback.check_host_name(self._context.policy, self._target)
             await self._open(self._target)
         except (PolicyViolation, Unreachable) as error:
             self._note_error(error)
