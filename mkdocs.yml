@@ -79,6 +79,7 @@ nav:
           - computer.md
           - transfer.md
           - network.md
+          - allow.md
           - presets.md
           - certificates.md
           - users.md

@@ -11,6 +11,7 @@ from .api.files import Files
 from .api.forks import Forks
 from .api.listing import SandboxRecord, gc
 from .api.map import Outcome, amap, map
+from .api.network import RefusalWatch
 from .api.pool import Pool
 from .api.process import AsyncProcess, Process, ProcessRecord
 from .api.sandbox import Sandbox
@@ -39,6 +40,7 @@ from .base.errors import (
 from .base.loop import run_sync
 from .base.printable import printable
 from .model.info import Info, Limit
+from .model.refusal import Refusal
 from .model.results import Chunk, CommandFailed, FileInfo, Found, Match, Page, Replacements, Result, Text
 from .network.proxy.masking import mask_secrets
 from .network.secret import Secret
@@ -85,6 +87,8 @@ __all__ = [
     "ProviderError",
     "QuotaExceeded",
     "RateLimited",
+    "Refusal",
+    "RefusalWatch",
     "Replacements",
     "Result",
     "Sandbox",

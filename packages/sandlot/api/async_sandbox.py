@@ -40,6 +40,7 @@ from .cell import Cell, Display
 from .forks import Forks
 from .grant import Granted, key_of
 from .listing import SandboxRecord
+from .network import ANSWER_TIME, RefusalCallback, RefusalWatch, change_policy, watch_refusals
 from .process import AsyncProcess, ProcessRecord, check_id, make_record
 from .snapshot import Snapshot, from_record, look_up
 
@@ -340,6 +341,21 @@ class AsyncSandbox:
     def grant(self, *, network: str | Sequence[str] | None = None, secrets: Iterable[Secret] = ()) -> Granted:
         """Allow more `network` and `secrets` for one block: `async with box.grant(...) as env`."""
         return Granted(self._keeper, make_access(network, secrets))
+
+    async def allow(self, network: str | Sequence[str]) -> None:
+        """Let the box reach more of the `network` from now on, without a restart. See `Sandbox.allow`."""
+        await change_policy(self._keeper, network, allow=True)
+
+    async def disallow(self, network: str | Sequence[str]) -> None:
+        """Take back entries of `network` that `allow` added, and close the connections that need them."""
+        await change_policy(self._keeper, network, allow=False)
+
+    async def on_refusal(self, callback: RefusalCallback, *, timeout: Seconds = ANSWER_TIME) -> RefusalWatch:
+        """Ask `callback` before a connection is refused. It runs in this event loop, and may be async.
+
+        `Sandbox.on_refusal` describes each argument.
+        """
+        return await watch_refusals(self._keeper, callback, timeout, in_loop=True)
 
     async def expose(self, port: int, *, public: bool = False) -> str:
         """Return a secret loopback URL for the HTTP server on `port`, or a `public` one if hosted."""

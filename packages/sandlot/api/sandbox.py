@@ -26,6 +26,7 @@ from .files import Files
 from .forks import Forks
 from .grant import Granted
 from .listing import SandboxRecord
+from .network import ANSWER_TIME, RefusalCallback, RefusalWatch, watch_refusals
 from .process import Process, ProcessRecord
 from .snapshot import Snapshot
 
@@ -367,6 +368,28 @@ class Sandbox:
         Commands that start in the block get those variables automatically.
         """
         return self.aio.grant(network=network, secrets=secrets)
+
+    def allow(self, network: str | Sequence[str]) -> None:
+        """Let the box reach more from now on, without a restart: `box.allow(["@pip", "example.com"])`.
+
+        `network` is as in `create`. It applies to processes that are running too. A kept box stores it, and
+        later forks inherit it. An entry that `deny` rules out raises `InvalidArgument`.
+        """
+        run_sync(self.aio.allow(network))
+
+    def disallow(self, network: str | Sequence[str]) -> None:
+        """Take back entries of `network` that `allow` added, and close the connections that need them."""
+        run_sync(self.aio.disallow(network))
+
+    def on_refusal(self, callback: RefusalCallback, *, timeout: Seconds = ANSWER_TIME) -> RefusalWatch:
+        """Ask `callback` before a connection is refused, until this handle or the result is closed.
+
+        Args:
+            callback: Gets a `Refusal`, and returns True to allow that host for good. Anything else, or an
+                exception, refuses it. It runs in a thread of its own, one call at a time, and may be async.
+            timeout: How long a connection waits for the answer, before it is refused.
+        """
+        return run_sync(watch_refusals(self.aio._keeper, callback, timeout, in_loop=False))
 
     def expose(self, port: int, *, public: bool = False) -> str:
         """Return a secret URL on this machine's loopback for the HTTP server on the box's `port`.

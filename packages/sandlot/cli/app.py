@@ -9,7 +9,7 @@ import typer
 
 from ..base.errors import Unavailable
 from ..config.flags import expand, refuse_repeats
-from . import audit, boxes, doctor, fetch, run, snapshots, transfer
+from . import allow, audit, boxes, doctor, fetch, run, snapshots, transfer
 from .arguments import Box, Command, completion
 from .choose import choose
 from .console import UsageError, one_line
@@ -31,6 +31,7 @@ _COMMANDS: dict[str, _Command] = {
     "snapshots": snapshots.snapshots,
     "rollback": snapshots.rollback,
     "fork": boxes.fork,
+    "allow": allow.allow,
     "expose": boxes.expose,
     "start": boxes.start,
     "rm": boxes.rm,

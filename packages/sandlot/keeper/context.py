@@ -43,7 +43,7 @@ class BoxContext:
         self.user: str | None = None
         """Who commands and file calls act as by default. It is `spec.user`, once the setup is over."""
         self.access: ResolvedAccess | None = None
-        """What the box was created with. A fork inherits only this, and no later grant."""
+        """What the box was created with, and what `allow` has added. A fork inherits this, and no grant."""
         self.egress: EgressController | None = None
         self.ports: PortForwarder | None = None
         self.snapshot_lock = asyncio.Lock()

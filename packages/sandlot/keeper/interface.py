@@ -110,6 +110,24 @@ class InterpreterHandle(Protocol):
         """Interrupt the cell, and wait until it has stopped."""
 
 
+class NetworkHandle(Protocol):
+    """Lasting changes to a box's network policy, and the questions that lead to some of them."""
+
+    async def allow(self, request: AccessRequest) -> list[str]:
+        """Add entries, and return warnings for the user. Don't cancel this, or `disallow`."""
+
+    async def disallow(self, request: AccessRequest) -> list[str]: ...
+
+    async def watch(self, key: str, timeout: float) -> None:
+        """Hold refused connections for an answer, until `unwatch(key)`. Call that even if this fails."""
+
+    async def next_refusal(self, key: str) -> dict[str, Any] | None:
+        """Wait for a `Refusal` to `answer`, and return its fields. None after `unwatch`, or the end."""
+
+    async def answer(self, key: str, yes: bool) -> None: ...
+    async def unwatch(self, key: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class CreateRequest:
     """The checked arguments of `Sandbox.create`, or their equivalent for a fork."""
@@ -142,6 +160,7 @@ class Keeper(ABC):
     """
 
     interpreter: InterpreterHandle
+    network: NetworkHandle
 
     def __init__(self) -> None:
         self.id = ""

@@ -15,7 +15,7 @@ from ..boxes.interface import Box, Command, Running
 from ..model import users
 from ..model.info import Info
 from ..model.spec import Spec, restore_spec
-from ..network import provider_egress, stored
+from ..network import additions, provider_egress, stored
 from ..network.access import AccessRequest, ResolvedAccess, is_on_image
 from ..network.egress import EgressController
 from ..network.secret import Secret
@@ -26,6 +26,7 @@ from . import default_user, live_boxes
 from .context import BoxContext
 from .interface import CreateRequest, ForkSource, Keeper, ProcessHandle
 from .lifetime import Lifetime
+from .network_changes import NetworkChanges
 from .processes import ListedJob, ProcessTable
 from .python.interpreter import Interpreter
 from .registration import BoxRegistration
@@ -48,6 +49,7 @@ class LocalKeeper(Keeper):
         self.interpreter = Interpreter(self.context)
         self.server: KeeperServer | None = None
         self._registration = BoxRegistration(self.context)
+        self.network: NetworkChanges = NetworkChanges(self.context, self._registration)
         self._snapshots = SnapshotManager(self.context, self.transfers)
         self._lifetime = Lifetime(self.context, self._registration, self._end)
         self._processes = ProcessTable(self.context, self.revoke)
@@ -154,7 +156,7 @@ class LocalKeeper(Keeper):
         background(self._watch_box())
         if "egress" in box.info.capabilities:
             context.egress = provider_egress.controller_for(box, context.event)
-            context.egress.trust.note_origin(spec, restarted=self._registration.kept)
+            context.egress.note_origin(spec, restarted=self._registration.kept)
         await context.audit.start()
         kept = self._registration.kept
         self.event("create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=kept)
@@ -162,7 +164,8 @@ class LocalKeeper(Keeper):
         closed = context.egress is None and box.info.network == "none"
         if proxy_access and (proxy_access.rules or proxy_access.secrets or not closed):
             await self._require_egress().grant(proxy_access)
-            if proxy_access.rules or proxy_access.secrets:
+            await self.network.restore()
+            if context.egress and context.egress.all_rules():
                 # No command has run yet, so only sandlot has written: certificates and settings.
                 await context.audit.ignore_changes_so_far()
 
@@ -187,6 +190,8 @@ class LocalKeeper(Keeper):
 
     def _open(self) -> None:
         self.context.user = self.context.spec.user
+        if self.server and self.server.has_socket:
+            self.network.advise_command()
         self.context.opened.set()
         self._lifetime.start()
         if self._registration.kept:
@@ -204,6 +209,8 @@ class LocalKeeper(Keeper):
         info, access = self.box.info, self.context.access
         if access and access.deny:
             info = dataclasses.replace(info, deny=tuple(map(str, access.deny)))
+        if access and access.added:
+            info = dataclasses.replace(info, added=additions.names(access.added))
         if egress is None or not (egress.policy.rules or egress.policy.secrets):
             return info
         network, secrets = egress.describe()

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..base.loop import in_thread
 from ..model.spec import store_spec
 from ..network import stored
+from ..network.access import ResolvedAccess
 from ..state import box_records
 from ..state.home import state_home
 from .context import BoxContext
@@ -79,6 +80,15 @@ class BoxRegistration:
             record = self.record | {"expires": expires, "sliding": sliding}
             await in_thread(lambda: box_records.save(record))
             self.record = record
+
+    async def set_access(self, access: ResolvedAccess) -> None:
+        """Change the access with which a kept box starts again."""
+        async with self._updating:
+            self._context.check()
+            if self.kept:
+                record = self.record | {"access": stored.store(access)}
+                await in_thread(lambda: box_records.save(record))
+                self.record = record
 
     async def wait_for_update(self) -> None:
         """Wait for a `set_expiry` under way, which could rewrite a record that has been given up."""

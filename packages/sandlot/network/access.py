@@ -76,6 +76,8 @@ class ResolvedAccess:
 
     No content removes the file. One that sandlot did not write is left as it is.
     """
+    added: list["ResolvedAccess"] = field(default_factory=list)
+    """What `allow` has added since: one host or one preset in each. The host's proxy enforces these."""
 
     def move_to_image(self) -> None:
         """Adapt this to a box that has an image after all, since the first provider could not make it."""
@@ -94,9 +96,8 @@ class ResolvedAccess:
 
     def copy(self) -> "ResolvedAccess":
         """A copy for a fork. It keeps the placeholders, since the box may have saved them in its files."""
-        return dataclasses.replace(
-            self, secrets=list(map(dataclasses.replace, self.secrets)), env=dict(self.env)
-        )
+        secrets, added = list(map(dataclasses.replace, self.secrets)), [each.copy() for each in self.added]
+        return dataclasses.replace(self, secrets=secrets, env=dict(self.env), added=added)
 
     def with_seed(self, seed: str) -> "ResolvedAccess":
         """A copy in which the placeholders of the user's secrets are derived from `seed`.
@@ -112,10 +113,12 @@ class ResolvedAccess:
     async def narrowed(self, request: AccessRequest) -> "ResolvedAccess":
         """The access of a fork that asks for less. It keeps the secrets for the hosts that remain."""
         child = await request.resolve(on_image=self.on_image)
-        if any(name not in self.presets for name in request.presets) and child.secrets:
+        parts = [self, *self.added]
+        presets = {name for each in parts for name in each.presets}
+        if not presets.issuperset(request.presets) and child.secrets:
             raise InvalidArgument("network: a fork can't have a mirror's credentials that its parent lacks.")
         child.deny = self.deny
-        open_rules = Policy(self.rules, self.secrets).open_rules()
+        open_rules = Policy([rule for each in parts for rule in each.rules], self.secrets).open_rules()
         child.rules = [_within(rule, open_rules) for rule in child.rules]
         for held in self.user_secrets():
             secret = copy.copy(held.secret)
@@ -170,7 +173,8 @@ def make_access(network: object, secrets: object, deny: object = None) -> Access
     return AccessRequest(tuple(rules), tuple(dict.fromkeys(presets)), held, asked, denied)
 
 
-def _covers_host(outer: HostRule, inner: HostRule) -> bool:
+def covers_host(outer: HostRule, inner: HostRule) -> bool:
+    """Whether `outer` matches every host that `inner` does, whatever their ports."""
     if outer.network and inner.network:
         return inner.network[0] in outer.network and inner.network[-1] in outer.network
     if inner.network:
@@ -184,13 +188,12 @@ def _within(rule: HostRule, parents: list[HostRule]) -> HostRule:
     covering = [
         parent
         for parent in parents
-        if _covers_host(parent, rule)
-        and (parent.ports is None or (rule.ports and rule.ports <= parent.ports))
+        if covers_host(parent, rule) and (parent.ports is None or (rule.ports and rule.ports <= parent.ports))
     ]
     if not covering:
         raise InvalidArgument(
             "network: a fork may narrow its parent's policy but not widen it, and the parent can't reach "
-            f"all of {str(rule)!r}. To give it more, use grant, or create a box from a snapshot."
+            f"all of {str(rule)!r}. To give it more, use allow, or create a box from a snapshot."
         )
     if any(parent.exact for parent in covering):
         return rule
@@ -202,7 +205,7 @@ def _within(rule: HostRule, parents: list[HostRule]) -> HostRule:
 
 def overlap(secrets: HostRule, allowed: HostRule) -> HostRule | None:
     """The part of a secret's host rule that `allowed` also covers, if any."""
-    inner = allowed if _covers_host(secrets, allowed) else secrets if _covers_host(allowed, secrets) else None
+    inner = allowed if covers_host(secrets, allowed) else secrets if covers_host(allowed, secrets) else None
     ports = (
         secrets.ports & allowed.ports if secrets.ports and allowed.ports else secrets.ports or allowed.ports
     )

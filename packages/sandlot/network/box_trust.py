@@ -12,13 +12,16 @@ import hashlib
 import json
 import logging
 import marshal
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from ..base.errors import Unsupported
 from ..base.loop import in_thread
 from ..boxes.interface import Box, Command, Output
 from ..model.spec import Spec
+from . import late_settings
+from .access import is_on_image
 
 if TYPE_CHECKING:
     from .proxy.authority import Authority
@@ -28,6 +31,7 @@ _BUNDLE_VARIABLES = (
     *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "CARGO_HTTP_CAINFO", "CONDA_SSL_VERIFY", "PERL_LWP_SSL_CA_FILE"),
     *("AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
 )
+_SYSTEM_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _HELPER_TIME = 30.0
 # The guest may run on another Python.
 _MARSHAL_VERSION = 2
@@ -40,6 +44,10 @@ class BoxTrust:
         self.bundle = ""
         """The path in the box of a file that has all the certificates."""
         self.env: dict[str, str] = {}
+        self.env_before_network: dict[str, str] = {}
+        """For a box with no network yet. These lead to the system's store, which `install` updates."""
+        self._bundle_name = ""
+        self._late: dict[str, str] = {}
         self._box_env: dict[str, str] = {}
         """Those of the user's variables that may lead to a JDK."""
         self._has_hosts_stores = False
@@ -55,6 +63,14 @@ class BoxTrust:
         self._box_env = {name: spec.env[name] for name in ("PATH", "JAVA_HOME") if name in spec.env}
         is_new = not (restarted or spec.snapshot or spec.image)
         self._has_hosts_stores = is_new and self._box.info.provider == "bubblewrap"
+        if restarted or spec.snapshot:
+            # No process that needed these is left.
+            self._settings = dict.fromkeys(late_settings.TEMPORARY, b"")
+        # An image may lack the file, and some clients fail if a variable names one that is not there.
+        is_hosts = self._box.info.provider == "bubblewrap" and not is_on_image("bubblewrap", spec)
+        if is_hosts and os.path.isfile(_SYSTEM_BUNDLE):
+            names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
+            self.env_before_network = dict.fromkeys(names, _SYSTEM_BUNDLE) | {"NODE_USE_SYSTEM_CA": "1"}
 
     async def install(
         self, trusted: bytes, authority: Authority, *, has_secrets: bool, settings: Mapping[str, str]
@@ -62,7 +78,11 @@ class BoxTrust:
         """Put the certificates in the box, and with them `settings`, which is `ResolvedAccess.placed`."""
         from .proxy import trust
 
-        self.bundle = await put_file(self._box, trusted + authority.certificate, ".pem")
+        if not self.bundle or trusted != self._trusted:
+            content = trusted + authority.certificate
+            # It keeps its first name, which the processes that are running have in their variables.
+            self._bundle_name = self._bundle_name or _name_for(content, ".pem")
+            self.bundle = await self._box.put(self._bundle_name, content)
         # wget reads none of the variables.
         wgetrc = await put_file(self._box, f"ca_certificate={self.bundle}\n".encode(), ".conf")
         self.env |= dict.fromkeys(_BUNDLE_VARIABLES, self.bundle) | {"SYSTEM_WGETRC": wgetrc}
@@ -75,6 +95,18 @@ class BoxTrust:
 
     async def write_settings(self, settings: Mapping[str, str]) -> None:
         self._settings |= {path: content.encode() for path, content in settings.items()}
+        await self.update_stores()
+
+    async def write_late(self, settings: Mapping[str, str]) -> None:
+        """Write files of `late_settings`, which win over a preset's own."""
+        self._late |= settings
+        await self.update_stores()
+        self._late.pop(late_settings.GO, None)
+
+    async def remove_late(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self._late.pop(path, None)
+            self._settings[path] = b""
         await self.update_stores()
 
     async def update_stores(self) -> None:
@@ -93,7 +125,8 @@ class BoxTrust:
                 del self.env["JAVA_TOOL_OPTIONS"]
 
     def _request(self) -> bytes:
-        request = {"trusted": self._trusted, "env": self._box_env, "settings": self._settings}
+        late = {path: content.encode() for path, content in self._late.items()}
+        request = {"trusted": self._trusted, "env": self._box_env, "settings": self._settings | late}
         request |= {"authority": b"", "hash": "", "chromium": b"", "nss": b""}
         if self._authority:
             from ..guest import trust
@@ -137,4 +170,8 @@ class BoxTrust:
 
 async def put_file(box: Box, content: bytes, suffix: str) -> str:
     """Keep a file of settings in the box, and return its path."""
-    return await box.put(hashlib.sha256(content).hexdigest()[:16] + suffix, content)
+    return await box.put(_name_for(content, suffix), content)
+
+
+def _name_for(content: bytes, suffix: str) -> str:
+    return hashlib.sha256(content).hexdigest()[:16] + suffix

@@ -17,7 +17,7 @@ _NAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
 _NUMERIC = re.compile(r"(?:0x[0-9a-f]*|\d+)(?:\.(?:0x[0-9a-f]*|\d+)){0,3}")
 _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^\[\]:]+))(?::([0-9]{1,5}))?")
 _URL = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*)://)?(?:[^/?#]*@)?([^/?#]*)(.*)", re.DOTALL)
-_WEB_PORTS = frozenset({80, 443})
+WEB_PORTS = frozenset({80, 443})
 # All of these are one host.
 _LOOPBACK_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 _LOOPBACKS = (ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1"))
@@ -48,7 +48,7 @@ class Target(NamedTuple):
     @property
     def short(self) -> str:
         """As a user would list it."""
-        return _bracketed(self.host) if self.port in _WEB_PORTS else str(self)
+        return _bracketed(self.host) if self.port in WEB_PORTS else str(self)
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class HostRule:
 
     public_only: bool = False
     """It names a host, but was cut out of a wildcard, and has no more rights than that."""
+    pinned: tuple[str, ...] = ()
+    """Private addresses to which it may lead even so, since the owner was shown each and agreed."""
     ranges: tuple["HostRule", ...] = ()
     """In a rule that a policy chose for a target: the allowed ranges, to which it may lead as well."""
     deny: tuple["HostRule", ...] = ()
@@ -92,7 +94,9 @@ class HostRule:
 
     def allows_as_much_as(self, other: "HostRule") -> bool:
         """Whether it may lead to every address that `other` may. Both were chosen for one target."""
-        return self.exact or (not other.exact and set(self.ranges) >= set(other.ranges))
+        return self.exact or (
+            not other.exact and {*self.ranges, *self.pinned} >= {*other.ranges, *other.pinned}
+        )
 
     def includes(self, address: Address) -> bool:
         """Whether it is a range or an address to which a connection to `address` leads, in any spelling."""
@@ -117,7 +121,7 @@ class HostRule:
     def __str__(self) -> str:
         if self.host == "*" and not self.ports:
             return "public"
-        port = f":{min(self.ports)}" if self.ports and self.ports != _WEB_PORTS else ""
+        port = f":{min(self.ports)}" if self.ports and self.ports != WEB_PORTS else ""
         return (self.host if self.network else _bracketed(self.host)) + port
 
 
@@ -145,7 +149,7 @@ def parse_rule(name: str, given: object) -> HostRule:
             f"{name}: {authority[:100]!r} is not a host: {error}. Give one such as 'api.example.com', "
             "'*.example.com' or '127.0.0.1:8000'."
         ) from None
-    ports = frozenset({port}) if port else _WEB_PORTS if scheme in ("http", "https", "ws", "wss") else None
+    ports = frozenset({port}) if port else WEB_PORTS if scheme in ("http", "https", "ws", "wss") else None
     return HostRule(f"*.{host}" if wildcard else host, ports, plain=scheme == "http")
 
 

@@ -5,6 +5,7 @@ import binascii
 import dataclasses
 import re
 import secrets as randomness
+import shlex
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -87,6 +88,10 @@ class Policy:
     """What is refused, whatever the rules and the secrets allow."""
     presets: Sequence[str] = ()
     """The presets among the rules, which a refusal must not advise."""
+    box: str | None = None
+    """The box's name or id, if `sandlot allow` can widen this policy."""
+    late_variables: str | None = None
+    """The path in the box of a script that sets the variables of presets that were allowed while it ran."""
 
     def denies(self, target: Target) -> HostRule | None:
         """The entry of the deny list that covers `target` as it is written, before any look-up."""
@@ -118,7 +123,10 @@ class Policy:
             return None
         ranges = (each for each in self.rules if each.network and not each.public_only and not rule.exact)
         deny = (each for each in self.deny if each.addresses)
-        return dataclasses.replace(rule, ranges=_on_port(ranges, target), deny=_on_port(deny, target))
+        pinned = tuple(each.pinned[0] for each in self.rules if each.pinned and each.matches(target))
+        return dataclasses.replace(
+            rule, pinned=pinned, ranges=_on_port(ranges, target), deny=_on_port(deny, target)
+        )
 
     def decide(self, target: Target, method: str, path: str, headers: Headers, *, tls: bool) -> Decision:
         """Check a request, and swap in its secrets. Raises `PolicyViolation`.
@@ -160,9 +168,20 @@ class Policy:
             return denial(target, rule)
         preset = preset_of(target)
         what = f"{request} on {target.short}" if request else f"a connection to {target.short}"
-        return PolicyViolation(
-            f"sandlot refused {what}: the box's network policy doesn't allow it. "
-            + how_to_allow(target, None if request or preset in self.presets else preset)
+        # To open all of a secret's host is no remedy for a request that the secret's own rules refuse.
+        advice = how_to_allow(target) if request else self.advice(target, preset)
+        return PolicyViolation(f"sandlot refused {what}: the box's network policy doesn't allow it. {advice}")
+
+    def advice(self, target: Target, preset: str | None = None) -> str:
+        """Say how to allow `target`, which belongs to `preset`."""
+        if preset not in self.presets:
+            return how_to_allow(target, preset, self.box)
+        advice = how_to_allow(target, None, self.box)
+        if self.late_variables is None:
+            return advice
+        return (
+            f"{preset} leads to a mirror. If this shell started before that was allowed, run "
+            f"`. {self.late_variables}` and try again. {advice}"
         )
 
 
@@ -173,9 +192,15 @@ def denial(target: Target, rule: HostRule) -> PolicyViolation:
     )
 
 
-def how_to_allow(target: Target, preset: str | None = None) -> str:
+def how_to_allow(target: Target, preset: str | None = None, box: str | None = None) -> str:
     # The proxy can't tell who reads this: a kept box may serve the CLI and a program at once.
-    entry = preset or target.short
+    # With its port, a host that the box chose to call "public" is not taken for that word.
+    entry = preset or (target.short if "." in target.host or ":" in target.host else str(target))
+    if box:
+        return (
+            f"To allow it in this box, the user can run `sandlot allow {box} {shlex.quote(entry)}` on their "
+            f"own machine. For a new box, use the flag --allow {entry}, or network=['{entry}'] in Python."
+        )
     return (
         f"The box's owner can allow it with the flag --allow {entry}, "
         f"or in Python with network=['{entry}'] in Sandbox.create or box.grant."

@@ -22,7 +22,8 @@ def store(access: ResolvedAccess) -> Stored:
     rules = list(map(_store_rule, access.rules))
     deny = list(map(_store_rule, access.deny))
     presets = {"presets": list(access.presets), "on_image": access.on_image}
-    return {"rules": rules, **presets, "secrets": secrets, "deny": deny}
+    added = list(map(store, access.added))
+    return {"rules": rules, **presets, "secrets": secrets, "deny": deny, "added": added}
 
 
 def fingerprint(access: AccessRequest) -> list[list[str]]:
@@ -60,6 +61,7 @@ async def restore(stored: Stored, secrets: Sequence[Secret]) -> ResolvedAccess:
         secret.paths, secret.methods = (each[key] and tuple(each[key]) for key in ("paths", "methods"))
         access.secrets.append(BoxSecret(secret, each["placeholder"]))
         access.env[secret.name] = each["placeholder"]
+    access.added = [await restore(each, ()) for each in stored.get("added", ())]
     return access
 
 
@@ -130,9 +132,11 @@ def _store_scope(secret: Secret) -> Stored:
 
 def _store_rule(rule: HostRule) -> Stored:
     ports = None if rule.ports is None else sorted(rule.ports)
-    return {"host": rule.host, "ports": ports, "plain": rule.plain, "public_only": rule.public_only}
+    pinned = {"pinned": list(rule.pinned)} if rule.pinned else {}
+    return {"host": rule.host, "ports": ports, "plain": rule.plain, "public_only": rule.public_only, **pinned}
 
 
 def _load_rule(stored: Stored, proxy: str | None = None) -> HostRule:
     ports = None if stored["ports"] is None else frozenset(stored["ports"])
-    return HostRule(stored["host"], ports, stored["plain"], proxy, stored["public_only"])
+    pinned = tuple(stored.get("pinned", ()))
+    return HostRule(stored["host"], ports, stored["plain"], proxy, stored["public_only"], pinned)

@@ -21,6 +21,7 @@ from ...providers import discovery
 from ...state import box_records
 from ..interface import CreateRequest, ForkSource, Keeper, new_key
 from .client_job import RemoteFollower, RemoteHelper, RemoteInterpreter, RemoteJob, forward, when_dropped
+from .client_network import RemoteNetwork
 from .connect import connect, poll_record, start_daemon
 from .protocol import ConnectionLost, RpcClient
 
@@ -42,6 +43,7 @@ class RemoteKeeper(Keeper):
         super().__init__()
         self.interpreter = RemoteInterpreter(self)
         self.unkept: set[str] = set()
+        self.network = RemoteNetwork(self)
         self._client: RpcClient | None = None
         self._info: Info
         self._shared_folder: tuple[Path, str] | None = None

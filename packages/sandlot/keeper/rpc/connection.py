@@ -64,6 +64,12 @@ class ClientConnection(RpcServer):
             "destroy": _uncancellable(keeper.destroy),
             "grant": self._grant,
             "revoke": self._revoke,
+            "allow": _uncancellable(keeper.network.allow),
+            "disallow": _uncancellable(keeper.network.disallow),
+            "refusals.watch": self._watch_refusals,
+            "refusals.next": keeper.network.next_refusal,
+            "refusals.answer": keeper.network.answer,
+            "refusals.unwatch": keeper.network.unwatch,
             "fork.capture": self._capture_for_forks,
             "fork.release": self._release_fork_source,
             "run": lambda command, max_output, *rest: keeper.job(command, max_output).run(*rest),
@@ -158,6 +164,10 @@ class ClientConnection(RpcServer):
     async def _revoke(self, key: str) -> None:
         self._grants.discard(key)
         await self._keeper.revoke(key)
+
+    async def _watch_refusals(self, key: str, timeout: float) -> None:
+        self._on_disconnect.callback(lambda: background(self._keeper.network.unwatch(key)))
+        await self._keeper.network.watch(key, timeout)
 
     async def _capture_for_forks(self, key: str, count: int, network: AccessRequest | None) -> ForkSource:
         self._fork_sources[key] = stack = contextlib.AsyncExitStack()

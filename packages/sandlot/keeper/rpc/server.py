@@ -63,6 +63,10 @@ class KeeperServer:
                 self._listener.close()
             self._folder.remove()
 
+    @property
+    def has_socket(self) -> bool:
+        return self._listener is not None and not self._error
+
     def require_socket(self) -> None:
         if self._error:
             raise Unsupported(

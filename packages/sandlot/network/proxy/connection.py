@@ -147,8 +147,10 @@ class ProxyConnection:
         return event if isinstance(event, h11.Request) else None
 
     async def _forward(self, client: HttpPeer, request: h11.Request, tunnel_to: Origin | None) -> None:
+        is_same = functools.partial(loopback.is_same, self._context.policy)
+        origin, path, headers = parse_request(request, tunnel_to, is_same)
+        await self._ask_owner(origin.target)
         policy = self._context.policy
-        origin, path, headers = parse_request(request, tunnel_to, functools.partial(loopback.is_same, policy))
         target = loopback.as_listed(policy, origin.target)
         origin = Origin(target, origin.tls)
         method, bare_path = request.method.decode(), path.partition(b"?")[0].decode()
@@ -220,7 +222,13 @@ class ProxyConnection:
         if not server.reuse() or (proxy and not origin.tls):
             self._drop_server()
 
+    async def _ask_owner(self, target: Target) -> None:
+        """Wait while the owner decides on a host that would be refused. The policy then has the answer."""
+        if questions := self._context.questions:
+            await questions.ask(loopback.as_listed(self._context.policy, target), self._request.method or "")
+
     async def _connect(self, client: HttpPeer, target: Target) -> None:
+        await self._ask_owner(target)
         target = loopback.as_listed(self._context.policy, target)
         self._request = ProxyRequest(target, "CONNECT")
         if not isinstance(await client.receive(), h11.EndOfMessage):
@@ -318,7 +326,10 @@ class ProxyConnection:
             return await dialer.secure(spare, target, self._context.trusted) if tls else spare
         self._drop_spare()
         if rule is not _BOX_LOOPBACK:
-            return await dialer.dial(target, rule, proxy, self._context.trusted, tls=tls, tunnel=tunnel)
+            try:
+                return await dialer.dial(target, rule, proxy, self._context.trusted, tls=tls, tunnel=tunnel)
+            except dialer.ClosedAddress as error:
+                raise PolicyViolation(f"{error} {self._context.policy.advice(target)}") from None
         literal = address_of(target.host)
         for address in [target.host] if literal and literal.is_loopback else ["127.0.0.1", "::1"]:
             with contextlib.suppress(ConnectionRefusedError):

@@ -14,6 +14,7 @@ from ..policy import Policy
 
 if TYPE_CHECKING:
     from .authority import Authority
+    from .questions import Questions
 
 _MAX_NOTICES = 5
 _MAX_LOOKUPS = 3
@@ -84,6 +85,8 @@ class ProxyContext:
         """The box's CA. It is set before the policy first allows anything."""
         self.trusted = b""
         """The certificates that servers are verified against."""
+        self.questions: Questions | None = None
+        """Set while the owner wants to be asked before a connection is refused."""
         self.refusal_count = 0
         self.traffic = 0
         """How many bytes have passed, either way."""

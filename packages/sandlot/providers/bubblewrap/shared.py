@@ -23,11 +23,13 @@ def folder_of(box_folder: Path) -> Path:
 
 
 def put(box_folder: Path, name: str, content: bytes) -> str:
-    """Write a small file for the box, and return its path there. `name` must depend on the content alone."""
+    """Write a small file for the box, and return its path there. It replaces any of that name."""
     path = folder_of(box_folder) / name
-    if not path.exists():
-        path.write_bytes(content)
-        path.chmod(0o644)
+    if not path.exists() or path.read_bytes() != content:
+        draft = box_folder / "shared.draft"
+        draft.write_bytes(content)
+        draft.chmod(0o644)
+        draft.replace(path)
     return f"{BOX_PATH}/{name}"
 
 
