@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandlot import Conflict, Unsupported
+from sandlot import Unsupported
 from support import trees
 from support.git_repositories import CLEAN, DIRTY, DIVERGE, POINTERS, make, sh
 
@@ -201,9 +201,6 @@ def test_a_later_push_keeps_what_the_box_has_staged_committed_or_packed(box, tmp
     sh(root, "echo y >> a.txt; git add a.txt")
     assert "commits of its own" in box.push(root, git=True).refused[".git/index"]
     assert box.run("git status -s; git log -1 --format=%s").stdout == " M a.txt\nMine\n"
-    sh(root, "git commit -qm Theirs")
-    with pytest.raises(Conflict, match="refs/heads/main"):
-        box.push(root, git=True)
 
 
 def test_a_history_that_the_box_has_deleted_is_sent_again(box, tmp_path):

@@ -11,11 +11,9 @@ from ...base.errors import Conflict, InvalidArgument, SandlotError, TooLarge
 from ...base.sizes import MIB, format_size
 from ..box.channel import TransferChannel, protocol_error
 from ..box.queries import Limits
-from ..git.in_box import OID, git_script, read_status
+from ..git.in_box import MAX_IDS, OID, git_script, read_status
 from ..paths import quoted
 
-MAX_IDS = 2000
-"""How many commits are named to the box, or by it, to find what both sides have."""
 _MAX_SURVEY = 16 * MIB
 _BLOB = 3
 # Git holds these whole in memory, several at a time. By their type in a pack: commits, trees and tags.

@@ -14,12 +14,13 @@ from ..baselines.manager import Baselines
 from ..box import queries
 from ..box.channel import TransferChannel
 from ..box.queries import Limits, kind_of, parse
+from ..git.in_box import MAX_IDS
 from ..git.pushed import PushedRepository
 from ..git.repository import GITLINK, find_repository
 from ..host.protected_paths import AutorunPaths
 from ..paths import quoted, sorted_names
 from ..push.likely_secrets import has_secret_name
-from .box_repository import MAX_IDS, BoxRepository, Survey, WorkTree
+from .box_repository import BoxRepository, Survey, WorkTree
 from .host_repository import HostRepository
 from .quarantine import Quarantine, TreeChange
 from .report import FetchReport

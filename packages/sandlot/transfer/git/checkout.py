@@ -50,7 +50,9 @@ def checkout_digests(git: Git, from_files: list[bytes], from_index: list[bytes])
         return {}
     folder = os.path.join(git.repository.own, b"checkout/")
     git.run("update-index", "--add", "--replace", "-z", "--stdin", stdin=_list(from_files))
-    git.run("checkout-index", b"--prefix=" + folder, "-z", "--stdin", stdin=_list(from_files + from_index))
+    git.run(
+        "checkout-index", b"--prefix=" + folder, "-f", "-z", "--stdin", stdin=_list(from_files + from_index)
+    )
     digests = {}
     for path in from_files + from_index:
         with open(folder + path, "rb") as file:

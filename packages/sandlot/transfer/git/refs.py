@@ -11,6 +11,8 @@ from .repository import Git, is_file, lines_of, read_file
 _SENT = [f"refs/{name}" for name in ("heads", "tags", "remotes", "notes", "replace", "bisect", "rewritten")]
 _STATE_FILES = re.compile(rb"MERGE_(?:HEAD|MSG|MODE)|SQUASH_MSG|BISECT_(?:START|LOG|NAMES|TERMS)")
 _STATE_FOLDERS = (b"rebase-merge", b"rebase-apply", b"sequencer")
+STATE = re.compile(rb"MERGE_|SQUASH_MSG|BISECT_|\w+_HEAD|rebase-|sequencer|refs/(?:bisect|rewritten)")
+"""Matches the start of each name in `.git` that belongs to an operation in progress."""
 _PROSE = re.compile(rb"(?i)(?:msg|message[\w-]*|patch|/\d+)\Z")
 _COMMIT_NAME = re.compile(rb"(?m)^(?:[a-z]+ (?:-[cC] )?)?([0-9a-f]{4,64})(?=\s|\Z)")
 _CHECKOUT = re.compile(rb"(?m)^\w+ (\w+) .*\tcheckout: moving from \S+ to (\S+)$")

@@ -27,20 +27,35 @@ from .source import PushSource, add_parents
 _NEW_FOLDER = b"%d 0 0 0 0" % (wire.FOLDER | 0o755)
 
 
-def add_history(source: PushSource, local: bytes, check: Callable[[], None], in_box: list[bytes]) -> None:
-    """Add the history to what a push sends. `in_box` are paths that an earlier push left in the box."""
+def add_history(
+    source: PushSource, local: bytes, check: Callable[[], None], in_box: list[bytes]
+) -> dict[bytes, Git]:
+    """Add the history to what a push sends. `in_box` are paths that an earlier push left in the box.
+
+    Returns a scratch copy of each repository, by its folder: "", or ending in "/".
+    """
     repository = find_repository(local)
     if repository is None or repository.top != local:
         hint = f"Push {os.fsdecode(repository.top)!r}" if repository else "Run `git init` there"
         raise InvalidArgument(
             f"git=True, but {os.fsdecode(local)!r} is not the top of a repository. {hint}, or leave out git."
         )
-    copied = set()
-    for copy in _examine_all(source, repository, check):
+    copies = _examine_all(source, repository, check)
+    for copy in copies:
         copy.add(in_box)
-        copied.add(copy.prefix + b".git")
+    copied = {copy.prefix + b".git" for copy in copies}
     source.ignored = [path for path in source.ignored if path.rstrip(b"/") not in copied]
     add_parents(source, lambda _: _NEW_FOLDER)
+    return {copy.prefix: copy.scratch for copy in copies}
+
+
+def add_git_file(source: PushSource, path: bytes, content: bytes) -> None:
+    """Add a file that exists only for the box. Its stamp has a digest for an inode, to change with it."""
+    source.made[path] = content
+    inode = int(wire.digest(content)[:15], 16)
+    source.stamps[path] = b"%d %d 0 0 %d" % (wire.FILE | 0o644, len(content), inode)
+    for parent in wire.parents(path):
+        source.stamps.setdefault(parent, _NEW_FOLDER)
 
 
 def add_equivalents(source: PushSource, local: bytes, check: Callable[[], None]) -> None:
@@ -81,7 +96,7 @@ class _RepositoryCopy:
         self._global_attributes = self._config.global_file(b"core.attributesfile", b"attributes")
         self._filters: set[bytes] = set()
         self._entries = index.read_index(git)
-        self._scratch = self._scratch_repository(self._entries)
+        self.scratch = self._scratch_repository(self._entries)
         self.submodules = {prefix + entry.path for entry in self._entries if entry.mode == GITLINK}
 
     def add(self, in_box: list[bytes]) -> None:
@@ -116,7 +131,7 @@ class _RepositoryCopy:
 
         `nested` are the folders of other repositories, whose files are not this one's.
         """
-        source, scratch, entries = self._source, self._scratch, self._entries
+        source, scratch, entries = self._source, self.scratch, self._entries
         files = {
             path[len(self.prefix) :]: stamp
             for path, stamp in source.stamps.items()
@@ -215,7 +230,7 @@ class _RepositoryCopy:
                     self._warn(b"index/" + path, why)
 
     def _add_objects(self, tips: set[bytes], entries: list[IndexEntry], in_box: list[bytes]) -> None:
-        scratch, partial = self._scratch, box_config.is_partial(self._config)
+        scratch, partial = self.scratch, box_config.is_partial(self._config)
         wanted, missing = objects.reachable(scratch, tips, partial=partial)
         wanted |= {entry.oid for entry in entries if entry.mode != GITLINK}
         folder = self.prefix + b".git/objects/"
@@ -251,11 +266,9 @@ class _RepositoryCopy:
             self._source.stamps[self.prefix + b".git/" + name] = _NEW_FOLDER
 
     def _add_content(self, name: bytes, content: bytes) -> None:
-        """Add a file, unless it is empty. Its stamp has a digest for an inode, and so changes with it."""
+        """Add a file, unless it is empty."""
         if content:
-            path, inode = self.prefix + b".git/" + name, int(wire.digest(content)[:15], 16)
-            self._source.made[path] = content
-            self._source.stamps[path] = b"%d %d 0 0 %d" % (wire.FILE | 0o644, len(content), inode)
+            add_git_file(self._source, self.prefix + b".git/" + name, content)
 
     def _add_file(self, name: bytes, place: bytes) -> None:
         path = self.prefix + b".git/" + name
