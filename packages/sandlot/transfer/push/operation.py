@@ -17,12 +17,14 @@ from ..box import queries
 from ..box.channel import TransferChannel
 from ..box.pending import resolve_pending
 from ..box.queries import error_of, failed, kind_of
+from ..git.in_box import ensure_identity
 from ..host.protected_paths import in_git
 from ..host.tree import HostTree
 from ..paths import quoted, relative, sorted_names, sorted_reasons
 from ..report import TransferReport
 from ..rewind import rewind
 from . import after_setup
+from .box_commits import BoxCommits
 from .git_history import add_equivalents, add_history
 from .plan import MAX_BOX_FILES, PushPlan
 from .send import PushSender
@@ -81,7 +83,10 @@ class PushOperation:
         stamps = dict(zip(base, box.read_reply(len(base)), strict=True)) if base else {}
         if self.git:
             scratch.push(source.scratch)
-            add_history(source, local, box.check, [path for path, stamp in stamps.items() if kind_of(stamp)])
+            in_box = [path for path, stamp in stamps.items() if kind_of(stamp)]
+            for prefix, git in add_history(source, local, box.check, in_box).items():
+                commits = BoxCommits(box, root, prefix, git, source, base, stamps)
+                commits.protect(overwrite=self.overwrite, dry_run=self.dry_run)
         elif stamps.get(b".git/HEAD"):
             add_equivalents(source, local, box.check)
         if last is None and exists:
@@ -120,6 +125,8 @@ class PushOperation:
                 self.baselines.put(root, Baseline(local, entries, rules, rest, pending, applies))
 
             report = self._execute(box, plan, root, exists, record)
+        if b".git/config" in plan.send and not self.dry_run:
+            ensure_identity(box, root)
         if self.set_up is not None and not earlier:
             after_setup.mark_ignored(box, self.baselines, root)
         return report

@@ -52,7 +52,7 @@ class PushPlan:
 
     def make(self, *, overwrite: bool, mirror: bool) -> None:
         doubtful = []
-        handled = self._plan_git_objects()
+        handled = self._plan_git_objects() | self.source.held
         for path, stamp in self.source.stamps.items():
             entry, theirs = self.entries.get(path), self.stamps.get(path)
             if path in handled:
@@ -68,7 +68,7 @@ class PushPlan:
                 doubtful.append(path)
         self.in_box = self._in_box(doubtful)
         for path in doubtful:
-            self._decide(path, self.in_box[path], overwrite, mirror)
+            self._decide(path, self.in_box[path], overwrite or path in self.source.replaceable, mirror)
         self._update_equivalents()
         self._drop_deleted(overwrite)
         for index in {folder + b"index" for folder in self._committed}.intersection(self.send):
@@ -80,7 +80,9 @@ class PushPlan:
     def mirror(self, listed: Mapping[bytes, bytes], nested: set[bytes], *, overwrite: bool) -> None:
         """Delete what the host doesn't have. What a push leaves out is left alone."""
         extra = self._not_on_host({*listed, *self.entries}, nested)
-        in_box = self._in_box([path for path in extra if path in self.entries])
+        in_box = self._in_box(
+            [path for path in extra if path in self.entries and path not in self.source.replaceable]
+        )
         for path in extra:
             if not self.stamps.get(path):
                 self.entries.pop(path, None)
@@ -94,7 +96,7 @@ class PushPlan:
         for path, theirs in self._in_box(self._not_on_host(set(self.entries), nested)).items():
             if theirs is None or theirs is _UNKNOWN or theirs.kind == wire.FOLDER:
                 continue
-            if overwrite or same(theirs, self.entries[path]):
+            if overwrite or path in self.source.replaceable or same(theirs, self.entries[path]):
                 self.remove.add(path)
             else:
                 self.kept.append(path)
@@ -102,7 +104,7 @@ class PushPlan:
     def _not_on_host(self, paths: set[bytes], nested: set[bytes]) -> list[bytes]:
         source = self.source
         spared = nested | {path.rstrip(b"/") for path in (*source.ignored, *source.secrets, *source.refused)}
-        absent = paths - source.stamps.keys()
+        absent = paths - source.stamps.keys() - source.held
         return [
             path for path in absent if not (within(path, spared) or in_git(path) or has_secret_name(path))
         ]
@@ -164,7 +166,7 @@ class PushPlan:
                 self.entries[path] = entry._replace(equivalent=equivalent)
 
     def _drop_deleted(self, overwrite: bool) -> None:
-        deleted = self.entries.keys() - self.source.stamps.keys()
+        deleted = self.entries.keys() - self.source.stamps.keys() - self.source.held
         for path in [path for path in deleted if not self.stamps.get(path)]:
             del self.entries[path]
             deleted.remove(path)

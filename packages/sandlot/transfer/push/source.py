@@ -30,6 +30,10 @@ class PushSource:
     """The content of files that exist only for the box."""
     equivalents: dict[bytes, bytes] = field(default_factory=dict)
     """For a file, the permissions and digest that git in the box may give it without an edit."""
+    held: set[bytes] = field(default_factory=set)
+    """Paths that stay as the box and the baseline have them, since the box has commits of its own."""
+    replaceable: set[bytes] = field(default_factory=set)
+    """Paths at which the host's history has all that the box has, so that they are no conflict."""
     ignored: list[bytes] = field(default_factory=list)
     secrets: list[bytes] = field(default_factory=list)
     refused: dict[bytes, str] = field(default_factory=dict)
