@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -12,10 +12,13 @@ from ..model import arguments
 from .hosts import parse_rule
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_PATH = re.compile(r"([A-Z]+ )?/[^*]*(\*[^*]*)?")
 _MAX_VALUE_SIZE = 16 << 10
 _MAX_DOTENV_SIZE = 1 << 20
 
 Names = str | Iterable[str]
+SignerCommand = tuple[tuple[str, ...], dict[str, str]]
+"""A signer's arguments and its whole environment."""
 
 
 class Secret:
@@ -28,7 +31,8 @@ class Secret:
         name: The environment variable that holds the placeholder.
         value: The real value: one line, of at most 16 KiB.
         hosts: The only hosts that get the value. Naming a host here also lets the box reach it.
-        paths: Allow only these paths at those hosts. `/v1/*` covers everything below `/v1/`.
+        paths: Allow only these paths at those hosts. `/v1/*` covers everything below `/v1/`, and
+            `/v1/*/run` one name in that place. `GET /v1/models` covers only that method.
         methods: Allow only these HTTP methods.
         exclusive: Refuse requests to those hosts that carry another credential, or none. After a 401,
             also stop sending this one for a minute, which cuts short a client's retries.
@@ -44,7 +48,7 @@ class Secret:
         ```
     """
 
-    __slots__ = ("_rules", "_value", "exclusive", "methods", "name", "paths")
+    __slots__ = ("_rules", "_signer", "_value", "exclusive", "methods", "name", "paths")
 
     def __init__(
         self,
@@ -72,12 +76,15 @@ class Secret:
         if any(rule.host == "public" for rule in self._rules):
             raise InvalidArgument(f"hosts of {name} can't be 'public'. Name the hosts that may have it.")
         self.paths = None if paths is None else _strings(f"paths of {name}", paths)
-        if not all(path.startswith("/") and "*" not in path[:-1] for path in self.paths or ()):
-            raise InvalidArgument(f"paths of {name} must start with '/', and may have a '*' only at the end.")
+        if not all(map(_PATH.fullmatch, self.paths or ())):
+            raise InvalidArgument(
+                f"paths of {name} must start with '/', or with a method as in 'GET /', and may have one '*'."
+            )
         self.methods = (
             None if methods is None else tuple(map(str.upper, _strings(f"methods of {name}", methods)))
         )
         self.exclusive = bool(exclusive)
+        self._signer: SignerCommand | None = None
 
     @classmethod
     def from_env(
@@ -104,6 +111,55 @@ class Secret:
             raise InvalidArgument(f"The secret {name} is missing from {where}, or empty. Set it there.")
         return cls(name, value, hosts, paths=paths, methods=methods, exclusive=exclusive)
 
+    @classmethod
+    def from_signer(
+        cls,
+        name: str,
+        command: Sequence[str],
+        hosts: Names,
+        *,
+        env: Mapping[str, str] | None = None,
+        paths: Names | None = None,
+        methods: Names | None = None,
+    ) -> Self:
+        """Make a secret for a credential that expires, or that signs requests instead of being sent.
+
+        `command` runs on the host, in the root folder, for as long as the box has the secret. It first
+        prints `{}` on a line. Then, for each request that carries the placeholder, it reads a line of JSON
+        with `method`, `url`, `headers` and `body_sha256`, and prints one with the `headers` to send. Headers
+        are lists of `[name, value]`. An answer may list `secrets`, and give a `signature`, to be masked.
+        `{"refused": why}` refuses one request. After `{"error": why}` the program is started again, but as
+        its first line that fails the box or the grant with `AuthFailed`.
+
+        Args:
+            command: The program and its arguments. What it reads comes from the box, and is untrusted.
+            env: Its whole environment. By default that of this process, as it is now.
+
+        The other arguments are those of `Secret`. The secret is always `exclusive`.
+
+        Raises:
+            InvalidArgument: An argument is malformed, or the program is not found.
+        """
+        import hashlib
+        import shutil
+
+        _check_name(name)
+        words = _strings(f"command of {name}", () if isinstance(command, str) else command)
+        env = os.environ if env is None else env
+        if not isinstance(env, Mapping) or not all(isinstance(text, str) for text in (*env, *env.values())):
+            raise InvalidArgument(f"env of {name} must map names to strings.")
+        if "\0" in "".join([*words, *env, *env.values()]) or "=" in "".join(env):
+            raise InvalidArgument(f"command and env of {name} can't have a NUL, or a name with a '='.")
+        program = shutil.which(words[0], path=env.get("PATH"))
+        if program is None:
+            raise InvalidArgument(f"command of {name}: there is no program {words[0]!r:.200} on the host.")
+        signer = (os.path.abspath(program), *words[1:]), dict(env)
+        # It is never sent. It only tells this secret from one with another signer.
+        value = hashlib.sha256(ascii(signer).encode()).hexdigest()
+        secret = cls(name, value, hosts, paths=paths, methods=methods, exclusive=True)
+        secret._signer = signer
+        return secret
+
     @property
     def hosts(self) -> tuple[str, ...]:
         """The hosts that get the value, as `box.info.network` lists them."""
@@ -112,6 +168,12 @@ class Secret:
     def is_in(self, data: bytes) -> bool:
         """Whether `data` contains the value. Use it to check what is about to go into a box."""
         return self._value in data
+
+    @property
+    def _is_basic(self) -> bool:
+        """Whether a keeper from before signers, and before a '*' or a method within a path, can use it."""
+        paths = self.paths or ()
+        return self._signer is None and all(path.startswith("/") and "*" not in path[:-1] for path in paths)
 
     def __repr__(self) -> str:
         return f"Secret({self.name!r}, <hidden>, hosts={list(self.hosts)})"
