@@ -95,6 +95,7 @@ nav:
       - Connect an agent:
           - deepagents.md
           - claude.md
+          - claude-clouds.md
           - langchain.md
           - anthropic.md
           - mcp.md

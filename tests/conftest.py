@@ -26,6 +26,7 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 _UNWANTED = (
     "ANTHROPIC_",
     "CLAUDE",
+    *("AWS_", "AZURE_", "CLOUD_ML_", "CLOUDSDK_", "GCLOUD_", "GOOGLE_", "VERTEX_"),
     "LANGSMITH_",
     "LANGCHAIN_",
     "OPENAI_",

@@ -319,7 +319,9 @@ class LocalKeeper(Keeper):
 
     def _secrets(self) -> list[Secret]:
         holders = (self.context.egress and self.context.egress.policy, self.context.access)
-        return [each.secret for holder in holders if holder for each in holder.secrets]
+        held = [each for holder in holders if holder for each in holder.secrets]
+        egress = self.context.egress
+        return egress.signers.hidden(held) if egress else [each.secret for each in held]
 
     def _report_traffic(self) -> None:
         if self.context.egress:

@@ -20,6 +20,7 @@ _CREDENTIAL_HEADERS = re.compile(rb"(?i)authorization|cookie|.*(api-?key|token)"
 _REJECTION_TIME = 60.0
 # A server may resolve these to a path other than the one that was checked.
 _AMBIGUOUS_PATH = re.compile(r"(^|/)\.\.?(/|;|$)|\\|%(2e|2f|5c|25)", re.IGNORECASE)
+_ONE_NAME = re.compile(r"([\w.~:@-]|%3a|%40)+", re.ASCII | re.IGNORECASE)
 
 
 class PolicyViolation(Exception):
@@ -59,12 +60,7 @@ class BoxSecret:
         secret = self.secret
         if secret.methods is not None and method not in secret.methods:
             return False
-        return secret.paths is None or any(
-            path.startswith(allowed[:-1]) and not _AMBIGUOUS_PATH.search(path)
-            if allowed.endswith("*")
-            else path == allowed
-            for allowed in secret.paths
-        )
+        return secret.paths is None or any(_path_covers(each, method, path) for each in secret.paths)
 
 
 @dataclass(frozen=True)
@@ -221,6 +217,19 @@ def _is_denied(rule: HostRule, target: Target) -> bool:
 
 def _on_port(rules: Iterable[HostRule], target: Target) -> tuple[HostRule, ...]:
     return tuple(rule for rule in rules if rule.ports is None or target.port in rule.ports)
+
+
+def _path_covers(pattern: str, method: str, path: str) -> bool:
+    if not pattern.startswith("/"):
+        only, _, pattern = pattern.partition(" ")
+        if method != only:
+            return False
+    start, star, end = pattern.partition("*")
+    if not star:
+        return path == pattern
+    if not path.startswith(start) or _AMBIGUOUS_PATH.search(path):
+        return False
+    return not end or (path.endswith(end) and bool(_ONE_NAME.fullmatch(path[len(start) : -len(end)])))
 
 
 def _allows_plain(secret: Secret, target: Target) -> bool:

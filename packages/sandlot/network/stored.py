@@ -78,9 +78,10 @@ def rotate_secrets(
             f"secrets: {holders[name]} holds {name}, so its value can't be replaced. Make a new box. "
             'With options={"egress": "host"}, its keys can be rotated.'
         )
+    signers = {secret.name: secret._signer for secret in secrets}
     for held in changed:
         held.secret, held.rejected_until = copy.copy(held.secret), 0
-        held.secret._value = values[held.secret.name]
+        held.secret._value, held.secret._signer = values[held.secret.name], signers[held.secret.name]
 
 
 def check_secrets(stored: Stored | None, given: Sequence[Secret], *, complete: bool) -> None:

@@ -393,8 +393,8 @@ class TestFailures:
     @pytest.mark.parametrize(
         ("options", "arguments", "error", "message"),
         [
-            ({"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}, {}, Unsupported, "Bedrock.*with_sandbox_tools"),
-            ({"env": {"CLAUDE_CODE_USE_VERTEX": "true"}}, {}, Unsupported, "Vertex"),
+            ({"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}, {}, InvalidArgument, "api_key.*Bedrock's own"),
+            ({"env": {"CLAUDE_CODE_USE_MANTLE": "true"}}, {}, Unsupported, "MANTLE.*with_sandbox_tools"),
             ({}, {"api_key": None}, Unsupported, "subscription.*setup-token"),
             ({"user": "bob"}, {}, Unsupported, "options.user"),
             ({"sandbox": {"enabled": True}}, {}, Unsupported, "options.sandbox"),

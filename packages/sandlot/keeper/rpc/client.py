@@ -102,6 +102,9 @@ class RemoteKeeper(Keeper):
     async def call(self, name: str, *arguments: object) -> Any:
         self.check()
         assert self._client is not None
+        requests = (each for each in arguments if isinstance(each, AccessRequest))
+        if not all(secret._is_basic for request in requests for secret in request.secrets):
+            await self.call("signers")
         if self._takes_activity and (reason := activity.current()):
             name, arguments = "within", (*reason, name, *arguments)
         try:

@@ -100,7 +100,8 @@ def _to_tagged(value: Any) -> tuple[str, object]:
     if isinstance(value, tuple | frozenset):
         return "tuple" if isinstance(value, tuple) else "frozenset", list(value)
     if isinstance(value, Secret):
-        return "Secret", [value.name, value._value, value._rules, value.paths, value.methods, value.exclusive]
+        fields = [value.name, value._value, value._rules, value.paths, value.methods, value.exclusive]
+        return "Secret", [*fields, value._signer] if value._signer else fields
     if tag := _TAGS.get(type(value)):
         return tag, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if type(value) is errors.Unsupported and not vars(value):
@@ -118,7 +119,8 @@ def _from_tagged(tag: str, content: Any) -> object:
         return _RECORDS[tag](**{name: value for name, value in content.items() if name in known})
     if tag == "Secret":
         secret = Secret.__new__(Secret)
-        secret.name, secret._value, secret._rules, secret.paths, secret.methods, secret.exclusive = content
+        secret.name, secret._value, secret._rules, secret.paths, secret.methods = content[:5]
+        secret.exclusive, secret._signer = content[5], content[6] if len(content) > 6 else None
         return secret
     if tag == "error":
         return errors.Unsupported(content[1])

@@ -70,6 +70,8 @@ class ClientConnection(RpcServer):
             "refusals.next": keeper.network.next_refusal,
             "refusals.answer": keeper.network.answer,
             "refusals.unwatch": keeper.network.unwatch,
+            # It does nothing. A client asks before it sends a secret that an older keeper would misread.
+            "signers": lambda: asyncio.sleep(0),
             "fork.capture": self._capture_for_forks,
             "fork.release": self._release_fork_source,
             "run": lambda command, max_output, *rest: keeper.job(command, max_output).run(*rest),

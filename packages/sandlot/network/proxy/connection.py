@@ -9,6 +9,7 @@ from urllib.parse import SplitResult
 
 import h11
 
+from ...base.loop import clock
 from ...boxes.interface import Connection
 from .. import loopback
 from ..hosts import HostRule, Target, address_of, is_loopback, split_authority
@@ -19,6 +20,7 @@ from .dialer import Unreachable
 from .filter import MaskingFilter
 from .http import MAX_HEAD, BadRequest, HttpPeer, Origin, exchange, parse_request, parse_target
 from .masking import Masker, Unmaskable, spellings
+from .signed_request import signed
 
 IDLE_TIME = 120.0
 # How long a tunnel to a secret's host waits for TLS or HTTP, before it is taken for something else.
@@ -162,6 +164,13 @@ class ProxyConnection:
             decision = policy.decide(target, method, bare_path, headers, tls=origin.tls)
         self._destination = target, decision.rule
         self._secrets_in_use = decision.used
+        async with signed(self._context.signers, decision, client, origin, method, path) as decision:
+            await self._send_on(client, request, origin, path, decision)
+
+    async def _send_on(
+        self, client: HttpPeer, request: h11.Request, origin: Origin, path: bytes, decision: Decision
+    ) -> None:
+        target, method, signed_at = origin.target, request.method.decode(), clock()
         names = list(dict.fromkeys(held.secret.name for held in decision.used))
         headers, hidden = decision.headers, dict.fromkeys(decision.encoded, " and ".join(names))
 
@@ -197,8 +206,8 @@ class ProxyConnection:
 
         def on_status(status: int) -> None:
             counter.status = status
-            for held in decision.used if status == 401 else ():
-                held.note_rejection()
+            if status == 401:
+                self._context.signers.note_rejection(decision.used, signed_at)
 
         try:
             outgoing = h11.Request(method=method, target=path, headers=headers)
@@ -267,7 +276,8 @@ class ProxyConnection:
     def _masker(self, target: Target, others: dict[bytes, str]) -> Masker:
         """A masker for the secrets of `target`, and for `others`, which has a name for each value."""
         held = [each for each in self._context.policy.secrets_for(target) if each.is_masked]
-        names = others | {form: each.secret.name for each in held for form in spellings(each.secret._value)}
+        hidden = self._context.signers.hidden(held)
+        names = others | {form: secret.name for secret in hidden for form in spellings(secret._value)}
         return Masker(names, lambda found: self._context.note_masking(names[found], target))
 
     async def _intercept(self, inside: Connection, target: Target) -> Connection | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...boxes.interface import Box
 from ..hosts import HostRule, Target
 from ..policy import Policy
+from .signing import Signers
 
 if TYPE_CHECKING:
     from .authority import Authority
@@ -79,6 +80,7 @@ class ProxyContext:
         self.box = box
         self.event = event
         self.policy = Policy()
+        self.signers = Signers()
         self.hostname: str | None = None
         """The box's own name, if it is known."""
         self.authority: Authority

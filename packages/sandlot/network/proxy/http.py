@@ -44,8 +44,12 @@ class HttpPeer:
         self.connection = connection
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
         self.hung_up = False
+        self.unread: list[h11.Event] = []
+        """Events that were received already, and that `receive` gives again."""
 
     async def receive(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+        if self.unread:
+            return self.unread.pop(0)
         while (event := self.http.next_event()) is h11.NEED_DATA:
             self.http.receive_data(await self.connection.read())
         return event
