@@ -60,6 +60,7 @@ class EgressController(ProxyContext):
 
     async def grant(self, access: ResolvedAccess) -> dict[str, str]:
         """Add `access` to the policy, and return the variables that programs need to use it."""
+        await self.signers.start(access.secrets)
         async with self._lock:
             if access.rules or access.secrets:
                 await self._install_certificates([*self._accesses(), access])
@@ -80,6 +81,7 @@ class EgressController(ProxyContext):
 
     def revoke(self, access: ResolvedAccess) -> None:
         """Withdraw a grant, if it is in force, and close the connections that relied on it."""
+        self.signers.stop(access.secrets)
         if access in self._grants:
             self._grants.remove(access)
             self._update_policy()
@@ -138,6 +140,7 @@ class EgressController(ProxyContext):
         self._grants, self._added, self._network = [], [], None
         self.set_questions(None)
         await self._pool.close()
+        await self.signers.close()
 
     def report_traffic(self) -> None:
         self._pool.report_traffic()
