@@ -1,12 +1,17 @@
 """`stop`, `extend` and `idle_timeout`."""
 
+import contextlib
+import json
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 from sandlot import Conflict, InvalidArgument, Sandbox, SandboxGone, Secret
+from sandlot_testing import ScriptedModel
 from sandlot_testing.conformance._base import Sleep, eventually
+from support.kept import keeper_of
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +88,72 @@ def test_requests_to_an_exposed_port_put_off_the_idle_stop():
         direct.open(url).close()
         time.sleep(0.2)
     assert eventually(lambda: states() == ["stopped"])
+
+
+@pytest.mark.slow
+def test_a_request_that_waits_for_its_answer_puts_off_the_idle_stop():
+    def think(_):
+        time.sleep(3)
+        return "The answer."
+
+    with ScriptedModel([think]) as model:
+        with Sandbox.create(keep=True, idle_timeout=1, network=[model.url]) as box:
+            body = json.dumps({"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": "?"}]})
+            key = f"x-api-key: {model.api_key}"
+            proxy = box.run("echo -n $http_proxy").stdout
+            box.spawn(
+                [
+                    "curl",
+                    "--noproxy",
+                    "",
+                    "-x",
+                    proxy,
+                    "-H",
+                    key,
+                    "-d",
+                    body,
+                    "-o",
+                    "reply",
+                    f"{model.url}/v1/messages",
+                ]
+            )
+        assert eventually(lambda: states() == ["stopped"], 30)
+    assert "The answer." in Sandbox.attach(box.id).files.read_text("reply")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "pty"),
+    [
+        ("sleep 3; touch done", False),
+        ("for _ in {1..12}; do echo; read -t 0.25; done; touch done; read", True),
+    ],
+)
+def test_a_process_that_holds_a_grant_is_at_work_unless_its_terminal_is_silent(command, pty):
+    with Sandbox.create(keep=True, idle_timeout=1.5) as box, (granted := box.grant(network="example.test")):
+        box.spawn(command, grant=granted, pty=pty)
+    assert eventually(lambda: states() == ["stopped"], 30)
+    assert Sandbox.attach(box.id).files.exists("done")
+
+
+def test_an_idle_box_leaves_no_process_on_the_host_and_wakes_on_use():
+    def alive():
+        found = []
+        for pid in tree:
+            with contextlib.suppress(OSError):
+                found += [pid] if Path(f"/proc/{pid}/cmdline").read_bytes() else []
+        return found
+
+    with Sandbox.create(keep=True, idle_timeout=0.5) as box:
+        box.run("echo kept > note; sleep 600 &")
+        tree = [keeper_of(box)]
+        for pid in tree:
+            for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                tree += map(int, children.read_text().split())
+        # The keeper, its launcher, the guest and the sleep.
+        assert len(alive()) >= 4
+    assert eventually(lambda: not alive(), 30) and states() == ["stopped"]
+    assert Sandbox.attach(box.id).run("cat note").stdout == "kept\n"
 
 
 def test_mistakes(box):

@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
 
-from sandlot import Conflict, InvalidArgument, Sandbox, Secret
+from sandlot import Conflict, InvalidArgument, Sandbox, Secret, Unsupported
 from sandlot.boxes.interface import Output
 from sandlot.keeper.history import MAX_HISTORY, OutputHistory
 from sandlot.keeper.processes import MAX_ENDED
@@ -50,7 +51,7 @@ class TestFollowing:
         assert before <= record.started <= datetime.now(UTC)
         assert eventually(lambda: text(process.recent()) == "early\n")
 
-        follower = handle.process(process.id[:8])
+        follower = handle.process(process.id)
         chunks = iter(follower)
         assert (follower.id, next(chunks).text) == (process.id, "early\n")
         assert record_of(box, process.id).has_reader
@@ -72,6 +73,14 @@ class TestFollowing:
         assert eventually(lambda: "31 99" in text(follower.recent())) and record_of(box, process_id).pty
         follower.send_signal("SIGTERM")
         assert follower.wait().exit_code == 143
+
+    @pytest.mark.parametrize("ending", ["", "\n"])
+    def test_tail_starts_at_a_line(self, handle, ending):
+        process = handle.spawn(["printf", f"a\n\nc{ending}"])
+        process.wait()
+        tails = [handle.process(process.id, tail=count) for count in (0, 1, 2, 3, 9)]
+        wanted = ["", *(start + ending for start in ("c", "\nc", "a\n\nc", "a\n\nc"))]
+        assert [text(each.recent()) for each in tails] == [text(each) for each in tails] == wanted
 
     def test_a_run_is_listed_while_it_runs(self, box, handle):
         with ThreadPoolExecutor() as pool:
@@ -157,6 +166,57 @@ class TestFollowing:
         with pytest.raises(FileNotFoundError):
             handle.spawn("true", cwd="/nowhere")
         assert handle.processes() == []
+
+
+class TestWhatCommandsStart:
+    def test_a_background_job_is_listed_and_killed_with_its_children(self, box, handle):
+        starter = box.spawn("(setsid sleep 100 & sleep 101; :) &")
+        starter.wait()
+        assert eventually(lambda: sleeping(box) == 2)
+        _, job = handle.processes()
+        assert (job.id, job.parent, job.running) == (str(job.pid), starter.id, True)
+        assert abs((job.started - record_of(box, starter.id).started).total_seconds()) < 30
+        children = handle.processes(children=True)[2:]
+        assert sorted((each.command, each.parent) for each in children) == [
+            (["sleep", "100"], job.id),
+            (["sleep", "101"], job.id),
+        ]
+        process = handle.process(job.pid)
+        for call in (process.wait, process.recent, lambda: list(process), lambda: process.write("x")):
+            with pytest.raises(Unsupported, match="only be signalled or killed"):
+                call()
+        handle.process(children[0].id).send_signal("SIGSTOP")
+        assert box.run(f"ps -o state= {children[0].pid}").stdout.strip() == "T"
+        process.kill()
+        assert [each.id for each in handle.processes(children=True)] == [starter.id]
+
+    def test_a_commands_pid_leads_to_the_command(self, box, handle):
+        process = box.spawn("echo $$; (sleep 100 &); read")
+        pid = int(next(iter(process)).text)
+        assert eventually(lambda: [each.parent for each in handle.processes()] == [None, process.id])
+        assert (record_of(handle, process.id).pid, handle.process(pid).id) == (pid, process.id)
+
+    def test_another_users_process_can_be_ended(self, box):
+        box.run("sleep 100 &", user="nobody")
+        assert eventually(lambda: [each.command for each in box.processes()] == [["sleep", "100"]])
+        box.process(box.processes()[0].id).kill()
+        assert box.processes() == []
+
+    def test_without_isolation_only_the_boxs_own_processes_are_listed(self, sandlot_create):
+        box = sandlot_create("subprocess")
+        box.run("sleep 100 &")
+        assert eventually(
+            lambda: [each.command for each in box.processes(children=True)] == [["sleep", "100"]]
+        )
+        with pytest.raises(ProcessLookupError):
+            box.process(os.getpid())
+
+    def test_a_box_without_a_guest_lists_its_commands(self, sandlot_create):
+        box = sandlot_create("simulated")
+        process = box.spawn("echo hello")
+        process.wait()
+        assert [(each.id, each.exit_code) for each in box.processes(children=True)] == [(process.id, 0)]
+        assert text(box.process(process.id)) == "hello\n"
 
 
 class TestHeldGrants:

@@ -35,6 +35,12 @@ class ProcessRecord:
     """Whether it has a terminal."""
     has_reader: bool = False
     """Whether some handle is reading its output now."""
+    detached: bool = False
+    """Whether whoever spawned it has never read it or waited for it, or left before its end."""
+    pid: int | None = None
+    """Its PID in the box, while it runs. For a process that another one started, this is also the `id`."""
+    parent: str | None = None
+    """The id of the listed process that started it, if any."""
 
 
 def make_record(given: Mapping[str, Any]) -> ProcessRecord:
@@ -44,6 +50,8 @@ def make_record(given: Mapping[str, Any]) -> ProcessRecord:
 
 
 def check_id(process_id: object) -> str:
+    if type(process_id) is int:
+        return str(process_id)
     if not isinstance(process_id, str) or not process_id.strip():
         raise InvalidArgument(f"id={process_id!r:.80} is not a process's id. Take one from box.processes().")
     return process_id.strip()

@@ -91,8 +91,8 @@ def all_pids() -> list[int]:
     return [pid for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()) if pid != me]
 
 
-def find(marks: range, *, session: int = 0, stop: bool = False) -> set[int]:
-    """The live processes that carry one of `marks` or are in `session`, and their descendants."""
+def find(marks: range, *, session: int = 0, root: int = 0, stop: bool = False) -> set[int]:
+    """The live processes that carry one of `marks`, are in `session` or are `root`, and their descendants."""
     found = set()
     children: dict[int, list[int]] = {}
     for pid in all_pids():
@@ -104,7 +104,7 @@ def find(marks: range, *, session: int = 0, stop: bool = False) -> set[int]:
         # A zombie whose other threads still run is alive.
         if not fields or (fields[0] in b"ZX" and fields[17] in b"01"):
             continue
-        if marked or (session and int(fields[3]) == session):
+        if marked or pid == root or (session and int(fields[3]) == session):
             found.add(pid)
         children.setdefault(int(fields[1]), []).append(pid)
     parents = list(found)
@@ -152,7 +152,7 @@ def _streams(pid: int) -> tuple[str, list[str]]:
     return _look(pid, look, nothing)
 
 
-def kill(marks: range, *, session: int = 0) -> set[int]:
+def kill(marks: range, *, session: int = 0, root: int = 0) -> set[int]:
     """Kill a tree, and return who was in it.
 
     It is stopped first: a dying parent would orphan a child that has dropped its mark.
@@ -161,7 +161,7 @@ def kill(marks: range, *, session: int = 0) -> set[int]:
         signal(-session, SIGSTOP)
     stopped: set[int] = set()
     for _ in range(20):
-        fresh = find(marks, session=session, stop=True) - stopped
+        fresh = find(marks, session=session, root=root, stop=True) - stopped
         if not fresh:
             break
         for pid in fresh:

@@ -42,6 +42,14 @@ class OutputHistory:
                 self._pieces.appendleft(Output(stream, rest))
             self.start += len(data) - len(rest)
 
+    def start_of_lines(self, count: int) -> int:
+        """Return the position of the last `count` lines. It is 0 if there are no more than that."""
+        data = b"".join(each.data for each in self._pieces)
+        before, *lines = data.removesuffix(b"\n").rsplit(b"\n", count)
+        if len(lines) < count:
+            return 0
+        return self.start + len(before) + 1 if count else self.end
+
     def since(self, position: int) -> list[Output]:
         """Return what is still kept of the output from `position` on."""
         found, wanted = [], self.end - position

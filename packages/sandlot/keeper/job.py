@@ -53,7 +53,6 @@ class Job:
         self._timed_out_after: float | None = None
         self._exited = False
         self._discarding = False
-        self._released = False
         self._waiters: list[object] = []
         self._backlog = 0
         self._changed = asyncio.Event()
@@ -119,7 +118,6 @@ class Job:
 
     def release(self) -> None:
         self.reader = None
-        self._released = True
         self._discard_output()
 
     def stop_reading(self) -> None:

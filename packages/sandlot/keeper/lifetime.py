@@ -13,6 +13,7 @@ from ..base.loop import background
 from ..boxes.interface import Command, Exit
 from ..providers import discovery
 from .context import BoxContext
+from .processes import ProcessTable
 from .registration import BoxRegistration
 
 # Timers stop while a laptop sleeps, but the wall clock that `ttl` uses does not.
@@ -31,23 +32,32 @@ _CPU_TIMES = re.compile(rb"\) \S(?: -?\d+){10} (\d{1,18}) (\d{1,18}) (\d{1,18}) 
 
 
 class _Activity(NamedTuple):
-    """A box's total CPU ticks and network traffic at one time."""
+    """A box's total CPU ticks and bytes moved at one time, and whether it was in the middle of a task."""
 
     at: float
     ticks: int
     traffic: int
+    waiting: bool
 
     def increased_since(self, earlier: Self) -> bool:
         min_ticks = max(_BUSY_TICKS, _BUSY_SHARE * _TICKS_PER_SECOND * (self.at - earlier.at))
-        return self.traffic != earlier.traffic or self.ticks - earlier.ticks > min_ticks
+        waited = self.waiting or earlier.waiting
+        return waited or self.traffic != earlier.traffic or self.ticks - earlier.ticks > min_ticks
 
 
 class Lifetime:
     """Tracks a box's expiry and use. An open handle or a request to an exposed port counts as use."""
 
-    def __init__(self, context: BoxContext, registration: BoxRegistration, end: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        context: BoxContext,
+        registration: BoxRegistration,
+        processes: ProcessTable,
+        end: Callable[..., Any],
+    ) -> None:
         self._context = context
         self._registration = registration
+        self._processes = processes
         self._end = end
         self._handles = 0
         self._last_use = 0.0
@@ -165,7 +175,9 @@ class Lifetime:
             with contextlib.suppress(SandlotError):
                 await context.with_watchdog(read_stats())
         ticks = sum(int(number) for times in _CPU_TIMES.findall(stats) for number in times)
-        return _Activity(time.time(), ticks, context.egress.traffic if context.egress else 0)
+        egress, written = context.egress, self._processes.granted_work()
+        waiting = written is None or bool(egress and egress.unanswered)
+        return _Activity(time.time(), ticks, (egress.traffic if egress else 0) + (written or 0), waiting)
 
     async def _sleep(self, seconds: float, wake: asyncio.Event) -> None:
         with contextlib.suppress(TimeoutError):

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from ..base.errors import InvalidArgument
+from ..base.errors import SandboxGone, SandlotError
 from ..base.loop import background, soon
 from ..boxes.interface import Command, Output, Running
+from ..boxes.link.guest_box import GuestProcess
 from ..model.results import Result
+from . import process_list
 from .context import BoxContext
 from .history import OutputHistory
-from .interface import SpawnOptions, new_key
+from .interface import ProcessHandle, SpawnOptions, new_process_id
 from .job import Job
 
 MAX_ENDED = 32
@@ -35,25 +38,61 @@ class ProcessTable:
     def job(self, command: Command, max_output: int) -> "ListedJob":
         return ListedJob(self._context, command, max_output, self)
 
-    async def list(self) -> list[dict[str, Any]]:
-        self._context.check()
+    async def list(self, children: bool) -> list[dict[str, Any]]:
+        """Describe the commands and what they have left in the background, and with `children` all others."""
+        began = time.time()
+        try:
+            found = await process_list.scan(self._context)
+        except SandboxGone:
+            raise
+        except SandlotError as error:
+            logging.getLogger("sandlot").warning("Only commands are listed. %s", error)
+            found = []
         self._drop_old()
-        return [job.describe() for job in self._jobs.values()]
+        records = {job.id: job.describe() for job in self._jobs.values()}
+        by_channel = {job.channel: job.id for job in self._jobs.values()}
+        commands = self._commands_by_pid(found, began)
+        for each in found:
+            if each.pid in commands:
+                record = records[commands[each.pid]]
+                record["pid"] = each.pid if record["running"] else None
+            elif children or not each.parent:
+                parent = commands.get(each.parent, str(each.parent)) if each.parent else None
+                records[str(each.pid)] = {
+                    "id": str(each.pid),
+                    "pid": each.pid,
+                    "parent": parent or by_channel.get(each.channel),
+                    "command": each.argv,
+                    "started": each.started,
+                }
+        return [*records.values()]
 
-    async def follow(self, process_id: str) -> "Follower":
-        """Return a new reader of the process whose id is, or starts with, `process_id`."""
+    async def follow(self, process_id: str, tail: int | None) -> ProcessHandle:
+        """Return a new handle on the process with that id or PID."""
         self._context.check()
         self._drop_old()
-        found = [job for job in self._jobs.values() if job.id.startswith(process_id)]
-        if len(found) > 1:
-            ids = ", ".join(job.id for job in found)
-            raise InvalidArgument(f"{process_id!r} is the start of several processes' ids: {ids}.")
-        if not found:
+        if process_id not in self._jobs and process_id.isdigit():
+            began, found = time.time(), await process_list.scan(self._context)
+            commands = self._commands_by_pid(found, began)
+            if process := next((each for each in found if str(each.pid) == process_id), None):
+                if process.pid not in commands:
+                    return process_list.ChildHandle(self._context, process)
+                process_id = commands[process.pid]
+        if process_id not in self._jobs:
             raise ProcessLookupError(
-                f"The box {self._context.box.id} has no process {process_id!r:.80}. It may have ended "
-                "long ago, or before the box was restarted."
+                f"The box {self._context.box.id} has no process {process_id!r:.80}. It may have ended, or "
+                "the box may have been restarted."
             )
-        return Follower(found[0])
+        return Follower(self._jobs[process_id], tail)
+
+    def granted_work(self) -> int | None:
+        """Measure the work of the processes that hold a grant, which a stop would take from them for good.
+
+        Returns the bytes that those with a terminal have written, since they may only be waiting for a user,
+        or None if there is one without.
+        """
+        holders = [job for job in self._jobs.values() if job.options.grant and job.ended_at is None]
+        return sum(job.history.end for job in holders) if all(job.has_pty for job in holders) else None
 
     def postpone_revoking(self, grant: str) -> bool:
         """If a running process holds `grant`, return True, and revoke it when the last such process ends."""
@@ -76,8 +115,17 @@ class ProcessTable:
         if not self._context.end_state.ended:
             await self._revoke(grant)
 
+    def _commands_by_pid(self, found: Sequence[process_list.SystemProcess], at: float) -> dict[int, str]:
+        """Return the id of each command that was running `at` that time, by the PID of its oldest process."""
+        running = {job.channel: job.id for job in self._jobs.values() if (job.ended_at or at) >= at}
+        return {
+            each.pid: running.pop(each.channel)
+            for each in found
+            if not each.parent and each.channel in running
+        }
+
     def _drop_old(self) -> None:
-        ended = [(job.unattended, job.ended_at, job.id) for job in self._jobs.values() if job.ended_at]
+        ended = [(job.detached, job.ended_at, job.id) for job in self._jobs.values() if job.ended_at]
         # Those whose end nobody saw are the last to go: they are the ones that people come to look for.
         for rank, (_, ended_at, key) in enumerate(sorted(ended, reverse=True)):
             if rank >= MAX_ENDED or ended_at < time.time() - _ENDED_SECONDS:
@@ -89,17 +137,23 @@ class ListedJob(Job):
 
     def __init__(self, context: BoxContext, command: Command, max_output: int, table: ProcessTable) -> None:
         super().__init__(context, command, max_output)
-        self.id = new_key()
+        self.id = new_process_id()
         self.options = SpawnOptions()
         self.history = OutputHistory()
         self.followers: set[Follower] = set()
         self.ended_at: float | None = None
-        self.unattended = False
-        """Whether its `Process` had been dropped, or that program had exited, when it ended."""
+        self.has_pty = command.pty is not None
+        self.channel: int | None = None
+        self._attended = False
         self._table = table
         self._spawned = False
         self._began = time.time()
         self._error: BaseException | None = None
+
+    @property
+    def detached(self) -> bool:
+        """Whether whoever spawned it has never read it or waited for it, or left before its end."""
+        return self._spawned and not self._attended
 
     def describe(self) -> dict[str, Any]:
         """Return the fields of its `ProcessRecord`."""
@@ -111,7 +165,8 @@ class ListedJob(Job):
             "started": self._began,
             "running": running,
             "exit_code": self.result and self.result.exit_code,
-            "pty": self._command.pty is not None,
+            "pty": self.has_pty,
+            "detached": self.detached,
             "has_reader": running and (self.reader is not None or bool(self.followers)),
         }
 
@@ -123,6 +178,18 @@ class ListedJob(Job):
             self._spawned = False
             self._table.on_end(self, stays=False)
             raise
+
+    async def wait_for_output(self) -> bool:
+        self._attended = True
+        return await super().wait_for_output()
+
+    async def wait(self, timeout: float | None, waiter: object) -> Result:
+        self._attended = True
+        return await super().wait(timeout, waiter)
+
+    def release(self) -> None:
+        self._attended &= self.ended_at is not None
+        super().release()
 
     async def recent(self) -> list[Output]:
         return self.history.since(0)
@@ -158,6 +225,7 @@ class ListedJob(Job):
 
     async def _launch(self, stdin: bytes | None, *, confirm: bool) -> Running:
         running = await super()._launch(stdin, confirm=confirm)
+        self.channel = running.channel_number if isinstance(running, GuestProcess) else None
         self._table.add(self)
         return running
 
@@ -171,7 +239,7 @@ class ListedJob(Job):
             self._error = error
             raise
         finally:
-            self.ended_at, self.unattended = time.time(), self._released
+            self.ended_at = time.time()
             self._changed.set()
             self._table.on_end(self, stays=self._spawned)
 
@@ -194,16 +262,17 @@ class ListedJob(Job):
 class Follower:
     """Implements `ProcessHandle` for one more reader of a command. Leaving never kills the command."""
 
-    def __init__(self, job: ListedJob) -> None:
+    def __init__(self, job: ListedJob, tail: int | None) -> None:
         self.id = job.id
         self.unread: deque[Output] = deque()
         self.reader: object = None
-        self.position = 0
-        self.skipped = 0
+        self._origin = 0 if tail is None else job.history.start_of_lines(tail)
+        self.position = max(self._origin, job.history.start)
+        self.skipped = self.position - self._origin
         self._job = job
         self.kill, self.signal, self.resize = job.kill, job.signal, job.resize
         self.write, self.close_stdin = job.write, job.close_stdin
-        self.observe, self.recent = job.observe, job.recent
+        self.observe = job.observe
 
     @property
     def result(self) -> Result | None:
@@ -212,6 +281,9 @@ class Follower:
     @property
     def refusals(self) -> tuple[str, ...]:
         return self._job.refusals
+
+    async def recent(self) -> list[Output]:
+        return self._job.history.since(self._origin)
 
     async def wait_for_output(self) -> bool:
         job = self._job

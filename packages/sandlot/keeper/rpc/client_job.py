@@ -12,7 +12,7 @@ from ...base.errors import SandboxGone
 from ...base.loop import background, shielded, soon, start_task
 from ...boxes.interface import Command, Output, Running
 from ...model.results import Result
-from ..interface import SpawnOptions, new_key
+from ..interface import SpawnOptions, new_key, new_process_id
 
 
 class SupportsCalls(Protocol):
@@ -63,14 +63,14 @@ class _RemoteProcess(_RemoteObject):
 
     def __init__(self, keeper: SupportsCalls) -> None:
         super().__init__(keeper)
-        self.id = self._key
+        self.id = self._key = new_process_id()
         self.unread: deque[Output] = deque()
         self.reader: object = None
         self.result: Result | None = None
         self.skipped = 0
         self._refusals: tuple[str, ...] = ()
         self._fetching: asyncio.Task[None] | None = None
-        self._result_task: asyncio.Task[Result]
+        self._result_task: asyncio.Task[Result] | None = None
         self._all_fetched = False
 
     @property
@@ -89,7 +89,8 @@ class _RemoteProcess(_RemoteObject):
         return True
 
     async def observe(self) -> Result:
-        return await shielded(self._result_task)
+        result: Result = await (shielded(self._result_task) if self._result_task else self.call("job.result"))
+        return result
 
     async def wait(self, timeout: float | None, waiter: object) -> Result:
         if self.result is not None:
@@ -160,9 +161,11 @@ class RemoteJob(_RemoteProcess):
 class RemoteFollower(_RemoteProcess):
     """Implements `ProcessHandle`, for a command that another handle may have started."""
 
-    async def follow(self, process_id: str) -> None:
-        self.id, self.result = await self.call("job.follow", process_id)
-        self._expect_result()
+    async def follow(self, process_id: str, tail: int | None) -> None:
+        self.id, self.result, self.skipped = await self.call("job.follow", process_id, tail)
+        # A process that is known only by its PID has no result.
+        if not self.id.isdigit():
+            self._expect_result()
 
     async def abandon(self) -> None:
         self.stop_reading()
