@@ -91,6 +91,7 @@ nav:
           - environments.md
           - snapshots.md
           - kept.md
+          - processes.md
           - audit.md
       - Connect an agent:
           - deepagents.md

@@ -43,6 +43,7 @@ from .model.info import Info, Limit
 from .model.refusal import Refusal
 from .model.results import Chunk, CommandFailed, FileInfo, Found, Match, Page, Replacements, Result, Text
 from .network.proxy.masking import mask_secrets
+from .network.reach import why_blocked
 from .network.secret import Secret
 from .project.report import SetupReport
 from .state.home import state_folder
@@ -113,4 +114,5 @@ __all__ = [
     "run_sync",
     "save_unapplied",
     "state_folder",
+    "why_blocked",
 ]

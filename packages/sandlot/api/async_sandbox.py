@@ -315,13 +315,15 @@ class AsyncSandbox:
         await _run_or_undo(job.spawn(seconds, options), job.abandon)
         return process
 
-    async def processes(self) -> builtins.list[ProcessRecord]:
-        """List the box's processes, oldest first. See `Sandbox.processes`."""
-        return [make_record(each) for each in await on_loop(self._keeper.processes())]
+    async def processes(self, *, children: bool = False) -> builtins.list[ProcessRecord]:
+        """List the box's processes, with `children` all of them. See `Sandbox.processes`."""
+        found = await on_loop(self._keeper.processes(arguments.flag("children", children)))
+        return [make_record(each) for each in found]
 
-    async def process(self, id: str) -> AsyncProcess:
-        """Return the process with that `id`, whichever handle started it. See `Sandbox.process`."""
-        return AsyncProcess(await on_loop(self._keeper.process(check_id(id))))
+    async def process(self, id: str | int, *, tail: int | None = None) -> AsyncProcess:
+        """Return the process with that `id`, from its last `tail` lines on. See `Sandbox.process`."""
+        lines = None if tail is None else arguments.count("tail", tail)
+        return AsyncProcess(await on_loop(self._keeper.process(check_id(id), lines)))
 
     async def python(
         self,

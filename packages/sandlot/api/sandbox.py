@@ -325,17 +325,21 @@ class Sandbox:
         )
         return Process(run_sync(spawning))
 
-    def processes(self) -> builtins.list[ProcessRecord]:
-        """List the box's running processes, and the last 32 spawned ones that have ended, oldest first."""
-        return run_sync(self.aio.processes())
+    def processes(self, *, children: bool = False) -> builtins.list[ProcessRecord]:
+        """List the box's running commands, the last 32 spawned ones that have ended, and background jobs.
 
-    def process(self, id: str) -> Process:
-        """Return the process with that `id`, or the start of it, whichever handle started it.
-
-        Iterating gives its last 1 MiB of output, and then the live output. Any number of readers may do so.
-        Ctrl-C and the end of a `with` block leave it running. An unknown id raises `ProcessLookupError`.
+        With `children`, every other process in the box is listed too.
         """
-        return Process(run_sync(self.aio.process(id)))
+        return run_sync(self.aio.processes(children=children))
+
+    def process(self, id: str | int, *, tail: int | None = None) -> Process:
+        """Return the process with that `id` or PID, whichever handle started it.
+
+        Iterating gives its last 1 MiB of output, or the last `tail` lines, and then the live output. Any
+        number of readers may. Ctrl-C and the end of a `with` block leave it running. An unknown id raises
+        `ProcessLookupError`. A process that another one in the box started can only be signalled or killed.
+        """
+        return Process(run_sync(self.aio.process(id, tail=tail)))
 
     def python(
         self,

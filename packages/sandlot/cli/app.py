@@ -9,7 +9,7 @@ import typer
 
 from ..base.errors import Unavailable
 from ..config.flags import expand, refuse_repeats
-from . import allow, audit, boxes, doctor, fetch, run, snapshots, transfer
+from . import allow, audit, boxes, doctor, fetch, lifetime, processes, run, snapshots, transfer
 from .arguments import Box, Command, completion
 from .choose import choose
 from .console import UsageError, one_line
@@ -21,6 +21,11 @@ _COMMANDS: dict[str, _Command] = {
     "ls": boxes.ls,
     "exec": run.exec_in_box,
     "shell": boxes.shell,
+    "ps": processes.ps,
+    "logs": processes.logs,
+    "attach": processes.attach,
+    "write": processes.write,
+    "kill": processes.kill,
     "push": transfer.push,
     "pull": transfer.pull,
     "diff": transfer.diff,
@@ -34,6 +39,8 @@ _COMMANDS: dict[str, _Command] = {
     "allow": allow.allow,
     "expose": boxes.expose,
     "start": boxes.start,
+    "stop": lifetime.stop,
+    "extend": lifetime.extend,
     "rm": boxes.rm,
     "gc": boxes.gc,
     "audit": audit.audit,

@@ -36,7 +36,7 @@ def run_attached(
             with _forwarding_signals(process, signals):
                 threading.Thread(target=_forward_input, args=[process, interactive], daemon=True).start()
                 for chunk in process:
-                    _show(chunk, stdout if chunk.stream == "stdout" else 2, exact=tty)
+                    show(chunk, stdout if chunk.stream == "stdout" else 2, exact=tty)
         result = process.wait()
         if signals:
             # A script's background jobs ignore Ctrl-C.
@@ -91,7 +91,7 @@ def connect(process: Process, *, tty: bool, stdin: bool = True) -> Result | None
                 if stdin:
                     threading.Thread(target=_forward_input, args=[process, False], daemon=True).start()
                 for chunk in process:
-                    _show(chunk, 1 if chunk.stream == "stdout" else 2, exact=False)
+                    show(chunk, 1 if chunk.stream == "stdout" else 2, exact=False)
         except SystemExit:
             if not tty:
                 with contextlib.suppress(SandlotError):
@@ -150,7 +150,7 @@ def _forward_input(process: Process, interactive: bool) -> None:
             process.close_stdin()
 
 
-def _show(chunk: Chunk, fd: int, *, exact: bool) -> None:
+def show(chunk: Chunk, fd: int, *, exact: bool) -> None:
     data = chunk.data
     if not exact and os.isatty(fd):
         # A terminal obeys escapes, which can fake a prompt or fill the clipboard. A CR only redraws a line.

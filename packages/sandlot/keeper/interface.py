@@ -47,6 +47,11 @@ class SpawnOptions:
     keep: bool = True
 
 
+def new_process_id() -> str:
+    # It starts with a letter, so that neither it nor its start can be taken for a PID.
+    return f"p{new_key()[1:]}"
+
+
 class ProcessHandle(Protocol):
     """A command that has been started, by this handle or by another."""
 
@@ -235,11 +240,11 @@ class Keeper(ABC):
     def job(self, command: Command, max_output: int) -> JobHandle: ...
 
     @abstractmethod
-    async def processes(self) -> list[dict[str, Any]]:
+    async def processes(self, children: bool) -> list[dict[str, Any]]:
         """Return the fields of each `ProcessRecord`."""
 
     @abstractmethod
-    async def process(self, process_id: str) -> ProcessHandle: ...
+    async def process(self, process_id: str, tail: int | None) -> ProcessHandle: ...
 
     @abstractmethod
     async def start(self, command: Command, *, confirm: bool) -> Running:

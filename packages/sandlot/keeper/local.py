@@ -51,8 +51,8 @@ class LocalKeeper(Keeper):
         self._registration = BoxRegistration(self.context)
         self.network: NetworkChanges = NetworkChanges(self.context, self._registration)
         self._snapshots = SnapshotManager(self.context, self.transfers)
-        self._lifetime = Lifetime(self.context, self._registration, self._end)
         self._processes = ProcessTable(self.context, self.revoke)
+        self._lifetime = Lifetime(self.context, self._registration, self._processes, self._end)
         self._grants: dict[str, ResolvedAccess] = {}
         self._reviving = asyncio.Lock()
         self._adopted = False
@@ -226,11 +226,11 @@ class LocalKeeper(Keeper):
     def job(self, command: Command, max_output: int) -> ListedJob:
         return self._processes.job(command, max_output)
 
-    async def processes(self) -> list[dict[str, Any]]:
-        return await self._processes.list()
+    async def processes(self, children: bool) -> list[dict[str, Any]]:
+        return await self._processes.list(children)
 
-    async def process(self, process_id: str) -> ProcessHandle:
-        return await self._processes.follow(process_id)
+    async def process(self, process_id: str, tail: int | None) -> ProcessHandle:
+        return await self._processes.follow(process_id, tail)
 
     async def start(self, command: Command, *, confirm: bool) -> Running:
         return await self.context.start(command, confirm=confirm)

@@ -260,6 +260,11 @@ class GuestProcess(Running):
         self._kills_before = box.memory_kills()
         self._channel = box._link.open({"op": "exec", **vars(command), "confirm": confirm})
 
+    @property
+    def channel_number(self) -> int:
+        """The guest marks all of the command's processes with this."""
+        return self._channel.number
+
     async def read(self) -> Output | Exit:
         if frame := await self._channel.receive():
             return Output("stdout" if frame[0] == wire.DATA else "stderr", frame[1])

@@ -123,9 +123,9 @@ class RemoteKeeper(Keeper):
     def job(self, command: Command, max_output: int) -> RemoteJob:
         return RemoteJob(self, command, max_output)
 
-    async def process(self, process_id: str) -> RemoteFollower:
+    async def process(self, process_id: str, tail: int | None) -> RemoteFollower:
         follower = RemoteFollower(self)
-        await follower.follow(process_id)
+        await follower.follow(process_id, tail)
         return follower
 
     async def start(self, command: Command, *, confirm: bool) -> Running:

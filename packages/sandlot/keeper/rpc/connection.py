@@ -11,7 +11,6 @@ from ...audit import activity
 from ...base.errors import SandboxGone, Unsupported
 from ...base.loop import background, shielded, uncancelled
 from ...boxes.interface import Command, Exit, Output, Running
-from ...model.results import Result
 from ...network import stored
 from ...network.access import AccessRequest
 from ...network.secret import Secret
@@ -214,9 +213,9 @@ class ClientConnection(RpcServer):
         job.id = key
         return job
 
-    async def _follow_job(self, key: str, process_id: str) -> tuple[str, Result | None]:
-        self._jobs[key] = job = await self._keeper.process(process_id)
-        return job.id, job.result
+    async def _follow_job(self, key: str, process_id: str, tail: int | None) -> tuple[object, ...]:
+        self._jobs[key] = job = await self._keeper.process(process_id, tail)
+        return job.id, job.result, job.skipped
 
     async def _call_job(self, method: str, key: str, *arguments: object) -> None:
         if job := self._jobs.get(key):

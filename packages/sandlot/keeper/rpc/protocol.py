@@ -220,7 +220,10 @@ class RpcServer:
     async def dispatch(self, name: str, arguments: list[Any]) -> object:
         handler = self.handlers.get(name)
         if handler is None:
-            raise SandlotError(f"The box's keeper is from an older sandlot, without {name}. Make a new box.")
+            raise SandlotError(
+                f"The box's keeper is from an older sandlot, without {name}. Make a new box, or stop this "
+                "one with `sandlot stop`: it keeps its files, and starts again with this version."
+            )
         return await handler(*arguments)
 
     async def _handle(self, number: int, name: str, arguments: list[Any]) -> None:

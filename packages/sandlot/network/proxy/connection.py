@@ -118,7 +118,13 @@ class ProxyConnection:
                     await self._connect(client, parse_target(request.target, None))
                     self._end_counter()
                     return
-                await self._forward(client, request, tunnel_to)
+                # A GET may be a subscription to events, which never ends.
+                is_work = request.method != b"GET"
+                self._context.unanswered += is_work
+                try:
+                    await self._forward(client, request, tunnel_to)
+                finally:
+                    self._context.unanswered -= is_work
                 self._end_counter()
                 self._request = ProxyRequest(tunnel_to and tunnel_to.target)
                 if not client.reuse():

@@ -92,6 +92,8 @@ class ProxyContext:
         self.refusal_count = 0
         self.traffic = 0
         """How many bytes have passed, either way."""
+        self.unanswered = 0
+        """How many requests other than GETs are under way, as when a model is thinking."""
         self._refusals: deque[tuple[int, str]] = deque(maxlen=100)
         self._lookups: deque[tuple[int, str]] = deque(maxlen=100)
         self._masks: dict[str, int] = {}
