@@ -17,6 +17,7 @@ from sandlot import AsyncSandbox, Sandbox, SandboxGone, SandlotError
 
 from ._hints import PathHints
 from ._sync_methods import SyncMethods
+from ._tool_calls import audited
 
 # Where deepagents keeps its own files, which are no part of the agent's work.
 _ARTIFACTS = ("large_tool_results", "conversation_history", "blobs")
@@ -74,9 +75,14 @@ class SandlotBackend(SyncMethods):
         return FORK_BACKENDS.get().get(self, self)
 
     @property
+    def _active_box(self) -> AsyncSandbox:
+        return self._active._box
+
+    @property
     def id(self) -> str:
         return self._active._box.id
 
+    @audited
     async def aexecute(self, command: str, *, timeout: int | None = None) -> da.ExecuteResponse:
         # To deepagents, 0 means no limit.
         seconds = self._timeout if timeout is None else timeout or None
@@ -93,12 +99,14 @@ class SandlotBackend(SyncMethods):
         output = "\n".join(filter(None, [result.output, *(f"[{note}]" for note in notes)]))
         return da.ExecuteResponse(output=output, exit_code=result.exit_code, truncated=result.truncated)
 
+    @audited
     async def als(self, path: str) -> da.LsResult:
         try:
             return da.LsResult(entries=list(map(_entry, await self._active._files.list(_folder(path)))))
         except _FAILURES as error:
             return da.LsResult(error=f"Path '{path}': {await self._explain_path(error, path)}")
 
+    @audited
     async def aread(self, file_path: str, offset: int = 0, limit: int = 2000) -> da.ReadResult:
         try:
             if _get_backend_read_file_type(file_path) == "text":
@@ -114,6 +122,7 @@ class SandlotBackend(SyncMethods):
             return da.ReadResult(error=f"File '{file_path}': {too_big}")
         return da.ReadResult(file_data={"content": base64.b64encode(data).decode(), "encoding": "base64"})
 
+    @audited
     async def awrite(self, file_path: str, content: str) -> da.WriteResult:
         try:
             actual = await self._active._files.write(file_path, content)
@@ -122,6 +131,7 @@ class SandlotBackend(SyncMethods):
         self._active._hints.record_write(file_path, actual)
         return da.WriteResult(path=_sendable(actual))
 
+    @audited
     async def aedit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> da.EditResult:
@@ -132,6 +142,7 @@ class SandlotBackend(SyncMethods):
             return da.EditResult(error=f"Error: could not edit '{file_path}': {why}")
         return da.EditResult(path=file_path, occurrences=count)
 
+    @audited
     async def adelete(self, file_path: str) -> da.DeleteResult:
         try:
             await self._active._files.remove(file_path, recursive=True)
@@ -140,6 +151,7 @@ class SandlotBackend(SyncMethods):
             return da.DeleteResult(error=f"Error: could not delete '{file_path}': {why}")
         return da.DeleteResult(path=file_path)
 
+    @audited
     async def agrep(
         self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
     ) -> da.GrepResult:
@@ -153,6 +165,7 @@ class SandlotBackend(SyncMethods):
             truncated=found.incomplete is not None,
         )
 
+    @audited
     async def aglob(self, pattern: str, path: str | None = None) -> da.GlobResult:
         # A leading slash anchors a pattern at the search's root, but models also write whole paths.
         whole = re.match(r"/[^/*?[{]+(?=/)", pattern) if path is None else None
@@ -167,6 +180,7 @@ class SandlotBackend(SyncMethods):
             truncation_reason=_GLOB_REASONS.get(found.incomplete),
         )
 
+    @audited
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[da.FileUploadResponse]:
         responses = []
         for path, content in files:
@@ -177,6 +191,7 @@ class SandlotBackend(SyncMethods):
                 responses.append(da.FileUploadResponse(path=path, error=_transfer_error(error)))
         return responses
 
+    @audited
     async def adownload_files(self, paths: list[str]) -> list[da.FileDownloadResponse]:
         responses = []
         for path in paths:

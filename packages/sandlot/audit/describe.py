@@ -15,6 +15,8 @@ _SHELL_WRAPPER = re.compile(
     r"""read -rN\d+ _sandlot; eval "\$_sandlot"; builtin eval -- ((?:'[^']*+'|"'"|[\w@%+=:,./-])++); """
     r"\{ _sandlot_save && :; \} 2>/dev/null"
 )
+# The arguments that say what a tool call is about, in the order that they are shown.
+_MAIN_ARGUMENTS = ("command", "code", "pattern", "query", "url", "file_path", "notebook_path", "path")
 _HIDDEN_KEYS = ("level", "unobserved", "workdir")
 
 
@@ -76,7 +78,7 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
             code, reason = detail.get("exit_code"), detail.get("reason")
             ending = [code is not None and f"exit {code}", reason != "exited" and reason, took]
             fine = reason in _UNFINISHED or (code == 0 and reason == "exited")
-            script = shlex.join(strings(detail, "command")) or _unwrapped(str(detail.get("command")))
+            script = shlex.join(strings(detail, "command")) or unwrapped(str(detail.get("command")))
             return Description(script, _join(ending), not fine)
         case "python":
             reason = detail.get("reason")
@@ -84,8 +86,17 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
             return Description(
                 str(detail.get("code")), _join(ending), not detail.get("ok") and reason not in _UNFINISHED
             )
+        case "tool":
+            return _tool_call(detail, took)
+        case "internal":
+            code = detail.get("exit_code")
+            what = " ".join(str(detail[key]) for key in ("op", "path") if detail.get(key))
+            return Description(
+                str(detail.get("purpose")), _join([what, code is not None and f"exit {code}", took])
+            )
         case "process":
-            started = shlex.join(strings(detail, "argv")) or detail.get("program") or "(it could not be read)"
+            argv = shlex.join(map(unwrapped, strings(detail, "argv")))
+            started = argv or detail.get("program") or "(it could not be read)"
             return Description(str(started), f"pid {detail.get('pid')}")
         case "file":
             many = f" ({counted(int(number(detail, 'count')), 'file')})" if "count" in detail else ""
@@ -114,6 +125,19 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
     return Description(_join([f"{key} {_plain(value)}" for key, value in shown.items()]))
 
 
+def _tool_call(detail: Mapping[str, Any], took: str) -> Description:
+    arguments = detail.get("arguments")
+    arguments = arguments if isinstance(arguments, dict) else {}
+    main = [arguments[key] for key in _MAIN_ARGUMENTS if key in arguments]
+    about = _plain(main) if main else arguments.get("description") or _plain(arguments)
+    reason, failed = detail.get("reason"), detail.get("ok") is False
+    if reason in _UNFINISHED and "model_host" in detail:
+        # The box may never have run it.
+        reason = "no result"
+    ending = [detail.get("error"), reason != "finished" and reason, took]
+    return Description(f"{detail.get('name')} {about}".strip(), _join(ending), failed)
+
+
 def _request(detail: Mapping[str, Any]) -> Description:
     subject = f"{detail.get('method') or ''} {format_host(detail)}{detail.get('path') or ''}".strip()
     if not detail.get("allowed"):
@@ -128,7 +152,8 @@ def _request(detail: Mapping[str, Any]) -> Description:
     return Description(subject, _join(outcome), bool(detail.get("error")))
 
 
-def _unwrapped(script: str) -> str:
+def unwrapped(script: str) -> str:
+    """The command that a persistent shell was given, if `script` is its wrapper."""
     match = _SHELL_WRAPPER.fullmatch(script)
     return shlex.split(match[1])[0] if match else script
 

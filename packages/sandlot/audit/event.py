@@ -18,7 +18,7 @@ class Event:
     time: datetime
     """When it began, in UTC."""
     kind: str
-    """`"command"`, `"process"`, `"file"`, `"network"`, `"transfer"`, `"snapshot"`, `"gap"` and others."""
+    """`"tool"`, `"command"`, `"process"`, `"file"`, `"network"`, `"transfer"`, `"gap"` and others."""
     source: Source
     """`"host"` if the host saw it, and `"box"` if the box reported it. A box can lie."""
     detail: Mapping[str, Any] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Compares two scans of a box's files, giving a bounded number of changes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from .file_scan import MAX_ENTRIES, Entry, FileScan
@@ -21,9 +21,13 @@ class Change(NamedTuple):
     """A ctime. For a deletion it is the folder's, and so the latest that it can have been."""
     files: int | None = None
     """Set if this is a summary: the number of changes below `path` that it stands for."""
+    during: str | None = None
+    """Set if a push or the setup made it."""
 
 
-def compare(known: dict[str, Entry], scan: FileScan, ignored: Collection[str]) -> list[Change]:
+def compare(
+    known: dict[str, Entry], scan: FileScan, ignored: Collection[str], cause: Callable[[Change], str | None]
+) -> list[Change]:
     """The changes since `known`. What `scan` could not see is copied from `known` into its entries."""
     now, changes = scan.entries, []
     for path, old in known.items():
@@ -47,12 +51,17 @@ def compare(known: dict[str, Entry], scan: FileScan, ignored: Collection[str]) -
             changes.append(Change(path, "changed" if was else "created", new.type, size, new.changed))
     # A folder's creation or deletion is implied by that of something in it.
     implied = {(change.path.rpartition("/")[0], change.op) for change in changes}
-    changes = [
-        change
-        for change in changes
-        if change.path not in ignored and not (change.type == "folder" and change[:2] in implied)
-    ]
-    return sorted(_fit(changes, "", MAX_EVENTS), key=lambda change: (change.when, change.op != "deleted"))
+    # Summed apart, so that an edit can't vanish into the count of a large push.
+    by_cause = defaultdict(list)
+    for change in changes:
+        if change.path not in ignored and not (change.type == "folder" and change[:2] in implied):
+            by_cause[cause(change)].append(change)
+    fitted = (
+        change._replace(during=during)
+        for during, alike in by_cause.items()
+        for change in _fit(alike, "", MAX_EVENTS)
+    )
+    return sorted(fitted, key=lambda change: (change.when, change.op != "deleted"))
 
 
 def _parents(path: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ from ..boxes.interface import Box, Written
 from . import file_scan
 from .file_changes import Change, compare
 from .file_scan import Entry, FileScan
+from .pushes import COARSE_CLOCK, PushTracker
 
 _MIN_DELAY = 0.25
 _MAX_DELAY = 30.0
@@ -20,14 +21,16 @@ _REST_FACTOR = 20
 # Scans share threads with the clean-up of boxes, so background ones take turns.
 _MAX_BACKGROUND_SCANS = 2
 _MAX_GAPS = 20
-_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which `time` has no name for.
 _background_scans: set[object] = set()
 
 
 class FileWatch:
     """Reports file changes. It scans soon after activity, and less and less often while the box is idle."""
 
-    def __init__(self, box: Box, ignored: Collection[str], report: Callable[..., object]) -> None:
+    def __init__(
+        self, box: Box, ignored: Collection[str], pushes: PushTracker, report: Callable[..., object]
+    ) -> None:
+        self._pushes = pushes
         self._box = box
         self._ignored = ignored
         self._report = report
@@ -53,6 +56,10 @@ class FileWatch:
             self._delay = _MIN_DELAY
             self._reset_timer()
 
+    def scan_soon(self) -> None:
+        self._dirty, self._delay = True, 0
+        self._reset_timer()
+
     async def scan(self) -> None:
         async with self._scanning:
             self._dirty = False
@@ -61,7 +68,7 @@ class FileWatch:
                     await self._scan_trees(trees)
             finally:
                 # Something may be writing in the background, so scans continue, ever further apart.
-                self._delay = _MIN_DELAY if self._dirty else min(2 * self._delay, _MAX_DELAY)
+                self._delay = _MIN_DELAY if self._dirty else min(2 * self._delay or _MIN_DELAY, _MAX_DELAY)
                 self._reset_timer()
 
     def close(self) -> None:
@@ -87,22 +94,28 @@ class FileWatch:
     async def _scan_trees(self, trees: Sequence[Written]) -> None:
         known = self._known if trees[0].generation == self._generation else {}
 
+        def cause(change: Change) -> str | None:
+            return self._pushes.cause(change.path, change.when / 1e9, is_folder=change.type == "folder")
+
         def work() -> tuple[FileScan, list[Change], float]:
             began = time.thread_time()
             scan, waited = _scan(trees, self._box.workdir)
-            return scan, compare(known, scan, self._ignored), time.thread_time() - began + waited
+            return scan, compare(known, scan, self._ignored, cause), time.thread_time() - began + waited
 
+        began = time.time()
         scan, changes, cost = await in_thread(work)
         self._not_before = time.monotonic() + _REST_FACTOR * cost
         # A snapshot or a rollback may have taken the folders away from under the scan.
         if self._closed or self._box.written() != trees:
             return
         self._known, self._generation = scan.entries, trees[0].generation
+        self._pushes.forget(began)
         # Files are stamped by a clock that is up to a tick behind, which would put them before their cause.
-        now, tick = time.time(), time.clock_getres(_COARSE_CLOCK)
-        for path, op, kind, size, when, files in changes:
+        now, tick = time.time(), time.clock_getres(COARSE_CLOCK)
+        for path, op, kind, size, when, files, during in changes:
             many = {"count": files} if files else {}
             detail = {"op": op, "path": path, "type": kind, "size": size, **many}
+            detail |= {"during": during} if during else {}
             at = min(when / 1e9 + tick, now) if when else now
             self._report("file", "host", {"at": at, **detail})
         if changes:

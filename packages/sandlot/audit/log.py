@@ -22,6 +22,7 @@ from . import store
 FORMAT = 1
 LANES = {
     "main": "commands and other operations",
+    "tools": "tool calls",
     "calls": "file calls",
     "files": "file changes",
     "network": "network requests",
@@ -84,7 +85,7 @@ class _Lane:
 
     def __init__(self, folder: Path, name: str, *, is_new: bool) -> None:
         self._prefix = f"{folder}/{name}-"
-        self._max_size = SEGMENT * (2 if name == "main" else 1)
+        self._max_size = SEGMENT * (2 if name in ("main", "tools") else 1)
         self._fd = -1
         self._segment = self._size = self._count = 0
         self._mid_line = False

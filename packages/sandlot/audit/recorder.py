@@ -3,21 +3,28 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..base.errors import InvalidArgument, SandboxGone, Unavailable
 from ..boxes.interface import Box
 from ..model.spec import Spec, unknown
 from ..network.secret import Secret
 from . import activity
+from .describe import unwrapped
 from .file_changes import OPS
 from .file_watch import FileWatch
 from .log import LogWriter
+from .pushes import PushTracker
 from .redaction import Redactor
 from .remote_file_watch import RemoteFileWatch
 
+if TYPE_CHECKING:
+    from ..network.proxy.context import ProxyRequest
+    from .model_watch import Exchange, ModelWatch
+
 LEVELS = ("default", "processes", "off")
-_WRITES_NO_FILES = frozenset({"create", "gap", "setup", "snapshot", "fork", "destroy", "stop"})
+_WRITES_NO_FILES = frozenset({"create", "gap", "setup", "snapshot", "fork", "destroy", "stop", "tool"})
+_READS = frozenset({"read", "lines", "stat", "list", "glob", "grep", "sample"})
 # The operations that a caller's activity applies to. A request or a file change has no caller.
 _CALLS = frozenset({"command", "python", "file", "share"})
 # Not the text or the output, which for an agent's CLI are its prompts and its answers.
@@ -61,7 +68,10 @@ class AuditRecorder:
         self._report_traffic = report_traffic
         self._with_watchdog = with_watchdog
         self._redactor = Redactor()
-        self._internal_refs: set[object] = set()
+        self._pushes = PushTracker(box.workdir)
+        self._models: ModelWatch | None = None
+        self._internal: dict[object, str | None] = {}
+        """For each internal call that is running, by ref: its command, until the box reports its start."""
         self._log: LogWriter | None = None
         self._files: FileWatch | RemoteFileWatch | None = None
 
@@ -79,16 +89,31 @@ class AuditRecorder:
                 f'The audit log could not be made: {error}. Make room in SANDLOT_HOME, or pass audit="off".'
             ) from None
         if box.written() is not None:
-            self._files = FileWatch(box, spec.mounts, self._write)
+            self._files = FileWatch(box, spec.mounts, self._pushes, self._write)
             await self._files.start(used=not self._log.is_new)
         else:
-            self._files = RemoteFileWatch(box, self._write)
+            self._files = RemoteFileWatch(box, self._pushes, self._write)
             await self.flush()
 
     async def ignore_changes_so_far(self) -> None:
         """Take the box's files as they are now for those that it started with."""
         if isinstance(self._files, FileWatch):
             await self._files.start(used=True)
+
+    def open(self) -> None:
+        """Note that the box is set up, and ready for use."""
+        if self._pushes.open() and self._files:
+            self._files.scan_soon()
+
+    def watch_request(self, request: "ProxyRequest") -> "Exchange | None":
+        """Follow a request that carries a secret, if it is for a model, to log the tool calls in it."""
+        if self._log is None:
+            return None
+        if self._models is None:
+            from .model_watch import ModelWatch
+
+            self._models = ModelWatch(self._write)
+        return self._models.exchange(request)
 
     def record(self, kind: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
         """Log an event, and return `detail` as it is stored: truncated, and without secrets.
@@ -101,6 +126,10 @@ class AuditRecorder:
         # A transfer's end is soon enough: a scan in the middle of a push would compete with it.
         if kind not in _WRITES_NO_FILES and not (kind == "transfer" and "ref" in detail):
             self.schedule_scan()
+        if kind == "transfer":
+            detail = self._track_push(detail)
+        elif kind in ("command", "python", "file") and "of" not in detail and detail.get("op") not in _READS:
+            self._pushes.note_call()
         kind, detail = self._with_activity(kind, detail)
         return self._write(kind, "host", detail)
 
@@ -133,21 +162,33 @@ class AuditRecorder:
         if log:
             log.close()
 
+    def _track_push(self, detail: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Note a transfer's start or end. Returns `detail` without its `paths`, which are not stored."""
+        if self._files and detail.get("op") == "push" and "ref" in detail:
+            self._pushes.begin(detail["ref"], detail["path"])
+        elif self._pushes.end(detail.get("of"), detail.get("paths", ())) and self._files:
+            # Before an agent can edit one of its files, which would then seem to be new.
+            self._files.scan_soon()
+        return {key: value for key, value in detail.items() if key != "paths"}
+
     def _with_activity(self, kind: str, detail: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
         """An event as it is logged, given what its caller was doing."""
         if "of" in detail:
-            if kind not in ("exit", "python") or detail["of"] not in self._internal_refs:
+            if kind not in ("exit", "python") or detail["of"] not in self._internal:
                 return kind, detail
-            self._internal_refs.remove(detail["of"])
+            del self._internal[detail["of"]]
             own = {}
         elif kind not in _CALLS or (reason := activity.current()) is None:
             return kind, detail
         elif reason.kind == "tool":
-            return kind, {**detail, "call": reason.label}
+            script = detail.get("command")
+            given = {"command": unwrapped(script)} if isinstance(script, str) else {}
+            return kind, {**detail, **given, "call": reason.label}
         else:
             own = {"purpose": reason.label, "op": kind}
             if "ref" in detail:
-                self._internal_refs.add(detail["ref"])
+                command = detail.get("command")
+                self._internal[detail["ref"]] = " ".join(command) if isinstance(command, list) else command
                 own["reason"] = "running"
         return "internal", own | {key: detail[key] for key in _KEPT_OF_INTERNAL if key in detail}
 
@@ -169,15 +210,25 @@ class AuditRecorder:
             return
         given = report.get("argv")
         argv = [word for word in given if isinstance(word, str)] if isinstance(given, list) else []
+        is_own = self._take_internal(argv, is_cut=bool(report.get("cut")))
         if report.get("cut") and argv:
             self._redactor.learn(self._secrets())
             argv[-1] = self._redactor.redact_truncated(argv[-1]) + "[...]"
-        detail: dict[str, object] = {"argv": argv}
+        detail: dict[str, object] = {"argv": argv[:1], "during": "internal"} if is_own else {"argv": argv}
         for key, kind in (("program", str), ("cwd", str), ("pid", int), ("parent", int)):
             value = report.get(key)
             detail[key] = value if type(value) is kind and (kind is str or value in range(1 << 31)) else None
         self.schedule_scan()
         self._write("process", "box", detail)
+
+    def _take_internal(self, argv: list[str], *, is_cut: bool) -> bool:
+        """Whether this is the start of an internal command. Each has only one."""
+        text = " ".join(argv[3:] if argv[1:3] == ["-c", "--"] else argv)
+        for ref, command in self._internal.items():
+            if text and command and (command.startswith(text) if is_cut else command == text):
+                self._internal[ref] = None
+                return True
+        return False
 
     def _unobserved(self) -> list[str]:
         box, notes = self._box, []
@@ -201,6 +252,8 @@ class AuditRecorder:
 def _lane(kind: str, detail: Mapping[str, Any]) -> str:
     if kind == "file":
         return "files" if detail.get("op") in OPS else "calls"
+    if kind == "tool":
+        return "tools"
     if kind == "internal" and "path" in detail:
         return "calls"
     if kind in ("network", "traffic"):

@@ -13,7 +13,9 @@ _MAX_DEPTH = 3
 _MIN_FRAGMENT = 4
 _QUOTES = ("'\\''", "'\"'\"'")
 # These hold words of sandlot's own, which a secret as short as "e" must not spoil.
-_TRUSTED_KEYS = frozenset({"op", "type", "reason", "level", "secrets", "ref", "of"})
+_TRUSTED_KEYS = frozenset(
+    {"op", "type", "reason", "level", "secrets", "ref", "of", "call", "during", "result_source"}
+)
 
 
 def shorten(text: str, max_length: int) -> str:

@@ -9,6 +9,7 @@ from ..base.loop import background
 from ..boxes.interface import Box
 from ..model import file_replies, globs
 from ..model.results import FileInfo
+from .pushes import PushTracker
 
 _MAX_FILES = 20_000
 # A scan costs a round trip, so it waits until the box has been left alone for this long.
@@ -20,7 +21,8 @@ _INCOMPLETE = "The working folder could not be listed in full, so some file chan
 class RemoteFileWatch:
     """Asks the box to list its working folder, and reports the differences. A box can lie about them."""
 
-    def __init__(self, box: Box, report: Callable[..., object]) -> None:
+    def __init__(self, box: Box, pushes: PushTracker, report: Callable[..., object]) -> None:
+        self._pushes = pushes
         self._box = box
         self._report = report
         self._known: dict[str, FileInfo] | None = None
@@ -37,6 +39,9 @@ class RemoteFileWatch:
                 _IDLE_DELAY, lambda: background(self._try_scan())
             )
 
+    def scan_soon(self) -> None:
+        background(self._try_scan())
+
     async def _try_scan(self) -> None:
         # A busy box may be slow. The next scan finds what this one would have.
         with contextlib.suppress(TimeoutError):
@@ -47,6 +52,7 @@ class RemoteFileWatch:
         async with self._scanning, asyncio.timeout(_TIMEOUT):
             if self._closed:
                 return
+            began = time.time()
             request = {**globs.EVERYTHING, "path": ".", "apart": None}
             request |= {"limit": _MAX_FILES, "seconds": _TIMEOUT / 2, "most": 8 << 20}
             outcome, payload = await self._box.file_call("glob", request, None, 16 << 20)
@@ -58,6 +64,7 @@ class RemoteFileWatch:
         if self._complete and not complete:
             self._report("gap", "host", {"why": _INCOMPLETE})
         self._known, self._complete = files, complete
+        self._pushes.forget(began)
 
     def close(self) -> None:
         self._closed = True
@@ -70,4 +77,6 @@ class RemoteFileWatch:
             if before.get(path) != after.get(path) and (complete or (path in before and path in after)):
                 op = "created" if path not in before else "changed" if path in after else "deleted"
                 kind, size = "link" if file.is_symlink else "file", file.size if path in after else None
-                self._report("file", "box", {"at": now, "op": op, "path": path, "type": kind, "size": size})
+                detail = {"at": now, "op": op, "path": path, "type": kind, "size": size}
+                during = self._pushes.reported_cause(path, file.mtime if path in after else now)
+                self._report("file", "box", detail | ({"during": during} if during else {}))

@@ -160,6 +160,11 @@ def _paired(events: Iterator[Event]) -> Iterator[Event]:
         if "of" in detail:
             begun.get(str(detail.pop("of")), {}).update(detail)
             continue
+        if event.kind == "tool":
+            # A call that was served in several steps begins again with each.
+            if str(detail.get("ref")) in begun:
+                continue
+            detail.update(ok=None, reason="running", error=None, duration=None)
         if "ref" in detail:
             begun[str(detail.pop("ref"))] = detail
         if event.kind == "command":

@@ -31,7 +31,7 @@ def audit(
             raise InvalidArgument("--html needs a box's id or name. `sandlot audit` lists them.")
         _list(as_json)
         return
-    logs = ((box_id, first and first.detail.get("name")) for box_id, first in list_logs())
+    logs = ((box_id, first.detail.get("name") if first else None) for box_id, first in list_logs())
     events = read(find(match(box, logs) or box))
     if html:
         _save(html, events.to_html())

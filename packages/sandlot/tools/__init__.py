@@ -12,6 +12,7 @@ from ..keeper.hints import hint_for
 from .execution import PYTHON, RUN
 from .files import EDIT_FILE, LIST_FILES, READ_FILE, SEARCH, WRITE_FILE
 from .host_paths import likely_secret, runs_unprompted
+from .recording import RecordedCall, record_call
 from .tool import MOST_TEXT, Arguments, Image, Tool, ToolResult
 
 TOOLS: tuple[Tool, ...] = (RUN, READ_FILE, WRITE_FILE, EDIT_FILE, LIST_FILES, SEARCH, PYTHON)
@@ -22,9 +23,11 @@ __all__ = [
     "TOOLS",
     "Arguments",
     "Image",
+    "RecordedCall",
     "Tool",
     "ToolResult",
     "hint_for",
     "likely_secret",
+    "record_call",
     "runs_unprompted",
 ]

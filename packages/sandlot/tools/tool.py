@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ..api.async_sandbox import AsyncSandbox
 from ..api.sandbox import Sandbox
 from ..base.errors import InvalidArgument, SandboxGone, SandlotError
+from .recording import record_call
 
 MOST_TEXT = 30_000
 """The maximum length of a result's text: about 8,000 tokens, which every framework passes on whole."""
@@ -39,6 +40,12 @@ class ToolResult:
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", cut_middle(_sendable(self.text), MOST_TEXT))
         object.__setattr__(self, "data", _sendable(self.data))
+
+    @property
+    def error(self) -> str | None:
+        """Why the call failed, in one line and without its output. None if it succeeded."""
+        last_line = self.text.strip().rpartition("\n")[2]
+        return last_line.removeprefix("[").removesuffix(".]") if self.is_error else None
 
 
 def cut_middle(text: str, max_length: int) -> str:
@@ -104,12 +111,20 @@ class Tool:
     async def call(self, sandbox: Sandbox | AsyncSandbox, arguments: Mapping[str, Any]) -> ToolResult:
         """Run the tool with a model's `arguments`. In sync code, wrap this in `sandlot.run_sync`.
 
+        The box's audit gets one `tool` event for it.
+
         Returns:
             The result. Wrong arguments and failures give one with `is_error` set, for the model to read.
 
         Raises:
             SandboxGone: The box has ended.
         """
+        with record_call(sandbox, self.name, arguments) as call:
+            result = await self._answer(sandbox, arguments)
+            call.error = result.error
+        return result
+
+    async def _answer(self, sandbox: Sandbox | AsyncSandbox, arguments: Mapping[str, Any]) -> ToolResult:
         try:
             return await self.parse(arguments).do(sandbox.aio)
         except SandboxGone:

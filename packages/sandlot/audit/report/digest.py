@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,8 +10,10 @@ from typing import TypeVar
 from ..describe import describe, format_duration, format_host, number, strings
 from ..event import Event
 from ..file_changes import OPS
+from .folds import fold
 
 T = TypeVar("T")
+_COMPARED = 50
 _TOOL_FOLDERS = re.compile(r"/(\.[^/]+|node_modules|__pycache__|site-packages)/")
 
 
@@ -40,19 +42,25 @@ class FileHistory:
 
 
 class Digest:
-    """A box's commands, programs, hosts, files and final state, added up."""
+    """A box's calls, programs, hosts, files and final state, added up. Only hosts include what is folded."""
 
     def __init__(self, audit: Sequence[Event], *, live: bool) -> None:
         created = next((event.detail for event in audit if event.kind == "create"), {})
         self.name = created.get("name")
-        self.commands = _of(audit, "command", "python")
+        unfolded, self.folds = fold(audit, str(created.get("workdir")))
+        self.events, self.served = _without_served(unfolded)
+        self.tools = _of(self.events, "tool")
+        self.failed_tools = [event for event in self.tools if event.detail.get("ok") is False]
+        self.tools_in_box = any("model_host" in event.detail for event in self.tools)
+        self.commands = _of(self.events, "command", "python")
         self.failed = [event for event in self.commands if describe(event.kind, event.detail).is_problem]
-        self.programs = Counter(_program(event) for event in _of(audit, "process"))
+        self.programs = Counter(_program(event) for event in _of(self.events, "process"))
         self.watched = created.get("level") == "processes"
         self.hosts = _hosts(audit)
         self.refused = sum(host.refused for host in self.hosts)
         self.requests = self.refused + sum(host.allowed for host in self.hosts)
-        self.files = _files(audit, str(created.get("workdir")))
+        self.files = _files(self.events, str(created.get("workdir")))
+        self.folds_files = any(event.kind == "file" for each in self.folds for event in each.events)
         self.file_counts: Counter[str] = Counter()
         for file in self.files:
             self.file_counts.update(dict.fromkeys(file.ops, file.count))
@@ -80,6 +88,27 @@ def first_and_last(items: list[T], limit: int) -> list[T]:
 
 def _of(events: Sequence[Event], *kinds: str) -> list[Event]:
     return [event for event in events if event.kind in kinds]
+
+
+def _without_served(events: list[Event]) -> tuple[list[Event], dict[int, list[Event]]]:
+    """Take out the operations that a tool call stands for. Also returns those, by that event's `id()`."""
+    tools = {str(event.detail.get("id")): event for event in _of(events, "tool")}
+    rest, served = [], defaultdict(list)
+    for event in events:
+        tool = tools.get(str(event.detail["call"])) if "call" in event.detail else None
+        if tool and (event.kind == "file" or _shows_script(tool, event)):
+            served[id(tool)].append(event)
+        else:
+            rest.append(event)
+    return rest, dict(served)
+
+
+def _shows_script(tool: Event, event: Event) -> bool:
+    """Whether a call's arguments have the command that served it. A tool of the user's may run any."""
+    key, arguments = "code" if event.kind == "python" else "command", tool.detail.get("arguments")
+    # Long ones are cut at different places.
+    start = str(arguments.get(key))[:_COMPARED] if isinstance(arguments, dict) else None
+    return start == str(event.detail.get(key))[:_COMPARED]
 
 
 def _program(event: Event) -> str:

@@ -6,37 +6,38 @@ from collections.abc import Iterator, Sequence
 from ..describe import counted, describe, format_traffic, one_line
 from ..event import Event
 from .digest import Digest, FileHistory, HostTotals, first_and_last
+from .folds import CALLS
 
 _COMMANDS, _FAILURES, _FILES, _HOSTS, _PROGRAMS, _OTHERS, _GAPS = 12, 6, 15, 8, 15, 6, 6
 _WIDTH = 100
-_SHOWN_ELSEWHERE = [
-    "create",
-    "destroy",
-    "stop",
-    "command",
-    "python",
-    "process",
-    "file",
-    "network",
-    "gap",
-    "internal",
-]
+# Tool calls get as many of these lines as there is room for.
+_TOOLS = (40, 20, 8, 0)
+_MAX_LENGTH = 12_000
+_SHOWN_ELSEWHERE = (*CALLS, "create", "destroy", "stop", "process", "file", "network", "gap")
+_IN_BOX = "These are the calls that the model sent to the box. How each ended is as the box reports it."
 
 
 def summary(audit: Sequence[Event], box_id: str, *, live: bool) -> str:
     digest = Digest(audit, live=live)
     name = f" ({digest.name})" if digest.name else ""
     began = f", started {audit[0].time:%Y-%m-%d %H:%M:%S} UTC" if audit else ""
+    heading = one_line(f"Box {box_id}{name}{began}, {digest.state}.", 3 * _WIDTH)
+    folds = [one_line(f"{fold.title}: {fold.contents}", 2 * _WIDTH) for fold in digest.folds]
     parts = [
-        [one_line(f"Box {box_id}{name}{began}, {digest.state}.", 3 * _WIDTH)],
         _commands(digest),
         _programs(digest),
         _files(digest),
         _network(digest),
-        _others(audit),
+        _others(digest.events),
+        _section("Folded away, but in the page and the JSON:", folds, len(folds)),
         _section("Not in this record:", [one_line(gap, 2 * _WIDTH) for gap in digest.gaps], _GAPS),
     ]
-    return "\n\n".join(filter(None, ("\n".join(part) for part in parts)))
+    rest = ["\n".join(part) for part in parts]
+    for limit in _TOOLS:
+        text = "\n\n".join(filter(None, [heading, "\n".join(_tools(digest, limit)), *rest]))
+        if len(text) < _MAX_LENGTH:
+            break
+    return text
 
 
 def _section(title: str, lines: list[str], limit: int, total: int | None = None) -> Iterator[str]:
@@ -48,18 +49,33 @@ def _section(title: str, lines: list[str], limit: int, total: int | None = None)
 
 
 def _timed(event: Event) -> str:
-    kind = "" if event.kind == "command" else f"{event.kind} "
+    kind = "" if event.kind in ("command", "tool") else f"{event.kind} "
     return f"{event.time:%H:%M:%S} {kind}{describe(event.kind, event.detail).line(_WIDTH)}"
 
 
+def _calls(title: str, calls: list[Event], failed: list[Event], limit: int) -> Iterator[str]:
+    """The first and the latest calls, and the latest that failed."""
+    chosen = {id(event) for event in (*first_and_last(calls, limit), *failed[-_FAILURES:]) if limit}
+    lines = [_timed(event) for event in calls if id(event) in chosen]
+    yield f"{title}: {len(calls):,}, of which {len(failed):,} failed"
+    yield from (f"  {line}" for line in lines)
+    if len(lines) < len(calls):
+        yield f"  ... and {len(calls) - len(lines):,} more"
+
+
+def _tools(digest: Digest, limit: int) -> Iterator[str]:
+    if digest.tools:
+        yield from _calls("Tool calls", digest.tools, digest.failed_tools, limit)
+    if digest.tools_in_box:
+        yield f"  {_IN_BOX}"
+
+
 def _commands(digest: Digest) -> Iterator[str]:
-    commands = digest.commands
-    if not commands:
+    if digest.commands:
+        title = "Other commands" if digest.tools else "Commands"
+        yield from _calls(title, digest.commands, digest.failed, _COMMANDS)
+    elif not digest.tools:
         yield "Commands: none"
-    chosen = {id(event) for event in (*first_and_last(commands, _COMMANDS), *digest.failed[-_FAILURES:])}
-    lines = [_timed(event) for event in commands if id(event) in chosen]
-    title = f"Commands: {len(commands):,}, of which {len(digest.failed):,} failed"
-    yield from _section(title, lines, len(lines), len(commands))
 
 
 def _programs(digest: Digest) -> Iterator[str]:
@@ -80,7 +96,7 @@ def _files(digest: Digest) -> Iterator[str]:
     files = digest.files
     yield from _section(f"Files: {counts}", list(map(describe_one, files[:_FILES])), _FILES, len(files))
     if not files:
-        yield "Files: no changes seen"
+        yield "Files: no changes seen" + ", besides those folded away" * digest.folds_files
 
 
 def _network(digest: Digest) -> Iterator[str]:
