@@ -106,6 +106,8 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
             return Description(f"{detail.get('op')} {detail.get('path')}{slash}{many}", remark)
         case "transfer":
             done = [f"{detail[key]} {key}" for key in ("copied", "deleted") if detail.get(key)]
+            if detail.get("commits"):
+                done.append(f"{counted(int(number(detail, 'commits')), 'commit')} to {detail.get('branch')}")
             size = format_size(number(detail, "size")) if detail.get("size") else ""
             ending = [detail.get("error"), detail.get("dry_run") and "dry run", *done, size, took]
             return Description(

@@ -51,6 +51,7 @@ _SYSTEM = re.compile(r"^/(usr|opt|var|lib\w*|s?bin)/|^/etc/(ld\.so\.cache$|alter
 _PACKAGE_NAME = re.compile(
     r"-packages/([^/]+)\.dist-info/|/node_modules/((?:@[^/]+/)?[^./@][^/]*)/|^/var/lib/dpkg/info/([^/:]+).*\.list$"
 )
+_NEVER_SETUP = ("create", "allow", "disallow", "decline")
 _WRITES = ("write", "edit", "insert")
 # Seconds around a sign of an install: within a call that long, and outside any call.
 _BEFORE, _AFTER, _NEAR = 300, 60, 2
@@ -117,7 +118,7 @@ def fold(audit: Sequence[Event], workdir: str) -> tuple[list[Event], list[Fold]]
 def _setup(audit: Sequence[Event]) -> list[Event]:
     """The events of a setup that succeeded. Nothing else can use a box until then."""
     end = next((index for index, event in enumerate(audit) if event.kind == "setup"), -1)
-    events = [event for event in audit[: end + 1] if event.kind != "create"]
+    events = [event for event in audit[: end + 1] if event.kind not in _NEVER_SETUP]
     grants = [event for event in events if event.kind == "grant"]
     lasting = grants[: len(grants) - sum(event.kind == "revoke" for event in events)]
     return [event for event in events if not any(event is grant for grant in lasting)]
