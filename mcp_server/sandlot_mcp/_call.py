@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from sandlot.tools import Arguments, ToolResult
+from sandlot.tools import Arguments, RecordedCall, ToolResult, record_call
 
 from ._boxes import DEFAULT, BoxManager, ManagedBox, Owner
 from ._shared_folder import SharedFolder
@@ -24,17 +24,21 @@ class ToolContext:
     root: SharedFolder | None
     owner: Owner
     handle: str
+    tool: str
+    arguments: dict[str, object]
+    record: RecordedCall = field(default_factory=RecordedCall)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     notice: str = ""
 
     async def target(self) -> ManagedBox:
-        """Return the box that the call is for, and mark it as in use until the call ends."""
+        """Return the box that the call is for, which is in use until the call ends, and logs the call."""
         if self.handle == DEFAULT:
             managed = await self.manager.default(self.owner)
             self.notice, self.owner.notice = self.owner.notice, ""
         else:
             managed = self.owner.find(self.handle)
         self.cleanup.enter_context(self.manager.using(managed))
+        self.record = self.cleanup.enter_context(record_call(managed.box, self.tool, self.arguments))
         return managed
 
     @contextlib.asynccontextmanager

@@ -113,7 +113,13 @@ class _Handlers:
         arguments = {name: value for name, value in given.items() if value is not None}
         handle = str(arguments.pop("sandbox", "")).strip() or DEFAULT
         call = ToolContext(
-            manager=self._manager, snapshots=self._snapshots, root=self._root, owner=owner, handle=handle
+            manager=self._manager,
+            snapshots=self._snapshots,
+            root=self._root,
+            owner=owner,
+            handle=handle,
+            tool=tool.name,
+            arguments=arguments,
         )
         try:
             with call.cleanup:
@@ -123,6 +129,7 @@ class _Handlers:
                     action = tool.parse(arguments)
                     assert isinstance(action, Action)
                     result = await action.act(call)
+                call.record.error = result.error
         except SandlotError as error:
             result = ToolResult(text=str(error), is_error=True)
         except OSError as error:

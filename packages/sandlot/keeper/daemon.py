@@ -34,7 +34,7 @@ _LATE_PACKAGES = ("sandlot.boxes.plain", "sandlot.boxes.shell", "sandlot.network
 _LATE_MODULES = (
     *("sandlot.keeper.rpc.connection", "sandlot.transfer.box.pending", "sandlot.boxes.link.guest_network"),
     *("sandlot.guest.identity", "sandlot.guest.keystore", "sandlot.guest.trust"),
-    *("sandlot.state.subordinate_ids", "idna.uts46data", "yaml"),
+    *("sandlot.audit.model_watch", "sandlot.state.subordinate_ids", "idna.uts46data", "yaml"),
 )
 
 

@@ -156,6 +156,7 @@ class LocalKeeper(Keeper):
         background(self._watch_box())
         if "egress" in box.info.capabilities:
             context.egress = provider_egress.controller_for(box, context.event)
+            context.egress.watch_request = context.audit.watch_request
             context.egress.note_origin(spec, restarted=self._registration.kept)
         await context.audit.start()
         kept = self._registration.kept
@@ -190,6 +191,7 @@ class LocalKeeper(Keeper):
 
     def _open(self) -> None:
         self.context.user = self.context.spec.user
+        self.context.audit.open()
         if self.server and self.server.has_socket:
             self.network.advise_command()
         self.context.opened.set()

@@ -178,6 +178,8 @@ class Transfers:
             if isinstance(result, TransferReport):
                 detail.update(copied=len(result.copied), deleted=len(result.deleted), size=result.size)
                 detail.update({"dry_run": True} if result.dry_run else {})
+                if op == "push" and not result.dry_run:
+                    detail["paths"] = [*result.copied, *result.deleted]
             elif isinstance(result, FetchReport):
                 detail.update(commits=len(result.commits), branch=result.branch, dry_run=result.dry_run)
             return result

@@ -209,6 +209,10 @@ class ProxyConnection:
         server = self._server
         assert server is not None
         self.counter = counter = TrafficCounter(self._context.event, self._request, names)
+        observer = self._context.watch_request(self._request) if names else None
+        server.on_send, client.on_send = (
+            (observer.to_server, observer.to_client) if observer else (None, None)
+        )
 
         def on_status(status: int) -> None:
             counter.status = status

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ...boxes.interface import Box
 from ..hosts import HostRule, Target
@@ -14,6 +14,8 @@ from ..policy import Policy
 from .signing import Signers
 
 if TYPE_CHECKING:
+    import h11
+
     from .authority import Authority
     from .questions import Questions
 
@@ -44,6 +46,13 @@ class ProxyRequest(NamedTuple):
             "duration": None,
             "error": None,
         }
+
+
+class Observer(Protocol):
+    """Sees each part of one request and its answer, just before it is passed on. It must not raise."""
+
+    def to_server(self, event: h11.Event) -> None: ...
+    def to_client(self, event: h11.Event) -> None: ...
 
 
 class TrafficCounter:
@@ -87,6 +96,8 @@ class ProxyContext:
         """The box's CA. It is set before the policy first allows anything."""
         self.trusted = b""
         """The certificates that servers are verified against."""
+        self.watch_request: Callable[[ProxyRequest], Observer | None] = lambda _: None
+        """Gives the audit's observer for a request that carries a secret."""
         self.questions: Questions | None = None
         """Set while the owner wants to be asked before a connection is refused."""
         self.refusal_count = 0

@@ -42,6 +42,7 @@ class HttpPeer:
 
     def __init__(self, connection: Connection, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.connection = connection
+        self.on_send: Callable[[h11.Event], None] | None = None
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
         self.hung_up = False
         self.unread: list[h11.Event] = []
@@ -55,6 +56,8 @@ class HttpPeer:
         return event
 
     async def send(self, event: h11.Event) -> None:
+        if self.on_send:
+            self.on_send(event)
         if data := b"".join(self.http.send_with_data_passthrough(event) or ()):
             with self.noting_hang_up():
                 await self.connection.write(data)
