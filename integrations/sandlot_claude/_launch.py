@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
-from sandlot import AsyncSandbox, CommandFailed, InvalidArgument, Result, Sandbox, Secret, TooLarge, run_sync
+from sandlot import (
+    AsyncSandbox,
+    CommandFailed,
+    InvalidArgument,
+    Result,
+    Sandbox,
+    Secret,
+    TooLarge,
+    internal,
+    run_sync,
+)
 
 from . import _bootstrap
 from ._access import model_access, open_box
@@ -60,12 +70,14 @@ async def alaunch(
         await _push_script(box, root, [*access.real_keys, *others])
         wanted = await _pip_arguments(box, root, requirements)
         # Before the secrets are granted: what pip runs gets neither them nor the model.
-        await _bootstrap.provide_sdk(box, wanted, on_output)
-        await _bootstrap.write_settings(box)
+        with internal("install Claude's SDK and the requirements"):
+            await _bootstrap.provide_sdk(box, wanted, on_output)
+            await _bootstrap.write_settings(box)
         async with granting as granted:
             command = ["python", f"./{entry}", *(access.scrub(str(word), granted) for word in args)]
             result = await box.run(command, env=access.env(granted), timeout=timeout, on_output=on_output)
-        contents, missing = await _read_outputs(box, output_paths)
+        with internal("read the outputs"):
+            contents, missing = await _read_outputs(box, output_paths)
     fields = {each.name: getattr(result, each.name) for each in dataclasses.fields(result)}
     launched = LaunchResult(**fields, outputs=contents)
     if missing and result.ok:
