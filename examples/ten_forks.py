@@ -1,4 +1,4 @@
-"""Try ten fixes at once, each in a fork of one box, and apply the one that passes the tests.
+"""Try ten fixes at once, each in a fork of one box, and keep the one that passes the tests.
 
     python examples/ten_forks.py
 
@@ -40,8 +40,10 @@ async def main(project: Path) -> None:
             verdicts = await asyncio.gather(*map(passes, forks, FIXES))
             for fix, passed in zip(FIXES, verdicts, strict=True):
                 print("pass" if passed else "fail", fix)
-            # A fork's diff is against the folder that was pushed to its parent.
-            changes = await forks[verdicts.index(True)].diff()
+            best = await forks[verdicts.index(True)].diff(since="fork")
+        await asyncio.to_thread(best.apply, to=box)
+        # The parent now has the fix, and could go on working. Its own diff is against your folder.
+        changes = await box.diff()
     print(f"\n{printable(changes.patch.decode())}")
     print(changes.apply())
 

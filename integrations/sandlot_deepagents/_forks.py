@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from deepagents.backends import CompositeBackend
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.messages import ToolCall, ToolMessage
 from langgraph.errors import GraphInterrupt
@@ -14,6 +15,7 @@ from langgraph.types import Command
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxRecord
 
 from ._backend import FORK_BACKENDS, SandlotBackend
+from ._merges import Merges
 from ._settings import DAY, digest
 from ._sync_methods import run_blocking, run_in_this_thread
 from ._thread_boxes import FORK_OF_LABEL, SETTINGS_LABEL, save_files
@@ -26,6 +28,10 @@ _FOR_SUBAGENT = (
     "You work in a private copy of the sandbox. Whoever gave you this task will not see its files, "
     "so put all that matters in your answer."
 )
+_FOR_MERGED_SUBAGENT = (
+    "You work in a private copy of the sandbox. Your changes to the project's files, and your commits, may "
+    "be merged into the original. Nothing else is, so say in your answer what you have installed."
+)
 _FOR_PARENT = "The sub-agent worked in a copy of the sandbox. Its changes to files are not in yours."
 
 
@@ -33,9 +39,12 @@ class ForkMiddleware(AgentMiddleware):
     """Runs each sub-agent (`task` call) in a fork of the agent's box, and destroys the fork afterwards.
 
     Args:
-        backend: The same backend object that the agent was given.
+        backend: The same backend object that the agent was given. Of a `CompositeBackend`, the box is
+            forked, and the other routes are shared.
         subagents: The names of the sub-agents that get a fork. The others share the box. None means all.
         network: A narrower network policy for the forks, as in `Sandbox.fork`.
+        merge: True merges each sub-agent's changes into the parent's box when it answers. With "choose", the
+            parent's model sees what each has changed, and merges those it wants with the tool `merge_fork`.
         on_finish: A sync function, called with the fork and the tool call when a sub-agent has answered.
             It may pull or diff the sub-agent's work. Text that it returns is passed to the parent's model.
 
@@ -47,19 +56,29 @@ class ForkMiddleware(AgentMiddleware):
 
     def __init__(
         self,
-        backend: SandlotBackend | ThreadBackend,
+        backend: SandlotBackend | ThreadBackend | CompositeBackend,
         *,
         subagents: Collection[str] | None = None,
         network: str | Sequence[str] | None = None,
+        merge: bool | Literal["choose"] = False,
         on_finish: Callable[[Sandbox, ToolCall], object] | None = None,
     ) -> None:
-        if not isinstance(backend, SandlotBackend | ThreadBackend):
+        routes = _routes(backend, "/")
+        boxes = [each for _, each in routes if isinstance(each, SandlotBackend | ThreadBackend)]
+        if not boxes or (boxes[0] is not routes[0][1] and len(set(boxes)) > 1):
             raise InvalidArgument(
-                f"backend must be a SandlotBackend or a ThreadBackend, not {type(backend).__name__}."
+                "backend must be a SandlotBackend or a ThreadBackend, or a CompositeBackend with one as its "
+                f"default or its only box, not this {type(backend).__name__}."
             )
+        if not isinstance(merge, bool) and merge != "choose":
+            raise InvalidArgument(f'merge={merge!r:.80} must be True, False or "choose".')
         if on_finish is not None and (not callable(on_finish) or inspect.iscoroutinefunction(on_finish)):
             raise InvalidArgument("on_finish must be a plain function. An async agent runs it in a thread.")
-        self._backend = backend
+        self._backend = boxes[0]
+        shared = ", ".join(prefix for prefix, each in routes if each is not self._backend)
+        self._shared = f" Files under {shared} are shared, and not part of the copy." if shared else ""
+        self._merges = Merges(self._backend, at_once=merge is True) if merge else None
+        self.tools = [self._merges.tool()] if self._merges else []
         self._subagents = [subagents] if isinstance(subagents, str) else subagents
         self._network = network
         self._on_finish = on_finish
@@ -97,6 +116,14 @@ class ForkMiddleware(AgentMiddleware):
         return call["name"] == "task" and chosen
 
 
+def _routes(backend: object, prefix: str) -> list[tuple[str, object]]:
+    """Each backend in a composite, with its path. The default, which runs the commands, comes first."""
+    if not isinstance(backend, CompositeBackend):
+        return [(prefix, backend)]
+    routed = (_routes(each, prefix + path.lstrip("/")) for path, each in backend.routes.items())
+    return [*_routes(backend.default, prefix), *(route for routes in routed for route in routes)]
+
+
 class _ForkedTask:
     """One `task` call and its fork. An interrupt ends the call, and LangGraph repeats it on resuming."""
 
@@ -111,7 +138,8 @@ class _ForkedTask:
         description = call["args"].get("description")
         if isinstance(description, str):
             call = call.copy()
-            call["args"] = {**call["args"], "description": f"{description}\n\n[{_FOR_SUBAGENT}]"}
+            note = (_FOR_MERGED_SUBAGENT if middleware._merges else _FOR_SUBAGENT) + middleware._shared
+            call["args"] = {**call["args"], "description": f"{description}\n\n[{note}]"}
         self.request = request.override(tool_call=call)
         if isinstance(self._backend, ThreadBackend):
             owner = self._backend._boxes.name(current_thread())
@@ -132,16 +160,23 @@ class _ForkedTask:
             with contextlib.suppress(NotFound, InvalidArgument):
                 await self._resume(paused)
                 return
-        (self._fork,) = await parent.fork(1, network=self._middleware._network)
+        network = self._middleware._network
         if paused:
             # It was created with other settings, so only its files are carried over.
             with contextlib.suppress(NotFound):
+                try:
+                    (self._fork,) = await parent.fork(1, network=network, fork_point=paused.id)
+                except InvalidArgument:
+                    # An earlier sandlot made it.
+                    (self._fork,) = await parent.fork(1, network=network)
                 files = await run_blocking(lambda: save_files(paused))
                 try:
                     await self._fork.rollback(files)
                 finally:
                     await run_blocking(files.delete)
                 await AsyncSandbox.remove(paused.id)
+        if self._fork is None:
+            (self._fork,) = await parent.fork(1, network=network)
 
     def _fingerprint(self) -> str:
         return digest(self._boxes.settings.fingerprint if self._boxes else "", self._middleware._network)
@@ -174,7 +209,10 @@ class _ForkedTask:
         returned, fork = None, self._fork
         if fork and (on_finish := self._middleware._on_finish):
             returned = await run_blocking(lambda: on_finish(Sandbox(fork), self._call))
-        note = returned if isinstance(returned, str) else _FOR_PARENT
+        note = returned if isinstance(returned, str) else _FOR_PARENT + self._middleware._shared
+        if fork and (merges := self._middleware._merges):
+            outcome = await run_blocking(lambda: merges.finish(Sandbox(fork), self._labels[_TASK][:8]))
+            note = f"{returned}\n{outcome}" if isinstance(returned, str) and returned else outcome
         messages = [
             message.model_copy(update={"content": f"{message.text}\n\n[{note}]"})
             if note and isinstance(message, ToolMessage)
@@ -195,12 +233,14 @@ class _ForkedTask:
         labels = self._labels | {SETTINGS_LABEL: self._fingerprint()}
         if self._boxes is None:
             if not self._resumed:
-                await fork.fork(1, labels=labels, ttl=DAY)
+                await fork.fork(1, labels=labels, ttl=DAY, fork_point=fork.id)
             return
         settings = self._boxes.settings
         if not self._resumed:
             # Only now is it kept, so that a crash in the midst of a task leaves nothing.
-            (fork,) = await fork.fork(1, labels=labels, keep=True, ttl=settings.initial_ttl)
+            (fork,) = await fork.fork(
+                1, labels=labels, keep=True, ttl=settings.initial_ttl, fork_point=fork.id
+            )
         async with fork:
             await fork.extend(settings.ttl, sliding=True)
             if settings.idle_timeout:

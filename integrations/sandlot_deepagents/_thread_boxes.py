@@ -2,7 +2,8 @@
 
 A box's name is derived from its thread, and a label holds the fingerprint of its settings. Each thread also
 has a small JSON state file, which is the lock under which its box is created. Its keys are "thread",
-"current" (the box's id), "box" (the id that the model knows of), "restarted" and "terms" (the permissions).
+"current" (the box's id), "box" (the id that the model knows of), "restarted", "terms" (the permissions) and
+"preparing" (the box, if there is one, is not ready for use).
 """
 
 import contextlib
@@ -29,6 +30,7 @@ from sandlot import (
 )
 
 from ._settings import BoxSettings, digest
+from ._thread_prepare import Prepare, refuse_reentry, run_prepare
 
 BoxChange = Literal["replaced", "restarted"] | None
 
@@ -43,10 +45,13 @@ FORK_OF_LABEL = "deepagents.fork-of"
 class ThreadBoxes:
     """The boxes of one namespace."""
 
-    def __init__(self, namespace: str, settings: BoxSettings) -> None:
+    def __init__(self, namespace: str, settings: BoxSettings, prepare: Prepare | None = None) -> None:
         if not isinstance(namespace, str) or not namespace:
             raise InvalidArgument(f"namespace={namespace!r:.80} must be your application's name.")
+        if prepare is not None and not callable(prepare):
+            raise InvalidArgument(f"prepare={prepare!r:.80} must be a function of a box and a thread id.")
         self._namespace = namespace
+        self._prepare = prepare
         self.settings = settings
         self._pruned = False
 
@@ -58,7 +63,11 @@ class ThreadBoxes:
         with self._lock_state(thread) as file:
             state = _read(file)
             last_opened = os.fstat(file.fileno()).st_mtime
-            box = self._last_used(state, last_opened) or self._find_or_create(thread, state)
+            if state.pop("preparing", None):
+                # The process that was preparing it has died.
+                with contextlib.suppress(NotFound):
+                    Sandbox.remove(self.name(thread))
+            box = self._last_used(state, last_opened) or self._find_or_create(thread, state, file)
             try:
                 box.extend(self.settings.ttl, sliding=True)
                 state = {"box": box.id, **state, "thread": thread, "current": box.id}
@@ -114,7 +123,7 @@ class ThreadBoxes:
             box.close()
         return None
 
-    def _find_or_create(self, thread: str, state: dict[str, str]) -> Sandbox:
+    def _find_or_create(self, thread: str, state: dict[str, str], file: IO[str]) -> Sandbox:
         """Return the thread's box, and record in `state` what the model must be told."""
         name = self.name(thread)
         for record in (record for record in Sandbox.list() if record.name == name):
@@ -123,6 +132,10 @@ class ThreadBoxes:
                 if box := self._reuse_or_save(thread, record, state):
                     return box
         files = _snapshot(name)
+        if self._prepare and not files:
+            _write(file, state | {"thread": thread, "preparing": "yes"})
+            os.fsync(file.fileno())
+            return self._create_prepared(thread, self._prepare)
         box = self._create(thread, files)
         if files:
             if state.get("box") == state.get("current", state.get("box")):
@@ -183,6 +196,17 @@ class ThreadBoxes:
         arguments |= {"ttl": settings.initial_ttl, "idle_timeout": settings.idle_timeout}
         return Sandbox.create(**arguments, name=self.name(thread), keep=True)
 
+    def _create_prepared(self, thread: str, prepare: Prepare) -> Sandbox:
+        box = self._create(thread, None)
+        try:
+            # Before the hook, so that the box expires even if this process dies and the thread never returns.
+            box.extend(self.settings.ttl, sliding=True)
+            run_prepare(prepare, box, thread, self.name(thread))
+        except BaseException:
+            box.destroy()
+            raise
+        return box
+
     def _prune_state_files(self) -> None:
         if not self._pruned:
             self._pruned = True
@@ -198,6 +222,7 @@ class ThreadBoxes:
             raise Unsupported("On Windows a box can't be kept for each thread. Use SandlotBackend.")
         import fcntl
 
+        refuse_reentry(self.name(thread))
         while True:
             with _path(self.name(thread)).open("a+") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)

@@ -16,6 +16,7 @@ from ._hints import PathHints
 from ._settings import BoxSettings, Duration
 from ._sync_methods import SyncMethods, run_blocking
 from ._thread_boxes import BoxChange, ThreadBoxes
+from ._thread_prepare import Prepare
 
 R = TypeVar("R")
 
@@ -42,7 +43,9 @@ class ThreadBackend(SyncMethods):
         idle_timeout: After this long without use a box stops, keeps its files, and restarts on the next
             call. None means never. "auto" means 15 minutes, or None for a hosted box or a pod.
         timeout: Seconds that a command may take if the model gives no timeout. None means no limit.
-        **create_args: Any other arguments of `Sandbox.create`, except `name` and `keep`.
+        prepare: Called once with each new box and its thread id, before anything else can use the box. An
+            async function gets an `AsyncSandbox`. If it raises, the box is destroyed and the call fails.
+        **create_args: Any other arguments of `Sandbox.create`, such as `push`, except `name` and `keep`.
 
     Example:
         ```python
@@ -58,10 +61,11 @@ class ThreadBackend(SyncMethods):
         ttl: Duration = "auto",
         idle_timeout: Duration = "auto",
         timeout: float | None = 600,
+        prepare: Prepare | None = None,
         **create_args: Any,
     ) -> None:
         self.namespace = namespace
-        self._boxes = ThreadBoxes(namespace, BoxSettings(create_args, ttl, idle_timeout))
+        self._boxes = ThreadBoxes(namespace, BoxSettings(create_args, ttl, idle_timeout), prepare)
         self._timeout = checked_timeout(timeout)
 
     @property

@@ -19,6 +19,7 @@ from ..transfer.report import TransferReport
 from .console import echo_stderr, one_line, write
 
 _FORMAT = 1
+_MAX_NOTES = 20
 _COLOURS = {"diff ": 1, "--- ": 1, "+++ ": 1, "@@": 36, "+": 32, "-": 31}
 
 
@@ -31,13 +32,17 @@ def show_patch(changes: Changes) -> None:
 
 
 def warn_of_omissions(changes: Changes) -> None:
+    for commit in changes.commits[:_MAX_NOTES]:
+        echo_stderr(one_line(f"sandlot: new commit {commit.id[:8]} {commit.subject}"))
+    if changes.commits[_MAX_NOTES:]:
+        echo_stderr(f"sandlot: and {len(changes.commits) - _MAX_NOTES} more commits")
     if changes.flagged:
         echo_stderr(
             f"sandlot: applied only when named, since tools run them unprompted: {quoted(changes.flagged)}"
         )
     if ignored := ignored_work(changes):
         echo_stderr(f"sandlot: left out by ignore rules, but `sandlot pull` fetches them: {quoted(ignored)}")
-    for path, reason in list(changes.refused.items())[:20]:
+    for path, reason in list(changes.refused.items())[:_MAX_NOTES]:
         echo_stderr(one_line(f"sandlot: {quoted([path])} is left out, and is never applied: {reason}"))
 
 
@@ -47,8 +52,11 @@ class Review:
     def __init__(self, source: Sandbox | Snapshot, changes: Changes) -> None:
         self._changes = changes
         self._name = source.name or source.id
-        folder = _hash(changes.remote, changes.local)
+        self._name += f" --since {changes.since}" if changes.since else ""
+        # One record for all of a box's diffs with `since`: an apply must match the last, whatever it named.
+        folder = "since" if changes.since else _hash(changes.remote, changes.local)
         self._file = state_folder("reviews") / f"{_hash(source.id)}-{folder}.json"
+        self._others = set(self._file.parent.glob(f"{_hash(source.id)}-*.json")) - {self._file}
         self._current = changes.fingerprints
 
     def record(self, *, in_full: bool) -> None:
@@ -56,13 +64,24 @@ class Review:
         if in_full or not self._file.exists():
             self._save(self._current)
 
-    def apply(self, paths: Sequence[str], *, unreviewed: bool) -> TransferReport:
+    def apply(self, paths: Sequence[str], *, unreviewed: bool, to: Sandbox | None = None) -> TransferReport:
         named = [posixpath.normpath(path) for path in paths] or ["."]
 
         def is_chosen(path: str) -> bool:
             return any(each == "." or f"{path}/".startswith(f"{each}/") for each in named)
 
         reviewed = self._load(strict=not unreviewed)
+        has_since = self._changes.since is not None
+        if (
+            reviewed is None
+            and not unreviewed
+            and any(("-since." in each.name) != has_since for each in self._others)
+        ):
+            raise Conflict(
+                f"Your last diff of this box was {'without' if has_since else 'with'} --since, so it did not "
+                f"show these changes. Nothing was written. Run `sandlot diff {self._name}`, or pass "
+                "--unreviewed."
+            )
         if reviewed is not None and not unreviewed:
             chosen = filter(is_chosen, {*reviewed, *self._current})
             changed = [path for path in chosen if reviewed.get(path) != self._current.get(path)]
@@ -71,7 +90,7 @@ class Review:
                     f"The box has changed since your last diff, at {quoted(changed)}. Nothing was written. "
                     f"Run `sandlot diff {self._name}` again, name the paths to apply, or pass --unreviewed."
                 )
-        report = self._changes.apply(paths or None)
+        report = self._changes.apply(paths or None, to=to)
         withheld = set(report.flagged)
         if left := {
             path: fingerprint

@@ -9,11 +9,12 @@ import typer
 
 from ..api.sandbox import Sandbox
 from ..api.snapshot import Snapshot
-from ..base.errors import NotFound
+from ..base.errors import InvalidArgument, NotFound
+from ..state import box_records
 from ..transfer.paths import quoted
 from ..transfer.report import TransferReport
 from ..transfer.transfers import MAX_FILES
-from .arguments import Box, Json
+from .arguments import Box, Json, snapshot_names
 from .console import echo, echo_json, one_line, undo_hint
 from .review import Review, show_patch, warn_of_omissions
 from .run import attach
@@ -24,6 +25,14 @@ _MaxSize = Annotated[str, typer.Option(metavar="SIZE", help="Maximum total size 
 _MaxFiles = Annotated[int, typer.Option(metavar="COUNT", help="Maximum number of files to fetch.")]
 _Remote = Annotated[
     str | None, typer.Option(metavar="DIR", help="The folder in the box, if you pushed several.")
+]
+_Since = Annotated[
+    str | None,
+    typer.Option(
+        metavar="fork|SNAPSHOT",
+        help="Compare with the moment when this fork was made, or with a snapshot, and not with the push.",
+        autocompletion=snapshot_names,
+    ),
 ]
 _MAX_SIZE = "4GiB"
 
@@ -39,6 +48,9 @@ def push(
     exclude: _Exclude = None,
     git: Annotated[bool, typer.Option("--git", help="Also send the git history.")] = False,
     delete: Annotated[bool, typer.Option("--delete", help="Delete files that only the box has.")] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete files that you have deleted, unless the box changed them.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files changed in the box.")] = False,
     dry_run: _DryRun = False,
     as_json: Json = False,
@@ -75,6 +87,7 @@ def pull(
 def diff(
     box: Box,
     remote: _Remote = None,
+    since: _Since = None,
     name_status: Annotated[
         bool, typer.Option("--name-status", help="Only list paths, marked A, M or D.")
     ] = False,
@@ -84,12 +97,13 @@ def diff(
 ) -> None:
     """Show a box's changes to a pushed folder, as a patch."""
     with _box_or_snapshot(box) as (attached, source):
-        changes = attached.diff(remote, max_size=max_size, max_files=max_files)
+        changes = attached.diff(remote, since=since, max_size=max_size, max_files=max_files)
         # First, since quitting a pager half way ends this process.
         Review(source, changes).record(in_full=not (as_json or name_status))
     if as_json:
         keys = ("added", "modified", "deleted", "flagged", "refused", "ignored", "caches")
-        echo_json({key: getattr(changes, key) for key in keys})
+        commits = {"commits": [dataclasses.asdict(commit) for commit in changes.commits]} if since else {}
+        echo_json({key: getattr(changes, key) for key in keys} | commits)
     elif name_status:
         kinds = {"A": changes.added, "M": changes.modified, "D": changes.deleted}
         for path, kind in sorted((path, kind) for kind, paths in kinds.items() for path in paths):
@@ -106,6 +120,11 @@ def apply(
         typer.Argument(metavar="PATH", help="Apply only these paths, as `diff` prints them."),
     ] = None,
     remote: _Remote = None,
+    since: _Since = None,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="BOX", help="Write to this box instead. In a fork, --since defaults to fork."),
+    ] = None,
     unreviewed: Annotated[
         bool, typer.Option("--unreviewed", help="Apply changes even if they differ from your last diff.")
     ] = False,
@@ -113,13 +132,23 @@ def apply(
     max_files: _MaxFiles = MAX_FILES,
     as_json: Json = False,
 ) -> None:
-    """Write a box's changes to the folder that was pushed.
+    """Write a box's changes to the folder that was pushed, or to another box.
 
     If they are not what `sandlot diff` last showed, nothing is written.
     """
-    with _box_or_snapshot(box) as (attached, source):
-        changes = attached.diff(remote, max_size=max_size, max_files=max_files)
-        report = Review(source, changes).apply(paths or (), unreviewed=unreviewed)
+    if since and to is None:
+        raise InvalidArgument(
+            "--since compares the box with its own past, and not with your files, so nothing was written. "
+            "Name a box with --to, or leave out --since."
+        )
+    with (
+        _box_or_snapshot(box) as (attached, source),
+        contextlib.nullcontext() if to is None else attach(to) as target,
+    ):
+        if target and since is None and "fork_point" in box_records.look_up(attached.id):
+            since = "fork"
+        changes = attached.diff(remote, since=since, max_size=max_size, max_files=max_files)
+        report = Review(source, changes).apply(paths or (), unreviewed=unreviewed, to=target)
     _print_report(report, as_json)
 
 

@@ -9,26 +9,36 @@ import hashlib
 import io
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from ..base.errors import InvalidArgument
+from ..base.loop import run_sync
 from ..model import arguments
 from ..model.arguments import StrPath
 from .baselines.manager import Baselines
+from .commit import Commit
 from .paths import all_parents, quoted, sorted_names, sorted_reasons, within
 from .report import TransferReport
 
 if TYPE_CHECKING:
     from .apply import ApplyOperation
+    from .box.commits import History
     from .host.preflight import PathChange
 
 
+class AnySandbox(Protocol):
+    """A `Sandbox` or an `AsyncSandbox`."""
+
+    @property
+    def aio(self) -> Any: ...
+
+
 class Changes:
-    """What the box has changed in a pushed folder, as returned by `Sandbox.diff`.
+    """What the box has changed in a folder since a push, a snapshot or a fork. See `Sandbox.diff`.
 
     It holds a copy of the changes, so it does not follow later edits, and works after the box has ended.
-    Paths are sorted, and relative to the pushed folder. It is false if there is nothing to apply.
+    Paths are sorted, and relative to that folder. It is false if there is nothing to apply.
 
     Example:
         ```python
@@ -47,11 +57,16 @@ class Changes:
         refused: Mapping[bytes, str],
         ignored: Mapping[bytes, bool],
         moves: Mapping[bytes, bytes],
+        since: str | None = None,
+        histories: Sequence[History] = (),
     ) -> None:
+        self._since = since
+        self._histories = histories
         self._ignored = ignored  # Each path, with whether it is a cache.
         self._moves = moves  # The new path of each moved file.
         self._baselines = baselines
         self._generation = baselines.generation
+        self._pushed_git = not since and root in baselines.all and b".git" in baselines.all[root].entries
         self._root = root
         self._local = local
         self._changes = dict(sorted(changes.items()))
@@ -59,13 +74,23 @@ class Changes:
 
     @property
     def local(self) -> str:
-        """The folder on the host that was pushed, to which `apply` writes."""
+        """The folder on the host that was pushed, to which `apply` writes. Empty with `since`."""
         return os.fsdecode(self._local)
 
     @property
     def remote(self) -> str:
-        """The folder in the box that it was pushed to."""
+        """The folder in the box."""
         return os.fsdecode(self._root)
+
+    @property
+    def since(self) -> str | None:
+        """What the box was compared with: "fork", a snapshot's id, or None for the push."""
+        return self._since
+
+    @property
+    def commits(self) -> list[Commit]:
+        """With `since`: the new git commits, oldest first."""
+        return [commit for history in self._histories for commit in history.log]
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -75,6 +100,9 @@ class Changes:
             if _is_file(change):
                 sides = tuple(side and (side.mode, side.digest) for side in (change.before, change.after))
                 found[os.fsdecode(path)] = hashlib.sha256(ascii(sides).encode()).hexdigest()[:32]
+        for history in self._histories:
+            tips = ascii(sorted(history.tips.items())).encode()
+            found[os.fsdecode(history.folder + b".git")] = hashlib.sha256(tips).hexdigest()[:32]
         return found
 
     @property
@@ -97,6 +125,8 @@ class Changes:
         """Changed paths that tools run automatically, such as `.envrc`. `apply` skips them unless named."""
         from .host.protected_paths import AutorunPaths
 
+        if self._since:
+            return []
         autorun = AutorunPaths(self._local)
         return [path for path in self._where(_is_file) if autorun.flagged_prefix(os.fsencode(path))]
 
@@ -107,7 +137,10 @@ class Changes:
 
     @property
     def ignored(self) -> list[str]:
-        """New paths that ignore rules leave in the box. A folder ends in "/", and covers its contents."""
+        """New paths that ignore rules leave in the box. A folder ends in "/", and covers its contents.
+
+        With `since`, it has the ignored paths in which anything was added, changed or deleted.
+        """
         return sorted_names(self._ignored)
 
     @property
@@ -145,18 +178,22 @@ class Changes:
             for chunk in self.iter_patch(binary=binary):
                 out.write(chunk)
 
-    def apply(self, paths: StrPath | Iterable[StrPath] | None = None) -> TransferReport:
-        """Write the changes to the pushed folder on the host. This blocks, even in async code.
+    def apply(
+        self, paths: StrPath | Iterable[StrPath] | None = None, *, to: AnySandbox | None = None
+    ) -> TransferReport:
+        """Write the changes to the pushed folder on the host, or to a box. This blocks, even in async code.
 
         Args:
             paths: Apply only the changes at or under these paths. A `flagged` path must be named here.
+            to: Write them to the same folder in this box instead, with the flagged paths and the `commits`.
 
         Returns:
-            What was written and deleted. Its `undo` reverses that.
+            What was written and deleted. On the host, its `undo` reverses that.
 
         Raises:
-            Conflict: One of the files has changed on the host since the push. Nothing was written.
-            InvalidArgument: A path in `paths` has no change, or is `refused`.
+            Conflict: One of the files has changed there too. Nothing was written.
+            InvalidArgument: A path in `paths` has no change, or is `refused`. Or the diff has `since`,
+                and `to` is missing.
         """
         from .apply import ApplyOperation
         from .host.protected_paths import AutorunPaths
@@ -166,14 +203,19 @@ class Changes:
         named = self._named(paths)
         everything = paths is None or b"." in named
         chosen = {path: each for path, each in self._changes.items() if everything or within(path, named)}
+        if to is not None:
+            return self._apply_to(to, chosen, everything)
+        if self._since:
+            raise InvalidArgument(
+                "These changes are relative to a snapshot or a fork point, and not to your files, so they "
+                "can only be applied to a box. Name one with to=, or leave since= out of the diff."
+            )
         autorun = AutorunPaths(self._local)
         held = {path for path in chosen if autorun.withholds(path, named, folder=not _is_file(chosen[path]))}
         # Half of a move would only delete.
         held |= {path for path, target in self._moves.items() if target in held and path in chosen} - named
         chosen = {path: change for path, change in chosen.items() if path not in held}
-        for parent in all_parents(path for path in chosen if chosen[path].new):
-            if (change := self._changes.get(parent)) and change.old is None:
-                chosen[parent] = change
+        chosen |= self._new_parents(chosen)
         with self._baselines.locked(), HostTree(self._local) as tree:
             rewind(self._baselines)
             operation = ApplyOperation(tree, chosen)
@@ -198,13 +240,36 @@ class Changes:
         )
 
     def __bool__(self) -> bool:
-        return any(map(_is_file, self._changes.values()))
+        return any(map(_is_file, self._changes.values())) or bool(self._histories)
 
     def __repr__(self) -> str:
         counts = {name: len(getattr(self, name)) for name in ("added", "modified", "deleted")}
-        counts |= {name: count for name in ("flagged", "refused") if (count := len(getattr(self, name)))}
+        counts |= {
+            name: count for name in ("commits", "flagged", "refused") if (count := len(getattr(self, name)))
+        }
         counts |= {"ignored": len(left)} if (left := ignored_work(self)) else {}
         return f"<Changes: {', '.join(f'{count} {name}' for name, count in counts.items())}>"
+
+    def _new_parents(self, chosen: Mapping[bytes, PathChange]) -> dict[bytes, PathChange]:
+        parents = all_parents(path for path in chosen if chosen[path].new) & self._changes.keys()
+        return {path: self._changes[path] for path in parents if self._changes[path].old is None}
+
+    def _apply_to(
+        self, to: AnySandbox, chosen: Mapping[bytes, PathChange], everything: bool
+    ) -> TransferReport:
+        keeper = getattr(getattr(to, "aio", None), "_keeper", None)
+        if keeper is None:
+            raise InvalidArgument(f"to must be a Sandbox or an AsyncSandbox, not {to!r:.80}.")
+        chosen, histories = {**chosen, **self._new_parents(chosen)}, self._histories if everything else ()
+        report: TransferReport = run_sync(keeper.transfers.merge(self._root, chosen, histories))
+        refused = dict(self._refused)
+        for history in () if everything else self._histories:
+            refused[history.folder + b".git"] = "its commits are applied only if no paths are named"
+        if self._pushed_git:
+            refused[b".git"] = "commits, if there are any, are applied only from a diff with since="
+        return dataclasses.replace(
+            report, refused=sorted_reasons(refused) | report.refused, ignored=ignored_work(self)
+        )
 
     def _where(self, test: Callable[[PathChange], object]) -> list[str]:
         return sorted_names(path for path, change in self._changes.items() if test(change))

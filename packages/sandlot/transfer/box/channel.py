@@ -8,7 +8,7 @@ import posixpath
 import select
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -48,6 +48,10 @@ class TransferCancelled(BaseException):
     """Unwinds a transfer's thread once its caller has been cancelled."""
 
 
+class CommandError(SandlotError):
+    """A command that a transfer ran in the box has failed. The message is the end of its stderr, quoted."""
+
+
 def protocol_error(what: str) -> SandlotError:
     return SandlotError(f"The box sent {what}, so the transfer was stopped. Don't trust this box's files.")
 
@@ -73,8 +77,12 @@ class TransferChannel:
         self._offset = 0
         self._time_left = SILENCE_TIMEOUT
         self._awaiting_outcome = False
+        self.main: TransferChannel | None = None
+        """For a second box in one transfer: the channel whose cancellation stops this one too."""
 
     def check(self) -> None:
+        if self.main:
+            self.main.check()
         if self.cancelled and not self._awaiting_outcome:
             raise TransferCancelled
         if self.cancelled:
@@ -200,11 +208,61 @@ class TransferChannel:
 
         return self._wait(run())
 
+    def stream_command(
+        self, argv: list[str], folder: bytes, env: dict[str, str], stdin: Iterable[bytes] = ()
+    ) -> Generator[bytes, None, None]:
+        """Run a command in the box, and yield its stdout. A failure raises `CommandError`.
+
+        Closing the generator kills the command.
+        """
+        cwd = os.fsdecode(posixpath.join(self.workdir, folder))
+        # The shell reports a missing folder as it does any other failure.
+        argv = ["sh", "-c", 'cd "$0" && exec "$@"', cwd, *argv]
+        running = self._wait(
+            self._keeper.start(Command(command=argv, cwd="/", env=env, stdin=True), confirm=False)
+        )
+
+        async def feed() -> None:
+            # Its exit status says why it stopped reading.
+            with contextlib.suppress(SandlotError, OSError):
+                for chunk in stdin:
+                    await running.write(chunk)
+                await running.close_stdin()
+
+        async def kill() -> None:
+            with contextlib.suppress(SandboxGone):
+                await self._keeper.with_watchdog(running.kill())
+
+        feeding, stderr = asyncio.run_coroutine_threadsafe(feed(), self._loop), b""
+        try:
+            while not isinstance(event := self._wait(running.read()), Exit):
+                if event.stream == "stdout":
+                    self._time_left += len(event.data) / _MIN_RATE
+                    yield event.data
+                else:
+                    stderr = (stderr + event.data)[-300:]
+        except BaseException:
+            asyncio.run_coroutine_threadsafe(kill(), self._loop)
+            raise
+        finally:
+            feeding.cancel()
+        if event.status != 0:
+            raise CommandError(repr(stderr.decode(errors="replace").strip()))
+
     def connect(self) -> None:
         """Start the process in the box. On the same kernel, switch to a socket, which is faster."""
         self._wait(self._start())
         if (shared := self._keeper.shared_folder) and sys.platform == "linux":
             self._open_socket(*shared)
+
+    def reconnect(self) -> None:
+        """Replace a process that has ended or stalled."""
+        self.close()
+        self._socket, self._outgoing, self._incoming, self._offset = None, bytearray(), b"", 0
+        self._time_left = SILENCE_TIMEOUT
+        self._wait(self.finish())
+        self._ended = self._awaiting_outcome = self.writing = False
+        self.connect()
 
     def close(self) -> None:
         if self._socket is not None:

@@ -202,6 +202,13 @@ def digests(box: TransferChannel, paths: list[bytes]) -> dict[bytes, tuple[bytes
     return dict(zip(paths, zip(fields[::2], fields[1::2], strict=True), strict=True))
 
 
+def checked_digest(digest: bytes) -> bytes:
+    """A digest from the box, which is to be shown in a patch."""
+    if not re.fullmatch(rb"[0-9a-f]{40}", digest):
+        raise protocol_error(f"{digest!r:.60} for a digest")
+    return digest
+
+
 def fetch(
     box: TransferChannel, listed: dict[bytes, FileStatus], limits: Limits, *, fetched: int = 0
 ) -> Iterator[tuple[bytes, bytes, Iterable[bytes]]]:

@@ -12,6 +12,7 @@ from ..baselines.baseline import MADE_BY_SETUP, Baseline, unpushed_rules
 from ..baselines.nesting import Nesting
 from ..box import queries
 from ..box.channel import TransferChannel
+from ..box.commits import GIT_ENV, in_repository, is_repository
 from ..box.queries import Limits, kind_of, parse
 from ..paths import all_parents, within
 
@@ -32,8 +33,6 @@ for folder do
   printf '\\0'
 done
 """
-# Whoever owns the repository, it runs nothing that a command in the box could not.
-_GIT_ENV = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
 _REPOSITORIES_AT_ONCE = 100
 
 
@@ -62,8 +61,9 @@ class BoxListing:
         rules = Rules([(b"caches", b"", b"", _CACHES), *unpushed_rules(baseline.rules, baseline.entries)])
         found = queries.scan(box, rules, limit, live=True)
         left_out = queries.left_out(box)
-        known = [path for path in baseline.entries if not (self._is_foreign(path) or _below_git(path))]
+        known = [path for path in baseline.entries if not (self._is_foreign(path) or in_repository(path))]
         self.has_git = b".git" in found
+        self.repositories = set(filter(is_repository, found))
         self.stamps = {path: found.get(path) or left_out.get(path, b"") for path in known}
         """All that was pushed, with "" if it has gone, and all else that counts."""
         self.stamps |= queries.stat(box, [path for path, stamp in self.stamps.items() if not stamp])
@@ -156,7 +156,7 @@ class BoxListing:
         files = (path for path in left_out if kind_of(self.stamps[path]) == wire.FILE)
         caches = {path for path in files if self.stamps[path] != entries[path].box}
         doubtful = any(not (is_cache(path) or is_cache(path + b"/")) for path in self.hidden)
-        repositories = [path[:-4] for path in found if path == b".git" or path.endswith(b"/.git")]
+        repositories = [path[:-4] for path in self.repositories]
         tracked = _tracked(self._box, root, repositories) if caches or doubtful else set()
         for path in caches - tracked:
             del self.stamps[path]
@@ -167,17 +167,13 @@ class BoxListing:
         self.unignore(queries.apply_rules(listed, self._own_rules))
 
 
-def _below_git(path: bytes) -> bool:
-    return b"/.git/" in b"/" + path + b"/"
-
-
 def _tracked(box: TransferChannel, root: bytes, repositories: list[bytes]) -> set[bytes]:
     """The paths that git tracks in the box. Empty if the box has no git."""
     tracked = set()
     for start in range(0, len(repositories), _REPOSITORIES_AT_ONCE):
         folders = repositories[start : start + _REPOSITORIES_AT_ONCE]
         command = ["sh", "-c", _LIST_TRACKED, "sh", *map(os.fsdecode, folders)]
-        names = iter(box.run_command(command, root, _GIT_ENV, queries.MAX_IGNORED * 100).split(b"\0"))
+        names = iter(box.run_command(command, root, GIT_ENV, queries.MAX_IGNORED * 100).split(b"\0"))
         for folder in folders:
             tracked |= {folder + name for name in itertools.takewhile(bool, names)}
     return tracked

@@ -32,7 +32,7 @@ def diff(box: TransferChannel, baselines: Baselines, remote: bytes | None, limit
         baseline = baselines.all[root]
         listing = BoxListing(box, root, baseline, Nesting(baselines, root, baseline.local), limits)
         with HostTree(baseline.local) as tree:
-            comparison = _Comparison(box, baseline, limits, tree, listing.has_git)
+            comparison = Comparison(box, baseline, limits, tree, listing.has_git)
             comparison.add(listing.stamps)
             moves = MoveFinder(box, listing, baseline, comparison.changes).run()
             comparison.add(listing.unignore(moves.values()))
@@ -45,11 +45,14 @@ def diff(box: TransferChannel, baselines: Baselines, remote: bytes | None, limit
         return Changes(baselines, root, baseline.local, changes, refused, ignored, moves)
 
 
-class _Comparison:
-    """Compares paths in the box with the baseline, and fetches those that differ."""
+class Comparison:
+    """Compares paths in the box with the baseline, and fetches those that differ.
+
+    `tree` is the folder on the host that the changes are for. Without one, they are for another box.
+    """
 
     def __init__(
-        self, box: TransferChannel, baseline: Baseline, limits: Limits, tree: HostTree, has_git: bool
+        self, box: TransferChannel, baseline: Baseline, limits: Limits, tree: HostTree | None, has_git: bool
     ) -> None:
         self.changes: dict[bytes, PathChange] = {}
         self.refused: dict[bytes, str] = {}
@@ -58,7 +61,7 @@ class _Comparison:
         self._box = box
         self._baseline = baseline
         self._limits = limits
-        self._protected = ProtectedPaths(tree)
+        self._protected = ProtectedPaths(tree) if tree else None
         self._has_git = has_git
         self._pack: ContentPack | None = None
 
@@ -73,7 +76,7 @@ class _Comparison:
             if status and status.kind == wire.FOLDER and same(old or other, Version(status.mode)):
                 continue
             self._box.check()
-            if why := self._protected.refusal(path):
+            if why := self._protected and self._protected.refusal(path):
                 # Git is at work in there all the time, and the whole of it is named once.
                 if not in_git(path.rpartition(b"/")[0]):
                     self.refused[path] = why
@@ -95,7 +98,8 @@ class _Comparison:
         others = self._baseline.others
         for path in ignored_folders:
             self.changes.pop(path, None)
-        self.refused |= self._protected.refused_symlinks(new_symlinks(self.changes), self._box.check)
+        if self._protected:
+            self.refused |= self._protected.refused_symlinks(new_symlinks(self.changes), self._box.check)
         for path in [path for path, change in self.changes.items() if change.before and path in others]:
             if others[path].host and others[path].digest:
                 self.refused[path] = "a file from elsewhere was pushed in its place"
