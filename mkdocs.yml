@@ -90,6 +90,7 @@ nav:
           - ports.md
           - environments.md
           - snapshots.md
+          - merging.md
           - kept.md
           - processes.md
           - audit.md

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from deepagents.backends import protocol as da
@@ -12,6 +13,8 @@ from sandlot import run_sync
 T = TypeVar("T")
 
 _may_block = ContextVar("may_block", default=False)
+# In the thread of `run_blocking`: the event loop that is waiting for it.
+CALLERS_LOOP: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("callers_loop", default=None)
 
 
 def run_in_this_thread(work: Coroutine[Any, Any, T]) -> T:
@@ -24,8 +27,17 @@ def run_in_this_thread(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def run_blocking(work: Callable[[], T]) -> T:
-    """Call a blocking function: in a worker thread, unless the caller is sync."""
-    return work() if _may_block.get() else await asyncio.to_thread(work)
+    """Call a blocking function: in a new thread, unless the caller is sync."""
+    if _may_block.get():
+        return work()
+    loop, context = asyncio.get_running_loop(), copy_context()
+    context.run(CALLERS_LOOP.set, loop)
+    # Not the loop's own pool: calls that wait for a thread's box could fill it, and `prepare` may need it.
+    pool = ThreadPoolExecutor(1)
+    try:
+        return await loop.run_in_executor(pool, context.run, work)
+    finally:
+        pool.shutdown(wait=False)
 
 
 class SyncMethods(da.SandboxBackendProtocol):

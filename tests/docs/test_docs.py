@@ -188,8 +188,9 @@ def test_deepagents(reader, world):
 
     reader.follow()
     assert "229" in reader.printed and "229" in Path("plot.png").read_text()
-    added = sorted(re.findall(rb"\+\+\+ b/(.*)", patch) for patch in reader["patches"])
-    assert added == [[b"fix1.txt"], [b"fix2.txt"], [b"fix3.txt"]]
+    told = "".join(result for request in world.model.requests for result in request.tool_results)
+    assert set(re.findall(r"Added: '(.*?)'.*?merge_fork", told)) == {"fix1.txt", "fix2.txt", "fix3.txt"}
+    assert "Ticket 7" in reader.printed
     assert Sandbox.list() == []
 
 
@@ -324,6 +325,12 @@ def test_packages(reader, world):
 def test_snapshots(reader, world):
     reader.follow()
     assert [snapshot.name for snapshot in sandlot.Snapshot.list() if snapshot.name] == ["good"]
+
+
+@follows("merging.md")
+def test_merging(reader, world):
+    reader.follow()
+    assert "Copied 1 file" in reader.printed
 
 
 @follows("testing.md")

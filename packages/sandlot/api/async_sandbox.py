@@ -2,7 +2,6 @@
 
 import builtins
 import dataclasses
-import functools
 import inspect
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
@@ -42,6 +41,7 @@ from .grant import Granted, key_of
 from .listing import SandboxRecord
 from .network import ANSWER_TIME, RefusalCallback, RefusalWatch, change_policy, watch_refusals
 from .process import AsyncProcess, ProcessRecord, check_id, make_record
+from .since import earlier_box, fork_point_of, resolve_since
 from .snapshot import Snapshot, from_record, look_up
 
 TIMEOUT = 600
@@ -430,10 +430,20 @@ class AsyncSandbox:
         )
 
     async def diff(
-        self, remote: StrPath | None = None, *, max_size: int | str = MAX_SIZE, max_files: int = MAX_FILES
+        self,
+        remote: StrPath | None = None,
+        *,
+        since: Snapshot | str | None = None,
+        max_size: int | str = MAX_SIZE,
+        max_files: int = MAX_FILES,
     ) -> Changes:
         """Return what the box has changed in a pushed folder, to review and apply. See `Sandbox.diff`."""
-        return await self._keeper.transfers.diff(remote, max_size=max_size, max_files=max_files)
+        transfers = self._keeper.transfers
+        if since is None:
+            return await transfers.diff(remote, max_size=max_size, max_files=max_files)
+        name, state = resolve_since(self._keeper, since)
+        earlier = earlier_box(self._keeper, state)
+        return await transfers.diff_since(name, earlier, remote, max_size=max_size, max_files=max_files)
 
     async def fetch(
         self,
@@ -474,10 +484,16 @@ class AsyncSandbox:
         labels: Mapping[str, str] | None = None,
         keep: bool = False,
         ttl: Seconds | None = None,
+        fork_point: str | None = None,
     ) -> Forks[Self]:
         """Make `n` copies of this box: `async with await box.fork(3) as forks`. See `Sandbox.fork`."""
         access = None if network is None else make_access(network, ())
-        identify = functools.partial(with_identity, name=None, labels=labels, keep=keep, ttl=ttl)
+        point = None if fork_point is None else fork_point_of(fork_point, self.info.provider)
+
+        def identify(spec: Spec) -> Spec:
+            spec = dataclasses.replace(spec, fork_point=point or spec.snapshot)
+            return with_identity(spec, name=None, labels=labels, keep=keep, ttl=ttl)
+
         kept = identify(Spec()).keep
         keepers = [_new_keeper(keep=kept) for _ in range(arguments.count("n", n, 1, _MAX_FORKS))]
         forking = self._keeper.fork(keepers, access, identify)

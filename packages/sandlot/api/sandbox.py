@@ -503,14 +503,22 @@ class Sandbox:
         )
 
     def diff(
-        self, remote: StrPath | None = None, *, max_size: int | str = MAX_SIZE, max_files: int = MAX_FILES
+        self,
+        remote: StrPath | None = None,
+        *,
+        since: Snapshot | str | None = None,
+        max_size: int | str = MAX_SIZE,
+        max_files: int = MAX_FILES,
     ) -> Changes:
         """Return what the box has changed in a pushed folder. Review it, then call its `apply`.
 
         `remote` is the folder, and may be left out if only one was pushed. The changes are copied to the
         host, so they outlive the box. More than `max_size` or `max_files` raises `TooLarge`.
+
+        With `since`, the box is compared with that snapshot, or with "fork", the moment when this fork was
+        made. Nothing need have been pushed. Those changes go into another box, with `apply(to=box)`.
         """
-        return run_sync(self.aio.diff(remote, max_size=max_size, max_files=max_files))
+        return run_sync(self.aio.diff(remote, since=since, max_size=max_size, max_files=max_files))
 
     def fetch(
         self,
@@ -570,13 +578,19 @@ class Sandbox:
         labels: Mapping[str, str] | None = None,
         keep: bool = False,
         ttl: Seconds | None = None,
+        fork_point: str | None = None,
     ) -> Forks[Self]:
         """Make `n` copies of this box, with its files and settings: `with box.fork(3) as forks`.
 
         Processes are not copied. The copies outlive this box, and `diff` works in each. `network` may narrow
         this box's policy. `labels`, `keep` and `ttl` are as in `create`, and are not inherited.
+
+        `fork_point` is the id of a fork that the copies take over from. In them, `since="fork"` then means
+        the moment when that one was made.
         """
-        forks = run_sync(self.aio.fork(n, network=network, labels=labels, keep=keep, ttl=ttl))
+        forks = run_sync(
+            self.aio.fork(n, network=network, labels=labels, keep=keep, ttl=ttl, fork_point=fork_point)
+        )
         return Forks([type(self)(fork) for fork in forks], forks._keepers)
 
     def audit(self) -> Audit:

@@ -233,6 +233,10 @@ class Keeper(ABC):
     def shared_folder(self) -> tuple[Path, str] | None: ...
 
     @abstractmethod
+    async def spec(self) -> Spec:
+        """What the box was created with."""
+
+    @abstractmethod
     def event(self, kind: str, **detail: object) -> None:
         """Record an operation in the audit log. Never pass environments, input or file content."""
 

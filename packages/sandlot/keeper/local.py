@@ -222,6 +222,9 @@ class LocalKeeper(Keeper):
     def shared_folder(self) -> tuple[Path, str] | None:
         return self.box.shared_folder
 
+    async def spec(self) -> Spec:
+        return self.context.spec
+
     def event(self, kind: str, **detail: object) -> None:
         self.context.event(kind, **detail)
 

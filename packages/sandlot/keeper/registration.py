@@ -44,6 +44,8 @@ class BoxRegistration:
             "keeper": server_name,
             "pid": os.getpid(),
         }
+        if spec.fork_point is not None:
+            record["fork_point"] = dict(spec.fork_point)
         self.record = record
         if spec.name is None:
             box_records.add(record)

@@ -33,6 +33,8 @@ class Spec:
     options: Mapping[str, object] = field(default_factory=dict, repr=False)
     snapshot: Mapping[str, Any] | None = None
     """Start from this, which is what `Box.capture` gave on the same provider."""
+    fork_point: Mapping[str, Any] | None = field(default=None, repr=False)
+    """In a fork: the captured files that `diff(since="fork")` compares it with."""
     name: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     keep: bool = False

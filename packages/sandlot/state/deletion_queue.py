@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import box_records
 from .files import save_json
 from .home import state_folder
 
@@ -61,6 +62,9 @@ class DeletionQueue:
     def ready(self) -> list[PendingDeletion]:
         """The entries to delete now. The latest comes first, since it may be built on an earlier one."""
         ready = [entry for entry in self._entries() if entry.is_due or entry.data.get("abandoned")]
+        # One that a fork was made from stays until that has ended.
+        needed = [value for state in box_records.fork_points() for value in state.values()] if ready else []
+        ready = [entry for entry in ready if entry.name not in needed]
         return sorted(ready, key=lambda entry: -entry.due)
 
     def _entries(self) -> list[PendingDeletion]:

@@ -8,16 +8,17 @@ import contextlib
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from ..base.errors import SandlotError
-from . import snapshot_records
+from . import box_records, snapshot_records
 from .home import state_folder, state_home
 from .locks import locked
 from .owned_folder import OwnedFolder
 
 
 class SharedStore:
-    """A folder in SANDLOT_HOME whose entries stay while a box holds them, or a snapshot names them.
+    """A folder in SANDLOT_HOME whose entries stay while a box holds them, or a snapshot or fork names them.
 
     Args:
         folder: The folder's name.
@@ -86,15 +87,20 @@ class SharedStore:
 
     def _unused(self, folder: Path) -> list[Path]:
         unheld = [entry for entry in folder.iterdir() if not self._is_held(entry)]
-        named: list[object] = []
         # After the links: a box releases an entry only once the record that names it is written.
         for provider in self._providers if unheld else ():
             if (states := snapshot_records.states(provider)) is None:
                 return []
-            for state in states:
-                names = state.get(self._state_key)
-                named += names if isinstance(names, list) else [names]
-        return [entry for entry in unheld if entry.name not in named]
+            unheld = self._unnamed(unheld, states)
+        # A fork that was rolled back no longer holds the layers that it was made on.
+        return self._unnamed(unheld, box_records.fork_points()) if unheld else []
+
+    def _unnamed(self, entries: list[Path], states: list[dict[str, Any]]) -> list[Path]:
+        named: list[object] = []
+        for state in states:
+            names = state.get(self._state_key)
+            named += names if isinstance(names, list) else [names]
+        return [entry for entry in entries if entry.name not in named]
 
     def _is_held(self, entry: Path) -> bool:
         with contextlib.suppress(OSError):

@@ -37,6 +37,10 @@ class TransferReport:
     """True if nothing was written, and this only says what would be."""
     local: str | None = None
     """The folder on the host that a pull, an apply or an undo wrote to."""
+    box: str | None = None
+    """The id of the box that `apply(to=...)` wrote to."""
+    branches: list[str] = field(default_factory=list)
+    """The git branches in that box which now have the commits: its current one, or new ones."""
     undo_id: str | None = field(default=None, compare=False)
     """The id of the backup that `undo` restores. None if nothing on the host was changed."""
 
@@ -59,6 +63,10 @@ class TransferReport:
         """
         from .undo import undo_transfer
 
+        if self.box:
+            raise InvalidArgument(
+                "An apply to a box has no undo. Take a snapshot first, and roll back to it."
+            )
         if self.local is None or self.dry_run:
             raise InvalidArgument("A push or a dry run changes nothing on the host, so it has no undo.")
         if self.undo_id is None:
@@ -72,8 +80,9 @@ class TransferReport:
         lines = [f"{verb} {files} ({format_size(self.size)}); {self.unchanged} unchanged."]
         notes: dict[str, Collection[str]] = {
             "Would delete" if self.dry_run else "Deleted": self.deleted,
+            "The commits are on": self.branches,
             "Kept as the box has them": self.kept,
-            "Left in the box, since ignore rules match them": self.ignored if self.local else (),
+            "Left in the box, since ignore rules match them": self.ignored if self.local or self.box else (),
             "Left out as likely secrets": self.secrets,
             "Not written unless named, since tools run them automatically": self.flagged,
         }

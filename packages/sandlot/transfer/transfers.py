@@ -7,12 +7,13 @@ import os
 import posixpath
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..base.errors import Conflict, InvalidArgument, Unsupported
 from ..base.loop import clock, in_thread, on_loop, soon
+from ..base.progress import Progress
 from ..base.sizes import GIB, parse_size
 from ..model import arguments
 from ..model.arguments import StrPath
@@ -28,6 +29,10 @@ from .box.queries import Limits
 from .changes import Changes
 from .fetch.report import FetchReport
 from .report import TransferReport
+
+if TYPE_CHECKING:
+    from .box.commits import History
+    from .host.preflight import ChangeMap
 
 MAX_SIZE = 4 * GIB
 MAX_FILES = 200_000
@@ -71,6 +76,43 @@ class Transfers:
         root = None if remote is None else self._remote(remote).rstrip(b"/") or b"/"
         fetch = FetchOperation(self._baselines, root, **_checked(options))
         return await on_loop(self._run("fetch", root or b".", fetch.run, progress=True))
+
+    async def diff_since(
+        self,
+        since: str,
+        earlier_box: contextlib.AbstractAsyncContextManager[SupportsTransfers],
+        remote: StrPath | None,
+        **options: Any,
+    ) -> Changes:
+        """Compare the box with `earlier_box`, which has the files of `since`."""
+        from .diff.since import diff_since
+
+        limits = _checked(options)["limits"]
+        root = None if remote is None else self._remote(remote).rstrip(b"/") or b"/"
+
+        async def run(keeper: SupportsTransfers) -> Changes:
+            earlier = TransferChannel(keeper, Progress("diff", enabled=False))
+
+            def work(box: TransferChannel) -> Changes:
+                earlier.main = box
+                with contextlib.closing(earlier):
+                    return diff_since(box, earlier, self._baselines, since, root, limits)
+
+            return await self._run("diff", root or b".", work, progress=True)
+
+        async with earlier_box as keeper:
+            return await on_loop(run(keeper))
+
+    async def merge(
+        self, root: bytes, changes: "ChangeMap", histories: Sequence["History"]
+    ) -> TransferReport:
+        """Write another box's changes to the folder `root`. Once begun, it is not cancelled half way."""
+        from .box.merge import MergeOperation
+
+        def work(box: TransferChannel) -> TransferReport:
+            return MergeOperation(box, root, changes, histories).run(self._baselines)
+
+        return await on_loop(self._run("merge", root, work, progress=False), cancellable=False)
 
     # The calls below are the keeper's, on the I/O thread.
 

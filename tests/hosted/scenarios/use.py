@@ -224,6 +224,17 @@ class Snapshots(Hosted):
             assert len(service.boxes()) == 3
         assert (len(service.boxes()), service.snapshots()) == (1, [])
 
+    def test_a_fork_is_merged_into_its_parent(self, box, service):
+        box.run("echo 1 > a; echo 1 > b; echo 1 > same").check()
+        with box.fork(1) as (fork,):
+            fork.run("echo 2 > a; mv b c").check()
+            sandlot.gc()
+            changes = fork.diff(since="fork")
+            assert len(service.boxes()) == 2
+        assert (changes.added, changes.modified, changes.deleted) == (["c"], ["a"], ["b"])
+        changes.apply(to=box)
+        assert (box.run("ls; cat a").stdout, service.snapshots()) == ("a\nc\nsame\n2\n", [])
+
     def test_a_plain_gc_deletes_one_that_was_left_when_no_box_is(self, box, service, caplog):
         with box.fork(1):
             service.fail("delete_snapshot", "unavailable", times=1000)

@@ -32,6 +32,7 @@ class RemoteKeeper(Keeper):
     file_call = forward("file_call")
     grant = forward("grant")
     share = forward("share")
+    spec = forward("spec")
     expose = forward("expose")
     flush_audit = forward("flush_audit", ignore_gone=True)
     snapshot = forward("snapshot")

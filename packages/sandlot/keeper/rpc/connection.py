@@ -54,6 +54,7 @@ class ClientConnection(RpcServer):
             "within": self._within,
             "file_call": keeper.file_call,
             "share": keeper.share,
+            "spec": keeper.spec,
             "expose": keeper.expose,
             "flush_audit": keeper.flush_audit,
             "snapshot": _uncancellable(keeper.snapshot),

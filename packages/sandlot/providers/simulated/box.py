@@ -27,6 +27,7 @@ class SimulatedBox(PlainBox):
         self._env = {"HOME": HOME, "PATH": "/usr/local/bin:/usr/bin:/bin", **env}
         self._scripts: set[ScriptProcess] = set()
         self._captured: dict[str, Any] | None = None
+        self.fork_point: Mapping[str, Any] | None = None
 
     async def execute(self, command: Command) -> Running:
         cwd = await self._resolve_cwd(command.cwd)
@@ -41,6 +42,8 @@ class SimulatedBox(PlainBox):
     async def destroy(self, why: str) -> None:
         await super().destroy(why)
         await self._end_scripts()
+        if self.fork_point:
+            snapshots.release(self.fork_point)
         # A handle may outlast its box by far.
         self.disk.files = MemoryDisk(self.check).files
 
@@ -54,7 +57,7 @@ class SimulatedBox(PlainBox):
 
     async def release(self) -> None:
         if self._captured:
-            snapshots.delete(self._captured)
+            snapshots.release(self._captured)
             self._captured = None
 
     async def restore(self, state: Mapping[str, Any]) -> None:

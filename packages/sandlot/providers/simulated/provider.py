@@ -64,6 +64,7 @@ class SimulatedProvider(Provider):
         box.workdir = spec.workdir or box.workdir
         if spec.snapshot is not None:
             await box.restore(spec.snapshot)
+        box.fork_point = spec.fork_point
         return box
 
     async def delete_snapshot(self, state: Mapping[str, Any]) -> None:

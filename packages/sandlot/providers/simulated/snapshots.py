@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import Unsupported
-from ...state import snapshot_records
+from ...state import box_records, snapshot_records
 from ...state.home import state_folder
 
 if TYPE_CHECKING:
@@ -93,10 +93,18 @@ def delete(state: Mapping[str, Any]) -> None:
     _path(state).unlink(missing_ok=True)
 
 
+def release(state: Mapping[str, Any]) -> None:
+    """Delete what was captured for forks, unless one of them is left."""
+    if state not in box_records.fork_points():
+        delete(state)
+
+
 def collect() -> None:
     if (states := snapshot_records.states("simulated")) is None:
         return
-    for path in set(state_folder("simulated").glob("*.tar")) - {_path(state) for state in states}:
+    for path in set(state_folder("simulated").glob("*.tar")) - {
+        _path(state) for state in (*states, *box_records.fork_points())
+    }:
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                 path.unlink()

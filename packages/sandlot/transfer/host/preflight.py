@@ -52,7 +52,7 @@ class Preflight:
 
     def edited(self) -> list[bytes]:
         """The paths that have neither their old state nor their new one."""
-        return [path for path, change in self.todo.items() if not _expected(self.found[path], change)]
+        return [path for path, change in self.todo.items() if not is_expected(self.found[path], change)]
 
     def check_obstacles(self, advice: str) -> None:
         """Raise `Conflict` if something that is to stay is where a new path must go."""
@@ -102,7 +102,7 @@ class Preflight:
         return left
 
 
-def _expected(found: Version | None, change: PathChange) -> bool:
+def is_expected(found: Version | None, change: PathChange) -> bool:
     # A file and a folder can't swap in one step, so an interrupted transfer may have left neither.
     swap = change.old and change.new and not (change.before and change.after)
     return same(found, change.old) or (found is None and bool(swap))
