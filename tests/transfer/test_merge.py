@@ -9,7 +9,7 @@ import pytest
 
 from sandlot import AsyncSandbox, Conflict, InvalidArgument, Sandbox, SandlotError, Snapshot, TooLarge
 from sandlot.transfer.box.channel import TransferChannel
-from sandlot.transfer.box.merge import MergeOperation
+from sandlot.transfer.merge import MergeOperation
 from support import trees
 from support.command_line import complaint, output
 
