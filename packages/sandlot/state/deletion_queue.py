@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import box_records
 from .files import save_json
+from .fork_points import fork_points
 from .home import state_folder
 
 
@@ -63,7 +63,7 @@ class DeletionQueue:
         """The entries to delete now. The latest comes first, since it may be built on an earlier one."""
         ready = [entry for entry in self._entries() if entry.is_due or entry.data.get("abandoned")]
         # One that a fork was made from stays until that has ended.
-        needed = [value for state in box_records.fork_points() for value in state.values()] if ready else []
+        needed = [value for state in fork_points() for value in state.values()] if ready else []
         ready = [entry for entry in ready if entry.name not in needed]
         return sorted(ready, key=lambda entry: -entry.due)
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import SandlotError
-from . import box_records, snapshot_records
+from . import snapshot_records
+from .fork_points import fork_points
 from .home import state_folder, state_home
 from .locks import locked
 from .owned_folder import OwnedFolder
@@ -93,7 +94,7 @@ class SharedStore:
                 return []
             unheld = self._unnamed(unheld, states)
         # A fork that was rolled back no longer holds the layers that it was made on.
-        return self._unnamed(unheld, box_records.fork_points()) if unheld else []
+        return self._unnamed(unheld, fork_points()) if unheld else []
 
     def _unnamed(self, entries: list[Path], states: list[dict[str, Any]]) -> list[Path]:
         named: list[object] = []

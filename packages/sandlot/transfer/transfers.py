@@ -107,7 +107,7 @@ class Transfers:
         self, root: bytes, changes: "ChangeMap", histories: Sequence["History"]
     ) -> TransferReport:
         """Write another box's changes to the folder `root`. Once begun, it is not cancelled half way."""
-        from .box.merge import MergeOperation
+        from .merge import MergeOperation
 
         def work(box: TransferChannel) -> TransferReport:
             return MergeOperation(box, root, changes, histories).run(self._baselines)

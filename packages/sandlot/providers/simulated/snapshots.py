@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import Unsupported
-from ...state import box_records, snapshot_records
+from ...state import snapshot_records
+from ...state.fork_points import fork_points
 from ...state.home import state_folder
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ def delete(state: Mapping[str, Any]) -> None:
 
 def release(state: Mapping[str, Any]) -> None:
     """Delete what was captured for forks, unless one of them is left."""
-    if state not in box_records.fork_points():
+    if state not in fork_points():
         delete(state)
 
 
@@ -103,7 +104,7 @@ def collect() -> None:
     if (states := snapshot_records.states("simulated")) is None:
         return
     for path in set(state_folder("simulated").glob("*.tar")) - {
-        _path(state) for state in (*states, *box_records.fork_points())
+        _path(state) for state in (*states, *fork_points())
     }:
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
