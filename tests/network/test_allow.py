@@ -14,9 +14,11 @@ from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, Secret, Un
 from sandlot.network import additions
 from sandlot.network.hosts import Target
 from sandlot.network.policy import Policy
+from sandlot.providers import discovery
 from sandlot.state import box_records
 from support.command_line import complaint, output, sandlot
 from support.kept import kill_keeper, state_of
+from support.memory_service import KEY, Account, FullProvider, MinimalProvider, MinimalService
 from support.tcp import CONVERSATION, Greeter, talk
 from support.wheels import make_wheel
 
@@ -160,6 +162,32 @@ class TestARunningBox:
             sandlot_create("subprocess").allow("example.com")
 
 
+class TestAHostedBox:
+    @pytest.fixture(autouse=True)
+    def service(self, own_state, tmp_path, monkeypatch):
+        (tmp_path / "account").mkdir()
+        monkeypatch.setattr(MinimalService, "account", Account(tmp_path / "account"), raising=False)
+        monkeypatch.setenv("MEMORY_KEY", KEY)
+        for provider in (MinimalProvider(), FullProvider()):
+            monkeypatch.setitem(discovery._providers, provider.name, provider)
+
+    def test_whose_service_enforces_the_policy_says_so(self):
+        with Sandbox.create(FullProvider.name, network=["a.test"]) as box:
+            for call in (lambda: box.allow("b.test"), lambda: box.on_refusal(print)):
+                with pytest.raises(Unsupported, match='"egress": "host"'):
+                    call()
+            assert box.info.added == ()
+
+    @pytest.mark.parametrize("network", [None, ["a.test"]])
+    def test_whose_traffic_passes_this_machine_is_widened_and_asks(self, serve, network):
+        one, two = serve(), serve()
+        with Sandbox.create(MinimalProvider.name, network=network) as box:
+            box.allow(f"web.test:{one.port}")
+            assert reaches(box, one, "web.test") and not reaches(box, two, "web.test")
+            with box.on_refusal(lambda refusal: True):
+                assert reaches(box, two, "web.test")
+
+
 class TestDeny:
     DENY = ("bad.test", "*.evil.test", "10.1.0.0/16", "*:25")
 
@@ -233,6 +261,28 @@ class TestProcessesThatWereRunning:
         shell = old_shell(box)
         box.allow("@npm")
         shell.run("npm install --fetch-retries 0 --no-audit --no-update-notifier pkg && ls node_modules/pkg")
+
+    @pytest.mark.slow
+    @pytest.mark.needs("uv", "go")
+    def test_uv_and_go_get_their_mirrors(self, old_shell, sandlot_create, mirror, tmp_path, monkeypatch):
+        monkeypatch.setenv("PIP_INDEX_URL", f"https://{mirror.place}/simple")
+        monkeypatch.setenv("GOPROXY", f"https://{mirror.place}")
+        monkeypatch.setenv("GOSUMDB", "off")
+        box = sandlot_create(tools=["uv", "go"])
+        shell = old_shell(box)
+        box.allow(["@pip", "@go"])
+        publish_wheel(mirror, tmp_path)
+        assert shell.run("uv pip install -q greeter && greet") == "hello"
+        assert "uv.toml" not in shell.run("uv pip list")
+        publish(
+            mirror,
+            {
+                "/example.test/m/@v/list": b"v1.2.3\n",
+                "/example.test/m/@v/v1.2.3.mod": b"module example.test/m\n",
+                "/example.test/m/@v/v1.2.3.info": b'{"Version": "v1.2.3"}',
+            },
+        )
+        assert shell.run("go list -m -versions example.test/m") == "example.test/m v1.2.3"
 
     def test_a_refusal_says_how_to_get_what_only_a_variable_can_give(
         self, old_shell, box, mirror, monkeypatch
@@ -313,6 +363,17 @@ class TestAKeptBox:
             assert [reaches(box, each) for each in (api, one, two)] == [True, True, False]
             assert stopped == json.loads(output("allow", "kept", "--json"))
             assert box.audit().of("allow")[-1].detail["network"] == [one.host]
+
+    @pytest.mark.slow
+    def test_a_preset_that_this_machine_can_no_longer_give_does_not_keep_it_from_starting(self, monkeypatch):
+        monkeypatch.setenv("HF_ENDPOINT", "https://mirror.test")
+        with Sandbox.create(keep=True, name="kept") as box:
+            box.allow("@huggingface")
+            box.stop()
+        monkeypatch.setenv("HF_ENDPOINT", "ftp://mirror.test")
+        with Sandbox.attach("kept") as box:
+            assert box.info.network == ("mirror.test",)
+            box.disallow("@huggingface")
 
     def test_a_box_cannot_widen_itself_through_a_mounted_home(self, kept_state, serve):
         server = serve()

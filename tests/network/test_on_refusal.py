@@ -9,6 +9,7 @@ import types
 import pytest
 
 from sandlot import AsyncSandbox, Conflict, InvalidArgument, Sandbox, Secret
+from sandlot.network import additions
 from sandlot.network.access import make_access
 from sandlot.network.hosts import Target
 from sandlot.network.policy import BoxSecret, Policy
@@ -99,6 +100,18 @@ class TestAYes:
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: moved)
         assert "private address" in box.run(curl(server, "web.test")).refusals[0]
 
+    def test_for_a_host_called_public_does_not_pass_for_that_word(self, box, serve):
+        box.on_refusal(Owner())
+        box.run("curl http://public/")
+        assert box.info.network == ("public:80",)
+
+    def test_that_cannot_be_stored_is_a_no(self, box, serve, monkeypatch, caplog):
+        monkeypatch.setattr(additions, "MAX_ADDED", 0)
+        server, owner = serve(), Owner()
+        box.on_refusal(owner)
+        assert not box.run(f"{curl(server)} || {curl(server)}").ok and len(owner.asked) == 1
+        assert eventually(lambda: "localhost could not be allowed" in caplog.text)
+
     def test_is_asked_for_once_by_concurrent_requests(self, box, serve):
         server = serve()
         # The last client has started, and has most likely been held too.
@@ -161,12 +174,12 @@ class TestANo:
         with box.on_refusal(Owner()):
             assert box.run(curl(server)).ok
 
-    def test_ends_a_flood(self, box, monkeypatch):
+    def test_ends_a_flood(self, box, monkeypatch, caplog):
         monkeypatch.setattr(questions, "MAX_REFUSED", 5)
         owner = Owner(lambda refusal: False)
         box.on_refusal(owner)
         box.run("curl -s 'http://host[1-30].test/'")
-        assert len(owner.asked) == 5
+        assert len(owner.asked) == 5 and caplog.text.count("is asked no more") == 1
 
     def test_meets_those_that_find_the_queue_full(self, box, monkeypatch):
         monkeypatch.setattr(questions, "MAX_WAITING", 2)

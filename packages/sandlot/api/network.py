@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from ..base.errors import InvalidArgument, SandboxGone, SandlotError
-from ..base.loop import on_loop, run_sync
+from ..base.loop import caller, on_loop, run_sync
 from ..keeper.interface import Keeper, new_key
 from ..model import arguments
 from ..model.refusal import Refusal
@@ -97,10 +97,8 @@ class RefusalWatch:
         return answer is True
 
 
-async def watch_refusals(
-    keeper: Keeper, callback: RefusalCallback, timeout: object, *, in_loop: bool
-) -> RefusalWatch:
-    """Start to pass refusals to `callback`: in the caller's event loop if `in_loop`, or else in a thread."""
+async def watch_refusals(keeper: Keeper, callback: RefusalCallback, timeout: object) -> RefusalWatch:
+    """Start to pass refusals to `callback`: in the caller's event loop, or for sync code in a thread."""
     if not callable(callback):
         raise InvalidArgument(f"callback must be a function that takes a Refusal, not {callback!r:.80}.")
     seconds = arguments.timeout(timeout)
@@ -111,7 +109,7 @@ async def watch_refusals(
     watcher = RefusalWatch(keeper, callback)
     try:
         await on_loop(keeper.network.watch(watcher._key, seconds))
-        if in_loop:
+        if isinstance(caller(), asyncio.Task):
             watcher._task = task = asyncio.create_task(watcher._serve(_wait_in_loop))
             _tasks.add(task)
             task.add_done_callback(_tasks.discard)

@@ -11,6 +11,7 @@ import typer
 from ..api.network import ANSWER_TIME
 from ..api.sandbox import Sandbox
 from ..base.durations import parse_duration
+from ..base.errors import SandlotError
 from ..base.loop import on_loop, run_sync
 from ..keeper import stopped_network
 from ..model.egress import summarize_hosts
@@ -18,7 +19,7 @@ from ..model.refusal import Refusal
 from ..network import additions
 from ..network.hosts import is_loopback
 from .arguments import Box, Json
-from .console import UsageError, echo, echo_json, echo_stderr, write
+from .console import UsageError, echo, echo_error, echo_json, echo_stderr, write
 from .names import find_box
 from .run import attach
 
@@ -57,7 +58,7 @@ def allow(
     if ask:
         with attach(box_id) as attached:
             _ask(attached, box, seconds)
-    elif as_json or not hosts:
+    elif as_json or not hosts or os.isatty(1):
         _show(box_id, as_json)
 
 
@@ -81,11 +82,15 @@ def _show(box: str, as_json: bool) -> None:
         access = run_sync(on_loop(stopped_network.read_access(record)))
         hosts = [str(rule) for each in (access, *access.added) for rule in each.rules]
         hosts += [host.removeprefix("http://") for each in record["secrets"].values() for host in each]
-        network, added, deny = summarize_hosts(hosts), additions.names(access.added), map(str, access.deny)
+        network, added, deny = (
+            summarize_hosts(hosts),
+            additions.names(access.added),
+            tuple(map(str, access.deny)),
+        )
     else:
         with attach(box) as attached:
             network, added, deny = attached.info.network, attached.info.added, attached.info.deny
-    shown = {"network": network, "added": added, "deny": tuple(deny)}
+    shown = {"network": network, "added": added, "deny": deny}
     if as_json:
         echo_json(shown)
         return
@@ -109,7 +114,10 @@ def _ask(attached: Sandbox, box: str, seconds: float) -> None:
             ended.set()
         word = (line or b"").strip().lower()
         if word in (b"p", b"preset") and refusal.preset:
-            attached.allow(refusal.preset)
+            try:
+                attached.allow(refusal.preset)
+            except SandlotError as error:
+                echo_error(error)
         return word in (b"y", b"yes")
 
     with attached.on_refusal(decide, timeout=seconds):

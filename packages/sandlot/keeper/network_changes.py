@@ -87,7 +87,7 @@ class NetworkChanges:
     async def next_refusal(self, key: str) -> dict[str, Any] | None:
         questions = self._questions(key)
         refusal = await questions.next() if questions else None
-        return refusal and dataclasses.asdict(refusal)
+        return dataclasses.asdict(refusal) if refusal else None
 
     async def answer(self, key: str, yes: bool) -> None:
         if questions := self._questions(key):

@@ -13,7 +13,7 @@ class Refusal:
     host: str
     """A lower-case ASCII name, or an IP address. `"localhost"` is your own machine."""
     port: int
-    """A yes allows this port. For 80 or 443, it allows both."""
+    """A yes allows this port. For 80 or 443 it allows both, unless `host` is one word."""
     method: str | None = None
     """The method of a plain HTTP request, or `"CONNECT"` for HTTPS and any other connection."""
     name: str | None = None

@@ -94,11 +94,11 @@ class EgressController(ProxyContext):
         async with self._lock:
             if presets or not self.all_rules():
                 await self._install_certificates([*self._accesses(), *new])
-            late: dict[str, str] = {}
-            for access in presets:
-                contents = await self._put_files(access)
-                late |= late_settings.files(access, contents, self.trust.bundle)
+            contents = [await self._put_files(access) for access in presets]
             if presets and for_running:
+                late: dict[str, str] = {}
+                for access, content in zip(presets, contents, strict=True):
+                    late |= late_settings.files(access, content, self.trust.bundle)
                 env = {name: value for access in (*self._added, *new) for name, value in access.env.items()}
                 self._late_variables = await put_file(
                     self.box, late_settings.script(self.trust.env | env), ".sh"

@@ -65,7 +65,6 @@ def _uv_settings(env: Mapping[str, str]) -> list[str]:
         "index-url": env.get("UV_DEFAULT_INDEX"),
         "extra-index-url": env.get("UV_EXTRA_INDEX_URL", "").split(),
         "allow-insecure-host": env.get("UV_INSECURE_HOST", "").split(),
-        "native-tls": True,
     }
     return [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items() if value]
 

@@ -41,8 +41,8 @@ def split(access: ResolvedAccess) -> tuple[Egress, ResolvedAccess]:
 def enforced_by_service(provider: str) -> Unsupported:
     """The error for a lasting change of policy, which processes that are running there would never see."""
     return Unsupported(
-        f"{provider} enforces this box's network policy, and sandlot can't change that. box.grant opens "
-        'hosts to new commands. A box that was made with options={"egress": "host"} can be widened.'
+        f"This {provider} box has a network of its own, whose policy sandlot can't change. box.grant opens "
+        'hosts to new commands. A hosted box can be widened if it is made with options={"egress": "host"}.'
     )
 
 

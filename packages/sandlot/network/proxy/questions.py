@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
+import logging
 import re
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from ...base.errors import InvalidArgument
 from ...base.loop import clock
 from ...model.refusal import Refusal
 from .. import loopback
@@ -22,6 +21,7 @@ MAX_WAITING = 16
 MAX_REFUSED = 200
 """After this many questions without a yes, the owner is asked no more."""
 _METHOD = re.compile(r"[A-Z]{1,16}")
+_log = logging.getLogger("sandlot")
 
 
 class _Proxy(Protocol):
@@ -87,12 +87,10 @@ class Questions:
         if target.host in loopback.HOST_NAMES and not loopback.is_listed(policy, target):
             if policy.denies(target):
                 return None
-            target, ports = Target("localhost", target.port), frozenset([target.port])
+            target = Target("localhost", target.port)
         elif policy.tunnel_rule(target) or loopback.is_in_box(policy, target, self._context.hostname):
             return None
-        else:
-            ports = _ports(target)
-        address = address_of(target.host)
+        address, ports = address_of(target.host), _ports(target)
         if (
             policy.denies(target)
             or (address and is_reserved(address))
@@ -108,7 +106,9 @@ class Questions:
         rule = self._context.policy.tunnel_rule(target)
         if rule is None or rule.exact or self._has_secret(target.host, _ports(target)):
             return
-        if loopback.is_in_box(self._context.policy, target, self._context.hostname):
+        if target.host in loopback.HOST_NAMES or loopback.is_in_box(
+            self._context.policy, target, self._context.hostname
+        ):
             return
         address = next(filter(_may_be_shown, await dialer.closed_addresses(target, rule)), None)
         if address is None or self._is_secrets_address(address, _ports(target)):
@@ -158,18 +158,16 @@ class Questions:
         question, self._asked = self._asked, None
         if question is None or question.settled.is_set():
             return
+        # The policy may have been given a secret for that host since.
+        if not yes or self._has_secret(question.rule.host, question.rule.ports or frozenset()):
+            self._decline(question)
+            return
         try:
-            if yes:
-                # The policy may have been given a secret for that host since.
-                if not self._has_secret(question.rule.host, question.rule.ports or frozenset()):
-                    with contextlib.suppress(InvalidArgument):
-                        await self._allow(question.rule)
-            else:
-                self._refused.add(question.rule)
-                self._refusal_count += 1
-                self._context.event("decline", host=question.refusal.host, port=question.refusal.port)
-        finally:
-            self._settle(question)
+            await self._allow(question.rule)
+        except Exception:
+            self._decline(question)
+            raise
+        self._settle(question)
 
     def release_allowed(self) -> None:
         """Let those go on that the policy has come to allow in some other way."""
@@ -187,8 +185,20 @@ class Questions:
 
     def _expire(self, question: _Question) -> None:
         # It is not remembered, since an owner who was away may answer the next time.
-        self._refusal_count += question is self._asked
+        if question is self._asked:
+            self._count_refusal()
         self._settle(question)
+
+    def _decline(self, question: _Question) -> None:
+        self._refused.add(question.rule)
+        self._count_refusal()
+        self._context.event("decline", host=question.refusal.host, port=question.refusal.port)
+        self._settle(question)
+
+    def _count_refusal(self) -> None:
+        self._refusal_count += 1
+        if self._refusal_count == MAX_REFUSED:
+            _log.warning("After %d questions without a yes, the box's owner is asked no more.", MAX_REFUSED)
 
     def _settle(self, question: _Question) -> None:
         if not question.settled.is_set():
@@ -208,7 +218,9 @@ def _refusal(
 
 
 def _ports(target: Target) -> frozenset[int]:
-    return WEB_PORTS if target.port in WEB_PORTS else frozenset([target.port])
+    # With its port, a host that the box chose to call "public" is not shown as that word.
+    is_word = "." not in target.host and ":" not in target.host
+    return WEB_PORTS if target.port in WEB_PORTS and not is_word else frozenset([target.port])
 
 
 def _may_be_shown(address: Address) -> bool:
