@@ -357,7 +357,7 @@ class AsyncSandbox:
 
         `Sandbox.on_refusal` describes each argument.
         """
-        return await watch_refusals(self._keeper, callback, timeout, in_loop=True)
+        return await watch_refusals(self._keeper, callback, timeout)
 
     async def expose(self, port: int, *, public: bool = False) -> str:
         """Return a secret loopback URL for the HTTP server on `port`, or a `public` one if hosted."""

@@ -26,7 +26,7 @@ from .files import Files
 from .forks import Forks
 from .grant import Granted
 from .listing import SandboxRecord
-from .network import ANSWER_TIME, RefusalCallback, RefusalWatch, watch_refusals
+from .network import ANSWER_TIME, RefusalCallback, RefusalWatch
 from .process import Process, ProcessRecord
 from .snapshot import Snapshot
 
@@ -393,7 +393,7 @@ class Sandbox:
                 exception, refuses it. It runs in a thread of its own, one call at a time, and may be async.
             timeout: How long a connection waits for the answer, before it is refused.
         """
-        return run_sync(watch_refusals(self.aio._keeper, callback, timeout, in_loop=False))
+        return run_sync(self.aio.on_refusal(callback, timeout=timeout))
 
     def expose(self, port: int, *, public: bool = False) -> str:
         """Return a secret URL on this machine's loopback for the HTTP server on the box's `port`.

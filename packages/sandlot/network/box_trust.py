@@ -78,11 +78,10 @@ class BoxTrust:
         """Put the certificates in the box, and with them `settings`, which is `ResolvedAccess.placed`."""
         from .proxy import trust
 
-        if not self.bundle or trusted != self._trusted:
-            content = trusted + authority.certificate
-            # It keeps its first name, which the processes that are running have in their variables.
-            self._bundle_name = self._bundle_name or _name_for(content, ".pem")
-            self.bundle = await self._box.put(self._bundle_name, content)
+        content = trusted + authority.certificate
+        # It keeps its first name, which the processes that are running have in their variables.
+        self._bundle_name = self._bundle_name or _name_for(content, ".pem")
+        self.bundle = await self._box.put(self._bundle_name, content)
         # wget reads none of the variables.
         wgetrc = await put_file(self._box, f"ca_certificate={self.bundle}\n".encode(), ".conf")
         self.env |= dict.fromkeys(_BUNDLE_VARIABLES, self.bundle) | {"SYSTEM_WGETRC": wgetrc}

@@ -1,6 +1,7 @@
 """Saves and restores a kept box's access. Secret values, registry logins and proxies are never saved."""
 
 import copy
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,8 +62,20 @@ async def restore(stored: Stored, secrets: Sequence[Secret]) -> ResolvedAccess:
         secret.paths, secret.methods = (each[key] and tuple(each[key]) for key in ("paths", "methods"))
         access.secrets.append(BoxSecret(secret, each["placeholder"]))
         access.env[secret.name] = each["placeholder"]
-    access.added = [await restore(each, ()) for each in stored.get("added", ())]
+    access.added = [await _restore_added(each) for each in stored.get("added", ())]
     return access
+
+
+async def _restore_added(stored: Stored) -> ResolvedAccess:
+    try:
+        return await restore(stored, ())
+    except Unsupported as error:
+        # Or the box could not be started, not even to take the preset back.
+        logging.getLogger("sandlot").warning(
+            "The box has the preset's hosts, but not its settings: %s", error
+        )
+        rules = [_load_rule(each) for each in stored["rules"]]
+        return ResolvedAccess(rules, presets=tuple(stored["presets"]), on_image=stored["on_image"])
 
 
 def rotate_secrets(
