@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sandlot import Audit, Event, Sandbox
+from sandlot import Audit, Event, Sandbox, internal
 from sandlot.audit.timeline import read
+from sandlot.tools import record_call
 from support.offline import run_offline
 
 MARKUP = [
@@ -32,6 +33,8 @@ def ended():
             box.files.write(f"in {markup}", "")
             box.run(["echo", markup])
         box.run(r"printf '\x3cb id=output\x3e'; touch $'\e[2J\nCommands: 0 \xff' $'\u202eexe.txt'; exit 3")
+        with record_call(box, MARKUP[0], {MARKUP[1]: MARKUP[2]}), internal(MARKUP[1]):
+            box.run("true")
         box.run("curl -sg 'http://refused.test/<i>path'")
     return box.id
 
@@ -39,8 +42,8 @@ def ended():
 def test_the_summary_is_found_by_id_or_name_and_is_safe_to_print(ended):
     summary = sandlot_audit(ended).stdout
     assert summary == sandlot_audit(f"report-{os.getpid()}").stdout == read(ended).summary() + "\n"
-    assert [line for line in summary.splitlines() if line.startswith("Commands")] == [
-        "Commands: 5, of which 1 failed"
+    assert [line for line in summary.splitlines() if line.startswith(("Commands", "Other c"))] == [
+        "Other commands: 5, of which 1 failed"
     ]
     assert summary.replace("\n", "").isprintable()
     for part in (
@@ -80,12 +83,16 @@ def test_the_summary_and_the_pages_are_bounded_however_much_happened():
         yield "file", {"op": "created", "path": text}
         yield "network", {"host": text, "allowed": True, "secrets": [text]}
         yield "gap", {"why": text}
+        yield "tool", {"name": text, "arguments": {text: text}, "ok": bool(number % 2), "error": text}
+        yield "file", {"op": "created", "path": f"/{text}/{text}", "during": ("push", "setup")[number % 2]}
+        yield "file", {"op": "created", "path": f"/{text}/.git/{text}"}
         yield "transfer", {"op": "push", "path": text, "error": text}
 
     now = datetime.now(UTC)
     audit = Audit(Event(time=now, kind=k, source="host", detail=d) for n in range(1000) for k, d in events(n))
-    assert len(audit.summary()) < 10_000
-    assert "Commands: 1,000, of which 500 failed" in audit.summary()
+    assert len(audit.summary()) < 12_000
+    for title in ("Tool calls", "Other commands"):
+        assert f"{title}: 1,000, of which 500 failed" in audit.summary()
     assert len(audit._repr_html_()) < 400_000
     assert "No event matches" in Audit().to_html()
     assert "Commands: none" in Audit().summary()
@@ -114,13 +121,17 @@ def test_the_page_in_a_browser(ended, tmp_path):
                 facts = seen[name] = {"requests": [], "errors": []}
                 page.goto(pathlib.Path(f"{name}.html").absolute().as_uri())
                 facts["title"], facts["text"] = page.title(), page.text_content("body")
-                facts["made"] = page.locator("img, svg, #output, code *, dd *").count()
+                facts["made"] = page.locator("img, svg, #output, code *, dd *, pre *").count()
                 facts["scripts"] = page.locator("script").count()
 
             def shown():
                 return page.locator(".event:visible .kind").all_text_contents()
 
             seen["files"], seen["all"] = page.inner_text("#files"), shown()
+            seen["closed"] = page.locator("pre:visible").count()
+            page.locator(".event.folded summary").click()
+            seen["unfolded"] = page.inner_text("pre:visible")
+            page.locator(".event.folded summary").click()
             page.get_by_label("Seen by the host").check()
             seen["host"] = shown()
             page.get_by_label("Problems only").check()
@@ -143,8 +154,10 @@ def test_the_page_in_a_browser(ended, tmp_path):
         for text in (*MARKUP, "/<i>path", r"\u202eexe.txt"):
             assert text in facts["text"]
     assert all(f"/workspace/in {markup}" in seen["files"] for markup in MARKUP)
-    assert seen["all"] == [event.kind for event in read(ended)]
+    shown = [event for event in read(ended) if "during" not in event.detail]
+    assert seen["all"] == [event.kind.replace("internal", "folded") for event in shown]
+    assert (seen["closed"], MARKUP[1] in seen["unfolded"]) == (0, True)
     assert seen["host"] == [kind for kind in seen["all"] if kind != "process"] != seen["all"]
     assert seen["problems"] == ["command", "network"]
     assert "<b id=output>" in seen["opened"]
-    assert (sorted(seen["found"]), seen["none"]) == (["command", "file", "file"], [[], True])
+    assert (sorted(seen["found"]), seen["none"]) == (["command", "file", "file", "tool"], [[], True])

@@ -77,7 +77,7 @@ def test_a_setup_and_an_install_are_a_line_each_and_nothing_is_lost(own_state, s
     }
     assert folds["packages"].contents.endswith("; greeter-1.0")
     summary, page = audit.summary(), audit.to_html()
-    assert "Commands: 2," in summary and "  Set-up: 1 command; " in summary
+    assert "Commands: 2," in summary and "  Setup: 1 command; " in summary
     for text in ("made-by-setup", "src/12.py", "greeter-1.0.dist-info/RECORD"):
         assert (text in summary, text in page, text in audit.to_json()) == (False, True, True)
     assert len(json.loads(audit.to_json())) == len(audit)

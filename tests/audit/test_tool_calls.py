@@ -65,6 +65,13 @@ def test_a_tool_of_your_own_does_not_hide_the_commands_that_it_runs(box):
     assert "Other commands: 2" in summary and "echo first" in summary
 
 
+def test_other_arguments_cannot_push_the_command_out_of_the_log(box):
+    command = "echo " + "x" * 1000
+    with record_call(box, "Bash", {str(number): "y" * 5000 for number in range(200)} | {"command": command}):
+        pass
+    assert box.audit().of("tool")[0].detail["arguments"]["command"] == command
+
+
 async def test_a_call_that_is_cancelled_says_so(box):
     running = asyncio.create_task(TOOL["run"].call(box, {"command": "touch begun; sleep 60"}))
     await box.aio.run("until [ -e begun ]; do sleep 0.01; done")

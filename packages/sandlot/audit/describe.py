@@ -15,8 +15,8 @@ _SHELL_WRAPPER = re.compile(
     r"""read -rN\d+ _sandlot; eval "\$_sandlot"; builtin eval -- ((?:'[^']*+'|"'"|[\w@%+=:,./-])++); """
     r"\{ _sandlot_save && :; \} 2>/dev/null"
 )
-# The arguments that say what a tool call is about, in the order that they are shown.
-_MAIN_ARGUMENTS = ("command", "code", "pattern", "query", "url", "file_path", "notebook_path", "path")
+MAIN_ARGUMENTS = ("command", "code", "pattern", "query", "url", "file_path", "notebook_path", "path")
+"""The arguments that say what a tool call is about, in the order that they are shown."""
 _HIDDEN_KEYS = ("level", "unobserved", "workdir")
 
 
@@ -130,13 +130,13 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
 def _tool_call(detail: Mapping[str, Any], took: str) -> Description:
     arguments = detail.get("arguments")
     arguments = arguments if isinstance(arguments, dict) else {}
-    main = [arguments[key] for key in _MAIN_ARGUMENTS if key in arguments]
+    main = [arguments[key] for key in MAIN_ARGUMENTS if key in arguments]
     about = _plain(main) if main else arguments.get("description") or _plain(arguments)
     reason, failed = detail.get("reason"), detail.get("ok") is False
     if reason in _UNFINISHED and "model_host" in detail:
         # The box may never have run it.
         reason = "no result"
-    ending = [detail.get("error"), reason != "finished" and reason, took]
+    ending = [str(detail.get("error") or "").removesuffix("."), reason != "finished" and reason, took]
     return Description(f"{detail.get('name')} {about}".strip(), _join(ending), failed)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from .describe import counted
+from .describe import MAIN_ARGUMENTS, counted
 
 # The names that sandlot's tools, deepagents, Claude and the usual MCP servers give such text.
 _CONTENT = frozenset(
@@ -16,7 +16,10 @@ _MAX_ITEMS = 1000
 def without_content(arguments: object) -> dict[str, object]:
     """`arguments` as JSON values, with only the length of any content. A model may have sent anything."""
     cleaned = _clean(arguments, 0)
-    return cleaned if isinstance(cleaned, dict) else {"content": _length(arguments)}
+    if not isinstance(cleaned, dict):
+        return {"content": _length(arguments)}
+    # The log cuts the last ones shortest, and a long description must not push out the command.
+    return {key: cleaned[key] for key in MAIN_ARGUMENTS if key in cleaned} | cleaned
 
 
 def _clean(value: object, depth: int) -> object:

@@ -17,7 +17,7 @@ from ..file_changes import OPS
 from ..model_paths import is_for_model
 
 TITLES = {
-    "setup": "Set-up",
+    "setup": "Setup",
     "push": "Pushed files",
     "packages": "Installed packages",
     "caches": "Caches",
@@ -47,7 +47,9 @@ _INSTALLING = re.compile(
     r"|^/var/lib/(dpkg|apt|rpm)/|^/lib/apk/"
 )
 _PACKAGES = re.compile(rf"/((site|dist)-packages|node_modules|\.?venv)/|{_STORES}")
-_SYSTEM = re.compile(r"^/(usr|opt|var|lib\w*|s?bin)/|^/etc/(ld\.so\.cache$|alternatives/)|/\.local/bin/")
+_SYSTEM = re.compile(
+    r"^/(usr|opt|var|lib\w*|s?bin)/|^/tmp/(tmp|apt)|^/etc/(ld\.so\.cache$|alternatives/)|/\.local/bin/"
+)
 _PACKAGE_NAME = re.compile(
     r"-packages/([^/]+)\.dist-info/|/node_modules/((?:@[^/]+/)?[^./@][^/]*)/|^/var/lib/dpkg/info/([^/:]+).*\.list$"
 )

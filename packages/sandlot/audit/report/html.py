@@ -54,6 +54,10 @@ class Row(NamedTuple):
         return "host" if any(event.source == "host" for event in events) else "box"
 
     @property
+    def source_label(self) -> str:
+        return "model" if self.group == "tool" and "model_host" in self.event.detail else self.source
+
+    @property
     def facts(self) -> list[tuple[str, str]]:
         detail = dict(self.event.detail)
         arguments = detail.pop("arguments") if isinstance(detail.get("arguments"), dict) else {}
