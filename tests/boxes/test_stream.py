@@ -146,6 +146,15 @@ def test_the_audit_has_file_changes_as_the_boxs_word(box):
     assert found == {("box", *change) for change in changes}
 
 
+def test_the_audit_tells_a_push_from_an_edit_that_follows_it(box, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    box.push(tmp_path)
+    box.run("echo more > a")
+    last = {event.detail["path"][11:]: event.detail.get("during") for event in box.audit().of("file")}
+    assert last == {"a": None, "b": "push"}
+
+
 def test_the_lease_is_renewed_while_the_box_is_open(create):
     box = create(options={"lease": 0.1})
     assert eventually(lambda: inner(box).renewals[:3] == [0.1] * 3)
