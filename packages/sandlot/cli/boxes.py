@@ -1,7 +1,7 @@
 """The commands that make, list, enter and remove boxes."""
 
+import contextlib
 import dataclasses
-import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Annotated
@@ -11,20 +11,29 @@ import typer
 from ..api import listing
 from ..api.sandbox import Sandbox
 from ..api.unapplied import remove_expired
-from ..base.durations import parse_duration
-from ..base.errors import InvalidArgument, SandlotError
+from ..base.errors import InvalidArgument, NotFound, SandlotError
 from ..config.box_flags import BoxFlags
-from ..config.flags import unique_pairs
 from . import run
-from .arguments import Box, Json, Name, box_names
-from .console import echo, echo_error, echo_json, echo_table, from_now
+from .arguments import Box, Json, box_names
+from .console import UsageError, echo, echo_error, echo_json, echo_table, from_now
+from .docker_flags import DockerFlags, is_image
 from .names import find_box
+from .new_box import (
+    ContentFlags,
+    IdentityFlags,
+    create_box,
+    echo_created,
+    parse_labels,
+    parse_ttl,
+    preview_pushes,
+)
+from .prompt import DEFAULT_SHELL
+from .pulled import PulledWork
 from .review import forget_reviews
-from .run import ChangeFlags, CommandFlags, ContentFlags, ExecFlags, attach, create_box
+from .run import ChangeFlags, CommandFlags, ExecFlags, RunFlags, attach
 
 _Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Add a label.")]
 _Ttl = Annotated[str | None, typer.Option(metavar="TIME", help="Remove the box after this long, such as 2h.")]
-_SHELL = 'exec "$(command -v bash || command -v sh)"'
 
 
 def shell(
@@ -33,6 +42,7 @@ def shell(
     ] = None,
     *,
     box_flags: BoxFlags,
+    docker: DockerFlags,
     content: ContentFlags,
     on_exit: ChangeFlags,
     cwd: Annotated[str | None, typer.Option(metavar="DIR", help="The folder to start in.")] = None,
@@ -43,37 +53,45 @@ def shell(
     """
     flags = CommandFlags(cwd=cwd, tty=os.isatty(0))
     if box is None:
-        raise typer.Exit(run.run_in_new_box([_SHELL], box_flags, content, flags, on_exit))
+        groups = box_flags, docker, content, flags, on_exit, IdentityFlags(), RunFlags()
+        raise typer.Exit(run.run_in_new_box([DEFAULT_SHELL], *groups))
     extra = ExecFlags(env=box_flags.env, user=box_flags.user, workdir=box_flags.workdir)
     usable = BoxFlags(env=extra.env, user=extra.user, workdir=extra.workdir)
-    if box_flags != usable or content != ContentFlags() or on_exit != ChangeFlags():
+    if (box_flags, docker, content, on_exit) != (usable, DockerFlags(), ContentFlags(), ChangeFlags()):
         raise InvalidArgument("That box already exists, so only --cwd, --env and --user can be used with it.")
-    raise typer.Exit(run.exec_in_box(box, [_SHELL], flags, extra))
+    raise typer.Exit(run.exec_in_box(box, [DEFAULT_SHELL], flags, extra))
 
 
 def create(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[IMAGE]", hidden=True)] = None,
     *,
-    name: Name = None,
-    labels: _Labels = None,
-    ttl: _Ttl = None,
-    idle_timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Stop the box if idle this long. Its files stay.")
-    ] = None,
+    identity: IdentityFlags,
     box_flags: BoxFlags,
+    docker: DockerFlags,
     content: ContentFlags,
 ) -> None:
     """Create a box that lasts until you remove it, and print its id."""
-    box, _ = create_box(
-        box_flags,
-        content,
-        keep=True,
-        name=name,
-        labels=_labels(labels),
-        ttl=_ttl(ttl),
-        idle_timeout=_ttl(idle_timeout, "--idle-timeout"),
-    )
+    if words:
+        if len(words) > 1 or box_flags.image is not None:
+            raise UsageError("`create` runs no command. Use `sandlot run -d`, or `sandlot exec` afterwards.")
+        if not is_image(words[0]):
+            raise UsageError(f"Say what {words[0]!r} is: --image {words[0]}, or --name {words[0]}.")
+        box_flags = dataclasses.replace(box_flags, image=words[0])
+    box_flags, pulls = docker.added_to(box_flags), content.pulls
+    if content.dry_run:
+        preview_pushes(box_flags, content)
+        return
+    box, _ = create_box(box_flags, content, keep=True, **identity.arguments())
     with box:
-        echo(box.id)
+        pulled = PulledWork(box, pulls, overwrite=content.overwrite)
+        try:
+            arrived = pulled.pull()
+        finally:
+            echo_created(box, content, pulled.reports)
+    if not arrived:
+        raise SandlotError(
+            "`create` pulls once, after the setup. The box stays: copy from it with `sandlot cp`."
+        )
 
 
 def start(
@@ -101,9 +119,10 @@ def ls(
     provider: Annotated[str | None, typer.Option(metavar="NAME", help="Only this provider's boxes.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids.")] = False,
     as_json: Json = False,
+    everything: Annotated[bool, typer.Option("--all", "-a", "--no-trunc", hidden=True)] = False,
 ) -> None:
     """List your boxes."""
-    records = Sandbox.list(provider=provider, labels=_labels(labels))
+    records = Sandbox.list(provider=provider, labels=parse_labels(labels))
     if as_json:
         echo_json([dataclasses.asdict(record) for record in records])
     elif quiet:
@@ -131,7 +150,7 @@ def fork(
     ttl: _Ttl = None,
 ) -> None:
     """Copy a box, and print the ids of the copies."""
-    parsed_labels, seconds = _labels(labels), _ttl(ttl)
+    parsed_labels, seconds = parse_labels(labels), parse_ttl(ttl)
     with attach(box) as parent:
         for child in parent.fork(count, network=allow or None, keep=True, labels=parsed_labels, ttl=seconds):
             child.close()
@@ -146,12 +165,24 @@ def expose(
         echo(attached.expose(port))
 
 
-def rm(boxes: Annotated[list[str], typer.Argument(metavar="BOX", autocompletion=box_names)]) -> None:
-    """Remove boxes, and delete their files."""
+def rm(
+    boxes: Annotated[list[str], typer.Argument(metavar="BOX", autocompletion=box_names)],
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Don't fail for a box that is not there.")
+    ] = False,
+    volumes: Annotated[bool, typer.Option("--volumes", "-v", hidden=True)] = False,
+) -> None:
+    """Remove boxes, running or not, and delete their files."""
     # Listed once, so that removing one box does not change which box the next word means.
     known = Sandbox.list()
+
+    def remove(box: str) -> None:
+        box_id = find_box(box, known, destructive=True)
+        with contextlib.suppress(*[NotFound] * force):
+            Sandbox.remove(box_id)
+
     try:
-        for_each(boxes, lambda box: Sandbox.remove(find_box(box, known, destructive=True)))
+        for_each(boxes, remove)
     finally:
         forget_reviews()
 
@@ -182,14 +213,3 @@ def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:
             echo_error(error)
             failed = True
     raise typer.Exit(failed)
-
-
-def _labels(given: list[str] | None) -> dict[str, str] | None:
-    if wrong := [each for each in given or () if each.find("=") < 1]:
-        raise InvalidArgument(f"--label {wrong[0]}: give KEY=VALUE.")
-    return unique_pairs("--label", (each.partition("=")[::2] for each in given)) if given else None
-
-
-def _ttl(given: str | None, flag: str = "--ttl") -> float | None:
-    seconds = math.inf if given is None else parse_duration(flag, given)
-    return None if seconds == math.inf else seconds

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..config.flags import build_groups, flags_of, given_twice, groups_of, option_name
+from ..images.source import is_name
 from . import run
-from .console import UsageError
+from .console import UsageError, echo_error
+from .docker_flags import is_image
+from .habits import answer_for_option
 
 
 def _with_typer(arguments: list[str]) -> int:
@@ -30,10 +33,11 @@ def dispatch(arguments: list[str]) -> int:
     flags = {name: flag for group in groups.values() for name, flag in flags_of(group).items()}
     names = {word: name for name, flag in flags.items() for word in (option_name(name), *flag.short)}
     values: dict[str, Any] = {}
-    words = arguments[1:]
+    words, separated = arguments[1:], False
     while words and (missing or words[0].startswith("-")):
         word = words.pop(0)
         if word == "--":
+            separated = True
             break
         if not word.startswith("-"):
             values[missing.pop(0)] = word
@@ -42,7 +46,7 @@ def dispatch(arguments: list[str]) -> int:
         if option in ("-h", "--help"):
             return _with_typer([arguments[0], "--help"])
         if option not in names:
-            raise _no_such(option, list(names))
+            raise _no_such(arguments[0], option, list(names))
         name = names[option]
         if flags[name].metavar is None:
             if attached is not None and option.startswith("--"):
@@ -57,10 +61,42 @@ def dispatch(arguments: list[str]) -> int:
             raise UsageError(given_twice(option_name(name)))
         value = words.pop(0) if attached is None else attached
         values[name] = [*values.get(name, ()), value] if flags[name].many else value
+    may_be_image = arguments[0] == "run" and words and not separated and "image" not in values
+    if may_be_image and is_image(words[0]):
+        values["image"], may_be_image = words.pop(0), False
+        words = words[words[:1] == ["--"] :]
+    if not words and arguments[0] == "run":
+        words = _default_command(values)
     if missing or not words:
         form = "exec BOX -- CMD..." if arguments[0] == "exec" else "run -- CMD..."
         raise UsageError(f"{'BOX' if missing else 'CMD'} is missing. Usage: sandlot {form}")
-    return command(command=words, **build_groups(groups, values))
+    exit_code = command(command=words, **build_groups(groups, values))
+    if may_be_image and exit_code and _failed_as_an_image_would(words, exit_code):
+        echo_error(f"{words[0]!r} was run as a program. For the image, use --image {words[0]}.")
+    return exit_code
+
+
+def _default_command(values: dict[str, Any]) -> list[str]:
+    """Docker would run the image's CMD, which with a terminal is nearly always a shell."""
+    from .prompt import DEFAULT_SHELL
+
+    if "tty" in values:
+        return [DEFAULT_SHELL]
+    if "dry_run" in values:
+        return ["true"]
+    if "image" in values:
+        raise UsageError(
+            "CMD is missing, and an image's own CMD never runs. Name a command, add -it for a shell, "
+            "or use `sandlot create`."
+        )
+    return []
+
+
+def _failed_as_an_image_would(words: list[str], exit_code: int) -> bool:
+    import shutil
+
+    then_a_program = words[1:] and words[1].rpartition("/")[2] in ("sh", "bash", words[0])
+    return is_name(words[0]) and bool(then_a_program or (exit_code == 127 and not shutil.which(words[0])))
 
 
 def _split(word: str) -> tuple[str, str | None]:
@@ -70,8 +106,10 @@ def _split(word: str) -> tuple[str, str | None]:
     return option, value if equals else None
 
 
-def _no_such(option: str, known: list[str]) -> UsageError:
+def _no_such(command: str, option: str, known: list[str]) -> UsageError:
     import difflib
 
+    if answer := answer_for_option(command, option):
+        return UsageError(answer)
     guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(option, known, 1, 0.7))
     return UsageError(f"No such option: {option}.{guess}")

@@ -51,7 +51,7 @@ def match(given: str, known: Iterable[tuple[str, str | None]], *, destructive: b
         listed = [f"{box_id} ({name})" if name else box_id for box_id, name in candidates.items()]
         more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
         raise InvalidArgument(
-            f"{given!r} is the start of several ids: {', '.join(listed[:_MAX_LISTED])}{more}. Type more of it."
+            f"{given!r} is the start of several ids: {', '.join(listed[:_MAX_LISTED])}{more}. Type more."
         )
     for box_id in candidates:
         too_few = destructive and len(given.rpartition("-")[2]) < _MIN_DIGITS_TO_DESTROY

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from ..api.sandbox import Sandbox
-from ..api.unapplied import pushed_folders, save_unapplied
+from ..api.unapplied import pushed_folders, save_work
 from ..base.errors import Conflict, InvalidArgument, SandlotError
 from ..project.pushes import Push
 from ..state.home import state_folder
@@ -25,10 +25,16 @@ def check_pushes(box: Sandbox, given: Sequence[Push]) -> dict[str, str]:
     folders: dict[str, str] = {}
     for push, report in zip(given, box.pushed, strict=True):
         local, remote = push.local, push.remote
-        if report.secrets or report.refused:
+        if report.secrets or report.refused or report.kept:
             echo_stderr(report)
         if len(given) == 1:
             break
+        lost = origins.keys() & {_in_box(box, remote, path) for path in report.deleted}
+        if lost and push.delete:
+            raise InvalidArgument(
+                f"With --delete, --push {local} would remove {quoted(lost)} of --push {origins[min(lost)]}. "
+                "Give each a folder of its own."
+            )
         paths = [_in_box(box, remote, path) for path in report.copied]
         parents = {str(parent) for path in paths for parent in PurePosixPath(path).parents}
         if clashes := (origins.keys() | folders.keys()) & set(paths) | origins.keys() & parents:
@@ -70,12 +76,11 @@ class PushedWork:
                 saved = self._save_patch(changes)
                 echo_stderr(f"sandlot: The command failed, so nothing was applied. {saved}")
 
-    def save_unapplied(self) -> bool:
+    def save_unapplied(self, pulled: Sequence[str] = (), unpulled: Sequence[str] = ()) -> bool:
         """Save whatever was not applied. Prints an error and returns False if work may have been lost."""
         try:
-            with _ignoring_first_signal():
-                if saved := save_unapplied(self._box, has_patch=self._has_patch):
-                    echo_stderr(f"sandlot: {saved}")
+            if saved := save_work(self._box, has_patch=self._has_patch, pulled=pulled, unpulled=unpulled):
+                echo_stderr(f"sandlot: {saved}")
         except (SandlotError, OSError) as error:
             echo_error(f"The box's files could not be saved, so any work that it still held is lost. {error}")
             return False
@@ -110,7 +115,7 @@ def _is_same(given: str, folder: str) -> bool:
     return os.path.realpath(os.path.expanduser(given)) == os.path.realpath(folder)
 
 
-def _ignoring_first_signal() -> contextlib.AbstractContextManager[None]:
+def ignoring_first_signal() -> contextlib.AbstractContextManager[None]:
     """Survive one Ctrl-C, which was probably meant for the command. A second one exits."""
     received = []
 

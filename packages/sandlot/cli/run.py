@@ -1,22 +1,24 @@
 """`sandlot run` and `sandlot exec`. Start-up time counts here, so nothing imports typer."""
 
+import contextlib
 import dataclasses
 import functools
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ..api.process import Process
 from ..api.sandbox import Sandbox
 from ..base.durations import parse_duration
-from ..base.errors import InvalidArgument, SandlotError
+from ..base.errors import InvalidArgument, NotFound, SandboxGone, SandlotError
 from ..config.box_flags import BoxFlags, parse_variable
 from ..config.flags import flag, unique_pairs
 from ..config.loader import load
+from ..config.pulls import Pull
 from ..model.results import Result
-from ..project.pushes import make_pushes
-from .console import SANDLOT_FAILED, echo_error, echo_stderr
-from .names import find_box
+from .console import SANDLOT_FAILED, echo, echo_error, echo_json, echo_stderr
+from .docker_flags import DockerFlags
+from .names import find_box, short_id
+from .new_box import ContentFlags, IdentityFlags, create_box, describe, echo_created, preview_pushes
 from .streams import run_attached
 
 
@@ -35,13 +37,6 @@ class CommandFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContentFlags:
-    """The flags that say which files a new box starts with."""
-
-    snapshot: str | None = flag("NAME", "Start with the files of this snapshot.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class ChangeFlags:
     """The flags that say what happens to a temporary box's changes."""
 
@@ -57,52 +52,145 @@ class ExecFlags:
     env: Sequence[str] = flag("NAME[=VALUE]", "Set an environment variable, or copy yours.", "-e", many=True)
     user: str | None = flag("USER[:GROUP]", "Run the command as this user, by name or number.", "-u")
     workdir: str | None = flag("DIR", "The same as --cwd.", "-w")
-    detach: bool = flag(None, "Run the command in the background, and discard its output.", "-d")
+    detach: bool = flag(None, "Run the command in the background, and print its id for `logs`.", "-d")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    """The flags that say how long the box of `run` lasts."""
+
+    detach: bool = flag(None, "Run the command in the background, keep the box, and print its id.", "-d")
+    rm: bool = flag(None, "Remove the box at the end. That is the default, unless it has a --name.")
 
 
 def run_in_new_box(
-    command: list[str], box_flags: BoxFlags, content: ContentFlags, flags: CommandFlags, on_exit: ChangeFlags
+    command: list[str],
+    box_flags: BoxFlags,
+    docker: DockerFlags,
+    content: ContentFlags,
+    flags: CommandFlags,
+    on_exit: ChangeFlags,
+    identity: IdentityFlags,
+    life: RunFlags,
 ) -> int:
     """Run a command in a new temporary box.
 
     Output is streamed, piped input is forwarded, and sandlot exits with the command's exit code.
     """
     _ = flags.seconds  # Reject a bad --timeout before a box is created.
-    box, origins = create_box(box_flags, content, needs_folder=on_exit.diff or on_exit.apply)
+    box_flags = docker.added_to(box_flags)
+    config = load(box_flags.config)
+    keep = life.detach or (identity.name is not None and not life.rm)
+    _check_run(content, on_exit, identity, life, keep=keep)
+    pulls = list(dict.fromkeys([*config.pull, *content.pulls]))
+    if content.dry_run:
+        preview_pushes(box_flags, content, config)
+        return 0
+    needs_folder = on_exit.diff or on_exit.apply
+    box, origins = create_box(
+        box_flags, content, config=config, needs_folder=needs_folder, keep=keep, **identity.arguments()
+    )
     with box:
-        if box.pushed:
-            exit_code = _run_on_pushed(box, origins, command, flags, on_exit)
-        else:
-            exit_code = _run_command(box, command, flags).exit_code
+        if life.detach:
+            return _run_detached(box, command, flags, content)
+        try:
+            if box.pushed or pulls or content.json:
+                # A box that stays still has the work.
+                on_exit = dataclasses.replace(on_exit, discard=on_exit.discard or keep)
+                exit_code = _run_with_files(box, origins, pulls, command, content, flags, on_exit)
+            else:
+                exit_code = _run_command(box, command, flags).exit_code
+        finally:
+            if keep:
+                _stop(box)
         if box_flags.audit not in (None, "off"):
             echo_stderr(f"sandlot: for what it did, run: sandlot audit {box.id}")
     return exit_code
 
 
-def _run_on_pushed(
-    box: Sandbox, origins: dict[str, str], command: list[str], flags: CommandFlags, on_exit: ChangeFlags
+def _check_run(
+    content: ContentFlags, on_exit: ChangeFlags, identity: IdentityFlags, life: RunFlags, *, keep: bool
+) -> None:
+    if life.detach and life.rm:
+        raise InvalidArgument(
+            "With -d the box stays, so leave out --rm. Use --ttl TIME, or `sandlot rm` later."
+        )
+    if life.detach and (on_exit.diff or on_exit.apply or content.pulls):
+        raise InvalidArgument("With -d nothing waits for the end. Use `sandlot diff`, `apply` or `cp` later.")
+    if content.json and on_exit.diff:
+        raise InvalidArgument("--json and --diff both print to stdout. Leave one out.")
+    if identity.idle_timeout and not keep:
+        raise InvalidArgument("--idle-timeout is for a box that stays. Add -d, or use `sandlot create`.")
+
+
+def _run_detached(box: Sandbox, command: list[str], flags: CommandFlags, content: ContentFlags) -> int:
+    try:
+        _spawn_detached(box, command, flags)
+    except BaseException:
+        box.destroy()
+        raise
+    echo_created(box, content)
+    return 0
+
+
+def _spawn_detached(
+    box: Sandbox,
+    command: list[str],
+    flags: CommandFlags,
+    env: dict[str, str] | None = None,
+    user: str | None = None,
+) -> Process:
+    process = _spawner(box, command, flags, env, user)(pty=flags.tty, max_output=0)
+    if not (flags.tty or flags.interactive):
+        process.close_stdin()
+    return process
+
+
+def _stop(box: Sandbox) -> None:
+    """Stop a named box whose command has ended, as Docker does. It may have been removed meanwhile."""
+    with contextlib.suppress(SandboxGone, NotFound):
+        box.stop()
+        echo_stderr(f"sandlot: Without --rm, a named box stays. To remove it: sandlot rm {short_id(box.id)}")
+
+
+def _run_with_files(
+    box: Sandbox,
+    origins: dict[str, str],
+    pulls: Sequence[Pull],
+    command: list[str],
+    content: ContentFlags,
+    flags: CommandFlags,
+    on_exit: ChangeFlags,
 ) -> int:
-    from .pushed import PushedWork
+    from .pulled import PulledWork
+    from .pushed import PushedWork, ignoring_first_signal
 
     work = PushedWork(box, origins)
+    pulled = PulledWork(box, pulls, overwrite=content.overwrite, cwd=flags.cwd)
+    succeeded = False
     try:
-        result = _run_command(box, command, flags, stdout=2 if on_exit.diff else 1)
+        result = _run_command(box, command, flags, stdout=2 if on_exit.diff or content.json else 1)
+        succeeded, exit_code = result.ok, result.exit_code
         if on_exit.diff or on_exit.apply:
-            work.deliver(show=on_exit.diff, apply=on_exit.apply, succeeded=result.ok)
+            work.deliver(show=on_exit.diff, apply=on_exit.apply, succeeded=succeeded)
     except (SandlotError, OSError) as error:
         # Printed now, so that the hint on recovering the work comes last.
         echo_error(error)
-        return SANDLOT_FAILED
+        exit_code = SANDLOT_FAILED
     finally:
-        saved = on_exit.discard or work.save_unapplied()
-    return result.exit_code or (0 if saved else SANDLOT_FAILED)
+        with ignoring_first_signal():
+            arrived = pulled.pull(succeeded=succeeded)
+            saved = on_exit.discard or work.save_unapplied(pulled.arrived, pulled.left)
+    exit_code = exit_code or (0 if arrived and saved else SANDLOT_FAILED)
+    if content.json:
+        echo_json(describe(box, pulled.reports) | {"exit_code": exit_code})
+    return exit_code
 
 
 def exec_in_box(box: str, command: list[str], flags: CommandFlags, extra: ExecFlags) -> int:
     """Run a command in an existing box, and exit with its exit code."""
-    seconds, env = flags.seconds, unique_pairs("--env", map(parse_variable, extra.env))
-    if extra.detach and (flags.tty or flags.interactive):
-        raise InvalidArgument("--detach can't be used with -t or -i, since it takes no input.")
+    _ = flags.seconds  # Reject a bad --timeout before a stopped box is started.
+    env = unique_pairs("--env", map(parse_variable, extra.env))
     if extra.workdir is not None:
         if flags.cwd is not None:
             raise InvalidArgument("--workdir and --cwd mean the same here. Leave one out.")
@@ -110,36 +198,8 @@ def exec_in_box(box: str, command: list[str], flags: CommandFlags, extra: ExecFl
     with attach(box) as attached:
         if not extra.detach:
             return _run_command(attached, command, flags, env, user=extra.user).exit_code
-        attached.spawn(
-            _script(command), cwd=flags.cwd, env=env, user=extra.user, timeout=seconds, max_output=0
-        ).close_stdin()
+        echo(_spawn_detached(attached, command, flags, env, extra.user).id)
         return 0
-
-
-def create_box(
-    box_flags: BoxFlags, content: ContentFlags, *, needs_folder: bool = False, **options: Any
-) -> tuple[Sandbox, dict[str, str]]:
-    """Create a box with its files. If there are several `--push`es, also return each file's source."""
-    arguments = box_flags.create_arguments()
-    pushes = make_pushes(arguments.get("push"))
-    if needs_folder and all(os.path.isfile(push.local) for push in pushes):
-        raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
-    if "image" in arguments:
-        from .build_progress import show_builds
-
-        show_builds()
-    box = Sandbox.create(**arguments, snapshot=content.snapshot, **options)
-    try:
-        if box.setup:
-            echo_stderr(f"sandlot: {box.setup}")
-        if not pushes:
-            return box, {}
-        from .pushed import check_pushes
-
-        return box, check_pushes(box, pushes)
-    except BaseException:
-        box.destroy()
-        raise
 
 
 def attach(box: str, given: BoxFlags | None = None) -> Sandbox:
@@ -168,8 +228,16 @@ def attach(box: str, given: BoxFlags | None = None) -> Sandbox:
     return Sandbox.attach(box_id, secrets=[each.read() for each in references])
 
 
-def _script(command: list[str]) -> str | list[str]:
-    return command[0] if len(command) == 1 else command
+def _spawner(
+    box: Sandbox, command: list[str], flags: CommandFlags, env: dict[str, str] | None, user: str | None
+) -> Callable[..., Process]:
+    if flags.tty:
+        from .prompt import with_prompt
+
+        command, for_prompt = with_prompt(command, box.name, box.id)
+        env = for_prompt | (env or {})
+    script = command[0] if len(command) == 1 else command
+    return functools.partial(box.spawn, script, cwd=flags.cwd, env=env, user=user, timeout=flags.seconds)
 
 
 def _run_command(
@@ -180,9 +248,7 @@ def _run_command(
     stdout: int = 1,
     user: str | None = None,
 ) -> Result:
-    spawn = functools.partial(
-        box.spawn, _script(command), cwd=flags.cwd, env=env, user=user, timeout=flags.seconds
-    )
+    spawn = _spawner(box, command, flags, env, user)
     result, interrupted = run_attached(spawn, tty=flags.tty, interactive=flags.interactive, stdout=stdout)
     for refusal in result.refusals:
         echo_stderr(refusal)

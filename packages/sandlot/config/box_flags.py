@@ -54,7 +54,7 @@ class BoxFlags:
     push: Sequence[str] = flag(
         "LOCAL[:DIR]", "Copy a file, or a folder's contents, into the box before the setup.", many=True
     )
-    push_git: bool = flag(None, "Push the git history of those folders too.")
+    push_git: bool = flag(None, "Push the git history of those folders too.", "--git")
     requirements: Sequence[str] = flag(
         "FILE", "Install a requirements file. The result is cached.", many=True
     )
@@ -64,7 +64,7 @@ class BoxFlags:
     workdir: str | None = flag("DIR", "The box's working folder. By default /workspace.", "-w")
     rebuild: bool = flag(None, "Build and set up again, without the cache.")
     cpus: str | None = flag("CORES", "CPU limit, such as 0.5, or unlimited.")
-    memory: str | None = flag("SIZE", "Memory limit, such as 512MiB, or unlimited.")
+    memory: str | None = flag("SIZE", "Memory limit, such as 512MiB, or unlimited.", "-m")
     disk: str | None = flag("SIZE", "Disk limit, such as 2GiB, or unlimited.")
     pids: str | None = flag("COUNT", "Maximum number of processes and threads.")
     approximate_limits: bool = flag(None, "Accept limits that can't be enforced exactly here.")
@@ -121,7 +121,7 @@ class BoxFlags:
 
     def _pushes(self) -> list[dict[str, object]]:
         if self.push_git and not self.push:
-            raise InvalidArgument("--push-git adds the history of a pushed folder. Add --push DIR.")
+            raise InvalidArgument("--git (--push-git) adds the history of a pushed folder. Add --push DIR.")
         return [
             {"local": local, "remote": remote, "git": self.push_git and os.path.isdir(_absolute(local))}
             for local, remote in map(_split_push, self.push)
@@ -134,7 +134,10 @@ class BoxFlags:
     def secret_references(self, config: Config) -> list[SecretReference]:
         """Return the secrets of `config` and of `--secret`, without reading their values."""
         if self.env_file and not self.secret:
-            raise InvalidArgument("--env-file holds the values for --secret. Add --secret NAME@HOST.")
+            raise InvalidArgument(
+                "--env-file holds the values for --secret. Add --secret NAME@HOST. "
+                "For a variable that the box may read, use -e NAME=VALUE."
+            )
         known = {each.name: each for each in config.secrets}
         given: dict[str, SecretReference] = {}
         for text in self.secret:

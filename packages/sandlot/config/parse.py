@@ -17,6 +17,7 @@ from ..network.access import make_access
 from ..network.secret import Secret
 from ..project.pushes import make_pushes
 from ..providers.discovery import check_isolation
+from .pulls import Pull, parse_pull
 from .settings import Config, McpSettings, SecretReference
 
 _Checks = Mapping[str, Callable[[str, Any], Any]]
@@ -27,6 +28,7 @@ _FLAG_NAMES = {
     "mount": "mounts",
     "secret": "secrets",
     "package": "packages",
+    "volumes": "mounts",
 }
 
 
@@ -68,18 +70,20 @@ def parse(data: bytes, file: Path) -> Config:
     def files(key: str, value: object) -> tuple[Path, ...]:
         return tuple(path(key, each) for each in _strings(key, value))
 
-    paths: _Checks = {"push": pushes, "requirements": files, "build_context": path, "build_args": _env}
-    box = _table(
-        "", _toml(data), {**_BOX, **paths, "env": _env, "mounts": mounts, "secrets": secrets, "mcp": mcp}
-    )
-    references, server = box.pop("secrets", ()), box.pop("mcp", McpSettings())
+    def pulls(key: str, value: object) -> tuple[Pull, ...]:
+        return tuple(parse_pull(each, file.parent) for each in _strings(key, value))
+
+    paths: _Checks = {"push": pushes, "pull": pulls, "requirements": files, "build_context": path}
+    tables: _Checks = {"build_args": _env, "env": _env, "mounts": mounts, "secrets": secrets, "mcp": mcp}
+    box = _table("", _toml(data), {**_BOX, **paths, **tables})
+    references, server, pull = box.pop("secrets", ()), box.pop("mcp", McpSettings()), box.pop("pull", ())
     if "image" in box:
         box["image"] = absolute(box["image"], file.parent)
     limits = {name: box.get(name) for name in LIMIT_NAMES}
     make_spec(env=box.get("env"), mounts=None, limits=limits, approximate=False, options=None)
     stand_ins = [Secret(each.name, "-", each.hosts) for each in references]
     make_access(box.get("network"), stand_ins, box.get("deny"))
-    return Config(path=file, box=box, secrets=references, mcp=server)
+    return Config(path=file, box=box, secrets=references, pull=pull, mcp=server)
 
 
 def _toml(data: bytes) -> dict[str, Any]:
@@ -139,7 +143,7 @@ def _subtable(key: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidArgument(f"{key} must be a table: a line [{key}], and its entries under it.")
     # A limit that was added at the end of the file would otherwise become a variable, and limit nothing.
-    if misplaced := [name for name in value if not name.isupper() and _normalize(name) in _BOX]:
+    if misplaced := [name for name in value if not name.isupper() and _normalize(name) in (*_BOX, "pull")]:
         raise _misplaced(misplaced[0], key)
     return value
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..network.secret import Secret
+from .pulls import Pull
 
 
 @dataclass(frozen=True)
@@ -53,4 +54,6 @@ class Config:
     box: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Arguments for `Sandbox.create`, apart from `secrets`."""
     secrets: tuple[SecretReference, ...] = ()
+    pull: tuple[Pull, ...] = ()
+    """What `sandlot run` copies back when its command ends. Each has `remote` and `local`."""
     mcp: McpSettings = field(default_factory=McpSettings)

@@ -13,7 +13,7 @@ from ..transfer.report import TransferReport
 from ..transfer.transfers import Transfers
 
 PushLike = StrPath | Mapping[str, object]
-_KEYS = ("local", "remote", "include", "exclude", "git")
+_KEYS = ("local", "remote", "include", "exclude", "git", "delete", "overwrite")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Push:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     git: bool = False
+    delete: bool = False
+    overwrite: bool = False
 
     def root(self, workdir: str) -> str:
         """The absolute path of `remote`."""
@@ -34,14 +36,16 @@ class Push:
 
     async def send(self, transfers: Transfers, left: Iterable[str] | None = None) -> TransferReport:
         """Push it. After a setup, `left` are the pushed paths that stay as the setup left them."""
+        if self.delete and left is not None:
+            raise InvalidArgument("delete=True would remove what the setup has made. Leave one of them out.")
         return await transfers.push(
             self.local,
             f"{self.remote}/",
             include=self.include,
             exclude=self.exclude,
             git=self.git,
-            delete=False,
-            overwrite=False,
+            delete=self.delete,
+            overwrite=self.overwrite,
             dry_run=False,
             progress=True,
             set_up=None if left is None else frozenset(map(os.fsencode, left)),
@@ -79,6 +83,8 @@ def _push(entry: Mapping[str, object], start: StrPath) -> Push:
         include=_patterns("include", entry.get("include", ())),
         exclude=_patterns("exclude", entry.get("exclude", ())),
         git=arguments.flag("git in push", entry.get("git", False)),
+        delete=arguments.flag("delete in push", entry.get("delete", False)),
+        overwrite=arguments.flag("overwrite in push", entry.get("overwrite", False)),
     )
 
 
