@@ -64,13 +64,23 @@ def save_unapplied(box: Sandbox, *, has_patch: bool = False) -> SavedWork | None
     Returns None if nothing would be lost. With `has_patch`, the caller has kept the diff's patch, so only
     what a patch leaves out counts. This blocks, and may make unreadable files in the box readable.
     """
+    return save_work(box, has_patch=has_patch)
+
+
+def save_work(
+    box: Sandbox, *, has_patch: bool = False, pulled: Sequence[str] = (), unpulled: Sequence[str] = ()
+) -> SavedWork | None:
+    """`save_unapplied`, given the absolute paths in the box that were `pulled`, and that should have been."""
     remotes = pushed_folders(box)
-    if not remotes:
+    if not (remotes or unpulled):
         return None
     name = f"unapplied-{os.urandom(4).hex()}"
-    findings = [_Findings(box, name, remote, several=len(remotes) > 1) for remote in remotes]
+    findings = [_Findings(box, name, remote, len(remotes) > 1, pulled) for remote in remotes]
     for each in findings:
         each.inspect(has_patch)
+    for remote in unpulled:
+        findings.append(_Findings(box, name, remote, several=False))
+        findings[-1].describe_unpulled()
     left = [line for each in findings for line in each.left]
     folder, lost = _store(box, name, [each for each in findings if each.left]) if left else (None, [])
     remove_expired()
@@ -120,6 +130,7 @@ class _Findings:
     name: str
     remote: str
     several: bool
+    pulled: Sequence[str] = ()
     left: list[str] = field(default_factory=list)
     commands: list[tuple[str, str]] = field(default_factory=list)
 
@@ -141,6 +152,13 @@ class _Findings:
             self._add("Could not be compared", repr(str(error)))
             self._offer_copy()
 
+    def describe_unpulled(self) -> None:
+        self._add("Not pulled, or not all of it", quoted([self.remote]))
+        if self.box.files.exists(self.remote):
+            self._offer("Fetch it", "pull", self.name, self.remote, f"{self.name}/")
+        else:
+            self._offer("Look around", "shell", "--snapshot", self.name)
+
     def large_files(self) -> list[str]:
         with contextlib.suppress(SandlotError, OSError), internal("look for large files"):
             find = ["find", ".", "-type", "f", "-size", f"+{_MAX_DIFF >> 10}k", "-print0"]
@@ -159,9 +177,11 @@ class _Findings:
 
     def _describe(self, changes: Changes, has_patch: bool) -> None:
         target = [self.name, *(["--remote", self.remote] if self.several else [])]
-        if changes and not has_patch:
+        written = {path for path in (*changes.added, *changes.modified) if not self._is_in_pulled(path)}
+        changed = written | set(changes.deleted)
+        if changes and not has_patch and (changed or not self.pulled):
             flagged = changes.flagged
-            plain = {*changes.added, *changes.modified, *changes.deleted} - set(flagged)
+            plain = changed - set(flagged)
             self._offer("Review the changes", "diff", *target)
             if plain:
                 self._add("Changed", quoted(plain))
@@ -194,7 +214,13 @@ class _Findings:
         which = ["--remote", self.remote] if self.several else []
         self._offer("Apply everything", "apply", self.name, *which, *unlimited)
 
+    def _is_in_pulled(self, path: str) -> bool:
+        whole = posixpath.join(self._root, path, "")
+        return any(whole.startswith(posixpath.join(each, "")) for each in self.pulled)
+
     def _was_pulled(self, changes: Changes, path: str) -> bool:
+        if self._is_in_pulled(path):
+            return True
         local = os.path.join(changes.local, path)
         with contextlib.suppress(SandlotError, OSError):
             if os.path.lexists(local):

@@ -8,6 +8,7 @@ import sys
 from ..base.errors import SandlotError
 from . import fast_parser
 from .console import EXIT_SIGNALS, SANDLOT_FAILED, UsageError, echo_error
+from .habits import translate
 
 
 def main() -> None:
@@ -26,15 +27,16 @@ def main() -> None:
         for fd in range(3):
             msvcrt.setmode(fd, os.O_BINARY)
     arguments = sys.argv[1:] or ["--help"]
-    runs_a_command = arguments[0] in ("run", "exec", "shell")
     # An orderly exit closes boxes, clears their files, and restores the terminal.
     for number in EXIT_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
+        arguments = translate(arguments)
         sys.exit(fast_parser.dispatch(arguments))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (SandlotError, ImportError, OSError) as error:
         echo_error(error)
+        runs_a_command = arguments[0] in ("run", "exec", "shell")
         sys.exit(SANDLOT_FAILED if runs_a_command else 2 if isinstance(error, UsageError) else 1)

@@ -13,6 +13,8 @@ from . import allow, audit, boxes, doctor, fetch, lifetime, processes, run, snap
 from .arguments import Box, Command, completion
 from .choose import choose
 from .console import UsageError, one_line
+from .copy import cp
+from .habits import answer_for_option
 
 _Command = Callable[..., Any] | typer.Typer
 _COMMANDS: dict[str, _Command] = {
@@ -26,6 +28,7 @@ _COMMANDS: dict[str, _Command] = {
     "attach": processes.attach,
     "write": processes.write,
     "kill": processes.kill,
+    "cp": cp,
     "push": transfer.push,
     "pull": transfer.pull,
     "diff": transfer.diff,
@@ -62,7 +65,8 @@ def run_app(arguments: list[str]) -> Any:
         # A usage error. Its class is click's in some versions of typer, and private in others.
         if not hasattr(error, "format_message"):
             raise
-        message = error.format_message()
+        option = getattr(error, "option_name", None)
+        message = answer_for_option(arguments[0], option) or error.format_message()
         raise UsageError(message if message.endswith((".", "?", ")")) else f"{message}.") from None
 
 

@@ -81,13 +81,14 @@ def echo_stderr(text: object) -> None:
         write(2, f"{printable(str(text))}\n".encode())
 
 
-def echo_error(problem: object) -> None:
+def echo_error(problem: object, *, about: str = "") -> None:
     message = str(problem)
     if isinstance(problem, OSError) and problem.strerror:
         path = problem.filename
         message = problem.strerror + (f": {os.fsdecode(path)!r}" if isinstance(path, str | bytes) else "")
     if isinstance(problem, InvalidArgument | OSError):
         message = one_line(message)
+    message = f"{one_line(about)}: {message}" if about else message
     echo_stderr(
         "sandlot: " + _ARGUMENT.sub(lambda match: "--" + (match[1] or match[2]).replace("_", "-"), message)
     )

@@ -9,6 +9,7 @@ from ..api.snapshot import Snapshot
 from .arguments import Box, Json, Name, snapshot_names
 from .boxes import for_each
 from .console import echo, echo_json, echo_table, from_now
+from .names import find_box
 from .run import attach
 
 snapshots = typer.Typer()
@@ -24,7 +25,7 @@ def rollback(
     box: Box, snapshot: Annotated[str, typer.Argument(metavar="SNAPSHOT", autocompletion=snapshot_names)]
 ) -> None:
     """Restore a box's files from a snapshot. Its processes are killed."""
-    with attach(box) as attached:
+    with attach(find_box(box, destructive=True)) as attached:
         attached.rollback(snapshot)
 
 
