@@ -36,6 +36,7 @@ class Record(TypedDict):
     spec: NotRequired[dict[str, Any]]
     access: NotRequired[dict[str, Any] | None]
     sliding: NotRequired[float | None]
+    fork_point: NotRequired[dict[str, Any]]
 
 
 def baselines_of(box_id: str) -> Path:
