@@ -49,6 +49,16 @@ def test_an_edit_right_after_a_push_is_not_taken_for_part_of_it(box, project):
     assert {path for _, path in sort(box)[0]} >= {f"/workspace/{number}/src/9.py" for number in range(10)}
 
 
+@pytest.mark.parametrize("setup", [None, "mkdir built; touch built/0.py"])
+def test_files_in_a_renamed_folder_are_not_taken_for_old_ones(own_state, sandlot_create, project, setup):
+    box = sandlot_create("bubblewrap", push=project, setup=setup)
+    box.run("mv src first; mv built second")
+    box.audit()
+    box.run("mv first third")
+    moved = ("first", "third", *["second"] * bool(setup))
+    assert sort(box)[0] >= {("created", f"/workspace/{name}/0.py") for name in moved}
+
+
 def test_what_the_box_writes_during_a_push_is_not_taken_for_part_of_it(box, project):
     box.spawn("until [ -e src/0.py ]; do :; done; touch src/smuggled")
     box.push(project)

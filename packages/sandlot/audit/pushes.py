@@ -34,6 +34,7 @@ class PushTracker:
         self._pushes: dict[object, _Push] = {}
         self._opened = math.inf
         self._first_call = math.inf
+        self._is_setup_scanned = False
 
     @property
     def is_open(self) -> bool:
@@ -68,12 +69,17 @@ class PushTracker:
 
     def forget(self, scan_began: float) -> None:
         self._pushes = {ref: push for ref, push in self._pushes.items() if push.ended >= scan_began}
+        self._is_setup_scanned = scan_began > self._opened
 
     def cause(self, path: str, when: float, *, is_folder: bool) -> str | None:
         """`"push"`, `"setup"` or None, for a change whose ctime is `when`. Any thread may call this."""
-        for push in list(self._pushes.values()):
+        pushes = list(self._pushes.values())
+        for push in pushes:
             if push.began <= when <= push.ended and when < push.next_call and _wrote(push, path, is_folder):
                 return "push"
+        # A file keeps its ctime when its folder is renamed, so an early one does not prove an early change.
+        if self._is_setup_scanned or any(_is_within(path, push.root) for push in pushes):
+            return None
         return "setup" if 0 < when <= self._opened and when < self._first_call else None
 
     def reported_cause(self, path: str, mtime: float) -> str | None:
@@ -82,8 +88,12 @@ class PushTracker:
         return "push" if pushed else None if self.is_open else "setup"
 
 
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
 def _wrote(push: _Push, path: str, is_folder: bool) -> bool:
     if push.paths is None or (is_folder and push.paths):
-        return f"{path}/".startswith(f"{push.root.rstrip('/')}/")
+        return _is_within(path, push.root)
     # The root of a single file's push may be that file.
     return path in push.paths or (path == push.root and bool(push.paths))

@@ -10,7 +10,6 @@ from ..boxes.interface import Box
 from ..model.spec import Spec, unknown
 from ..network.secret import Secret
 from . import activity
-from .describe import unwrapped
 from .file_changes import OPS
 from .file_watch import FileWatch
 from .log import LogWriter
@@ -181,6 +180,8 @@ class AuditRecorder:
         elif kind not in _CALLS or (reason := activity.current()) is None:
             return kind, detail
         elif reason.kind == "tool":
+            from .describe import unwrapped
+
             script = detail.get("command")
             given = {"command": unwrapped(script)} if isinstance(script, str) else {}
             return kind, {**detail, **given, "call": reason.label}

@@ -203,7 +203,7 @@ class _Rules:
 
 def _installs(audit: Sequence[Event]) -> Iterator[tuple[float, float]]:
     """When packages were being installed: during each call in which there was a sign of it."""
-    calls = [event for event in audit if event.kind in CALLS]
+    calls = [event for event in audit if event.kind in CALLS or event.detail.get("op") == "command"]
     starts = [event.time.timestamp() for event in calls]
     for event in filter(_is_change, audit):
         path, time = _path(event), event.time.timestamp()
