@@ -35,6 +35,8 @@ _CLOUD_SETTING = re.compile(
     r"CLAUDE_CODE_(USE|SKIP)_(BEDROCK|VERTEX|FOUNDRY)(_AUTH)?|ANTHROPIC_(BEDROCK|VERTEX|FOUNDRY)_.*"
     rf"|CLOUD_ML_REGION|CLAUDE_CODE_USE_({'|'.join(_OTHER_SERVICES)})"
 )
+_MODEL_NAME = re.compile(r"(ANTHROPIC|CLAUDE_CODE_SUBAGENT)_(.*_)?MODEL")
+_AREAS = ("global", "us", "us-gov", "ca", "eu", "apac", "au", "in", "jp")
 _ARN = re.compile(r"arn:aws[a-z-]*:(?:bedrock|sagemaker):[a-z0-9-]*:\d*:[a-z-]+/[\w.:/-]+", re.ASCII)
 _LABEL = re.compile(r"[a-z0-9][a-z0-9-]{0,62}", re.ASCII | re.IGNORECASE)
 _PROJECT = re.compile(r"[a-z0-9][a-z0-9.:-]{0,127}")
@@ -141,6 +143,9 @@ class _Settings:
             service.env[skip] = "1"
             if TOKEN in self.variables:
                 service.credentials[TOKEN] = self.variables[TOKEN].strip()
+            elif self.cloud == "Foundry":
+                # The CLI would send this itself, and beside a gateway's header it would count as foreign.
+                service.credentials[TOKEN] = "skip-foundry-auth"
         else:
             self.require_library()
             command = [
@@ -185,12 +190,25 @@ def _bedrock(settings: _Settings, base_url: str | None, models: list[str]) -> Se
     arns = dict.fromkeys(arn for text in models for arn in _ARN.findall(text))
     spelled = [quote(arn, safe=safe) for arn in arns for safe in (":", "")]
     actions = ("invoke", "invoke-with-response-stream", "count-tokens")
-    paths = [f"POST {root}/model/{model}/{action}" for model in ("*", *spelled) for action in actions]
+    ids = [*_bedrock_ids(settings, models), *spelled]
+    paths = [f"POST {root}/model/{model}/{action}" for model in ids for action in actions]
     # The CLI looks up the models' ids there.
     paths += [f"GET {root}/inference-profiles{end}" for end in ("", *(f"/{arn}" for arn in spelled))]
     service = Service([base_url] if base_url else urls, paths, {"AWS_REGION": region}, {})
     service.methods = ("GET", "POST")
     return settings.authorize(service, [_AWS_KEY], _AWS_KEY, region)
+
+
+def _bedrock_ids(settings: _Settings, models: list[str]) -> list[str]:
+    """Return patterns for the models' ids. Other makers' models can be told to read from the user's S3."""
+    if is_on(settings.variables.get("CLAUDE_CODE_SKIP_BEDROCK_AUTH")) and _AWS_KEY not in settings.variables:
+        return ["*"]
+    named = [area for text in models for area in re.findall(r"\b([a-z-]{2,10})\.anthropic\.", text)]
+    areas = [*_AREAS, *named, *filter(None, [settings.first("ANTHROPIC_BEDROCK_REGION_PREFIX")])]
+    # A gateway may have names of its own.
+    own = [value for name, value in settings.variables.items() if _MODEL_NAME.fullmatch(name)]
+    own = [quote(value.strip().removesuffix("[1m]"), safe=":@") for value in own]
+    return list(dict.fromkeys(["anthropic.*", *(f"{area}.anthropic.*" for area in areas), *own]))
 
 
 def _profile_region(settings: _Settings) -> str | None:

@@ -32,7 +32,7 @@ _INTRODUCTION = (
     "# The project\n\nThe project is in the sandbox, in {root}. Follow its instructions below. If a folder "
     "that you work in has a CLAUDE.md of its own, read that too."
 )
-_LEFT_OUT = "## More\n\nThere was no room for everything. Read these when you need them:"
+_LEFT_OUT = "## More\n\nThese were too large, or not plain text. Read them when you need them:"
 _SKILLS = "## Skills\n\nWhen one of these suits the task, first load it with the skill tool:"
 _RULES = "## Rules for some files\n\nRead each of these before you work on a file that it matches:"
 
@@ -127,9 +127,8 @@ class _Reader:
 
     async def _add(self, path: str, text: str, depth: int = 0) -> None:
         # CLAUDE.md is often a symlink to a file that is imported too.
-        if not text or text in self._instructions.values():
-            return
-        self._instructions[path] = text
+        if text and text not in self._instructions.values():
+            self._instructions[path] = text
         for name in islice(_imports(text), _MAX_IMPORTS) if depth < _MAX_IMPORT_DEPTH else ():
             imported = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
             if len(self._seen) >= _MAX_IMPORTS:
@@ -147,10 +146,10 @@ class _Reader:
             if self._size > _MAX_TOTAL_SIZE and await self._box.files.exists(path):
                 raise TooLarge(path)
             text = await _read_text(self._box, path)
-        except TooLarge:
+        except (TooLarge, NotText):
             self._lists[_LEFT_OUT].append(f"- {_line(path)}")
             return ""
-        except (OSError, NotText, InvalidArgument):
+        except (OSError, InvalidArgument):
             return ""
         self._size += len(text)
         return text

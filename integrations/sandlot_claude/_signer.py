@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 _DROPPED = re.compile(r"authorization|x-(amz|goog|ms|http-method|method|original|rewrite)-.*", re.IGNORECASE)
 # Google takes a method, a key or a project from the query too. These are all that Claude's CLI sends.
 _QUERY = re.compile(r"(beta|type|nextToken|maxResults)=.*|")
+_SECRET_NAME = re.compile(r"(SECRET|TOKEN|PASSWORD|_KEY)$")
 
 
 class Credential(NamedTuple):
@@ -108,6 +109,15 @@ def answer(authorize: Authorize, request: dict[str, Any]) -> dict[str, object]:
     return {**credential._asdict(), "headers": [*kept, *credential.headers.items()]}
 
 
+def reason(error: Exception) -> str:
+    """Return what `error` says, fit for a log. A service's refusal may quote what it was sent."""
+    text = str(error)
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= 8:
+            text = text.replace(value, f"[{name}]")
+    return " ".join(text.split())[:1500] or type(error).__name__
+
+
 def main(cloud: str, *arguments: str) -> None:
     # A library, or a program that it runs, may print or prompt. It must not get these two streams.
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "w", encoding="ascii") as answers:
@@ -123,8 +133,7 @@ def main(cloud: str, *arguments: str) -> None:
             for line in requests:
                 print(json.dumps(answer(authorize, json.loads(line))), file=answers, flush=True)
         except Exception as error:
-            reason = " ".join(str(error).split())[:1500] or type(error).__name__
-            message = f"The host has no working login for {cloud}. {advice} The reason: {reason}"
+            message = f"The host has no working login for {cloud}. {advice} The reason: {reason(error)}"
             print(json.dumps({"error": message}), file=answers, flush=True)
 
 

@@ -110,14 +110,17 @@ class Clouds(ThreadingHTTPServer):
         host, path = request.headers["Host"], urlsplit(request.path).path
         try:
             if host.startswith(("sts.", "oauth2.", "login.")):
-                if not self.logins_work:
-                    raise Refusal(400, "invalid_grant")
+                if not self.logins_work and request.command == "POST":
+                    raise Refusal(400, f"invalid_grant for {dict(parse_qsl(request.body.decode()))}")
                 request.answer(getattr(self, f"_{host.partition('.')[0]}")(request).encode())
             else:
                 self._serve_model(request, host, path)
         except Refusal as refusal:
             self.refused.append(refusal.args[1])
-            request.answer(json.dumps({"error": refusal.args[1]}).encode(), refusal.args[0])
+            request.answer(
+                json.dumps(dict.fromkeys(["error", "error_description"], refusal.args[1])).encode(),
+                refusal.args[0],
+            )
 
     def _issue(self):
         self.issued.append(f"dummy-token/{secrets.token_urlsafe(24)}")

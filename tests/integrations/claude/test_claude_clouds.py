@@ -109,6 +109,10 @@ def test_an_agent_works_past_its_first_token_and_never_sees_one(cloud):
         assert f"{LOGINS[cloud][1]}=sandlot-placeholder-" in found
         assert stand_in.refused == []
         assert [event for event in box.audit().of("network") if not event.detail["allowed"]] == []
+        assert [(each.detail["name"], each.detail["ok"]) for each in box.audit().of("tool")] == [
+            ("Bash", True)
+        ]
+        assert not box.audit().of("gap")
         assert box.info.network == "none"
     assert LOGINS[cloud][2].split("/")[2] in dict(stand_in.calls)
     assert_none_in(found + json.dumps([request.body for request in stand_in.model.requests]), stand_in)
@@ -134,10 +138,12 @@ def test_keys_in_the_options_stay_out_and_an_arn_is_signed():
 def test_api_keys_and_gateways():
     stand_in = Clouds([ToolCall("Bash", {"command": LOOK}), lambda request: request.tool_results[0]])
     gateway = {"CLAUDE_CODE_SKIP_VERTEX_AUTH": "1", "ANTHROPIC_VERTEX_BASE_URL": "https://gateway.test/g/v1"}
+    header = {"ANTHROPIC_CUSTOM_HEADERS": f"x-api-key: {API_KEY}"}
     cases = [
         ("bedrock-runtime.us-east-1.amazonaws.com", "BEDROCK", {"AWS_BEARER_TOKEN_BEDROCK": API_KEY}),
         ("mine.services.ai.azure.com", "FOUNDRY", {"ANTHROPIC_FOUNDRY_API_KEY": API_KEY}),
         ("gateway.test", "VERTEX", {**gateway, "ANTHROPIC_AUTH_TOKEN": API_KEY, "GCLOUD_PROJECT": "p"}),
+        ("mine.services.ai.azure.com", "FOUNDRY", {"CLAUDE_CODE_SKIP_FOUNDRY_AUTH": "1", **header}),
     ]
     with Sandbox.create() as box:
         for host, cloud, env in cases:
@@ -174,6 +180,8 @@ def test_only_model_calls_are_authorized_and_an_echo_is_masked(cloud):
     others = {
         "Bedrock": [
             [f"https://{host}/guardrail/a/version/1/apply"],
+            [f"https://{host}/model/eu.amazon.nova-pro-v1:0/invoke"],
+            [url.replace("/invoke", "/converse")],
             [f"https://{host}/model/{ARN}/invoke"],
             [f"https://{host}/model/{ARN.replace('/', '%2F')}/invoke"],
             [f"https://{host}/model/../async-invoke/invoke"],
@@ -226,8 +234,12 @@ def test_a_login_that_is_missing_or_has_expired(cloud):
     with Sandbox.create() as box:
         for env in (bare, login):
             granting = box.grant(secrets=model_access(env, None, None).secrets)
-            with pytest.raises(AuthFailed, match=f"no working login for {cloud}.*{advice}"), granting:
+            with (
+                pytest.raises(AuthFailed, match=f"no working login for {cloud}.*{advice}") as raised,
+                granting,
+            ):
                 pytest.fail("It was granted.")
+            assert_none_in(str(raised.value), stand_in)
         assert box.info.network == "none"
 
 
@@ -322,6 +334,11 @@ class TestChoosing:
     def test_an_arn_is_allowed_once_the_user_names_it(self):
         access = model_access({"CLAUDE_CODE_USE_BEDROCK": "1"}, None, None, models=[f"--model={ARN}"])
         assert f"POST /model/{ARN.replace('/', '%2F')}/invoke" in access.secrets[0].paths
+
+    def test_so_is_a_gateways_own_name_for_a_model(self):
+        env = {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_DEFAULT_OPUS_MODEL": "big[1m]"}
+        paths = model_access(env, None, None, models=["xy.anthropic.claude"]).secrets[0].paths
+        assert {"POST /model/big/invoke", "POST /model/xy.anthropic.*/invoke"} <= set(paths)
 
     def test_settings_lose_only_their_credentials(self):
         env = {"AWS_PROFILE": "dev", "AWS_SESSION_TOKEN": "t", "AWS_REGION": "eu-west-1", "OTHER": "1"}

@@ -96,6 +96,17 @@ def test_imports_rules_and_the_folders_above(box):
     assert "OUTSIDE" not in prompt
 
 
+def test_two_files_with_one_text_import_different_files(box):
+    files = {
+        "CLAUDE.md": "@AGENTS.md",
+        "AGENTS.md": "TOP",
+        "a/CLAUDE.md": "@AGENTS.md",
+        "a/AGENTS.md": "BELOW",
+    }
+    prompt = prompt_for(box, files, project="a")
+    assert (prompt.count("TOP"), prompt.count("BELOW")) == (1, 1)
+
+
 def test_only_when_asked_and_agents_md_is_the_fallback(box):
     assert prompt_for(box, {}) == ""
     assert prompt_for(box, {"AGENTS.md": "FALLBACK"}, project=False) == ""
@@ -145,5 +156,6 @@ def test_a_project_that_is_huge_or_malformed_gives_a_bounded_prompt(box):
     prompt = prompt_for(box, files)
     assert len(prompt.encode()) <= 120 << 10
     assert not {"\0", "\x1b"} & set(prompt)
-    for named in ("/workspace/big.md", "/workspace/huge.md", "the rest of /workspace/.claude/skills"):
+    files = [f"/workspace/{name}" for name in ("big.md", "huge.md", "binary")]
+    for named in (*files, "the rest of /workspace/.claude/skills"):
         assert f"- {named}" in prompt

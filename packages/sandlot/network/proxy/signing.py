@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...base.errors import AuthFailed, InvalidArgument
+from ...base.errors import AuthFailed, InvalidArgument, SandlotError
 from ...base.loop import background, clock, run_in_own_thread
 from ...base.printable import printable
 from ..policy import BoxSecret, Headers, PolicyViolation
@@ -159,7 +159,11 @@ class Signer:
         if process:
 
             async def end() -> None:
-                await run_in_own_thread(process.end, "sandlot-signer")
+                try:
+                    await run_in_own_thread(process.end, "sandlot-signer")
+                except SandlotError:
+                    # The interpreter is exiting, and starts no more threads.
+                    process.end()
 
             task = background(end())
             self._ending.add(task)
