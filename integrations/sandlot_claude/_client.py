@@ -1,6 +1,7 @@
 """`query` and `SandboxClient`: the SDK's own API on the host, over a CLI that runs in a box."""
 
 import dataclasses
+import os
 import posixpath
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import AsyncExitStack, aclosing
@@ -9,10 +10,19 @@ from typing import Any, cast
 import claude_agent_sdk
 from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, HookMatcher, Message
 
-from sandlot import AsyncProcess, AsyncSandbox, Conflict, InvalidArgument, InvalidCwd, Sandbox, Unsupported
+from sandlot import (
+    AsyncProcess,
+    AsyncSandbox,
+    Conflict,
+    InvalidArgument,
+    InvalidCwd,
+    Sandbox,
+    Unsupported,
+    internal,
+)
 from sandlot.tools import hint_for
 
-from . import _bootstrap
+from . import _bootstrap, _options_check
 from ._access import model_access, open_box, split_settings
 from ._sdk_internals import InternalClient, command_line
 from ._transcripts import Transcripts
@@ -41,6 +51,7 @@ async def query(
 
     Raises:
         Unsupported: There is no key, or the box or the options don't allow the CLI to run.
+        InvalidArgument: A path in the options is on the host, and not in the box.
         Unavailable: The box has less than 256 MiB of memory.
 
     Example:
@@ -50,14 +61,17 @@ async def query(
         ```
     """
     async with AsyncExitStack() as stack:
-        options, transport = await _start(stack, sandbox, options, api_key, base_url)
-        # The SDK's `query` is only a loop over this, and doesn't close it when it is closed itself.
-        messages = cast(
-            AsyncGenerator[Message, None], InternalClient().process_query(prompt, options, transport)
-        )
-        async with aclosing(messages):
+        options, transport = await start_cli(stack, sandbox, options, api_key, base_url)
+        async with aclosing(converse(prompt, options, transport)) as messages:
             async for message in messages:
                 yield message
+
+
+def converse(
+    prompt: Prompt, options: ClaudeAgentOptions, transport: BoxTransport
+) -> AsyncGenerator[Message, None]:
+    # The SDK's `query` is only a loop over this, and doesn't close it when it is closed itself.
+    return cast(AsyncGenerator[Message, None], InternalClient().process_query(prompt, options, transport))
 
 
 class SandboxClient(ClaudeSDKClient):
@@ -87,7 +101,7 @@ class SandboxClient(ClaudeSDKClient):
         self._cleanup = stack = AsyncExitStack()
         stack.callback(setattr, self, "options", self.options)
         try:
-            starting = _start(stack, self._sandbox, self.options, self._api_key, self._base_url)
+            starting = start_cli(stack, self._sandbox, self.options, self._api_key, self._base_url)
             self.options, self._custom_transport = await starting
             await super().connect(prompt)
         except BaseException:
@@ -105,15 +119,17 @@ class SandboxClient(ClaudeSDKClient):
         return self
 
 
-async def _start(
+async def start_cli(
     stack: AsyncExitStack, sandbox: object, options: object, api_key: str | None, base_url: str | None
 ) -> tuple[ClaudeAgentOptions, BoxTransport]:
     """Start the CLI, and return the options and transport for the host's SDK. Closing `stack` cleans up."""
-    given = _checked(options)
+    given = checked_options(options)
     settings, from_settings = split_settings(given.settings)
-    access = model_access(given.env | from_settings, api_key, base_url)
+    models = [str((given.model, given.fallback_model, given.settings, given.agents, given.extra_args))]
+    access = model_access(given.env | from_settings, api_key, base_url, models=models)
     box = await open_box(stack, sandbox)
-    home, cwd = await _home_and_cwd(box, given)
+    home, cwd, path = await _surroundings(box, given)
+    await _options_check.check(box, given, home=home, cwd=cwd, path=path)
     cli = str(given.cli_path or await _bootstrap.provide_cli(box, home))
     if not await _bootstrap.write_settings(box):
         settings = settings or _bootstrap.SETTINGS
@@ -122,20 +138,23 @@ async def _start(
     env["CLAUDE_CONFIG_DIR"] = posixpath.join(cwd, env.get("CLAUDE_CONFIG_DIR") or f"{home}/.claude")
 
     transcripts = Transcripts(box, env["CLAUDE_CONFIG_DIR"], cwd)
-    box_options = await transcripts.restore(
-        dataclasses.replace(given, cwd=cwd, env=env, settings=settings, sandbox=None)
-    )
+    with internal("restore Claude's conversation"):
+        box_options = await transcripts.restore(
+            dataclasses.replace(given, cwd=cwd, env=env, settings=settings, sandbox=None)
+        )
     command = [
         access.scrub(word, granted) for word in command_line(box_options, cli, bundled=given.cli_path is None)
     ]
     if box_options.session_store is None:
         command.append("--session-mirror")
-    process = await box.spawn(command, cwd=cwd, env=_sdk_variables(box_options) | env, max_output=1 << 16)
+    with internal("run Claude's CLI"):
+        env = _sdk_variables(box_options) | env
+        process = await box.spawn(command, cwd=cwd, env=env, max_output=1 << 16, keep=False)
     await stack.enter_async_context(process)
     return _with_note_hooks(box_options, box, process), BoxTransport(process, transcripts, box_options)
 
 
-def _checked(options: object) -> ClaudeAgentOptions:
+def checked_options(options: object) -> ClaudeAgentOptions:
     if options is None:
         return ClaudeAgentOptions()
     if not isinstance(options, ClaudeAgentOptions):
@@ -152,14 +171,24 @@ def _checked(options: object) -> ClaudeAgentOptions:
     return options
 
 
-async def _home_and_cwd(box: AsyncSandbox, options: ClaudeAgentOptions) -> tuple[str, str]:
-    """Return the home folder and the working folder, with symlinks resolved, as the CLI will see them."""
+async def _surroundings(box: AsyncSandbox, options: ClaudeAgentOptions) -> tuple[str, str, str]:
+    """Return the home folder, the working folder without symlinks, and `PATH`, as the CLI will see them."""
+    script, cwd = 'printf "%s\\0" "$HOME" "$(pwd -P)" "$PATH"', options.cwd or None
     try:
-        result = await box.run('printf "%s\\0" "$HOME" "$(pwd -P)"', cwd=options.cwd or None, timeout=60)
+        with internal("find Claude's folders"):
+            result = await box.run(script, cwd=cwd, timeout=60)
     except InvalidCwd as error:
-        raise InvalidCwd(f"options.{error} Paths in the options are the box's, not the host's.") from None
-    home, _, cwd = result.check().stdout.removesuffix("\0").partition("\0")
-    return options.env.get("HOME") or home or "/tmp", cwd
+        on_host = cwd is not None and os.path.isdir(os.path.expanduser(cwd))  # noqa: ASYNC240
+        advice = f" The host has that folder. {_options_check.COPY_IT}" if on_host else ""
+        raise InvalidCwd(
+            f"options.{error} Paths in the options are the box's, not the host's.{advice}"
+        ) from None
+    home, folder, path, *_ = [*result.check().stdout.split("\0"), "", ""]
+    return (
+        options.env.get("HOME") or home or "/tmp",
+        folder,
+        options.env.get("PATH", "$PATH").replace("$PATH", path),
+    )
 
 
 def _sdk_variables(options: ClaudeAgentOptions) -> dict[str, str]:

@@ -8,7 +8,9 @@ from claude_agent_sdk import ClaudeAgentOptions
 from sandlot import Unavailable
 
 try:
+    from claude_agent_sdk._internal import client
     from claude_agent_sdk._internal.client import InternalClient
+    from claude_agent_sdk._internal.message_parser import parse_message
     from claude_agent_sdk._internal.permissions import configure_can_use_tool
     from claude_agent_sdk._internal.session_resume import materialize_resume_session
     from claude_agent_sdk._internal.sessions import _sanitize_path as project_name
@@ -19,7 +21,14 @@ except ImportError as error:
         "To get one that it does, run this in your clone of sandlot: pip install '.[claude]'"
     ) from error
 
-__all__ = ["InternalClient", "command_line", "materialize_resume_session", "project_name"]
+__all__ = [
+    "InternalClient",
+    "command_line",
+    "leave_messages_unparsed",
+    "materialize_resume_session",
+    "parse_message",
+    "project_name",
+]
 
 
 class _BundledTransport(SubprocessCLITransport):
@@ -27,6 +36,16 @@ class _BundledTransport(SubprocessCLITransport):
 
     def _find_bundled_cli(self) -> str | None:
         return self._cli_path
+
+
+def leave_messages_unparsed() -> None:
+    """Make every `InternalClient` in this process yield the JSON that it would give to `parse_message`."""
+
+    def check(data: dict[str, Any]) -> dict[str, Any]:
+        parse_message(data)
+        return data
+
+    vars(client)["parse_message"] = check
 
 
 def command_line(options: ClaudeAgentOptions, cli: str, *, bundled: bool) -> list[str]:

@@ -46,7 +46,8 @@ class ProcessRecord:
 def make_record(given: Mapping[str, Any]) -> ProcessRecord:
     # A newer keeper may send more.
     known = {each.name: given[each.name] for each in fields(ProcessRecord) if each.name in given}
-    return ProcessRecord(**known | {"started": datetime.fromtimestamp(given["started"], UTC)})
+    known["started"] = datetime.fromtimestamp(given["started"], UTC)
+    return ProcessRecord(**known)
 
 
 def check_id(process_id: object) -> str:

@@ -9,11 +9,11 @@ from .policy import Policy, denial, how_to_allow
 from .ranges import parse_allowed, parse_deny
 
 
-def why_blocked(url: str, info: Info) -> str:
+def why_blocked(url: str, info: Info, *, box: str | None = None) -> str:
     """Say why a box with that `info` can't reach the HTTP `url`, and what would fix it. No request is made.
 
     Returns an empty string if the policy allows the URL's host, or if that can't be told. A loopback address
-    is the box's own, and is never blocked.
+    is the box's own, and is never blocked. Give the id or name of the `box` to have it in the advice.
     """
     try:
         parts = urlsplit(url.strip())
@@ -36,4 +36,4 @@ def why_blocked(url: str, info: Info) -> str:
         target = Target("localhost", target.port)
     elif rule and (rule.host != "*" or address is None or is_public(address) or in_range):
         return ""
-    return f"The box's network policy doesn't allow {target.short}. {how_to_allow(target)}"
+    return f"The box's network policy doesn't allow {target.short}. {how_to_allow(target, box=box)}"
