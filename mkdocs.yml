@@ -97,6 +97,7 @@ nav:
       - Connect an agent:
           - deepagents.md
           - claude.md
+          - claude-background.md
           - claude-clouds.md
           - langchain.md
           - anthropic.md

@@ -10,18 +10,32 @@ if find_spec("claude_agent_sdk") is None:
 if TYPE_CHECKING:
     from ._client import SandboxClient, query
     from ._launch import LaunchResult, alaunch, launch
+    from ._runs import Run, attach, start
     from ._tools import with_sandbox_tools
 
-__all__ = ["LaunchResult", "SandboxClient", "alaunch", "launch", "query", "with_sandbox_tools"]
+__all__ = [
+    "LaunchResult",
+    "Run",
+    "SandboxClient",
+    "alaunch",
+    "attach",
+    "launch",
+    "query",
+    "start",
+    "with_sandbox_tools",
+]
 
 # Each is imported on first use. `sandlot claude` needs none, and the SDK takes longer to import than the
 # CLI takes to start.
 _MODULES = {
     "LaunchResult": "_launch",
+    "Run": "_runs",
     "SandboxClient": "_client",
     "alaunch": "_launch",
+    "attach": "_runs",
     "launch": "_launch",
     "query": "_client",
+    "start": "_runs",
     "with_sandbox_tools": "_tools",
 }
 

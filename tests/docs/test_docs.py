@@ -145,6 +145,12 @@ def test_claude(reader, world):
     assert world.primes_seen() == 2
 
 
+@follows("claude-background.md")
+def test_claude_background(reader, world):
+    reader.follow()
+    assert "ResultMessage" in reader.printed and "227\n229" in reader.printed and Sandbox.list() == []
+
+
 @follows("cli.md")
 def test_cli(reader, world):
     github = world.site("api.github.com")
