@@ -43,7 +43,8 @@ def with_sandbox_tools(
             `project` is not a folder in the box.
     """
     box, options = as_async(sandbox), options or ClaudeAgentOptions()
-    if not isinstance(options.mcp_servers, dict) or _SERVER in options.mcp_servers:
+    servers = options.mcp_servers
+    if not isinstance(servers, dict) or _SERVER in servers:
         raise InvalidArgument(f"options.mcp_servers must be a dict that has no {_SERVER!r} of its own.")
     tools = list(TOOLS)
     if project is not False and project is not None:
@@ -56,7 +57,7 @@ def with_sandbox_tools(
     return dataclasses.replace(
         options,
         tools=[],
-        mcp_servers={**options.mcp_servers, _SERVER: server},
+        mcp_servers={**servers, _SERVER: server},
         allowed_tools=[*options.allowed_tools, *allowed],
         strict_mcp_config=True,
         setting_sources=[],

@@ -59,7 +59,9 @@ def test_the_real_cli_uses_them_and_nothing_in_them_touches_the_host(tmp_path):
 
         asyncio.run(main())
     """
-    runs = run_offline(program, cwd=tmp_path, home=tmp_path).splitlines()
+    # In the namespace any user is root, whose folder in /tmp the CLI would refuse.
+    env = {"CLAUDE_CODE_TMPDIR": str(tmp_path)}
+    runs = run_offline(program, cwd=tmp_path, home=tmp_path, env=env).splitlines()
     assert len(runs) == 3
     for own, said, request in map(json.loads, runs):
         system = json.dumps(request["system"])
