@@ -1,6 +1,7 @@
 """`sandlot.internal` keeps an integration's own work apart from the agent's."""
 
 import asyncio
+import subprocess
 
 import pytest
 
@@ -55,6 +56,27 @@ async def test_it_covers_neither_other_tasks_nor_what_outlives_the_block(sandlot
     audit = await box.audit()
     assert [event.detail["command"] for event in audit.of("command")] == ["echo beside", "echo later"]
     assert [event.detail["host"] for event in audit.of("network")] == ["refused.test"]
+
+
+def test_among_programs_its_own_are_marked_and_what_an_agents_cli_starts_is_not(
+    sandlot_create, tmp_path, git_home
+):
+    (tmp_path / "project").mkdir()
+    subprocess.run(
+        "git init -q; git commit -q --allow-empty -m a", shell=True, cwd=tmp_path / "project", check=True
+    )
+    box = sandlot_create("bubblewrap", audit="processes")
+    box.push(tmp_path / "project", git=True)
+    cli = ["sh", "-c", "touch by-the-agent; : a-prompt"]
+    with internal("run a CLI"):
+        box.run(cli)
+    assert "a-prompt" not in box.audit().to_json()
+    box.run(cli)
+
+    programs = [(event.detail["argv"], event.detail.get("during")) for event in box.audit().of("process")]
+    assert "git" in [argv[0] for argv, _ in programs]
+    touch = ["touch", "by-the-agent"]
+    assert [argv for argv, during in programs if during != "internal"] == [touch, cli, touch]
 
 
 def test_a_purpose_is_text():

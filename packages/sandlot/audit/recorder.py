@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..base.errors import InvalidArgument, SandboxGone, Unavailable
@@ -13,6 +13,7 @@ from . import activity
 from .file_changes import OPS
 from .file_watch import FileWatch
 from .log import LogWriter
+from .own_programs import OwnPrograms
 from .pushes import PushTracker
 from .redaction import Redactor
 from .remote_file_watch import RemoteFileWatch
@@ -69,8 +70,8 @@ class AuditRecorder:
         self._redactor = Redactor()
         self._pushes = PushTracker(box.workdir)
         self._models: ModelWatch | None = None
-        self._internal: dict[object, str | None] = {}
-        """For each internal call that is running, by ref: its command, until the box reports its start."""
+        self._internal_refs: set[object] = set()
+        self._own_programs = OwnPrograms()
         self._log: LogWriter | None = None
         self._files: FileWatch | RemoteFileWatch | None = None
 
@@ -113,6 +114,11 @@ class AuditRecorder:
 
             self._models = ModelWatch(self._write)
         return self._models.exchange(request)
+
+    def expect_program(self, command: str | Sequence[str], *, is_helper: bool = True) -> None:
+        """Note that a program which the box is about to report is sandlot's own."""
+        if self._spec.audit == "processes":
+            self._own_programs.expect(command, is_helper=is_helper)
 
     def record(self, kind: str, detail: Mapping[str, Any]) -> Mapping[str, object]:
         """Log an event, and return `detail` as it is stored: truncated, and without secrets.
@@ -173,9 +179,9 @@ class AuditRecorder:
     def _with_activity(self, kind: str, detail: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
         """An event as it is logged, given what its caller was doing."""
         if "of" in detail:
-            if kind not in ("exit", "python") or detail["of"] not in self._internal:
+            if kind not in ("exit", "python") or detail["of"] not in self._internal_refs:
                 return kind, detail
-            del self._internal[detail["of"]]
+            self._internal_refs.remove(detail["of"])
             own = {}
         elif kind not in _CALLS or (reason := activity.current()) is None:
             return kind, detail
@@ -187,9 +193,10 @@ class AuditRecorder:
             return kind, {**detail, **given, "call": reason.label}
         else:
             own = {"purpose": reason.label, "op": kind}
+            if kind == "command":
+                self.expect_program(detail["command"], is_helper=False)
             if "ref" in detail:
-                command = detail.get("command")
-                self._internal[detail["ref"]] = " ".join(command) if isinstance(command, list) else command
+                self._internal_refs.add(detail["ref"])
                 own["reason"] = "running"
         return "internal", own | {key: detail[key] for key in _KEPT_OF_INTERNAL if key in detail}
 
@@ -211,25 +218,19 @@ class AuditRecorder:
             return
         given = report.get("argv")
         argv = [word for word in given if isinstance(word, str)] if isinstance(given, list) else []
-        is_own = self._take_internal(argv, is_cut=bool(report.get("cut")))
+        own = self._own_programs.match(
+            argv, report.get("pid"), report.get("parent"), is_cut=bool(report.get("cut"))
+        )
         if report.get("cut") and argv:
             self._redactor.learn(self._secrets())
             argv[-1] = self._redactor.redact_truncated(argv[-1]) + "[...]"
-        detail: dict[str, object] = {"argv": argv[:1], "during": "internal"} if is_own else {"argv": argv}
+        detail: dict[str, object] = {"argv": argv[:1] if own == "command" else argv}
+        detail |= {"during": "internal"} if own else {}
         for key, kind in (("program", str), ("cwd", str), ("pid", int), ("parent", int)):
             value = report.get(key)
             detail[key] = value if type(value) is kind and (kind is str or value in range(1 << 31)) else None
         self.schedule_scan()
         self._write("process", "box", detail)
-
-    def _take_internal(self, argv: list[str], *, is_cut: bool) -> bool:
-        """Whether this is the start of an internal command. Each has only one."""
-        text = " ".join(argv[3:] if argv[1:3] == ["-c", "--"] else argv)
-        for ref, command in self._internal.items():
-            if text and command and (command.startswith(text) if is_cut else command == text):
-                self._internal[ref] = None
-                return True
-        return False
 
     def _unobserved(self) -> list[str]:
         box, notes = self._box, []
