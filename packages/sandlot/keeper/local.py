@@ -238,6 +238,8 @@ class LocalKeeper(Keeper):
         return await self._processes.follow(process_id, tail)
 
     async def start(self, command: Command, *, confirm: bool) -> Running:
+        if not command.helper:
+            self.context.audit.expect_program(command.command)
         return await self.context.start(command, confirm=confirm)
 
     async def with_watchdog(self, work: Awaitable[T]) -> T:
