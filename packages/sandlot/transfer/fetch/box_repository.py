@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from ...base.errors import Conflict, InvalidArgument, SandlotError, TooLarge
+from ...base.errors import Conflict, SandlotError, TooLarge, Unsupported
 from ...base.sizes import MIB, format_size
-from ..box.channel import TransferChannel, protocol_error
+from ..box.channel import CommandError, TransferChannel, protocol_error
 from ..box.queries import Limits
 from ..git.in_box import MAX_IDS, OID, git_script, read_status
 from ..paths import quoted
@@ -17,12 +17,13 @@ from ..paths import quoted
 _MAX_SURVEY = 16 * MIB
 _BLOB = 3
 # Git holds these whole in memory, several at a time. By their type in a pack: commits, trees and tags.
-_MAX_OBJECT = {1: MIB, 2: 32 * MIB, 4: MIB}
+_MAX_OBJECT = {1: MIB, 2: 16 * MIB, 4: MIB}
+_MAX_STRUCTURE = 256 * MIB
 
 # Arguments: the ref, and commits that the host has. Prints four sections, which end with an empty line.
 _SURVEY = rf"""
 ref=$1; shift
-tip=$(git rev-parse -q --verify "$ref") && tip=$(git rev-parse -q --verify "$tip^{{commit}}")
+tip=$(git rev-parse -q --verify "$ref") && tip=$(git rev-parse -q --verify "$tip^{{commit}}") || tip=
 head=$(git rev-parse -q --verify 'HEAD^{{commit}}')
 printf 'ok\n%s %s\n\n' "$tip" "$head"
 [ -z "$tip" ] || git rev-list --ignore-missing --boundary -n {MAX_IDS} "$tip" --not "$@" --
@@ -118,7 +119,7 @@ class BoxRepository:
                 *(b":(exclude,literal)" + path for path in snapshot.excluded),
             ]
         command = git_script(self._box, self._root, _PACK, arguments)
-        with contextlib.closing(_chunks(self._box, command, limits)) as chunks:
+        with contextlib.closing(self._box.stream_command(command, b"/", {})) as chunks:
             stream = _Stream(chunks)
             outcome = stream.line()
             self._check(outcome, b"" if outcome == b"ok" else stream.rest(4096))
@@ -133,7 +134,7 @@ class BoxRepository:
         if outcome == b"ok":
             return
         if outcome == b"no git":
-            raise InvalidArgument(f"The box has no git, so it has no commits to fetch. {instead}")
+            raise Unsupported(f"The box has no git, so it has no commits to fetch. {instead}")
         if outcome == b"no repository":
             raise Conflict(f"{folder} in the box is no longer a repository that git can read. {instead}")
         said = detail.decode("utf-8", "replace").strip()[-300:]
@@ -149,10 +150,6 @@ class WorkTree:
     excluded: Iterable[bytes]
 
 
-def _chunks(box: TransferChannel, command: list[str], limits: Limits) -> Iterator[bytes]:
-    yield box.run_command(command, b"/", {}, limits.size + MIB)
-
-
 class _Stream:
     """Reads a command's output in pieces of a chosen size."""
 
@@ -163,7 +160,9 @@ class _Stream:
     def peek(self, limit: int) -> memoryview:
         """At most `limit` of the next bytes. Empty only at the end."""
         if not self._chunk:
-            self._chunk = memoryview(next(filter(None, self._chunks), b""))
+            # What is missing from the output says more than an exit code.
+            with contextlib.suppress(CommandError):
+                self._chunk = memoryview(next(filter(None, self._chunks), b""))
         return self._chunk[:limit]
 
     def skip(self, count: int) -> None:
@@ -201,7 +200,7 @@ def _copy_pack(box: TransferChannel, stream: _Stream, file: IO[bytes], id_size: 
     header = take(12)
     if not header.startswith(b"PACK\0\0\0\2"):
         raise protocol_error("something else than a pack")
-    count, total = int.from_bytes(header[8:]), 0
+    count, total, structure = int.from_bytes(header[8:]), 0, 0
     if count > limits.files:
         raise TooLarge(
             f"The box's commits have {count:,} new objects, and the limit is {limits.files:,}. "
@@ -220,7 +219,12 @@ def _copy_pack(box: TransferChannel, stream: _Stream, file: IO[bytes], id_size: 
                 f"The box sent a commit or a folder's listing of {format_size(size)}, and the limit is "
                 f"{format_size(_MAX_OBJECT[kind])}. Nothing was written. Use diff() and apply() instead."
             )
-        total += size
+        total, structure = total + size, structure + (kind != _BLOB) * size
+        if structure > _MAX_STRUCTURE:
+            raise TooLarge(
+                f"The box's commits and their folders' listings take over {format_size(_MAX_STRUCTURE)}. "
+                "Nothing was written. Fetch an earlier commit first."
+            )
         limits.check_size(total)
         # Empty blocks could make the compressed form endless.
         inflater, room = zlib.decompressobj(), size + size // 8 + 128

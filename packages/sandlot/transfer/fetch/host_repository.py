@@ -7,7 +7,7 @@ from typing import IO
 
 from ...base.errors import Conflict, InvalidArgument, SandlotError
 from ..box.channel import TransferChannel
-from ..git import checkout
+from ..git import box_config, checkout
 from ..git.refs import find_commits
 from ..git.repository import Git, Repository, complaint, find_repository, read_file
 from ..host.spelling import folded
@@ -30,6 +30,7 @@ class HostRepository:
         self._mark = f"sandlot fetch {box.box_id}".encode()
         self.git = Git(repository, box.check)
         self.config = self.git.config()
+        self.id_length = 64 if box_config.algorithm(self.config) == b"sha256" else 40
         listing = self.git.run(
             "for-each-ref", "--format=%(refname) %(objectname)", _HEADS, "refs/tags", "refs/remotes"
         )

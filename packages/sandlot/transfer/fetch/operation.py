@@ -76,6 +76,11 @@ class _Fetch:
         branch = None if asked.branch is None else os.fsencode(asked.branch)
         current = b"" if branch is None else host.check_branch(branch)
         survey = self._repository.survey(asked.ref, quarantine.on_host(self._pushed.tips[:MAX_IDS]))
+        if survey.tip and len(survey.tip) != host.id_length:
+            raise Conflict(
+                "The box's repository names its commits with another hash than yours, so they can't be "
+                "fetched. Bring its files home with diff() and apply()."
+            )
         if not survey.tip and asked.ref != "HEAD":
             raise InvalidArgument(
                 f"ref={asked.ref!r:.80} names no commit in the box. See `git branch` there."

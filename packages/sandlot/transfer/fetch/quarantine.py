@@ -1,6 +1,7 @@
 """A temporary repository in which the box's objects are checked, before the host's gets any of them."""
 
 import contextlib
+import functools
 import os
 import re
 from collections import Counter
@@ -23,8 +24,8 @@ _SETTINGS = b"[core]\nbigFileThreshold = 32m\ncommitGraph = false\n[pack]\nwindo
 _PARTIAL = ("-c", "remote.host.promisor=true")
 _MAX_DEPTH = 200
 _BYTES_PER_PATH = 400
-_DIFF = ("diff-tree", "-r", "-t", "-z", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
-_RECORD = re.compile(rb"(?::(\d+) (\d+) (\w+) (\w+) \w\0([^\0]*)|(\w+))\0")
+_DIFF = ("diff-tree", "--stdin", "-z", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
+_RECORD = re.compile(rb":(\d+) (\d+) (\w+) (\w+) \w\0([^\0]*)\0|(\w+) (\w+)\n")
 _TEXT = "%H%x00%<(200,trunc)%s%x00%<(100,trunc)%an%x00%<(100,trunc)%ae%x00"
 
 
@@ -118,14 +119,14 @@ class Quarantine:
 
     def changes_in(self, history: Mapping[bytes, list[bytes]]) -> list[TreeChange]:
         """What each commit changes. For a merge that is what differs from all its parents."""
-        found = self._changes(self._run(*_DIFF, "-m", "--root", "--stdin", stdin=lines_of(history)))
+        pairs = [(parent, commit) for commit, parents in history.items() for parent in parents or [b""]]
+        found = self._compare(pairs)
         counts = Counter((commit, change.path) for commit, change in found)
         return [change for commit, change in found if counts[commit, change.path] >= len(history[commit])]
 
     def changes_between(self, base: bytes, tip: bytes) -> list[TreeChange]:
         """How `tip` differs from `base`, or from nothing. A checkout of that must be within the limits."""
-        base = base or self._run("hash-object", "-t", "tree", "--stdin").strip()
-        changes = [change for _, change in self._changes(self._run(*_DIFF, base, tip))]
+        changes = [change for _, change in self._compare([(base, tip)])]
         blobs = [change.new.oid for change in changes if change.new.mode not in (0, GITLINK)]
         # Any number of paths can name one large blob.
         sizes = self._run("cat-file", "--batch-check=%(objectsize)", stdin=lines_of(blobs)).splitlines()
@@ -149,32 +150,57 @@ class Quarantine:
         )
         return self._run("hash-object", "-t", "commit", "-w", "--stdin", stdin=text).strip()
 
-    def _changes(self, listing: bytes) -> list[tuple[bytes, TreeChange]]:
-        """Read a diff, and refuse paths that can't be checked out safely. Folders are left out."""
-        found, commit, checked = [], b"", set()
-        for match in _RECORD.finditer(listing):
-            commit, path = match[6] or commit, match[5]
-            if path is None:
-                continue
-            self._git.check()
-            old, new = _file(match[1], match[3]), _file(match[2], match[4])
-            if int(match[2], 8) and path not in checked:
-                checked.add(path)
-                # Git also takes a backslash for the end of a name, as Windows does.
-                if in_git(path.replace(b"\\", b"/")):
-                    raise _refusal(f"the path {quoted([path])} has a .git component")
-                if len(path) >= wire.MAX_PATH or path.count(b"/") > _MAX_DEPTH:
-                    raise _refusal(f"the path {quoted([path])} is too long")
-            if old.mode or new.mode:
-                found.append((commit, TreeChange(path, old, new)))
-        if len(checked) > self._limits.files:
-            raise self._too_many()
+    def _compare(self, pairs: list[tuple[bytes, bytes]]) -> list[tuple[bytes, TreeChange]]:
+        """The files in which each pair of commits differs, with the newer commit. The older may be empty.
+
+        A few small trees that name each other can stand for any number of paths, and git would gather all
+        of those in memory. So it is asked for one level of folders at a time.
+        """
+        commits = list({commit for pair in pairs for commit in pair if commit})
+        names = lines_of(commit + b"^{tree}" for commit in commits)
+        listed = self._run("cat-file", "--batch-check=%(objectname)", stdin=names).splitlines()
+        trees = dict(zip(commits, listed, strict=True)) | {b"": self._empty_tree}
+        level = [(new, b"", (trees[old], trees[new])) for old, new in pairs]
+        found, room = [], self._limits.files
+        while level:
+            differences = self._differences({pair for _, _, pair in level})
+            below = []
+            for commit, folder, pair in level:
+                self._git.check()
+                for name, old, new in differences[pair]:
+                    path = _checked_path(folder, name, is_written=bool(new.mode))
+                    room -= 1 + len(path) // _BYTES_PER_PATH
+                    if room < 0:
+                        raise self._too_many()
+                    if wire.FOLDER in (old.mode, new.mode):
+                        # Git lists a file that becomes a folder as two changes, so the other side is empty.
+                        sides = (side.oid if side.mode else self._empty_tree for side in (old, new))
+                        below.append((commit, path + b"/", (next(sides), next(sides))))
+                    else:
+                        found.append((commit, TreeChange(path, old, new)))
+            level = below
         return found
+
+    def _differences(self, pairs: set[tuple[bytes, bytes]]) -> dict[tuple[bytes, bytes], list[TreeChange]]:
+        """The entries in which each pair of trees differs, without a look into folders."""
+        listing = self._run(*_DIFF, stdin=lines_of(b" ".join(pair) for pair in pairs))
+        found: dict[tuple[bytes, bytes], list[TreeChange]] = {pair: [] for pair in pairs}
+        changes: list[TreeChange] = []
+        for match in _RECORD.finditer(listing):
+            if match[6]:
+                changes = found[match[6], match[7]]
+            else:
+                old, new = TreeEntry(int(match[1], 8), match[3]), TreeEntry(int(match[2], 8), match[4])
+                changes.append(TreeChange(match[5], old, new))
+        return found
+
+    @functools.cached_property
+    def _empty_tree(self) -> bytes:
+        return self._run("hash-object", "-t", "tree", "--stdin").strip()
 
     def _run(
         self, *arguments: str | bytes, stdin: bytes | IO[bytes] = b"", why: str = "git finds fault with them"
     ) -> bytes:
-        # A few small trees that name each other can stand for any number of paths.
         limit = self._limits.files * _BYTES_PER_PATH + MIB
         try:
             done = self._git.attempt(*arguments, stdin=stdin, max_output=limit)
@@ -191,8 +217,15 @@ class Quarantine:
         )
 
 
-def _file(mode: bytes, oid: bytes) -> TreeEntry:
-    return TreeEntry(0, b"") if int(mode, 8) in (0, wire.FOLDER) else TreeEntry(int(mode, 8), oid)
+def _checked_path(folder: bytes, name: bytes, *, is_written: bool) -> bytes:
+    """Join a path, and refuse one that can't be checked out safely."""
+    path = folder + name
+    if len(path) >= wire.MAX_PATH or path.count(b"/") > _MAX_DEPTH:
+        raise _refusal(f"the path {quoted([path])} is too long")
+    # Git also takes a backslash for the end of a name, as Windows does.
+    if is_written and in_git(name.replace(b"\\", b"/")):
+        raise _refusal(f"the path {quoted([path])} has a .git component")
+    return path
 
 
 def _range(tips: Iterable[bytes], known: Iterable[bytes]) -> bytes:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from ...guest import sync_wire as wire
 from .repository import Git, GitConfig
 
+CONVERSIONS = frozenset((b"ident", b"working-tree-encoding", b"text", b"crlf", b"eol"))
+"""The attributes that `may_convert` goes by."""
 _BARE_LF = re.compile(rb"(?<!\r)\n")
 
 
@@ -20,6 +22,11 @@ def attributes(git: Git, paths: Iterable[bytes]) -> dict[bytes, dict[bytes, byte
     for path, name, value in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
         found.setdefault(path, {})[name] = value
     return found
+
+
+def converts_line_endings(config: GitConfig) -> bool:
+    """Whether git may convert even a file that has none of `CONVERSIONS`."""
+    return config.is_true(b"core.autocrlf") or config.get(b"core.autocrlf").lower() == b"input"
 
 
 def may_convert(config: GitConfig, given: Mapping[bytes, bytes], start: bytes, size: int) -> bool:

@@ -5,13 +5,14 @@ They are built from what git reports, since the host's own can hold credentials,
 
 import os
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 
 from ...base.errors import InvalidArgument
 from ...guest import sync_wire as wire
 from ...guest.sync_ignore import lines
-from ..box.queries import kind_of, parse
+from ..baselines.baseline import Version
+from ..box.queries import parse
 from ..git import box_config, checkout, index, objects
 from ..git.index import IndexEntry
 from ..git.pushed import WITHHELD, withheld_file
@@ -25,14 +26,19 @@ from .likely_secrets import MAX_SECRET_SIZE, has_secret_name
 from .source import PushSource, add_parents
 
 _NEW_FOLDER = b"%d 0 0 0 0" % (wire.FOLDER | 0o755)
+_NO_BASE: Mapping[bytes, Version] = MappingProxyType({})
 
 
 def add_history(
-    source: PushSource, local: bytes, check: Callable[[], None], in_box: list[bytes]
+    source: PushSource,
+    local: bytes,
+    check: Callable[[], None],
+    in_box: list[bytes],
+    base: Mapping[bytes, Version] = _NO_BASE,
 ) -> dict[bytes, Git]:
-    """Add the history to what a push sends. `in_box` are paths that an earlier push left in the box.
+    """Add the history to what a push sends. Returns a scratch copy of each repository, by its prefix.
 
-    Returns a scratch copy of each repository, by its folder: "", or ending in "/".
+    `in_box` are the object files that an earlier push left in the box, and `base` is its baseline.
     """
     repository = find_repository(local)
     if repository is None or repository.top != local:
@@ -40,7 +46,7 @@ def add_history(
         raise InvalidArgument(
             f"git=True, but {os.fsdecode(local)!r} is not the top of a repository. {hint}, or leave out git."
         )
-    copies = _examine_all(source, repository, check)
+    copies = _examine_all(source, repository, check, base)
     for copy in copies:
         copy.add(in_box)
     copied = {copy.prefix + b".git" for copy in copies}
@@ -58,23 +64,29 @@ def add_git_file(source: PushSource, path: bytes, content: bytes) -> None:
         source.stamps.setdefault(parent, _NEW_FOLDER)
 
 
-def add_equivalents(source: PushSource, local: bytes, check: Callable[[], None]) -> None:
+def add_equivalents(
+    source: PushSource, local: bytes, check: Callable[[], None], base: Mapping[bytes, Version]
+) -> None:
     """Note what git may write for each file, when a push has no history but the box does."""
     repository = find_repository(local)
     if repository and repository.top == local:
         probe = PushSource(source.rules, dict(source.stamps), ignored=source.ignored)
         with probe.scratch:
-            _examine_all(probe, repository, check)
+            _examine_all(probe, repository, check, base)
         source.equivalents = probe.equivalents
 
 
-def _examine_all(source: PushSource, top: Repository, check: Callable[[], None]) -> list["_RepositoryCopy"]:
+def _examine_all(
+    source: PushSource, top: Repository, check: Callable[[], None], base: Mapping[bytes, Version]
+) -> list["_RepositoryCopy"]:
     """Examine the files of a repository, and of each submodule that is checked out and sent."""
     nested = {path.rstrip(b"/")[:-5] for path in source.ignored if path.rstrip(b"/").endswith(b"/.git")}
     with HostTree(top.top) as tree:
         copies = [_RepositoryCopy(source, b"", Git(top, check))]
         for copy in copies:
-            copy.examine(tree, {folder for folder in nested if not copy.prefix.startswith(folder + b"/")})
+            copy.examine(
+                tree, base, {folder for folder in nested if not copy.prefix.startswith(folder + b"/")}
+            )
             for path in nested & copy.submodules:
                 inner = find_repository(os.path.join(top.top, path))
                 if inner and inner.top == os.path.join(top.top, path):
@@ -96,14 +108,20 @@ class _RepositoryCopy:
         self._global_attributes = self._config.global_file(b"core.attributesfile", b"attributes")
         self._filters: set[bytes] = set()
         self._entries = index.read_index(git)
-        self.scratch = self._scratch_repository(self._entries)
+        self._plain_index = index.index_file(
+            (entry._replace(flags=0) if entry.flags else entry for entry in self._entries), self._algorithm
+        )
+        self.scratch = self._scratch_repository()
         self.submodules = {prefix + entry.path for entry in self._entries if entry.mode == GITLINK}
 
     def add(self, in_box: list[bytes]) -> None:
         """Add the files of `.git`. This comes after `examine`, which may find more to leave out."""
         refs = read_refs(self._git)
         entries = self._without_withheld(self._entries, refs.head)
-        self._add_content(b"index", index.index_file(entries, self._algorithm))
+        is_plain = entries is self._entries and not any(entry.flags for entry in entries)
+        self._add_content(
+            b"index", self._plain_index if is_plain else index.index_file(entries, self._algorithm)
+        )
         for name, content in refs.made.items():
             self._add_content(name, content)
         for name, path in refs.copied.items():
@@ -113,11 +131,11 @@ class _RepositoryCopy:
         self._add_objects(refs.tips, entries, in_box)
         self._add_settings()
 
-    def _scratch_repository(self, entries: list[IndexEntry]) -> Git:
+    def _scratch_repository(self) -> Git:
         """A temporary repository like the box's, on the host's files and objects. It can run nothing."""
         folder = scratch_folder(self._source.scratch)
         files = {
-            b"index": index.index_file((entry._replace(flags=0) for entry in entries), self._algorithm),
+            b"index": self._plain_index,
             b"info/attributes": read_info_file(self._repository, b"attributes"),
             box_config.SETTINGS: box_config.settings_file(
                 self._config, os.path.join(folder, box_config.ATTRIBUTES)
@@ -126,7 +144,7 @@ class _RepositoryCopy:
         }
         return scratch_repository(folder, self._git, self._config, files)
 
-    def examine(self, tree: HostTree, nested: set[bytes]) -> None:
+    def examine(self, tree: HostTree, base: Mapping[bytes, Version], nested: set[bytes]) -> None:
         """Find the secrets among the files, and what git in the box would write for each of the others.
 
         `nested` are the folders of other repositories, whose files are not this one's.
@@ -136,7 +154,7 @@ class _RepositoryCopy:
             path[len(self.prefix) :]: stamp
             for path, stamp in source.stamps.items()
             if path.startswith(self.prefix)
-            and kind_of(stamp) == wire.FILE
+            and int(stamp[: stamp.index(b" ")]) & wire.KIND == wire.FILE
             and path not in source.host_paths
             and not within(path, nested)
         }
@@ -144,39 +162,62 @@ class _RepositoryCopy:
         attributes = checkout.attributes(scratch, files)
         staged = {entry.path: entry for entry in entries if not entry.stage and stat.S_ISREG(entry.mode)}
         from_files, from_index, modes = [], [], {}
+        has_modes = self._config.is_true(b"core.filemode", default=True)
+        converts_all = checkout.converts_line_endings(self._config)
         for path, stamp in files.items():
-            self._git.check()
-            whole, status, entry = self.prefix + path, parse(stamp), staged.get(path)
-            # What can't be opened is reported when it is to be sent.
-            with suppress(FileNotFoundError, PermissionError), open(tree.open(whole), "rb", 0) as file:
-                start = file.read(MAX_SECRET_SIZE)
-                # Sending would find it too, but the index must know of it before that.
-                if source.is_secret(whole, start):
-                    source.secrets.append(whole)
-                    del source.stamps[whole]
-                    continue
-                mode = modes[path] = self._git_mode(status.mode, entry)
-                given = attributes.get(path, {})
-                # Even if the filter is unknown here, since the repository's owner may have it.
-                filtered = given.get(b"filter", b"unset") not in (b"set", b"unset")
-                self._filters |= {given[b"filter"]} if filtered else set()
-                restored = filtered and entry and self._keep_filtered(entry, stamp)
-                if entry and not restored and (filtered or entry.flags & index.ASSUME_UNCHANGED):
-                    # Git takes the index's version for the whole file, though the host has more.
-                    from_index.append(path)
-                elif not restored and checkout.may_convert(self._config, given, start, status.size):
-                    from_files.append(path)
-                elif status.mode & 0o777 not in (mode, mode | stat.S_IWGRP):
-                    file.seek(0)
-                    digest = wire.digest_file(file.fileno(), status.size, self._git.check)
-                    source.equivalents[whole] = b"%o %s" % (mode, digest)
+            whole, entry, given = self.prefix + path, staged.get(path), attributes.get(path, {})
+            own_mode, size = map(int, stamp.split(b" ", 2)[:2])
+            executable = (own_mode if has_modes else entry.mode if entry else 0) & stat.S_IXUSR
+            mode = modes[path] = 0o755 if executable else 0o644
+            other_mode = own_mode & 0o777 not in (mode, mode | stat.S_IWGRP)
+            may_convert = converts_all or not checkout.CONVERSIONS.isdisjoint(given)
+            sent, start = base.get(whole), b""
+            if sent and sent.host == stamp and not may_convert:
+                # It was read when it was sent, and was no secret.
+                digest = sent.digest
+            elif read := self._read(tree, whole, size if other_mode else None):
+                start, digest = read
+            else:
+                continue
+            # Even if the filter is unknown here, since the repository's owner may have it.
+            filtered = given.get(b"filter", b"unset") not in (b"set", b"unset")
+            if filtered:
+                self._filters.add(given[b"filter"])
+            restored = filtered and entry and self._keep_filtered(entry, stamp)
+            if entry and not restored and (filtered or entry.flags & index.ASSUME_UNCHANGED):
+                # Git takes the index's version for the whole file, though the host has more.
+                from_index.append(path)
+            elif may_convert and not restored and checkout.may_convert(self._config, given, start, size):
+                from_files.append(path)
+            elif other_mode:
+                source.equivalents[whole] = b"%o %s" % (mode, digest)
         for path, digest in checkout.checkout_digests(scratch, from_files, from_index).items():
             source.equivalents[self.prefix + path] = b"%o %s" % (modes[path], digest)
 
-    def _git_mode(self, mode: int, entry: IndexEntry | None) -> int:
-        if not self._config.is_true(b"core.filemode", default=True):
-            mode = entry.mode if entry else 0
-        return 0o755 if mode & stat.S_IXUSR else 0o644
+    def _read(self, tree: HostTree, path: bytes, size: int | None) -> tuple[bytes, bytes] | None:
+        """A file's start, and its digest if `size` is given. None if it is gone, or is to be left out.
+
+        Sending would leave it out too, but the index must know of that first, or git takes it for deleted.
+        """
+        source, check = self._source, self._git.check
+        check()
+        try:
+            fd = tree.open(path)
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            source.refused[path] = "it can't be read: Permission denied"
+            del source.stamps[path]
+            return None
+        try:
+            start = os.pread(fd, MAX_SECRET_SIZE, 0)
+            if source.is_secret(path, start):
+                source.secrets.append(path)
+                del source.stamps[path]
+                return None
+            return start, b"" if size is None else wire.digest_file(fd, size, check)
+        finally:
+            os.close(fd)
 
     def _keep_filtered(self, entry: IndexEntry, stamp: bytes) -> bool:
         """Send a copy of a filtered file for the box's substitute filter, if git has seen it as it is."""
