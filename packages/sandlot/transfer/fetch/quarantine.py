@@ -9,16 +9,16 @@ from collections.abc import Iterable, Mapping
 from typing import IO, NamedTuple
 
 from ...base.errors import SandlotError, TooLarge
-from ...base.sizes import MIB
+from ...base.sizes import GIB, MIB
 from ...guest import sync_wire as wire
 from ..box.queries import Limits
+from ..commit import Commit
 from ..git import box_config
 from ..git.refs import find_commits
 from ..git.repository import GITLINK, Git, GitConfig, TooMuchOutput, complaint, lines_of
 from ..git.scratch import scratch_folder, scratch_repository
 from ..host.protected_paths import in_git
 from ..paths import quoted
-from .report import Commit
 
 _SETTINGS = b"[core]\nbigFileThreshold = 32m\ncommitGraph = false\n[pack]\nwindowMemory = 64m\nthreads = 2\n"
 _PARTIAL = ("-c", "remote.host.promisor=true")
@@ -55,6 +55,8 @@ class Quarantine:
     ) -> None:
         self._folder = scratch_folder(stack)
         self._git = scratch_repository(self._folder, host, config, {box_config.SETTINGS: _SETTINGS})
+        # The limits are meant to hold git well below this. It is for what they have overlooked.
+        self._git.max_memory = 2 * GIB
         self._stack = stack
         self._partial = box_config.is_partial(config)
         self._refs = refs

@@ -3,20 +3,10 @@
 from dataclasses import dataclass, field
 
 from ...base.printable import printable
+from ..commit import Commit
 from ..paths import quoted
 
 _MAX_SHOWN = 20
-
-
-@dataclass(frozen=True)
-class Commit:
-    """A commit from a box. Its text is the box's, so pass it through `printable` for a terminal."""
-
-    id: str
-    subject: str
-    """The first line of its message, cut to 200 characters."""
-    author: str
-    """As `Name <address>`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,6 +91,8 @@ class Git:
         self.check = check
         self.process_options: dict[str, Any] = {}
         """More arguments for `subprocess.Popen`."""
+        self.max_memory: int | None = None
+        """The most bytes that a command may allocate. Only Linux enforces it."""
         self.env = {
             name: value
             for name, value in os.environ.items()
@@ -142,6 +144,13 @@ class Git:
             )
             stack.enter_context(process)
             stack.callback(process.kill)
+            if self.max_memory and sys.platform == "linux":
+                import resource
+
+                limits = (self.max_memory, *resource.getrlimit(resource.RLIMIT_DATA))
+                lowest = min(limit for limit in limits if limit != resource.RLIM_INFINITY)
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    resource.prlimit(process.pid, resource.RLIMIT_DATA, (lowest, lowest))
             while True:
                 try:
                     output, errors = process.communicate(timeout=0.1)
