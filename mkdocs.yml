@@ -78,6 +78,7 @@ nav:
       - Work in a box:
           - computer.md
           - transfer.md
+          - commits.md
           - network.md
           - allow.md
           - presets.md

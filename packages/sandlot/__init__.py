@@ -48,7 +48,8 @@ from .network.secret import Secret
 from .project.report import SetupReport
 from .state.home import state_folder
 from .transfer.changes import Changes
-from .transfer.fetch.report import Commit, FetchReport
+from .transfer.commit import Commit
+from .transfer.fetch.report import FetchReport
 from .transfer.report import TransferReport
 
 __version__ = "0.1.0"

@@ -27,7 +27,7 @@ from sandlot import Sandbox, Secret
 from sandlot.providers.local.jail import find_bwrap
 from sandlot.state import box_records
 from sandlot_testing.conformance._base import eventually
-from support import command_line, manual
+from support import command_line, git_repositories, manual
 from support.manual import ROOT, UNFORMATTED
 from support.manual_world import World
 from support.offline import run_offline
@@ -76,6 +76,17 @@ def follows(page, *, offline=False):
 def git(folder, *arguments):
     who = ["-c", "user.name=Someone", "-c", "user.email=someone@example.com"]
     subprocess.run(["git", *who, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+@follows("commits.md")
+def test_commits(reader, world):
+    git = "git -c user.name=A -c user.email=a@example.com"
+    git_repositories.sh("my-project", f"git init -q; git add .; {git} commit -qm First")
+    reader.follow()
+    assert (
+        git_repositories.sh("my-project", "git diff --name-only agent/notes agent/todo")
+        == "NOTES.md\nTODO.md\n"
+    )
 
 
 @follows("README.md")

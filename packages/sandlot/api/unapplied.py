@@ -23,6 +23,7 @@ from ..transfer.changes import Changes, ignored_work
 from ..transfer.paths import quoted
 from .sandbox import Sandbox
 from .snapshot import Snapshot
+from .unfetched import Unfetched, find_unfetched
 
 _NAME = re.compile(r"unapplied-[0-9a-f]{8}")
 _DAYS = 7
@@ -89,6 +90,9 @@ def save_work(
     commands = [command for each in findings for command in each.commands]
     if folder:
         commands = [("Copy it here", shlex.join(["cp", "-RP", str(folder), "."]))]
+        repositories = [repository for each in findings for repository in each.repositories]
+        commands += [command for each in repositories for command in each.bundle_commands(folder)]
+        left += [line for each in repositories for line in each.losses()]
     left += [f"Too large to save, and lost with the box: {quoted(lost)}"] if lost else []
     return SavedWork(name=name, folder=folder, left=left, commands=commands)
 
@@ -133,12 +137,18 @@ class _Findings:
     pulled: Sequence[str] = ()
     left: list[str] = field(default_factory=list)
     commands: list[tuple[str, str]] = field(default_factory=list)
+    repositories: list[Unfetched] = field(default_factory=list)
 
     @property
     def _root(self) -> str:
         return posixpath.normpath(posixpath.join(self.box.workdir, self.remote))
 
     def inspect(self, has_patch: bool) -> None:
+        self.repositories = find_unfetched(self.box, self.remote, _MAX_DIFF)
+        for repository in self.repositories:
+            self.left += repository.left
+            for purpose, words in repository.commands(self.name):
+                self._offer(purpose, *words)
         try:
             self._describe(self._diff(), has_patch)
         except SandboxGone:
@@ -178,9 +188,10 @@ class _Findings:
     def _describe(self, changes: Changes, has_patch: bool) -> None:
         target = [self.name, *(["--remote", self.remote] if self.several else [])]
         written = {path for path in (*changes.added, *changes.modified) if not self._is_in_pulled(path)}
-        changed = written | set(changes.deleted)
-        if changes and not has_patch and (changed or not self.pulled):
-            flagged = changes.flagged
+        fetched = {path for repository in self.repositories for path in repository.fetched}
+        changed = (written | set(changes.deleted)) - fetched
+        if changed and not has_patch:
+            flagged = [path for path in changes.flagged if path not in fetched]
             plain = changed - set(flagged)
             self._offer("Review the changes", "diff", *target)
             if plain:
@@ -252,19 +263,26 @@ def _as_pattern(path: str) -> str:
 def _store(box: Sandbox, name: str, findings: list[_Findings]) -> tuple[Path | None, list[str]]:
     """Save the files in the first way that works. Returns the folder if that is a copy, and what it lacks."""
     remotes = [each.remote for each in findings]
+
+    def copy(exclude: Sequence[str] = ()) -> Path:
+        for each in findings:
+            for repository in each.repositories:
+                repository.bundle(name)
+        return _copy(box, name, remotes, exclude)
+
     has_snapshots = "snapshots" in box.info.capabilities
     # A service would bill for a snapshot until sandlot next ran, and that may be never.
     if has_snapshots and discovery.load(box.info.provider).billed:
         with contextlib.suppress(SandlotError, OSError):
-            return _copy(box, name, remotes), []
+            return copy(), []
     if has_snapshots:
         with contextlib.suppress(SandlotError, OSError):
             box.snapshot(name=name)
             return None, []
     with contextlib.suppress(TooLarge):
-        return _copy(box, name, remotes), []
+        return copy(), []
     large = [path for each in findings for path in each.large_files()]
-    return _copy(box, name, remotes, [_as_pattern(path) for path in large]), large
+    return copy([_as_pattern(path) for path in large]), large
 
 
 def _copy(box: Sandbox, name: str, remotes: list[str], exclude: Sequence[str] = ()) -> Path:

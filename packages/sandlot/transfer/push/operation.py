@@ -83,12 +83,12 @@ class PushOperation:
         stamps = dict(zip(base, box.read_reply(len(base)), strict=True)) if base else {}
         if self.git:
             scratch.push(source.scratch)
-            in_box = [path for path, stamp in stamps.items() if kind_of(stamp)]
-            for prefix, git in add_history(source, local, box.check, in_box).items():
+            in_box = [path for path, stamp in stamps.items() if b".git/objects/" in path and kind_of(stamp)]
+            for prefix, git in add_history(source, local, box.check, in_box, base).items():
                 commits = BoxCommits(box, root, prefix, git, source, base, stamps)
                 commits.protect(overwrite=self.overwrite, dry_run=self.dry_run)
         elif stamps.get(b".git/HEAD"):
-            add_equivalents(source, local, box.check)
+            add_equivalents(source, local, box.check, base)
         if last is None and exists:
             base = self.baselines.pushed_before(root)
         elif not any(stamps.values()):
