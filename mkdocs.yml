@@ -96,6 +96,7 @@ nav:
           - processes.md
           - audit.md
       - Connect an agent:
+          - claude-code.md
           - deepagents.md
           - claude.md
           - claude-background.md

@@ -22,6 +22,7 @@ from sandlot.tools import Tool
 
 MODULES = [
     "sandlot",
+    "sandlot.cli",
     "sandlot.config",
     "sandlot.providers",
     "sandlot.tools",

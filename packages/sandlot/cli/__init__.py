@@ -1,4 +1,7 @@
-"""The `sandlot` command. Other packages add to it through the entry-point group `sandlot.commands`."""
+"""The `sandlot` command. Other packages add to it through the entry-point group `sandlot.commands`.
+
+The other public names here are for those commands.
+"""
 
 import gc
 import os
@@ -7,8 +10,12 @@ import sys
 
 from ..base.errors import SandlotError
 from . import fast_parser
-from .console import EXIT_SIGNALS, SANDLOT_FAILED, UsageError, echo_error
+from .console import EXIT_SIGNALS, SANDLOT_FAILED, UsageError, echo_error, say, terminal_size
 from .habits import translate
+from .offer import offer_work
+from .streams import connect
+
+__all__ = ["connect", "main", "offer_work", "say", "terminal_size"]
 
 
 def main() -> None:
@@ -38,5 +45,5 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except (SandlotError, ImportError, OSError) as error:
         echo_error(error)
-        runs_a_command = arguments[0] in ("run", "exec", "shell")
+        runs_a_command = arguments[0] in ("run", "exec", "shell", "claude")
         sys.exit(SANDLOT_FAILED if runs_a_command else 2 if isinstance(error, UsageError) else 1)

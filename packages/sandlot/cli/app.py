@@ -15,6 +15,7 @@ from .choose import choose
 from .console import UsageError, one_line
 from .copy import cp
 from .habits import answer_for_option
+from .review_command import review
 
 _Command = Callable[..., Any] | typer.Typer
 _COMMANDS: dict[str, _Command] = {
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, _Command] = {
     "diff": transfer.diff,
     "apply": transfer.apply,
     "fetch": fetch.fetch,
+    "review": review,
     "undo": transfer.undo,
     "snapshot": snapshots.snapshot,
     "snapshots": snapshots.snapshots,
@@ -115,8 +117,12 @@ def _add_plugin(app: typer.Typer, entry: EntryPoint) -> None:
         def broken() -> None:
             raise problem
 
+        needs_extra = isinstance(error, ImportError) and " extra." in reason
+        summary = (
+            "Needs an extra. Run it to see which." if needs_extra else "Can't be loaded. Run it to see why."
+        )
         anything = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}
-        app.command(entry.name, help="Can't be loaded. Run it to see why.", context_settings=anything)(broken)
+        app.command(entry.name, help=summary, context_settings=anything)(broken)
     else:
         _add(app, entry.name, command)
 

@@ -81,6 +81,11 @@ def echo_stderr(text: object) -> None:
         write(2, f"{printable(str(text))}\n".encode())
 
 
+def say(message: object) -> None:
+    """Print a message of sandlot's own on stderr, with any escape sequence in it shown as text."""
+    echo_stderr(f"sandlot: {message}")
+
+
 def echo_error(problem: object, *, about: str = "") -> None:
     message = str(problem)
     if isinstance(problem, OSError) and problem.strerror:
@@ -92,6 +97,16 @@ def echo_error(problem: object, *, about: str = "") -> None:
     echo_stderr(
         "sandlot: " + _ARGUMENT.sub(lambda match: "--" + (match[1] or match[2]).replace("_", "-"), message)
     )
+
+
+def terminal_size() -> tuple[int, int]:
+    """Return the terminal's rows and columns, or 24 and 80 if there is none."""
+    for fd in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            columns, rows = os.get_terminal_size(fd)
+            if rows and columns:
+                return rows, columns
+    return 24, 80
 
 
 def undo_hint(report: TransferReport) -> str:

@@ -1,6 +1,7 @@
 """Connects a command in a box to this process's input, output and signals."""
 
 import contextlib
+import dataclasses
 import os
 import queue
 import signal
@@ -12,7 +13,7 @@ from ..api.process import Process
 from ..base.errors import SandlotError, Unsupported
 from ..base.printable import printable
 from ..model.results import Chunk, Result
-from .console import handling_signals, read_input, write
+from .console import handling_signals, read_input, terminal_size, write
 
 # As long as `docker stop` waits.
 _GRACE = 10
@@ -27,7 +28,7 @@ def run_attached(
         if sys.platform == "win32":
             raise Unsupported(_NO_TERMINAL)
         from . import terminal
-    process = spawn(pty=tty and terminal.size(), max_output=0)
+    process = spawn(pty=tty and terminal_size(), max_output=0)
     signals: list[int] = []
     try:
         if tty and os.isatty(0):
@@ -99,7 +100,14 @@ def connect(process: Process, *, tty: bool, stdin: bool = True) -> Result | None
             raise
         finally:
             listening = False
-        return process.wait()
+        result = process.wait()
+        if signals:
+            # A script's background jobs ignore Ctrl-C, and a program that tidies up may exit with 0.
+            process.kill()
+            return dataclasses.replace(
+                result, exit_code=result.exit_code or 128 + signals[0], reason="signal"
+            )
+        return result
     return process.result
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from ..api.process import Process
 from ..base.errors import SandlotError
-from .console import read_input, write
+from .console import read_input, terminal_size, write
 from .escapes import EscapeFilter
 
 # Ctrl-C goes to the box, which may ignore it. Ctrl-] three times is the way out, as in systemd-nspawn.
@@ -30,16 +30,6 @@ _KEY_ENCODING = re.compile(rb"\x1b\[(?:>\d+u|>4;[12]m)")
 _PLAIN_KEYS = b"\x1b[<9u\x1b[>4m"
 _MAX_ESCAPE = 64
 _PLAIN_TEXT = b"\x1b[0m"
-
-
-def size() -> tuple[int, int]:
-    """The terminal's rows and columns."""
-    for fd in (0, 1, 2):
-        with contextlib.suppress(OSError):
-            columns, rows = os.get_terminal_size(fd)
-            if rows and columns:
-                return rows, columns
-    return 24, 80
 
 
 def attach(process: Process, stdout: int, *, leave: Callable[[], None] | None = None) -> None:
@@ -108,7 +98,7 @@ def _resizing(process: Process) -> Iterator[None]:
     def resize() -> None:
         with contextlib.suppress(SandlotError):
             while wanted.get():
-                process.resize(*size())
+                process.resize(*terminal_size())
 
     before = signal.signal(signal.SIGWINCH, lambda *_: wanted.put(True))
     # It may have changed while the command started.

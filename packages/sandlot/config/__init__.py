@@ -11,7 +11,7 @@ Example:
 
 from ..base.durations import parse_duration
 from .box_flags import BoxFlags, needs_building, parse_secret, with_box_flags
-from .flags import refuse_repeats
+from .flags import flag, refuse_repeats
 from .loader import default_path, load
 from .settings import Config, McpSettings, SecretReference
 
@@ -21,6 +21,7 @@ __all__ = [
     "McpSettings",
     "SecretReference",
     "default_path",
+    "flag",
     "load",
     "needs_building",
     "parse_duration",

@@ -1,0 +1,199 @@
+"""One run of `sandlot claude`: get the project's box, start or rejoin the CLI there, and offer its work."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandlot import Conflict, InvalidArgument, Process, Sandbox, Secret, TransferReport
+from sandlot.cli import connect, offer_work, say, terminal_size
+
+from . import _project_boxes, _updates
+from ._access import MEMORY, ModelAccess
+from ._login import users_model_access
+from ._project import Project
+from ._project_boxes import LABEL, Claim
+from ._terminal_cli import LABELS, is_printing, start_cli
+
+_LIMITS = {"cpus", "memory", "disk", "pids"}
+# The arguments of `create` that a later run can still honour.
+_CHANGEABLE = {"network", "secrets", "env", "ttl"}
+_IDLE_TIMEOUT = 600
+
+
+@dataclass
+class Session:
+    """The checked command line, and what happens for it."""
+
+    project: Project
+    arguments: Sequence[str]
+    """For the CLI."""
+    create: Mapping[str, Any]
+    """The user's arguments for `Sandbox.create`."""
+    include: Sequence[str]
+    exclude: Sequence[str]
+    name: str | None
+    new: bool
+    resume: bool
+    detach: bool
+    _notes: list[str] = field(default_factory=list)
+
+    def run(self) -> int:
+        """Return the CLI's exit code, or 0 if it was left running."""
+        with contextlib.ExitStack() as stack:
+            box, process, has_pty = self._find_or_start(stack)
+            if self.detach and not has_pty:
+                process.close_stdin()
+            can_show = not self.detach and (_has_terminal() or not has_pty)
+            result = connect(process, tty=has_pty) if can_show else None
+            if result is None:
+                name = shlex.quote(box.name or box.id)
+                say(
+                    f"Claude goes on in the box {name}.\n"
+                    f"  Go back to it:  sandlot claude {shlex.quote(str(self.project.root))} --name {name}\n"
+                    f"  See its work:   sandlot review {name}\n"
+                    f"  Stop it:        sandlot stop {name}"
+                )
+                return 0
+            for line in filter(None, (*result.refusals, result.explanation)):
+                say(line.removeprefix("sandlot "))
+            offer_work(box, ".", prefix="claude")
+            return result.exit_code
+
+    @property
+    def _push(self) -> dict[str, Any]:
+        return self.project.push_arguments(self.include, self.exclude)
+
+    @functools.cached_property
+    def _access(self) -> ModelAccess:
+        """Found only when needed, since going back to a CLI that is running needs no key."""
+        access = users_model_access(self.create.get("env", {}), self.arguments)
+        self.project.require_no_key(access.real_keys)
+        return access
+
+    def _find_or_start(self, stack: contextlib.ExitStack) -> tuple[Sandbox, Process, bool]:
+        """Return the box, which is claimed until `stack` ends, its CLI, and whether that has a terminal."""
+        for claim in _project_boxes.claims(self.project, name=self.name, new=self.new):
+            with contextlib.ExitStack() as held:
+                held.callback(claim.release)
+                box = held.enter_context(self._attach(claim) if claim.record else self._create(claim))
+                listed = box.processes() if claim.record else []
+                cli = next((each for each in listed if each.running and each.labels == LABELS), None)
+                if cli and self.arguments:
+                    if self.name is None:
+                        self._note(f"Claude is still running in the box {claim.name}, so this gets another.")
+                    continue
+                if claim.record:
+                    self._follow_flags(box, claim)
+                process, has_pty = (box.process(cli.id), cli.pty) if cli else self._start(box, claim)
+                claim.mark_used()
+                stack.push(held.pop_all())
+                return box, process, has_pty
+        raise Conflict(f"Claude is running in the box {self.name}. Wait for it, or choose another --name.")
+
+    def _create(self, claim: Claim) -> Sandbox:
+        # The limit is sandlot's choice and not the user's, so like a default it may be approximate.
+        defaults = {} if _LIMITS & self.create.keys() else {"memory": MEMORY, "approximate_limits": True}
+        arguments = {"idle_timeout": _IDLE_TIMEOUT, **defaults, **self.create}
+        keys = self._access.real_keys
+        # A box can read its variables, and its record has them. The CLI gets placeholders for these.
+        arguments["env"] = {
+            name: value
+            for name, value in self.create.get("env", {}).items()
+            if not any(key.is_in(os.fsencode(value)) for key in keys)
+        }
+        arguments["push"] = [self._push, *self.create.get("push", ())]
+        claim.write(_fingerprints(self.create))
+        box = Sandbox.create(**arguments, keep=True, name=claim.name, labels={LABEL: str(self.project.root)})
+        if box.setup:
+            say(box.setup)
+        return box
+
+    def _attach(self, claim: Claim) -> Sandbox:
+        assert claim.record is not None
+        given: list[Secret] = [
+            each for each in self.create.get("secrets", ()) if each.name in claim.record.secrets
+        ]
+        missing = claim.record.secrets.keys() - {each.name for each in given}
+        if missing and claim.record.state != "running":
+            flags = " ".join(
+                f"--secret {name}@{','.join(claim.record.secrets[name])}" for name in sorted(missing)
+            )
+            raise InvalidArgument(
+                f"The box {claim.name} has stopped, and secrets are never stored. Add {flags}"
+            )
+        return Sandbox.attach(claim.record.id, secrets=given)
+
+    def _follow_flags(self, box: Sandbox, claim: Claim) -> None:
+        """Apply this run's flags to an existing box, or refuse those that only a new box can have."""
+        made_with, network = claim.read(), self.create.get("network", [])
+        changed = [name for name, value in _fingerprints(self.create).items() if made_with.get(name) != value]
+        closed = [each for each in network if each.strip().lower() == "none"]
+        if closed and box.info.network != "none":
+            model = {host for secret in self._access.secrets for host in secret.hosts}
+            changed += ["network"] * (box.info.network == "public" or not model.issuperset(box.info.network))
+        if changed:
+            raise InvalidArgument(
+                f"The box {claim.name} was made with other settings for {', '.join(changed)}. "
+                "Leave those out, or add --new to get another box."
+            )
+        if network and not closed:
+            box.allow(network)
+        if "ttl" in self.create:
+            box.extend(self.create["ttl"])
+
+    def _start(self, box: Sandbox, claim: Claim) -> tuple[Process, bool]:
+        access = self._access
+        update = _updates.update(box, self._push) if claim.record else _updates.Update()
+        if update.for_user:
+            self._note(update.for_user)
+        if not claim.record:
+            self._note_left_out(box.pushed[0])
+        has_pty = not is_printing(self.arguments) and (self.detach or _has_terminal())
+        where = f"Claude works on a copy of {self.project.root}, in the box {claim.name}."
+        say(where)
+        process = start_cli(
+            box,
+            access,
+            self.arguments,
+            cwd=self.project.subfolder,
+            env=self.create.get("env", {}),
+            secrets=[each for each in self.create.get("secrets", ()) if each.name not in box.info.secrets],
+            pty=has_pty and terminal_size(),
+            resume=self.resume,
+            author={} if claim.record else self.project.author(),
+            guidance=update.for_claude,
+            notes=[f"{where} Ctrl-Z leaves it running.", *self._notes],
+        )
+        # A process blocks on output that its own handle has not read, and nobody reads a detached one's.
+        return (box.process(process.id) if self.detach else process), has_pty
+
+    def _note_left_out(self, report: TransferReport) -> None:
+        if report.secrets or report.refused:
+            for line in str(report).splitlines()[1:]:
+                self._note(line)
+        if ".mcp.json" in report.ignored:
+            self._note(
+                "Git ignores .mcp.json, which may hold keys, so it is sent only with --include .mcp.json"
+            )
+
+    def _note(self, text: str) -> None:
+        """Tell the user now, and again on the CLI's first screen, which hides this one."""
+        say(text)
+        self._notes.append(text)
+
+
+def _has_terminal() -> bool:
+    return os.isatty(0) and os.isatty(1)
+
+
+def _fingerprints(create: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+        for name, value in create.items()
+        if name not in _CHANGEABLE
+    }
