@@ -31,6 +31,10 @@ class Project:
     """Where Claude starts, relative to `root`."""
     has_git: bool
 
+    def __str__(self) -> str:
+        home = Path.home()
+        return f"~/{self.root.relative_to(home)}" if self.root.is_relative_to(home) else str(self.root)
+
     def push_arguments(self, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> dict[str, Any]:
         """Return the arguments of `Sandbox.push` for this project, with the user's own patterns."""
         private = [] if any(_LOCAL_SETTINGS in each for each in include) else [f"**/{_LOCAL_SETTINGS}"]

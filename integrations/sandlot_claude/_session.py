@@ -17,6 +17,7 @@ from ._access import MEMORY, ModelAccess
 from ._login import users_model_access
 from ._project import Project
 from ._project_boxes import LABEL, Claim
+from ._project_servers import server_problems
 from ._terminal_cli import LABELS, is_printing, start_cli
 
 _LIMITS = {"cpus", "memory", "disk", "pids"}
@@ -153,8 +154,10 @@ class Session:
             self._note(update.for_user)
         if not claim.record:
             self._note_left_out(box.pushed[0])
+        for problem in server_problems(box, self.project.subfolder, self.create.get("env", {})):
+            self._note(problem)
         has_pty = not is_printing(self.arguments) and (self.detach or _has_terminal())
-        where = f"Claude works on a copy of {self.project.root}, in the box {claim.name}."
+        where = f"Claude works on a copy of {self.project}, in the box {claim.name}."
         say(where)
         process = start_cli(
             box,

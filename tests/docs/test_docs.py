@@ -96,9 +96,12 @@ def test_readme(reader, world):
     for script in ("scripts/demo", "scripts/test"):
         exists = f"test -x {shlex.quote(str(ROOT / script))} #"
         reader.swap(script, exists, because="It installs all anew. test_demo.py runs the demo.")
-    reader.follow("sandlot", "connect-an-agent", "review-what-it-did")
+    reader.swap(
+        "sandlot claude .", "sandlot claude my-project -p 'List primes.'", because="It has no terminal."
+    )
+    reader.follow("sandlot", "install", "connect-an-agent", "review-what-it-did")
     assert "\n42\n" in reader.printed and "\nLinux sandlot " in reader.printed
-    assert world.primes_seen() == 2
+    assert world.primes_seen() == 3
     assert Path("my-project/app.py").read_text() == UNFORMATTED.replace("colour", "color")
 
     # In this process, which has imported the frameworks already.
@@ -154,6 +157,18 @@ def test_claude(reader, world):
     reader.follow()
     assert b"229" in reader["picture"] and "Made with pandas" in reader.printed
     assert world.primes_seen() == 2
+
+
+@follows("claude-code.md")
+def test_claude_code(reader, world):
+    reader.patch.chdir("my-project")
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Start"]):
+        git(".", *arguments)
+    reader.swap("sandlot claude .\n", "sandlot claude . -p 'List primes.'\n", because="It has no terminal.")
+    reader.swap("sandlot review", "sandlot logs -f cart; sandlot review", because="A reader takes longer.")
+    reader.follow()
+    assert reader.printed.count("227\n229") == 2
+    assert {record.name for record in Sandbox.list()} == {"claude-my-project", "cart", "search"}
 
 
 @follows("claude-background.md")

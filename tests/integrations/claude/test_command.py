@@ -160,6 +160,7 @@ def test_without_a_terminal_it_says_how_and_then_goes_on_where_it_was(project):
 def test_the_projects_instructions_skills_and_servers_work(project):
     servers = {
         "where": {"command": "python", "args": ["server.py"]},
+        "absent": {"command": "no-such-program"},
         "tracker": {"type": "http", "url": "https://mcp.example.com/mcp"},
     }
     files = {
@@ -177,6 +178,9 @@ def test_the_projects_instructions_skills_and_servers_work(project):
     assert answer == "sandlot"
     for word in ("MARMALADE", "QUINCE", "DAMSON", f"sandlot allow {BOX}"):
         assert word in sent(model.requests[0])
+    assert "'tracker' is blocked" in said
+    assert "'absent' needs 'no-such-program', which the box lacks" in said
+    assert "'where'" not in said
     assert f"sandlot allow {BOX} mcp.example.com" in said
     assert in_box("ls .claude") == "skills"
 
