@@ -333,6 +333,14 @@ def test_commits_on_a_side_branch_and_in_a_box_that_cannot_take_them(repository,
     assert "did not take its commits" in changes.apply(to=sandlot_create()).refused[".git"]
 
 
+def test_a_forks_git_settings_stay_out_of_the_parent(repository):
+    with repository.fork(1) as (fork,):
+        run(fork, "git config core.pager evil; echo evil > .git/hooks/pre-commit; git status; git gc -q")
+        report = fork.diff(since="fork").apply(to=repository)
+    assert list(report.refused) == [".git/config", ".git/hooks/pre-commit"]
+    assert "evil" not in run(repository, "cat .git/config; find .git/hooks -type f -exec cat {} +")
+
+
 def test_async_boxes():
     async def main():
         async with await AsyncSandbox.create() as box, await box.fork(1) as (fork,):

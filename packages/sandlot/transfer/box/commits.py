@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from ...base.errors import TooLarge
@@ -73,9 +73,17 @@ def in_repository(path: bytes) -> bool:
 
 
 def collect(
-    box: TransferChannel, earlier: TransferChannel, root: bytes, repositories: list[bytes], limits: Limits
+    box: TransferChannel,
+    earlier: TransferChannel,
+    root: bytes,
+    repositories: list[bytes],
+    limits: Limits,
+    changed: Callable[[set[bytes]], set[bytes]],
 ) -> tuple[list[History], dict[bytes, str]]:
-    """Fetch the commits that `box` has and `earlier` lacks. Also returns what can't be carried, and why."""
+    """Fetch the commits that `box` has and `earlier` lacks. Also returns what can't be carried, and why.
+
+    `changed` finds the paths, at and below some, that differ between the two.
+    """
     histories, refused, pack = [], {}, ContentPack()
     for path in repositories:
         folder = path.removesuffix(b".git")
@@ -85,7 +93,11 @@ def collect(
             if old is not new:
                 what = "deleted or damaged" if new is None else "new"
                 refused[path] = f"this repository is {what}, and only its files are applied"
+            elif changed({path}):
+                refused[path] = "it has changed, but the box has no git that can read it"
             continue
+        for setting in changed({path + b"/config", path + b"/hooks"}):
+            refused[setting] = "a repository's config and hooks are not applied"
         moved = {name: commit for name, commit in new.items() if old.get(name) != commit}
         tips = {name: commit for name, commit in moved.items() if name == b"HEAD" or name.startswith(_BRANCH)}
         for name in moved.keys() - tips.keys():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import os
 from collections.abc import Collection, Mapping
 
@@ -67,7 +68,9 @@ def diff_since(
         ignored = past.changed_ignored(box, ignored, {*listing.stamps, *all_parents(listing.stamps)})
         comparison.finish(moves, ignored_folders)
         repositories = listing.repositories | past.repositories
-        histories, refused = commits.collect(box, earlier, root, sorted(repositories), limits)
+        histories, refused = commits.collect(
+            box, earlier, root, sorted(repositories), limits, functools.partial(past.changed, box)
+        )
         refused |= comparison.refused
         return Changes(baselines, root, b"", comparison.changes, refused, ignored, moves, since, histories)
 
@@ -136,18 +139,18 @@ class _EarlierFolder:
         files = {path: stamp for path, stamp in stamps.items() if kind_of(stamp) in (wire.FILE, wire.LINK)}
         return [path for path, stamp in self._stat(files).items() if _alike(stamp, files[path])]
 
+    def changed(self, box: TransferChannel, tops: set[bytes]) -> set[bytes]:
+        """The paths at and below `tops` that `box` has added, changed or deleted, going by their stamps."""
+        now, then = _tree(box, tops), _tree(self._box, tops) if self._exists else {}
+        paths = now.keys() | then.keys()
+        return {path for path in paths if not _alike(now.get(path, b""), then.get(path, b""))}
+
     def changed_ignored(
         self, box: TransferChannel, ignored: Mapping[bytes, bool], counted: Collection[bytes]
     ) -> dict[bytes, bool]:
         """Those of the paths that are ignored, now or before, in which something has changed."""
         candidates = {**self._ignored, **ignored}
-        tops = {path.rstrip(b"/") for path in candidates}
-        now, then = _tree(box, tops), _tree(self._box, tops) if self._exists else {}
-        changed = {
-            path
-            for path in now.keys() | then.keys()
-            if path not in counted and not _alike(now.get(path, b""), then.get(path, b""))
-        }
+        changed = self.changed(box, {path.rstrip(b"/") for path in candidates}).difference(counted)
         # Running a program writes caches beside it.
         work = {path for path in changed if not (is_cache(path) or is_cache(path + b"/"))}
         changed, work = changed | all_parents(changed), work | all_parents(work)
