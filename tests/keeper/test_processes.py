@@ -157,6 +157,11 @@ class TestFollowing:
             watched[-1].wait()
         assert [each.id for each in box.processes()] == [crashed, *(each.id for each in watched[4:])]
 
+    def test_ended_processes_hold_a_bounded_amount_of_output(self, box):
+        processes = [box.spawn("head -c 6000000 /dev/zero", max_output=1 << 30) for _ in range(4)]
+        assert [len(each.wait().stdout_bytes) for each in processes] == [6000000] * 4
+        assert len(box.processes()) == 2
+
     def test_bad_ids_and_failed_starts(self, handle):
         with pytest.raises(ProcessLookupError, match="has no process 'nothing'"):
             handle.process("nothing")

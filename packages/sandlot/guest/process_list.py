@@ -13,7 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PARENT, _START = 1, 19
+_PARENT, _FLAGS, _START = 1, 6, 19
+_FORKED_WITHOUT_EXEC = 0x40
 _KILL_TIMEOUT = 5.0
 
 
@@ -44,8 +45,11 @@ def _describe_all() -> list[dict[str, Any]]:
     now, found = _ticks(me) or 0, []
     for pid in sorted(processes.find(marks, root=guest)):
         fields, arguments = processes.stat_fields(pid), processes.read_proc(pid, "cmdline")
-        # The guest and its forks are sandlot's own.
-        if not fields or arguments == own_arguments:
+        if not fields or pid == guest:
+            continue
+        # The guest's forks are sandlot's own. gVisor reports no flags.
+        flags = int(fields[_FLAGS])
+        if arguments == own_arguments and (flags & _FORKED_WITHOUT_EXEC or not flags):
             continue
         mark, words = processes.mark_of(pid), arguments.rstrip(b"\0") or processes.read_proc(pid, "comm")
         found.append(

@@ -318,6 +318,8 @@ class Job:
         )
         self._changed.set()
         self._record_exit(code, reason)
+        # An ended command may stay listed for long, and its result has all of this.
+        self._capture = Capture(0)
         return self.result
 
     async def _on_output(self, output: Output, *, live: bool) -> None:

@@ -20,6 +20,7 @@ from .interface import ProcessHandle, SpawnOptions, new_process_id
 from .job import Job
 
 MAX_ENDED = 32
+_MAX_ENDED_BYTES = 48 << 20
 _ENDED_SECONDS = 24 * 3600
 # How long a process waits for a follower that is behind. One that takes longer misses output.
 _FOLLOWER_GRACE = 1.0
@@ -126,9 +127,11 @@ class ProcessTable:
 
     def _drop_old(self) -> None:
         ended = [(job.detached, job.ended_at, job.id) for job in self._jobs.values() if job.ended_at]
+        size = 0
         # Those whose end nobody saw are the last to go: they are the ones that people come to look for.
         for rank, (_, ended_at, key) in enumerate(sorted(ended, reverse=True)):
-            if rank >= MAX_ENDED or ended_at < time.time() - _ENDED_SECONDS:
+            size += self._jobs[key].size
+            if rank >= MAX_ENDED or size > _MAX_ENDED_BYTES or ended_at < time.time() - _ENDED_SECONDS:
                 del self._jobs[key]
 
 
@@ -154,6 +157,12 @@ class ListedJob(Job):
     def detached(self) -> bool:
         """Whether whoever spawned it has never read it or waited for it, or left before its end."""
         return self._spawned and not self._attended
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of output it holds. A result has the output three times."""
+        captured = len(self.result.stdout_bytes) + len(self.result.stderr_bytes) if self.result else 0
+        return 3 * captured + self.history.end - self.history.start
 
     def describe(self) -> dict[str, Any]:
         """Return the fields of its `ProcessRecord`."""
