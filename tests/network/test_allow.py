@@ -225,6 +225,13 @@ class TestProcessesThatWereRunning:
         shell.run(f"curl -fsS {url} && wget -qO- {url}")
         shell.run(f"python -c 'from pip._vendor import requests; requests.get(\"{url}\").raise_for_status()'")
 
+    @pytest.mark.needs("node")
+    def test_so_does_node(self, old_shell, box, serve):
+        server, shell = serve(name="web.test"), old_shell(box)
+        box.allow(f"web.test:{server.port}")
+        fetch = f'fetch("https://web.test:{server.port}/").then(reply => console.log(reply.status))'
+        assert shell.run(f"node -e '{fetch}'") == "200"
+
     @pytest.mark.slow
     @pytest.mark.parametrize("began_with", [None, ["other.test"]])
     def test_pip_gets_the_mirror_its_password_and_its_certificate(
@@ -304,7 +311,9 @@ class TestProcessesThatWereRunning:
             in box.run("pip config list").stdout.replace(":env:", "").split("global.index-url")[1]
         )
         snapshot = box.snapshot()
-        listed = sandlot_create(snapshot=snapshot, network=["other.test"]).run("pip config list").stdout
+        listed = (
+            sandlot_create(snapshot=snapshot, network=["other.test"]).run("pip config list").check().stdout
+        )
         assert "global.timeout='7'" in listed and mirror.place not in listed
         snapshot.delete()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import threading
 import types
@@ -119,6 +120,18 @@ class TestAYes:
         box.on_refusal(owner)
         box.run(f"for n in $(seq 8); do {curl(server)} & done; touch started; wait")
         assert (len(server.seen), len(owner.asked)) == (8, 1)
+
+    def test_is_not_asked_for_again_by_a_look_up_that_was_under_way(self, box, serve, monkeypatch):
+        server, look_up, calls = serve(), socket.getaddrinfo, itertools.count()
+
+        def first_is_slow(*arguments, **more):
+            assert next(calls) or eventually(lambda: server.seen)
+            return look_up(*arguments, **more)
+
+        monkeypatch.setattr(socket, "getaddrinfo", first_is_slow)
+        box.on_refusal(owner := Owner())
+        box.run(f"{curl(server, 'web.test')} & {curl(server, 'web.test')}; wait")
+        assert (len(server.seen), len(owner.asked)) == (2, 2)
 
     def test_may_be_an_allow_from_anywhere(self, box, serve):
         server, release = serve(), threading.Event()

@@ -72,6 +72,9 @@ class NetworkChanges:
         from ..network.proxy.questions import Questions
 
         egress = self._require_egress()
+        # A program reads its certificates as it starts, long before the yes.
+        await egress.prepare([], for_running=False)
+        self._context.check()
         if egress.questions:
             raise Conflict(
                 f"The refusals of {self._context.box.id} go to a callback or to `sandlot allow --ask` "

@@ -48,9 +48,9 @@ class EgressController(ProxyContext):
             self._network.serve(lambda: self._gateway)
         self._update_policy()
 
-    def note_origin(self, spec: Spec, *, restarted: bool) -> None:
+    async def note_origin(self, spec: Spec, *, restarted: bool) -> None:
         """Note what the box started from, before its first command."""
-        self.trust.note_origin(spec, restarted=restarted)
+        await self.trust.note_origin(spec, restarted=restarted)
         self._update_policy()
 
     def describe(self) -> tuple[str | tuple[str, ...], dict[str, str]]:
@@ -131,7 +131,7 @@ class EgressController(ProxyContext):
     async def update_stores(self) -> None:
         """Put the certificates in the box's own stores again, after its files were replaced."""
         async with self._lock:
-            if self.all_rules():
+            if self.all_rules() or self.questions:
                 await self.trust.update_stores()
                 self._update_policy()
 
@@ -191,7 +191,7 @@ class EgressController(ProxyContext):
         direct = loopback.no_proxy(rules, self.hostname, routed=routed)
         # Set even when nothing is allowed, so that a program is refused with a reason.
         env = dict.fromkeys(_PROXY_VARIABLES, self._url) | {"NO_PROXY": direct, "no_proxy": direct}
-        if rules:
+        if rules or self.questions:
             env |= self.trust.env | {"NODE_USE_ENV_PROXY": "1"}
         else:
             env |= self.trust.env_before_network

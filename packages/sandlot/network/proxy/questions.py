@@ -113,6 +113,10 @@ class Questions:
         address = next(filter(_may_be_shown, await dialer.closed_addresses(target, rule)), None)
         if address is None or self._is_secrets_address(address, _ports(target)):
             return
+        # The owner may have answered another connection's question during the look-up.
+        rule = self._context.policy.tunnel_rule(target)
+        if rule is None or rule.exact or str(address) in rule.pinned:
+            return
         name = None if address_of(target.host) else target.host
         pinned = HostRule(target.host, _ports(target), public_only=True, pinned=(str(address),))
         if self._is_open(pinned):
