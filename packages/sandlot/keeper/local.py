@@ -157,7 +157,7 @@ class LocalKeeper(Keeper):
         if "egress" in box.info.capabilities:
             context.egress = provider_egress.controller_for(box, context.event)
             context.egress.watch_request = context.audit.watch_request
-            context.egress.note_origin(spec, restarted=self._registration.kept)
+            await context.egress.note_origin(spec, restarted=self._registration.kept)
         await context.audit.start()
         kept = self._registration.kept
         self.event("create", provider=box.info.provider, name=spec.name, labels=spec.labels, restarted=kept)

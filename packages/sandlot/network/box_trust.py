@@ -45,7 +45,7 @@ class BoxTrust:
         """The path in the box of a file that has all the certificates."""
         self.env: dict[str, str] = {}
         self.env_before_network: dict[str, str] = {}
-        """For a box with no network yet. These lead to the system's store, which `install` updates."""
+        """For a box with no network yet. These lead to files that `install` updates."""
         self._bundle_name = ""
         self._late: dict[str, str] = {}
         self._box_env: dict[str, str] = {}
@@ -58,7 +58,7 @@ class BoxTrust:
         """Set once the box has had a secret. Until then its stores need no change on most hosts."""
         self._settings: dict[str, bytes] = {}
 
-    def note_origin(self, spec: Spec, *, restarted: bool) -> None:
+    async def note_origin(self, spec: Spec, *, restarted: bool) -> None:
         """Note what the box started from."""
         self._box_env = {name: spec.env[name] for name in ("PATH", "JAVA_HOME") if name in spec.env}
         is_new = not (restarted or spec.snapshot or spec.image)
@@ -66,11 +66,14 @@ class BoxTrust:
         if restarted or spec.snapshot:
             # No process that needed these is left.
             self._settings = dict.fromkeys(late_settings.TEMPORARY, b"")
-        # An image may lack the file, and some clients fail if a variable names one that is not there.
-        is_hosts = self._box.info.provider == "bubblewrap" and not is_on_image("bubblewrap", spec)
-        if is_hosts and os.path.isfile(_SYSTEM_BUNDLE):
-            names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
-            self.env_before_network = dict.fromkeys(names, _SYSTEM_BUNDLE) | {"NODE_USE_SYSTEM_CA": "1"}
+        if self._box.info.provider != "bubblewrap":
+            return
+        # Empty until there is a network, since Node reads all of it at each start.
+        self._bundle_name = "certificates.pem"
+        self.env_before_network = {"NODE_EXTRA_CA_CERTS": await self._box.put(self._bundle_name, b"")}
+        # An image may lack this file. These clients fail on one that is missing or empty.
+        if not is_on_image("bubblewrap", spec) and _has_system_bundle():
+            self.env_before_network |= dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), _SYSTEM_BUNDLE)
 
     async def install(
         self, trusted: bytes, authority: Authority, *, has_secrets: bool, settings: Mapping[str, str]
@@ -170,6 +173,10 @@ class BoxTrust:
 async def put_file(box: Box, content: bytes, suffix: str) -> str:
     """Keep a file of settings in the box, and return its path."""
     return await box.put(_name_for(content, suffix), content)
+
+
+def _has_system_bundle() -> bool:
+    return os.path.isfile(_SYSTEM_BUNDLE)
 
 
 def _name_for(content: bytes, suffix: str) -> str:
