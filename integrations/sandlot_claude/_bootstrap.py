@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
-from sandlot import AsyncSandbox, Chunk, CommandFailed, Unsupported, printable
+from sandlot import AsyncSandbox, Chunk, CommandFailed, Unsupported, internal, printable
 
 OnOutput = Callable[[Chunk], object]
 
@@ -38,19 +38,20 @@ def print_chunk(chunk: Chunk, file: TextIO | None = None) -> None:
 
 async def provide_cli(box: AsyncSandbox, home: str) -> str:
     """Make the CLI that matches the host's SDK available in the box, and return its path there."""
-    await _require_glibc(box)
-    if _can_share(box):
-        return await box.share(_HOST_CLI)
-    folder = f"{home}/.cache/sandlot/claude-{_VERSION}"
-    if not await box.files.exists(f"{folder}/{_CLI}"):
-        _, packages = await _python_info(box)
-        # An image, or `create(packages=...)`, may have brought it, which saves 158 MB in each box.
-        if await _has_sdk(box, packages) and await box.files.exists(f"{packages}/{_CLI}"):
-            return f"{packages}/{_CLI}"
-        # pip fills a --target only once it has everything.
-        arguments = ["--no-deps", "--upgrade", "--target", folder, _PINNED]
-        await _pip(box, arguments, partial(print_chunk, file=sys.stderr))
-    return f"{folder}/{_CLI}"
+    with internal("provide Claude's CLI"):
+        await _require_glibc(box)
+        if _can_share(box):
+            return await box.share(_HOST_CLI)
+        folder = f"{home}/.cache/sandlot/claude-{_VERSION}"
+        if not await box.files.exists(f"{folder}/{_CLI}"):
+            _, packages = await _python_info(box)
+            # An image, or `create(packages=...)`, may have brought it, which saves 158 MB in each box.
+            if await _has_sdk(box, packages) and await box.files.exists(f"{packages}/{_CLI}"):
+                return f"{packages}/{_CLI}"
+            # pip fills a --target only once it has everything.
+            arguments = ["--no-deps", "--upgrade", "--target", folder, _PINNED]
+            await _pip(box, arguments, partial(print_chunk, file=sys.stderr))
+        return f"{folder}/{_CLI}"
 
 
 async def write_settings(box: AsyncSandbox) -> bool:
@@ -59,7 +60,8 @@ async def write_settings(box: AsyncSandbox) -> bool:
         # Its /etc is the host's.
         return False
     try:
-        await box.files.write(_SETTINGS_FILE, SETTINGS)
+        with internal("write Claude's settings"):
+            await box.files.write(_SETTINGS_FILE, SETTINGS)
     except OSError:
         return False
     return True
