@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import shlex
+import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,7 +72,10 @@ class Session:
 
     @functools.cached_property
     def _access(self) -> ModelAccess:
-        """Found only when needed, since going back to a CLI that is running needs no key."""
+        """The model, for a CLI that can be started. Going back to one that is running needs no key."""
+        is_piped = not stat.S_ISCHR(os.fstat(0).st_mode)
+        if not (self.arguments or is_piped or self.detach or _has_terminal()):
+            raise InvalidArgument("Claude has no terminal here, so give it a task: add -p PROMPT.")
         access = users_model_access(self.create.get("env", {}), self.arguments)
         self.project.require_no_key(access.real_keys)
         return access

@@ -86,8 +86,7 @@ def start_cli(
         settings["companyAnnouncements"] = ["\n".join(notes)]
         box.files.write(f"{config}/settings.json", json.dumps(settings, indent=2))
         given = {word.partition("=")[0] for word in arguments}
-        # With a mode of the user's own, this one is only offered.
-        options = [f"--{'allow-' * ('--permission-mode' in given)}dangerously-skip-permissions"]
+        options = _permission_options(given)
         if (
             resume
             and not given & _CHOOSES_CONVERSATION
@@ -101,6 +100,15 @@ def start_cli(
             _skip_dialogs(box, f"{chosen or home}/.claude.json", cwd, env.get("ANTHROPIC_API_KEY", ""))
             command = [cli, *options, *(access.scrub(word, granted) for word in arguments)]
             return box.spawn(command, cwd=cwd, env=env, pty=pty, max_output=0, labels=LABELS, grant=granting)
+
+
+def _permission_options(given: set[str]) -> list[str]:
+    if "--permission-mode" in given:
+        return []
+    # At its exit the CLI prints a command to resume with. That repeats this flag, and could be run on the host.
+    if "--settings" in given:
+        return ["--permission-mode=bypassPermissions"]
+    return ["--settings=" + json.dumps({"permissions": {"defaultMode": "bypassPermissions"}})]
 
 
 def _skip_dialogs(box: Sandbox, path: str, cwd: str, placeholder: str) -> None:

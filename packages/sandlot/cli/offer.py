@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 
 from ..api.sandbox import Sandbox
 from ..base.errors import Conflict, InvalidArgument, SandlotError
@@ -89,7 +90,7 @@ def _summarize(name: str, changes: Changes, history: FetchReport | None) -> None
         "New commits": [f"{each.id[:7]} {each.subject}" for each in history.commits] if history else [],
         "Changed files": [f"{kind} {path}" for path, kind in paths],
     }
-    echo_stderr(f"\nThe box {name} has work for {one_line(changes.local)}.")
+    echo_stderr(f"\nThe box {name} has new work.")
     for title, lines in sections.items():
         if lines:
             more = [f"and {len(lines) - _MAX_LISTED:,} more"] * (len(lines) > _MAX_LISTED)
@@ -128,7 +129,8 @@ def _ask(choices: list[str]) -> str:
 
 def _make_branch(box: Sandbox, remote: str, history: FetchReport, prefix: str) -> FetchReport:
     subject = history.commits[0].subject if history.commits else ""
-    slug = "-".join(re.findall(r"[a-z0-9]+", subject.lower())[:6])[:50].strip("-") or "work"
+    slug = textwrap.shorten(re.sub(r"[^a-z0-9]+", " ", subject.lower()), 40, placeholder="").replace(" ", "-")
+    slug = slug or "work"
     # Git can't have a branch below the name of another.
     names = [f"{prefix}/{slug}", *(f"{prefix}-{slug}-{number}" for number in range(2, _MAX_NAME_TRIES))]
     uncommitted = bool(history.uncommitted)

@@ -15,8 +15,9 @@ from sandlot import AuthFailed, InvalidArgument, Sandbox, Unavailable
 from sandlot_claude import _clouds
 from sandlot_claude._access import model_access, split_settings
 from sandlot_testing import ToolCall
-from support import clouds
+from support import clouds, trees
 from support.clouds import API_KEY, KEY_ID, SECRET_KEY, Clouds
+from support.command_line import output
 from support.offline import run_offline
 
 ARN = "arn:aws:bedrock:eu-west-1:123456789012:application-inference-profile/mine"
@@ -116,6 +117,21 @@ def test_an_agent_works_past_its_first_token_and_never_sees_one(cloud):
         assert box.info.network == "none"
     assert LOGINS[cloud][2].split("/")[2] in dict(stand_in.calls)
     assert_none_in(found + json.dumps([request.body for request in stand_in.model.requests]), stand_in)
+
+
+@offline
+def test_the_command_finds_a_cloud_in_the_users_settings():
+    stand_in = Clouds([ToolCall("Bash", {"command": LOOK}), lambda request: request.tool_results[0]])
+    trees.write(
+        Path.home(), {".claude/settings.json": json.dumps({"env": stand_in.aws_role()}), "app/a": "a"}
+    )
+    try:
+        found = output("claude", "app", "--name", "on-bedrock", "-p", "Go.")
+        assert_none_in(found, stand_in)
+    finally:
+        output("rm", "-f", "on-bedrock")
+    assert "AWS_BEARER_TOKEN_BEDROCK=sandlot-placeholder-" in found
+    assert stand_in.refused == []
 
 
 @offline

@@ -339,6 +339,13 @@ def test_a_mistake_makes_no_box(project, arguments, message):
     assert message in done.stderr.decode()
 
 
+def test_with_no_terminal_and_no_task_it_says_so(project):
+    command = [SANDLOT, "claude", project]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    assert (done.returncode, names()) == (125, [])
+    assert "add -p PROMPT" in done.stderr
+
+
 def test_a_key_in_the_projects_settings_is_refused(project):
     trees.write(project, {".claude/settings.json": json.dumps({"env": {"ANTHROPIC_API_KEY": KEY}})})
     with scripted() as model:
