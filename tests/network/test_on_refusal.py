@@ -75,6 +75,13 @@ class TestAYes:
         box.run(f"curl -fsS https://web.test:{server.port}/").check()
         assert owner.places == [f"web.test:{server.port}", f"web.test at 127.0.0.1:{server.port}"]
 
+    @pytest.mark.needs("node")
+    def test_serves_a_program_that_has_read_its_certificates_already(self, box, serve):
+        server = serve(name="web.test")
+        box.on_refusal(Owner())
+        fetch = f'fetch("https://web.test:{server.port}/").then(reply => console.log(reply.status))'
+        assert box.run(["node", "-e", fetch]).stdout == "200\n"
+
     def test_covers_a_look_up_and_a_direct_connection(self, box, looked_up):
         seen = []
         with Greeter() as greeter, box.on_refusal(lambda refusal: seen.append(list(looked_up)) or True):
