@@ -206,6 +206,16 @@ def test_the_report_goes_by_the_objects_and_not_by_what_the_box_says(box, root):
     assert ([commit.subject for commit in report.commits], report.flagged) == (["Hidden", "New"], [".envrc"])
 
 
+def test_symlinks_that_apply_would_refuse_get_a_warning(box, root):
+    script = (
+        "ln -s /etc out; ln -s .git/hooks hooks; rm -r d a.txt; ln -s run.sh d; mkdir a.txt; touch a.txt/x"
+    )
+    box.run(f"{script}; git add .; git commit -qm Links").check()
+    report = box.fetch("b")
+    assert report.changed == ["a.txt", "a.txt/x", "d", "d/b.txt", "hooks", "out"]
+    assert report.warnings == ["These symlinks may lead outside the folder, or into .git: 'hooks', 'out'"]
+
+
 def test_a_box_that_hangs(box, root, monkeypatch):
     box.run(COMMIT).check()
     replace_git(box, "pack-objects", "printf PACK; sleep 1234")

@@ -91,6 +91,14 @@ def test_the_box_follows_a_host_that_has_its_commits(box, root, start, merge):
     assert not box.diff()
 
 
+def test_uncommitted_work_that_was_fetched_merged_and_edited_is_no_conflict(box, root):
+    run(box, "echo mine >> a.txt; echo new > new")
+    box.fetch("b", uncommitted=True)
+    sh(root, f"{THEIRS}; git merge -q --no-edit b; echo again | tee -a a.txt new")
+    box.push(root, git=True)
+    assert run(box, f"{WHERE}; cat a.txt new") == sh(root, f"{WHERE}; cat a.txt new")
+
+
 def test_an_edit_since_the_boxs_commit_is_still_a_conflict(box, root):
     run(box, f"{MINE}; git update-index --assume-unchanged a.txt; echo hidden >> a.txt")
     box.fetch("b")

@@ -17,7 +17,8 @@ from ..box.queries import Limits, kind_of, parse
 from ..git.in_box import MAX_IDS
 from ..git.pushed import PushedRepository
 from ..git.repository import GITLINK, find_repository
-from ..host.protected_paths import AutorunPaths
+from ..host.protected_paths import AutorunPaths, ProtectedPaths
+from ..host.tree import HostTree
 from ..paths import quoted, sorted_names
 from ..push.likely_secrets import has_secret_name
 from .box_repository import BoxRepository, Survey, WorkTree
@@ -217,6 +218,11 @@ class _Fetch:
                 "The commits of submodules are not fetched with these. Fetch each by giving its folder as "
                 f"remote: {quoted(links)}"
             )
+        if symlinks := {each.path: each.new.oid for each in overall if each.new.mode == wire.LINK}:
+            targets = dict(zip(symlinks, self._quarantine.contents([*symlinks.values()]), strict=True))
+            with HostTree(self._top) as tree:
+                if refused := ProtectedPaths(tree).refused_symlinks(targets, self._box.check):
+                    yield f"These symlinks may lead outside the folder, or into .git: {quoted(refused)}"
         files = [change.path for change in written if change.new.mode & wire.KIND == wire.FILE]
         if filtered := self._host.filtered(files):
             yield (

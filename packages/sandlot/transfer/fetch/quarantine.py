@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import re
 from collections import Counter
@@ -134,6 +135,12 @@ class Quarantine:
         sizes = self._run("cat-file", "--batch-check=%(objectsize)", stdin=lines_of(blobs)).splitlines()
         self._limits.check_size(sum(int(size) for size in sizes if size.isdigit()))
         return changes
+
+    def contents(self, blobs: list[bytes]) -> list[bytes]:
+        """The content of small blobs. One that a partial clone lacks is empty."""
+        stream = io.BytesIO(self._run("cat-file", "--batch=%(objectsize)", stdin=lines_of(blobs)))
+        sizes = (stream.readline().strip() for _ in blobs)
+        return [stream.read(int(size) + 1)[:-1] if size.isdigit() else b"" for size in sizes]
 
     def restore(self, tip: bytes, files: Mapping[bytes, TreeEntry], message: str) -> bytes:
         """Add a commit to `tip` that puts these files back. The same input gives the same commit."""

@@ -29,6 +29,7 @@ from .git_history import add_git_file
 from .source import PushSource
 
 _HEADS = b"refs/heads/"
+_MAX_HOMES = 5
 # Arguments: commits that were pushed. Prints HEAD's commit and branch, what is in progress, the branches, and
 # HEAD's history.
 _SURVEY = rf"""
@@ -117,7 +118,7 @@ class BoxCommits:
         self.source.replaceable |= {self._folder + name for name in replaceable - held}
         for name in held & moved - {b"HEAD"}:
             shown = self._publish(name.removeprefix(_HEADS), ours[name])
-            if name in own and not self._is_merged(name, branch, history):
+            if name in own and not name == branch == our_branch:
                 self._explain(name, f"the box has commits of its own on it, so yours are on {shown} there")
         shared = self._merge_base(self._head, history)
         if not follows and self._head and host_moved:
@@ -126,8 +127,8 @@ class BoxCommits:
                 shown = self._publish(our_branch.removeprefix(_HEADS), self._head + b"\n")
             if shared != self._head:
                 self._hold_files(history[0] if history else b"", shown)
-        if shared and shared != pushed.head:
-            self._release_files(shared)
+        for commit in self._homes(head, shared):
+            self._release_files(commit)
         path = self._folder + b"index"
         if not (follows or host_moved) and self._changed_on_host(path):
             self.source.refused[path] = "the box has commits of its own, so it keeps its own index"
@@ -137,11 +138,6 @@ class BoxCommits:
         if theirs in (b"", resolve(self._pushed.refs, name)):
             return False
         return not self._contains(resolve(self._ours, name), theirs)
-
-    def _is_merged(self, name: bytes, branch: bytes, history: list[bytes]) -> bool:
-        """Whether the box is on this branch, and has the host's commits of it already."""
-        ours = resolve(self._ours, name)
-        return name == branch and self._merge_base(ours, history) == ours
 
     def _hold_files(self, last_shared: bytes, shown: str) -> None:
         """Hold back the files that the host's commits change. Sent now, they would stop git from merging."""
@@ -154,16 +150,35 @@ class BoxCommits:
             if self._changed_on_host(self.prefix + path):
                 self.source.refused[self.prefix + path] = why
 
-    def _release_files(self, shared: bytes) -> None:
-        """Let the push replace the box's files that are just as in `shared`, a commit in both histories."""
-        tree = {entry.path: entry.mode for entry in index.read_tree(self.git, shared)}
-        paths = {self.prefix + path: path for path in self._differences(self._pushed.head, shared)}
-        found = queries.digests(self.box, [whole for whole in paths if whole not in self.source.held])
+    def _homes(self, head: bytes, shared: bytes) -> list[bytes]:
+        """The commits in the host's history in which the box's files may have come home."""
+        found = [] if shared in (b"", self._pushed.head) else [shared]
+        if shared == head != b"":
+            # As a fetch makes of work that the box has not committed.
+            later = self.git.run("rev-list", "--parents", self._head, b"^" + head).splitlines()
+            found += [commit for commit, *parents in map(bytes.split, later) if parents == [head]][
+                :_MAX_HOMES
+            ]
+        return found
+
+    def _release_files(self, commit: bytes) -> None:
+        """Let the push replace the files that the box has changed to just what `commit` has."""
+        paths = {self.prefix + path: path for path in self._differences(self._pushed.head, commit)}
+        stamps = queries.stat(self.box, list(paths.keys() - self.source.held))
+        changed = [
+            whole
+            for whole, stamp in stamps.items()
+            if stamp != (self.base[whole].box if whole in self.base else b"")
+        ]
+        if not changed:
+            return
+        found = queries.digests(self.box, changed)
+        tree = {entry.path: entry.mode for entry in index.read_tree(self.git, commit)}
         files = [paths[whole] for whole, (stamp, _) in found.items() if kind_of(stamp) == wire.FILE]
         expected: dict[bytes, bytes] = {}
         # A partial clone may lack them. A change on both sides is then a conflict, as usual.
         with contextlib.suppress(InvalidArgument):
-            self.git.run("read-tree", shared)
+            self.git.run("read-tree", commit)
             expected = checkout.checkout_digests(
                 self.git, [], [path for path in files if stat.S_ISREG(tree.get(path, 0))]
             )
