@@ -80,10 +80,13 @@ def test_a_plug_in_may_have_the_name_of_one_of_dockers_commands(cli, tmp_path, m
 
 def test_a_read_only_volume_and_a_working_folder(cli):
     write(Path("data"), {"a": "read"})
-    code, printed, said = cli(
-        "run", "--rm", "-m", "512m", "-v", "data:/app:ro,z", "-w", "/app", "cat a; touch b"
-    )
+    code, printed, said = cli("run", "--rm", "-v", "data:/app:ro,z", "-w", "/app", "cat a; touch b")
     assert (code, printed, "Read-only" in said) == (1, "read", True)
+
+
+def test_m_is_the_memory_limit(cli):
+    with Sandbox.attach(cli("create", "-m", "512m", "--approximate-limits", "--ttl", "600")[1]) as box:
+        assert box.info.limits["memory"].value == 512 << 20
 
 
 def test_network_none_drops_what_the_settings_allow(cli):

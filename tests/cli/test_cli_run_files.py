@@ -48,6 +48,15 @@ def test_delete_and_overwrite_on_top_of_a_snapshot(cli):
     assert cli("exec", described["id"], "ls; cat a")[1] == "a\nhost"
 
 
+def test_prune_keeps_the_snapshots_own_work(cli):
+    write(Path("p"), {"gone": "", "stays": ""})
+    with Sandbox.create(push="p") as box:
+        box.run("touch work").check()
+        box.snapshot(name="then")
+    Path("p/gone").unlink()
+    assert cli("run", "--snapshot", "then", "--push", "p", "--prune", "ls")[1] == "stays\nwork\n"
+
+
 def test_delete_spares_a_setup_and_another_push(cli):
     write(Path(), {"p/a": "", "q/b": ""})
     assert "--setup" in cli("run", "--push", "p", "--delete", "--setup", "touch made", "true")[2]

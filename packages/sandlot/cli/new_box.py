@@ -45,6 +45,7 @@ class ContentFlags:
     include: Sequence[str] = flag("PATTERN", "Push these even if ignored, or like secrets.", many=True)
     exclude: Sequence[str] = flag("PATTERN", "Don't push paths that match.", many=True)
     delete: bool = flag(None, "In a pushed folder, delete files that only the snapshot or image has.")
+    prune: bool = flag(None, "Delete the snapshot's files that you have deleted, unless it changed them.")
     pull: Sequence[str] = flag(
         "PATH[:LOCAL]",
         "Copy this out when the command ends, or for `create` after the setup. `always` renews the image.",
@@ -137,8 +138,8 @@ def _arguments(
     """The arguments of `Sandbox.create`, and apart from them the pushes."""
     arguments = box_flags.create_arguments(config) | {"snapshot": content.snapshot}
     pushes = [_with_flags(push, content) for push in make_pushes(arguments.pop("push", None))]
-    if not pushes and (content.include or content.exclude or content.delete):
-        raise InvalidArgument("--include, --exclude and --delete say what a push sends. Add --push DIR.")
+    if not pushes and (content.include or content.exclude or content.delete or content.prune):
+        raise InvalidArgument("--include, --exclude, --delete and --prune are for a push. Add --push DIR.")
     if "setup" in arguments and any(push.delete for push in pushes):
         raise InvalidArgument("--delete would remove what --setup makes. Leave one of them out.")
     if "never" in content.pull:
@@ -165,5 +166,6 @@ def _with_flags(push: Push, content: ContentFlags) -> Push:
         include=(*push.include, *content.include),
         exclude=(*push.exclude, *content.exclude),
         delete=push.delete or (content.delete and os.path.isdir(push.local)),
+        prune=push.prune or (content.prune and os.path.isdir(push.local)),
         overwrite=push.overwrite or content.overwrite,
     )

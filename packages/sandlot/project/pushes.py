@@ -13,7 +13,7 @@ from ..transfer.report import TransferReport
 from ..transfer.transfers import Transfers
 
 PushLike = StrPath | Mapping[str, object]
-_KEYS = ("local", "remote", "include", "exclude", "git", "delete", "overwrite")
+_KEYS = ("local", "remote", "include", "exclude", "git", "delete", "prune", "overwrite")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Push:
     exclude: tuple[str, ...] = ()
     git: bool = False
     delete: bool = False
+    prune: bool = False
     overwrite: bool = False
 
     def root(self, workdir: str) -> str:
@@ -45,6 +46,7 @@ class Push:
             exclude=self.exclude,
             git=self.git,
             delete=self.delete,
+            prune=self.prune,
             overwrite=self.overwrite,
             dry_run=False,
             progress=True,
@@ -84,6 +86,7 @@ def _push(entry: Mapping[str, object], start: StrPath) -> Push:
         exclude=_patterns("exclude", entry.get("exclude", ())),
         git=arguments.flag("git in push", entry.get("git", False)),
         delete=arguments.flag("delete in push", entry.get("delete", False)),
+        prune=arguments.flag("prune in push", entry.get("prune", False)),
         overwrite=arguments.flag("overwrite in push", entry.get("overwrite", False)),
     )
 
