@@ -324,7 +324,7 @@ def test_ports(reader, world):
     reader.patch.setattr(webbrowser, "open", urls.append)
     reader.patch.setattr("builtins.input", press_enter)
     reader.follow()
-    assert len(urls) == 1 and "server.log" in reader.printed
+    assert len(urls) == 1 and "Directory listing" in reader.printed
 
 
 @follows("python.md")

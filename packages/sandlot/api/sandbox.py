@@ -102,8 +102,8 @@ class Sandbox:
                 `"node"`, `"python"`, `"uv"`, `"go"`, `"java"`, `"maven"` or `"gradle"`. `"node@20"` chooses
                 among the installed versions.
             push: A folder or file to push before the setup runs, or a list. For options, give a mapping with
-                the `local`, `remote`, `include`, `exclude`, `git`, `delete` and `overwrite` of `push`.
-                `remote` is always a folder.
+                the `local`, `remote`, `include`, `exclude`, `git`, `delete`, `prune` and `overwrite` of
+                `push`. `remote` is always a folder.
             requirements: A requirements file for pip, or a list. Of a `pyproject.toml`, its dependencies.
             packages: Packages for pip. They and `requirements` are installed once, and then cached.
             setup: A command to run after that. It can reach package registries, and is cached too.
