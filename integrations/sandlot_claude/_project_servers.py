@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from sandlot import Sandbox, internal, printable, run_sync
 
@@ -24,7 +25,7 @@ _MAX_SERVERS = 20
 
 def server_problems(box: Sandbox, cwd: str, env: Mapping[str, str]) -> Iterator[str]:
     """Yield a message for each server in the `.mcp.json` of `cwd`, or of the box's working folder."""
-    servers = {}
+    servers: dict[str, Any] = {}
     for folder in dict.fromkeys((".", cwd)):
         servers |= run_sync(read_servers(box.aio, posixpath.join(folder, ".mcp.json")))
     yield from run_sync(blocked_servers(box.aio, servers, env))

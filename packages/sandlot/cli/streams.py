@@ -67,6 +67,8 @@ def connect(process: Process, *, tty: bool, stdin: bool = True) -> Result | None
         raise Unsupported(_NO_TERMINAL)
     from . import terminal
 
+    main, listening = threading.get_ident(), True
+
     def leave() -> None:
         signal.pthread_kill(main, signal.SIGUSR1)
 
@@ -76,7 +78,6 @@ def connect(process: Process, *, tty: bool, stdin: bool = True) -> Result | None
             listening = False
             raise _Left
 
-    main, listening = threading.get_ident(), True
     signals: list[int] = []
     with contextlib.ExitStack() as stack, contextlib.suppress(_Left):
         if not tty:
