@@ -152,6 +152,24 @@ def test_which_fold_an_event_goes_to(event, while_installing, otherwise):
     assert [keys.get(id(audit[index])) for index in (4, 7)] == [while_installing, otherwise]
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        ("transfer", {"op": "push", "duration": 1}),
+        ("internal", {"op": "command", "duration": 1}),
+        ("internal", {"op": "write", "path": "/root/.gitconfig"}),
+    ],
+)
+def test_a_file_that_sandlot_wrote_shows_when_the_agent_changes_it(own):
+    audit = timeline(
+        (1, *own),
+        (1.5, *made("/root/.gitconfig")),
+        (2.2, "internal", {"op": "command", "duration": 60}),
+        (2.5, *made("/root/.gitconfig", "changed")),
+    )
+    assert fold(audit, "/workspace")[0] == [audit[0], audit[4]]
+
+
 def test_a_setup_hides_neither_the_boxs_own_grant_nor_a_refusal():
     audit = timeline(
         (1, "grant", {"network": ["kept.test"]}),

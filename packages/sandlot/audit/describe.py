@@ -107,7 +107,8 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
         case "transfer":
             done = [f"{detail[key]} {key}" for key in ("copied", "deleted") if detail.get(key)]
             if detail.get("commits"):
-                done.append(f"{counted(int(number(detail, 'commits')), 'commit')} to {detail.get('branch')}")
+                branch = f" to {detail['branch']}" if detail.get("branch") else ""
+                done.append(counted(int(number(detail, "commits")), "commit") + branch)
             size = format_size(number(detail, "size")) if detail.get("size") else ""
             ending = [detail.get("error"), detail.get("dry_run") and "dry run", *done, size, took]
             return Description(

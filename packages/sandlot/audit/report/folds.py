@@ -57,6 +57,8 @@ _NEVER_SETUP = ("create", "allow", "disallow", "decline")
 _WRITES = ("write", "edit", "insert")
 # Seconds around a sign of an install: within a call that long, and outside any call.
 _BEFORE, _AFTER, _NEAR = 300, 60, 2
+# How late a file's time may be.
+_TICK = 0.01
 _MAX_PARALLEL_CALLS = 20
 # More than a package manager's requests need, unless they fetch much more than that.
 _MAX_SENT = 64 << 10
@@ -138,6 +140,13 @@ class _Rules:
                 path = self._absolute(event.detail.get("path"))
                 self._own_writes.setdefault(path, []).append(event.time.timestamp())
         self._grants = [event.time.timestamp() for event in audit if event.kind in ("grant", "rollback")]
+        # Not an agent's CLI, which is an internal command too.
+        self._preparations = [
+            event
+            for event in audit
+            if event.detail.get("op") == "push"
+            or (event.detail.get("op") == "command" and 0 < number(event.detail, "duration") < _NEAR)
+        ]
         self._linked = {path.split("/")[1] for path in self._named}
         self._has_claude = any(
             is_for_model(event.detail.get("method"), event.detail.get("path")) for event in audit
@@ -178,10 +187,19 @@ class _Rules:
         return next((key for key, holds in rules.items() if holds), None)
 
     def _is_own(self, path: str, time: float) -> bool:
-        return any(abs(time - written) < _NEAR for written in self._own_writes.get(path, ()))
+        """Whether an internal write made this change. Each accounts for only one."""
+        writes = self._own_writes.get(path, [])
+        near = [written for written in writes if -_TICK <= time - written < _NEAR]
+        writes[:] = [written for written in writes if written not in near]
+        return bool(near)
 
     def _is_own_setting(self, event: Event, path: str) -> bool:
-        """Whether it is a grant's certificate, or the link that a write to `/name` in deepagents makes."""
+        """Whether it is a grant's certificate, git's identity, or deepagents' link for `/name`."""
+        if path.endswith("/.gitconfig"):
+            return any(
+                0 <= (event.time - step.time).total_seconds() <= number(step.detail, "duration") + _TICK
+                for step in self._preparations
+            )
         if (
             event.detail.get("type") == "link"
             and event.detail["op"] == "created"
@@ -213,8 +231,7 @@ def _installs(audit: Sequence[Event]) -> Iterator[tuple[float, float]]:
         begun = bisect.bisect(starts, time)
         for index in reversed(range(max(0, begun - _MAX_PARALLEL_CALLS), begun)):
             detail = calls[index].detail
-            # A file's time may be a clock tick late.
-            end = starts[index] + number(detail, "duration") + 0.01
+            end = starts[index] + number(detail, "duration") + _TICK
             if detail.get("duration") is None or time <= end:
                 end = time + _NEAR if detail.get("duration") is None else end
                 yield max(starts[index], time - _BEFORE), min(end, time + _AFTER)
