@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool, StructuredTool
 
-from sandlot import Changes, InvalidArgument, Sandbox, SandboxGone, SandlotError
+from sandlot import Changes, InvalidArgument, Sandbox, SandboxGone, SandlotError, internal
 
 from ._backend import SandlotBackend
 from ._settings import DAY, digest
@@ -166,7 +166,7 @@ def _named(paths: list[str]) -> str:
 
 def _save_patch(parent: Sandbox, name: str, changes: Changes) -> str:
     path = f"/tmp/fork-{name}.patch"
-    with contextlib.suppress(SandlotError, OSError):
+    with contextlib.suppress(SandlotError, OSError), internal("save a fork's patch"):
         parent.files.write(path, b"".join(changes.iter_patch(binary=False)))
         return f"The patch is in {path}."
     return ""

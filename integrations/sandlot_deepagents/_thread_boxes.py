@@ -30,7 +30,7 @@ from sandlot import (
 )
 
 from ._settings import BoxSettings, digest
-from ._thread_prepare import Prepare, refuse_reentry, run_prepare
+from ._thread_prepare import Prepare, lock_thread, run_prepare
 
 BoxChange = Literal["replaced", "restarted"] | None
 
@@ -222,10 +222,9 @@ class ThreadBoxes:
             raise Unsupported("On Windows a box can't be kept for each thread. Use SandlotBackend.")
         import fcntl
 
-        refuse_reentry(self.name(thread))
         while True:
             with _path(self.name(thread)).open("a+") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+                lock_thread(file, self.name(thread))
                 try:
                     # It may have been deleted while this waited.
                     if os.fstat(file.fileno()).st_nlink:

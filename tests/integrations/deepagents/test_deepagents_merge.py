@@ -182,6 +182,25 @@ def test_an_async_prepare_runs_on_the_callers_loop_and_may_use_its_pool(agent):
     assert agent(backend)(execute("cat a"), on="sync")[0].startswith("sync")
 
 
+def test_a_blocking_call_on_the_loop_of_an_async_prepare_is_refused():
+    async def main():
+        began, go_on = asyncio.Event(), asyncio.Event()
+
+        async def prepare(*_):
+            began.set()
+            await go_on.wait()
+
+        backend = ThreadBackend(namespace="app", prepare=prepare)
+        first = asyncio.create_task(backend.aget("t"))
+        await began.wait()
+        with pytest.raises(SandlotError, match="async form"):
+            backend.get("t")
+        go_on.set()
+        await (await first).close()
+
+    asyncio.run(main())
+
+
 def test_a_failed_prepare_leaves_no_box(agent):
     def fail(box, _):
         box.files.write("half", "")
