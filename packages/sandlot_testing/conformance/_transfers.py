@@ -71,3 +71,16 @@ class TransferTests(Base):
                     box.diff(project.name)
         finally:
             box.run("chmod 755 utils", cwd=project.name)
+
+    def test_a_fork_is_merged_into_its_parent(self, box: Sandbox, project: Path) -> None:
+        skip_without(box, "snapshots")
+        with box.fork(1) as (fork,):
+            fork.run("echo forked >> main.py; mv utils/text.py text.py", cwd=project.name).check()
+            box.files.write(f"{project.name}/own.py", "")
+            changes = fork.diff(project.name, since="fork")
+        assert (changes.added, changes.modified) == (["text.py"], ["main.py"])
+        assert (changes.deleted, changes.ignored) == (["utils/text.py"], [])
+        changes.apply(to=box)
+        box.diff(project.name).apply()
+        assert _read(project).keys() == {".gitignore", "main.py", "own.py", "text.py"}
+        assert (project / "main.py").read_text().endswith("forked\n")
