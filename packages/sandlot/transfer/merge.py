@@ -9,13 +9,13 @@ from ..guest import sync_wire as wire
 from .baselines.baseline import Version, same
 from .baselines.content_pack import ContentPack
 from .baselines.manager import Baselines
-from .host.preflight import ChangeMap, PathChange, is_expected
-from .paths import all_parents, quoted, sorted_names, sorted_reasons
-from .report import TransferReport
 from .box import commits, queries
 from .box.channel import CommandError, TransferChannel
 from .box.commits import History
 from .box.queries import Limits, error_of, failed, kind_of, parse
+from .host.preflight import ChangeMap, PathChange, is_expected
+from .paths import all_parents, quoted, sorted_names, sorted_reasons
+from .report import TransferReport
 
 _Versions = Mapping[bytes, Version | None]
 _NEW_FOLDER = Version(wire.FOLDER | 0o755)
