@@ -137,6 +137,27 @@ def test_old_history_that_fails_fsck_is_no_obstacle(box, tmp_path):
     assert subjects(box.fetch("b")) == ["Back"]
 
 
+@pytest.mark.slow
+def test_a_long_history_is_not_sent_back_and_many_commits_are_packed_small(box, tmp_path):
+    def commits(ref, start):
+        """Import more commits than are ever named to a box, which each add to one file."""
+        text = "commit %s\\ncommitter A <a@b> 1 +0000\\ndata 0\\n%bM 644 inline n\\ndata <<.\\n%s\\n.\\n"
+        return f"""from="from $(git rev-parse HEAD)\\n"; lines=$(seq {start} 2000)
+        for n in $(seq 1100); do printf '{text}' {ref} "$from" "$lines $n"; from=; done |
+            git fast-import --quiet"""
+
+    script = (
+        "; git rev-list old | sed 's|.*|create refs/tags/v& &|' | git update-ref --stdin; git merge -q old"
+    )
+    root = make(tmp_path / "r", commits("refs/heads/old", 1) + script + "; git gc -q")
+    box.push(root, git=True)
+    box.run(commits("refs/heads/new", 2)).check()
+    before = set(root.glob(".git/objects/pack/*.pack"))
+    assert len(box.fetch("b", ref="new", max_files=3300).commits) == 1100
+    (pack,) = set(root.glob(".git/objects/pack/*.pack")) - before
+    assert pack.stat().st_size < 1 << 20
+
+
 def test_merges_and_rewritten_history(box, tmp_path):
     root = make(
         tmp_path / "r", DIVERGE + "git checkout -q side; echo x > .envrc; git add .; git commit -qm Env"

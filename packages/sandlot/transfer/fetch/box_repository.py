@@ -12,6 +12,7 @@ from ...base.sizes import MIB, format_size
 from ..box.channel import CommandError, TransferChannel, protocol_error
 from ..box.queries import Limits
 from ..git.in_box import MAX_IDS, OID, git_script, read_status
+from ..git.repository import lines_of
 from ..paths import quoted
 
 _MAX_SURVEY = 16 * MIB
@@ -35,10 +36,11 @@ git for-each-ref --count={MAX_IDS} ${{tip:+--no-merged "$tip"}} --format='%(obje
 printf -- '-\n\n'
 status
 """
-# Arguments: the commit, what to leave out of its history, and a time. With a time, the working tree is
+# Input: commits that the host has. Arguments: the commit, and a time. With a time, the working tree is
 # committed first, less the pathspecs that follow. That uses a copy of the index, and a store of its own.
 _PACK = r"""
-tip=$1 known=$2 time=$3; shift 3
+known=$(git rev-list --no-walk --ignore-missing --stdin | sed 's/^/^/')
+tip=$1 time=$2; shift 2
 if [ -n "$time" ]; then
     scratch=$(mktemp -d 2>&1) || fail "$scratch"
     trap 'rm -rf "$scratch"' EXIT
@@ -112,14 +114,14 @@ class BoxRepository:
 
         With a `snapshot`, the tip is a new commit of the working tree, unless that has no changes.
         """
-        arguments: list[str | bytes] = [tip, b" ".join(b"^" + oid for oid in known[:MAX_IDS]), ""]
+        arguments: list[str | bytes] = [tip, ""]
         if snapshot:
-            arguments[2:] = [
+            arguments[1:] = [
                 str(snapshot.time),
                 *(b":(exclude,literal)" + path for path in snapshot.excluded),
             ]
         command = git_script(self._box, self._root, _PACK, arguments)
-        with contextlib.closing(self._box.stream_command(command, b"/", {})) as chunks:
+        with contextlib.closing(self._box.stream_command(command, b"/", {}, [lines_of(known)])) as chunks:
             stream = _Stream(chunks)
             outcome = stream.line()
             self._check(outcome, b"" if outcome == b"ok" else stream.rest(4096))

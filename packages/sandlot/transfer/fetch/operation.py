@@ -76,7 +76,8 @@ class _Fetch:
         asked, host, quarantine = self._asked, self._host, self._quarantine
         branch = None if asked.branch is None else os.fsencode(asked.branch)
         current = b"" if branch is None else host.check_branch(branch)
-        survey = self._repository.survey(asked.ref, quarantine.on_host(self._pushed.tips[:MAX_IDS]))
+        known = quarantine.on_host(self._pushed.tips[:MAX_IDS])
+        survey = self._repository.survey(asked.ref, known)
         if survey.tip and len(survey.tip) != host.id_length:
             raise Conflict(
                 "The box's repository names its commits with another hash than yours, so they can't be "
@@ -96,7 +97,7 @@ class _Fetch:
             other_refs=self._other_refs(survey),
             dry_run=asked.dry_run,
         )
-        tip = self._download(survey, snapshot)
+        tip = self._download(survey, known, snapshot)
         pack = quarantine.checked_pack(tip) if tip else None
         history = quarantine.history(tip, self._pushed.tips) if tip else {}
         if not (pack and history):
@@ -164,11 +165,11 @@ class _Fetch:
             b"stash" if name == b"refs/stash" else name.removeprefix(b"refs/heads/") for name in names
         )
 
-    def _download(self, survey: Survey, snapshot: WorkTree | None) -> bytes:
+    def _download(self, survey: Survey, known: list[bytes], snapshot: WorkTree | None) -> bytes:
         """Bring what the host lacks into quarantine. Returns the tip, or nothing if that was pushed."""
         if not snapshot and (not survey.history or survey.tip in self._pushed.tips):
             return b""
-        known = self._quarantine.on_host(survey.history or [survey.tip])
+        known = known + self._quarantine.on_host([survey.tip, *survey.history])
         if not snapshot and survey.tip in known:
             return survey.tip
         file = self._quarantine.new_file()
@@ -185,11 +186,8 @@ class _Fetch:
         overall, steps = quarantine.changes_between(base, tip), quarantine.changes_in(history)
         paths = {change.path for change in steps} | {change.path for change in overall if base}
         warnings = list(self._warnings(overall, {change.path for change in steps}))
-        if (
-            pushed.head
-            and not base
-            and history.keys() >= {each for some in history.values() for each in some}
-        ):
+        parents = {parent for some in history.values() for parent in some}
+        if pushed.head and not base and parents <= history.keys():
             warnings.append("These commits share no history with yours: the box began a new one.")
         deleted = {change.path for change in steps if not change.new.mode} & pushed.withheld
         lost = {each.path: each.old for each in overall if each.path in deleted and not each.new.mode}

@@ -90,11 +90,13 @@ class Quarantine:
         """
         if find_commits(self._git, [tip]) != {tip: tip}:
             raise _refusal("the commit that it named is not among them")
-        walk = ("rev-list", "--objects", "--no-object-names", "--stdin")
+        walk = ("rev-list", "--objects", "--stdin")
         arguments = (*_PARTIAL, *walk, "--exclude-promisor-objects") if self._partial else walk
         objects = self._run(*arguments, stdin=_range([tip], self._refs), why="their history is not whole")
         base = os.path.join(self._folder, b"checked")
-        name = self._run("pack-objects", "-q", "--local", "--delta-base-offset", base, stdin=objects).strip()
+        # Git would take the box's pack for proof that no deltas are to be found, and so would a later `gc`.
+        options = ("-q", "--local", "--no-reuse-delta", "--delta-base-offset")
+        name = self._run("pack-objects", *options, base, stdin=objects).strip()
         path = b"%s-%s.pack" % (base, name)
         # The stricter option also wants every object that a tree names, which a partial clone lacks.
         self._run("index-pack", "--fsck-objects" if self._partial else "--strict", "-o", base + b".idx", path)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ..box.channel import TransferChannel
 
-MAX_IDS = 2000
+MAX_IDS = 1000
 """How many commits are named to the box, or by it, to find what both sides have."""
 OID = rb"(?:[0-9a-f]{40}(?:[0-9a-f]{24})?)"
 
