@@ -1,9 +1,11 @@
 """How long `sandlot claude` takes to reach the model, against Claude's CLI with no box."""
 
 import contextlib
+import json
 import os
 import queue
 import random
+import select
 import subprocess
 import sys
 import sysconfig
@@ -20,24 +22,27 @@ from sandlot import Sandbox
 from sandlot_testing import Request, ScriptedModel
 
 FILES = 2000
-ROUNDS = 5
+ROUNDS = 9
 SANDLOT = str(Path(sysconfig.get_path("scripts"), "sandlot"))
 CLI = str(Path(getattr(find_spec("claude_agent_sdk"), "origin", "")).with_name("_bundled") / "claude")
 # The CLI on the host could reach the network, so all of this runs where there is none.
-OFFLINE = [
-    "unshare",
-    "-n" if os.geteuid() == 0 else "-Urn",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "sh",
-]
+OFFLINE = ["-n" if os.geteuid() == 0 else "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# The same switches as in the box.
+SWITCHES = (
+    "IS_SANDBOX",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL",
+    "CLAUDE_CODE_DISABLE_AGENT_VIEW",
+)
 
+Start = Callable[[list[str], Path, dict[str, str]], float]
 arrivals: queue.SimpleQueue[float] = queue.SimpleQueue()
 
 
 def answer(request: Request) -> str:
-    arrivals.put(time.perf_counter())
+    # A request with no tools only asks for a title.
+    if request.body.get("tools"):
+        arrivals.put(time.perf_counter())
     return "Done."
 
 
@@ -52,13 +57,49 @@ def make_repository(folder: Path, env: dict[str, str]) -> None:
     subprocess.run(["sh", "-ec", script], cwd=folder, env=env, check=True)
 
 
-def first_request(command: list[str], folder: Path, env: dict[str, str]) -> float:
+def answer_dialogs(home: Path, folder: Path, key: str) -> None:
+    """As if the CLI on the host had been used in `folder` before."""
+    state = {
+        "hasCompletedOnboarding": True,
+        "customApiKeyResponses": {"approved": [key[-20:]]},
+        "projects": {str(folder): {"hasTrustDialogAccepted": True}},
+    }
+    (home / ".claude").mkdir(parents=True)
+    (home / ".claude.json").write_text(json.dumps(state))
+    (home / ".claude/settings.json").write_text(json.dumps({"skipDangerousModePermissionPrompt": True}))
+
+
+def printing(command: list[str], folder: Path, env: dict[str, str]) -> float:
     start = time.perf_counter()
     done = subprocess.run(
-        command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False
+        [*command, "-p", "Hi."],
+        cwd=folder,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        check=False,
     )
     if done.returncode:
         raise RuntimeError(done.stderr.decode())
+    return arrivals.get_nowait() - start
+
+
+def on_a_terminal(command: list[str], folder: Path, env: dict[str, str]) -> float:
+    ours, theirs = os.openpty()
+    shown, start = b"", time.perf_counter()
+    words = ["setsid", "--ctty", *command, "Hi."]
+    with subprocess.Popen(words, cwd=folder, env=env, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        while process.poll() is None:
+            if select.select([ours], [], [], 0.1)[0]:
+                shown += os.read(ours, 1 << 16)
+            elif b"Done." in shown:
+                # Twice in a row, this exits.
+                os.write(ours, b"\x04")
+            if time.perf_counter() - start > 60:
+                process.kill()
+                raise RuntimeError(shown.decode(errors="replace"))
+    os.close(ours)
+    os.close(theirs)
     return arrivals.get_nowait() - start
 
 
@@ -74,43 +115,38 @@ def stop_boxes() -> None:
 
 
 def rows() -> Iterator[Row]:
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ScriptedModel([answer]) as model,
-        contextlib.ExitStack() as stack,
-    ):
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = stack.enter_context(ScriptedModel([answer]))
         stack.callback(remove_boxes)
-        folder, home = Path(scratch, "project"), Path(scratch, "home")
-        home.mkdir()
+        folder, home = scratch / "project", scratch / "home"
         env = {name: os.environ[name] for name in os.environ if name == "PATH" or name.startswith("SANDLOT_")}
         env |= {"HOME": str(home), "ANTHROPIC_API_KEY": model.api_key, "ANTHROPIC_BASE_URL": model.url}
+        env |= {"TERM": "xterm-256color"}
+        answer_dialogs(home, folder, model.api_key)
         make_repository(folder, env)
-        # The same mode and switches as in the box.
-        same = {"IS_SANDBOX": "1", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
-        bare = partial(
-            first_request, [CLI, "--dangerously-skip-permissions", "-p", "Hi."], folder, env | same
-        )
 
-        def boxed(prepare: Callable[[], None]) -> float:
+        def bare(start: Start) -> float:
+            time.sleep(0.5)
+            return start([CLI, "--dangerously-skip-permissions"], folder, env | dict.fromkeys(SWITCHES, "1"))
+
+        def boxed(start: Start, prepare: Callable[[], None]) -> float:
             prepare()
             time.sleep(0.5)
-            return first_request([SANDLOT, "claude", "--new-conversation", "-p", "Hi."], folder, env)
+            return start([SANDLOT, "claude", "--new-conversation", "--"], folder, env)
 
-        for name, prepare in (
-            ("the project's first run, which makes its box", remove_boxes),
-            ("a later run, whose box has stopped", stop_boxes),
-            ("a later run, whose box is running", lambda: None),
-        ):
-            yield ratio(
-                f"`sandlot claude` to the first request: {name}",
-                partial(boxed, prepare),
-                bare,
-                most=2,
-                rounds=ROUNDS,
-            )
+        states: dict[str, Callable[[], None]] = {
+            "is new": remove_boxes,
+            "has stopped": stop_boxes,
+            "is running": lambda: None,
+        }
+        for mode, start in (("on a terminal", on_a_terminal), ("with `-p`", printing)):
+            for state, prepare in states.items():
+                name = f"To the first request, {mode}, when the box {state}"
+                yield ratio(name, partial(boxed, start, prepare), partial(bare, start), most=2, rounds=ROUNDS)
 
 
 if __name__ == "__main__":
     if sys.argv[1:] != ["--offline"]:
-        os.execvp("unshare", [*OFFLINE, sys.executable, __file__, "--offline"])
+        os.execvp("unshare", ["unshare", *OFFLINE, sys.executable, __file__, "--offline"])
     report(rows())

@@ -1,10 +1,10 @@
 """Says which of a project's MCP servers won't work in its box, and what would fix that."""
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from sandlot import Sandbox, internal, printable, run_sync
+from sandlot import AsyncSandbox, internal, printable
 
 from ._mcp_check import blocked_servers, read_servers
 
@@ -23,28 +23,29 @@ _MISSING = 'for name; do command -v "$name" >/dev/null || printf "%s\\0" "$name"
 _MAX_SERVERS = 20
 
 
-def server_problems(box: Sandbox, cwd: str, env: Mapping[str, str]) -> Iterator[str]:
-    """Yield a message for each server in the `.mcp.json` of `cwd`, or of the box's working folder."""
+async def server_problems(box: AsyncSandbox, cwd: str, env: Mapping[str, str]) -> list[str]:
+    """Return a message for each such server in the `.mcp.json` of `cwd`, or of the box's working folder."""
     servers: dict[str, Any] = {}
     for folder in dict.fromkeys((".", cwd)):
-        servers |= run_sync(read_servers(box.aio, posixpath.join(folder, ".mcp.json")))
-    yield from run_sync(blocked_servers(box.aio, servers, env))
+        servers |= await read_servers(box, posixpath.join(folder, ".mcp.json"))
+    problems = await blocked_servers(box, servers, env)
     programs = {
         name: server["command"]
         for name, server in list(servers.items())[:_MAX_SERVERS]
         if isinstance(server, dict) and _is_plain(server.get("command"))
     }
     if not programs:
-        return
+        return problems
     with internal("look for the MCP servers' programs"):
-        missing = box.run(["sh", "-c", _MISSING, "sh", *programs.values()], cwd=cwd, timeout=60).stdout
+        missing = await box.run(["sh", "-c", _MISSING, "sh", *programs.values()], cwd=cwd, timeout=60)
     for name, program in programs.items():
         intro = printable(f"The MCP server {name!r:.80} needs {program!r:.80}")
-        if program in missing.split("\0"):
+        if program in missing.stdout.split("\0"):
             how = f"--tool {_TOOLS[program]}" if program in _TOOLS else "a --setup that installs it"
-            yield f"{intro}, which the box lacks. Have Claude install it, or add --new and {how}."
+            problems.append(f"{intro}, which the box lacks. Have Claude install it, or add --new and {how}.")
         elif program in _REGISTRIES and box.info.network == "none":
-            yield f"{intro}, which can't download it. Add --allow {_REGISTRIES[program]}."
+            problems.append(f"{intro}, which can't download it. Add --allow {_REGISTRIES[program]}.")
+    return problems
 
 
 def _is_plain(command: object) -> bool:

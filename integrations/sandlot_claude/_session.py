@@ -1,5 +1,6 @@
 """One run of `sandlot claude`: get the project's box, start or rejoin the CLI there, and offer its work."""
 
+import asyncio
 import contextlib
 import functools
 import hashlib
@@ -10,7 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sandlot import Conflict, InvalidArgument, Process, Sandbox, Secret, TransferReport
+from sandlot import (
+    AsyncProcess,
+    AsyncSandbox,
+    Conflict,
+    InvalidArgument,
+    Process,
+    Sandbox,
+    Secret,
+    TransferReport,
+)
 from sandlot.cli import connect, offer_work, say, terminal_size
 
 from . import _project_boxes, _updates
@@ -19,7 +29,7 @@ from ._login import users_model_access
 from ._project import Project
 from ._project_boxes import LABEL, Claim
 from ._project_servers import server_problems
-from ._terminal_cli import LABELS, is_printing, start_cli
+from ._terminal_cli import LABELS, TerminalCli, is_printing
 
 _LIMITS = {"cpus", "memory", "disk", "pids"}
 # The arguments of `create` that a later run can still honour.
@@ -86,7 +96,8 @@ class Session:
             with contextlib.ExitStack() as held:
                 held.callback(claim.release)
                 box = held.enter_context(self._attach(claim) if claim.record else self._create(claim))
-                listed = box.processes() if claim.record else []
+                # A CLI that is running has the model's key, and listing takes time.
+                listed = box.processes() if box.info.secrets else []
                 cli = next((each for each in listed if each.running and each.labels == LABELS), None)
                 if cli and self.arguments:
                     if self.name is None:
@@ -94,7 +105,13 @@ class Session:
                     continue
                 if claim.record:
                     self._follow_flags(box, claim)
-                process, has_pty = (box.process(cli.id), cli.pty) if cli else self._start(box, claim)
+                if cli:
+                    process, has_pty = box.process(cli.id), cli.pty
+                else:
+                    has_pty = not is_printing(self.arguments) and (self.detach or _has_terminal())
+                    process = Process(
+                        asyncio.run(self._start(box.aio, is_new=not claim.record, has_pty=has_pty))
+                    )
                 claim.mark_used()
                 stack.push(held.pop_all())
                 return box, process, has_pty
@@ -151,33 +168,29 @@ class Session:
         if "ttl" in self.create:
             box.extend(self.create["ttl"])
 
-    def _start(self, box: Sandbox, claim: Claim) -> tuple[Process, bool]:
-        access = self._access
-        update = _updates.update(box, self._push) if claim.record else _updates.Update()
-        if update.for_user:
-            self._note(update.for_user)
-        if not claim.record:
-            self._note_left_out(box.pushed[0])
-        for problem in server_problems(box, self.project.subfolder, self.create.get("env", {})):
-            self._note(problem)
-        has_pty = not is_printing(self.arguments) and (self.detach or _has_terminal())
-        where = f"Claude works on a copy of {self.project}, in the box {claim.name}."
-        say(where)
-        process = start_cli(
-            box,
-            access,
-            self.arguments,
-            cwd=self.project.subfolder,
-            env=self.create.get("env", {}),
-            secrets=[each for each in self.create.get("secrets", ()) if each.name not in box.info.secrets],
-            pty=has_pty and terminal_size(),
-            resume=self.resume,
-            author={} if claim.record else self.project.author(),
-            guidance=update.for_claude,
-            notes=[f"{where} Ctrl-Z leaves it running.", *self._notes],
-        )
+    async def _start(self, box: AsyncSandbox, *, is_new: bool, has_pty: bool) -> AsyncProcess:
+        env, subfolder = self.create.get("env", {}), self.project.subfolder
+        cli = TerminalCli(box, self._access, self.arguments, subfolder, env)
+        secrets = [each for each in self.create.get("secrets", ()) if each.name not in box.info.secrets]
+        async with contextlib.AsyncExitStack() as stack:
+            if is_new:
+                update = _updates.Update()
+                self._note_left_out(box.pushed[0])
+                await cli.prepare(stack, secrets, self.project.author())
+            else:
+                # Side by side, since one waits mostly for the host and the other for the box.
+                update, _ = await asyncio.gather(
+                    _updates.update(box, self._push), cli.prepare(stack, secrets, {})
+                )
+            for note in filter(None, [update.for_user, *await server_problems(box, subfolder, env)]):
+                self._note(note)
+            where = f"Claude works on a copy of {self.project}, in the box {box.name}."
+            say(where)
+            notes = [f"{where} Ctrl-Z leaves it running.", *self._notes]
+            pty = has_pty and terminal_size()
+            process = await cli.start(pty=pty, resume=self.resume, guidance=update.for_claude, notes=notes)
         # A process blocks on output that its own handle has not read, and nobody reads a detached one's.
-        return (box.process(process.id) if self.detach else process), has_pty
+        return await box.process(process.id) if self.detach else process
 
     def _note_left_out(self, report: TransferReport) -> None:
         if report.secrets or report.refused:

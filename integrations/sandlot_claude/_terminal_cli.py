@@ -6,9 +6,10 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from sandlot import Process, Sandbox, SandlotError, Secret, internal, run_sync
+from sandlot import AsyncProcess, AsyncSandbox, SandlotError, Secret, internal
 
 from ._access import ModelAccess
 from ._bootstrap import provide_cli
@@ -59,85 +60,94 @@ def is_printing(arguments: Sequence[str]) -> bool:
     return any(re.fullmatch(r"--print|-c?pc?", word) for word in arguments)
 
 
-def start_cli(
-    box: Sandbox,
-    access: ModelAccess,
-    arguments: Sequence[str],
-    *,
-    cwd: str,
-    env: Mapping[str, str],
-    secrets: Sequence[Secret],
-    pty: bool | tuple[int, int],
-    resume: bool,
-    author: Mapping[str, str],
-    guidance: str,
-    notes: Sequence[str],
-) -> Process:
-    """Start the CLI. It has the model and `secrets` until it ends, and its first screen shows `notes`."""
-    with internal("start Claude Code"):
-        own = {name: env[name] for name in ("HOME", "CLAUDE_CONFIG_DIR") if name in env}
-        home, chosen, cwd = box.run(_FOLDERS, cwd=cwd, env=own, timeout=60).check().stdout.split("\0")[:3]
-        config = chosen or f"{home}/.claude"
-        cli = run_sync(provide_cli(box.aio, home))
-        box.files.write(f"{config}/rules/sandlot.md", _GUIDE.format(name=box.name) + guidance)
-        for key, value in author.items():
-            box.run(["git", "config", "--global", "--", key, value], timeout=60)
-        settings = _read_object(box, f"{config}/settings.json") | _SETTINGS
-        settings["companyAnnouncements"] = ["\n".join(notes)]
-        box.files.write(f"{config}/settings.json", json.dumps(settings, indent=2))
-        given = {word.partition("=")[0] for word in arguments}
-        options = _permission_options(given)
-        if (
-            resume
-            and not given & _CHOOSES_CONVERSATION
-            and (latest := _latest_conversation(box, config, cwd))
-        ):
-            options.append(f"--resume={latest}")
-        granting = box.grant(secrets=[*access.secrets, *secrets])
-        with granting as granted:
-            passed_on = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
-            env = _FIXED_ENV | passed_on | access.env(granted)
-            _skip_dialogs(box, f"{chosen or home}/.claude.json", cwd, env.get("ANTHROPIC_API_KEY", ""))
-            command = [cli, *options, *(access.scrub(word, granted) for word in arguments)]
-            return box.spawn(command, cwd=cwd, env=env, pty=pty, max_output=0, labels=LABELS, grant=granting)
+@dataclass
+class TerminalCli:
+    """One start of the CLI. Await `prepare`, which needs none of the project's files, and then `start`."""
+
+    box: AsyncSandbox
+    access: ModelAccess
+    arguments: Sequence[str]
+    subfolder: str
+    env: Mapping[str, str]
+
+    async def prepare(
+        self, stack: contextlib.AsyncExitStack, secrets: Sequence[Secret], author: Mapping[str, str]
+    ) -> None:
+        """Put the CLI in the box, and grant the model and `secrets` until `stack` or else the CLI ends."""
+        box = self.box
+        self._grant = box.grant(secrets=[*self.access.secrets, *secrets])
+        self._granted = await stack.enter_async_context(self._grant)
+        passed_on = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+        self._env = _FIXED_ENV | passed_on | self.access.env(self._granted)
+        with internal("prepare Claude Code"):
+            own = {name: self.env[name] for name in ("HOME", "CLAUDE_CONFIG_DIR") if name in self.env}
+            folders = await box.run(["sh", "-c", _FOLDERS], env=own, timeout=60)
+            home, chosen, top = folders.check().stdout.split("\0")[:3]
+            self._config, self._cwd = (
+                chosen or f"{home}/.claude",
+                posixpath.normpath(f"{top}/{self.subfolder}"),
+            )
+            self._path = await provide_cli(box, home)
+            for key, value in author.items():
+                await box.run(["git", "config", "--global", "--", key, value], timeout=60)
+            await self._skip_dialogs(f"{chosen or home}/.claude.json", top)
+
+    async def start(
+        self, *, pty: bool | tuple[int, int], resume: bool, guidance: str, notes: Sequence[str]
+    ) -> AsyncProcess:
+        """Start the CLI. The model is told `guidance`, and the user sees `notes` on the first screen."""
+        box, config = self.box, self._config
+        given = {word.partition("=")[0] for word in self.arguments}
+        command = [self._path, *_permission_options(given)]
+        with internal("start Claude Code"):
+            await box.files.write(f"{config}/rules/sandlot.md", _GUIDE.format(name=box.name) + guidance)
+            settings = await _read_object(box, f"{config}/settings.json") | _SETTINGS
+            settings["companyAnnouncements"] = ["\n".join(notes)]
+            await box.files.write(f"{config}/settings.json", json.dumps(settings, indent=2))
+            latest = (
+                await self._latest_conversation() if resume and not given & _CHOOSES_CONVERSATION else None
+            )
+            command += [f"--resume={latest}"] if latest else []
+            command += (self.access.scrub(word, self._granted) for word in self.arguments)
+            return await box.spawn(
+                command, cwd=self._cwd, env=self._env, pty=pty, max_output=0, labels=LABELS, grant=self._grant
+            )
+
+    async def _skip_dialogs(self, path: str, top: str) -> None:
+        state = await _read_object(self.box, path)
+        projects = _as_object(state.get("projects"))
+        for folder in (top, self._cwd):
+            projects[folder] = _as_object(projects.get(folder)) | _TRUSTED
+        # The CLI knows a key by its last 20 characters.
+        approved = {"approved": [self._env.get("ANTHROPIC_API_KEY", "")[-20:]], "rejected": []}
+        state |= {"hasCompletedOnboarding": True, "projects": projects, "customApiKeyResponses": approved}
+        await self.box.files.write(path, json.dumps(state, indent=2))
+
+    async def _latest_conversation(self) -> str | None:
+        """Return the id of the latest conversation in this folder. `--continue` fails if there is none."""
+        folder = posixpath.join(self._config, "projects", re.sub(r"[^A-Za-z0-9]", "-", self._cwd))
+        with contextlib.suppress(OSError):
+            for file in sorted(await self.box.files.list(folder), key=lambda file: file.mtime, reverse=True):
+                match = _TRANSCRIPT.fullmatch(file.name)
+                # The CLI also writes a file for a start in which nothing was said, and can't resume that.
+                if match and await self.box.files.grep('"type":"user"', file.path, limit=1):
+                    return match[1]
+        return None
 
 
 def _permission_options(given: set[str]) -> list[str]:
     if "--permission-mode" in given:
         return []
-    # At its exit the CLI prints a command to resume with. That repeats this flag, and could be run on the host.
+    # Not the flag, if possible. The CLI repeats it in a command to resume with, which could run on the host.
     if "--settings" in given:
         return ["--permission-mode=bypassPermissions"]
     return ["--settings=" + json.dumps({"permissions": {"defaultMode": "bypassPermissions"}})]
 
 
-def _skip_dialogs(box: Sandbox, path: str, cwd: str, placeholder: str) -> None:
-    state = _read_object(box, path)
-    projects = _as_object(state.get("projects"))
-    for folder in (box.workdir, cwd):
-        projects[folder] = _as_object(projects.get(folder)) | _TRUSTED
-    # The CLI knows a key by its last 20 characters.
-    approved = {"approved": [placeholder[-20:]], "rejected": []}
-    state |= {"hasCompletedOnboarding": True, "projects": projects, "customApiKeyResponses": approved}
-    box.files.write(path, json.dumps(state, indent=2))
-
-
-def _latest_conversation(box: Sandbox, config: str, cwd: str) -> str | None:
-    """Return the id of the latest conversation in `cwd`. `--continue` fails if there is none."""
-    with contextlib.suppress(OSError):
-        files = box.files.list(posixpath.join(config, "projects", re.sub(r"[^A-Za-z0-9]", "-", cwd)))
-        for file in sorted(files, key=lambda file: file.mtime, reverse=True):
-            match = _TRANSCRIPT.fullmatch(file.name)
-            # The CLI also writes a file for a start in which nothing was said, and can't resume that.
-            if match and box.files.grep('"type":"user"', file.path, limit=1):
-                return match[1]
-    return None
-
-
-def _read_object(box: Sandbox, path: str) -> dict[str, Any]:
+async def _read_object(box: AsyncSandbox, path: str) -> dict[str, Any]:
     """Return what a JSON file in the box holds, or nothing if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, RecursionError, SandlotError):
-        return _as_object(json.loads(box.files.read(path, length=_MAX_SETTINGS_SIZE)))
+        return _as_object(json.loads(await box.files.read(path, length=_MAX_SETTINGS_SIZE)))
     return {}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from sandlot import Conflict, Sandbox, internal
+from sandlot import AsyncSandbox, Conflict, internal
 
 # An overwriting push gives the box's commits a branch, which would be offered as work from then on.
 _SET_ASIDE = """
@@ -20,10 +20,10 @@ class Update(NamedTuple):
     for_claude: str = ""
 
 
-def update(box: Sandbox, push: Mapping[str, Any]) -> Update:
+async def update(box: AsyncSandbox, push: Mapping[str, Any]) -> Update:
     """Push what the host has changed and deleted, as far as that fits with what the box has done."""
     try:
-        report = box.push(**push, prune=True)
+        report = await box.push(**push, prune=True)
     except Conflict as error:
         clash = str(error).partition(" changed both")[0]
         behind = Update(
@@ -38,10 +38,10 @@ def update(box: Sandbox, push: Mapping[str, Any]) -> Update:
             "The user has new commits, which are not in your branch yet. Before other work, "
             "run `git merge host` and resolve any conflicts, unless `git log ..host` is empty.",
         )
-    if box.diff("."):
+    if await box.diff("."):
         return behind
     # All of its changes have been applied, so the host's files are the later ones.
-    box.push(**push, prune=True, overwrite=True)
+    await box.push(**push, prune=True, overwrite=True)
     with internal("set aside commits that were applied"):
-        box.run(_SET_ASIDE, timeout=60)
+        await box.run(_SET_ASIDE, timeout=60)
     return Update()

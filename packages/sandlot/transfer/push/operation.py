@@ -121,8 +121,14 @@ class PushOperation:
                     self.baselines.put(root, earlier.with_writes(entries, pending, own=False))
                     return
                 rest = {path: entry for path, entry in others.items() if path not in ours} | edited
-                rules, applies = Rules(unpushed_rules(source.rules, entries)), last.applies if last else {}
-                self.baselines.put(root, Baseline(local, entries, rules, rest, pending, applies))
+                sources, applies = unpushed_rules(source.rules, entries), last.applies if last else {}
+                rules = (
+                    last.rules if last and last.rules and last.rules.sources == sources else Rules(sources)
+                )
+                baseline = Baseline(local, entries, rules, rest, pending, applies)
+                # Each one that is put is stored, and read again by every later client.
+                if baseline != self.baselines.all.get(root):
+                    self.baselines.put(root, baseline)
 
             report = self._execute(box, plan, root, exists, record)
         if b".git/config" in plan.send and not self.dry_run:
