@@ -12,7 +12,11 @@ import pytest
 from engines.cell import BUSYBOX, REGISTRY
 from sandlot import NotFound, Sandbox, SandboxGone, SandlotError, Secret
 from sandlot.state import box_records
+from sandlot_testing import ScriptedModel
 from sandlot_testing.conformance._base import Base, Sleep, eventually
+from support.claude_command import KEY, bash, claude, make_project, repeat
+from support.command_line import output
+from support.git_repositories import sh
 from support.tcp import CONVERSATION, NO_PROXY_SETTINGS, Greeter, talk
 
 VALUE = "real-s3cr3t-0123456789"
@@ -28,6 +32,21 @@ class Everyday(Base):
         assert box.run(f"curl -fsS http://other.test:{other.port}").refusals
         assert not box.run(f"curl -sS --noproxy '*' -m 5 {other.url}").ok
         assert other.connections == 0
+
+    def test_a_host_is_allowed_for_a_process_that_another_handle_follows(self, box, serve):
+        site = serve(lambda request: request.answer(b"reached"))
+        url = f"http://late.test:{site.port}"
+        waiting = box.spawn(f"curl -fs {url} || echo refused; read line; curl -fs {url}")
+        assert next(iter(waiting)).text == "refused\n"
+        box.run(f"{(sleep := Sleep())} >/dev/null 2>&1 &").check()
+        with Sandbox.attach(box.id) as other:
+            other.allow(f"late.test:{site.port}")
+            followed = other.process(waiting.id)
+            followed.write("go\n")
+            assert "".join(chunk.text for chunk in followed) == "refused\nreached"
+            (background,) = (each for each in other.processes() if each.running)
+            other.process(background.id).kill()
+        assert sleep.count(box) == 0
 
     def test_ports_cells_and_a_diff(self, box, tmp_path):
         (tmp_path / "a.txt").write_text("one\n")
@@ -137,6 +156,35 @@ class Primes(Base):
         said = " ".join(capsys.readouterr().out.split())
         assert "50 primes, from 2 to 229" in said
         assert "That is a placeholder" in said
+
+
+class ClaudeCommand(Base):
+    @pytest.mark.timeout(400)
+    def test_the_command_brings_a_branch_back(self, kept_state, git_home, serve, tmp_path, monkeypatch):
+        index = _index(serve(), _wheel_of_the_cli(tmp_path))
+        # The keeper is another process, which knows no name under .test.
+        monkeypatch.setenv("PIP_INDEX_URL", index.replace("index.test", "127.0.0.1"))
+        project = make_project(tmp_path / "stats")
+        # The image has no git, and is of the same Debian as this machine.
+        flags = ["--provider", self.provider, "--image", self.create_args["image"]]
+        flags += [
+            "--mount",
+            "/usr/bin/git:/usr/local/bin/git",
+            "--mount",
+            "/usr/lib/git-core:/usr/lib/git-core",
+        ]
+        script = [
+            bash("echo 1 > one; git add .; git commit -qm One"),
+            "Done.",
+            bash("git log --format=%s"),
+            repeat,
+        ]
+        with ScriptedModel(script, api_key=KEY) as model:
+            assert claude(model, project, *flags, "-p", "Go.")[0].endswith("Done.")
+            output("stop", "claude-stats")
+            assert claude(model, project, "-p", "Look.")[0] == "One\nAdd the median"
+        output("fetch", "claude-stats", "--branch", "work")
+        assert sh(project, "git show work:one") == "1\n"
 
 
 def _wheel_of_the_cli(folder):

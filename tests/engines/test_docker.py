@@ -10,7 +10,7 @@ import pytest
 import sandlot
 from engines.cell import BUSYBOX, IMAGES, PYTHON
 from engines.docker_api import ask, containers
-from engines.engine_scenarios import Deleted, Everyday, Images, Kept, Names, Primes
+from engines.engine_scenarios import ClaudeCommand, Deleted, Everyday, Images, Kept, Names, Primes
 from sandlot import Sandbox, SandboxGone, Secret, Unavailable, Unsupported
 from sandlot_testing.conformance._base import Base, Sleep, eventually
 
@@ -215,7 +215,7 @@ sandlot.Sandbox.create({self.provider!r}, image={PYTHON!r}).snapshot()"""
 
 
 @pytest.mark.engine("docker")
-class TestDocker(OnAnyEngine, Primes):
+class TestDocker(OnAnyEngine, Primes, ClaudeCommand):
     provider = "docker"
 
 
