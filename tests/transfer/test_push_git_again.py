@@ -107,6 +107,69 @@ def test_an_edit_since_the_boxs_commit_is_still_a_conflict(box, root):
         box.push(root, git=True)
 
 
+@pytest.mark.parametrize("commit", ["true", "git add -A; git commit -qm More"], ids=["edits", "commits"])
+def test_the_box_may_go_on_with_files_that_the_host_has_merged(box, root, commit):
+    run(box, MINE)
+    box.fetch("b")
+    sh(root, "git merge -q b")
+    run(box, f"echo more >> a.txt; rm new; {commit}")
+    for _ in range(2):
+        assert box.push(root, git=True, prune=True).kept == ["a.txt", "new"]
+    changes = box.diff()
+    assert (changes.added, changes.modified, changes.deleted) == ([], ["a.txt"], ["new"])
+    assert b" mine\n+more\n" in changes.patch
+    changes.apply()
+    assert sh(root, "git status -s") == " M a.txt\n D new\n"
+
+
+def test_the_box_may_go_on_with_files_that_it_has_merged_from_the_host(box, root):
+    run(box, MINE)
+    sh(root, THEIRS)
+    box.push(root, git=True)
+    run(box, "git merge -q --no-edit host; echo more | tee -a d/b.txt d/added")
+    assert {"d/added", "d/b.txt"} <= set(box.push(root, git=True).kept)
+    sh(root, "echo again >> d/b.txt")
+    with pytest.raises(Conflict, match=r"^'d/b\.txt' changed"):
+        box.push(root, git=True)
+
+
+def test_the_box_follows_the_host_back_to_an_older_commit(box, root):
+    for script in ("git rm -q a.txt; git commit -qm Delete", "git reset -q --hard HEAD~"):
+        sh(root, script)
+        box.push(root, git=True, prune=True)
+        assert run(box, WHERE) == sh(root, WHERE)
+
+
+def test_a_box_that_stays_on_its_commits_keeps_their_files_when_the_host_goes_back(box, root):
+    run(box, MINE)
+    box.fetch("b")
+    for branch in ("b", "main"):
+        sh(root, f"git checkout -q {branch}")
+        report = box.push(root, git=True, prune=True)
+        assert run(box, WHERE) == "## b\nMine\nSecond\nFirst\n"
+    assert "Yours is 'host/main'" in report.refused[".git/HEAD"]
+
+
+def test_prune_deletes_a_file_of_the_boxs_that_the_host_has_merged_and_moved(box, root):
+    run(box, f"{MINE}; echo left > left")
+    box.fetch("b")
+    sh(root, "git merge -q b; git mv new newer; git commit -qm Move")
+    assert box.push(root, git=True, prune=True).deleted == ["new"]
+    assert run(box, "git status -s") == "?? left\n"
+
+
+@pytest.mark.parametrize("pack", ["true", "git pack-refs --all"], ids=["loose", "packed"])
+@pytest.mark.parametrize(("theirs", "ours"), [("fix", "fix/a/b"), ("fix/a", "fix")])
+def test_branches_that_git_cannot_have_side_by_side(box, root, theirs, ours, pack):
+    run(box, f"git checkout -qb {theirs}; {MINE}; {pack}")
+    sh(root, f"git branch {ours}")
+    assert f"'host/{ours}'" in box.push(root, git=True).refused[f".git/refs/heads/{ours}"]
+    run(box, f"git commit -q --allow-empty -m More; git rev-parse host/{ours}")
+    box.push(root, git=True, overwrite=True)
+    look = f"git gc -q; git show -s --format=%s {ours} --branches='saved*' | sort"
+    assert run(box, look) == "More\nSecond\n"
+
+
 def test_a_rebase_in_the_box_is_not_disturbed(box, root):
     run(box, f"{MINE}; GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi HEAD~")
     sh(root, THEIRS)

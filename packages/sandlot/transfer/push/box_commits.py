@@ -9,7 +9,7 @@ import contextlib
 import posixpath
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ...base.errors import Conflict, InvalidArgument
@@ -24,7 +24,7 @@ from ..git.in_box import MAX_IDS, OID, git_script
 from ..git.pushed import PushedRepository, resolve
 from ..git.refs import STATE, find_commits
 from ..git.repository import Git
-from ..paths import quoted
+from ..paths import all_parents, quoted
 from .git_history import add_git_file
 from .source import PushSource
 
@@ -44,7 +44,7 @@ echo
 [ -z "$head" ] || git rev-list --ignore-missing --topo-order --boundary -n {MAX_IDS} "$head" --not "$@" --
 """
 _ANSWER = re.compile(rb"ok\n(%s)? (\S*)\n([\w -]*)\n((?:%s \S+\n)*)\n((?:-?%s\n)*)" % (OID, OID, OID))
-# Arguments: pairs of a branch and its commit.
+# Arguments: pairs of a branch and its commit, or of "-d" and a branch.
 _SAVE = 'while [ -n "$1" ]; do git update-ref "$1" "$2" || exit; shift 2; done; echo ok'
 
 
@@ -61,7 +61,7 @@ class BoxCommits:
     git: Git
     source: PushSource
     base: Mapping[bytes, Version]
-    stamps: Mapping[bytes, bytes]
+    stamps: dict[bytes, bytes]
 
     def __post_init__(self) -> None:
         self._folder = folder = self.prefix + b".git/"
@@ -101,11 +101,13 @@ class BoxCommits:
         our_branch, pushed_branch = _branch(ours), _branch(pushed.refs)
         moved = {name for name, content in ours.items() if content != pushed.refs.get(name)}
         own = {name for name in moved | {our_branch} if self._would_lose(name, branches.get(name, b""))}
+        clashing = _clashing(ours, self._own_branches(branches))
+        own |= clashing
         at_rest = (head, branch) == (pushed.head, pushed_branch)
         host_moved = (self._head, our_branch) != (pushed.head, pushed_branch)
         follows = at_rest or (host_moved and (not head or self._contains(self._head, head)))
         follows = follows and not busy and our_branch not in own
-        held = own & moved
+        held = own & moved | all_parents(clashing)
         replaceable = {name for name in moved if name.startswith((_HEADS, b"refs/remotes/"))}
         if not follows:
             ours_and_pushed = (*self.source.made, *self.source.host_paths, *self.base)
@@ -118,7 +120,9 @@ class BoxCommits:
         self.source.replaceable |= {self._folder + name for name in replaceable - held}
         for name in held & moved - {b"HEAD"}:
             shown = self._publish(name.removeprefix(_HEADS), ours[name])
-            if name in own and not name == branch == our_branch:
+            if name in clashing:
+                self._explain(name, f"git can't have it beside a branch of the box's, so it is {shown} there")
+            elif name in own and not name == branch == our_branch:
                 self._explain(name, f"the box has commits of its own on it, so yours are on {shown} there")
         shared = self._merge_base(self._head, history)
         if not follows and self._head and host_moved:
@@ -126,12 +130,19 @@ class BoxCommits:
             if our_branch:
                 shown = self._publish(our_branch.removeprefix(_HEADS), self._head + b"\n")
             if shared != self._head:
-                self._hold_files(history[0] if history else b"", shown)
+                self._hold_files(history[0] if history else b"", f"Merge {shown} there to get yours")
+            elif shared not in (pushed.head, history[0]) and not self._is_since_push(shared):
+                # The host has gone back. Its files would undo the commits that the box stays on.
+                self._hold_files(history[0], f"Yours is {shown} there")
         for commit in self._homes(head, shared):
-            self._release_files(commit)
+            self._release_files(commit, is_shared=commit == shared and self._is_since_push(commit))
         path = self._folder + b"index"
         if not (follows or host_moved) and self._changed_on_host(path):
             self.source.refused[path] = "the box has commits of its own, so it keeps its own index"
+
+    def _own_branches(self, branches: Mapping[bytes, bytes]) -> set[bytes]:
+        """The branches that the box has made or moved."""
+        return {name for name, oid in branches.items() if oid != resolve(self._pushed.refs, name)}
 
     def _would_lose(self, name: bytes, theirs: bytes) -> bool:
         """Whether giving a branch in the box the host's commit would drop commits that the box has made."""
@@ -139,11 +150,9 @@ class BoxCommits:
             return False
         return not self._contains(resolve(self._ours, name), theirs)
 
-    def _hold_files(self, last_shared: bytes, shown: str) -> None:
+    def _hold_files(self, last_shared: bytes, advice: str) -> None:
         """Hold back the files that the host's commits change. Sent now, they would stop git from merging."""
-        why = (
-            f"the box has work of its own in git, so it stays on its commit. Merge {shown} there to get yours"
-        )
+        why = f"the box has work of its own in git, so it stays on its commit. {advice}"
         self._explain(b"HEAD", why)
         for path in self._differences(last_shared, self._head):
             self.source.held.add(self.prefix + path)
@@ -161,39 +170,50 @@ class BoxCommits:
             ]
         return found
 
-    def _release_files(self, commit: bytes) -> None:
-        """Let the push replace the files that the box has changed to just what `commit` has."""
+    def _is_since_push(self, commit: bytes) -> bool:
+        """Whether it is known not to be in the history of the commit that was pushed."""
+        head = self._pushed.head
+        return not head or (bool(find_commits(self.git, [head])) and not self._contains(head, commit))
+
+    def _release_files(self, commit: bytes, *, is_shared: bool) -> None:
+        """Let the push replace the files that the box has changed to just what `commit` has.
+
+        If it `is_shared`, the box's files build on `commit`, so its versions on the host are no edits either.
+        """
         paths = {self.prefix + path: path for path in self._differences(self._pushed.head, commit)}
         stamps = queries.stat(self.box, list(paths.keys() - self.source.held))
         changed = [
-            whole
-            for whole, stamp in stamps.items()
-            if stamp != (self.base[whole].box if whole in self.base else b"")
+            whole for whole, stamp in stamps.items() if stamp != getattr(self.base.get(whole), "box", 0)
         ]
         if not changed:
             return
         found = queries.digests(self.box, changed)
         tree = {entry.path: entry.mode for entry in index.read_tree(self.git, commit)}
-        files = [paths[whole] for whole, (stamp, _) in found.items() if kind_of(stamp) == wire.FILE]
+        files = [paths[whole] for whole in changed if stat.S_ISREG(tree.get(paths[whole], 0))]
         expected: dict[bytes, bytes] = {}
         # A partial clone may lack them. A change on both sides is then a conflict, as usual.
         with contextlib.suppress(InvalidArgument):
             self.git.run("read-tree", commit)
-            expected = checkout.checkout_digests(
-                self.git, [], [path for path in files if stat.S_ISREG(tree.get(path, 0))]
-            )
+            expected = checkout.checkout_digests(self.git, [], files)
         for whole, (stamp, digest) in found.items():
             path = paths[whole]
             if path in expected:
-                unedited = digest == expected[path] and not (parse(stamp).mode ^ tree[path]) & stat.S_IXUSR
+                version = tree[path] & stat.S_IXUSR, expected[path]
+                unedited = (
+                    kind_of(stamp) == wire.FILE and (parse(stamp).mode & stat.S_IXUSR, digest) == version
+                )
+                self.source.shared |= {whole: version} if is_shared else {}
             else:
                 unedited = path not in tree and stamp in (b"", b"!ENOENT")
             if unedited:
                 self.source.replaceable.add(whole)
+                # A file that the box added is in no baseline, and the host may have deleted it since.
+                self.stamps.setdefault(whole, stamps[whole])
 
     def _save(self, tips: Mapping[bytes, bytes], dry_run: bool) -> None:
         """Before an overwrite, give a branch to each of the box's commits that would lose its last one."""
-        replaced = self._ours.keys() | self._pushed.refs.keys()
+        clashing = _clashing(self._own_branches(tips), self._ours)
+        replaced = self._ours.keys() | self._pushed.refs.keys() | clashing
         safe = {b"", *self._pushed.tips, *(oid for name, oid in tips.items() if name not in replaced)}
         saved: list[bytes] = []
         for name, oid in tips.items():
@@ -201,6 +221,7 @@ class BoxCommits:
                 branch = b"saved-" + oid[:10]
                 saved += (_HEADS + branch, oid)
                 self._explain(name, f"it is replaced, and the box's commits are on {quoted([branch])} there")
+        saved += (word for name in clashing for word in (b"-d", name))
         if saved and not dry_run and self._run(_SAVE, saved) != b"ok\n":
             raise Conflict(
                 "The box's commits could not be given a branch, so nothing was pushed. Fetch them."
@@ -239,6 +260,12 @@ class BoxCommits:
     def _run(self, script: str, arguments: list[bytes]) -> bytes:
         command = git_script(self.box, posixpath.join(self.root, self.prefix), script, arguments)
         return self.box.run_command(command, b"/", {}, 16 * MIB)
+
+
+def _clashing(names: Collection[bytes], others: Collection[bytes]) -> set[bytes]:
+    """Those of some refs that git can't have beside the others, as with `fix` and `fix/login`."""
+    folders, others = all_parents(others), set(others)
+    return {name for name in names if name in folders or not others.isdisjoint(wire.parents(name))}
 
 
 def _branch(refs: Mapping[bytes, bytes]) -> bytes:

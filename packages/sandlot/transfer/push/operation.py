@@ -114,7 +114,7 @@ class PushOperation:
             others = last.others if last else plan.others(listed)
 
             def record(entries: _Entries, pending: _Pending) -> None:
-                ours = {*plan.send, *plan.adopt}
+                ours = {*plan.send, *plan.adopt, *plan.rebase}
                 nesting.record({path: entries[path] for path in ours & entries.keys()}, pending)
                 if earlier and not last and not self.delete:
                     # The place stays the first folder's, or its changes would be applied to this one.

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -41,6 +42,8 @@ class PushPlan:
         self.send: list[bytes] = []
         self.adopt: list[bytes] = []
         """Already the same in the box, so only the baseline needs them."""
+        self.rebase: list[bytes] = []
+        """The box has edited the host's version, which it has from git. The baseline needs that version."""
         self.remove: set[bytes] = set()
         self.kept: list[bytes] = []
         self.conflicts: list[bytes] = []
@@ -57,7 +60,7 @@ class PushPlan:
             entry, theirs = self.entries.get(path), self.stamps.get(path)
             if path in handled:
                 continue
-            if entry is None and not theirs:
+            if entry is None and not theirs and path not in self.source.shared:
                 self.send.append(path)
             elif entry is None or entry.host != stamp or entry.box != theirs:
                 doubtful.append(path)
@@ -93,7 +96,8 @@ class PushPlan:
 
     def prune(self, nested: set[bytes], *, overwrite: bool) -> None:
         """Delete the files that the host has deleted. Folders stay, since the box may have added to them."""
-        for path, theirs in self._in_box(self._not_on_host(set(self.entries), nested)).items():
+        known = self.entries.keys() | self.source.replaceable
+        for path, theirs in self._in_box(self._not_on_host(known, nested)).items():
             if theirs is None or theirs is _UNKNOWN or theirs.kind == wire.FOLDER:
                 continue
             if overwrite or path in self.source.replaceable or same(theirs, self.entries[path]):
@@ -108,6 +112,9 @@ class PushPlan:
         return [
             path for path in absent if not (within(path, spared) or in_git(path) or has_secret_name(path))
         ]
+
+    def is_shared(self, path: bytes, version: Version) -> bool:
+        return self.source.shared.get(path) == (version.mode & stat.S_IXUSR, version.digest)
 
     def others(self, listed: Mapping[bytes, bytes]) -> dict[bytes, Version]:
         paths = [path for path in listed if path not in self.source.stamps and path not in self.remove]
@@ -143,6 +150,9 @@ class PushPlan:
             else:
                 self.adopt.append(path)
             self.unchanged += ours.kind != wire.FOLDER
+        elif self.is_shared(path, ours) and not (overwrite or mirror):
+            self.rebase.append(path)
+            self.kept.append(path)
         elif overwrite or same(theirs, base) or (base is None and not self.related):
             self.send.append(path)
         elif self.related and same(ours, base):

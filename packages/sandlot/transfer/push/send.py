@@ -48,6 +48,9 @@ class PushSender:
         for path in plan.adopt:
             if entry := self._send_path(path, send=False):
                 plan.entries[path] = entry._replace(box=plan.stamps[path])
+        for path in plan.rebase:
+            if (entry := self._send_path(path, send=False)) and plan.is_shared(path, entry):
+                plan.entries[path] = entry
         if not (plan.send or plan.remove):
             return
         intents = self._intents()

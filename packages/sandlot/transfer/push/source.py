@@ -34,6 +34,8 @@ class PushSource:
     """Paths that stay as the box and the baseline have them, since the box has commits of its own."""
     replaceable: set[bytes] = field(default_factory=set)
     """Paths at which the host's history has all that the box has, so that they are no conflict."""
+    shared: dict[bytes, tuple[int, bytes]] = field(default_factory=dict)
+    """For a file, its executable bit and digest in the latest commit that both sides' histories have."""
     ignored: list[bytes] = field(default_factory=list)
     secrets: list[bytes] = field(default_factory=list)
     refused: dict[bytes, str] = field(default_factory=dict)
