@@ -257,24 +257,49 @@ WITHHELD = CLEAN["committed secrets"] + "; echo changed >> .env"
 
 
 @pytest.mark.parametrize(
-    ("script", "restored"),
+    "script",
     [
-        ("git add -A; git commit -qm All", False),
-        ("git stash -qu; git stash pop -q; git reset -q --hard; git add -A; git commit -qam All", False),
-        ("rm .git/index; git add -A; git commit -qm All", True),
-        ("git read-tree HEAD", True),
+        "git add -A; git commit -qm All",
+        "git stash -qu; git stash pop -q; git reset -q --hard; git add -A; git commit -qam All",
+        "git rm -rq --cached .; git add -A; git commit -qm All",
+        "git read-tree HEAD",
+        "rm .git/index",
     ],
-    ids=["add", "stash and reset", "new index", "uncommitted"],
+    ids=["add", "stash and reset", "add anew", "new index", "no index"],
 )
-def test_files_that_the_push_left_out_do_not_arrive_as_deleted(box, tmp_path, script, restored):
+def test_files_that_the_push_left_out_do_not_arrive_as_deleted(box, tmp_path, script):
     root = make(tmp_path / "r", WITHHELD)
     box.push(root, git=True, exclude="run.sh")
     box.run(f"set -e; echo x > new; {script}").check()
     assert ".env" not in box.fetch(dry_run=True).uncommitted
-    report = box.fetch("b", uncommitted=True)
+    assert box.fetch("b", uncommitted=True).warnings == []
     assert sh(root, "git fsck; git diff --name-status HEAD b") == "A\tnew\n"
-    assert ("'.env', 'd/test.pem', 'run.sh'" in str(report)) == restored
     assert box.fetch(uncommitted=True, dry_run=True).commits == []
+
+
+def test_a_commit_that_deletes_a_file_that_the_push_left_out_arrives_as_it_is(box, tmp_path):
+    box.push(make(tmp_path / "r", WITHHELD), git=True)
+    for script in ("git update-index --force-remove .env", "echo .env > .gitignore; git add .gitignore"):
+        head = box.run(f"{script}; git commit -qm Untrack; git rev-parse HEAD").check().stdout.strip()
+        report = box.fetch("b")
+        assert report.commit == head
+        assert report.warnings == ["These commits delete files that the push left out: '.env'"]
+
+
+@pytest.mark.parametrize(
+    ("script", "left"),
+    [
+        (
+            "touch x; echo x >> a.txt; git add .; git commit -qm X; rm x; git checkout HEAD^ a.txt",
+            ["a.txt", "x"],
+        ),
+        ("git rm --cached a.txt run.sh; git commit -qm X; echo '*' > .gitignore; echo x >> a.txt", ["a.txt"]),
+    ],
+    ids=["taken back", "now ignored"],
+)
+def test_edits_since_a_commit_count_as_uncommitted(box, root, script, left):
+    box.run(f"set -e; {script}").check()
+    assert box.fetch("b").uncommitted == left
 
 
 def test_a_file_that_the_host_cannot_read_is_not_deleted_either(box, tmp_path, monkeypatch):

@@ -92,7 +92,7 @@ def save_work(
         commands = [("Copy it here", shlex.join(["cp", "-RP", str(folder), "."]))]
         repositories = [repository for each in findings for repository in each.repositories]
         commands += [command for each in repositories for command in each.bundle_commands(folder)]
-        left += [line for each in repositories for line in each.losses()]
+        left += [line for each in repositories for line in each.notes]
     left += [f"Too large to save, and lost with the box: {quoted(lost)}"] if lost else []
     return SavedWork(name=name, folder=folder, left=left, commands=commands)
 
@@ -262,38 +262,33 @@ def _as_pattern(path: str) -> str:
 
 def _store(box: Sandbox, name: str, findings: list[_Findings]) -> tuple[Path | None, list[str]]:
     """Save the files in the first way that works. Returns the folder if that is a copy, and what it lacks."""
-    remotes = [each.remote for each in findings]
-
-    def copy(exclude: Sequence[str] = ()) -> Path:
-        for each in findings:
-            for repository in each.repositories:
-                repository.bundle(name)
-        return _copy(box, name, remotes, exclude)
-
     has_snapshots = "snapshots" in box.info.capabilities
     # A service would bill for a snapshot until sandlot next ran, and that may be never.
     if has_snapshots and discovery.load(box.info.provider).billed:
         with contextlib.suppress(SandlotError, OSError):
-            return copy(), []
+            return _copy(box, name, findings), []
     if has_snapshots:
         with contextlib.suppress(SandlotError, OSError):
             box.snapshot(name=name)
             return None, []
     with contextlib.suppress(TooLarge):
-        return copy(), []
+        return _copy(box, name, findings), []
     large = [path for each in findings for path in each.large_files()]
-    return copy([_as_pattern(path) for path in large]), large
+    return _copy(box, name, findings, [_as_pattern(path) for path in large]), large
 
 
-def _copy(box: Sandbox, name: str, remotes: list[str], exclude: Sequence[str] = ()) -> Path:
+def _copy(box: Sandbox, name: str, findings: list[_Findings], exclude: Sequence[str] = ()) -> Path:
     import tempfile
 
     folder = state_folder("unapplied") / name
     # A pull never writes in the state folder.
     with tempfile.TemporaryDirectory(prefix="sandlot-") as scratch:
+        Path(scratch, name).mkdir()
+        for repository in (repository for each in findings for repository in each.repositories):
+            repository.bundle(Path(scratch, name))
         room = min(shutil.disk_usage(each).free for each in (scratch, folder.parent)) // 2
         # A folder that is gone may have been renamed.
-        for remote in {each if box.files.exists(each) else "." for each in remotes}:
+        for remote in {each.remote if box.files.exists(each.remote) else "." for each in findings}:
             local = f"{Path(scratch, name, remote.lstrip('/'))}/"
             room -= box.pull(remote, local, include="*", exclude=exclude, max_size=room, max_files=10**7).size
         shutil.move(Path(scratch, name), folder)

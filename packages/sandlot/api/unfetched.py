@@ -13,9 +13,11 @@ from ..base.loop import on_loop, run_sync
 from ..transfer.baselines.baseline import Baseline
 from ..transfer.fetch.report import FetchReport
 from ..transfer.paths import quoted
+from ..transfer.transfers import MAX_FILES, MAX_SIZE
 from .sandbox import Sandbox
 
 _MAX_REFS = 3
+_MAX_BUNDLES = 20
 
 
 def find_unfetched(box: Sandbox, remote: str, max_size: int) -> list["Unfetched"]:
@@ -36,13 +38,15 @@ class Unfetched:
         """One line for each reason."""
         self.fetched: set[str] = set()
         """The paths in the pushed folder whose changes a branch on the host has."""
+        self.notes: list[str] = []
+        """After `bundle`: a line about the commits that no command fetches, if there are any."""
         self._box = box
         self._baseline = baseline
         self._prefix = prefix
         self._max_size = max_size
         self._folder = posixpath.normpath(posixpath.join(remote, os.fsdecode(prefix)))
         self._refs: list[str] = []
-        self._bundled = False
+        self._bundles: dict[str, str] = {}
 
     def inspect(self) -> None:
         where = "" if self._folder == "." else f", in {quoted([self._folder])}"
@@ -80,33 +84,39 @@ class Unfetched:
             else:
                 yield "Fetch a branch", [*words, f"--ref={ref}"]
 
-    def bundle(self, name: str) -> None:
-        """Write them to a file in the repository's folder in the box, since a copy of that has no `.git`."""
+    def bundle(self, copy: Path) -> None:
+        """Write them to bundles in the folder `copy`, which will get the box's files, and no `.git`."""
         from ..transfer.git.in_box import MAX_IDS
         from ..transfer.git.pushed import PushedRepository
 
-        if not self._refs or self._bundled:
-            return
-        pushed = [tip.decode() for tip in PushedRepository(self._baseline.entries, self._prefix).tips]
-        command = ["git", "bundle", "create", f"{name}.bundle", "--all", "--ignore-missing", "--not"]
-        with internal("save the commits"), contextlib.suppress(FileNotFoundError):
-            self._bundled = self._box.run([*command, *pushed[:MAX_IDS]], cwd=self._folder).exit_code == 0
-
-    def losses(self) -> list[str]:
-        """A line that says so, if a copy was made without them."""
-        lost = self._refs and not self._bundled
-        return [f"Lost with the box: the commits in {quoted([self._folder])}"] if lost else []
+        self._bundles = {}
+        options = {"branch": None, "uncommitted": False, "max_size": MAX_SIZE, "max_files": MAX_FILES}
+        for ref in self._refs[:_MAX_BUNDLES]:
+            # The box can't guess this name, and so can't put a file of its own there.
+            file = copy / f"commits-{os.urandom(8).hex()}.bundle"
+            with contextlib.suppress(SandlotError, OSError):
+                fetch = self._box.aio._keeper.transfers.fetch
+                if run_sync(fetch(self._folder, ref=ref, dry_run=True, bundle=file, **options)).commit:
+                    self._bundles[ref] = file.name
+        self.notes = []
+        if rest := [ref for ref in self._refs if ref not in self._bundles]:
+            pushed = [tip.decode() for tip in PushedRepository(self._baseline.entries, self._prefix).tips]
+            name = f"{copy.name}-unchecked.bundle"
+            command = ["git", "bundle", "create", name, "--all", "--ignore-missing", "--not"]
+            where = f"Lost with the box, from {quoted([self._folder])}"
+            with internal("save the commits"), contextlib.suppress(FileNotFoundError):
+                if self._box.run([*command, *pushed[:MAX_IDS]], cwd=self._folder).exit_code == 0:
+                    path = quoted([posixpath.normpath(f"{self._folder.lstrip('/')}/{name}")])
+                    where = f"Not through a fetch's checks, and saved as the box wrote them in {path}"
+            self.notes.append(f"{where}: the commits on {quoted(rest)}")
 
     def bundle_commands(self, copy: Path) -> Iterator[tuple[str, str]]:
-        """The shell command that fetches them from the bundle in a copy, with its purpose."""
-        if self._bundled:
-            local = os.fsdecode(os.path.join(self._baseline.local, self._prefix))
-            git = ["git", "-C", local, "-c", "transfer.fsckObjects=true", "fetch", "--no-tags"]
-            refs = [f"refs/heads/*:refs/heads/{copy.name}/*"]
-            refs += [f"HEAD:refs/heads/{copy.name}-head"] if "HEAD" in self._refs else []
-            refs += [f"refs/stash:refs/heads/{copy.name}-stash"] if "stash" in self._refs else []
-            bundle = copy / self._folder.lstrip("/") / f"{copy.name}.bundle"
-            yield "Fetch the commits", shlex.join([*git, str(bundle), *refs])
+        """The shell commands that fetch them from the bundles in a copy, each with its purpose."""
+        local = os.fsdecode(os.path.join(self._baseline.local, self._prefix))
+        for number, (ref, name) in enumerate(self._bundles.items(), 1):
+            branch = copy.name if number == 1 else f"{copy.name}-{number}"
+            words = ["git", "-C", local, "fetch", str(copy / name), f"HEAD:refs/heads/{branch}"]
+            yield "Fetch the commits" if ref == "HEAD" else "Fetch a branch", shlex.join(words)
 
     def _on_a_branch(self, report: FetchReport) -> set[str]:
         if report.uncommitted:

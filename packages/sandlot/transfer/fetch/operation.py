@@ -3,8 +3,11 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+import shutil
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO
 
 from ...base.errors import Conflict, InvalidArgument
 from ...guest import sync_wire as wire
@@ -26,8 +29,6 @@ from .host_repository import HostRepository
 from .quarantine import Quarantine, TreeChange
 from .report import FetchReport
 
-_RESTORING = "Restore the files that the box never had"
-
 
 @dataclass
 class FetchOperation:
@@ -40,6 +41,8 @@ class FetchOperation:
     uncommitted: bool
     dry_run: bool
     limits: Limits
+    bundle: Path | None = None
+    """A file to which the checked objects go, as a git bundle whose `HEAD` is the last commit."""
 
     def __post_init__(self) -> None:
         arguments.flag("uncommitted", self.uncommitted)
@@ -62,6 +65,7 @@ class _Fetch:
     def __init__(self, asked: FetchOperation, box: TransferChannel, stack: contextlib.ExitStack) -> None:
         self._asked = asked
         self._box = box
+        self._connected = False
         self._root, self._prefix, self._baseline = _locate(asked.baselines, asked.remote)
         self._top = os.path.join(self._baseline.local, self._prefix).rstrip(b"/") or b"/"
         self._pushed = PushedRepository(self._baseline.entries, self._prefix)
@@ -104,9 +108,9 @@ class _Fetch:
             if asked.dry_run or current == tip != b"":
                 return replace(report, commit=tip.decode() if current == tip != b"" else None)
             raise _nothing_new(report)
-        restored, report = self._examine(tip, history, report)
-        if restored != tip:
-            tip, pack = restored, quarantine.checked_pack(restored)
+        report = self._examine(survey, tip, history, report)
+        if asked.bundle:
+            _write_bundle(asked.bundle, tip, pack)
         if branch is not None and current != tip:
             if current and quarantine.merge_base(tip, [current]) != current:
                 raise Conflict(
@@ -120,21 +124,28 @@ class _Fetch:
 
     def _uncommitted(self, survey: Survey) -> tuple[set[bytes], WorkTree | None]:
         """The box's own uncommitted paths that stay behind, and how to commit the rest if that was asked."""
-        box, status = self._box, survey.status
+        status = survey.status
         if not status:
             return set(), None
-        box.connect()
-        queries.enter_folder(box, self._root)
-        stamps = queries.stat(box, list(status))
+        stamps = self._stat(status)
         own = self._changed_in_box(stamps)
         if not self._asked.uncommitted:
             return own, None
         # Git would commit a new repository as a bare id, which the host can't follow.
         new = (path for path, letters in status.items() if letters == b"??")
         excluded = {path for path in new if path.endswith(b"/") or has_secret_name(path)}
+        # An index that was made anew takes the files that the push left out for deleted.
+        excluded |= {path for path in status.keys() & self._pushed.withheld if not stamps[path]}
         folders = {path for path in own if kind_of(stamps[path]) == wire.FOLDER and b"D" not in status[path]}
         times = (parse(stamp).mtime for stamp in stamps.values() if kind_of(stamp) in (wire.FILE, wire.LINK))
         return own & excluded | folders, WorkTree(max(1, max(times, default=0) // 10**9), sorted(excluded))
+
+    def _stat(self, paths: Collection[bytes]) -> dict[bytes, bytes]:
+        if paths and not self._connected:
+            self._box.connect()
+            queries.enter_folder(self._box, self._root)
+            self._connected = True
+        return queries.stat(self._box, list(paths)) if paths else {}
 
     def _changed_in_box(self, stamps: Mapping[bytes, bytes]) -> set[bytes]:
         """Those of some paths that differ from the baseline. The others are the host's uncommitted work."""
@@ -178,9 +189,9 @@ class _Fetch:
         return tip
 
     def _examine(
-        self, tip: bytes, history: Mapping[bytes, list[bytes]], report: FetchReport
-    ) -> tuple[bytes, FetchReport]:
-        """Check what the commits change, and report it. Returns the tip, which may have gained a commit."""
+        self, survey: Survey, tip: bytes, history: Mapping[bytes, list[bytes]], report: FetchReport
+    ) -> FetchReport:
+        """Check what the commits change, and report it."""
         quarantine, pushed = self._quarantine, self._pushed
         base = quarantine.merge_base(tip, [pushed.head, self._host.head])
         overall, steps = quarantine.changes_between(base, tip), quarantine.changes_in(history)
@@ -189,20 +200,26 @@ class _Fetch:
         parents = {parent for some in history.values() for parent in some}
         if pushed.head and not base and parents <= history.keys():
             warnings.append("These commits share no history with yours: the box began a new one.")
-        deleted = {change.path for change in steps if not change.new.mode} & pushed.withheld
-        lost = {each.path: each.old for each in overall if each.path in deleted and not each.new.mode}
-        if lost:
-            tip = quarantine.restore(tip, lost, _RESTORING)
-            warnings.append(
-                f"The box deleted files that the push left out. The last commit restores them: {quoted(lost)}"
-            )
+        deleted = {each.path for each in overall if not each.new.mode}
+        if unseen := deleted & pushed.withheld & {change.path for change in steps}:
+            warnings.append(f"These commits delete files that the push left out: {quoted(unseen)}")
+        left = set(map(os.fsencode, report.uncommitted))
+        if survey.tip == survey.head:
+            # Where a commit has changed a file, the pushed version is an edit too.
+            left |= set() if self._asked.uncommitted else paths & survey.status.keys()
+            # Git's status leaves out a file that is now ignored.
+            files = {
+                path: stamp for path, stamp in self._stat(deleted).items() if kind_of(stamp) == wire.FILE
+            }
+            left |= self._changed_in_box(files)
         autorun = AutorunPaths(self._top)
-        return tip, replace(
+        return replace(
             report,
             commit=tip.decode(),
             commits=quarantine.new_commits(tip, pushed.tips),
             changed=sorted_names(paths),
             flagged=sorted_names(path for path in paths if autorun.flagged_prefix(path)),
+            uncommitted=sorted_names(left),
             warnings=warnings,
         )
 
@@ -243,6 +260,14 @@ def _locate(baselines: Baselines, remote: bytes | None) -> tuple[bytes, bytes, B
                 return posixpath.normpath(remote), inner + b"/", folders[root]
     root = baselines.choose(remote)
     return root, b"", folders[root]
+
+
+def _write_bundle(path: Path, tip: bytes, pack: IO[bytes]) -> None:
+    """The format is in `man gitformat-bundle`. Git finds out by itself which commits the pack builds on."""
+    start = b"# v2 git bundle" if len(tip) == 40 else b"# v3 git bundle\n@object-format=sha256"
+    with open(path, "wb") as file:
+        file.write(b"%s\n%s HEAD\n\n" % (start, tip))
+        shutil.copyfileobj(pack, file)
 
 
 def _no_history(local: bytes) -> InvalidArgument:

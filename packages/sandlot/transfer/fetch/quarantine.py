@@ -144,23 +144,6 @@ class Quarantine:
         sizes = (stream.readline().strip() for _ in blobs)
         return [stream.read(int(size) + 1)[:-1] if size.isdigit() else b"" for size in sizes]
 
-    def restore(self, tip: bytes, files: Mapping[bytes, TreeEntry], message: str) -> bytes:
-        """Add a commit to `tip` that puts these files back. The same input gives the same commit."""
-        records = b"".join(b"%o %s\t%s\0" % (*entry, path) for path, entry in files.items())
-        self._run("read-tree", tip)
-        self._run("update-index", "-z", "--index-info", stdin=records)
-        tree = self._run("write-tree", "--missing-ok").strip()
-        time = self._run("rev-list", "-1", "--timestamp", tip).split()[0]
-        who = b"sandlot <sandlot@localhost> %s +0000" % time
-        text = b"tree %s\nparent %s\nauthor %s\ncommitter %s\n\n%s\n" % (
-            tree,
-            tip,
-            who,
-            who,
-            message.encode(),
-        )
-        return self._run("hash-object", "-t", "commit", "-w", "--stdin", stdin=text).strip()
-
     def _compare(self, pairs: list[tuple[bytes, bytes]]) -> list[tuple[bytes, TreeChange]]:
         """The files in which each pair of commits differs, with the newer commit. The older may be empty.
 
