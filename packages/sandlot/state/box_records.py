@@ -6,6 +6,7 @@ A record is written after its box is made, and deleted before it. So a box witho
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -141,7 +142,12 @@ def look_up(key: object) -> Record:
 
 def records() -> list[Record]:
     """Return the records that this version can read, oldest first."""
-    return sorted(filter(_exists, _read_all()), key=lambda record: record["created"])
+    return sorted(unsorted(), key=lambda record: record["created"])
+
+
+def unsorted() -> Iterator[Record]:
+    """Yield the same records. Each is read only when it is needed."""
+    return filter(_exists, _read_all())
 
 
 def leftovers() -> list[OwnedFolder]:
@@ -203,8 +209,8 @@ def _path(box_id: str) -> Path:
     return state_folder("records") / f"{box_id}.json"
 
 
-def _read_all() -> list[Record]:
-    return [record for path in state_folder("records").glob("*.json") if (record := _read(path))]
+def _read_all() -> Iterator[Record]:
+    return filter(None, map(_read, list(state_folder("records").glob("*.json"))))
 
 
 def _read(path: Path) -> Record | None:

@@ -96,7 +96,7 @@ class SharedStore:
         # A fork that was rolled back no longer holds the layers that it was made on.
         return self._unnamed(unheld, fork_points()) if unheld else []
 
-    def _unnamed(self, entries: list[Path], states: list[dict[str, Any]]) -> list[Path]:
+    def _unnamed(self, entries: list[Path], states: Iterable[dict[str, Any]]) -> list[Path]:
         named: list[object] = []
         for state in states:
             names = state.get(self._state_key)
