@@ -4,7 +4,7 @@ import contextlib
 import os
 import posixpath
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ...base.errors import Conflict, InvalidArgument
@@ -20,6 +20,7 @@ from ..box.queries import error_of, failed, kind_of
 from ..git.in_box import ensure_identity
 from ..host.protected_paths import in_git
 from ..host.tree import HostTree
+from ..kept_out import KEPT_OUT, Searchable
 from ..paths import quoted, relative, sorted_names, sorted_reasons
 from ..report import TransferReport
 from ..rewind import rewind
@@ -52,6 +53,7 @@ class PushOperation:
     prune: bool = False
     set_up: frozenset[bytes] | None = None
     """For the push that follows a setup: the paths that the setup has changed, which stay as they are."""
+    kept_out: tuple[Searchable, ...] = field(default_factory=KEPT_OUT.get)
 
     def run(self, box: TransferChannel) -> TransferReport:
         # Raises for a missing path, by the name that the caller gave.
@@ -80,6 +82,7 @@ class PushOperation:
         if base:
             box.request(b"stat", list(base))
         source = walk(local, self.include, self.exclude, box.check)
+        source.kept_out = self.kept_out
         stamps = dict(zip(base, box.read_reply(len(base)), strict=True)) if base else {}
         if self.git:
             scratch.push(source.scratch)
@@ -162,6 +165,7 @@ class PushOperation:
             if os.path.join(known[root].local, inner) == local:
                 key, path, baseline = root, inner, known[root]
         source = PushSource(stamps={name: wire.stamp(os.stat(local))}, host_paths={name: local})
+        source.kept_out = self.kept_out
         stamps = queries.stat(box, [name]) if exists else {}
         if self.set_up:
             after_setup.drop_removed(source, stamps, self.set_up)

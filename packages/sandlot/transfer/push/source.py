@@ -11,6 +11,7 @@ from ...guest import text
 from ...guest.sync_ignore import Patterns, Rules, lines
 from ..git.repository import GITLINK, Git, find_repository, read_file, read_info_file
 from ..host.protected_paths import SPECIAL, own_folders
+from ..kept_out import Searchable, require_absent
 from ..paths import all_parents
 from .likely_secrets import MAX_SECRET_SIZE, holds_secret, is_secret_name
 
@@ -38,15 +39,20 @@ class PushSource:
     """For a file, its executable bit and digest in the latest commit that both sides' histories have."""
     ignored: list[bytes] = field(default_factory=list)
     secrets: list[bytes] = field(default_factory=list)
+    kept_out: tuple[Searchable, ...] = ()
     refused: dict[bytes, str] = field(default_factory=dict)
     scratch: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Holds the temporary files among `host_paths`. Close it once they are sent."""
 
     def is_secret(self, path: bytes, content: bytes) -> bool:
         """Whether a file stays behind for its content. One that the caller named is sent anyway."""
-        if len(content) >= MAX_SECRET_SIZE or not holds_secret(path, content):
-            return False
-        return not (path in self.host_paths or self.rules.include.verdict(path, os.path.basename(path)))
+        is_likely = len(content) < MAX_SECRET_SIZE and holds_secret(path, content)
+        if is_likely and not (
+            path in self.host_paths or self.rules.include.verdict(path, os.path.basename(path))
+        ):
+            return True
+        require_absent(self.kept_out, path, content)
+        return False
 
 
 def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callable[[], None]) -> PushSource:
