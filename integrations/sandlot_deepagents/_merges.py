@@ -98,7 +98,12 @@ class Merges:
         if self._boxes and self._boxes.settings.idle_timeout:
             with contextlib.suppress(SandlotError):
                 (kept,) = fork.fork(1, labels=self._labels(name), keep=True, ttl=DAY, fork_point=fork.id)
-                kept.stop()
+                try:
+                    kept.stop()
+                except BaseException:
+                    # It would run, and perhaps be billed, for a day.
+                    kept.destroy()
+                    raise
                 return
         with self._lock:
             self._waiting[_key(name)] = changes

@@ -229,3 +229,14 @@ ThreadBackend(namespace="app", prepare=prepare).get("t")
     with ThreadBackend(namespace="app", prepare=lambda box, _: box.run("touch whole")).get("t") as box:
         assert box.run("ls").stdout == "whole\n"
         assert [each.id for each in Sandbox.list()] == [box.id]
+
+
+def test_a_fork_that_cannot_be_stopped_is_not_left_running(agent, monkeypatch):
+    def stop(self, **_):
+        raise SandlotError("The service is busy.")
+
+    monkeypatch.setattr(Sandbox, "stop", stop)
+    run = agent(ThreadBackend(namespace="app"), merge="choose")
+    (answer,) = run(task(execute("touch new")))
+    assert [each for each in Sandbox.list() if "deepagents.unmerged" in each.labels] == []
+    assert "Merged" in run(call("merge_fork", fork=fork_in(answer)))[0]
