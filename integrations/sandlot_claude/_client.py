@@ -51,7 +51,7 @@ async def query(
 
     Raises:
         Unsupported: There is no key, or the box or the options don't allow the CLI to run.
-        InvalidArgument: A path in the options is on the host, and not in the box.
+        InvalidArgument: A file that the CLI needs is on the host, and not in the box.
         Unavailable: The box has less than 256 MiB of memory.
 
     Example:

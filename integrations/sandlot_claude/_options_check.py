@@ -15,14 +15,8 @@ from ._mcp_check import blocked_servers, parse_servers, read_servers
 
 COPY_IT = "Copy it in with box.push, or show it with box.share or mounts=, and give its path in the box."
 _INSTALL_IT = "Give a program that the box has, or add it with packages= or tools= in Sandbox.create."
-_PATH_FLAGS = (
-    "add-dir",
-    "append-system-prompt-file",
-    "mcp-config",
-    "plugin-dir",
-    "settings",
-    "system-prompt-file",
-)
+_FILE_FLAGS = ("append-system-prompt-file", "mcp-config", "settings", "system-prompt-file")
+_FOLDER_FLAGS = ("add-dir", "plugin-dir")
 _log = logging.getLogger("sandlot")
 
 
@@ -31,7 +25,7 @@ class _Path(NamedTuple):
     path: str
     is_program: bool = False
     is_needed: bool = True
-    """If not, it may be something that will be created, or a word that only looks like a path."""
+    """Whether the CLI would fail without it."""
     search_path: str | None = None
 
     @property
@@ -46,7 +40,7 @@ class _Path(NamedTuple):
 
 
 async def check(box: AsyncSandbox, options: ClaudeAgentOptions, *, home: str, cwd: str, path: str) -> None:
-    """Raise `InvalidArgument` for a path that only the host has, and warn of MCP servers that are blocked.
+    """Warn of blocked MCP servers, and of paths that only the host has. Raise if the CLI needs such a path.
 
     `home`, `cwd` and `path` are the CLI's home folder, working folder and `PATH` in the box.
     """
@@ -72,17 +66,21 @@ async def check(box: AsyncSandbox, options: ClaudeAgentOptions, *, home: str, cw
 
 def _paths(options: ClaudeAgentOptions) -> Iterator[_Path]:
     prompt: Any = options.system_prompt
-    named: list[tuple[str, Any]] = [
+    flags = {flag: (f"extra_args[{flag!r}]", value) for flag, value in options.extra_args.items()}
+    files: list[tuple[str, Any]] = [
         ("settings", options.settings),
         ("mcp_servers", options.mcp_servers),
         ("system_prompt", isinstance(prompt, Mapping) and prompt.get("path")),
+        *(flags[flag] for flag in _FILE_FLAGS if flag in flags),
+    ]
+    folders: list[tuple[str, Any]] = [
         *(("add_dirs", each) for each in options.add_dirs),
         *(("plugins", each.get("path")) for each in options.plugins),
-        *((f"extra_args[{flag!r}]", options.extra_args.get(flag)) for flag in _PATH_FLAGS),
+        *(flags[flag] for flag in _FOLDER_FLAGS if flag in flags),
     ]
-    for option, value in named:
+    for option, value in (*files, *folders):
         if isinstance(value, str | os.PathLike) and value and not _is_json(value):
-            yield _Path(option, os.fspath(value))
+            yield _Path(option, os.fspath(value), is_needed=(option, value) in files)
     if options.cli_path:
         yield _Path("cli_path", os.fspath(options.cli_path), is_program=True)
     if folder := options.env.get("CLAUDE_CONFIG_DIR"):
@@ -93,7 +91,13 @@ def _server_paths(servers: Mapping[str, Any]) -> Iterator[_Path]:
     for name, server in servers.items():
         if isinstance(server, Mapping) and isinstance(server.get("command"), str):
             option, search_path = f"mcp_servers[{name!r}]", (server.get("env") or {}).get("PATH")
-            yield _Path(f"{option}['command']", server["command"], is_program=True, search_path=search_path)
+            yield _Path(
+                f"{option}['command']",
+                server["command"],
+                is_program=True,
+                is_needed=False,
+                search_path=search_path,
+            )
             for word in server.get("args") or ():
                 if isinstance(word, str) and ("/" in word or "." in word):
                     yield _Path(f"{option}['args']", word, is_needed=False)

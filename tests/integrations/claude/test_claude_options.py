@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -25,6 +26,7 @@ ON_THE_HOST = {
     "system_prompt": lambda folder: {"type": "file", "path": str(folder / "file")},
     "extra_args": lambda folder: {"plugin-dir": str(folder)},
 }
+NOT_NEEDED = ("add_dirs", "plugins", "mcp_servers.command", "mcp_servers.name", "extra_args")
 
 
 async def first_message(box, **options):
@@ -39,7 +41,7 @@ async def first_message(box, **options):
 
 
 @pytest.mark.parametrize("case", ON_THE_HOST)
-async def test_a_path_that_only_the_host_has_is_refused(box, tmp_path, monkeypatch, case):
+async def test_a_path_that_only_the_host_has_is_named(box, tmp_path, monkeypatch, caplog, case):
     (folder := tmp_path / "mine").mkdir()
     for name in ("file", "file-server"):
         (folder / name).touch(0o755)
@@ -47,8 +49,13 @@ async def test_a_path_that_only_the_host_has_is_refused(box, tmp_path, monkeypat
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     option = case.partition(".")[0]
-    with pytest.raises(InvalidArgument, match=rf"options\.{option}.*(is on the host|The host has that)"):
-        await first_message(box, **{option: ON_THE_HOST[case](folder)})
+    message = rf"options\.{option}.*(is on the host|The host has that)"
+    running = first_message(box, **{option: ON_THE_HOST[case](folder)})
+    if case in NOT_NEEDED:
+        assert (await running).subtype == "init" and re.search(message, caplog.text)
+    else:
+        with pytest.raises(InvalidArgument, match=message):
+            await running
 
 
 async def test_a_blocked_server_is_named_with_its_fix(box, serve, tmp_path, monkeypatch, caplog):
