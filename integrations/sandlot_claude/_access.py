@@ -157,6 +157,10 @@ def _anthropic(env: Mapping[str, str], api_key: str | None, url: str) -> _clouds
     return _clouds.Service([url], _clouds.message_paths(url), {_URL: url}, credentials)
 
 
+def may_hold_key(name: str) -> bool:
+    return name == _HEADERS or _is_withheld(name)
+
+
 def _is_withheld(name: str) -> bool:
     return name in (_KEY, _TOKEN, _LOGIN) or _clouds.stays_on_host(name)
 

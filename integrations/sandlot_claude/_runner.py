@@ -41,6 +41,8 @@ class Request:
     options: ClaudeAgentOptions = field(repr=False)
     api_key: str | None = field(repr=False)
     base_url: str | None
+    variables: dict[str, str] = field(repr=False)
+    """Those of the caller that may hold a key. /proc would show them if the runner started with them."""
 
 
 class _Runner:
@@ -112,7 +114,7 @@ async def _stop_unless_used(box: AsyncSandbox) -> None:
 
 def main() -> None:
     request: Request = pickle.load(sys.stdin.buffer)
-    os.environ["SANDLOT_HOME"] = str(request.folder.parent.parent)
+    os.environ.update(request.variables, SANDLOT_HOME=str(request.folder.parent.parent))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     leave_messages_unparsed()
     with RunFiles(request.folder).open_as_runner() as messages:

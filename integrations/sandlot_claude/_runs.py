@@ -20,7 +20,7 @@ from claude_agent_sdk import ClaudeAgentOptions, Message
 
 from sandlot import AsyncSandbox, InvalidArgument, Sandbox, SandlotError, Unsupported, printable
 
-from ._access import MEMORY, as_async
+from ._access import MEMORY, as_async, may_hold_key
 from ._client import checked_options
 from ._run_files import RETENTION, RunFiles, rebuild_error
 from ._runner import Request
@@ -131,6 +131,7 @@ async def start(
             options=options,
             api_key=api_key,
             base_url=base_url,
+            variables={name: value for name, value in os.environ.items() if may_hold_key(name)},
         )
         await _launch(files, request)
         undo.pop_all()
@@ -232,11 +233,13 @@ async def _launch(files: RunFiles, request: Request) -> None:
             f"The options must be plain data, to be sent to another process: {error}"
         ) from None
     command = [sys.executable, "-P", "-c", _RUNNER, *map(os.path.abspath, sys.path)]
+    env = {name: value for name, value in os.environ.items() if name not in request.variables}
 
     def launch() -> bytes:
         with files.log.open("ab") as log:
             streams: dict[str, Any] = {"input": pickled, "stdout": subprocess.PIPE, "stderr": log}
-            return bytes(subprocess.run(command, **streams, start_new_session=True, check=False).stdout)
+            done = subprocess.run(command, **streams, env=env, start_new_session=True, check=False)
+        return bytes(done.stdout)
 
     launching = asyncio.ensure_future(asyncio.to_thread(launch))
     try:

@@ -89,6 +89,10 @@ def call(program, box, model):
     return caller
 
 
+def environ_of(record):
+    return Path(f"/proc/{json.loads(record.read_text())['pid']}/environ").read_bytes()
+
+
 def files_with(text, folder):
     paths = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
     small = (path for path in paths if os.path.isfile(path) and os.path.getsize(path) < 10 << 20)
@@ -131,6 +135,17 @@ def test_an_agent_outlives_its_killed_caller_and_new_processes_get_every_message
     assert [each.subtype for each in messages if isinstance(each, SystemMessage)].count("init") == 1
     assert [each for each in messages if isinstance(each, ResultMessage)] == messages[-1:]
     assert Run.get(run_id).state == "finished"
+
+
+async def test_a_key_from_the_environment_is_not_in_that_of_the_runner_or_the_keeper(home, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    with ScriptedModel([held := Held("Done.")], api_key=KEY) as model:
+        run = await sandlot_claude.start(prompt="Go.", base_url=model.url)
+        records = (run._files.folder / "run.json", home / "records" / f"{run.box_id}.json")
+        shown = [environ_of(each) for each in records]
+        held.allowed.set()
+        assert (await everything(run))[-1].result == "Done."
+    assert [KEY.encode() in each for each in shown] == [False, False]
 
 
 def test_a_query_whose_caller_is_killed_leaves_nothing_running():

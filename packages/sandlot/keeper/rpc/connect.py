@@ -35,6 +35,8 @@ _DAEMON_PROGRAM = (
     "import os, sys; os.fork() and os._exit(0); sys.path.append(sys.argv[1]); "
     "from sandlot.keeper.daemon import main; main()"
 )
+# These hold the keys that an agent's grant brings later, and that the keeper would show for all its life.
+_MODEL_VARIABLES = ("ANTHROPIC_", "CLAUDE_CODE_", "AWS_BEARER_TOKEN_")
 # How long a keeper may be neither reachable nor dead, as it is while it ends.
 _CONNECT_TIMEOUT = 40.0
 _STOP_TIMEOUT = 120.0
@@ -68,7 +70,7 @@ async def connect(
 ) -> RpcClient | None:
     """Connect to a box's keeper. Returns None if it is not there now, or had to be stopped for its version.
 
-    `secrets` are what the box would then be restarted with, or None if it is about to be removed.
+    `secrets` are what the box would then be restarted with, or None if it is only to be ended.
     """
     sock = socket.socket(socket_family())
     sock.setblocking(False)
@@ -103,7 +105,11 @@ async def start_daemon(secrets: Iterable[Secret]) -> AsyncIterator[RpcClient]:
     socket_family()
     # It needs this process's proxies, certificates and mirrors. It must not show a secret in /proc.
     values = {secret._value for secret in secrets}
-    env = {name: value for name, value in os.environ.items() if os.fsencode(value.strip()) not in values}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if os.fsencode(value.strip()) not in values and not name.startswith(_MODEL_VARIABLES)
+    }
     env["SANDLOT_HOME"] = str(state_home())
     ours, theirs = socket.socketpair()
     with theirs, tempfile.TemporaryFile() as stderr:
@@ -167,7 +173,8 @@ async def _stop_other_version(record: box_records.Record, secrets: Sequence[Secr
         if missing := sorted(record["secrets"].keys() - {secret.name for secret in secrets}):
             raise InvalidArgument(
                 f"{what}, and must be restarted. Secrets are never stored, so attach it with "
-                f"secrets=[...] for {', '.join(missing)}. Until then it goes on as it is."
+                f"secrets=[...] for {', '.join(missing)}, or run `sandlot stop {box_id}` first. Until "
+                "then it goes on as it is."
             )
         stored.check_secrets(record["access"], secrets, complete=True)
         _log.warning("%s, so it is restarted. It keeps its files, but its processes end.", what)
