@@ -6,6 +6,8 @@ import subprocess
 import pytest
 
 from sandlot import InvalidArgument, Sandbox, internal, state_folder
+from sandlot_testing.conformance._base import eventually
+from support.kept import state_of
 
 
 @pytest.mark.parametrize("attached", [False, True], ids=["own", "attached"])
@@ -77,6 +79,18 @@ def test_among_programs_its_own_are_marked_and_what_an_agents_cli_starts_is_not(
     assert "git" in [argv[0] for argv, _ in programs]
     touch = ["touch", "by-the-agent"]
     assert [argv for argv, during in programs if during != "internal"] == [touch, cli, touch]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("kept_state")
+def test_what_the_keeper_runs_for_itself_is_marked_too():
+    with Sandbox.create(keep=True, audit="processes", idle_timeout=0.5, env={"PATH": "~/bin:$PATH"}) as box:
+        box.run(["true"])
+        box.processes()
+    assert eventually(lambda: state_of(box) == "stopped", 60)
+    programs = [(event.detail["argv"], event.detail.get("during")) for event in box.audit().of("process")]
+    assert "cat" in [argv[0] for argv, _ in programs]
+    assert [argv for argv, during in programs if during != "internal"] == [["true"]]
 
 
 def test_a_purpose_is_text():

@@ -1,6 +1,7 @@
 """Tool calls as the proxy sees them. A real box sends the requests, and a server stands in for the model."""
 
 import base64
+import contextlib
 import gzip
 import json
 import struct
@@ -204,3 +205,21 @@ def test_reading_requests_stops_when_it_has_had_its_share_of_time(agent, monkeyp
     agent.ask(as_json(), result("b"))
     assert agent.calls("ok") == [(True,), (None,)]
     assert "too many large ones" in agent.gaps()[0]
+
+
+def test_a_call_without_a_result_ends_with_the_grant_of_its_agent(box, serve):
+    agent = Agent(box, server := serve(name="model.test"))
+
+    @contextlib.contextmanager
+    def session():
+        with box.grant(secrets=[Secret("KEY", KEY, hosts=[f"model.test:{server.port}"])]) as env:
+            yield f'-H "X-Key: {env["KEY"]}"'
+
+    with session() as one:
+        agent.ask(as_json(use("a")), flags=one)
+        with session() as two:
+            agent.ask(as_json(use("b")), flags=two)
+        assert agent.calls("id", "reason") == [("a", "running"), ("b", "unfinished")]
+        # An agent may have a grant for each request.
+        agent.ask(as_json(), result("b"), flags=one)
+    assert agent.calls("id", "reason") == [("a", "unfinished"), ("b", "finished")]

@@ -8,6 +8,8 @@ from sandlot import Sandbox, SandboxGone, Secret, run_sync, state_folder
 from sandlot.tools import TOOLS, record_call
 from sandlot.tools.editor import EDITOR
 from sandlot.tools.shell import Shell
+from sandlot_testing.conformance._base import eventually
+from support.kept import elsewhere
 
 TOOL = {tool.name: tool for tool in TOOLS}
 KEY = "dummy-0123456789-abcdefghij"
@@ -82,3 +84,26 @@ async def test_a_call_that_is_cancelled_says_so(box):
     with pytest.raises(SandboxGone):
         await TOOL["run"].call(box, {"command": "true"})
     assert [(e.detail["ok"], e.detail["reason"]) for e in box.audit().of("tool")] == [(False, "cancelled")]
+
+
+def test_a_call_and_a_push_end_with_their_killed_caller(box, tmp_path):
+    (tmp_path / "pushed").write_text("a")
+    program = """
+        import os
+        from sandlot.tools import record_call
+        from sandlot.transfer import transfers
+
+        transfers.run_transfer = lambda *_: os.kill(os.getpid(), 9)
+        box = Sandbox.attach(args[0])
+        with record_call(box, "first", {}):
+            pass
+        with record_call(box, "second", {}):
+            box.run("true")
+            box.push(args[1])
+    """
+    with elsewhere(program, box.id, tmp_path, wait=False) as caller:
+        assert caller.wait() == -9
+    assert eventually(lambda: box.audit().of("transfer")[0].detail.get("error"))
+    assert [event.detail["reason"] for event in box.audit().of("tool")] == ["finished", "cancelled"]
+    box.run("touch by-the-agent")
+    assert "created /workspace/by-the-agent" in box.audit().summary()

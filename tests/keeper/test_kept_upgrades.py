@@ -14,7 +14,8 @@ import pytest
 
 import sandlot
 from sandlot import InvalidArgument, Sandbox, Secret, Unsupported
-from sandlot.keeper.rpc import protocol
+from sandlot.base.loop import on_loop
+from sandlot.keeper.rpc import client, protocol
 from sandlot.providers.local import python_runtime
 from sandlot_testing.conformance._base import Sleep
 from support.kept import keeper_of
@@ -124,6 +125,13 @@ class TestAKeeperOfAnotherVersion:
         assert [record.state for record in Sandbox.list()] == ["running"]
         Sandbox.remove(box_id)
         assert (Sandbox.list(), list(sandlot.state_folder("boxes").iterdir())) == ([], [])
+
+    def test_it_can_be_stopped_without_its_secrets(self, older):
+        secret = "Secret('TOKEN', 'a-value-for-the-server', hosts=['a.test'])"
+        box_id = older.run(f"print(Sandbox.create(keep=True, secrets=[{secret}]).id)")
+        for each in (box_id, box_id, Sandbox.create(keep=True).id):
+            sandlot.run_sync(on_loop(client.stop(each)))
+        assert [record.state for record in Sandbox.list()] == ["stopped", "stopped"]
 
     def test_a_users_own_process_is_never_stopped(self, older):
         command = older.command(

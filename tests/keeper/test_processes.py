@@ -1,6 +1,7 @@
 """Listing a box's processes, and following, writing to and ending them from any handle."""
 
 import asyncio
+import gc
 import itertools
 import os
 import random
@@ -137,6 +138,22 @@ class TestFollowing:
             assert next(iter(follower)).text == "alive"
         assert handle.process(process_id).wait(0.05).reason == "timeout"
 
+    def test_the_timeout_of_a_wait_that_was_cancelled_does_not_kill(self, handle):
+        follower = handle.process(handle.spawn("cat").id)
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(follower.aio.wait(0.5), 0.05))
+        follower.write("alive")
+        handle.run("sleep 0.7")
+        follower.close_stdin()
+        assert (follower.wait().reason, follower.result.stdout) == ("exited", "alive")
+
+    def test_readers_that_have_been_dropped_cost_nothing(self, box, handle):
+        process_id, waiting = handle.spawn("cat").id, box.aio._keeper.context.end_listeners
+        before = len(waiting)
+        for _ in range(50):
+            handle.process(process_id).recent()
+        assert eventually(lambda: len(waiting) < before + 5)
+
     def test_a_reader_that_is_killed_does_not_kill(self, box):
         process_id = box.spawn("cat").id
         with elsewhere(
@@ -271,6 +288,19 @@ class TestOutlivingTheCaller:
         assert record_of(box, process_id).running and "TOKEN" in box.info.secrets
         box.process(process_id).kill()
         assert eventually(lambda: not box.info.secrets)
+
+    def test_a_handle_holds_no_output_of_ended_processes_that_it_must_kill(self, box):
+        def held():
+            gc.collect()
+            return sum(isinstance(each, OutputHistory) for each in gc.get_objects())
+
+        before = held()
+        with Sandbox.attach(box.id) as attached:
+            attached.spawn("sleep 100 &", keep=False).wait()
+            for _ in range(MAX_ENDED + 10):
+                attached.spawn(["echo"], keep=False).wait()
+            assert eventually(lambda: held() <= before + MAX_ENDED)
+        assert sleeping(box) == 0
 
     def test_closing_a_handle_has_killed_what_is_not_kept_when_it_returns(self, box):
         with Sandbox.attach(box.id) as attached:

@@ -8,11 +8,10 @@ import sys
 import pytest
 
 from sandlot import AuthFailed, InvalidArgument, Sandbox, Secret
-from sandlot.keeper.rpc.connection import ClientConnection
 from sandlot.network.policy import BoxSecret
 from sandlot.network.proxy import signed_request, signing
 from sandlot_testing.conformance._base import eventually
-from support.kept import elsewhere, kill_keeper
+from support.kept import kill_keeper
 
 SIGNER = """
 import json, os, sys, time
@@ -133,23 +132,6 @@ def test_a_kept_box_takes_a_new_signer_and_stores_none(kept_state, serve):
     assert (b"TOKEN" in stored, b"a-key-of" in stored or b"short-key" in stored) == (True, False)
     with Sandbox.attach(box.id, secrets=[secret_for(server)]) as again:
         assert json.loads(send(again, server))["x-length"] == "13"
-
-
-def test_an_older_keeper_says_so(box, serve, monkeypatch):
-    handlers = ClientConnection._box_handlers
-    monkeypatch.setattr(
-        ClientConnection,
-        "_box_handlers",
-        lambda *given: {name: each for name, each in handlers(*given).items() if name != "signers"},
-    )
-    program = """
-        try:
-            secret = Secret("KEY", "value", "a.test", paths="GET /")
-            Sandbox.attach(args[0]).grant(secrets=[secret]).__enter__()
-        except SandlotError as error:
-            print(error)
-    """
-    assert "older sandlot" in elsewhere(program, box.id)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import re
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import h11
@@ -43,31 +43,37 @@ class ModelWatch:
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._waiting: dict[str, tuple[str, float]] = {}
-        """For each call without a result, by the model's id for it: its ref in the log, and its time."""
+        self._waiting: dict[str, tuple[str, float, object]] = {}
+        """For each call without a result, by the model's id: its ref in the log, its time and its secret."""
         self._exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
         self._rested_at = 0.0
         self._gaps: set[str] = set()
 
-    def exchange(self, request: ProxyRequest) -> "Exchange | None":
-        """Start to follow a request, if it is for the Messages API."""
+    def exchange(self, request: ProxyRequest, secret: object) -> "Exchange | None":
+        """Start to follow a request that carries `secret`, if it is for the Messages API."""
         if request.target is None or not is_for_model(request.method, request.path):
             return None
-        exchange = Exchange(self, request.target.host, wants_results=bool(self._waiting))
+        exchange = Exchange(self, request.target.host, secret, wants_results=bool(self._waiting))
         self._exchanges.add(exchange)
         return exchange
+
+    def on_revoke(self, secrets: Collection[object]) -> None:
+        """End the calls of the agents that had `secrets`. A result that comes even so is still logged."""
+        for ref, _, secret in self._waiting.values():
+            if secret in secrets:
+                self._report("tool", "host", {"of": ref, "reason": "unfinished"})
 
     def check_memory(self) -> None:
         if sum(exchange.held for exchange in self._exchanges) > _MAX_HELD:
             raise ValueError("too much is being sent at once")
 
-    def on_answer(self, blocks: Iterable[Block], host: str) -> None:
+    def on_answer(self, blocks: Iterable[Block], host: str, secret: object) -> None:
         for block in blocks:
             if "tool_use_id" in block:
                 self._on_result(block, "host")
                 continue
             ref, name = os.urandom(6).hex(), str(block.get("name"))
-            self._waiting[str(block.get("id"))] = ref, time.monotonic()
+            self._waiting[str(block.get("id"))] = ref, time.monotonic(), secret
             if len(self._waiting) > _MAX_WAITING:
                 del self._waiting[next(iter(self._waiting))]
             call = {"name": name, "arguments": without_content(block.get("input") or {}), "model_host": host}
@@ -110,9 +116,10 @@ class ModelWatch:
 class Exchange:
     """One request to a model and its answer, as the proxy passes them on."""
 
-    def __init__(self, watch: ModelWatch, host: str, *, wants_results: bool) -> None:
+    def __init__(self, watch: ModelWatch, host: str, secret: object, *, wants_results: bool) -> None:
         self._watch = watch
         self._host = host
+        self._secret = secret
         self._request = bytearray() if wants_results else None
         self._encoding = b""
         self._answer: AnswerReader | None = None
@@ -137,11 +144,11 @@ class Exchange:
                 self._answer = AnswerReader(headers.get(b"content-type", b"").lower())
             elif self._answer and isinstance(event, h11.Data):
                 data = self._inflater.decompress(event.data, _MAX_REQUEST) if self._inflater else event.data
-                self._watch.on_answer(self._answer.feed(bytes(data)), self._host)
+                self._watch.on_answer(self._answer.feed(bytes(data)), self._host, self._secret)
                 self._watch.check_memory()
             elif self._answer and isinstance(event, h11.EndOfMessage):
                 answer, self._answer = self._answer, None
-                self._watch.on_answer(answer.finish(), self._host)
+                self._watch.on_answer(answer.finish(), self._host, self._secret)
         except Exception as error:
             self._answer = None
             self._watch.on_failure("Tool calls may be missing, since an answer of the model", error)

@@ -105,7 +105,7 @@ class AuditRecorder:
         if self._pushes.open() and self._files:
             self._files.scan_soon()
 
-    def watch_request(self, request: "ProxyRequest") -> "Exchange | None":
+    def watch_request(self, request: "ProxyRequest", secret: object) -> "Exchange | None":
         """Follow a request that carries a secret, if it is for a model, to log the tool calls in it."""
         if self._log is None:
             return None
@@ -113,7 +113,11 @@ class AuditRecorder:
             from .model_watch import ModelWatch
 
             self._models = ModelWatch(self._write)
-        return self._models.exchange(request)
+        return self._models.exchange(request, secret)
+
+    def note_revoked(self, secrets: Sequence[object]) -> None:
+        if self._models:
+            self._models.on_revoke(secrets)
 
     def expect_program(self, command: str | Sequence[str], *, is_helper: bool = True) -> None:
         """Note that a program which the box is about to report is sandlot's own."""

@@ -54,7 +54,7 @@ class BoxContext:
         self.policy_listeners: list[Callable[[], None]] = []
         self.end_listeners: list[asyncio.Event] = []
         self._on_failure = on_failure
-        self._search_path = SearchPath()
+        self._search_path = SearchPath(lambda command: self.audit.expect_program(command))  # noqa: PLW0108
 
     @property
     def refusal_count(self) -> int:

@@ -12,7 +12,7 @@ from ..base import signals
 from ..base.errors import Conflict, ProviderError, SandboxGone
 from ..base.loop import background, log_error, shielded, start_task
 from ..base.sizes import format_size
-from ..boxes.interface import Command, Exit, Output, Running
+from ..boxes.interface import Box, Command, Exit, Output, Running
 from ..model.info import Info
 from ..model.results import Reason, Result
 from ..model.spec import LimitName
@@ -29,7 +29,7 @@ _MAX_UNWRITTEN = 32 << 20
 _KILL_TRIES = 3
 _KILL_RETRY_DELAY = 0.25
 _TIMEOUT_EXIT_CODE = 124
-_USE_LESS = "Work on less data at a time or with fewer processes, or use a box with more memory."
+_USE_LESS = "Work on less data at a time or with fewer processes"
 # These pair a command's start with its exit in the audit log.
 _audit_refs = itertools.count(1)
 
@@ -45,7 +45,7 @@ class Job:
         self._context = context
         self._command = command
         self._capture = Capture(max_output)
-        self._running: Running | None = None
+        self.running: Running | None = None
         self._task: asyncio.Task[Result] | None = None
         self._started_at = 0.0
         self._audit_ref: int | None = None
@@ -83,6 +83,8 @@ class Job:
         running.on_exit(self._on_exit)
         self._task = start_task(self._collect(running, timeout, live=True))
         self._task.add_done_callback(lambda _: self._changed.set())
+        # `running` may be kept for longer than this job's output should be.
+        self._task.add_done_callback(lambda _: running.on_exit(lambda: None))
         try:
             await self._context.with_watchdog(running.started())
         except Exception:
@@ -126,17 +128,9 @@ class Job:
             self._task.get_loop().call_soon_threadsafe(self._changed.set)
 
     async def kill(self) -> None:
-        if self._running is None:
-            return
-        for tries_left in reversed(range(_KILL_TRIES)):
-            try:
-                await self._context.with_watchdog(self._running.kill())
-                break
-            except (ProviderError, OSError):
-                if not tries_left:
-                    raise
-            await asyncio.sleep(_KILL_RETRY_DELAY)
-        self._on_exit()
+        if self.running is not None:
+            await kill(self._context, self.running)
+            self._on_exit()
 
     async def abandon(self) -> None:
         with contextlib.suppress(SandboxGone):
@@ -161,21 +155,21 @@ class Job:
             self._queue_input(None)
 
     async def signal(self, name: str) -> None:
-        assert self._running is not None
+        assert self.running is not None
         self._context.check()
-        await self._running.signal(name)
+        await self.running.signal(name)
 
     async def resize(self, rows: int, columns: int) -> None:
-        assert self._running is not None
+        assert self.running is not None
         self._context.check()
         if self._command.pty is None:
             raise Conflict("This process has no terminal to resize. Spawn it with pty=True.")
-        await self._running.resize(rows, columns)
+        await self.running.resize(rows, columns)
 
     async def _launch(self, stdin: bytes | None, *, confirm: bool) -> Running:
         self._started_at, at = time.monotonic(), time.time()
         self._first_refusal = self._context.refusal_count
-        self._running = await self._context.start(self._command, confirm=confirm)
+        self.running = await self._context.start(self._command, confirm=confirm)
         # Logged after the request is sent, so that the box works meanwhile.
         self._audit_ref, command = next(_audit_refs), self._command
         user = command.user or self._context.user
@@ -184,7 +178,7 @@ class Job:
         if stdin:
             self._queue_input(stdin)
             await self.close_stdin()
-        return self._running
+        return self.running
 
     def _record_exit(self, code: int | None, reason: str, error: str = "") -> None:
         ref, self._audit_ref = self._audit_ref, None
@@ -207,7 +201,7 @@ class Job:
         self._changed.set()
 
     def _queue_input(self, data: bytes | None) -> None:
-        running, before, size = self._running, self._last_input, len(data or b"")
+        running, before, size = self.running, self._last_input, len(data or b"")
         assert running is not None
 
         async def send() -> None:
@@ -298,7 +292,7 @@ class Job:
             if timer:
                 timer.cancel()
         info, capture = self._context.box.info, self._capture
-        code, reason, explanation = _explain_exit(event, info, self._timed_out_after)
+        code, reason, explanation = _explain_exit(event, self._context.box, self._timed_out_after)
         refusals = self.refusals
         hints = (hint_for(end, info, failed=code != 0, refused=bool(refusals)) for end in capture.endings())
         self.result = Result(
@@ -352,21 +346,34 @@ class Job:
         await self._context.wait_for(self._changed)
 
 
-def _explain_exit(end: Exit, info: Info, timed_out_after: float | None) -> tuple[int, Reason, str]:
+async def kill(context: BoxContext, running: Running) -> None:
+    """Kill a command and all that it started, also if it has ended itself."""
+    for tries_left in reversed(range(_KILL_TRIES)):
+        try:
+            await context.with_watchdog(running.kill())
+            break
+        except (ProviderError, OSError):
+            if not tries_left:
+                raise
+        await asyncio.sleep(_KILL_RETRY_DELAY)
+
+
+def _explain_exit(end: Exit, box: Box, timed_out_after: float | None) -> tuple[int, Reason, str]:
     """Return a result's `exit_code`, `reason` and `explanation`, which a model should be able to act on."""
     code = end.status if end.status >= 0 else 128 - end.status
     if end.stopped_for == "asked" and timed_out_after is not None:
         what = f"The command timed out after {timed_out_after:g} s, and was stopped with all that it started."
         advice = "Give it a longer timeout, or run it in the background with its output sent to a file."
         if end.short_of_memory:
-            limit = _describe_limit(info, "memory")
-            advice = f"Before that, a process was killed for lack of memory ({limit}). {_USE_LESS}"
+            limit, use_less = _explain_memory(box)
+            advice = f"Before that, a process was killed for lack of memory ({limit}). {use_less}"
         return _TIMEOUT_EXIT_CODE, "timeout", f"{what} {advice}"
     if end.stopped_for == "memory":
-        what = f"The command ran out of memory ({_describe_limit(info, 'memory')})"
-        return code, "memory", f"{what}, and it or one of its processes was killed. {_USE_LESS}"
+        limit, use_less = _explain_memory(box)
+        what = f"The command ran out of memory ({limit})"
+        return code, "memory", f"{what}, and it or one of its processes was killed. {use_less}"
     if end.stopped_for == "disk":
-        what = f"The command was stopped because disk space ran out ({_describe_limit(info, 'disk')})."
+        what = f"The command was stopped because disk space ran out ({_describe_limit(box.info, 'disk')})."
         return code, "disk", f"{what} Delete files, or use a box with more disk."
     if end.start_error:
         why = os.strerror(getattr(errno, end.start_error, errno.EIO))
@@ -378,6 +385,13 @@ def _explain_exit(end: Exit, info: Info, timed_out_after: float | None) -> tuple
         what = f"The command exited with code {code}, but a process that it started had more to write."
         return code, "exited", f"{what} That output is missing: send it to a file, or `wait` for the process."
     return code, "exited", ""
+
+
+def _explain_memory(box: Box) -> tuple[str, str]:
+    """Return which memory ran out, and what to do about it."""
+    if box.stayed_below_memory_limit():
+        return "the host has no more, though the box is below its limit", f"{_USE_LESS}."
+    return _describe_limit(box.info, "memory"), f"{_USE_LESS}, or use a box with more memory."
 
 
 def _describe_limit(info: Info, name: LimitName) -> str:

@@ -26,6 +26,8 @@ _DETACH_GRACE = 1.0
 _BUSY_SHARE = 0.02
 _BUSY_TICKS = 10
 _TICKS_PER_SECOND = 100
+# With a second command, `cat` is the shell's child, by which the audit knows it as sandlot's own.
+_READ_STATS = "cat /proc/[0-9]*/stat; :"
 _MAX_STATS_SIZE = 4 << 20
 # In /proc/PID/stat: the time of the process, and of the children that it has waited for.
 _CPU_TIMES = re.compile(rb"\) \S(?: -?\d+){10} (\d{1,18}) (\d{1,18}) (\d{1,18}) (\d{1,18}) ")
@@ -164,7 +166,8 @@ class Lifetime:
         context, stats = self._context, bytearray()
 
         async def read_stats() -> None:
-            running = await context.start(Command(command="cat /proc/[0-9]*/stat", cwd="/"), confirm=False)
+            context.audit.expect_program(_READ_STATS)
+            running = await context.start(Command(command=_READ_STATS, cwd="/"), confirm=False)
             event = await running.read()
             while not isinstance(event, Exit):
                 stats.extend(event.data[: _MAX_STATS_SIZE - len(stats)])

@@ -269,6 +269,7 @@ class LocalKeeper(Keeper):
         access = self._grants.pop(key, None)
         if access and self.context.egress and not self._inherited:
             self.context.egress.revoke(access)
+            self.context.audit.note_revoked(access.secrets)
             self._policy_changed()
 
     async def share(self, source: Path) -> str:
@@ -337,6 +338,7 @@ class LocalKeeper(Keeper):
     # Ending it.
 
     async def stop(self, if_unused: bool) -> None:
+        await self.context.opened.wait()
         await self._lifetime.stop(if_unused)
         await self.close()
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 
 from ..base.errors import SandlotError
 from ..boxes.interface import Box, Command, Exit
@@ -28,7 +29,8 @@ def needs_expanding(spec: Spec, command: Command) -> bool:
 class SearchPath:
     """One box's own PATH and home folder, for each user that has needed them."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_command: Callable[[str], None]) -> None:
+        self._before_command = before_command
         self._known: dict[str | None, tuple[str, str]] = {}
 
     async def expand(self, box: Box, spec: Spec, command: Command) -> Command:
@@ -37,6 +39,7 @@ class SearchPath:
         if user not in self._known:
             env = {name: value for name, value in spec.env.items() if name == "HOME"}
             question = Command(command=_QUESTION, cwd="/", env=env, user=user)
+            self._before_command(_QUESTION)
             self._known[user] = await _ask(box, question)
         home, path = self._known[user]
         for value in (spec.env.get("PATH"), command.env.get("PATH")):

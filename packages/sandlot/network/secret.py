@@ -169,12 +169,6 @@ class Secret:
         """Whether `data` contains the value. Use it to check what is about to go into a box."""
         return self._value in data
 
-    @property
-    def _is_basic(self) -> bool:
-        """Whether a keeper from before signers, and before a '*' or a method within a path, can use it."""
-        paths = self.paths or ()
-        return self._signer is None and all(path.startswith("/") and "*" not in path[:-1] for path in paths)
-
     def __repr__(self) -> str:
         return f"Secret({self.name!r}, <hidden>, hosts={list(self.hosts)})"
 

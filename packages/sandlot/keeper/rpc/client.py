@@ -49,7 +49,6 @@ class RemoteKeeper(Keeper):
         self._info: Info
         self._shared_folder: tuple[Path, str] | None = None
         self._is_kept = False
-        self._takes_activity = False
 
     @property
     def info(self) -> Info:
@@ -95,7 +94,6 @@ class RemoteKeeper(Keeper):
                 self.id, self.workdir, self.name = box["id"], box["workdir"], box["name"]
                 self.labels, self._info, self._is_kept = box["labels"], box["info"], box["keep"]
                 self._shared_folder, self._client = box["shared_folder"], client
-                self._takes_activity = box.get("takes_activity", False)
                 when_dropped(self, partial(client.disconnect, "its handle was dropped"))
                 await self.transfers.persist()
                 return
@@ -103,10 +101,7 @@ class RemoteKeeper(Keeper):
     async def call(self, name: str, *arguments: object) -> Any:
         self.check()
         assert self._client is not None
-        requests = (each for each in arguments if isinstance(each, AccessRequest))
-        if not all(secret._is_basic for request in requests for secret in request.secrets):
-            await self.call("signers")
-        if self._takes_activity and (reason := activity.current()):
+        if reason := activity.current():
             name, arguments = "within", (*reason, name, *arguments)
         try:
             return await self._client.call(name, *arguments)
@@ -190,6 +185,24 @@ class RemoteKeeper(Keeper):
             self._end_state.end(self.id, value, restartable=self._is_kept)
 
 
+async def stop(id_or_name: object) -> None:
+    """Stop a kept box, if it is running. This needs no secrets, even for a keeper of another version."""
+    async for record in poll_record(id_or_name):
+        if not box_records.is_running(record):
+            return
+        await _tell_keeper(record, "stop", False)
+
+
+async def _tell_keeper(record: box_records.Record, name: str, *arguments: object) -> None:
+    """Make a call that ends a box's keeper. It may have no effect, so the caller must look again."""
+    if client := await connect(record, None):
+        try:
+            with contextlib.suppress(SandboxGone):
+                await client.call(name, *arguments)
+        finally:
+            client.disconnect("it was told to end")
+
+
 async def remove(id_or_name: object) -> None:
     """Destroy a box, running or stopped."""
     found = False
@@ -198,12 +211,8 @@ async def remove(id_or_name: object) -> None:
             found = True
             if await in_thread(partial(box_records.forget_stopped, record["id"])):
                 await _remove_stopped(record)
-            elif client := await connect(record, None):
-                try:
-                    with contextlib.suppress(ConnectionLost):
-                        await client.call("destroy")
-                finally:
-                    client.disconnect("it was destroyed")
+            else:
+                await _tell_keeper(record, "destroy")
     except NotFound:
         if not found:
             raise

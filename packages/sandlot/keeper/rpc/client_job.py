@@ -118,6 +118,9 @@ class _RemoteProcess(_RemoteObject):
     def release(self) -> None:
         # Until now the keeper has remembered the command, since `kill` also ends what it left behind.
         self._keeper.notify("job.forget", self._key)
+        # Or the keeper would hold these calls for as long as the command runs.
+        for task in filter(None, (self._result_task, self._fetching)):
+            task.cancel()
 
     def _expect_result(self) -> None:
         self._result_task = start_task(_await_result(self._keeper, self._key, weakref.ref(self)))
@@ -148,10 +151,6 @@ class RemoteJob(_RemoteProcess):
         self._expect_result()
 
     async def spawn(self, timeout: float | None, options: SpawnOptions) -> None:
-        if options == SpawnOptions():
-            # An older keeper has this call too.
-            await self.start(timeout, None)
-            return
         if not options.keep:
             self._keeper.unkept.add(self._key)
         await self.call("job.spawn", *self._request, timeout, vars(options))

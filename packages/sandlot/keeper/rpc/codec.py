@@ -101,7 +101,7 @@ def _to_tagged(value: Any) -> tuple[str, object]:
         return "tuple" if isinstance(value, tuple) else "frozenset", list(value)
     if isinstance(value, Secret):
         fields = [value.name, value._value, value._rules, value.paths, value.methods, value.exclusive]
-        return "Secret", [*fields, value._signer] if value._signer else fields
+        return "Secret", [*fields, value._signer]
     if tag := _TAGS.get(type(value)):
         return tag, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if type(value) is errors.Unsupported and not vars(value):
@@ -120,7 +120,7 @@ def _from_tagged(tag: str, content: Any) -> object:
     if tag == "Secret":
         secret = Secret.__new__(Secret)
         secret.name, secret._value, secret._rules, secret.paths, secret.methods = content[:5]
-        secret.exclusive, secret._signer = content[5], content[6] if len(content) > 6 else None
+        secret.exclusive, secret._signer = content[5:]
         return secret
     if tag == "error":
         return errors.Unsupported(content[1])

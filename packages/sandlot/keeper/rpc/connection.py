@@ -5,7 +5,7 @@ import contextlib
 import socket
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ...audit import activity
 from ...base.errors import SandboxGone, Unsupported
@@ -15,8 +15,10 @@ from ...network import stored
 from ...network.access import AccessRequest
 from ...network.secret import Secret
 from ..context import BoxContext
-from ..interface import ForkSource, JobHandle, Keeper, ProcessHandle, SpawnOptions
+from ..interface import ForkSource, Keeper, ProcessHandle, SpawnOptions
+from ..job import kill
 from ..lifetime import Lifetime
+from ..processes import ListedJob
 from .protocol import VERSION, RpcServer
 
 Handler = Callable[..., Coroutine[Any, Any, object]]
@@ -38,8 +40,10 @@ class ClientConnection(RpcServer):
         self._jobs: dict[str, ProcessHandle] = {}
         self._runs: set[str] = set()
         """The jobs that are a `run` with live output, and not a `spawn`."""
-        self._unkept: dict[str, ProcessHandle] = {}
-        """The jobs that were spawned with `keep=False`, until they are killed."""
+        self._unkept: dict[str, Running] = {}
+        """What was spawned with `keep=False`, until it is killed. Not the jobs, which hold its output."""
+        self._unended: dict[object, str] = {}
+        """The kind of each event that this client has begun in the audit, by its ref."""
         self._helpers: dict[str, Running] = {}
         self._grants: set[str] = set()
         self._cells: set[str] = set()
@@ -70,8 +74,6 @@ class ClientConnection(RpcServer):
             "refusals.next": keeper.network.next_refusal,
             "refusals.answer": keeper.network.answer,
             "refusals.unwatch": keeper.network.unwatch,
-            # It does nothing. A client asks before it sends a secret that an older keeper would misread.
-            "signers": lambda: asyncio.sleep(0),
             "fork.capture": self._capture_for_forks,
             "fork.release": self._release_fork_source,
             "run": lambda command, max_output, *rest: keeper.job(command, max_output).run(*rest),
@@ -106,6 +108,9 @@ class ClientConnection(RpcServer):
             await super().serve(sock)
         finally:
             self._on_disconnect.close()
+            for ref, kind in self._unended.items():
+                ending = {"ok": False, "reason": "cancelled"} if kind == "tool" else {}
+                self._keeper.event(kind, of=ref, error="its caller ended", **ending)
             # Spawned processes keep running. Everything else was for this client alone.
             for table, drop in (
                 (self._grants, self._revoke),
@@ -150,13 +155,16 @@ class ClientConnection(RpcServer):
         self._on_disconnect.callback(background(self._report_end()).cancel)
         identity = {"id": keeper.id, "workdir": keeper.workdir, "name": keeper.name, "labels": keeper.labels}
         state = {"info": keeper.info, "shared_folder": keeper.shared_folder, "keep": context.spec.keep}
-        return {**identity, **state, "takes_activity": True}
+        return {**identity, **state}
 
     async def _within(self, kind: str, label: str, name: str, *arguments: object) -> object:
         with activity.within(activity.Activity(kind, label)):
             return await self.dispatch(name, list(arguments))
 
     async def _event(self, kind: str, detail: dict[str, object]) -> None:
+        if "ref" in detail:
+            self._unended[detail["ref"]] = kind
+        self._unended.pop(detail.get("of"), None)
         self._keeper.event(kind, **detail)
 
     async def _grant(self, key: str, request: AccessRequest) -> dict[str, str]:
@@ -194,23 +202,21 @@ class ClientConnection(RpcServer):
     async def _start_job(
         self, key: str, command: Command, max_output: int, timeout: float | None, stdin: bytes | None
     ) -> None:
-        # Only `spawn` leaves the input open.
-        if command.stdin and not stdin:
-            await self._spawn_job(key, command, max_output, timeout, {})
-        else:
-            self._runs.add(key)
-            await self._add_job(key, command, max_output).start(timeout, stdin)
+        self._runs.add(key)
+        await self._add_job(key, command, max_output).start(timeout, stdin)
 
     async def _spawn_job(
         self, key: str, command: Command, max_output: int, timeout: float | None, fields: dict[str, Any]
     ) -> None:
         job, options = self._add_job(key, command, max_output), SpawnOptions(**fields)
-        if not options.keep:
-            self._unkept[key] = job
-        await job.spawn(timeout, options)
+        try:
+            await job.spawn(timeout, options)
+        finally:
+            if job.running and not options.keep:
+                self._unkept[key] = job.running
 
-    def _add_job(self, key: str, command: Command, max_output: int) -> JobHandle:
-        self._jobs[key] = job = self._keeper.job(command, max_output)
+    def _add_job(self, key: str, command: Command, max_output: int) -> ListedJob:
+        self._jobs[key] = job = cast(ListedJob, self._keeper.job(command, max_output))
         job.id = key
         return job
 
@@ -223,9 +229,11 @@ class ClientConnection(RpcServer):
             await getattr(job, method)(*arguments)
 
     async def _kill_job(self, key: str) -> None:
-        if job := self._jobs.get(key) or self._unkept.get(key):
+        if job := self._jobs.get(key):
             await job.kill()
-            self._unkept.pop(key, None)
+        elif running := self._unkept.get(key):
+            await kill(self._context, running)
+        self._unkept.pop(key, None)
 
     async def _read_job(self, key: str, reader: int | None) -> tuple[list[Output], tuple[str, ...]]:
         job = self._jobs[key]
@@ -241,8 +249,10 @@ class ClientConnection(RpcServer):
         self._jobs[key].stop_reading()
 
     async def _wait_for_job(self, key: str, timeout: float | None, waiter: int) -> None:
-        # Shielded: a client that exits while it waits leaves the process running.
-        await shielded(background(self._jobs[key].wait(timeout, waiter)))
+        job = self._jobs[key]
+        waiting = job.wait(timeout, waiter)
+        # A client that exits while it waits leaves the process running. A follower's wait does so by itself.
+        await (shielded(background(waiting)) if isinstance(job, ListedJob) else waiting)
 
     async def _forget_job(self, key: str) -> None:
         """Kill a `run`. Let a `spawn` continue, without blocking on output that nobody will read."""

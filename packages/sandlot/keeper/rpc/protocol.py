@@ -25,7 +25,7 @@ from ...base.loop import background, keep_private, log_error, release_private, s
 from . import codec
 
 # Raise it when a client and a keeper, or its guest, could misunderstand each other. Kept boxes then restart.
-VERSION = 2
+VERSION = 3
 # How often the keeper is pinged while a call waits, and how long it has to respond.
 HEARTBEAT = 20.0
 _LENGTHS = struct.Struct("!QQ")

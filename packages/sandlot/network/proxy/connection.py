@@ -209,7 +209,7 @@ class ProxyConnection:
         server = self._server
         assert server is not None
         self.counter = counter = TrafficCounter(self._context.event, self._request, names)
-        observer = self._context.watch_request(self._request) if names else None
+        observer = self._context.watch_request(self._request, decision.used[0]) if names else None
         server.on_send, client.on_send = (
             (observer.to_server, observer.to_client) if observer else (None, None)
         )

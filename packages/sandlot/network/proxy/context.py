@@ -96,7 +96,7 @@ class ProxyContext:
         """The box's CA. It is set before the policy first allows anything."""
         self.trusted = b""
         """The certificates that servers are verified against."""
-        self.watch_request: Callable[[ProxyRequest], Observer | None] = lambda _: None
+        self.watch_request: Callable[[ProxyRequest, object], Observer | None] = lambda *_: None
         """Gives the audit's observer for a request that carries a secret."""
         self.questions: Questions | None = None
         """Set while the owner wants to be asked before a connection is refused."""
