@@ -187,6 +187,10 @@ class Box(ABC):
     async def extend(self, ttl: float | None) -> None:  # noqa: B027
         """Move any deadline at the backend: the box now ends that many seconds from now, or never."""
 
+    def stayed_below_memory_limit(self) -> bool:
+        """Whether it is known that a kill for memory was the host's doing, and not the box's limit's."""
+        return False
+
     async def public_url(self, port: int) -> str:
         """For the capability "public": return a URL at which anyone can reach that port."""
         raise Unsupported(

@@ -255,3 +255,9 @@ class TestFilesOfV2:
         group = make(memory=1 << 27)
         put(group.folders[0] / "memory.events", "low 0\nhigh 0\nmax 9\noom 5\noom_kill 3\noom_group_kill 1\n")
         assert group.memory_kills() == 3
+
+    @pytest.mark.parametrize("own", [0, 1])
+    def test_a_kill_for_the_machines_memory_is_told_apart(self, make, own):
+        group = make(memory=1 << 27)
+        put(group.folders[0] / "memory.events", f"low 0\nhigh 0\nmax 9\noom {own}\noom_kill 1\n")
+        assert (group.stayed_below_memory_limit(), make().stayed_below_memory_limit()) == (not own, False)

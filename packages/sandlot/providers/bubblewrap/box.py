@@ -111,6 +111,9 @@ class BubblewrapBox(LocalBox):
     def memory_kills(self) -> int:
         return self._group.memory_kills()
 
+    def stayed_below_memory_limit(self) -> bool:
+        return self._group.stayed_below_memory_limit()
+
     def relay(self, accept: Callable[[Connection], None]) -> str:
         self._accept = accept
         if self._listener:

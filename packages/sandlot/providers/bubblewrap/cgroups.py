@@ -126,6 +126,16 @@ class Group:
         except (OSError, IndexError):
             return 0
 
+    def stayed_below_memory_limit(self) -> bool:
+        """`memory_kills` also counts those for the machine's memory, or for the limit of a group above."""
+        try:
+            if self._version == 2:
+                return b"\noom 0\n" in os.pread(self._events, 512, 0)
+            peak = int((self._folders["memory"] / "memory.max_usage_in_bytes").read_text())
+        except (OSError, KeyError):
+            return False
+        return peak < 0.9 * self._values["memory"]
+
     def close(self) -> None:
         if self._events >= 0:
             os.close(self._events)
