@@ -46,6 +46,20 @@ def test_commits_are_saved_even_if_their_files_were_applied(box, root, monkeypat
     assert (sh(root, new), sh(root / "d/sub", new)) == ("Mine\nSide\n", "Mine\n")
 
 
+def test_no_command_fetches_from_a_copy_what_fails_the_checks(box, root, monkeypatch):
+    monkeypatch.setattr(BubblewrapProvider, "billed", True)
+    tree = "$(printf '100644 blob %s\\t.GIT\\n' $(git rev-parse HEAD:a.txt) | git mktree)"
+    bad = box.run(f"git branch side $(git commit-tree -p HEAD -m Bad {tree}); git rev-parse side").stdout
+    box.run(COMMIT).check()
+    saved = save_unapplied(box)
+    follow(saved, root)
+    assert sh(root, "git log --format=%s --branches --not HEAD") == "Mine\n"
+    assert "missing" in sh(root, f"echo {bad.strip()} | git cat-file --batch-check")
+    (unchecked,) = saved.folder.glob("*-unchecked.bundle")
+    assert saved.left[-1].endswith(f"{unchecked.name!r}: the commits on 'side'")
+    assert bad.strip() in sh(root, f"git bundle list-heads {unchecked}")
+
+
 def test_what_a_branch_has_is_home(box, root):
     assert save_unapplied(box) is None
     box.run(COMMIT).check()
