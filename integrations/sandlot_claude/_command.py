@@ -40,7 +40,7 @@ def run_claude(words: list[str], passed_on: list[str], flags: ClaudeFlags, box_f
     arguments = passed_on
     if flags.print is not None:
         # After --, the prompt is taken neither for an option nor for one more value of the last option.
-        arguments = ["--print", *passed_on, "--", flags.print]
+        arguments = ["--print", *passed_on, *["--", flags.print] * bool(flags.print)]
     session = Session(
         project=find_project(words[0] if words else "."),
         arguments=arguments,

@@ -1,11 +1,12 @@
 """Finds the key or the cloud that the user has set up for Claude's own command."""
 
 import contextlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sandlot import Unsupported
+from sandlot import InvalidArgument, Unsupported
 
 from ._access import ModelAccess, model_access, split_settings
 
@@ -23,10 +24,21 @@ def users_model_access(env: Mapping[str, str], arguments: Sequence[str]) -> Mode
     """
     folder, saved = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude"), {}
     with contextlib.suppress(OSError):
-        saved = split_settings((folder / "settings.json").read_text("utf-8-sig", "replace"))[1]
+        saved = _read_settings(folder / "settings.json")
     try:
         return model_access({**saved, **env}, None, None, models=arguments)
     except Unsupported as error:
         if str(error).startswith("No API key"):
             raise Unsupported(_NO_KEY) from None
         raise
+
+
+def _read_settings(path: Path) -> dict[str, str]:
+    text = path.read_text("utf-8-sig", "replace")
+    try:
+        json.loads(text)
+    except ValueError as error:
+        # To go on without the gateway that it names would send that gateway's key, and the code, elsewhere.
+        if "ANTHROPIC_" in text or "CLAUDE_CODE_" in text:
+            raise InvalidArgument(f"{path} is not valid JSON: {error}. Correct it.") from None
+    return split_settings(text)[1]

@@ -56,6 +56,15 @@ class Project:
             return dict(entry.partition("\n")[::2] for entry in listed.split("\0")[:-1])
         return {}
 
+    def head(self) -> str:
+        """Return git's `HEAD` file, which names the branch. Running git for it would slow every start."""
+        folder = self.root / ".git"
+        with contextlib.suppress(OSError):
+            if folder.is_file():
+                folder = self.root / os.fsdecode(folder.read_bytes()).removeprefix("gitdir:").strip()
+            return os.fsdecode((folder / "HEAD").read_bytes()).strip()
+        return ""
+
     def require_no_key(self, keys: Sequence[Secret]) -> None:
         """Refuse a project whose configuration for Claude holds one of the `keys`."""
         for path in (self.root / name for name in _CONFIGURATION):

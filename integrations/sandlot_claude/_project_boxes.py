@@ -4,11 +4,10 @@ import contextlib
 import hashlib
 import itertools
 import json
-import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +20,18 @@ _FORMAT = 1
 
 
 @dataclass
+class Stored:
+    """What one run leaves for the next that uses the same box."""
+
+    settings: dict[str, str]
+    """The hash of each setting that the box was made with."""
+    head: str = ""
+    """The branch that the host was on when the box last followed it."""
+    answer: str = ""
+    """The folder in the box with an answer that the user has not seen, if there is one."""
+
+
+@dataclass
 class Claim:
     """The sole use of a box's name, for as long as its file is open. The box may not exist yet."""
 
@@ -28,22 +39,19 @@ class Claim:
     record: SandboxRecord | None
     _file: IO[str]
 
-    def read(self) -> dict[str, str]:
-        """Return the hash of each setting that the box was made with."""
+    def read(self) -> Stored:
         self._file.seek(0)
         with contextlib.suppress(ValueError, LookupError, TypeError):
             stored = json.load(self._file)
             if stored["format"] == _FORMAT:
-                return dict(stored["settings"])
-        return {}
+                return Stored(dict(stored["settings"]), stored.get("head", ""), stored.get("answer", ""))
+        return Stored({})
 
-    def write(self, settings: Mapping[str, str]) -> None:
+    def write(self, stored: Stored) -> None:
+        """This also marks the box as the one that was used last."""
         self._file.truncate(0)
-        self._file.write(json.dumps({"format": _FORMAT, "settings": settings}))
+        self._file.write(json.dumps({"format": _FORMAT, **asdict(stored)}))
         self._file.flush()
-
-    def mark_used(self) -> None:
-        os.utime(self._file.name)
 
     def release(self) -> None:
         self._file.close()

@@ -5,10 +5,12 @@ import contextlib
 import functools
 import hashlib
 import os
+import select
 import shlex
 import stat
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sandlot import (
@@ -18,6 +20,7 @@ from sandlot import (
     InvalidArgument,
     Process,
     Sandbox,
+    SandboxGone,
     Secret,
     TransferReport,
 )
@@ -27,14 +30,16 @@ from . import _project_boxes, _updates
 from ._access import MEMORY, ModelAccess
 from ._login import users_model_access
 from ._project import Project
-from ._project_boxes import LABEL, Claim
+from ._project_boxes import LABEL, Claim, Stored
 from ._project_servers import server_problems
-from ._terminal_cli import LABELS, TerminalCli, is_printing
+from ._terminal_cli import LABELS, TerminalCli, is_printing, replay_answer
 
 _LIMITS = {"cpus", "memory", "disk", "pids"}
 # The arguments of `create` that a later run can still honour.
 _CHANGEABLE = {"network", "secrets", "env", "ttl"}
 _IDLE_TIMEOUT = 600
+# As long as the CLI itself waits for piped input.
+_INPUT_WAIT = 3
 
 
 @dataclass
@@ -57,22 +62,34 @@ class Session:
     def run(self) -> int:
         """Return the CLI's exit code, or 0 if it was left running."""
         with contextlib.ExitStack() as stack:
-            box, process, has_pty = self._find_or_start(stack)
-            if self.detach and not has_pty:
-                process.close_stdin()
+            claim, box, process, has_pty = self._find_or_start(stack)
+            name = shlex.quote(claim.name)
+            again = (
+                f"sandlot claude {shlex.quote(str(self.project.root / self.project.subfolder))} --name {name}"
+            )
             can_show = not self.detach and (_has_terminal() or not has_pty)
-            result = connect(process, tty=has_pty) if can_show else None
+            try:
+                result = connect(process, tty=has_pty) if can_show else None
+            except SandboxGone:
+                if all(record.id != box.id for record in Sandbox.list()):
+                    raise
+                raise SandboxGone(
+                    f"The box {name} has stopped, and keeps its work. To go on: {again}"
+                ) from None
             if result is None:
-                name = shlex.quote(box.name or box.id)
                 say(
                     f"Claude goes on in the box {name}.\n"
-                    f"  Go back to it:  sandlot claude {shlex.quote(str(self.project.root))} --name {name}\n"
+                    f"  {'Get its answer:' if claim.read().answer else 'Go back to it: '} {again}\n"
                     f"  See its work:   sandlot review {name}\n"
                     f"  Stop it:        sandlot stop {name}"
                 )
                 return 0
+            claim.write(replace(claim.read(), answer=""))
             for line in filter(None, (*result.refusals, result.explanation)):
                 say(line.removeprefix("sandlot "))
+            if has_pty:
+                # The CLI's last words are `claude --resume`, which finds nothing on this machine.
+                say(f"The conversation is in the box. To resume it: {again}")
             offer_work(box, ".", prefix="claude")
             return result.exit_code
 
@@ -83,15 +100,25 @@ class Session:
     @functools.cached_property
     def _access(self) -> ModelAccess:
         """The model, for a CLI that can be started. Going back to one that is running needs no key."""
-        is_piped = not stat.S_ISCHR(os.fstat(0).st_mode)
-        if not (self.arguments or is_piped or self.detach or _has_terminal()):
+        if not (self.arguments or _is_piped() or self.detach or _has_terminal()):
             raise InvalidArgument("Claude has no terminal here, so give it a task: add -p PROMPT.")
+        if self.arguments == ["--print"] and not _is_piped():
+            raise InvalidArgument("-p needs a prompt, after it or on standard input.")
         access = users_model_access(self.create.get("env", {}), self.arguments)
         self.project.require_no_key(access.real_keys)
         return access
 
-    def _find_or_start(self, stack: contextlib.ExitStack) -> tuple[Sandbox, Process, bool]:
-        """Return the box, which is claimed until `stack` ends, its CLI, and whether that has a terminal."""
+    @functools.cached_property
+    def _has_input(self) -> bool:
+        """Whether something is piped in. Many callers pass a pipe that stays empty, or even open."""
+        import fcntl
+        import termios
+
+        is_ready = _is_piped() and select.select([0], [], [], _INPUT_WAIT)[0]
+        return bool(is_ready) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+
+    def _find_or_start(self, stack: contextlib.ExitStack) -> tuple[Claim, Sandbox, Process, bool]:
+        """Return a claim that lasts until `stack` ends, its box, its CLI, and whether that has a terminal."""
         for claim in _project_boxes.claims(self.project, name=self.name, new=self.new):
             with contextlib.ExitStack() as held:
                 held.callback(claim.release)
@@ -99,22 +126,26 @@ class Session:
                 # A CLI that is running has the model's key, and listing takes time.
                 listed = box.processes() if box.info.secrets else []
                 cli = next((each for each in listed if each.running and each.labels == LABELS), None)
-                if cli and self.arguments:
+                if cli and (self.arguments or self._has_input):
                     if self.name is None:
                         self._note(f"Claude is still running in the box {claim.name}, so this gets another.")
                     continue
                 if claim.record:
                     self._follow_flags(box, claim)
+                stored = claim.read()
                 if cli:
                     process, has_pty = box.process(cli.id), cli.pty
+                elif stored.answer and self.resume and not (self.arguments or self.detach or self._has_input):
+                    say(f"Claude has ended in the box {claim.name}. Run this again to go on with it.")
+                    process, has_pty = replay_answer(box, stored.answer), False
                 else:
-                    has_pty = not is_printing(self.arguments) and (self.detach or _has_terminal())
-                    process = Process(
-                        asyncio.run(self._start(box.aio, is_new=not claim.record, has_pty=has_pty))
-                    )
-                claim.mark_used()
+                    can_type = not self._has_input if self.detach else _has_terminal()
+                    has_pty = can_type and not is_printing(self.arguments)
+                    starting = self._start(box.aio, stored, is_new=not claim.record, has_pty=has_pty)
+                    process = Process(asyncio.run(starting))
+                claim.write(stored)
                 stack.push(held.pop_all())
-                return box, process, has_pty
+                return claim, box, process, has_pty
         raise Conflict(f"Claude is running in the box {self.name}. Wait for it, or choose another --name.")
 
     def _create(self, claim: Claim) -> Sandbox:
@@ -129,7 +160,7 @@ class Session:
             if not any(key.is_in(os.fsencode(value)) for key in keys)
         }
         arguments["push"] = [self._push, *self.create.get("push", ())]
-        claim.write(_fingerprints(self.create))
+        claim.write(Stored(_fingerprints(self.create)))
         box = Sandbox.create(**arguments, keep=True, name=claim.name, labels={LABEL: str(self.project.root)})
         if box.setup:
             say(box.setup)
@@ -152,7 +183,7 @@ class Session:
 
     def _follow_flags(self, box: Sandbox, claim: Claim) -> None:
         """Apply this run's flags to an existing box, or refuse those that only a new box can have."""
-        made_with, network = claim.read(), self.create.get("network", [])
+        made_with, network = claim.read().settings, self.create.get("network", [])
         changed = [name for name, value in _fingerprints(self.create).items() if made_with.get(name) != value]
         closed = [each for each in network if each.strip().lower() == "none"]
         if closed and box.info.network != "none":
@@ -168,7 +199,10 @@ class Session:
         if "ttl" in self.create:
             box.extend(self.create["ttl"])
 
-    async def _start(self, box: AsyncSandbox, *, is_new: bool, has_pty: bool) -> AsyncProcess:
+    async def _start(self, box: AsyncSandbox, stored: Stored, *, is_new: bool, has_pty: bool) -> AsyncProcess:
+        """Update the box, start the CLI, and note in `stored` what the next run must know."""
+        head, unwatched = self.project.head(), self.detach and not has_pty
+        piped = sys.stdin.buffer.read() if unwatched and self._has_input else b""
         env, subfolder = self.create.get("env", {}), self.project.subfolder
         cli = TerminalCli(box, self._access, self.arguments, subfolder, env)
         secrets = [each for each in self.create.get("secrets", ()) if each.name not in box.info.secrets]
@@ -180,7 +214,8 @@ class Session:
             else:
                 # Side by side, since one waits mostly for the host and the other for the box.
                 update, _ = await asyncio.gather(
-                    _updates.update(box, self._push), cli.prepare(stack, secrets, {})
+                    _updates.update(box, self._push, switched=stored.head not in ("", head)),
+                    cli.prepare(stack, secrets, {}),
                 )
             for note in filter(None, [update.for_user, *await server_problems(box, subfolder, env)]):
                 self._note(note)
@@ -188,7 +223,16 @@ class Session:
             say(where)
             notes = [f"{where} Ctrl-Z leaves it running.", *self._notes]
             pty = has_pty and terminal_size()
-            process = await cli.start(pty=pty, resume=self.resume, guidance=update.for_claude, notes=notes)
+            process = await cli.start(
+                pty=pty, resume=self.resume, guidance=update.for_claude, notes=notes, keep=unwatched
+            )
+        stored.head = stored.head if update.on_old_branch else head
+        stored.answer = cli.answer_folder if unwatched else ""
+        if unwatched:
+            # If the CLI has ended already, its answer says why.
+            with contextlib.suppress(OSError, Conflict):
+                await process.write(piped)
+                await process.close_stdin()
         # A process blocks on output that its own handle has not read, and nobody reads a detached one's.
         return await box.process(process.id) if self.detach else process
 
@@ -205,6 +249,10 @@ class Session:
         """Tell the user now, and again on the CLI's first screen, which hides this one."""
         say(text)
         self._notes.append(text)
+
+
+def _is_piped() -> bool:
+    return not stat.S_ISCHR(os.fstat(0).st_mode)
 
 
 def _has_terminal() -> bool:

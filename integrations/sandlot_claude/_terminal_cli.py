@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sandlot import AsyncProcess, AsyncSandbox, SandlotError, Secret, internal
+from sandlot import AsyncProcess, AsyncSandbox, Process, Sandbox, SandlotError, Secret, internal
 
 from ._access import ModelAccess
 from ._bootstrap import provide_cli
@@ -53,6 +53,17 @@ You work on a copy of the user's project, in an isolated box. You may install an
   `sandlot allow {name} HOST` on their own machine. `@pip`, `@npm` and `@apt` stand for those registries.
 
 """
+# These keep a command's output and exit code in the folder $0, which outlasts a stop, and give them back.
+_KEEP = """
+rm -rf "$0"; mkdir -p "$0"
+{ { "$@" 3>&-; echo $? >"$0/code"; } 2>&1 >&3 | tee "$0/stderr" >&2; } 3>&1 | tee "$0/stdout"
+exit "$(cat "$0/code")"
+"""
+_REPLAY = """
+cat "$0/stdout"; cat "$0/stderr" >&2
+[ -s "$0/code" ] && exit "$(cat "$0/code")"
+echo "sandlot: Claude was stopped before it had finished." >&2; exit 1
+"""
 
 
 def is_printing(arguments: Sequence[str]) -> bool:
@@ -92,10 +103,17 @@ class TerminalCli:
                 await box.run(["git", "config", "--global", "--", key, value], timeout=60)
             await self._skip_dialogs(f"{chosen or home}/.claude.json", top)
 
+    @property
+    def answer_folder(self) -> str:
+        return f"{self._config}/sandlot-answer"
+
     async def start(
-        self, *, pty: bool | tuple[int, int], resume: bool, guidance: str, notes: Sequence[str]
+        self, *, pty: bool | tuple[int, int], resume: bool, guidance: str, notes: Sequence[str], keep: bool
     ) -> AsyncProcess:
-        """Start the CLI. The model is told `guidance`, and the user sees `notes` on the first screen."""
+        """Start the CLI. The model is told `guidance`, and the user sees `notes` on the first screen.
+
+        With `keep`, its output is also kept in `answer_folder`.
+        """
         box, config = self.box, self._config
         given = {word.partition("=")[0] for word in self.arguments}
         command = [self._path, *_permission_options(given)]
@@ -109,6 +127,7 @@ class TerminalCli:
             )
             command += [f"--resume={latest}"] if latest else []
             command += (self.access.scrub(word, self._granted) for word in self.arguments)
+            command = ["sh", "-c", _KEEP, self.answer_folder, *command] if keep else command
             return await box.spawn(
                 command, cwd=self._cwd, env=self._env, pty=pty, max_output=0, labels=LABELS, grant=self._grant
             )
@@ -133,6 +152,12 @@ class TerminalCli:
                 if match and await self.box.files.grep('"type":"user"', file.path, limit=1):
                     return match[1]
         return None
+
+
+def replay_answer(box: Sandbox, folder: str) -> Process:
+    """Start a process that prints what was kept in `folder`, and exits as that CLI did."""
+    with internal("read Claude's answer"):
+        return box.spawn(["sh", "-c", _REPLAY, folder], max_output=0)
 
 
 def _permission_options(given: set[str]) -> list[str]:

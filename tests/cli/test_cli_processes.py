@@ -73,6 +73,15 @@ def test_attach_hands_over_the_terminal_and_ctrl_z_leaves(box):
     assert box.process(process_id).wait(60).exit_code == 42
 
 
+def test_attach_has_a_program_draw_again_if_its_start_is_no_longer_kept(box):
+    script = "trap 'echo DRAWN AGAIN' CONT; yes $(seq -s x 100) | head -c 1200000; touch full"
+    script += "; while :; do read -t 1; done"
+    process_id = box.spawn(["bash", "-c", script], pty=True).id
+    assert eventually(lambda: box.files.exists("full"))
+    with Terminal(SANDLOT, "attach", box.id, process_id) as terminal:
+        terminal.expect("DRAWN AGAIN")
+
+
 def test_kill_takes_a_signal_and_goes_on_after_a_mistake(box):
     first, second = box.spawn(["sleep", "100"]), box.spawn(["sleep", "100"])
     output("kill", "-s", "term", box.id, first.id)

@@ -4,6 +4,7 @@ It reads the same flag definitions that typer uses for `--help` and completion.
 """
 
 import importlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,9 @@ def _claude(words: list[str]) -> int:
     groups, folders = groups_of(command), []
     values: dict[str, Any] = {}
     while words and (word := words.pop(0)) != "--":
+        if word in ("-p", "--print") and re.fullmatch(r"|--?[\w=-]*", "".join(words[:1])):
+            # Claude's own -p takes no value, so people leave it out when they pipe the prompt in.
+            words[:1] = ["", *filter(None, words[:1])]
         if word.startswith("-"):
             _take_option("claude", groups, word, words, values)
         else:
@@ -141,7 +145,7 @@ def _split(word: str) -> tuple[str, str | None]:
 def _no_such(command: str, option: str, known: list[str]) -> UsageError:
     import difflib
 
-    if command != "claude" and (answer := answer_for_option(command, option)):
+    if answer := answer_for_option(command, option):
         return UsageError(answer)
     guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(option, known, 1, 0.7))
     if command == "claude":

@@ -77,6 +77,13 @@ _OPTIONS = {
             "-l -n --last --latest": "The list is complete, and ends with the latest box.",
         }
     ),
+    "claude": _table(
+        {
+            "--rm": "The box keeps Claude's work until `sandlot rm BOX`, or for as long as --ttl says.",
+            "-i -t --interactive --tty": "Leave it out: Claude gets your terminal.",
+            "--volume": _BOX_OPTIONS["--volume"],
+        }
+    ),
     "start": _table({"-a -i --attach --interactive": "`sandlot shell BOX` starts a box, and enters it."}),
     "cp": _table({"-a --archive": "Leave it out. Files keep their times, but never their owners."}),
 }

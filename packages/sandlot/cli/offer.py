@@ -37,13 +37,19 @@ def offer_work(box: Sandbox, remote: str | None = None, *, prefix: str = "sandlo
     """
     changes, name = box.diff(remote), box.name or box.id
     history = _history(box, changes.remote)
-    can_branch = history is not None and bool(
-        history.commits or _has_uncommitted(box, changes.remote, history)
-    )
+    whole = history
+    if history and history.uncommitted and not history.commits:
+        # What is not committed may be on one of the host's branches all the same.
+        whole = box.fetch(remote=changes.remote, uncommitted=True, dry_run=True)
+    can_branch = bool(whole and whole.commits)
     if not (changes or can_branch or (history and history.other_refs)):
         warn_of_omissions(changes)
         echo_stderr(f"sandlot: The box {name} has no new work.")
         return
+    paths = {*changes.added, *changes.modified, *changes.deleted}
+    is_home = paths and whole and not (can_branch or whole.other_refs) and paths <= {*whole.changed}
+    news = "has no new work: you have fetched these changes" if is_home else "has new work"
+    echo_stderr(f"\nThe box {name} {news}.")
     _summarize(name, changes, history)
     choices = ["branch"] * can_branch + ["apply", "diff"] * bool(changes)
     while choices and _can_ask() and (choice := _ask([*choices, "leave"])) != "leave":
@@ -78,11 +84,6 @@ def _history(box: Sandbox, remote: str) -> FetchReport | None:
         return None
 
 
-def _has_uncommitted(box: Sandbox, remote: str, history: FetchReport) -> bool:
-    """Whether the box has uncommitted changes that are on none of the host's branches."""
-    return bool(history.uncommitted and box.fetch(remote=remote, uncommitted=True, dry_run=True).commits)
-
-
 def _summarize(name: str, changes: Changes, history: FetchReport | None) -> None:
     kinds = {"A": changes.added, "M": changes.modified, "D": changes.deleted}
     paths = sorted((path, kind) for kind, paths in kinds.items() for path in paths)
@@ -90,7 +91,6 @@ def _summarize(name: str, changes: Changes, history: FetchReport | None) -> None
         "New commits": [f"{each.id[:7]} {each.subject}" for each in history.commits] if history else [],
         "Changed files": [f"{kind} {path}" for path, kind in paths],
     }
-    echo_stderr(f"\nThe box {name} has new work.")
     for title, lines in sections.items():
         if lines:
             more = [f"and {len(lines) - _MAX_LISTED:,} more"] * (len(lines) > _MAX_LISTED)
@@ -127,10 +127,14 @@ def _ask(choices: list[str]) -> str:
                 return choice
 
 
-def _make_branch(box: Sandbox, remote: str, history: FetchReport, prefix: str) -> FetchReport:
-    subject = history.commits[0].subject if history.commits else ""
+def _slug(history: FetchReport | None) -> str:
+    subject = history.commits[0].subject if history and history.commits else ""
     slug = textwrap.shorten(re.sub(r"[^a-z0-9]+", " ", subject.lower()), 40, placeholder="").replace(" ", "-")
-    slug = slug or "work"
+    return slug or "work"
+
+
+def _make_branch(box: Sandbox, remote: str, history: FetchReport, prefix: str) -> FetchReport:
+    slug = _slug(history)
     # Git can't have a branch below the name of another.
     names = [f"{prefix}/{slug}", *(f"{prefix}-{slug}-{number}" for number in range(2, _MAX_NAME_TRIES))]
     uncommitted = bool(history.uncommitted)
@@ -145,7 +149,7 @@ def _say_how(name: str, choices: list[str], history: FetchReport | None, prefix:
     box, rest = shlex.quote(name), " --uncommitted" if history and history.uncommitted else ""
     commands = {
         "diff": f"See it:          sandlot diff {box}",
-        "branch": f"Make a branch:   sandlot fetch {box} --branch {prefix}/work{rest}",
+        "branch": f"Make a branch:   sandlot fetch {box} --branch {prefix}/{_slug(history)}{rest}",
         "apply": f"Apply it:        sandlot apply {box}",
     }
     lines = [command for choice, command in commands.items() if choice in choices]

@@ -38,17 +38,23 @@ def attach(process: Process, stdout: int, *, leave: Callable[[], None] | None = 
     When the user presses the exit keys or the terminal goes, the process is killed. With `leave`, another
     thread calls that instead, also for Ctrl-Z.
     """
-    modes, escapes = _ModeTracker(), EscapeFilter()
+    modes, escapes, tidy = _ModeTracker(), EscapeFilter(), b""
     with _raw(), _resizing(process), _passing_keys(process, leave):
         try:
-            for chunk in process:
+            for number, chunk in enumerate(process):
+                if number == 0 and process.skipped:
+                    # Its start is no longer kept. As after `fg`, a program sets its modes and draws again.
+                    with contextlib.suppress(OSError, SandlotError):
+                        process.send_signal(signal.SIGCONT)
+                    # Until it has done so, it draws on the user's own screen.
+                    tidy = b"\r\n\x1b[J"
                 data = escapes.feed(chunk.data)
                 modes.observe(data)
                 write(stdout, data)
         finally:
             if os.isatty(stdout):
                 with contextlib.suppress(SandlotError):
-                    write(stdout, modes.undo())
+                    write(stdout, modes.undo() + tidy)
 
 
 class _ModeTracker:

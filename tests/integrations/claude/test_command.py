@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -96,6 +97,7 @@ def test_in_a_terminal_an_agent_fixes_a_test_and_its_branch_arrives(project, kep
         terminal.enter("Fix the failing test.")
         terminal.see("It passes now.")
         terminal.enter("/exit")
+        terminal.expect(f"To resume it: sandlot claude {project} --name {BOX}")
         terminal.expect("Average the two middle values")
         terminal.expect("M stats.py")
         terminal.expect("Choose b, a, d or l")
@@ -144,7 +146,7 @@ def test_without_a_terminal_it_says_how_and_then_goes_on_where_it_was(project):
     with scripted(*script) as model:
         answer, said = claude(model, project, "-p", "Fix it.")
         assert answer == "Done."
-        assert f"sandlot fetch {BOX} --branch claude/work\n" in said
+        assert f"sandlot fetch {BOX} --branch claude/fix-it\n" in said
         assert f"sandlot apply {BOX}\n" in said
         assert sh(project, "git branch; git status --short") == "* main\n"
 
@@ -283,6 +285,80 @@ def test_work_that_is_not_home_is_never_replaced(project):
 
 
 @pytest.mark.slow
+def test_the_box_switches_branch_with_the_host_once_its_work_is_home(project):
+    look = [bash("git branch --show-current; git status --short -uno; ls"), repeat]
+    (project / ".untracked").write_text("The user's own.")
+    with scripted(bash(COMMIT), "Done.", *look * 4) as model:
+        claude(model, project, "-p", "Fix it.")
+        sh(project, "git checkout -qb other; git rm -q test_stats.py; git commit -qm Remove")
+        answer, said = claude(model, project, "-p", "Look.")
+        assert answer.split() == ["main", "fix.txt", "stats.py", "test_stats.py"]
+        assert "You have switched branch" in said
+
+        output("fetch", BOX, "--branch", "work")
+        assert b"no new work: you have fetched these changes" in sandlot("review", BOX).stderr
+        for branch, files in (("other", []), ("work", ["fix.txt"]), ("main", [])):
+            sh(project, f"git checkout -q {branch}")
+            tests = ["test_stats.py"] * (branch != "other")
+            assert claude(model, project, "-p", "Look.")[0].split() == [branch, *files, "stats.py", *tests]
+
+
+@pytest.mark.slow
+def test_commits_that_change_no_file_are_not_hidden_in_silence(project):
+    with scripted(bash("git commit -q --amend -m Reworded"), "Done.", "Hello.") as model:
+        claude(model, project, "-p", "Reword it.")
+        sh(project, "echo more > more; git add .; git commit -qm More")
+        said = claude(model, project, "-p", "Hi.")[1]
+    output(*re.search(r"sandlot (fetch .* NAME)", said)[1].split())
+    assert sh(project, "git log --format=%s NAME") == "Reworded\n"
+
+
+def has_ended():
+    with Sandbox.attach(BOX) as box:
+        return not any(each.running and each.labels for each in box.processes())
+
+
+@pytest.mark.slow
+def test_the_answer_waits_for_a_user_who_was_away(project):
+    with scripted(bash("nohup sleep 600 >/dev/null 2>&1 &"), "It is the median.") as model:
+        said = claude(model, project, "-d", "-p", "Explain.", stdin=b"A piped LOG")[1]
+        assert eventually(has_ended, 60)
+        assert "A piped LOG" in sent(model.requests[0])
+        output("stop", BOX)
+        # It needs no key.
+        assert output(*re.search(r"Get its answer: sandlot (.*)", said)[1].split()) == "It is the median."
+
+        claude(model, project, "-d", "-p", "Hi.", "--", "--no-such-option")
+        assert eventually(has_ended, 60)
+        assert "unknown option" in claude(model, project, code=1)[1]
+    command = [SANDLOT, "claude", project]
+    again = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    assert "add -p PROMPT" in again.stderr
+
+
+@pytest.mark.slow
+def test_a_piped_task_is_never_dropped(project):
+    gate = Gate("Done.")
+    with scripted(gate) as model:
+        claude(model, project, "-d", stdin=b"The FIRST task")
+        assert gate.reached.wait(60)
+        assert "is running" in claude(model, project, "--name", BOX, stdin=b"Another", code=125)[1]
+        gate.opened.set()
+        assert claude(model, project)[0] == "Done."
+        assert claude(model, project, "--new-conversation", "-p", stdin=b"The SECOND task")[0] == "Done."
+    assert ["FIRST" in sent(model.requests[0]), "SECOND" in sent(model.requests[-1])] == [True, True]
+
+
+@pytest.mark.slow
+def test_stopping_the_box_says_how_to_go_on(project):
+    with scripted("Hello.") as model, Screen(environment(model), project, "--", "Go.") as terminal:
+        terminal.see("Hello.")
+        output("stop", BOX)
+        terminal.expect(f"The box {BOX} has stopped, and keeps its work. To go on: sandlot claude")
+        assert (terminal.wait(), terminal.settings()) == (125, terminal.before)
+
+
+@pytest.mark.slow
 def test_a_subfolder_a_plain_folder_and_a_new_conversation(project, tmp_path):
     trees.write(project, {"docs/a.md": "a"})
     plain = trees.write(tmp_path / "other" / "stats", {"notes": "n"})
@@ -328,6 +404,9 @@ def test_ctrl_c_ends_an_agent_that_prints(project):
         (["Fix the tests"], "is not a folder. A prompt goes after --"),
         ([".", "Fix the tests"], "go after --"),
         (["--model", "opus"], "go after --"),
+        (["-p", "--output-format", "json"], "claude -- --output-format"),
+        (["--rm"], "until `sandlot rm BOX`"),
+        (["-it"], "Leave it out"),
         (["~"], "your whole home folder"),
         (["/"], "your whole home folder"),
         (["--", "-p", "Hi."], "claude setup-token"),
@@ -344,6 +423,15 @@ def test_with_no_terminal_and_no_task_it_says_so(project):
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     assert (done.returncode, names()) == (125, [])
     assert "add -p PROMPT" in done.stderr
+
+
+def test_damaged_settings_that_name_a_gateway_are_not_passed_over(project, tmp_path):
+    text = '{"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:1",}}'
+    folder = trees.write(tmp_path / "config", {"settings.json": text})
+    with scripted() as model:
+        done = sandlot("claude", project, "-p", "Hi.", env=environment(model) | {"CLAUDE_CONFIG_DIR": folder})
+    assert (done.returncode, names(), model.requests) == (125, [], [])
+    assert b"settings.json is not valid JSON" in done.stderr
 
 
 def test_a_key_in_the_projects_settings_is_refused(project):
