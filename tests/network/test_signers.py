@@ -134,6 +134,14 @@ def test_a_kept_box_takes_a_new_signer_and_stores_none(kept_state, serve):
         assert json.loads(send(again, server))["x-length"] == "13"
 
 
+def test_a_key_that_replaces_a_signer_is_masked(sandlot_create, serve):
+    server, key = serve(), "a-fixed-key-0123456789"
+    server.otherwise = lambda request: request.answer(key.encode())
+    box = sandlot_create(secrets=[secret := secret_for(server)])
+    Sandbox.attach(box.id, secrets=[Secret(secret.name, key, secret.hosts)]).close()
+    assert box.run(f'curl -s -H "X-Key: ${secret.name}" {server.url}').stdout == "*" * len(key)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -235,7 +235,9 @@ class Signers:
         found: list[Secret] = []
         for held in secrets:
             signer = self._signers.get(held)
-            found += signer.hidden if signer else [held.secret]
+            found += signer.hidden if signer else []
+            # A key may have replaced the signer since, by `attach`.
+            found += [] if held.secret._signer else [held.secret]
         return found
 
     def note_rejection(self, secrets: Iterable[BoxSecret], sent: float) -> None:
