@@ -145,11 +145,15 @@ def test_the_apis_own_tools_end_as_the_model_says(agent):
     assert agent.calls("name", "error", "result_source") == [("web_search", "unavailable", "host")]
 
 
-def test_only_a_models_answer_to_a_request_with_a_secret_counts(agent):
+def test_only_a_models_answer_at_a_secrets_host_counts(agent, serve):
+    other = Agent(agent.box, serve(name="model.test"))
+    with agent.box.grant(network=[f"model.test:{other.server.port}"]):
+        other.ask(as_json(use("other")), flags="")
+    # A gateway may need no credential.
     agent.ask(as_json(use("a")), flags="")
     agent.ask(as_json(use("b")), path="/v1/messages/count_tokens")
     agent.ask(as_json(use("c")), status=500)
-    assert (agent.calls("id"), agent.gaps()) == ([], [])
+    assert (agent.calls("id"), agent.gaps()) == ([("a",)], [])
 
 
 def test_a_compressed_request_is_read(agent):

@@ -50,7 +50,7 @@ class ModelWatch:
         self._gaps: set[str] = set()
 
     def exchange(self, request: ProxyRequest, secret: object) -> "Exchange | None":
-        """Start to follow a request that carries `secret`, if it is for the Messages API."""
+        """Start to follow a request to the host of `secret`, if it is for the Messages API."""
         if request.target is None or not is_for_model(request.method, request.path):
             return None
         exchange = Exchange(self, request.target.host, secret, wants_results=bool(self._waiting))

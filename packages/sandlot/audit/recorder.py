@@ -106,7 +106,7 @@ class AuditRecorder:
             self._files.scan_soon()
 
     def watch_request(self, request: "ProxyRequest", secret: object) -> "Exchange | None":
-        """Follow a request that carries a secret, if it is for a model, to log the tool calls in it."""
+        """Follow a request to the host of `secret`, if it is for a model, to log the tool calls in it."""
         if self._log is None:
             return None
         if self._models is None:

@@ -209,7 +209,9 @@ class ProxyConnection:
         server = self._server
         assert server is not None
         self.counter = counter = TrafficCounter(self._context.event, self._request, names)
-        observer = self._context.watch_request(self._request, decision.used[0]) if names else None
+        # A model's gateway may need no credential, and then has a secret that is never sent.
+        held = decision.used or self._context.policy.secrets_for(target)
+        observer = self._context.watch_request(self._request, held[0]) if held else None
         server.on_send, client.on_send = (
             (observer.to_server, observer.to_client) if observer else (None, None)
         )

@@ -97,7 +97,7 @@ class ProxyContext:
         self.trusted = b""
         """The certificates that servers are verified against."""
         self.watch_request: Callable[[ProxyRequest, object], Observer | None] = lambda *_: None
-        """Gives the audit's observer for a request that carries a secret."""
+        """Gives the audit's observer for a request to a secret's host."""
         self.questions: Questions | None = None
         """Set while the owner wants to be asked before a connection is refused."""
         self.refusal_count = 0
