@@ -13,6 +13,7 @@ import re
 import subprocess
 import tarfile
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -206,11 +207,14 @@ class Machine:
         self.log.append(options)
         before, pushable, cancelled = files_of(world), seen_by_git(self.host) & ours.keys(), False
         theirs, mine = differing(world.agreed, before), differing(world.agreed, ours)
+        count, reports = itertools.count(), []
+
+        async def push(*arguments, **more):
+            reports.append(await world.box.aio.push(*arguments, **more))
+
         try:
-            count = itertools.count()
-            cancelled = cancel_push(
-                world.box, self.home, lambda _: next(count) == cancel_at, git=True, **options
-            )
+            box = SimpleNamespace(aio=SimpleNamespace(push=push))
+            cancelled = cancel_push(box, self.home, lambda _: next(count) == cancel_at, git=True, **options)
         except Conflict as error:
             assert ".git/" in str(error) or theirs & mine or world.unsure, "a push conflicts with nothing"
             assert files_of(world) == before, "a push that conflicts changed the box"
@@ -227,11 +231,26 @@ class Machine:
             world.unsure |= alike & differing(world.agreed, after) - written
             world.agreed = updated(world.agreed, after, written)
             return
-        assert not (mine & pushable) - theirs - alike - world.unsure, "a push left out a change"
+        held = self.held_back(reports[0])
+        assert not held & written, "a push wrote a file that it says it held back"
+        alike -= held
+        assert not (mine & pushable) - theirs - alike - held - world.unsure, "a push left out a change"
         world.agreed, world.unsure = (
             updated(world.agreed, after, written | alike),
             world.unsure - alike - written,
         )
+
+    def held_back(self, report):
+        """The files that wait for a merge. There may be some only if each side has a commit of its own."""
+        held = {path for path, why in report.refused.items() if "Merge 'host/" in why} - {".git/HEAD"}
+        if held:
+            ours, theirs = (side.run("git rev-list HEAD").split() for side in (self.host, self.world))
+            assert ours[0] not in theirs, "a push held back files for commits that the box has"
+            assert theirs[0] not in ours, "a push held back files from a box with no commits of its own"
+            shared = next(commit for commit in ours if commit in theirs)
+            changed = self.host.run(f"git diff-tree -r -z --name-only {shared} HEAD").split("\0")
+            assert held <= set(changed), "a push held back a file that no commit of the host's changes"
+        return held
 
     def cancelled_push(self):
         self.work_on_host()
