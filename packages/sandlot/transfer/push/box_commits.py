@@ -173,7 +173,10 @@ class BoxCommits:
     def _is_since_push(self, commit: bytes) -> bool:
         """Whether it is known not to be in the history of the commit that was pushed."""
         head = self._pushed.head
-        return not head or (bool(find_commits(self.git, [head])) and not self._contains(head, commit))
+        if not head:
+            # There was none, unless an earlier sandlot sent it among the host's packed refs.
+            return self._folder + b"packed-refs" not in self.base
+        return bool(find_commits(self.git, [head])) and not self._contains(head, commit)
 
     def _release_files(self, commit: bytes, *, is_shared: bool) -> None:
         """Let the push replace the files that the box has changed to just what `commit` has.
