@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandlot import InvalidArgument, Secret
+from sandlot import InvalidArgument
 
 # Many projects have git ignore these, and Claude would work differently without them.
 _INSTRUCTIONS = (
@@ -19,7 +19,6 @@ _INSTRUCTIONS = (
 _LOCAL_SETTINGS = ".claude/settings.local.json"
 # Whole copies of the project, which the CLI on the host has made.
 _WORKTREES = "/.claude/worktrees/"
-_CONFIGURATION = (".claude/settings.json", ".mcp.json", "CLAUDE.md", "CLAUDE.local.md")
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,6 @@ class Project:
                 folder = self.root / os.fsdecode(folder.read_bytes()).removeprefix("gitdir:").strip()
             return os.fsdecode((folder / "HEAD").read_bytes()).strip()
         return ""
-
-    def require_no_key(self, keys: Sequence[Secret]) -> None:
-        """Refuse a project whose configuration for Claude holds one of the `keys`."""
-        for path in (self.root / name for name in _CONFIGURATION):
-            if path.is_file() and (key := next((k for k in keys if k.is_in(path.read_bytes())), None)):
-                raise InvalidArgument(
-                    f"{path} holds the value of {key.name}, which must not enter the box. Take it out."
-                )
 
 
 def find_project(given: str) -> Project:

@@ -23,6 +23,7 @@ from sandlot import (
     SandboxGone,
     Secret,
     TransferReport,
+    keep_out,
 )
 from sandlot.cli import connect, offer_work, say, terminal_size
 
@@ -104,9 +105,7 @@ class Session:
             raise InvalidArgument("Claude has no terminal here, so give it a task: add -p PROMPT.")
         if self.arguments == ["--print"] and not _is_piped():
             raise InvalidArgument("-p needs a prompt, after it or on standard input.")
-        access = users_model_access(self.create.get("env", {}), self.arguments)
-        self.project.require_no_key(access.real_keys)
-        return access
+        return users_model_access(self.create.get("env", {}), self.arguments)
 
     @functools.cached_property
     def _has_input(self) -> bool:
@@ -141,8 +140,9 @@ class Session:
                 else:
                     can_type = not self._has_input if self.detach else _has_terminal()
                     has_pty = can_type and not is_printing(self.arguments)
-                    starting = self._start(box.aio, stored, is_new=not claim.record, has_pty=has_pty)
-                    process = Process(asyncio.run(starting))
+                    with keep_out(self._access.real_keys):
+                        starting = self._start(box.aio, stored, is_new=not claim.record, has_pty=has_pty)
+                        process = Process(asyncio.run(starting))
                 claim.write(stored)
                 stack.push(held.pop_all())
                 return claim, box, process, has_pty
@@ -161,7 +161,10 @@ class Session:
         }
         arguments["push"] = [self._push, *self.create.get("push", ())]
         claim.write(Stored(_fingerprints(self.create)))
-        box = Sandbox.create(**arguments, keep=True, name=claim.name, labels={LABEL: str(self.project.root)})
+        with keep_out(keys):
+            box = Sandbox.create(
+                **arguments, keep=True, name=claim.name, labels={LABEL: str(self.project.root)}
+            )
         if box.setup:
             say(box.setup)
         return box

@@ -42,6 +42,14 @@ def test_the_users_own_uncommitted_changes_are_not_the_boxs_work(project, sandlo
     assert "has no new work" in answer(box)
 
 
+def test_it_says_how_to_merge_a_branch_that_has_the_users_uncommitted_changes(project, sandlot_create):
+    sh(project, "echo mine > mine")
+    box = sandlot_create(push={"local": project, "git": True})
+    box.run("echo theirs > theirs").check()
+    assert "already: 'mine'. If you have not committed that, run `git stash -u`" in answer(box, "b\r")
+    assert sh(project, "git stash -qu; git merge -q sandlot/work; cat mine theirs") == "mine\ntheirs\n"
+
+
 def test_after_a_conflict_it_asks_again(box, project):
     box.run("echo theirs > a.txt").check()
     sh(project, "echo mine > a.txt")

@@ -66,6 +66,11 @@ def offer_work(box: Sandbox, remote: str | None = None, *, prefix: str = "sandlo
             elif history:
                 fetched = _make_branch(box, changes.remote, history, prefix)
                 echo_stderr(f"{fetched}\nTo use it: git merge {fetched.branch}")
+                if own := sorted({*fetched.changed} - paths):
+                    echo_stderr(
+                        f"It also has what your own files had already: {quoted(own)}. "
+                        "If you have not committed that, run `git stash -u` first."
+                    )
             return
         except (SandlotError, OSError) as error:
             echo_error(error)

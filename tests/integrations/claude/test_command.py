@@ -434,8 +434,22 @@ def test_damaged_settings_that_name_a_gateway_are_not_passed_over(project, tmp_p
     assert b"settings.json is not valid JSON" in done.stderr
 
 
-def test_a_key_in_the_projects_settings_is_refused(project):
-    trees.write(project, {".claude/settings.json": json.dumps({"env": {"ANTHROPIC_API_KEY": KEY}})})
+@pytest.mark.parametrize("path", [".claude/settings.json", ".claude/skills/a/run.sh", "deep/notes.txt"])
+def test_a_file_with_the_key_in_it_is_refused(project, path):
+    trees.write(project, {path: "\n" * 100_000 * path.startswith("deep") + KEY})
     with scripted() as model:
-        assert "holds the value of ANTHROPIC_API_KEY" in claude(model, project, "-p", "Hi.", code=125)[1]
+        said = claude(model, project, "-p", "Hi.", code=125)[1]
+    assert f"'{path}' holds the value of ANTHROPIC_API_KEY" in said
     assert names() == []
+
+
+@pytest.mark.slow
+def test_the_key_is_kept_out_of_a_later_run_too(project):
+    with scripted("Hello.", "Hello again.") as model:
+        claude(model, project, "-p", "Hi.")
+        sh(project, f"echo {KEY} > run.sh")
+        assert "'run.sh' holds the value" in claude(model, project, "-p", "Hi.", code=125)[1]
+        assert claude(model, project, "--exclude", "run.sh", "-p", "Hi.")[0] == "Hello again."
+        sh(project, "git add run.sh; git commit -qm Run")
+        assert "'run.sh' holds the value" in claude(model, project, "-p", "Hi.", code=125)[1]
+    assert "run.sh" not in in_box("ls; git log --all --stat")
