@@ -50,6 +50,7 @@ from .state.home import state_folder
 from .transfer.changes import Changes
 from .transfer.commit import Commit
 from .transfer.fetch.report import FetchReport
+from .transfer.kept_out import keep_out
 from .transfer.report import TransferReport
 
 __version__ = "0.1.0"
@@ -109,6 +110,7 @@ __all__ = [
     "amap",
     "gc",
     "internal",
+    "keep_out",
     "map",
     "mask_secrets",
     "printable",

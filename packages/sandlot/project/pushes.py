@@ -3,12 +3,13 @@
 import os
 import posixpath
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..base.errors import InvalidArgument
 from ..model import arguments
 from ..model.arguments import StrPath
 from ..model.spec import unknown
+from ..transfer.kept_out import KEPT_OUT, Searchable, keep_out
 from ..transfer.report import TransferReport
 from ..transfer.transfers import Transfers
 
@@ -30,6 +31,8 @@ class Push:
     delete: bool = False
     prune: bool = False
     overwrite: bool = False
+    kept_out: tuple[Searchable, ...] = field(default_factory=KEPT_OUT.get, compare=False)
+    """The caller's, since a kept box's keeper pushes from another process."""
 
     def root(self, workdir: str) -> str:
         """The absolute path of `remote`."""
@@ -39,19 +42,20 @@ class Push:
         """Push it. After a setup, `left` are the pushed paths that stay as the setup left them."""
         if self.delete and left is not None:
             raise InvalidArgument("delete=True would remove what the setup has made. Leave one of them out.")
-        return await transfers.push(
-            self.local,
-            f"{self.remote}/",
-            include=self.include,
-            exclude=self.exclude,
-            git=self.git,
-            delete=self.delete,
-            prune=self.prune,
-            overwrite=self.overwrite,
-            dry_run=False,
-            progress=True,
-            set_up=None if left is None else frozenset(map(os.fsencode, left)),
-        )
+        with keep_out(self.kept_out):
+            return await transfers.push(
+                self.local,
+                f"{self.remote}/",
+                include=self.include,
+                exclude=self.exclude,
+                git=self.git,
+                delete=self.delete,
+                prune=self.prune,
+                overwrite=self.overwrite,
+                dry_run=False,
+                progress=True,
+                set_up=None if left is None else frozenset(map(os.fsencode, left)),
+            )
 
 
 def make_pushes(value: object, start: StrPath = "") -> tuple[Push, ...]:
