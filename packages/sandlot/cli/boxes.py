@@ -119,7 +119,12 @@ def ls(
     provider: Annotated[str | None, typer.Option(metavar="NAME", help="Only this provider's boxes.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids.")] = False,
     as_json: Json = False,
-    everything: Annotated[bool, typer.Option("--all", "-a", "--no-trunc", hidden=True)] = False,
+    everything: Annotated[
+        bool,
+        typer.Option(
+            "--all", "-a", "--no-trunc", hidden=True, help="For those used to Docker. It changes nothing."
+        ),
+    ] = False,
 ) -> None:
     """List your boxes."""
     records = Sandbox.list(provider=provider, labels=parse_labels(labels))
@@ -170,7 +175,10 @@ def rm(
     force: Annotated[
         bool, typer.Option("--force", "-f", help="Don't fail for a box that is not there.")
     ] = False,
-    volumes: Annotated[bool, typer.Option("--volumes", "-v", hidden=True)] = False,
+    volumes: Annotated[
+        bool,
+        typer.Option("--volumes", "-v", hidden=True, help="For those used to Docker. It changes nothing."),
+    ] = False,
 ) -> None:
     """Remove boxes, running or not, and delete their files."""
     # Listed once, so that removing one box does not change which box the next word means.

@@ -42,7 +42,12 @@ def cp(
         bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
     ] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only what was left out.")] = False,
-    follow_link: Annotated[bool, typer.Option("--follow-link", "-L", hidden=True)] = False,
+    follow_link: Annotated[
+        bool,
+        typer.Option(
+            "--follow-link", "-L", hidden=True, help="For those used to Docker. It changes nothing."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Copy a file or a folder into or out of a box, as `docker cp` does.

@@ -9,6 +9,8 @@ import typer
 from ..api.sandbox import Sandbox
 from ..base.durations import parse_duration
 from ..base.errors import Conflict
+from ..base.loop import on_loop, run_sync
+from ..keeper.rpc import client
 from .arguments import Box, box_names
 from .boxes import for_each
 from .console import echo, from_now
@@ -24,10 +26,8 @@ def stop(boxes: Annotated[list[str], typer.Argument(metavar="BOX", autocompletio
     known = Sandbox.list()
 
     def stop_one(given: str) -> None:
-        box_id = find_box(given, known, destructive=True)
-        if not any(each.id == box_id and each.state == "stopped" for each in known):
-            with Sandbox.attach(box_id) as box:
-                box.stop()
+        # Without attaching, which an earlier version's keeper may refuse.
+        run_sync(on_loop(client.stop(find_box(given, known, destructive=True))))
 
     for_each(boxes, stop_one)
 

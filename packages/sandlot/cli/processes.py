@@ -35,7 +35,9 @@ def ps(
         str | None, typer.Argument(metavar="BOX", help="The box's id or name.", autocompletion=box_names)
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids.")] = False,
-    everything: Annotated[bool, typer.Option("--all", "-a", hidden=True)] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", "-a", hidden=True, help="For those used to Docker. It changes nothing.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """List a box's processes, or without BOX your boxes."""
