@@ -226,8 +226,8 @@ async def test_attach_raises_what_query_would():
 @pytest.mark.slow
 async def test_a_start_that_fails_or_is_cancelled_leaves_nothing(home, tmp_path):
     with ScriptedModel([bash("sleep 60")]) as model:
-        with pytest.raises(InvalidArgument, match=r"add_dirs.* is on the host"):
-            await start(model, add_dirs=[tmp_path])
+        with pytest.raises(InvalidArgument, match=r"settings.* is on the host"):
+            await start(model, settings=str(tmp_path))
         starting = asyncio.create_task(start(model))
         while not list(home.glob("claude-runs-1/*/runner.log")):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
