@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from sandlot import Conflict, InvalidArgument, SandboxGone
+from sandlot import Conflict, InvalidArgument, SandboxGone, Secret, keep_out
 from sandlot.base import progress as _progress
 from sandlot.guest.sync_ignore import Patterns
 from sandlot.transfer.box import channel
@@ -295,3 +295,13 @@ def test_prune_deletes_only_what_the_host_deleted_and_the_box_left_alone(box, tm
     assert (report.deleted, report.kept) == (["d/gone", "gone"], ["edited", "stays"])
     assert listing(box) == ["d/new", "edited", "hidden", "stays"]
     assert box.diff().deleted == []
+
+
+def test_keep_out_refuses_a_file_that_holds_a_secret_only_in_its_block(box, home):
+    trees.write(home, {"d/client.py": "x = 1\n" * 20_000 + "key = 'real-0123456789'\n"})
+    with keep_out([Secret("KEY", "real-0123456789", ["a.test"])]):
+        with pytest.raises(InvalidArgument, match=r"'d/client\.py' holds the value of KEY"):
+            box.push(home)
+        assert not box.run("grep -rq real-01234 .").ok
+        box.push(home, exclude=["client.py"])
+    assert box.push(home).copied == ["d/client.py"]

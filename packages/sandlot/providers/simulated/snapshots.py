@@ -96,7 +96,7 @@ def delete(state: Mapping[str, Any]) -> None:
 
 def release(state: Mapping[str, Any]) -> None:
     """Delete what was captured for forks, unless one of them is left."""
-    if state not in fork_points():
+    if dict(state) not in fork_points():
         delete(state)
 
 
