@@ -24,7 +24,10 @@ _LINUX = (
 _UNIX = (
     *(
         "sandlot.transfer.baselines.content_pack",
+        "sandlot.transfer.fetch.host_repository",
+        "sandlot.transfer.push.git_history",
         "sandlot.transfer.push.send",
+        "sandlot.cli.allow",
         "sandlot.transfer.box.channel",
     ),
     *("sandlot.transfer.host.tree", "sandlot.keeper.daemon", "sandlot.keeper.rpc.connect"),

@@ -12,7 +12,9 @@ COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files, and which `time` 
 
 def file_time() -> float:
     """The earliest time that a file which is written now can get."""
-    return time.clock_gettime(COARSE_CLOCK) if sys.platform == "linux" else time.time()
+    if sys.platform == "linux":
+        return time.clock_gettime(COARSE_CLOCK)
+    return time.time()
 
 
 @dataclass
