@@ -11,6 +11,7 @@ import stat
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from sandlot import (
@@ -65,8 +66,9 @@ class Session:
         with contextlib.ExitStack() as stack:
             claim, box, process, has_pty = self._find_or_start(stack)
             name = shlex.quote(claim.name)
+            folder = self.project.root / self.project.subfolder
             again = (
-                f"sandlot claude {shlex.quote(str(self.project.root / self.project.subfolder))} --name {name}"
+                f"sandlot claude {'.' if folder == Path.cwd() else shlex.quote(str(folder))} --name {name}"
             )
             can_show = not self.detach and (_has_terminal() or not has_pty)
             try:
