@@ -23,8 +23,9 @@ def test_internal_work_is_logged_by_its_purpose_and_without_its_text(sandlot_cre
         process.close_stdin()
         process.wait()
         handle.run("echo mine")
+        # While the interpreter runs. As the box ends, its exit may or may not be seen.
+        audit = box.audit()
 
-    audit = box.audit()
     assert [event.detail["command"] for event in audit.of("command", "python")] == ["echo mine"]
     assert [(e.detail["op"], e.detail.get("exit_code")) for e in audit.of("internal")] == [
         ("command", 3),

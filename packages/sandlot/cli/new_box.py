@@ -72,7 +72,7 @@ def create_box(
     arguments, pushes = _arguments(box_flags, content, config)
     if needs_folder and all(os.path.isfile(push.local) for push in pushes):
         raise InvalidArgument("--diff and --apply compare the box with a folder. Add --push DIR.")
-    box = Sandbox.create(**arguments, push=list(map(dataclasses.asdict, pushes)), **options)
+    box = Sandbox.create(**arguments, push=[push.arguments() for push in pushes], **options)
     try:
         if box.setup:
             echo_stderr(f"sandlot: {box.setup}")
@@ -96,7 +96,7 @@ def preview_pushes(box_flags: BoxFlags, content: ContentFlags, config: Config | 
         name: value for name, value in arguments.items() if name not in ("setup", "packages", "requirements")
     }
     with Sandbox.create(**bare) as box:
-        options = [dataclasses.asdict(dataclasses.replace(push, remote=f"{push.remote}/")) for push in pushes]
+        options = [push.arguments() | {"remote": f"{push.remote}/"} for push in pushes]
         reports = [box.push(**each, dry_run=True) for each in options]
     if content.json:
         echo_json({"pushed": list(map(dataclasses.asdict, reports))})

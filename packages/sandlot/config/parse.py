@@ -1,6 +1,5 @@
 """Parses and checks `sandlot.toml`, without pydantic, which would double the time of `sandlot run`."""
 
-import dataclasses
 import os
 import re
 import tomllib
@@ -65,7 +64,7 @@ def parse(data: bytes, file: Path) -> Config:
         return McpSettings(**_table(key, _subtable(key, value), checks))
 
     def pushes(key: str, value: object) -> tuple[dict[str, Any], ...]:
-        return tuple(map(dataclasses.asdict, make_pushes(value, file.parent)))
+        return tuple(push.arguments() for push in make_pushes(value, file.parent))
 
     def files(key: str, value: object) -> tuple[Path, ...]:
         return tuple(path(key, each) for each in _strings(key, value))

@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..base.errors import InvalidArgument
 from ..model import arguments
@@ -33,6 +34,10 @@ class Push:
     overwrite: bool = False
     kept_out: tuple[Searchable, ...] = field(default_factory=KEPT_OUT.get, compare=False)
     """The caller's, since a kept box's keeper pushes from another process."""
+
+    def arguments(self) -> dict[str, Any]:
+        """This push as the mapping that `create` takes."""
+        return {name: getattr(self, name) for name in _KEYS}
 
     def root(self, workdir: str) -> str:
         """The absolute path of `remote`."""
