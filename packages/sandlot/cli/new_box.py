@@ -96,7 +96,7 @@ def preview_pushes(box_flags: BoxFlags, content: ContentFlags, config: Config | 
         name: value for name, value in arguments.items() if name not in ("setup", "packages", "requirements")
     }
     with Sandbox.create(**bare) as box:
-        options = [push.arguments() | {"remote": f"{push.remote}/"} for push in pushes]
+        options = [dataclasses.replace(push, remote=f"{push.remote}/").arguments() for push in pushes]
         reports = [box.push(**each, dry_run=True) for each in options]
     if content.json:
         echo_json({"pushed": list(map(dataclasses.asdict, reports))})
