@@ -200,6 +200,19 @@ class TestRegistries:
             create(f"127.0.0.1:{server.port}/a:b")
         assert left_in(home) == []
 
+    @pytest.mark.parametrize("can_enter", [True, False])
+    def test_skopeo_is_kept_from_a_folder_of_logins_that_it_cannot_enter(
+        self, create, tmp_path, monkeypatch, can_enter
+    ):
+        monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+        monkeypatch.setattr(unpack, "_SHARED_LOGINS", tmp_path if can_enter else tmp_path / "closed")
+        skopeo = tmp_path / "skopeo"
+        skopeo.write_text('#!/bin/sh\necho "folder: ${XDG_RUNTIME_DIR:+its own}." >&2; exit 1\n')
+        skopeo.chmod(0o755)
+        monkeypatch.setattr(unpack, "find_tool", lambda _: str(skopeo))
+        with pytest.raises(SandlotError, match=r"folder: \." if can_enter else "folder: its own"):
+            create("127.0.0.1:1/a")
+
     def test_one_that_never_answers_is_given_up_on(self, create, monkeypatch):
         monkeypatch.setattr(unpack, "_STALL_TIME", 0.3)
         with (

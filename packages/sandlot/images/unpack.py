@@ -31,6 +31,7 @@ from .source import ImageSource, unreadable, walk
 
 # A file's uid, gid and mode in its image.
 _Original = tuple[int, int, int]
+_SHARED_LOGINS = "/run/containers"
 _STALL_TIME = 120.0
 _SPARE_DISK = 256 << 20
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -183,6 +184,9 @@ class ImageUnpacker:
     def _run(self, command: list[str], *, may_stall: bool = False) -> str:
         """Run a tool. Returns its last line of output if it failed, and otherwise nothing."""
         env = {**os.environ, "TMPDIR": str(self._draft)}
+        if not env.get("XDG_RUNTIME_DIR") and not os.access(_SHARED_LOGINS, os.X_OK):
+            # skopeo would look for logins there, and fails if root's Podman has made that folder private.
+            env["XDG_RUNTIME_DIR"] = str(self._draft)
         with (self._draft / "errors").open("w+b") as errors:
             process = subprocess.Popen(
                 command, cwd=self._draft, env=env, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors
