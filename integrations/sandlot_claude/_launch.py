@@ -72,7 +72,7 @@ async def alaunch(
         # Before the secrets are granted: what pip runs gets neither them nor the model.
         with internal("install Claude's SDK and the requirements"):
             await _bootstrap.provide_sdk(box, wanted, on_output)
-            await _bootstrap.write_settings(box)
+        await _bootstrap.write_settings(box)
         async with granting as granted:
             command = ["python", f"./{entry}", *(access.scrub(str(word), granted) for word in args)]
             result = await box.run(command, env=access.env(granted), timeout=timeout, on_output=on_output)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 import re
 import shlex
 import tarfile
@@ -54,15 +53,6 @@ class OldShell:
 def old_shell(sandlot_create):
     with contextlib.ExitStack() as shells:
         yield lambda box: shells.enter_context(contextlib.closing(OldShell(box)))
-
-
-@pytest.fixture
-def mirror(serve, monkeypatch):
-    for name in [name for name in os.environ if name.lower().startswith(("pip_", "uv_", "npm_", "apt_"))]:
-        monkeypatch.delenv(name)
-    server = serve(name="mirror.test")
-    server.place = f"mirror.test:{server.port}"
-    return server
 
 
 def publish(server, pages, authorized=lambda request: True):

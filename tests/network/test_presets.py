@@ -32,15 +32,6 @@ class TestRealRegistries:
         assert sandlot_create(network=["@npm"]).run(install).check().stdout == "true\n"
 
 
-@pytest.fixture
-def mirror(serve, monkeypatch):
-    for name in [name for name in os.environ if name.lower().startswith(("pip_", "uv_", "npm_", "apt_"))]:
-        monkeypatch.delenv(name)
-    server = serve(name="mirror.test")
-    server.place = f"mirror.test:{server.port}"
-    return server
-
-
 def guarded(mirror, allowed, pages):
     def answer(request):
         if allowed(request):

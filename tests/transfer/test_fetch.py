@@ -21,11 +21,6 @@ LOG = "git log -2 --format='%H %an %ae %B' "
 
 
 @pytest.fixture
-def box(sandlot_create):
-    return sandlot_create("bubblewrap")
-
-
-@pytest.fixture
 def root(box, tmp_path):
     root = make(tmp_path / "r")
     box.push(root, git=True)

@@ -13,11 +13,6 @@ WHERE = "git status -sb; git log --format=%s"
 
 
 @pytest.fixture
-def box(sandlot_create):
-    return sandlot_create("bubblewrap")
-
-
-@pytest.fixture
 def root(box, tmp_path):
     root = make(tmp_path / "r")
     box.push(root, git=True)

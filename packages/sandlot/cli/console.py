@@ -133,6 +133,12 @@ def echo_json(value: object) -> None:
     echo(json.dumps(value, indent=2, default=datetime.isoformat))
 
 
+def echo_paths(**paths_by_verb: Iterable[str]) -> None:
+    for verb, paths in paths_by_verb.items():
+        for path in paths:
+            echo(f"{verb}\t{one_line(path)}")
+
+
 def echo_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = [[one_line(cell) or "-" for cell in row] for row in (titles, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -16,8 +16,9 @@ from ..transfer.paths import quoted
 from ..transfer.report import TransferReport
 from ..transfer.transfers import MAX_FILES
 from .arguments import Json
-from .console import UsageError, echo, echo_json, echo_stderr, one_line, undo_hint
+from .console import UsageError, echo, echo_json, echo_paths, echo_stderr, undo_hint
 from .run import attach
+from .transfer import _MAX_SIZE, _DryRun, _Exclude, _MaxFiles, _MaxSize
 
 
 def cp(
@@ -27,20 +28,14 @@ def cp(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Copy these even if they would be left out. '*' means all."),
     ] = None,
-    exclude: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Skip paths that match.")
-    ] = None,
+    exclude: _Exclude = None,
     git: Annotated[bool, typer.Option("--git", help="Also send the git history into the box.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace your own files, or files that the box has edited.")
     ] = False,
-    max_size: Annotated[str, typer.Option(metavar="SIZE", help="Maximum total size to fetch.")] = "4GiB",
-    max_files: Annotated[
-        int, typer.Option(metavar="COUNT", help="Maximum number of files to fetch.")
-    ] = MAX_FILES,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
-    ] = False,
+    max_size: _MaxSize = _MAX_SIZE,
+    max_files: _MaxFiles = MAX_FILES,
+    dry_run: _DryRun = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only what was left out.")] = False,
     follow_link: Annotated[
         bool,
@@ -142,8 +137,8 @@ def _kind_in_box(box: Sandbox, path: str) -> str | None:
 
 def _print(report: TransferReport, *, quiet: bool) -> None:
     summary, *omissions = str(dataclasses.replace(report, kept=[])).split("\n")
-    for path in report.copied if report.dry_run else ():
-        echo(f"copy\t{one_line(path)}")
+    if report.dry_run:
+        echo_paths(copy=report.copied)
     if not quiet:
         echo(f"{summary}{undo_hint(report)}")
     if ignored := [path for path in report.ignored if path.rstrip("/").rpartition("/")[2] != ".git"]:

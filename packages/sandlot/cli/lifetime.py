@@ -1,13 +1,11 @@
 """The commands that stop a kept box, and change when a box ends."""
 
 import contextlib
-import math
 from typing import Annotated
 
 import typer
 
 from ..api.sandbox import Sandbox
-from ..base.durations import parse_duration
 from ..base.errors import Conflict
 from ..base.loop import on_loop, run_sync
 from ..keeper.rpc import client
@@ -15,6 +13,7 @@ from .arguments import Box, box_names
 from .boxes import for_each
 from .console import echo, from_now
 from .names import find_box
+from .new_box import parse_ttl
 from .run import attach
 
 
@@ -38,10 +37,10 @@ def extend(
     sliding: Annotated[bool, typer.Option("--sliding", help="Count TIME from the box's last use.")] = False,
 ) -> None:
     """Set when a box is removed."""
-    seconds = parse_duration("TIME", time)
+    seconds = parse_ttl(time, "TIME")
     stopped = {each.id for each in Sandbox.list() if each.state == "stopped"}
     with attach(box) as attached:
-        attached.extend(None if seconds == math.inf else seconds, sliding=sliding)
+        attached.extend(seconds, sliding=sliding)
         expires = next((each.expires for each in Sandbox.list() if each.id == attached.id), None)
         if attached.id in stopped:
             with contextlib.suppress(Conflict):

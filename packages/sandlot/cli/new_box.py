@@ -17,7 +17,7 @@ from ..config.settings import Config
 from ..project.pushes import Push, check_sources, make_pushes
 from ..transfer.paths import quoted
 from ..transfer.report import TransferReport
-from .console import echo, echo_json, echo_stderr, one_line
+from .console import echo, echo_json, echo_paths, echo_stderr
 
 # The values of `docker run --pull`, which are about the image.
 _PULL_POLICIES = ("always", "missing", "never")
@@ -102,9 +102,7 @@ def preview_pushes(box_flags: BoxFlags, content: ContentFlags, config: Config | 
         echo_json({"pushed": list(map(dataclasses.asdict, reports))})
         return
     for report in reports:
-        for verb, paths in {"copy": report.copied, "delete": report.deleted}.items():
-            for path in paths:
-                echo(f"{verb}\t{one_line(path)}")
+        echo_paths(copy=report.copied, delete=report.deleted)
         echo(f"{report}\nIgnored: {quoted(report.ignored)}" if report.ignored else report)
 
 

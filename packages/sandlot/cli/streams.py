@@ -50,14 +50,13 @@ def run_attached(
         raise
 
 
-def connect(process: Process, *, tty: bool, stdin: bool = True) -> Result | None:
+def connect(process: Process, *, tty: bool) -> Result | None:
     """Connect this program's streams to a process in a box, which may outlive it. Call it in the main thread.
 
     Args:
         process: From `spawn`, or from `box.process`.
-        tty: Whether the process has a terminal. Yours is then handed to it. Otherwise its output is escaped
-            for a terminal, and Ctrl-C and SIGTERM end it.
-        stdin: Without `tty`, whether to pass on piped input and then close the process's own.
+        tty: Whether the process has a terminal. Yours is then handed to it. Otherwise it gets piped
+            input, its output is escaped for a terminal, and Ctrl-C and SIGTERM end it.
 
     Returns:
         The result. It is None if the user left the process running, by closing the terminal, or with `tty`
@@ -90,8 +89,7 @@ def connect(process: Process, *, tty: bool, stdin: bool = True) -> Result | None
             if tty:
                 terminal.attach(process, 1, leave=leave)
             else:
-                if stdin:
-                    threading.Thread(target=_forward_input, args=[process, False], daemon=True).start()
+                threading.Thread(target=_forward_input, args=[process, False], daemon=True).start()
                 for chunk in process:
                     show(chunk, 1 if chunk.stream == "stdout" else 2, exact=False)
         except SystemExit:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +15,7 @@ from ..transfer.paths import quoted
 from ..transfer.report import TransferReport
 from ..transfer.transfers import MAX_FILES
 from .arguments import Box, Json, snapshot_names
-from .console import echo, echo_json, one_line, undo_hint
+from .console import echo, echo_json, echo_paths, one_line, undo_hint
 from .review import Review, show_patch, warn_of_omissions
 from .run import attach
 
@@ -172,7 +172,7 @@ def undo(
     if as_json:
         echo_json(dataclasses.asdict(report))
         return
-    _list_paths(restore=report.copied, remove=report.deleted)
+    echo_paths(restore=report.copied, remove=report.deleted)
     restored, removed = ("Would restore", "remove") if dry_run else ("Restored", "removed")
     place = quoted([report.local or folder])
     echo(f"{restored} {len(report.copied)} and {removed} {len(report.deleted)} in {place}.")
@@ -197,16 +197,10 @@ def _box_or_snapshot(name: str) -> Iterator[tuple[Sandbox, Sandbox | Snapshot]]:
         yield box, snapshot or box
 
 
-def _list_paths(**paths_by_verb: Iterable[str]) -> None:
-    for verb, paths in paths_by_verb.items():
-        for path in paths:
-            echo(f"{verb}\t{one_line(path)}")
-
-
 def _print_report(report: TransferReport, as_json: bool) -> None:
     if as_json:
         echo_json(dataclasses.asdict(report))
         return
     if report.dry_run:
-        _list_paths(copy=report.copied, delete=report.deleted)
+        echo_paths(copy=report.copied, delete=report.deleted)
     echo(f"{report}{undo_hint(report)}")
