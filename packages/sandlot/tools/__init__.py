@@ -10,9 +10,10 @@ Example:
 
 from ..keeper.hints import hint_for
 from .execution import PYTHON, RUN
-from .files import EDIT_FILE, LIST_FILES, READ_FILE, SEARCH, WRITE_FILE
+from .files import EDIT_FILE, READ_FILE, WRITE_FILE
 from .host_paths import likely_secret, runs_unprompted
 from .recording import RecordedCall, record_call
+from .search import LIST_FILES, SEARCH
 from .tool import MOST_TEXT, Arguments, Image, Tool, ToolResult
 
 TOOLS: tuple[Tool, ...] = (RUN, READ_FILE, WRITE_FILE, EDIT_FILE, LIST_FILES, SEARCH, PYTHON)

@@ -1,4 +1,4 @@
-"""The file tools."""
+"""The tools that read and write one file."""
 
 from collections.abc import Sequence
 
@@ -7,23 +7,19 @@ from pydantic import Field
 from ..api.async_sandbox import AsyncSandbox
 from ..base.errors import NotText
 from ..base.sizes import format_size
-from ..model.results import FileInfo, Found, Match
 from .tool import MAX_IMAGE_BYTES, MOST_TEXT, Arguments, Image, Tool, ToolResult
 
-_MAX_LINE = 2000
-_MAX_FOUND = 1000
+MAX_LINE = 2000
 _IMAGE_STARTS = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
-_PATH = "Absolute, or relative to the working folder."
-_ENCODING = "Such as cp1252. Give it only if the detected one is wrong."
-# One thing that was found: as a line, and as data.
-_Item = tuple[str, dict[str, object]]
+PATH_HELP = "Absolute, or relative to the working folder."
+ENCODING_HELP = "Such as cp1252. Give it only if the detected one is wrong."
 
 
 def fit_lines(lines: Sequence[str]) -> list[str]:
     """As many lines as a result has room for."""
     budget, kept = MOST_TEXT - 300, []
     for line in lines:
-        shown = line if len(line) <= _MAX_LINE else f"{line[:_MAX_LINE]} [line cut]"
+        shown = line if len(line) <= MAX_LINE else f"{line[:MAX_LINE]} [line cut]"
         budget -= len(shown) + 1
         if budget < 0:
             break
@@ -36,33 +32,17 @@ def encoding_note(encoding: str) -> list[str]:
     return [] if encoding == "utf-8" else [f"[The file's encoding is taken to be {encoding}.]"]
 
 
-def _encoding_data(encoding: str) -> dict[str, object]:
+def encoding_data(encoding: str) -> dict[str, object]:
     return {} if encoding == "utf-8" else {"encoding": encoding}
-
-
-def _page(name: str, found: Sequence[_Item], offset: int, *, more: bool) -> ToolResult:
-    items = found[offset : offset + _MAX_FOUND]
-    shown = fit_lines([line for line, _ in items])
-    end = offset + len(shown)
-    data = {
-        name: [facts for _, facts in items[: len(shown)]],
-        "next_offset": end if end < len(found) else None,
-        "complete": end >= len(found) and not more,
-    }
-    if end < len(found):
-        shown.append(f"[There is more. Continue with offset={end}.]")
-    elif more:
-        shown.append("[This may not be all. Narrow the path or the pattern.]")
-    return ToolResult(text="\n".join(shown) or "[Nothing found.]", data=data)
 
 
 class ReadFile(Arguments):
     """Read a text file in the sandbox, with line numbers, or look at a PNG, JPEG, GIF or WebP image."""
 
-    path: str = Field(description=_PATH)
+    path: str = Field(description=PATH_HELP)
     offset: int = Field(0, ge=0, description="Lines to skip.")
     limit: int = Field(2000, ge=1, description="The maximum number of lines to return.")
-    encoding: str = Field("", description=_ENCODING)
+    encoding: str = Field("", description=ENCODING_HELP)
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
         try:
@@ -79,7 +59,7 @@ class ReadFile(Arguments):
             "first_line": self.offset + 1,
             "total_lines": page.total,
             "next_offset": end if more else None,
-            **_encoding_data(page.encoding),
+            **encoding_data(page.encoding),
         }
         if not shown:
             shown.append(f"[The file has {page.total} lines.]")
@@ -109,7 +89,7 @@ class ReadFile(Arguments):
 class WriteFile(Arguments):
     """Write a text file in the sandbox, replacing any existing one. Parent folders are created."""
 
-    path: str = Field(description=_PATH)
+    path: str = Field(description=PATH_HELP)
     content: str
     encoding: str = Field("", description="By default, utf-8.")
 
@@ -121,11 +101,11 @@ class WriteFile(Arguments):
 class EditFile(Arguments):
     """Replace exact text in a file in the sandbox. It must occur once, unless replace_all is set."""
 
-    path: str = Field(description=_PATH)
+    path: str = Field(description=PATH_HELP)
     old: str = Field(description="The exact text to replace, without line numbers.")
     new: str
     replace_all: bool = False
-    encoding: str = Field("", description=_ENCODING)
+    encoding: str = Field("", description=ENCODING_HELP)
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
         count = await box.files.edit(
@@ -134,77 +114,10 @@ class EditFile(Arguments):
         text = f"Made {count} replacement{'s' * (count != 1)} in {self.path}."
         return ToolResult(
             text="\n".join([text, *encoding_note(count.encoding)]),
-            data={"path": self.path, "replacements": int(count), **_encoding_data(count.encoding)},
+            data={"path": self.path, "replacements": int(count), **encoding_data(count.encoding)},
         )
-
-
-class ListFiles(Arguments):
-    """List a folder in the sandbox, or with a pattern, find matching files under it."""
-
-    path: str = Field(".", description=_PATH)
-    pattern: str = Field("", description="A glob such as *.py, which matches at any depth, or src/**/*.js.")
-    offset: int = Field(0, ge=0, description="Entries to skip.")
-
-    async def do(self, box: AsyncSandbox) -> ToolResult:
-        if self.pattern:
-            found = await box.files.glob(
-                self.pattern, self.path, any_depth=True, limit=self.offset + _MAX_FOUND + 1
-            )
-        else:
-            found = Found(await box.files.list(self.path))
-        return _page(
-            "entries", [_entry(box, info) for info in found], self.offset, more=bool(found.incomplete)
-        )
-
-
-class Search(Arguments):
-    """Search for lines that contain some text, in a file or a folder tree in the sandbox."""
-
-    pattern: str
-    path: str = Field(".", description=_PATH)
-    regex: bool = Field(False, description="Treat the pattern as a Python regular expression.")
-    glob: str = Field("", description="Search only these files, such as *.py.")
-    offset: int = Field(0, ge=0, description="Matches to skip.")
-    encoding: str = Field("", description=_ENCODING)
-
-    async def do(self, box: AsyncSandbox) -> ToolResult:
-        found = await box.files.grep(
-            self.pattern,
-            self.path,
-            regex=self.regex,
-            glob=self.glob or None,
-            limit=self.offset + _MAX_FOUND + 1,
-            encoding=self.encoding or None,
-        )
-        return _page(
-            "matches", [_match(box, match) for match in found], self.offset, more=bool(found.incomplete)
-        )
-
-
-def _short(box: AsyncSandbox, path: str) -> str:
-    return path.removeprefix(box.workdir + "/").replace("\n", "\\n")[:_MAX_LINE]
-
-
-def _entry(box: AsyncSandbox, info: FileInfo) -> _Item:
-    path = _short(box, info.path)
-    if info.is_dir:
-        return f"{path}/", {"path": f"{path}/"}
-    return f"{path}\t{format_size(info.size)}", {"path": path, "size": info.size}
-
-
-def _match(box: AsyncSandbox, match: Match) -> _Item:
-    path = _short(box, match.path)
-    label = path if match.encoding == "utf-8" else f"{path} [{match.encoding}]"
-    return f"{label}:{match.line}:{match.text}", {
-        "path": path,
-        "line": match.line,
-        "text": match.text[:_MAX_LINE],
-        **_encoding_data(match.encoding),
-    }
 
 
 READ_FILE = Tool("read_file", ReadFile, read_only=True)
 WRITE_FILE = Tool("write_file", WriteFile, read_only=False)
 EDIT_FILE = Tool("edit_file", EditFile, read_only=False)
-LIST_FILES = Tool("list_files", ListFiles, read_only=True)
-SEARCH = Tool("search", Search, read_only=True)
