@@ -16,17 +16,25 @@ from ..job import Job
 from ..kernel import wire
 from .cell_run import CellRun
 
-# In the order of their imports.
-_MODULES = ("wire", "displays", "cells", "main")
 _ROLLED_BACK = "rollback", "The box was rolled back, which ended Python."
+# A module is compiled when it is first imported, so those that few cells need don't slow the start.
 _LOADER = """
 sys.path[:] = filter(None, sys.path)
+from importlib.machinery import ModuleSpec
+class Finder:
+    sources = {{"_sandlot." + name: source for name, source in {sources!r}}}
+    def find_spec(self, name, path=None, target=None):
+        return ModuleSpec(name, self) if name in self.sources else None
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module):
+        name = module.__name__
+        exec(compile(self.sources[name], "<sandlot " + name[9:] + ">", "exec"), vars(module))
+sys.meta_path.append(Finder())
 sys.modules["_sandlot"] = type(sys)("_sandlot")
-for name, source in {sources!r}:
-    module = sys.modules["_sandlot." + name] = type(sys)("_sandlot." + name)
-    module.__package__ = "_sandlot"
-    exec(compile(source, "<sandlot " + name + ">", "exec"), vars(module))
-module.main({marker!r})
+sys.modules["_sandlot"].__path__ = []
+from _sandlot.main import main
+main({marker!r})
 """
 
 
@@ -125,4 +133,4 @@ class KernelProcess:
 def sources() -> list[tuple[str, str]]:
     """The name and the code of each module of the kernel."""
     folder = Path(wire.__file__).parent
-    return [(name, (folder / f"{name}.py").read_text("utf-8")) for name in _MODULES]
+    return [(file.stem, file.read_text("utf-8")) for file in sorted(folder.glob("[a-z]*.py"))]
