@@ -14,10 +14,11 @@ from deepagents.backends.utils import _get_backend_read_file_type
 
 import sandlot
 from sandlot import AsyncSandbox, Sandbox, SandboxGone, SandlotError
+from sandlot.tools import describe_skipped
 
 from ._hints import PathHints
 from ._sync_methods import SyncMethods
-from ._tool_calls import audited
+from ._tool_calls import add_note, audited
 
 # Where deepagents keeps its own files, which are no part of the agent's work.
 _ARTIFACTS = ("large_tool_results", "conversation_history", "blobs")
@@ -157,9 +158,13 @@ class SandlotBackend(SyncMethods):
     ) -> da.GrepResult:
         limit = _MAX_FOUND if max_count is None else max(0, max_count)
         try:
-            found = await self._active._files.grep(pattern, _folder(path), glob=glob or None, limit=limit)
+            found = await self._active._files.grep(
+                pattern, _folder(path), glob=glob or None, skip_ignored=True, limit=limit
+            )
         except _FAILURES as error:
             return da.GrepResult(error=f"Path '{path or '.'}': {await self._explain_path(error, path)}")
+        if not found:
+            _note_skipped(found.skipped)
         return da.GrepResult(
             matches=[{"path": _sendable(hit.path), "line": hit.line, "text": hit.text} for hit in found],
             truncated=found.incomplete is not None,
@@ -171,11 +176,16 @@ class SandlotBackend(SyncMethods):
         whole = re.match(r"/[^/*?[{]+(?=/)", pattern) if path is None else None
         root = whole[0] if whole else self._active._box.workdir if _folder(path) == "." else _folder(path)
         try:
-            found = await self._active._files.glob(pattern, root, any_depth=True, limit=_MAX_FOUND)
+            found = await self._active._files.glob(
+                pattern, root, any_depth=True, skip_ignored=True, limit=_MAX_FOUND
+            )
         except _FAILURES as error:
             return da.GlobResult(error=f"Path '{root}': {await self._explain_path(error, path)}")
+        files = [_entry(info) for info in found if info.is_file]
+        if not files:
+            _note_skipped(found.skipped)
         return da.GlobResult(
-            matches=[_entry(info) for info in found if info.is_file],
+            matches=files,
             truncated=found.incomplete is not None,
             truncation_reason=_GLOB_REASONS.get(found.incomplete),
         )
@@ -252,6 +262,11 @@ def _explain(error: Exception) -> str:
         return str(error)
     why = error.strerror or str(error)
     return "not found" if isinstance(error, FileNotFoundError) else why[:1].lower() + why[1:]
+
+
+def _note_skipped(paths: list[str]) -> None:
+    if paths:
+        add_note(describe_skipped(list(map(_sendable, paths))))
 
 
 def _transfer_error(error: Exception) -> str:

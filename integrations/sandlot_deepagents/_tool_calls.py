@@ -1,6 +1,7 @@
 """Finds the tool call that a backend's method is serving, so that the box's audit can name it.
 
-deepagents tells a backend neither the tool nor the model's own arguments. LangChain's callbacks have both.
+deepagents tells a backend neither the tool nor the model's own arguments. LangChain's callbacks have both,
+and also the tool's result, to which a method may add a note.
 """
 
 import functools
@@ -12,6 +13,7 @@ from uuid import UUID
 
 from deepagents.backends import protocol as da
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
@@ -40,6 +42,7 @@ class _RunningTools(BaseCallbackHandler):
 
     def __init__(self) -> None:
         self.calls: dict[UUID | None, tuple[str, object]] = {}
+        self.notes: dict[UUID | None, str] = {}
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **more: Any) -> None:
         inputs = more.get("inputs")
@@ -47,13 +50,31 @@ class _RunningTools(BaseCallbackHandler):
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
         self.calls.pop(run_id, None)
+        note = self.notes.pop(run_id, None)
+        if note and isinstance(output, ToolMessage) and isinstance(output.content, str):
+            output.content += f"\n\n[{note}]"
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self.calls.pop(run_id, None)
+        self.notes.pop(run_id, None)
 
 
 _running = _RunningTools()
 register_configure_hook(ContextVar("sandlot_running_tools", default=_running), inheritable=False)
+
+
+def add_note(note: str) -> None:
+    """Add a note to what the model gets from the running tool call, if there is one.
+
+    A search's result has no field for a note. Its `error` won't do: a `CompositeBackend` would then not
+    search its other routes, and deepagents would drop its own hint about regular expressions.
+    """
+    if (run_id := _run_id()) in _running.calls:
+        _running.notes[run_id] = note
+
+
+def _run_id() -> UUID | None:
+    return getattr(ensure_config().get("callbacks"), "parent_run_id", None)
 
 
 def audited(
@@ -63,7 +84,7 @@ def audited(
 
     @functools.wraps(method)
     async def serve(self: B, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        run_id = getattr(ensure_config().get("callbacks"), "parent_run_id", None)
+        run_id = _run_id()
         tool = _running.calls.get(run_id)
         if tool is None:
             return await method(self, *args, **kwargs)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, get_args
 
-from ..base.errors import InvalidArgument, TooLarge
+from ..base.errors import InvalidArgument, TooLarge, Unsupported
 from ..base.loop import in_thread, on_loop
 from ..base.sizes import MIB, format_size
 from ..keeper.interface import Keeper
@@ -38,20 +38,20 @@ def _strip_root(root: str, pattern: str) -> str:
     return pattern[len(root) :] if pattern.startswith(root + "/") else pattern
 
 
-async def _glob(call: Call, request: dict[str, Any]) -> tuple[list[FileInfo], object]:
+async def _glob(call: Call, request: dict[str, Any]) -> tuple[list[FileInfo], dict[str, Any]]:
     outcome, payload = await call("glob", **request)
-    return [file_replies.file_info(item) for item in file_replies.items(payload)], outcome.get("incomplete")
+    return [file_replies.file_info(item) for item in file_replies.items(payload)], outcome
 
 
-async def _grep(call: Call, request: dict[str, Any]) -> tuple[list[Match], object]:
-    """Return the matches in the order of their files, and the reason why there may be more.
+async def _grep(call: Call, request: dict[str, Any]) -> tuple[list[Match], dict[str, Any]]:
+    """Return the matches in the order of their files, and the outcome of the whole search.
 
     The box searches UTF-8 files, and returns only the paths of the others. Those are searched again once the
     host has detected their encodings. `call` takes an operation and a request.
     """
     deadline, limit = time.monotonic() + request["seconds"], request["limit"]
-    outcome, payload = await call("grep", **request)
-    why, room = outcome.get("incomplete"), request["most"] - len(payload)
+    first, payload = await call("grep", **request)
+    why, room = first.get("incomplete"), request["most"] - len(payload)
     items = file_replies.items(payload)
     pending = [item for item in items if isinstance(item, str)]
     second_pass: dict[str, list[Match]] = {}
@@ -81,7 +81,7 @@ async def _grep(call: Call, request: dict[str, Any]) -> tuple[list[Match], objec
             found += second_pass.pop(item, ())
         else:
             found.append(file_replies.grep_match(item, {}, request["encoding"] or "utf-8"))
-    return found[:limit], "limit" if len(found) > limit else why
+    return found[:limit], {**first, "incomplete": "limit" if len(found) > limit else why}
 
 
 async def _detect_encodings(call: Call, request: dict[str, Any], paths: list[str]) -> dict[str, str]:
@@ -235,19 +235,21 @@ class AsyncFiles:
         path: StrPath = ".",
         *,
         any_depth: bool = False,
+        skip_ignored: bool = False,
         limit: int | None = None,
         user: User | None = None,
     ) -> Found[FileInfo]:
         """Find paths below `path` that match `pattern`, with `*`, `**`, `?`, `[...]` and `{a,b}`.
 
         With `any_depth`, `*.py` matches in subfolders too. With `limit`, the search may stop early, and sets
-        `incomplete`. Without it, a search that is too large raises `TooLarge`.
+        `incomplete`. Without it, a search that is too large raises `TooLarge`. `skip_ignored` leaves out
+        `.git` and what ignore files such as `.gitignore` match, unless `path` or the pattern names it.
         """
         if isinstance(pattern, str) and pattern.startswith("/"):
             root = arguments.path("path", path).rstrip("/")
             pattern, path = (pattern, "/") if root == "." else (_strip_root(root, pattern), path)
         walk = globs.translate("pattern", pattern, any_depth=any_depth)
-        return await self._as(user)._search("glob", path, limit, _glob, walk)
+        return await self._as(user)._search("glob", path, limit, _glob, walk, skip_ignored)
 
     async def grep(
         self,
@@ -256,6 +258,7 @@ class AsyncFiles:
         *,
         regex: bool = False,
         glob: str | None = None,
+        skip_ignored: bool = False,
         limit: int | None = None,
         encoding: str | None = None,
         user: User | None = None,
@@ -263,7 +266,7 @@ class AsyncFiles:
         """Find the lines that contain `pattern`, in the file `path` or the text files below it.
 
         The pattern is plain text unless `regex` is set. `glob`, such as `"*.py"`, selects files, and
-        `encoding` overrides detection. `limit` is as in the `glob` call.
+        `encoding` overrides detection. `skip_ignored` and `limit` are as in the `glob` call.
         """
         if not isinstance(pattern, str) or len(pattern) > MIB:
             raise InvalidArgument("pattern must be a string of at most 1 MiB.")
@@ -273,7 +276,7 @@ class AsyncFiles:
             raise InvalidArgument(f"pattern={pattern!r:.200} is not a regular expression: {error}.") from None
         walk = globs.EVERYTHING if glob is None else globs.translate("glob", glob, any_depth=True)
         request = {**walk, "pattern": pattern, "regex": bool(regex), "encoding": decoding.checked(encoding)}
-        return await self._as(user)._search("grep", path, limit, _grep, request)
+        return await self._as(user)._search("grep", path, limit, _grep, request, skip_ignored)
 
     def rerooted(self, *, apart: Iterable[str] = ()) -> AsyncFiles:
         """Return a view in which `/a.py` means `a.py`, for frameworks that make every path absolute.
@@ -293,22 +296,34 @@ class AsyncFiles:
         op: str,
         path: StrPath,
         limit: int | None,
-        search: Callable[[Call, dict[str, Any]], Awaitable[tuple[builtins.list[T], object]]],
+        search: Callable[[Call, dict[str, Any]], Awaitable[tuple[builtins.list[T], dict[str, Any]]]],
         request: dict[str, Any],
+        skip_ignored: bool,
     ) -> Found[T]:
         """Run a glob or a grep. Only with a `limit` may it stop early without an error."""
         wanted = MAX_ENTRIES if limit is None else min(MAX_ENTRIES, arguments.count("limit", limit))
         request.update(limit=wanted, seconds=SEARCH_SECONDS, most=_MAX_REPLY // 2)
+        if skip_ignored:
+            request.update(skip_ignored=True, shares_host=self._keeper.info.isolation == "process")
         try:
-            found, why = await search(lambda op, **more: self._call(op, path, **more), request)
+            found, outcome = await search(lambda op, **more: self._call(op, path, **more), request)
         except FileNotFoundError as error:
             error.filename = posixpath.join(error.filename, *request["fixed"])
             raise
+        if skip_ignored and "skipped" not in outcome:
+            raise Unsupported(
+                "This box was started by an older sandlot, which can't skip ignored files. Stop it with "
+                "`sandlot stop`: it keeps its files, and starts again with this version."
+            )
+        why = outcome.get("incomplete")
         if limit is None and why in ("limit", "time"):
             past = f"{MAX_ENTRIES:,} results or 16 MiB" if why == "limit" else f"{SEARCH_SECONDS:g} s"
             raise TooLarge(f"This {op} went past {past}. Narrow it, or pass limit= to get what was found.")
         incomplete = next((known for known in get_args(Incomplete) if known == why), None)
-        return Found(found, incomplete=incomplete)
+        skipped = (
+            file_replies.expect(each, str) for each in file_replies.expect(outcome.get("skipped", []), list)
+        )
+        return Found(found, incomplete=incomplete, skipped=skipped)
 
     async def _change(
         self, op: str, path: StrPath, encoding: str | None, texts: dict[str, str], **request: Any

@@ -97,15 +97,21 @@ class Files:
         path: StrPath = ".",
         *,
         any_depth: bool = False,
+        skip_ignored: bool = False,
         limit: int | None = None,
         user: User | None = None,
     ) -> Found[FileInfo]:
         """Find paths below `path` that match `pattern`, with `*`, `**`, `?`, `[...]` and `{a,b}`.
 
         With `any_depth`, `*.py` matches in subfolders too. With `limit`, the search may stop early, and sets
-        `incomplete`. Without it, a search that is too large raises `TooLarge`.
+        `incomplete`. Without it, a search that is too large raises `TooLarge`. `skip_ignored` leaves out
+        `.git` and what ignore files such as `.gitignore` match, unless `path` or the pattern names it.
         """
-        return run_sync(self.aio.glob(pattern, path, any_depth=any_depth, limit=limit, user=user))
+        return run_sync(
+            self.aio.glob(
+                pattern, path, any_depth=any_depth, skip_ignored=skip_ignored, limit=limit, user=user
+            )
+        )
 
     def grep(
         self,
@@ -114,6 +120,7 @@ class Files:
         *,
         regex: bool = False,
         glob: str | None = None,
+        skip_ignored: bool = False,
         limit: int | None = None,
         encoding: str | None = None,
         user: User | None = None,
@@ -121,10 +128,19 @@ class Files:
         """Find the lines that contain `pattern`, in the file `path` or the text files below it.
 
         The pattern is plain text unless `regex` is set. `glob`, such as `"*.py"`, selects files, and
-        `encoding` overrides detection. `limit` is as in the `glob` call.
+        `encoding` overrides detection. `skip_ignored` and `limit` are as in the `glob` call.
         """
         return run_sync(
-            self.aio.grep(pattern, path, regex=regex, glob=glob, limit=limit, encoding=encoding, user=user)
+            self.aio.grep(
+                pattern,
+                path,
+                regex=regex,
+                glob=glob,
+                skip_ignored=skip_ignored,
+                limit=limit,
+                encoding=encoding,
+                user=user,
+            )
         )
 
     def rerooted(self, *, apart: Iterable[str] = ()) -> Files:

@@ -19,9 +19,14 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any, BinaryIO
 
+    from .search_ignore import FolderRules
+
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _LINE_SHOWN = 2000
 _WHOLE_FILE = 4 << 20
+_SKIPPED_NAMED = 20
+# The outcome must fit in one frame, even if every character is escaped.
+_SKIPPED_LENGTH = 1000
 _WIDE = ("utf-16", "utf-32")
 
 
@@ -38,6 +43,8 @@ class FileSearch:
         self._request = request
         self._patterns = [re.compile(pattern) for pattern in request.get("patterns", ())]
         self._incomplete: str | None = None
+        self._skip = request.get("skip_ignored", False)
+        self._skipped: list[str] = []
 
     def answer(self) -> Answer:
         found: list[bytes] = []
@@ -57,7 +64,8 @@ class FileSearch:
             self.set_alarm(0)
         except OutOfTime:
             self._incomplete = "time"
-        return {"incomplete": self._incomplete}, b"[" + b",".join(found) + b"]"
+        skipped = [path[:_SKIPPED_LENGTH] for path in _most_telling(self._skipped)]
+        return {"incomplete": self._incomplete, "skipped": skipped}, b"[" + b",".join(found) + b"]"
 
     def set_alarm(self, seconds: float) -> None:
         def out_of_time(*_: object) -> None:
@@ -72,6 +80,9 @@ class FileSearch:
 
     def name_matches(self, pattern: re.Pattern[str], name: str) -> bool:
         return pattern.match(name) is not None
+
+    def skips(self, rules: FolderRules, name: str, *, is_dir: bool) -> bool:
+        return not self._is_named(name) and rules.ignores(name, is_dir=is_dir)
 
     def matching_lines(
         self, pattern: str, lines: Iterator[tuple[int, str]]
@@ -153,29 +164,80 @@ class FileSearch:
         """What matches the patterns. Symlinks are followed only where a pattern spells them out."""
         skip = len(self._root.rstrip("/")) + 1
         fixed, by_name = self._request["fixed"], self._request["by_name"]
-        folders = [(self._system.path.join(self._root, *fixed), len(fixed) + 1)]
-        self._system.scandir(folders[0][0]).close()
+        start = self._system.path.join(self._root, *fixed)
+        self._system.scandir(start).close()
+        folders = [(start, len(fixed) + 1, self._rules_from_above(start) if self._skip else None)]
         while folders:
-            folder, depth = folders.pop()
+            folder, depth, rules = folders.pop()
             try:
-                with self._system.scandir(folder) as listing:
-                    entries = sorted(listing, key=lambda entry: entry.name)
+                entries = self._entries(folder)
             except PermissionError:
                 self._incomplete = "unreadable"
                 continue
             except OSError:
                 continue
+            if rules:
+                rules.read(entries, named=folder == start or self._is_named(folder.rpartition("/")[2]))
             below = []
             for entry in entries:
                 is_dir = entry.is_dir(follow_symlinks=False)
                 relative = entry.path[skip:]
-                if self._wanted(relative) or (is_dir and not by_name and self._wanted(relative + "/")):
+                wanted = self._wanted(relative) or (is_dir and not by_name and self._wanted(relative + "/"))
+                enter = is_dir and depth != self._request["depth"] and entry.path not in _KERNEL_FOLDERS
+                if rules and (wanted or enter) and self.skips(rules, entry.name, is_dir=is_dir):
+                    # As in ripgrep, `*.log` finds an ignored file, but not in an ignored folder.
+                    wanted = wanted and self._request["selective"]
+                    if enter or not wanted:
+                        self._note_skipped(entry.path + "/" * is_dir)
+                    enter = False
+                if wanted:
                     yield entry
-                if is_dir and depth != self._request["depth"] and entry.path not in _KERNEL_FOLDERS:
-                    below.append(entry.path)
+                if enter:
+                    below.append(entry)
             # From `/`, the working folder goes first: the system's files could use up the limit.
-            below.sort(key=lambda path: not (self._request["workdir"] + "/").startswith(path + "/"))
-            folders += [(path, depth + 1) for path in reversed(below)]
+            below.sort(key=lambda entry: not (self._request["workdir"] + "/").startswith(entry.path + "/"))
+            folders += [(each.path, depth + 1, rules and rules.below(each.name)) for each in reversed(below)]
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        with self._system.scandir(folder) as listing:
+            return sorted(listing, key=lambda entry: entry.name)
+
+    def _is_named(self, name: str) -> bool:
+        return name in self._request["names"]
+
+    def _rules_from_above(self, folder: str) -> FolderRules:
+        """The rules that a folder gets from its parents."""
+        from .search_ignore import FolderRules
+
+        real, top = self._system.path.realpath(folder).rstrip("/") + "/", "/"
+        if self._request["shares_host"]:
+            # The folders above the working folder are then the host's, and their rules are not for this box.
+            workdir = self._system.path.realpath(self._request["workdir"]).rstrip("/") + "/"
+            top = workdir if real.startswith(workdir) else top
+        rules = FolderRules(self.open, top)
+        for name in real[len(top) :].split("/")[:-1]:
+            try:
+                rules.read(self._entries(rules.path))
+            except OSError:
+                pass
+            rules = rules.below(name)
+        return rules
+
+    def _note_skipped(self, path: str) -> None:
+        self._skipped.append(path)
+        if len(self._skipped) > 50 * _SKIPPED_NAMED:
+            self._skipped = _most_telling(self._skipped)
+
+
+def _most_telling(skipped: list[str]) -> list[str]:
+    """The ones to name: folders before files, one `__pycache__` before the next, shallow ones first."""
+    seen: set[str] = set()
+    ranked: list[tuple[bool, bool, int, str]] = []
+    for path in sorted(skipped, key=lambda path: (path.count("/"), path)):
+        name = path.rstrip("/").rpartition("/")[2]
+        ranked.append((not path.endswith("/"), name in seen, len(ranked), path))
+        seen.add(name)
+    return [each[-1] for each in sorted(ranked)[:_SKIPPED_NAMED]]
 
 
 def _lacks(data: bytes, needle: str) -> bool:

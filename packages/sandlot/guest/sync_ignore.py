@@ -29,7 +29,10 @@ _MEMBER = rb"\[:([^\]]*):\]|(\\.|[^\\])(?:-(\\.|[^\\\]]))?"
 _TOKEN = re.compile(rb"\*+|\\.|\[[!^]?|.", re.DOTALL)
 _NEVER = b"(?!)"
 # The kinds of rule files, from the highest precedence to the lowest.
-_FILE_KINDS = (b".sandlotignore", b".gitignore", b"info/exclude", b"excludesFile", b"caches")
+_FILE_KINDS = (
+    *(b".rgignore", b".ignore"),  # Only a search reads these.
+    *(b".sandlotignore", b".gitignore", b"info/exclude", b"excludesFile", b"caches"),
+)
 
 
 def lines(content: bytes) -> list[bytes]:
@@ -147,7 +150,7 @@ def _bracket(pattern: bytes, at: int) -> tuple[bytes, int]:
 
 
 class Rules:
-    """Every rule of one transfer. `sources` is all that it takes to make them again.
+    """Every rule of one transfer or search. `sources` is all that it takes to make them again.
 
     A source is a kind, the folder that it rules ("" or ending in "/"), the path from the source's own
     folder down to the root if it lies above that, and its patterns. The kinds are `exclude`, `include`

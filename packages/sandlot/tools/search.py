@@ -1,38 +1,59 @@
 """The tools that find files and text: `list_files` and `search`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from pydantic import Field
 
 from ..api.async_sandbox import AsyncSandbox
+from ..base.printable import printable
 from ..base.sizes import format_size
 from ..model.results import FileInfo, Found, Match
 from .files import ENCODING_HELP, MAX_LINE, PATH_HELP, encoding_data, fit_lines
 from .tool import Arguments, Tool, ToolResult
 
+T = TypeVar("T")
+
 _MAX_FOUND = 1000
+_MAX_SKIPPED = 10
+_MAX_NAME = 300
 # One thing that was found: as a line, and as data.
 _Item = tuple[str, dict[str, object]]
 
 
-def _page(name: str, found: Sequence[_Item], offset: int, *, more: bool) -> ToolResult:
-    items = found[offset : offset + _MAX_FOUND]
+def describe_skipped(paths: Sequence[str]) -> str:
+    """Tell a model which ignored paths a search left out, and how to search them. See `Found.skipped`."""
+    names = ", ".join(printable(path[:_MAX_NAME]).replace("\n", "\\n") for path in paths[:_MAX_SKIPPED])
+    more = " and more" if len(paths) > _MAX_SKIPPED else ""
+    return f"These are ignored, and were not searched: {names}{more}. To search one, give it as the path."
+
+
+def _page(
+    box: AsyncSandbox, name: str, found: Found[T], describe: Callable[[AsyncSandbox, T], _Item], offset: int
+) -> ToolResult:
+    items = [describe(box, each) for each in found[offset : offset + _MAX_FOUND]]
     shown = fit_lines([line for line, _ in items])
     end = offset + len(shown)
-    data = {
+    data: dict[str, object] = {
         name: [facts for _, facts in items[: len(shown)]],
         "next_offset": end if end < len(found) else None,
-        "complete": end >= len(found) and not more,
+        "complete": end >= len(found) and not found.incomplete,
     }
     if end < len(found):
         shown.append(f"[There is more. Continue with offset={end}.]")
-    elif more:
+    elif found.incomplete:
         shown.append("[This may not be all. Narrow the path or the pattern.]")
+    if found.skipped and not found:
+        data["skipped"] = skipped = [_short(box, path) for path in found.skipped]
+        shown.insert(0, f"[Nothing found. {describe_skipped(skipped)}]")
     return ToolResult(text="\n".join(shown) or "[Nothing found.]", data=data)
 
 
 class ListFiles(Arguments):
-    """List a folder in the sandbox, or with a pattern, find matching files under it."""
+    """List a folder in the sandbox, or with a pattern, find matching files under it.
+
+    A pattern skips .git and ignored folders unless you name them.
+    """
 
     path: str = Field(".", description=PATH_HELP)
     pattern: str = Field("", description="A glob such as *.py, which matches at any depth, or src/**/*.js.")
@@ -41,17 +62,18 @@ class ListFiles(Arguments):
     async def do(self, box: AsyncSandbox) -> ToolResult:
         if self.pattern:
             found = await box.files.glob(
-                self.pattern, self.path, any_depth=True, limit=self.offset + _MAX_FOUND + 1
+                self.pattern, self.path, any_depth=True, skip_ignored=True, limit=self.offset + _MAX_FOUND + 1
             )
         else:
             found = Found(await box.files.list(self.path))
-        return _page(
-            "entries", [_entry(box, info) for info in found], self.offset, more=bool(found.incomplete)
-        )
+        return _page(box, "entries", found, _entry, self.offset)
 
 
 class Search(Arguments):
-    """Search for lines that contain some text, in a file or a folder tree in the sandbox."""
+    """Search for lines that contain some text, in a file or a folder tree in the sandbox.
+
+    It skips .git and what .gitignore ignores, unless path or glob names it.
+    """
 
     pattern: str
     path: str = Field(".", description=PATH_HELP)
@@ -66,12 +88,11 @@ class Search(Arguments):
             self.path,
             regex=self.regex,
             glob=self.glob or None,
+            skip_ignored=True,
             limit=self.offset + _MAX_FOUND + 1,
             encoding=self.encoding or None,
         )
-        return _page(
-            "matches", [_match(box, match) for match in found], self.offset, more=bool(found.incomplete)
-        )
+        return _page(box, "matches", found, _match, self.offset)
 
 
 def _short(box: AsyncSandbox, path: str) -> str:

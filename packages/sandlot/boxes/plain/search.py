@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...guest.search import FileSearch, OutOfTime
+from ...guest.search_ignore import FolderRules
 from .os_adapter import PIECE, DiskOs
 
 _MATCHER = """
@@ -62,6 +63,10 @@ class HostSearch(FileSearch):
         if (len(name) + 2) ** min(20, pattern.pattern.count("*") + pattern.pattern.count("+")) < _QUICK_STEPS:
             return super().name_matches(pattern, name)
         return self._match(pattern.pattern, "match", [name]) == [0]
+
+    def skips(self, rules: FolderRules, name: str, *, is_dir: bool) -> bool:
+        self._disk_os.checkpoint()
+        return super().skips(rules, name, is_dir=is_dir)
 
     def matching_lines(
         self, pattern: str, lines: Iterator[tuple[int, str]]
