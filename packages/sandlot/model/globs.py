@@ -5,12 +5,20 @@ import itertools
 from ..base.errors import InvalidArgument
 from . import arguments
 
-EVERYTHING: dict[str, object] = {"patterns": [], "by_name": False, "fixed": [], "depth": None}
+EVERYTHING: dict[str, object] = {
+    "patterns": [],
+    "by_name": False,
+    "fixed": [],
+    "depth": None,
+    "names": [],
+    "selective": False,
+}
 
 
 def translate(name: str, pattern: object, *, any_depth: bool) -> dict[str, object]:
     """Compile a glob for the guest. With `any_depth`, one without a slash matches in subfolders too."""
     # Slow to import, and most programs never search.
+    import bracex
     from wcmatch import glob
 
     given = arguments.path(name, pattern)
@@ -25,9 +33,14 @@ def translate(name: str, pattern: object, *, any_depth: bool) -> dict[str, objec
         # wcmatch's own error types are private.
         raise InvalidArgument(f"{name}={given!r} is not a usable glob: {error}.") from None
     by_name = any_depth and "/" not in given
+    choices = [each.rstrip("/").split("/") for each in bracex.expand(relative, keep_escapes=True)]
     return {
         "patterns": patterns,
         "by_name": by_name,
         "fixed": list(itertools.takewhile(lambda part: not glob.is_magic(part, flags=flags), parts[:-1])),
         "depth": None if by_name or "**" in relative else len(parts),
+        # What the glob asks for even if it is ignored: the names that it spells out, and what its last part
+        # matches unless that is everything.
+        "names": sorted({part for each in choices for part in each if not glob.is_magic(part, flags=flags)}),
+        "selective": all(each[-1].strip("*") for each in choices),
     }

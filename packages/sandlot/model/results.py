@@ -158,11 +158,17 @@ class Replacements(int):
 
 
 class Found(list[T]):
-    """A list of search results. `incomplete` says why there may be more, or is None."""
+    """A list of search results. `incomplete` says why there may be more, or is None.
 
-    def __init__(self, items: Iterable[T] = (), *, incomplete: Incomplete | None = None) -> None:
+    `skipped` has up to 20 of the paths that `skip_ignored` left out. Folders come first, and end in "/".
+    """
+
+    def __init__(
+        self, items: Iterable[T] = (), *, incomplete: Incomplete | None = None, skipped: Iterable[str] = ()
+    ) -> None:
         super().__init__(items)
         self.incomplete = incomplete
+        self.skipped = list(skipped)
 
 
 @dataclass(frozen=True, kw_only=True)

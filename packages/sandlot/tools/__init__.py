@@ -13,7 +13,7 @@ from .execution import PYTHON, RUN
 from .files import EDIT_FILE, READ_FILE, WRITE_FILE
 from .host_paths import likely_secret, runs_unprompted
 from .recording import RecordedCall, record_call
-from .search import LIST_FILES, SEARCH
+from .search import LIST_FILES, SEARCH, describe_skipped
 from .tool import MOST_TEXT, Arguments, Image, Tool, ToolResult
 
 TOOLS: tuple[Tool, ...] = (RUN, READ_FILE, WRITE_FILE, EDIT_FILE, LIST_FILES, SEARCH, PYTHON)
@@ -27,6 +27,7 @@ __all__ = [
     "RecordedCall",
     "Tool",
     "ToolResult",
+    "describe_skipped",
     "hint_for",
     "likely_secret",
     "record_call",
