@@ -128,7 +128,7 @@ install_python() {
   fi
 }
 
-# Installs the two other programs that use sandlot in the slow tests, and exports their paths.
+# Installs the other programs that use sandlot in the slow tests, and exports their paths.
 provide_clients() {
   # deepagents-code needs a newer Python than sandlot does, and pins its own deepagents.
   if find_python 12 >/dev/null || install_python 3.12; then
@@ -143,6 +143,12 @@ provide_clients() {
       npm install --silent --no-audit --no-fund --no-package-lock --ignore-scripts --prefix "$inspector" \
         @modelcontextprotocol/inspector-cli@0.15.0
     export SANDLOT_TEST_INSPECTOR=$inspector/node_modules/.bin/mcp-inspector-cli
+
+    # Both generations of MCP's TypeScript SDK, and its client for tasks.
+    export SANDLOT_TEST_TYPESCRIPT=$VENV/typescript-2.6.0
+    [ -d "$SANDLOT_TEST_TYPESCRIPT/node_modules/@modelcontextprotocol/ext-tasks" ] ||
+      npm install --silent --no-audit --no-fund --no-package-lock --ignore-scripts --prefix "$SANDLOT_TEST_TYPESCRIPT" \
+        @modelcontextprotocol/{sdk@1.32.3,client@2.6.0,ext-tasks@0.2.3}
   fi
 }
 

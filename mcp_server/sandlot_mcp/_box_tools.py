@@ -1,12 +1,14 @@
 """The tools that create, snapshot and destroy boxes. A class's docstring is what the model reads."""
 
+import shlex
+
 from pydantic import Field
 
 from sandlot import Conflict, InvalidArgument, Snapshot
 from sandlot.tools import ToolResult
 
-from ._boxes import DEFAULT, Owner
 from ._call import Action, ToolContext, in_thread, run_to_completion
+from ._owner import DEFAULT, Owner
 
 _MAX_SNAPSHOTS = 20
 
@@ -15,7 +17,7 @@ class CreateSandbox(Action):
     """Start another sandbox for separate work, and get its handle. The default one starts by itself."""
 
     async def act(self, call: ToolContext) -> ToolResult:
-        handle = (await call.manager.create(call.owner)).box.id
+        handle = (await call.state.manager.create(call.owner)).box.id
         return ToolResult(text=f"Started {handle}. Pass that as `sandbox`.", data={"sandbox": handle})
 
 
@@ -24,8 +26,9 @@ class ListSandboxes(Action):
 
     async def act(self, call: ToolContext) -> ToolResult:
         owner, lines, sandboxes = call.owner, [], []
+        jobs = {name: each for name, each in owner.jobs.items() if each.running}
         for handle, managed in owner.boxes.items():
-            running = {name: each.command for name, each in managed.processes.items() if each.running}
+            running = {name: each.command for name, each in jobs.items() if each.box_id == handle}
             sandboxes.append({"sandbox": handle, "default": managed is owner.default, "processes": running})
             lines.append(handle + " (default)" * (managed is owner.default))
             lines += [f"  {name}: {command!r}" for name, command in running.items()]
@@ -42,7 +45,10 @@ class DestroySandbox(Action):
         managed = call.owner.default if call.handle == DEFAULT else call.owner.find(call.handle)
         if managed is None:
             return ToolResult(text="There is no default sandbox now.", data={"destroyed": None})
-        await call.manager.destroy(managed)
+        if managed.is_kept:
+            command = shlex.join(["sandlot", "rm", managed.box.name or managed.box.id])
+            raise Conflict(f"This sandbox is kept, so only the user can delete it, with: {command}")
+        await call.state.manager.destroy(managed)
         return ToolResult(text=f"Destroyed {managed.box.id}.", data={"destroyed": managed.box.id})
 
 
@@ -53,7 +59,7 @@ class TakeSnapshot(Action):
     name: str = Field("", max_length=100, description="By default one is generated.")
 
     async def act(self, call: ToolContext) -> ToolResult:
-        owner, box = call.owner, (await call.target()).box
+        owner, managed = call.owner, await call.target()
         async with owner.saving:
             if self.name in owner.snapshots:
                 raise Conflict(f"You have a snapshot {self.name!r}. Delete it, or choose another name.")
@@ -61,9 +67,12 @@ class TakeSnapshot(Action):
                 raise Conflict(f"You have {_MAX_SNAPSHOTS} snapshots. Delete one with delete_snapshot.")
             generated = (f"snapshot-{number}" for number in owner.numbers)
             name = self.name or next(name for name in generated if name not in owner.snapshots)
+            stored = (
+                call.state.snapshots.kept_name(name) if managed.is_kept else call.state.snapshots.new_name()
+            )
 
             async def save() -> None:
-                owner.snapshots[name] = await box.snapshot(name=call.snapshots.new_name())
+                owner.snapshots[name] = await managed.box.snapshot(name=stored)
 
             # It can't be stopped half way, and must then count toward the maximum.
             await run_to_completion(save())
@@ -96,14 +105,13 @@ class DeleteSnapshot(Action):
 
 
 class Fork(Action):
-    """Copy a sandbox's files into new sandboxes, to try several approaches side by side. Gives their
-    handles. Processes and Python variables are not copied."""
+    """Copy a sandbox's files into new sandboxes, to try approaches side by side. Processes and Python variables are not copied."""
 
     count: int = Field(1, ge=1, le=1000)
 
     async def act(self, call: ToolContext) -> ToolResult:
         box = (await call.target()).box
-        boxes = await call.manager.add(call.owner, self.count, lambda: box.fork(self.count))
+        boxes = await call.state.manager.add(call.owner, self.count, lambda: box.fork(self.count))
         handles = [managed.box.id for managed in boxes]
         text = f"Started {', '.join(handles)}. Pass one as `sandbox`."
         return ToolResult(text=text, data={"sandboxes": handles})

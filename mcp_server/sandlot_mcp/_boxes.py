@@ -1,128 +1,25 @@
 """The server's boxes: whose each is, how many there may be, and when one has been idle too long."""
 
 import asyncio
+import collections
 import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, TypeVar
 
-from sandlot import (
-    AsyncProcess,
-    AsyncSandbox,
-    Changes,
-    Conflict,
-    InvalidArgument,
-    Sandbox,
-    SandboxGone,
-    SandlotError,
-    Snapshot,
-    printable,
-    save_unapplied,
-)
+from sandlot import AsyncSandbox, Conflict, Sandbox, SandboxGone, SandlotError, printable, save_unapplied
 
-from ._settings import Settings
+from . import _kept
+from ._jobs import LABEL, BackgroundProcess
+from ._owner import ManagedBox, Owner
+from ._preview import BoxPreview
+from ._settings import FIRST_CALLER, Settings
 
 T = TypeVar("T")
-DEFAULT = "default"
 _MAX_END_REASONS = 100
-_MAX_NOTICES = 3
-_MAX_UNREAD = 200_000
 _log = logging.getLogger("sandlot.mcp")
-
-
-class BackgroundProcess:
-    """A process from `start_process`. So that it never blocks, its output is read at once and buffered."""
-
-    def __init__(self, name: str, command: str, process: AsyncProcess) -> None:
-        self.name = name
-        self.command = command[:200]
-        self.process = process
-        self.unread = ""
-        self._dropped = 0
-        self._changed = asyncio.Event()
-        self._reading = asyncio.create_task(self._read())
-        self._reading.add_done_callback(lambda _: self._changed.set())
-
-    @property
-    def running(self) -> bool:
-        return not self._reading.done()
-
-    async def wait(self, seconds: float, until: str = "") -> None:
-        """Wait until the process ends, its unread output contains `until`, or the time is up."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self.running and not (until and until in self.unread):
-                    self._changed.clear()
-                    await self._changed.wait()
-
-    def take(self, maximum: int) -> tuple[str, int]:
-        """Remove and return the oldest unread output, and how many characters were dropped before it."""
-        text, self.unread = self.unread[:maximum], self.unread[maximum:]
-        dropped, self._dropped = self._dropped, 0
-        return text, dropped
-
-    async def _read(self) -> None:
-        # If the box has ended, the next call on it says so.
-        with contextlib.suppress(SandlotError):
-            async for chunk in self.process:
-                text = self.unread + chunk.text
-                self.unread = text[-_MAX_UNREAD:]
-                self._dropped += len(text) - len(self.unread)
-                self._changed.set()
-
-
-@dataclass(frozen=True)
-class SavedDiff:
-    """A diff as the model saw it. `apply` writes these changes, whatever the box has done since."""
-
-    id: str
-    changes: Changes
-    patch: str
-
-
-@dataclass(eq=False)
-class ManagedBox:
-    """A box, and what the server knows of it."""
-
-    box: AsyncSandbox
-    owner: "Owner"
-    calls: int = 0
-    idle: asyncio.TimerHandle | None = None
-    processes: dict[str, BackgroundProcess] = field(default_factory=dict)
-    spawning: asyncio.Lock = field(default_factory=asyncio.Lock)
-    ports: set[int] = field(default_factory=set)
-    last_diff: SavedDiff | None = None
-
-
-@dataclass(eq=False)
-class Owner:
-    """One caller, identified by its token, with its boxes and snapshots. It can't name anyone else's."""
-
-    boxes: dict[str, ManagedBox] = field(default_factory=dict)
-    default: ManagedBox | None = None
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)
-    ended: dict[str, str] = field(default_factory=dict)
-    """Why each of its latest boxes is gone."""
-    notice: str = ""
-    """What became of its default box, until the model has been told."""
-    saved_work: list[str] = field(default_factory=list)
-    """What was saved of its boxes that have ended, until the model has been told."""
-    numbers: Iterator[int] = field(default_factory=lambda: count(1))
-    default_starting: asyncio.Task[None] | None = None
-    saving: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-    def find(self, handle: str) -> ManagedBox:
-        if managed := self.boxes.get(handle):
-            return managed
-        why = f"The sandbox {handle} {self.ended[handle]}." if handle in self.ended else ""
-        raise InvalidArgument(
-            f"{why or f'There is no sandbox {handle!r:.80}.'} "
-            + (f"Yours are: {', '.join(self.boxes)}. " if self.boxes else "")
-            + "Leave out `sandbox` to use the default one."
-        )
 
 
 class BoxManager:
@@ -134,14 +31,37 @@ class BoxManager:
         self._starting = 0
         self._ending: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._closed = False
+        self._owners: dict[str, Owner] = collections.defaultdict(Owner)
+        self._preparing: asyncio.Task[None] | None = None
+        self.closed = False
+
+    def owner(self, name: str | None) -> Owner:
+        """Return the caller with that `name`. None is the only caller over stdio, or the first over HTTP."""
+        return self._owners[name or FIRST_CALLER]
+
+    async def attach_kept(self) -> ManagedBox | None:
+        """Return the box of `--box`, if it exists already."""
+        exists = self._settings.box and await _kept.find(self._settings)
+        return await self.default(self.owner(None)) if exists else None
+
+    def prepare(self, preview: BoxPreview) -> None:
+        """Begin the set-up in the background, unless that would cost money before anyone has asked."""
+        if preview.has_setup and not preview.is_billed:
+            self._preparing = self.start(self._fill_cache())
+
+    async def _fill_cache(self) -> None:
+        try:
+            # It is not kept for the first call, which must get the project as it is by then.
+            await (await AsyncSandbox.create(**self._settings.create)).destroy()
+        except (SandlotError, OSError) as error:
+            _log.warning("The set-up failed, and the first call will try again. %s", printable(str(error)))
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run `work` in a task that `close` cancels and waits for."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        if self._closed:
+        if self.closed:
             task.cancel()
         return task
 
@@ -149,7 +69,8 @@ class BoxManager:
         """Return the owner's default box. Calls share one start, which goes on if they are cancelled."""
 
         async def make() -> None:
-            owner.default = await self.create(owner)
+            await self._prepared()
+            owner.default = await self._make_default(owner)
 
         while owner.default is None:
             if owner.default_starting is None or owner.default_starting.done():
@@ -157,14 +78,36 @@ class BoxManager:
             await asyncio.shield(owner.default_starting)
         return owner.default
 
+    async def _prepared(self) -> None:
+        if self._preparing:
+            await asyncio.wait([self._preparing])
+
+    async def _make_default(self, owner: Owner) -> ManagedBox:
+        async def make() -> list[AsyncSandbox]:
+            settings = self._settings
+            return [
+                await (_kept.open_kept(settings) if settings.box else AsyncSandbox.create(**settings.create))
+            ]
+
+        (managed,) = await self.add(owner, 1, make, is_kept=bool(self._settings.box))
+        if managed.is_kept:
+            await _adopt_processes(managed)
+        return managed
+
     async def create(self, owner: Owner) -> ManagedBox:
         async def make() -> list[AsyncSandbox]:
+            await self._prepared()
             return [await AsyncSandbox.create(**self._settings.create)]
 
         return (await self.add(owner, 1, make))[0]
 
     async def add(
-        self, owner: Owner, number: int, make: Callable[[], Awaitable[Sequence[AsyncSandbox]]]
+        self,
+        owner: Owner,
+        number: int,
+        make: Callable[[], Awaitable[Sequence[AsyncSandbox]]],
+        *,
+        is_kept: bool = False,
     ) -> list[ManagedBox]:
         """Register the boxes that `make` creates. Each counts toward the maximum until it is destroyed."""
         maximum = self._settings.max_boxes
@@ -178,7 +121,7 @@ class BoxManager:
             await asyncio.wait(self._ending, return_when=asyncio.FIRST_COMPLETED)
         self._starting += number
         try:
-            boxes = [ManagedBox(box, owner) for box in await make()]
+            boxes = [ManagedBox(box, owner, is_kept) for box in await make()]
         finally:
             self._starting -= number
         for managed in boxes:
@@ -209,7 +152,7 @@ class BoxManager:
             await asyncio.shield(ending)
 
     async def close(self) -> None:
-        self._closed = True
+        self.closed = True
         for task in self._tasks:
             if not task.cancelling():
                 task.cancel()
@@ -231,11 +174,12 @@ class BoxManager:
             del owner.ended[next(iter(owner.ended))]
         if owner.default is managed:
             owner.default = None
-            owner.notice = (
-                f"Your default sandbox {why}. Its files, processes and Python variables are gone, "
-                "and this call used a new one."
+            owner.loss = f"Your default sandbox {why}. " + (
+                "Its processes and Python variables are gone. This call started it again, if it still existed."
+                if managed.is_kept
+                else "Its files, processes and Python variables are gone, and this call used a new one."
             )
-        task = asyncio.create_task(_save_and_destroy(managed))
+        task = asyncio.create_task(managed.box.close() if managed.is_kept else _save_and_destroy(managed))
         self._ending.add(task)
         task.add_done_callback(self._ending.discard)
         return task
@@ -245,9 +189,21 @@ class BoxManager:
             managed.idle.cancel()
             managed.idle = None
         seconds = self._settings.idle_timeout
-        if not managed.calls and managed in self._managed and seconds < math.inf:
+        if not managed.calls and managed in self._managed and not managed.is_kept and seconds < math.inf:
             why = f"was ended after {seconds:g} s without a call"
             managed.idle = asyncio.get_running_loop().call_later(seconds, self._end, managed, why)
+
+
+async def _adopt_processes(managed: ManagedBox) -> None:
+    """Make the handles that an earlier server gave out work again."""
+    box, owner, last = managed.box, managed.owner, 0
+    for record in await box.processes():
+        name = record.labels.get(LABEL, "")
+        if (number := name.removeprefix("process-")).isdecimal():
+            with contextlib.suppress(ProcessLookupError):
+                owner.keep(BackgroundProcess(name, str(record.command), box.id, await box.process(record.id)))
+            last = max(last, int(number))
+    owner.numbers = itertools.count(max(last + 1, next(owner.numbers)))
 
 
 async def _save_and_destroy(managed: ManagedBox) -> None:
@@ -261,5 +217,5 @@ async def _save_and_destroy(managed: ManagedBox) -> None:
         if message:
             # When the server is stopping, the log is the only way to tell the user.
             _log.warning("%s", message)
-            owner.saved_work = [*owner.saved_work[-_MAX_NOTICES + 1 :], message]
+            owner.notify(f"Tell the user: {message}")
         await box.destroy()

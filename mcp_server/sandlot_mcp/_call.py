@@ -2,51 +2,79 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from sandlot.tools import Arguments, RecordedCall, ToolResult, record_call
 
-from ._boxes import DEFAULT, BoxManager, ManagedBox, Owner
-from ._shared_folder import SharedFolder
+from . import _network_questions
+from ._boxes import BoxManager
+from ._host_files import HostFiles
+from ._jobs import RunningCall
+from ._owner import DEFAULT, ManagedBox, Owner
+from ._settings import Settings, Topic
 from ._snapshots import SnapshotNamespace
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ServerState:
+    """What all calls share."""
+
+    settings: Settings
+    manager: BoxManager
+    snapshots: SnapshotNamespace
+    files: HostFiles
 
 
 @dataclass(kw_only=True)
 class ToolContext:
     """What a tool needs for one call: the server's state, the caller, and the box that was named."""
 
-    manager: BoxManager
-    snapshots: SnapshotNamespace
-    root: SharedFolder | None
+    state: ServerState
     owner: Owner
+    job: RunningCall
     handle: str
-    tool: str
     arguments: dict[str, object]
+    can_ask: bool
+    """Whether the client can put a question to its user."""
+    wait_limit: float
+    """The most seconds that the client can be kept waiting."""
     record: RecordedCall = field(default_factory=RecordedCall)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    notice: str = ""
+
+    def may_ask(self, topic: Topic) -> bool:
+        return self.can_ask and topic in self.state.settings.ask
 
     async def target(self) -> ManagedBox:
         """Return the box that the call is for, which is in use until the call ends, and logs the call."""
-        if self.handle == DEFAULT:
-            managed = await self.manager.default(self.owner)
-            self.notice, self.owner.notice = self.owner.notice, ""
-        else:
-            managed = self.owner.find(self.handle)
-        self.cleanup.enter_context(self.manager.using(managed))
-        self.record = self.cleanup.enter_context(record_call(managed.box, self.tool, self.arguments))
-        return managed
+        if self.handle != DEFAULT:
+            return await self.use(self.owner.find(self.handle))
+        self.job.is_starting = True
+        try:
+            managed = await self.state.manager.default(self.owner)
+        finally:
+            self.job.is_starting = False
+        if self.owner.loss:
+            self.owner.notify(self.owner.loss)
+            self.owner.loss = ""
+        return await self.use(managed)
 
-    @contextlib.asynccontextmanager
-    async def lock_root(self) -> AsyncIterator[SharedFolder]:
-        """Lock the shared folder on the host for this call."""
-        assert self.root
-        async with self.root.lock:
-            yield self.root
+    async def use(self, managed: ManagedBox) -> ManagedBox:
+        """Like `target`, for a box that the call has found in another way."""
+        owner, manager = self.owner, self.state.manager
+        self.cleanup.enter_context(manager.using(managed))
+        if self.may_ask("network"):
+            if managed.watching is None:
+                watch = _network_questions.watch(managed.box, owner.questions, owner.notify)
+                managed.watching = manager.start(watch)
+            await asyncio.shield(managed.watching)
+        self.record = self.cleanup.enter_context(record_call(managed.box, self.job.tool, self.arguments))
+        self.job.box_id = managed.box.id
+        owner.questions.wake()
+        return managed
 
 
 class Action(Arguments):
@@ -54,6 +82,10 @@ class Action(Arguments):
 
     async def act(self, call: ToolContext) -> ToolResult:
         raise NotImplementedError
+
+    def max_wait(self, usual: float, limit: float) -> float:
+        """Return the seconds until the model gets a handle. The client can wait for at most `limit`."""
+        return usual
 
 
 async def in_thread(work: Callable[[], T]) -> T:

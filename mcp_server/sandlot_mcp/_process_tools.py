@@ -2,24 +2,33 @@
 
 import asyncio
 import contextlib
+import time
 
 from pydantic import Field
 
 from sandlot import Conflict, InvalidArgument, SandboxGone
-from sandlot.tools import MOST_TEXT, ToolResult
+from sandlot.tools import ToolResult
 
-from ._boxes import BackgroundProcess, ManagedBox
 from ._call import Action, ToolContext
+from ._jobs import LABEL, PAGE, BackgroundProcess, Job
 
 _MAX_PROCESSES = 32
 # Each holds descriptors of the server's, which all callers share.
 _MAX_PORTS = 16
-_PAGE = MOST_TEXT - 3000
+_STOP_WAIT = 30
+_GRACE = 2
 _WAIT = "Seconds to wait for it to end, or for `until`."
 _UNTIL = "Return as soon as it prints this text."
 
 
-class StartProcess(Action):
+class _Waits(Action):
+    """The base of the tools that end their own wait in time, and so need no handle for it."""
+
+    def max_wait(self, usual: float, limit: float) -> float:
+        return limit + _GRACE
+
+
+class StartProcess(_Waits):
     """Start a server or a long job in the sandbox, in the background. Gives its id and its first output."""
 
     command: str = Field(description="A bash script that stays in the foreground.")
@@ -27,24 +36,29 @@ class StartProcess(Action):
     until: str = Field("", description=_UNTIL)
 
     async def act(self, call: ToolContext) -> ToolResult:
-        managed = await call.target()
+        managed, owner = await call.target(), call.owner
         async with managed.spawning:
-            _free_process_slot(managed)
+            jobs = [job for job in owner.jobs.values() if isinstance(job, BackgroundProcess) and job.running]
+            if sum(job.box_id == managed.box.id for job in jobs) >= _MAX_PROCESSES:
+                raise Conflict(f"This sandbox has {_MAX_PROCESSES} background processes. Stop one first.")
+            name = owner.new_name("process")
             # BackgroundProcess keeps the output, so the result need keep none.
-            process = await managed.box.spawn(self.command, env={"PYTHONUNBUFFERED": "1"}, max_output=1)
-            background = BackgroundProcess(f"process-{next(call.owner.numbers)}", self.command, process)
-            managed.processes[background.name] = background
+            process = await managed.box.spawn(
+                self.command, env={"PYTHONUNBUFFERED": "1"}, max_output=1, labels={LABEL: name}
+            )
+            owner.keep(job := BackgroundProcess(name, self.command, managed.box.id, process))
         try:
-            await background.wait(self.wait, self.until)
+            await job.wait(_in_time(call, self.wait), self.until)
         except asyncio.CancelledError:
-            # The model will never learn its id.
-            with contextlib.suppress(SandboxGone):
-                await process.kill()
+            # The model will never learn its id. After a restart, it can list those of a kept box.
+            if not (managed.is_kept and call.state.manager.closed):
+                with contextlib.suppress(SandboxGone):
+                    await process.kill()
             raise
-        return _status_result(background)
+        return job.read()
 
 
-class ReadProcess(Action):
+class ReadProcess(_Waits):
     """Get a background process's output since the last read, and its exit code if it has ended."""
 
     process: str
@@ -52,22 +66,23 @@ class ReadProcess(Action):
     until: str = Field("", description=_UNTIL)
 
     async def act(self, call: ToolContext) -> ToolResult:
-        background = _find(await call.target(), self.process)
-        if len(background.unread) < _PAGE or self.until:
-            await background.wait(self.wait, self.until)
-        return _status_result(background)
+        job = call.job.followed = await _find(call, self.process)
+        call.owner.questions.wake()
+        if len(job.unread) < PAGE or self.until:
+            await job.wait(_in_time(call, self.wait), self.until)
+        return job.read()
 
 
-class StopProcess(Action):
+class StopProcess(_Waits):
     """Kill a background process and all that it started. Gives its unread output."""
 
     process: str
 
     async def act(self, call: ToolContext) -> ToolResult:
-        background = _find(await call.target(), self.process)
-        await background.process.kill()
-        await background.wait(30)
-        return _status_result(background, stopped=True)
+        job = await _find(call, self.process)
+        await job.stop()
+        await job.wait(_in_time(call, _STOP_WAIT))
+        return job.read(stopped=True)
 
 
 class ExposePort(Action):
@@ -84,47 +99,16 @@ class ExposePort(Action):
         return ToolResult(text=url, data={"url": url})
 
 
-def _free_process_slot(managed: ManagedBox) -> None:
-    if len(managed.processes) >= _MAX_PROCESSES:
-        ended = next((name for name, each in managed.processes.items() if not each.running), None)
-        if ended is None:
-            raise Conflict(f"This sandbox has {_MAX_PROCESSES} background processes. Stop one first.")
-        del managed.processes[ended]
+def _in_time(call: ToolContext, seconds: float) -> float:
+    """Cut a wait short, if the client would give up before its end."""
+    return min(seconds, call.job.started + call.wait_limit - time.monotonic())
 
 
-def _find(managed: ManagedBox, name: str) -> BackgroundProcess:
-    if background := managed.processes.get(name):
-        return background
-    for handle, other in managed.owner.boxes.items():
-        if name in other.processes:
-            raise InvalidArgument(f"{name} is in another sandbox. Pass sandbox={handle!r}.")
-    known = ", ".join(managed.processes) or "none"
-    raise InvalidArgument(f"There is no process {name!r:.80} in this sandbox. It has: {known}.")
-
-
-def _status_result(background: BackgroundProcess, *, stopped: bool = False) -> ToolResult:
-    output, dropped = background.take(_PAGE)
-    result = None if background.running else background.process.result
-    notes = list(background.process.refusals)
-    if result and result.explanation and not (stopped and result.reason == "signal"):
-        notes.append(result.explanation)
-    if result and result.hint:
-        notes.append(result.hint)
-    if dropped:
-        notes.append(f"{dropped:,} earlier characters were dropped. To keep it all, send it to a file.")
-    if background.unread:
-        notes.append("There is more. Call read_process.")
-    state = "is running" if background.running else "has ended"
-    state += f", with exit code {result.exit_code}" if result else ""
-    lines = [output.removesuffix("\n"), *(f"[{note}]" for note in [*notes, f"{background.name} {state}."])]
-    return ToolResult(
-        text="\n".join(filter(None, lines)),
-        data={
-            "process": background.name,
-            "running": background.running,
-            "exit_code": result.exit_code if result else None,
-            "output": output,
-            "more": bool(background.unread),
-            "notes": notes,
-        },
-    )
+async def _find(call: ToolContext, name: str) -> Job:
+    """Return a job of any of the caller's boxes. It may be waiting for one, so this starts none."""
+    if (job := call.owner.jobs.get(name)) is None or job is call.job:
+        known = ", ".join(call.owner.jobs) or "none"
+        raise InvalidArgument(f"There is no process {name!r:.80}. Yours are: {known}.")
+    if managed := call.owner.boxes.get(job.box_id):
+        await call.use(managed)
+    return job

@@ -5,11 +5,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sandlot import InvalidArgument
 
 TOKEN_VARIABLE = "SANDLOT_MCP_TOKEN"
+FIRST_CALLER = "token 1"
+WAIT = 45
+"""Seconds. Many clients give up on a request after 60."""
+Topic = Literal["read", "write", "network"]
 _TOKEN = re.compile(r"[\w.~+/=-]{16,512}", re.ASCII)
 _MAX_TOKEN_FILE_SIZE = 1 << 20
 
@@ -26,9 +30,29 @@ class Settings:
     root: Path | None = None
     """The shared folder, with symlinks resolved."""
     private: tuple[Path, ...] = ()
-    """Files that hold secrets' values, and may lie below the root."""
+    """Files that hold secrets' values, tokens or these settings, which no tool may reach."""
     allow_write: bool = False
     allow_expose: bool = False
+    ask: frozenset[Topic] = frozenset()
+    """What the server may ask a client's user to allow."""
+    wait: float = WAIT
+    """The most seconds for which a request is kept open, or `math.inf`."""
+    box: str | None = None
+    """The name of the kept box that is the default one."""
+    box_flags: tuple[str, ...] = field(default=(), repr=False)
+    """The typed flags that only a new box can take."""
+
+    @property
+    def may_write(self) -> bool:
+        return self.allow_write or "write" in self.ask
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the operator has said outright that boxes get no network."""
+        network = self.create.get("network") or ()
+        return "none" in (
+            each.strip().lower() for each in ([network] if isinstance(network, str) else network)
+        )
 
 
 def read_tokens(file: Path | None) -> list[str]:

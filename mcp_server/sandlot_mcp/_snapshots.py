@@ -17,7 +17,8 @@ _NAME = re.compile(r"mcp-([0-9a-f]{16})-[0-9a-f]{8}")
 class SnapshotNamespace:
     """Names and deletes the snapshots of one server. Every call blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept_box: str | None) -> None:
+        self._kept_box = kept_box
         self._folder = state_folder("mcp-servers-1")
         while True:
             self._server = secrets.token_hex(8)
@@ -30,6 +31,19 @@ class SnapshotNamespace:
 
     def new_name(self) -> str:
         return f"mcp-{self._server}-{secrets.token_hex(4)}"
+
+    def kept_name(self, name: str) -> str:
+        """Return the stored name of the kept box's snapshot `name`, which outlives the server."""
+        return f"mcp/{self._kept_box}/{name}"
+
+    def kept(self) -> dict[str, Snapshot]:
+        """Return the kept box's snapshots, by the names that the model gave them."""
+        prefix, found = self.kept_name(""), Snapshot.list() if self._kept_box else []
+        return {
+            each.name.removeprefix(prefix): each
+            for each in found
+            if each.name and each.name.startswith(prefix)
+        }
 
     def clear_leftovers(self) -> None:
         for path in self._folder.iterdir():

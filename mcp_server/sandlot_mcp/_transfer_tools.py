@@ -3,25 +3,67 @@
 import os
 import posixpath
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from sandlot import Conflict, InvalidArgument, TransferReport
+from sandlot import AsyncSandbox, Changes, Conflict, InvalidArgument, SandlotError, TooLarge, TransferReport
 from sandlot.tools import MOST_TEXT, ToolResult
 
-from ._boxes import ManagedBox, SavedDiff
+from . import _consent
 from ._call import Action, ToolContext, in_thread
-from ._shared_folder import SharedFolder
+from ._host_files import exactly
+from ._owner import ManagedBox, SavedDiff
+from ._questions import literal, summary
 
 # The patch of its text files is held in memory.
 _MAX_DIFF_SIZE = "128MiB"
-_PAGE = MOST_TEXT - 6000
 _MAX_NAMED = 50
+_MAX_FILE_LIST = 10_000
+_MAX_LISTED = 200
+# Each of these becomes a pattern, which holds the pull to what the user saw.
+_MAX_CONFIRMED = 1000
 
-_Local = Annotated[str, Field(description="On the host, in the shared folder or relative to it.")]
+_Local = Annotated[str, Field(description="On the user's machine.")]
 _Exclude = Annotated[list[str], Field(default_factory=list, description="Patterns, as in .gitignore.")]
+
+
+class ListHostFiles(Action):
+    """List a folder on the user's machine, to see what you could push."""
+
+    local: _Local = "."
+    offset: int = Field(0, ge=0, description="Entries to skip.")
+
+    async def act(self, call: ToolContext) -> ToolResult:
+        folder, files = await _consent.readable(call, self.local, names_only=True), call.state.files
+        async with files.lock:
+            _consent.require_unmoved(call, folder)
+            await in_thread(lambda: files.check_source(folder))
+            entries, total = await in_thread(lambda: self._page(folder))
+        end = self.offset + len(entries)
+        lines = [f"[{folder}: {total} entries.]"]
+        lines += [
+            _one_line(each["path"]) + f"\t{each.get('size', 0):,} bytes" * ("size" in each)
+            for each in entries
+        ]
+        lines += [f"[There is more. Continue with offset={end}.]"] * (end < total)
+        data = {"folder": folder, "entries": entries, "next_offset": end if end < total else None}
+        return ToolResult(text="\n".join(lines), data=data)
+
+    def _page(self, folder: str) -> tuple[list[dict[str, Any]], int]:
+        with os.scandir(folder) as found:
+            entries = sorted(found, key=lambda entry: entry.name)
+        page: list[dict[str, Any]] = []
+        room = MOST_TEXT - 5000
+        for entry in entries[self.offset : self.offset + _MAX_LISTED]:
+            if (room := room - len(_one_line(entry.name)) - 30) < 0:
+                break
+            if entry.is_file(follow_symlinks=False):
+                page.append({"path": entry.name, "size": entry.stat(follow_symlinks=False).st_size})
+            else:
+                page.append({"path": entry.name + "/" * entry.is_dir(follow_symlinks=False)})
+        return page, len(entries)
 
 
 class Push(Action):
@@ -34,10 +76,20 @@ class Push(Action):
     overwrite: bool = Field(False, description="Replace files that were edited in the sandbox.")
 
     async def act(self, call: ToolContext) -> ToolResult:
-        box = (await call.target()).box
-        async with call.lock_root() as root:
-            local = root.source(self.local)
-            return _report(await box.push(local, self.remote, **_options(self, root, local)))
+        box, files = (await call.target()).box, call.state.files
+        local = await _consent.readable(call, self.local)
+        async with files.lock:
+            _consent.require_unmoved(call, local)
+            await in_thread(lambda: files.check_source(local))
+            exclude = [*self.exclude, *files.protected_patterns(local)]
+            report = await box.push(
+                local, self.remote, exclude=exclude, overwrite=self.overwrite, progress=False
+            )
+        place = _in_box(box, self.remote)
+        if await in_thread(lambda: os.path.isfile(local)) and (await box.files.stat(place)).is_dir:
+            place = posixpath.join(place, os.path.basename(local))
+        notes = ["To get an ignored file or folder, push it by its own path."] * bool(report.ignored)
+        return _report(report, {"from": local, "to": place}, f"{local} is at {place} in the sandbox.", notes)
 
 
 class Pull(Action):
@@ -50,18 +102,65 @@ class Pull(Action):
     overwrite: bool = Field(False, description="Replace the user's files where they differ.")
 
     async def act(self, call: ToolContext) -> ToolResult:
-        box = (await call.target()).box
-        async with call.lock_root() as root:
-            local = root.resolve(self.local)
-            if local.endswith("/") or await in_thread(lambda: os.path.isdir(local)):
-                # A file keeps its name there.
-                name = posixpath.basename(posixpath.normpath(posixpath.join(box.workdir, self.remote)))
-                root.check(os.path.join(local, name))
-            return _report(await box.pull(self.remote, local, **_options(self, root, local)))
+        box, files = (await call.target()).box, call.state.files
+        local, remote = await in_thread(lambda: files.resolve(self.local)), _in_box(box, self.remote)
+        must_ask = _consent.needs_consent(call, self.local, local)
+        place, is_folder = local, (await box.files.stat(remote)).is_dir
+        await in_thread(lambda: files.check(local))
+        if local.endswith("/") or await in_thread(lambda: os.path.isdir(local)):
+            # A file keeps its name there, and a folder can turn into a file at any time.
+            named = os.path.join(local, posixpath.basename(remote))
+            await in_thread(lambda: files.check(named))
+            place = local if is_folder else named
+        options: dict[str, Any] = {
+            "exclude": [*self.exclude, *files.protected_patterns(local)],
+            "progress": False,
+        }
+        if must_ask:
+            options |= await self._ask(call, box, place, options)
+        async with files.lock:
+            _consent.require_unmoved(call, local)
+            target = os.path.join(place, "") if is_folder else place
+            report = await box.pull(remote + "/" * is_folder, target, overwrite=self.overwrite, **options)
+        notes = [f"Left out, as you asked: {', '.join(_abbreviate(self.exclude))}"] * bool(
+            self.exclude and is_folder
+        )
+        return _report(
+            report, {"from": remote, "to": place}, f"{remote} is at {place} on the user's machine.", notes
+        )
+
+    async def _ask(
+        self, call: ToolContext, box: AsyncSandbox, place: str, options: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Get the user's yes. Returns options that hold the pull to what they saw, whatever the box does."""
+        failure, plan = None, TransferReport()
+        try:
+            plan = await box.pull(self.remote, place, overwrite=True, dry_run=True, **options)
+        except (SandlotError, OSError) as error:
+            # It may tell of the user's files, so the model gets it only after their yes.
+            failure = error
+        if len(plan.copied) > _MAX_CONFIRMED:
+            raise TooLarge(f"The user can't review over {_MAX_CONFIRMED:,} files. Pull an archive of them.")
+        folder = plan.local or place
+        there = await in_thread(
+            lambda: {path for path in plan.copied if os.path.lexists(os.path.join(folder, path))}
+        )
+        groups = {
+            "Replaces yours" if self.overwrite else "Replaces, if an earlier pull wrote it": sorted(there),
+            "New": [path for path in plan.copied if path not in there],
+        }
+        heading = f"Save files from the sandbox ({plan.size:,} bytes) in {literal(folder)}?"
+        await _consent.confirm_write(
+            call, self.local, heading, list(summary(groups)) or ["No file would change."]
+        )
+        if failure:
+            raise failure
+        only = ["*", "!*/", *(f"!{exactly(path)}" for path in (*plan.copied, *plan.flagged, *plan.refused))]
+        return {"exclude": [*only, *options["exclude"]], "max_size": 2 * plan.size + (1 << 20)}
 
 
 class Diff(Action):
-    """Show what has changed in a pushed folder since the push, as a patch."""
+    """Show what has changed in a pushed folder since the push: the list of files, and a patch."""
 
     remote: str = Field("", description="The pushed folder in the sandbox, if there are several.")
     offset: int = Field(0, ge=0, description="Continue the last diff from this character.")
@@ -73,21 +172,26 @@ class Diff(Action):
             patch = await in_thread(
                 lambda: b"".join(changes.iter_patch(binary=False)).decode(errors="replace")
             )
-            managed.last_diff = SavedDiff(f"diff-{next(call.owner.numbers)}", changes, patch)
+            managed.last_diff = SavedDiff(call.owner.new_name("diff"), changes, patch)
         last_diff = _require_diff(managed)
-        changes, end = last_diff.changes, self.offset + _PAGE
-        page, more = last_diff.patch[self.offset : end], end < len(last_diff.patch)
+        changes = last_diff.changes
         counts = {name: len(getattr(changes, name)) for name in ("added", "modified", "deleted")}
+        files = [] if self.offset else _file_list(changes)
         never_applied = _abbreviate([*changes.flagged, *changes.refused])
         caches = set(changes.caches)
         ignored = _abbreviate([path for path in changes.ignored if path not in caches])
-        lines = [f"[{last_diff.id}: {', '.join(f'{count} {name}' for name, count in counts.items())}.]"]
+        lines = [
+            f"[{last_diff.id}: {', '.join(f'{count} {name}' for name, count in counts.items())}.]",
+            *files,
+        ]
         lines += [f"[Never applied: {', '.join(never_applied)}]"] * bool(never_applied)
         lines += [f"[Left out by ignore rules, but pull fetches them: {', '.join(ignored)}]"] * bool(ignored)
+        end = self.offset + max(1000, MOST_TEXT - 3000 - len("\n".join(lines)))
+        page, more = last_diff.patch[self.offset : end], end < len(last_diff.patch)
         lines += [page.removesuffix("\n")] * bool(page)
         lines += [f"[There is more. Continue with offset={end}.]"] * more
-        data = {"diff": last_diff.id, **counts, "never_applied": never_applied, "ignored": ignored}
-        data |= {"patch": page, "next_offset": end if more else None}
+        data = {"diff": last_diff.id, **counts, "files": files, "never_applied": never_applied}
+        data |= {"ignored": ignored, "patch": page, "next_offset": end if more else None}
         return ToolResult(text="\n".join(lines), data=data)
 
 
@@ -99,23 +203,42 @@ class Apply(Action):
     paths: list[str] | None = Field(None, description="Only these files or folders, as the diff names them.")
 
     async def act(self, call: ToolContext) -> ToolResult:
-        # Before the wait for the lock, in which a diff that the model has not seen could take its place.
-        last_diff = _require_diff(await call.target())
+        # Before any wait, in which a diff that the model has not seen could take its place.
+        last_diff, files = _require_diff(await call.target()), call.state.files
         if self.diff not in ("", last_diff.id):
             raise Conflict(f"The last diff is {last_diff.id}, not {self.diff!r:.80}. Nothing was written.")
-        async with call.lock_root() as root:
+        changes, local = last_diff.changes, last_diff.changes.local
+
+        def check_paths() -> None:
             # It was checked at the push, but a symlink may have taken its place since.
-            local = last_diff.changes.local
-            if root.resolve(local).rstrip("/") != local.rstrip("/"):
-                raise Conflict(f"{local!r:.200} now leads to another folder. Nothing was written.")
+            _consent.require_unmoved(call, local)
             for path in self.paths or ():
-                root.check(os.path.join(local, path.lstrip("/")))
-            return _report(await in_thread(lambda: last_diff.changes.apply(self.paths)))
+                files.check(os.path.normpath(os.path.join(local, path.lstrip("/"))))
+
+        await in_thread(check_paths)
+        if _consent.needs_consent(call, os.path.join(local, ""), local):
+            heading = f"Apply the sandbox's changes to {literal(local)}?"
+            lines = list(summary(await in_thread(lambda: self._chosen(changes)))) or ["No file would change."]
+            await _consent.confirm_write(call, os.path.join(local, ""), heading, lines)
+        async with files.lock:
+            await in_thread(check_paths)
+            report = await in_thread(lambda: changes.apply(self.paths))
+        return _report(report, {"to": local}, f"The changes are in {local} on the user's machine.", [])
+
+    def _chosen(self, changes: Changes) -> dict[str, list[str]]:
+        named = tuple(
+            posixpath.normpath(path) + "/" for path in (["."] if self.paths is None else self.paths)
+        )
+        flagged = set(changes.flagged)
+        groups = {"Deletes": changes.deleted, "Changes": changes.modified, "Adds": changes.added}
+        return {
+            title: [p for p in paths if p not in flagged and ("./" in named or f"{p}/".startswith(named))]
+            for title, paths in groups.items()
+        }
 
 
-def _options(given: Push | Pull, root: SharedFolder, local: str) -> dict[str, Any]:
-    exclude = [*given.exclude, *root.protected_patterns(local)]
-    return {"exclude": exclude, "overwrite": given.overwrite, "progress": False}
+def _in_box(box: AsyncSandbox, path: str) -> str:
+    return posixpath.normpath(posixpath.join(box.workdir, path))
 
 
 def _require_diff(managed: ManagedBox) -> SavedDiff:
@@ -124,12 +247,30 @@ def _require_diff(managed: ManagedBox) -> SavedDiff:
     return managed.last_diff
 
 
+def _file_list(changes: Changes) -> list[str]:
+    """Return a line for each changed file, as `git diff --name-status` does, for as many as have room."""
+    groups = {"D": changes.deleted, "M": changes.modified, "A": changes.added}
+    lines, room = [], _MAX_FILE_LIST
+    for letter, path in ((letter, path) for letter, paths in groups.items() for path in paths):
+        lines.append(f"{letter} {_one_line(path)}")
+        if (room := room - len(lines[-1]) - 1) < 0:
+            return [
+                *lines[:-1],
+                f"and {sum(map(len, groups.values())) - len(lines) + 1} more, which the patch names",
+            ]
+    return lines
+
+
+def _one_line(path: str) -> str:
+    return path if path.isprintable() else ascii(path)[1:-1]
+
+
 def _abbreviate(paths: Collection[str]) -> list[str]:
-    named = [path[:100] for path in list(paths)[:_MAX_NAMED]]
+    named = [_one_line(path)[:100] for path in list(paths)[:_MAX_NAMED]]
     return named + [f"and {len(paths) - _MAX_NAMED} more"] * (len(paths) > _MAX_NAMED)
 
 
-def _report(report: TransferReport) -> ToolResult:
+def _report(report: TransferReport, places: Mapping[str, str], where: str, notes: list[str]) -> ToolResult:
     lists = {
         "copied": report.copied,
         "deleted": report.deleted,
@@ -143,8 +284,17 @@ def _report(report: TransferReport) -> ToolResult:
     }
     named = {name: _abbreviate(paths) for name, paths in lists.items() if paths}
     lines = [f"{name.replace('_', ' ').capitalize()}: {', '.join(paths)}" for name, paths in named.items()]
-    data = {"count": len(report.copied), "size": report.size, "unchanged": report.unchanged, **named}
+    lines += notes
+    data = {
+        **places,
+        "count": len(report.copied),
+        "size": report.size,
+        "unchanged": report.unchanged,
+        **named,
+    }
+    if notes:
+        data["notes"] = notes
     if report.undo_id and report.local:
         data["undo"] = command = shlex.join(["sandlot", "undo", report.local])
         lines.append(f"The user can take it back: {command}")
-    return ToolResult(text="\n".join([str(report).partition("\n")[0], *lines]), data=data)
+    return ToolResult(text="\n".join([str(report).partition("\n")[0] + f" {where}", *lines]), data=data)

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import math
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping
@@ -16,11 +17,13 @@ from sandlot import InvalidArgument, Unavailable, Unsupported, printable
 from sandlot.config import BoxFlags, Config, McpSettings, default_path, load, parse_duration, with_box_flags
 
 from . import _clients
-from ._settings import TOKEN_VARIABLE, Settings, read_tokens, url
-from ._shared_folder import SharedFolder
+from ._host_files import HostFiles
+from ._settings import TOKEN_VARIABLE, WAIT, Settings, Topic, read_tokens, url
 
 _PORT = 8765
 _MAX_BOXES = 16
+# It is part of the names of the box's snapshots.
+_BOX_NAME = re.compile(r"[^/\n]{1,80}")
 # Over stdio, boxes end with their client. Over HTTP, nothing says when a client has gone.
 _IDLE_OVER_HTTP = 3600
 
@@ -39,9 +42,20 @@ def mcp(
             help=f"Print a client's settings for these flags, and exit: {', '.join(_clients.CLIENTS)}.",
         ),
     ] = None,
-    root: Annotated[str | None, _option("DIR", "The only host folder that tools may read.")] = None,
-    allow_write: Annotated[bool | None, _option(None, "Let pull and apply write inside --root.")] = None,
+    root: Annotated[str | None, _option("DIR", "A host folder that tools may read without asking.")] = None,
+    allow_write: Annotated[bool | None, _option(None, "Let tools write in --root without asking.")] = None,
     allow_expose: Annotated[bool | None, _option(None, "Let the model expose a box's port locally.")] = None,
+    ask: Annotated[
+        bool | None,
+        _option(None, "Ask the client's user for hosts, files and writes. Default: not with --http."),
+    ] = None,
+    kept: Annotated[
+        str | None,
+        _option("NAME", "Serve this kept box, which outlives the server. It is made if need be.", "--box"),
+    ] = None,
+    wait: Annotated[
+        str | None, _option("TIME", f"How long a call runs before the model gets a handle. Default: {WAIT}s.")
+    ] = None,
     max_boxes: Annotated[
         int | None, _option("COUNT", f"Maximum number of boxes at once. Default: {_MAX_BOXES}.", min=1)
     ] = None,
@@ -68,6 +82,8 @@ def mcp(
         "root": _absolute("--root", root),
         "allow_write": allow_write,
         "allow_expose": allow_expose,
+        "ask": ask,
+        "wait": wait,
         "max_boxes": max_boxes,
         "idle_timeout": idle_timeout,
         "http": http,
@@ -77,18 +93,21 @@ def mcp(
     chosen = dataclasses.replace(config.mcp, **typed)
     if idle_timeout is not None:
         chosen = dataclasses.replace(chosen, idle_timeout=parse_duration("--idle-timeout", idle_timeout))
+    if wait is not None:
+        chosen = dataclasses.replace(chosen, wait=parse_duration("--wait", wait))
+    if kept is not None and not _BOX_NAME.fullmatch(kept):
+        raise InvalidArgument(
+            f"--box {kept!r:.100} is not a name. Give one line of up to 80 characters, with no '/'."
+        )
     if not chosen.http and (port is not None or tokens):
         raise InvalidArgument("--port and --token-file are for HTTP. Add --http.")
     settings, port = _make_settings(chosen, config, tokens), _PORT if chosen.port is None else chosen.port
     if not words:
-        private = tuple(secret.file for secret in box.secret_references(config) if secret.file)
-        create = box.create_arguments(config)
-        if "push" in create:
-            create["push"] = [_guarded(each, [*private, *filter(None, [tokens])]) for each in create["push"]]
-        settings = dataclasses.replace(settings, create=create, private=private)
+        settings = _with_box(dataclasses.replace(settings, box=kept), box, config, tokens)
         _serve(settings, port if chosen.http else None, tokens)
         return
-    flags = [*_as_flags(typed | ({"token_file": tokens} if tokens else {})), *box.argv()]
+    typed |= {name: value for name, value in (("token_file", tokens), ("box", kept)) if value}
+    flags = [*_as_flags(typed), *box.argv()]
     client = _clients.find(words[1])
     if not chosen.http:
         variables = [secret.name for secret in box.secret_references(config) if secret.file is None]
@@ -105,12 +124,26 @@ def mcp(
     print(printable(advice), file=sys.stderr)
 
 
+def _with_box(settings: Settings, flags: BoxFlags, config: Config, tokens: Path | None) -> Settings:
+    """Add what describes the boxes to `settings`. This reads the secrets."""
+    secret_files = [secret.file for secret in flags.secret_references(config)]
+    private = [path for path in (*secret_files, tokens, config.path) if path]
+    create = flags.create_arguments(config)
+    if "push" in create:
+        create["push"] = [_guarded(each, private) for each in create["push"]]
+    fixed = dataclasses.replace(flags, allow=(), secret=(), env_file=None, config=None, rebuild=False)
+    settings = dataclasses.replace(
+        settings, create=create, private=tuple(private), box_flags=tuple(fixed.argv())
+    )
+    return dataclasses.replace(settings, ask=settings.ask - {"network"}) if settings.is_closed else settings
+
+
 def _guarded(push: dict[str, Any], private: list[Path]) -> dict[str, Any]:
     """Return a `--push` without the files that the push tool would refuse, such as a secret's."""
     local = os.path.realpath(os.path.expanduser(push["local"]))
     if not os.path.exists(local):
         raise InvalidArgument(f"--push {push['local']}: there is no such file or folder.")
-    folder = SharedFolder(Path(local), private, writable=False)
+    folder = HostFiles(Path(local), private, writable=False)
     folder.check(local)
     return push | {"local": local, "exclude": [*push.get("exclude", ()), *folder.protected_patterns(local)]}
 
@@ -144,7 +177,12 @@ def _make_settings(chosen: McpSettings, config: Config, tokens: Path | None) -> 
         raise InvalidArgument(
             f"{named} is below --root, where a model could rewrite it. Move it out of {root}."
         )
+    # Over HTTP, a caller's user need not be the one whose files and network these are.
+    may_ask = not chosen.http if chosen.ask is None else chosen.ask
+    topics: set[Topic] = {"read", "network"} if chosen.allow_write is False else {"read", "network", "write"}
     return Settings(
+        ask=frozenset(topics if may_ask else ()),
+        wait=chosen.wait or WAIT,
         max_boxes=chosen.max_boxes or _MAX_BOXES,
         idle_timeout=chosen.idle_timeout or (_IDLE_OVER_HTTP if chosen.http else math.inf),
         root=root,
@@ -168,7 +206,10 @@ def _serve(settings: Settings, port: int | None, tokens: Path | None) -> None:
     else:
         from ._http import HttpTransport
 
-        asyncio.run(serve(settings, HttpTransport(port, read_tokens(tokens)).serve))
+        known = read_tokens(tokens)
+        if settings.box and len(known) > 1:
+            raise InvalidArgument("With --box, all callers would share one box. Give only one token.")
+        asyncio.run(serve(settings, HttpTransport(port, known).serve))
 
 
 def _as_flags(typed: Mapping[str, object]) -> list[str]:

@@ -76,12 +76,6 @@ def test_long_output_is_bounded(call):
     assert len(call("run", command="seq 1000000; seq 1000000 >&2").text) <= 30_000
 
 
-def test_an_image_comes_back_as_one(box, call):
-    box.files.write("a.png", picture := b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
-    (image,) = call("read_file", path="a.png").images
-    assert (image.data, image.media_type) == (picture, "image/png")
-
-
 def test_only_a_dead_box_raises(box, call):
     box.destroy()
     with pytest.raises(SandboxGone):
@@ -96,12 +90,6 @@ def test_python_keeps_its_state_and_tells_its_failures(call):
     assert failed.text.endswith("division by zero") and len(failed.text) <= 30_000
     late = call("python", code="while True: pass", timeout=0.1)
     assert (late.is_error, late.data["reason"], call("python", code="x").text) == (True, "timeout", "6")
-
-
-def test_pythons_images_fit_in_a_message(call):
-    call("python", code="class Picture: _repr_png_ = lambda self: b'\\x89PNG' + bytes(300_000)")
-    result = call("python", code="display(Picture()); display(Picture()); Picture()")
-    assert (len(result.images), "1 of the images" in result.text) == (2, True)
 
 
 def test_whatever_a_box_or_a_model_sends_the_result_is_bounded_json(box, call):

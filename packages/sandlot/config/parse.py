@@ -58,6 +58,8 @@ def parse(data: bytes, file: Path) -> Config:
             "root": path,
             "allow_write": _bool,
             "allow_expose": _bool,
+            "ask": _bool,
+            "wait": parse_duration,
             "http": _bool,
             "port": lambda key, value: _integer(key, value, 0, 65535),
         }

@@ -33,7 +33,7 @@ class SecretReference:
 class McpSettings:
     """The `[mcp]` table: defaults for the flags of `sandlot mcp` that have the same names.
 
-    A key that the file leaves out is None. `idle_timeout` is in seconds, or `math.inf`.
+    A key that the file leaves out is None. `idle_timeout` and `wait` are in seconds, or `math.inf`.
     """
 
     max_boxes: int | None = None
@@ -41,6 +41,8 @@ class McpSettings:
     root: Path | None = None
     allow_write: bool | None = None
     allow_expose: bool | None = None
+    ask: bool | None = None
+    wait: float | None = None
     http: bool | None = None
     port: int | None = None
 

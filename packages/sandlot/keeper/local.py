@@ -22,6 +22,7 @@ from ..network.secret import Secret
 from ..providers import discovery
 from ..providers.base import Provider
 from ..state import box_records, snapshot_records
+from ..toolchains.names import is_tool_mount
 from . import default_user, live_boxes
 from .context import BoxContext
 from .interface import CreateRequest, ForkSource, Keeper, ProcessHandle
@@ -209,6 +210,8 @@ class LocalKeeper(Keeper):
     def info(self) -> Info:
         egress = self.context.egress
         info, access = self.box.info, self.context.access
+        if mounts := tuple(path for path in self.context.spec.mounts if not is_tool_mount(path)):
+            info = dataclasses.replace(info, mounts=mounts)
         if access and access.deny:
             info = dataclasses.replace(info, deny=tuple(map(str, access.deny)))
         if access and access.added:

@@ -40,6 +40,8 @@ class Info:
     """What the box's engine or service calls it."""
     added: tuple[str, ...] = ()
     """The hosts and presets that `allow` has added to `network`, and that `disallow` can take back."""
+    mounts: tuple[str, ...] = ()
+    """The paths in the box of the `mounts` that it was created with."""
     users: Enforcement = "none"
     """`"enforced"` if users are kept apart, `"approximate"` if a command can only appear to be another
     user, and `"none"` if `user=` is unsupported. `waived[15]` says what is not enforced."""

@@ -9,7 +9,7 @@ Example:
 """
 
 from ..keeper.hints import hint_for
-from .execution import PYTHON, RUN
+from .execution import MAX_OUTPUT, PYTHON, RUN, describe_cell, describe_result
 from .files import EDIT_FILE, READ_FILE, WRITE_FILE
 from .host_paths import likely_secret, runs_unprompted
 from .recording import RecordedCall, record_call
@@ -20,6 +20,7 @@ TOOLS: tuple[Tool, ...] = (RUN, READ_FILE, WRITE_FILE, EDIT_FILE, LIST_FILES, SE
 """`run`, `read_file`, `write_file`, `edit_file`, `list_files`, `search` and `python`."""
 
 __all__ = [
+    "MAX_OUTPUT",
     "MOST_TEXT",
     "TOOLS",
     "Arguments",
@@ -27,6 +28,8 @@ __all__ = [
     "RecordedCall",
     "Tool",
     "ToolResult",
+    "describe_cell",
+    "describe_result",
     "describe_skipped",
     "hint_for",
     "likely_secret",

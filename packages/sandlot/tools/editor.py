@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..api.async_sandbox import AsyncSandbox
 from ..base.errors import EditFailed, InvalidArgument, NotText
-from .files import READ_FILE, encoding_note, fit_lines
+from .files import encoding_note, fit_lines, is_pdf, read_binary
 from .tool import Arguments, Tool, ToolResult
 
 __all__ = ["EDITOR"]
@@ -59,7 +59,9 @@ async def _view(box: AsyncSandbox, path: str, lines: tuple[int, int] | None) -> 
     except IsADirectoryError:
         return await _view_folder(box, path)
     except NotText:
-        return await READ_FILE.call(box, {"path": path})
+        return await read_binary(box, path)
+    if await is_pdf(box, path, page.lines):
+        return await read_binary(box, path)
     if page.total == 0:
         return ToolResult(text="[The file is empty.]")
     if not page.lines:

@@ -1,16 +1,19 @@
 """The tools that run code: `run` and `python`."""
 
-from collections.abc import Mapping
-
 from pydantic import Field
 
 from ..api.async_sandbox import AsyncSandbox
-from .tool import MAX_IMAGE_BYTES, MOST_TEXT, Arguments, Image, Tool, ToolResult, cut_middle
+from ..api.cell import Cell
+from ..model.results import Result
+from .images import fit_images
+from .tool import MOST_TEXT, Arguments, Tool, ToolResult, cut_middle
 
 _MAX_IMAGES = 10
-_IMAGE_TYPES = ("image/png", "image/jpeg")
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 # For labels, notes and the explanation.
 _RESERVED = 3000
+MAX_OUTPUT = (MOST_TEXT - _RESERVED) // 2
+"""The `max_output` with which both streams of a command fit in a result."""
 
 
 class Run(Arguments):
@@ -22,71 +25,74 @@ class Run(Arguments):
     timeout: float = Field(120, gt=0, le=86400, description="Seconds until it is killed.")
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
-        result = await box.run(self.command, timeout=self.timeout, max_output=(MOST_TEXT - _RESERVED) // 2)
-        notes = list(result.notes)
-        if result.truncated:
-            notes.append("The output was cut. To see it all, send it to a file, and read or search that.")
-        data = {
-            "exit_code": result.exit_code,
-            "reason": result.reason,
-            "stdout": result.stdout,
-            "stderr": result.stderr,
-            "truncated": result.truncated,
-            "notes": list(notes),
-        }
-        if not result.ok or not result.output:
-            notes.append(f"Exit code {result.exit_code}.")
-        lines = [result.output.removesuffix("\n"), *(f"[{note}]" for note in notes)]
-        return ToolResult(text="\n".join(filter(None, lines)), is_error=not result.ok, data=data)
+        result = await box.run(self.command, timeout=self.timeout, max_output=MAX_OUTPUT)
+        return describe_result(result)
 
 
 class Python(Arguments):
     """Run Python in the sandbox, as in a notebook: variables and imports persist between calls, the last
-    expression's value is shown, and so are matplotlib figures. Top-level await works."""
+    expression's value is shown, and so are charts. %pip install, ! lines and top-level await work."""
 
     code: str
     timeout: float = Field(120, gt=0, le=86400, description="Seconds until it is interrupted.")
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
         cell = await box.python(self.code, timeout=self.timeout, max_output=MOST_TEXT - _RESERVED)
-        images: list[Image] = []
-        texts, left_out = [], 0
-        for display in cell.displays:
-            image = _image(display.data)
-            if image is None:
-                texts += [] if display.is_value else [str(display.data.get("text/plain", display))]
-            elif len(images) < _MAX_IMAGES and sum(len(i.data) for i in (*images, image)) <= MAX_IMAGE_BYTES:
-                images.append(image)
-            else:
-                left_out += 1
-        parts = _fit_parts(
-            {
-                "stdout": cell.stdout,
-                "stderr": cell.stderr,
-                "displayed": "\n".join(texts),
-                "value": cell.value or "",
-                "error": cell.error if cell.error and cell.error != cell.explanation else "",
-            }
-        )
-        notes = list(cell.notes)
-        if left_out:
-            notes.append(f"Too large to show: {left_out} of the images. Show fewer at once, or smaller ones.")
-        lines = [*(part.removesuffix("\n") for part in parts.values()), *(f"[{note}]" for note in notes)]
-        return ToolResult(
-            text="\n".join(filter(None, lines)) or ("[See the image.]" if images else "[No output.]"),
-            is_error=not cell.ok,
-            images=tuple(images),
-            data={name: part for name, part in parts.items() if part}
-            | {"reason": cell.reason, "restarted": cell.restarted, "notes": notes},
-        )
+        return await describe_cell(cell)
 
 
-def _image(data: Mapping[str, str | bytes]) -> Image | None:
-    for kind in _IMAGE_TYPES:
-        content = data.get(kind)
+def describe_result(result: Result) -> ToolResult:
+    """Return what `run` tells a model about `result`, whose `max_output` was at most `MAX_OUTPUT`."""
+    notes = list(result.notes)
+    if result.truncated:
+        notes.append("The output was cut. To see it all, send it to a file, and read or search that.")
+    data = {
+        "exit_code": result.exit_code,
+        "reason": result.reason,
+        "stdout": result.stdout,
+        "stderr": result.stderr,
+        "truncated": result.truncated,
+        "notes": list(notes),
+    }
+    if not result.ok or not result.output:
+        notes.append(f"Exit code {result.exit_code}.")
+    lines = [result.output.removesuffix("\n"), *(f"[{note}]" for note in notes)]
+    return ToolResult(text="\n".join(filter(None, lines)), is_error=not result.ok, data=data)
+
+
+async def describe_cell(cell: Cell) -> ToolResult:
+    """Return what `python` tells a model about `cell`, with its images scaled down to fit."""
+    pictures, texts, value = [], [], cell.value or ""
+    for display in cell.displays:
+        content = next((display.data[kind] for kind in _IMAGE_TYPES if kind in display.data), None)
         if isinstance(content, bytes):
-            return Image(data=content, media_type=kind)
-    return None
+            pictures.append(content)
+            if display.is_value:
+                # The repr of a chart can hold all its data.
+                value = str(display.data.get("text/plain", value))
+        elif not display.is_value:
+            texts.append(str(display.data.get("text/plain", display)))
+    images, image_notes = await fit_images(pictures[:_MAX_IMAGES])
+    parts = _fit_parts(
+        {
+            "stdout": cell.stdout,
+            "stderr": cell.stderr,
+            "displayed": "\n".join(texts),
+            "value": value,
+            "error": cell.error if cell.error and cell.error != cell.explanation else "",
+        }
+    )
+    notes = [*cell.notes, *image_notes]
+    if len(pictures) > _MAX_IMAGES:
+        notes.append(f"Only the first {_MAX_IMAGES} of {len(pictures)} images are shown. Show fewer at once.")
+    lines = [*(part.removesuffix("\n") for part in parts.values()), *(f"[{note}]" for note in notes)]
+    return ToolResult(
+        text="\n".join(filter(None, lines)) or ("[See the image.]" if images else "[No output.]"),
+        is_error=not cell.ok,
+        images=tuple(images),
+        data={name: part for name, part in parts.items() if part}
+        | {"reason": cell.reason, "restarted": cell.restarted, "notes": notes},
+    )
 
 
 def _fit_parts(parts: dict[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The tools that read and write one file."""
 
+import re
 from collections.abc import Sequence
 
 from pydantic import Field
@@ -7,10 +8,13 @@ from pydantic import Field
 from ..api.async_sandbox import AsyncSandbox
 from ..base.errors import NotText
 from ..base.sizes import format_size
-from .tool import MAX_IMAGE_BYTES, MOST_TEXT, Arguments, Image, Tool, ToolResult
+from .documents import PDF_START, how_to_read
+from .images import fit_images
+from .tool import MOST_TEXT, Arguments, Tool, ToolResult
 
 MAX_LINE = 2000
-_IMAGE_STARTS = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
+_IMAGE_START = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", re.DOTALL)
+_MAX_IMAGE_FILE = 128 << 20
 PATH_HELP = "Absolute, or relative to the working folder."
 ENCODING_HELP = "Such as cp1252. Give it only if the detected one is wrong."
 
@@ -50,7 +54,9 @@ class ReadFile(Arguments):
                 self.path, offset=self.offset, limit=self.limit, encoding=self.encoding or None
             )
         except NotText:
-            return await self._image(box)
+            return await read_binary(box, self.path)
+        if await is_pdf(box, self.path, page.lines):
+            return await read_binary(box, self.path)
         shown = fit_lines([f"{number}\t{line}" for number, line in enumerate(page.lines, self.offset + 1)])
         end = self.offset + len(shown)
         more = bool(shown) and (page.total is None or end < page.total)
@@ -67,23 +73,27 @@ class ReadFile(Arguments):
             shown.append(f"[There is more. Continue with offset={end}.]")
         return ToolResult(text="\n".join(shown + encoding_note(page.encoding)), data=data)
 
-    async def _image(self, box: AsyncSandbox) -> ToolResult:
-        data = await box.files.read(self.path, length=MAX_IMAGE_BYTES + 1)
-        kind = next((kind for start, kind in _IMAGE_STARTS.items() if data.startswith(start)), None)
-        kind = "image/webp" if (data[:4], data[8:12]) == (b"RIFF", b"WEBP") else kind
-        if kind is None:
-            size = format_size((await box.files.stat(self.path)).size)
-            binary = f"{self.path} is a binary file of {size}, which starts with {data[:16]!r}."
-            advice = "Inspect it with a command, such as od, or iconv if it is UTF-16 without a BOM."
-            return ToolResult(text=f"{binary} {advice}", is_error=True)
-        if len(data) > MAX_IMAGE_BYTES:
-            too_large = (
-                f"{self.path} is over {format_size(MAX_IMAGE_BYTES)}. Make a smaller copy, and read that."
-            )
-            return ToolResult(text=too_large, is_error=True)
-        return ToolResult(
-            text=self.path, images=(Image(data=data, media_type=kind),), data={"path": self.path}
-        )
+
+async def is_pdf(box: AsyncSandbox, path: str, lines: Sequence[str]) -> bool:
+    """Whether a file that passed for text is a PDF, as one can whose streams are in ASCII."""
+    if not (path.lower().endswith(".pdf") or (lines and lines[0].startswith(PDF_START))):
+        return False
+    return await box.files.read(path, length=len(PDF_START)) == PDF_START.encode()
+
+
+async def read_binary(box: AsyncSandbox, path: str) -> ToolResult:
+    """Show an image, or say how to read any other file."""
+    start, size = await box.files.read(path, length=16), (await box.files.stat(path)).size
+    if not _IMAGE_START.match(start):
+        return ToolResult(text=how_to_read(path, start, format_size(size)), is_error=True)
+    if size > _MAX_IMAGE_FILE:
+        too_large = f"{path} is over {format_size(_MAX_IMAGE_FILE)}. Make a smaller copy, and read that."
+        return ToolResult(text=too_large, is_error=True)
+    images, notes = await fit_images([await box.files.read(path, length=_MAX_IMAGE_FILE)])
+    text = "\n".join([path, *(f"[{note}]" for note in notes)])
+    return ToolResult(
+        text=text, is_error=not images, images=tuple(images), data={"path": path} if images else {}
+    )
 
 
 class WriteFile(Arguments):

@@ -14,8 +14,6 @@ from .recording import record_call
 
 MOST_TEXT = 30_000
 """The maximum length of a result's text: about 8,000 tokens, which every framework passes on whole."""
-# For all the images of one result. Their base64 stays under the 1 MiB that some clients allow a message.
-MAX_IMAGE_BYTES = 700 << 10
 
 
 @dataclass(frozen=True, kw_only=True)

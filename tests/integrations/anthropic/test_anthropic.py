@@ -8,6 +8,7 @@ from anthropic import Anthropic, AsyncAnthropic, NotFoundError
 import sandlot_anthropic
 from sandlot import AsyncSandbox
 from sandlot_testing import Reply, ScriptedModel, ToolCall
+from support.pictures import GIF
 
 pytestmark = pytest.mark.slow
 TASK = {
@@ -16,7 +17,6 @@ TASK = {
     "max_iterations": 9,
     "messages": [{"role": "user", "content": "Go."}],
 }
-GIF = b"GIF89a\1\0\1\0\0\0\0;"
 
 
 def bash(command):

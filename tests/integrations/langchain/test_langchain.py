@@ -14,9 +14,9 @@ from sandlot.tools import TOOLS
 from sandlot_testing import Reply, ScriptedModel, ToolCall
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.chat import TASK, chat
+from support.pictures import GIF
 
 pytestmark = pytest.mark.slow
-GIF = b"GIF89a\1\0\1\0\0\0\0;"
 EXAMPLES = {
     "run": {"command": "echo hello"},
     "python": {"code": "1 + 1"},

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,34 @@ async def main():
 
 asyncio.run(main())
 """
+LANGCHAIN_ASKS = """
+from langchain.agents import create_agent
+from langchain.mcp import MCPAdapter
+from langchain_anthropic import ChatAnthropic
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
+
+CALLS = [
+    ToolCall("push", {"local": "project"}),
+    ToolCall("run", {"command": "python a.py > made.txt"}),
+    ToolCall("pull", {"remote": "made.txt", "local": "project"}),
+]
+
+async def main():
+    with ScriptedModel([*CALLS, "Done."]) as model:
+        chat = ChatAnthropic(model="claude-scripted", base_url=model.url, api_key=model.api_key)
+        async with MCPAdapter(json.loads(settings())) as adapter:
+            agent = create_agent(chat, await adapter.list_tools(), checkpointer=InMemorySaver())
+            thread = {"configurable": {"thread_id": "1"}}
+            state = await agent.ainvoke({"messages": "Go."}, thread)
+            for _ in range(2):
+                (question,) = state["__interrupt__"][0].value["requests"]
+                yes = {question["key"]: {"action": "accept", "content": {"answer": True}}}
+                state = await agent.ainvoke(Command(resume={"responses": yes}), thread)
+    tell(model)
+
+asyncio.run(main())
+"""
 DOT = bytes.fromhex("47494638396101000100800000000000ffffff21f90401000000002c00000000010001000002024401003b")
 
 
@@ -118,3 +147,26 @@ def test_the_npm_inspector_does_a_task(project, tmp_path):
     task = "command=sed 's/6)/7)/' /project/a.py > a.py; python a.py"
     result = inspect("tools/call", "--tool-name", "run", "--tool-arg", task, "timeout=60")
     assert (result["content"][0]["text"], result["structuredContent"]["exit_code"]) == ("42", 0)
+
+
+def test_the_typescript_sdk_gets_the_output_of_a_command_that_outlasts_its_timeout(serve):
+    if not (folder := os.environ.get("SANDLOT_TEST_TYPESCRIPT")):
+        unavailable("needs the TypeScript SDK, which scripts/test installs if there is an npm")
+    fetch = f"curl -fsS -o /dev/null http://host.docker.internal:{serve().port}/"
+    program = Path(__file__).with_name("typescript_clients.cjs")
+    done = subprocess.run(
+        ["node", program, f"echo start; sleep 10; {fetch} && echo allowed; sleep 60; echo end", *COMMAND],
+        env={**os.environ, "NODE_PATH": f"{folder}/node_modules"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    by_handle, as_task = ["start\nallowed\n", "end\n"], ["start\nallowed\nend\n"]
+    assert json.loads(done.stdout) == [by_handle, by_handle, as_task, as_task]
+
+
+def test_langchain_answers_by_making_the_call_again_and_is_sent_no_link(project, tmp_path):
+    told = json.loads(run_offline(TASK + LANGCHAIN_ASKS, cwd=tmp_path, home=tmp_path))
+    assert (project / "made.txt").read_text() == "36\n"
+    assert '"url"' not in json.dumps(told) and 'is_error": true' not in json.dumps(told)

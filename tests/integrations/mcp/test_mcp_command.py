@@ -135,7 +135,8 @@ async def test_printed_settings_work_from_a_repository_that_would_widen_them(cli
     )
     async with Client(StdioServerParameters(**entry, cwd=elsewhere)) as client:
         mcp = Caller(client)
-        assert not {"pull", "fork"} & await mcp.names()
+        assert "fork" not in await mcp.names()
+        assert "is read-only" in await mcp.error("pull", remote=".")
         await mcp.text("push")
         assert await mcp.text("run", command="cat a; echo $A") == "hellob"
 

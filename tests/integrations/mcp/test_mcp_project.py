@@ -3,10 +3,9 @@
 import os
 
 import pytest
-from mcp import Client, StdioServerParameters
 
 from support import trees
-from support.mcp_servers import COMMAND, Caller
+from support.mcp_servers import over_stdio
 
 
 @pytest.mark.slow
@@ -14,11 +13,7 @@ async def test_it_is_pushed_before_the_setup_without_the_file_of_secrets(own_sta
     project = trees.write(tmp_path / "project", {"a": "one\n", "keys": "KEY=a-dummy-value-of-usual-length\n"})
     flags = ["--push", project, "--setup", "cp a copy", "--root", project, "--allow-write"]
     flags += ["--secret", "KEY@a.test", "--env-file", project / "keys"]
-    arguments = [*COMMAND[1:], *map(str, flags)]
-    async with Client(
-        StdioServerParameters(command=COMMAND[0], args=arguments, env=dict(os.environ))
-    ) as client:
-        mcp = Caller(client)
+    async with over_stdio(*flags) as mcp:
         assert (await mcp.text("run", command="ls; echo two > a")).split() == ["a", "copy"]
         await mcp.text("diff")
         await mcp.text("apply")

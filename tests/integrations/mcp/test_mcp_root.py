@@ -107,9 +107,9 @@ async def test_apply_does_not_follow_a_link_that_took_the_pushed_folders_place(r
         await mcp.text("write_file", path="new", content="box")
         await mcp.text("diff")
         (root / "sub").rmdir()
-        for target, said in (root.parent / "outside", "leads outside"), (root / "other", "another folder"):
+        for target in root.parent / "outside", root / "other":
             (root / "sub").symlink_to(target)
-            assert said in await mcp.error("apply")
+            assert "another folder" in await mcp.error("apply")
             assert not (target / "new").exists()
             (root / "sub").unlink()
         (root / "sub").mkdir()

@@ -11,21 +11,23 @@ from mcp import MCPError
 from sandlot import Sandbox, Secret, Snapshot
 from sandlot.providers.bubblewrap import BubblewrapProvider
 from sandlot_testing.conformance._base import Sleep
-from support.mcp_servers import in_process, until
+from support.mcp_servers import EVERYTHING, in_process, until
+from support.pictures import PNG
 
 # The names and arguments are public.
 ARGUMENTS = {
-    "run": "command timeout sandbox",
+    "run": "command timeout wait sandbox",
     "read_file": "path offset limit encoding sandbox",
     "write_file": "path content encoding sandbox",
     "edit_file": "path old new replace_all encoding sandbox",
     "list_files": "path pattern offset sandbox",
     "search": "pattern path regex glob offset encoding sandbox",
-    "python": "code timeout sandbox",
+    "python": "code timeout wait sandbox",
     "start_process": "command wait until sandbox",
     "read_process": "process wait until sandbox",
     "stop_process": "process sandbox",
     "expose_port": "port sandbox",
+    "list_host_files": "local offset",
     "push": "local remote exclude overwrite sandbox",
     "pull": "remote local exclude overwrite sandbox",
     "diff": "remote offset sandbox",
@@ -38,7 +40,7 @@ ARGUMENTS = {
     "list_sandboxes": "",
     "destroy_sandbox": "sandbox",
 }
-OPTIONAL = {"push", "diff", "pull", "apply", "expose_port"}
+OPTIONAL = {"list_host_files", "push", "diff", "pull", "apply", "expose_port"}
 
 
 async def test_the_whole_list_is_pinned_short_and_true(tmp_path):
@@ -52,6 +54,7 @@ async def test_the_whole_list_is_pinned_short_and_true(tmp_path):
         return {tool.name for tool in tools if getattr(tool.annotations, hint) is value}
 
     readers = {"read_file", "list_files", "search", "read_process", "diff", "list_sandboxes"}
+    readers.add("list_host_files")
     assert where("read_only_hint", True) == readers
     assert where("destructive_hint", False) == {"create_sandbox", "snapshot", "fork", "expose_port"}
     assert where("open_world_hint", True) == set()
@@ -61,6 +64,7 @@ async def test_the_whole_list_is_pinned_short_and_true(tmp_path):
     ("settings", "missing"),
     [
         ({}, OPTIONAL),
+        ({"ask": EVERYTHING}, {"expose_port"}),
         ({"root": True}, {"pull", "apply", "expose_port"}),
         ({"max_boxes": 1}, OPTIONAL | {"fork", "create_sandbox"}),
         (
@@ -90,11 +94,17 @@ async def test_a_provider_that_bills_makes_no_box_until_a_call_needs_one(network
     monkeypatch.setenv("SANDLOT_PROVIDER", "bubblewrap")
     secrets = [Secret("KEY", "real-0123456789", hosts=["b.test"])] * isinstance(network, list)
     settings = {"create": {"network": network, "secrets": secrets}, "allow_expose": True}
+
+    async def told():
+        # Only a real box can show its limits and packages.
+        about_the_network = mcp.client.instructions.split("\n")[1]
+        return about_the_network, (await mcp.client.list_tools()).tools
+
     async with in_process(**settings) as mcp:
-        from_a_trial = mcp.client.instructions, (await mcp.client.list_tools()).tools
+        from_a_trial = await told()
     monkeypatch.setattr(BubblewrapProvider, "billed", True)
     async with in_process(**settings) as mcp:
-        assert (mcp.client.instructions, (await mcp.client.list_tools()).tools) == from_a_trial
+        assert await told() == from_a_trial
         assert len(made) == 1
         assert (await mcp.text("run", command="echo up"), len(made)) == ("up", 2)
 
@@ -133,17 +143,16 @@ async def test_results_are_structured():
 
 
 async def test_python_keeps_state_and_shows_images():
-    picture = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
     async with in_process() as mcp:
-        await mcp.text("python", code=f"class Picture: _repr_png_ = lambda self: {picture!r}\nx = 6")
+        await mcp.text("python", code=f"class Picture: _repr_png_ = lambda self: {PNG!r}\nx = 6")
         assert (await mcp.data("python", code="x * 7"))["value"] == "42"
         await mcp.text("python", code="open('a.png', 'wb').write(Picture()._repr_png_())")
         for shown in (
             await mcp.result("python", code="Picture()"),
             await mcp.result("read_file", path="a.png"),
         ):
-            _, image = shown.content
-            assert (base64.b64decode(image.data), image.mime_type) == (picture, "image/png")
+            image = shown.content[1]
+            assert (base64.b64decode(image.data), image.mime_type) == (PNG, "image/png")
             assert shown.structured_content is None
 
 
@@ -158,7 +167,7 @@ async def test_a_background_process_is_started_read_and_stopped():
         await mcp.text("run", command="touch go")
         assert (await mcp.data("read_process", process=process, until="two", wait=60))["output"] == "two\n"
         other = (await mcp.data("create_sandbox"))["sandbox"]
-        assert "another sandbox" in await mcp.error("stop_process", process=process, sandbox=other)
+        assert (await mcp.data("read_process", process=process, wait=0, sandbox=other))["running"]
         assert process in await mcp.error("read_process", process="nope")
         await until(sleep.count_on_host)
         assert (await mcp.data("stop_process", process=process))["exit_code"] == 137

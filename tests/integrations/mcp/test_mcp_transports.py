@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -12,12 +11,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-from mcp import Client, StdioServerParameters
 
 import sandlot
 from sandlot import Snapshot
 from sandlot_testing.conformance._base import Sleep, eventually
-from support.mcp_servers import COMMAND, TOKENS, Caller, address, over_http, started, until
+from support.mcp_servers import COMMAND, TOKENS, address, over_http, over_stdio, started, until
 
 pytestmark = pytest.mark.slow
 VERSIONS = {"auto": "2026-07-28", "legacy": "2025-11-25"}
@@ -47,17 +45,10 @@ def url(tmp_path_factory):
         yield address(server)
 
 
-@contextlib.asynccontextmanager
-async def over_stdio(mode):
-    server = StdioServerParameters(command=COMMAND[0], args=COMMAND[1:], env=dict(os.environ))
-    async with Client(server, mode=mode) as client:
-        yield Caller(client)
-
-
 @pytest.mark.parametrize("mode", VERSIONS)
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_the_sdk_does_a_task_and_the_server_outlasts_trouble(transport, mode, url):
-    async with over_stdio(mode) if transport == "stdio" else over_http(url, mode=mode) as mcp:
+    async with over_stdio(mode=mode) if transport == "stdio" else over_http(url, mode=mode) as mcp:
         assert mcp.client.protocol_version == VERSIONS[mode]
         assert "run" in await mcp.names()
         await mcp.text("write_file", path="a.py", content=f"print(6 * 6)  # {'é' * 500_000}")

@@ -1,0 +1,37 @@
+"""Asks the user about the hosts that a box's network policy would refuse."""
+
+import contextlib
+from collections.abc import Callable
+
+from sandlot import AsyncSandbox, Conflict, Refusal, Unsupported
+
+from ._questions import ANSWER_TIME, Questions, literal
+
+
+async def watch(box: AsyncSandbox, questions: Questions, notify: Callable[[str], None]) -> None:
+    """From now on, hold such a connection until the user has answered. `notify` tells the model of a yes."""
+
+    async def decide(refusal: Refusal) -> bool:
+        preset = None if refusal.private else refusal.preset
+        if preset in box.info.added:
+            # It leads to a mirror, and the refusal says how to use that.
+            return False
+        if not await questions.confirm(box.id, _message(refusal, preset), f"Allow {preset or 'it'}"):
+            return False
+        notify(f"The user has allowed {preset or refusal}. If a command gave up meanwhile, run it again.")
+        if preset:
+            await box.allow(preset)
+        return not preset
+
+    # The provider has no policy that can change, or the user answers elsewhere, with `sandlot allow --ask`.
+    with contextlib.suppress(Unsupported, Conflict):
+        await box.on_refusal(decide, timeout=ANSWER_TIME)
+
+
+def _message(refusal: Refusal, preset: str | None) -> str:
+    where = ", which is on your own machine or a private network" * refusal.private
+    what = f"all the hosts of {literal(preset)}" if preset else "that"
+    return (
+        f"Code in the sandbox wants to connect to {literal(str(refusal))}{where}. Allow {what}, for as long "
+        "as the sandbox lasts? It could also send there any file that you have shared with it."
+    )
