@@ -105,7 +105,8 @@ class DeleteSnapshot(Action):
 
 
 class Fork(Action):
-    """Copy a sandbox's files into new sandboxes, to try approaches side by side. Processes and Python variables are not copied."""
+    """Copy a sandbox's files into new sandboxes, to try approaches side by side.
+    Processes and Python variables are not copied."""
 
     count: int = Field(1, ge=1, le=1000)
 

@@ -175,7 +175,7 @@ class BoxManager:
         if owner.default is managed:
             owner.default = None
             owner.loss = f"Your default sandbox {why}. " + (
-                "Its processes and Python variables are gone. This call started it again, if it still existed."
+                "Its processes and Python variables are gone. Its files are there, unless it was deleted."
                 if managed.is_kept
                 else "Its files, processes and Python variables are gone, and this call used a new one."
             )

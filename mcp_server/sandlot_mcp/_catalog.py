@@ -16,8 +16,8 @@ _ONLY_ADD = {"create_sandbox", "snapshot", "fork", "expose_port"}
 _RUN_CODE = {"run", "python", "start_process"}
 _IDEMPOTENT = {"write_file", "stop_process", "delete_snapshot", "expose_port"}
 _NEED_NO_BOX = {"create_sandbox", "list_sandboxes", "delete_snapshot", "list_host_files"}
-# The server checks the bounds, and names the one that a call breaks.
-_LEFT_OUT = {"anyOf", "minimum", "exclusiveMinimum", "maximum", "maxLength"}
+# Every request to the model carries the list. The server checks these itself, and names what a call breaks.
+_LEFT_OUT = {"anyOf", "minimum", "exclusiveMinimum", "maximum", "maxLength", "additionalProperties"}
 _HANDLE = {"type": "string", "description": "Omit for default."}
 
 
@@ -73,14 +73,14 @@ def describe(tool: Tool, settings: Settings, preview: BoxPreview) -> types.Tool:
     return types.Tool(
         name=tool.name,
         description=description,
-        input_schema=schema | {"properties": properties},
+        input_schema=_simplify(schema) | {"properties": properties},
         annotations=hints,
         execution=types.ToolExecution(task_support="optional") if tool.name in _RUN_CODE else None,
     )
 
 
 def _simplify(part: dict[str, Any]) -> dict[str, Any]:
-    """Reduce an argument's schema to one type and no empty default. Some models' APIs refuse a union."""
+    """Reduce a schema to one type and no empty default. Some models' APIs refuse a union."""
     part = part | part.get("anyOf", [{}])[0]
     return {
         key: value

@@ -6,6 +6,7 @@ It is a program of its own, because a box can make an image that crashes a decod
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import sys
 import warnings
@@ -24,7 +25,10 @@ _TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "GIF": "image/gif", "WEBP": 
 def main(max_bytes: int) -> None:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
+    # Pillow imports these as it needs them, which is after files can no longer be opened.
     Image.init()
+    for module in "copy", "PIL.ImageColor", "PIL.ImageMath":
+        importlib.import_module(module)
     Image.MAX_IMAGE_PIXELS = None
     warnings.simplefilter("ignore")
     data = sys.stdin.buffer.read()

@@ -110,7 +110,7 @@ class TestAKeptBox:
             assert "at /data." in mcp.client.instructions and "memory 512 MiB" in mcp.client.instructions
             await Sandbox.attach("mine").aio.stop()
             assert "stopped" in await mcp.error("run", command="true")
-            assert (await mcp.text("run", command="cat a")).endswith("still existed.]\nkept")
+            assert (await mcp.text("run", command="cat a")).endswith("was deleted.]\nkept")
 
     async def test_it_is_never_wider_than_the_flags(self, serve):
         first, second = (f"127.0.0.1:{serve().port}" for _ in range(2))

@@ -45,7 +45,7 @@ async function asOldTask(client) {
 }
 
 async function asTask(client) {
-  const tasks = await import(require.resolve("@modelcontextprotocol/ext-tasks/client"));
+  const tasks = await import(`${process.env.NODE_PATH}/@modelcontextprotocol/ext-tasks/dist/client/index.js`);
   // The SDK can't carry these messages yet, so the package has its user send them.
   const { transport } = client;
   const [waiting, ordinary] = [new Map(), transport.onmessage];
