@@ -29,11 +29,12 @@ PARTS = Path(__file__).resolve().with_name("filing")
 SAMPLE = PARTS / "sample_10k.txt"
 MADE_UP = "This report is on a made-up sample, not a real filing."
 TASK = (
-    "filing.txt, in your working folder, is the text of a 10-K. Write and run a script that takes net sales, "
-    "gross margin, operating income and net income for each year from its statement of operations, works out "
+    "filing.txt, in your working folder, is the text of a 10-K. Write and run a script that takes revenue, "
+    "net income and any gross profit and operating income for each year from its income statement, works out "
     "growth and margins, and saves a Markdown report as report.md in the same folder. If the figures are not "
     "there, save no report, and say why in one sentence."
 )
+STAND_IN_FAILED = "The scripted stand-in for a model failed, since it knows only the usual layouts."
 
 
 def script_for(wiring: Wiring) -> list[Any]:
@@ -55,7 +56,8 @@ def analyse(text: str, *, wiring: Wiring, provider: str | None, model: str | Non
         made = box.files.exists("report.md") and box.pull("report.md", scratch, max_size="10MB").copied
         report = Path(scratch, "report.md").read_text(encoding="utf-8", errors="replace") if made else ""
     if not report.strip():
-        raise SandlotError(f"No report was made. {last_words}")
+        advice = "" if model else f" {STAND_IN_FAILED} --live uses a model."
+        raise SandlotError(f"No report was made. {last_words}{advice}")
     # The report is untrusted and may be shown on a terminal, so escape its control characters.
     return printable(report)
 
@@ -72,7 +74,7 @@ def check_target(out: Path, source: Path) -> None:
 
 def main(
     filing: Annotated[
-        Path | None, typer.Argument(help="A 10-K, as a PDF or a .txt file. By default a made-up sample.")
+        Path | None, typer.Argument(help="A 10-K, as PDF, HTML or text. By default a made-up sample.")
     ] = None,
     out: Annotated[Path, typer.Option(help="Where the report goes.")] = Path("report.md"),
     wiring: Annotated[str, typer.Option(metavar="NAME", help=WIRING_HELP)] = DEEPAGENTS.name,

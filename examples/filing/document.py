@@ -1,8 +1,10 @@
-"""Read a filing's text from a PDF or a text file."""
+"""Read a filing's text from a PDF, an HTML page or a text file."""
 
 import codecs
+import html
 import io
 import logging
+import re
 from pathlib import Path
 
 from sandlot import InvalidArgument, Unavailable
@@ -21,12 +23,12 @@ def read_filing(path: Path) -> str:
         text = _extract(path, data)
         if not text.strip():
             raise InvalidArgument(f"{path} has no text, so it may be a scan. Run it through OCR first.")
-    elif path.suffix.lower() == ".txt":
-        text = _decode(data)
+    elif path.suffix.lower() in (".txt", ".htm", ".html"):
+        text = _decode(data) if path.suffix.lower() == ".txt" else _without_tags(_decode(data))
         if not text.strip():
             raise InvalidArgument(f"{path} is empty.")
     else:
-        raise InvalidArgument(f"{path} is not a PDF. Give a filing as a PDF, or as text in a .txt file.")
+        raise InvalidArgument(f"{path} is not a PDF. Give a filing as a PDF, an .htm file or a .txt file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -49,6 +51,13 @@ def _extract(path: Path, data: bytes) -> str:
         raise InvalidArgument(f"{path} can't be read as a PDF: {error}") from error
     # A broken font can yield half of a surrogate pair, which can't be saved as UTF-8.
     return "\n\f".join(pages).encode(errors="replace").decode()
+
+
+def _without_tags(page: str) -> str:
+    # A footnote's mark would be taken for a figure.
+    page = re.sub(r"(?is)<!--.*?-->|<(ix:header|script|style|sup)\b.*?</\1\s*>", "", page)
+    page = re.sub(r"(?i)</?(?:td|th|tr|p|div|br|h\d)\b[^<>]*>", "\n", page)
+    return html.unescape(re.sub(r"<[^<>]*>", "", page))
 
 
 def _decode(data: bytes) -> str:
