@@ -38,7 +38,7 @@ EPS = r"(share|unit|basic|diluted)\D{0,80}\d?\.\d\d[$()-]*\d*\.\d\d"
 PER_SHARE = "per(common|ordinary|class[a-c])*(share|unit)|basic|diluted"
 NOT_REVENUE = "cost|before|after|gain|loss|profit|margin|less|interestrev|(?<!netofinterest)expense"
 COST = "cost|expense|deduction|provision|research|selling|administrative|salaries|compensation|fuel"
-NET = "(net|^)(income|earnings|loss|profit)+(andcomprehensive.*|a[a-z]{4,8}ableto(?!.*continu).*)?$"
+NET = "(net|^(?=.*ableto))(income|earnings|loss|profit)+(andcomprehensive.*|a.{3,8}ableto(?!.*continu).*)?$"
 OTHER_OWNERS = "^(?!.*comprehensive).*(noncontrolling|minority)"
 OWN = "attributableto(?!.*(common|preferred|class|participating|noncontrolling|minority))"
 SUBTOTALS = {

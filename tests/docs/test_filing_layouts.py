@@ -215,6 +215,7 @@ DOUBTFUL = {
         "several",
     ),
     "two companies": (PLAIN + SUBSIDIARY.replace("See", EPS + "See"), "several"),
+    "half a label": (TOP + SALES + COSTS.replace("Operating income", "income") + EPS, "net income"),
     "two units": (PLAIN.replace("In millions", "In millions or thousands"), "millions or thousands"),
     "no unit": (PLAIN.replace("In millions, ", ""), "millions or thousands"),
     "another currency": (PLAIN.replace("In millions", "Millions of Canadian dollars"), "US dollars"),
