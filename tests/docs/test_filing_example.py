@@ -15,16 +15,16 @@ EXAMPLES = ROOT / "examples"
 MODERN = (EXAMPLES / "filing" / "sample_10k.txt").read_text()
 MODERN_ROWS = [
     "| Millions of dollars | 2024 | 2023 | 2022 |",
-    "| Total net sales | 12,000 | 10,000 | 8,000 |",
+    "| Revenue | 12,000 | 10,000 | 8,000 |",
     "| Operating income | 3,000 | 2,000 | 1,200 |",
     "| Net income | 2,400 | 1,650 | 980 |",
-    "| Total net sales | +20.0% | +25.0% |",
-    "| Gross margin | 45.0% | 40.0% | 35.0% |",
+    "| Revenue | +20.0% | +25.0% |",
+    "| Gross profit | 45.0% | 40.0% | 35.0% |",
 ]
 
 OLDER_ROWS = [
     "| Millions of dollars | 2003 | 2002 | 2001 |",
-    "| Total net sales | 7,000 | 5,000 | 4,000 |",
+    "| Revenue | 7,000 | 5,000 | 4,000 |",
     "| Operating income | 500 | 100 | -300 |",
     "| Net income | 420 | 120 | -60 |",
     "| Net income | +250.0% | n/m |",
@@ -52,12 +52,15 @@ Net income (loss) ....................... $  200,000  $  300,000  $  (60,000)
 """
 TYPEWRITTEN_ROWS = [
     "| Thousands of dollars | 1994 | 1993 | 1992 |",
-    "| Total net sales | 1,200,000 | 1,500,000 | 1,000,000 |",
-    "| Gross margin | 250,000 | 600,000 | 400,000 |",
-    "| Total net sales | -20.0% | +50.0% |",
+    "| Revenue | 1,200,000 | 1,500,000 | 1,000,000 |",
+    "| Operating income | -100,000 | 405,000 | 300,000 |",
+    "| Revenue | -20.0% | +50.0% |",
     "the net loss was $60,000 thousand",
 ]
-UNREADABLE = "No report was made. The statement of operations could not be read"
+UNREADABLE = "No report was made. The income statement could not be read"
+STAND_IN = (
+    "The scripted stand-in for a model failed, since it knows only the usual layouts. --live uses a model."
+)
 HEADING = MODERN[MODERN.index("September 28,  ") : MODERN.index("Net sales:")]
 
 
@@ -128,18 +131,18 @@ def test_headings_and_stray_marks(analyse, old, new):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("A letter to shareholders.", "no table of net sales"),
-        (DECOYS, "no row for"),
-        (MODERN.replace("12,000", "12,800"), "not the gross margin"),
-        (MODERN.replace("1,200", "1,700"), "not the operating income"),
-        (MODERN.replace("980", "930"), "not the net income"),
-        (OLDER.replace("$ 420", "$ 470"), "not the net income"),
-        (MODERN.replace("Years ended", "Three Months Ended"), "not a 10-K"),
+        ("A letter to shareholders.", "no table of whole years"),
+        (DECOYS, "no table of whole years"),
+        (MODERN.replace("12,000", "12,800"), "do not add up"),
+        (MODERN.replace("1,200", "1,700"), "do not add up"),
+        (MODERN.replace("980", "930"), "do not add up"),
+        (OLDER.replace("$ 420", "$ 470"), "do not add up"),
+        (MODERN.replace("Years ended", "Three Months Ended"), "not whole"),
         (MODERN.replace("(In millions)", ""), "millions or thousands"),
         (MODERN.replace(HEADING, "2024 2023\n"), "2 years, but 3 figures"),
         (MODERN.replace(HEADING, "2024 2024 2024\n"), "consecutive years"),
-        (MODERN[: MODERN.index("Net income")], "no row for net income"),
-        (MODERN + OLDER, "several"),
+        (MODERN[: MODERN.index("Net income")], "do not add up"),
+        (MODERN + TYPEWRITTEN, "several"),
     ],
     ids=lambda value: value if len(value) < 40 else "",
 )
@@ -176,7 +179,7 @@ def test_an_encrypted_pdf_becomes_a_report(tmp_path, wiring, tool):
     assert (done.returncode, done.stderr) == (0, "")
     assert missing(["scripted", "bubblewrap", f"{tool} analyse.py", "$ python analyse.py"], done.stdout) == []
     report = (tmp_path / "out.md").read_text()
-    assert missing(["# Pear Computer, Inc.: fiscal 2003", "page 3", *OLDER_ROWS], report) == []
+    assert missing(["# Pear Computer, Inc.: 2003", "page 3", *OLDER_ROWS], report) == []
     assert "made-up" not in report
 
 
@@ -196,7 +199,7 @@ def test_with_no_file_the_sample_is_used_and_labelled(tmp_path):
         (["cut.pdf"], "cut.pdf can't be read as a PDF"),
         (["scan.pdf"], "may be a scan"),
         (["locked.pdf"], "needs a password"),
-        pytest.param(["letter.pdf"], UNREADABLE, marks=pytest.mark.slow),
+        (["letter.pdf"], f"{UNREADABLE}: no table of whole years has that title. {STAND_IN}"),
         pytest.param(["letter.pdf", "--wiring", "in-box"], UNREADABLE, marks=pytest.mark.slow),
         (["--wiring", "sideways"], "must be deepagents or claude"),
         (["--wiring", "claude", "--provider", "subprocess"], "Use --provider bubblewrap"),
