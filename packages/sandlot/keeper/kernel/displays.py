@@ -1,4 +1,4 @@
-"""Rich output: `display`, the `_repr_*_` methods that Jupyter knows, and matplotlib's figures."""
+"""Rich output: `display`, the `_repr_*_` methods that Jupyter knows, figures and charts."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _METHODS = {
     "image/png": "_repr_png_",
     "image/jpeg": "_repr_jpeg_",
 }
+_CHART_CLASSES = {"Plotly": ("plotly.basedatatypes", "BaseFigure"), "Altair": ("altair", "TopLevelMixin")}
 
 
 class Displays:
@@ -33,7 +34,14 @@ class Displays:
         self._pid = os.getpid()
         self.start_cell(0)
         # Not a backend named in MPLBACKEND, which children would inherit and `use("Agg")` would undo.
-        patches = {"matplotlib.backend_bases": self._patch_matplotlib, "IPython.display": self._patch_ipython}
+        patches = {
+            "matplotlib.backend_bases": self._patch_matplotlib,
+            "IPython.display": self._patch_ipython,
+            "IPython.core.display_functions": self._patch_ipython,
+            "plotly.io._renderers": self._patch_plotly,
+            "plotly.offline.offline": self._patch_plotly,
+            "altair": self._patch_altair,
+        }
         sys.meta_path.insert(0, _PatchOnImport(patches))
 
     def start_cell(self, max_text: int) -> None:
@@ -56,7 +64,7 @@ class Displays:
 
     def show_value(self, value: object, text: str) -> None:
         forms = self._mime_bundle(value)
-        if forms.keys() - {"text/plain"}:
+        if forms.keys() - {"text/plain"} or forms.get("text/plain", text) != text:
             self._send(b"value", {"text/plain": text, **forms})
 
     def close_figures(self, *, show: bool) -> None:
@@ -80,6 +88,12 @@ class Displays:
         figure_class = getattr(sys.modules.get("matplotlib.figure"), "Figure", ())
         if isinstance(value, figure_class):
             return {"image/png": self._draw(value)}
+        for library, (module, name) in _CHART_CLASSES.items():
+            if isinstance(value, getattr(sys.modules.get(module), name, ())):
+                from . import charts
+
+                image = charts.draw(library, value)
+                return {"text/plain": f"<{library} chart>", **({"image/png": image} if image else {})}
         bundle = _call_repr(value, "_repr_mimebundle_", include=None, exclude=None)
         forms = dict(bundle) if isinstance(bundle, dict) else {}
         for mime, name in _METHODS.items():
@@ -87,6 +101,9 @@ class Displays:
                 content = _call_repr(value, name)
                 if content is not None:
                     forms[mime] = content
+        if "text/markdown" in forms and type(value).__name__ == "Markdown":
+            # A reader of plain text, such as a model, would get only the name of IPython's class.
+            forms["text/plain"] = forms["text/markdown"]
         return forms
 
     def _draw(self, figure: Any) -> bytes:
@@ -121,6 +138,18 @@ class Displays:
 
     def _patch_ipython(self, module: Any) -> None:
         module.display = self.display
+
+    def _patch_plotly(self, module: Any) -> None:
+        from . import charts
+
+        charts.patch_plotly(module, self.display)
+
+    def _patch_altair(self, module: Any) -> None:
+        # A file of the user's own may have this name.
+        if hasattr(module, "TopLevelMixin"):
+            module.TopLevelMixin.show = module.TopLevelMixin.display = lambda chart, *_, **__: self.display(
+                chart
+            )
 
 
 class _PatchOnImport:

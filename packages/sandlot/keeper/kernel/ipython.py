@@ -75,7 +75,9 @@ def find(module: str, name: str) -> Any:
     """What `from module import name` gives."""
     known = vars(IPython) if module == "IPython" else _DISPLAY
     if name not in known:
-        raise ModuleNotFoundError(f"{module}.{name} needs IPython: %pip install ipython", name="IPython")
+        raise ModuleNotFoundError(
+            f"{module}.{name} needs IPython. Run `%pip install ipython`.", name="IPython"
+        )
     return known[name]
 
 
