@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from sandlot import AsyncSandbox, Cell, Changes, Display, Result, Sandbox, Snapshot, TransferReport, printable
 
-from . import _sanitize
+from . import _advice, _sanitize
 
 _MAX_TEXT = 20_000
 _MAX_PATCH_LINES = 1000
@@ -37,6 +37,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         "excerpt": _excerpt,
         "uncoloured": functools.partial(_COLOUR.sub, ""),
+        "for_api": _advice.for_api,
         "safely": _sanitize.as_html,
     }
     return templates

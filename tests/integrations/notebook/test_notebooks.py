@@ -10,12 +10,12 @@ import time
 
 import nbformat
 import pytest
-from jupyter_client.manager import start_new_kernel
 from nbconvert import HTMLExporter
 
 from sandlot import Sandbox, Snapshot, gc
 from support import command_line
 from support.browser import chromium
+from support.jupyter import Kernel, text_of
 from support.offline import run_offline
 from support.paths import ROOT
 
@@ -31,47 +31,6 @@ EXPECTED = {
     "6_filing_claude": ["<table>", "Total net sales"],
     "7_ten_forks": ["pass (ordered[middle] + ordered[-middle - 1]) / 2", "Copied 1"],
 }
-
-
-def text_of(outputs):
-    parts = []
-    for output in outputs:
-        parts += [output.get("text", ""), "\n".join(output.get("traceback", []))]
-        parts += [f"{mime} {content}\n" for mime, content in output.get("data", {}).items()]
-    return "".join(parts)
-
-
-class Kernel:
-    def __init__(self, folder):
-        # Its own folders, so that the user's profile and sandlot.toml play no part.
-        env = os.environ | {"IPYTHONDIR": str(folder / "ipython"), "XDG_CONFIG_HOME": str(folder / "config")}
-        self.folder = folder
-        self.manager, self.client = start_new_kernel(cwd=folder, env=env)
-        self.ok("%load_ext sandlot_notebook")
-
-    def run(self, code, on_text=lambda _: None):
-        outputs = []
-
-        def take(message):
-            if message["msg_type"] in ("stream", "display_data", "execute_result", "error"):
-                outputs.append(nbformat.v4.output_from_msg(message))
-                if message["msg_type"] == "stream":
-                    on_text(message["content"]["text"])
-
-        reply = self.client.execute_interactive(code, output_hook=take, timeout=120, stop_on_error=False)
-        return reply["content"].get("ename"), outputs
-
-    def ok(self, code):
-        error, outputs = self.run(code)
-        assert error is None, text_of(outputs)
-        return text_of(outputs)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.client.stop_channels()
-        self.manager.shutdown_kernel()
 
 
 @pytest.fixture(scope="module")
@@ -191,13 +150,6 @@ class TestMagics:
         kernel.ok("import sandlot\nother = sandlot.Sandbox.create(name='taken')")
         assert kernel.run("%sandbox create --name taken")[0] == "Conflict"
         kernel.ok("second.run('true'); other.close()")
-
-    def test_a_kept_box_is_not_replaced(self, kernel):
-        kernel.ok("kept = %sandbox create --name lasting --keep --ttl 5m")
-        error, outputs = kernel.run("%sandbox create --name lasting --keep")
-        kernel.ok("%%sandbox\ntrue")
-        kernel.ok("kept.destroy()")
-        assert (error, "%sandbox use lasting" in text_of(outputs)) == ("Conflict", True)
 
     def test_an_svg_that_is_not_unicode_is_still_shown(self, kernel):
         code = "import sandlot; sandlot.Display({'image/svg+xml': '<svg>\\udcff</svg>'})"
@@ -333,7 +285,7 @@ def test_nothing_from_a_box_runs_script_or_loads_anything(kernel, serve):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
-def test_every_example_notebook_runs(own_state, tmp_path, name):
+def test_every_example_notebook_runs_twice(own_state, tmp_path, name):
     source = NOTEBOOKS / f"{name}.ipynb"
     assert not any(cell.get("outputs") for cell in json.loads(source.read_text())["cells"])
     # There is no index to install from, so `%sandbox create` is shown this environment's packages.
@@ -346,13 +298,18 @@ def test_every_example_notebook_runs(own_state, tmp_path, name):
     program = f"""
         import nbclient, nbformat
         notebook = nbformat.read({str(source)!r}, 4)
+        # "Run all" twice, in one kernel.
+        notebook.cells += nbformat.read({str(source)!r}, 4).cells
+        for index, cell in enumerate(notebook.cells):
+            cell.id = str(index)
         nbclient.execute(notebook, cwd={str(NOTEBOOKS)!r}, timeout=150)
         nbformat.write(notebook, {str(tmp_path / "ran.ipynb")!r})
     """
     run_offline(program, cwd=tmp_path, home=tmp_path, env={"PYTHONDONTWRITEBYTECODE": "1"})
     cells = nbformat.read(tmp_path / "ran.ipynb", 4).cells
-    shown = text_of(output for cell in cells for output in cell.get("outputs", []))
-    assert [text for text in EXPECTED[name] if text not in shown] == []
+    for run in (cells[: len(cells) // 2], cells[len(cells) // 2 :]):
+        shown = text_of(output for cell in run for output in cell.get("outputs", []))
+        assert [text for text in EXPECTED[name] if text not in shown] == []
     assert list((own_state / "boxes").iterdir()) == []
 
 

@@ -1,0 +1,185 @@
+"""`WorkTracker`: saves the files that were made anywhere in a box, before they would be lost."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import posixpath
+import shlex
+import time
+from pathlib import Path
+
+from ..audit.activity import internal
+from ..base.errors import SandlotError
+from ..model.arguments import StrPath
+from ..state import snapshot_records
+from ..transfer.paths import quoted
+from .box_files import Stamps, list_files
+from .sandbox import Sandbox
+from .snapshot import Snapshot
+from .unapplied import SavedWork, new_name, pushed_folders, remove_expired, save_work
+
+# Past these, reading files to compare them takes longer than saving them again.
+_MAX_COMPARED_SIZE = 64 << 20
+_MAX_COMPARED_FILES = 2000
+_MAX_PLACES = 5
+_REUSE_TIME = 3600
+# A file's time comes from a coarser clock than a box's.
+_CLOCK_SLACK = 0.02
+
+# Both outlive a box, so that doing the same work in the next one saves nothing new.
+_saved: dict[object, tuple[float, SavedWork]] = {}
+_snapshot_digests: dict[str, bytes | None] = {}
+
+
+class _InSnapshot(SavedWork):
+    """Work that the user's own snapshot has already."""
+
+    def __str__(self) -> str:
+        lines = [f"The box's files are in the snapshot {self.name}."]
+        return "\n".join(lines + [f"  {purpose}: {command}" for purpose, command in self.commands])
+
+
+class WorkTracker:
+    """Notes the files that a box has now, so that `save` can keep what is made or changed later.
+
+    Unlike `save_unapplied`, it also looks outside pushed folders. Installed packages, caches and `/usr` don't
+    count as work. With `new=False`, the working folder and all that is newer than the box count too.
+    Every call blocks.
+    """
+
+    def __init__(self, box: Sandbox, *, new: bool = True) -> None:
+        self._box = box
+        self._start = list_files(box) or {}
+        if not new:
+            made = next((each.created.timestamp() for each in Sandbox.list() if each.id == box.id), 0)
+            older = {path: stamp for path, stamp in self._start.items() if stamp[1] < made - _CLOCK_SLACK}
+            self._start = {path: older[path] for path in older if not _is_in(path, box.workdir)}
+        self._snapshots: dict[str, Stamps] = {}
+        self._copies = {(box.workdir, Path.cwd())}
+
+    def note_copy(self, remote: StrPath, local: StrPath) -> None:
+        """Record a push or a pull. A file that `local` still has, with the same content, is not saved."""
+        self._copies.add((self._absolute(os.fspath(remote)), Path(local).expanduser().absolute()))
+
+    def note_snapshot(self, snapshot: Snapshot) -> None:
+        """Record that the box has the files of `snapshot`, just after taking it or rolling back to it."""
+        if (files := list_files(self._box)) is not None:
+            self._snapshots[snapshot.id] = files
+            _snapshot_digests.setdefault(snapshot.id, self._digest(files))
+
+    def free_name(self, name: str) -> str | None:
+        """Make `name` available for a new snapshot of the box.
+
+        A snapshot that has it becomes saved work, which expires, and its new name is returned. If this
+        process took it of the same files, it is deleted instead.
+        """
+        record = next((each for each in snapshot_records.records() if each["name"] == name), None)
+        if record is None or "snapshots" not in self._box.info.capabilities:
+            return None
+        digest = _snapshot_digests.get(record["id"])
+        if digest and digest == self._digest(list_files(self._box)):
+            Snapshot.get(record["id"]).delete()
+            return None
+        renamed = snapshot_records.save(record["id"], new_name(), record["provider"], record["state"])
+        remove_expired()
+        return renamed["name"]
+
+    def save(self, *, before_rollback: bool = False) -> SavedWork | None:
+        """Save the box's files if closing it, or rolling it back, would lose work. Returns None if not."""
+        files = list_files(self._box)
+        if files is None:
+            return save_work(self._box, unpulled=["."])
+        changed = self._changed(files)
+        snapshots = [each for each in Snapshot.list() if each.id in self._snapshots]
+        if before_rollback:
+            for snapshot in snapshots:
+                changed = [path for path in changed if self._snapshots[snapshot.id].get(path) != files[path]]
+            if not changed:
+                return None
+        for snapshot in reversed(snapshots):
+            if changed and self._snapshots[snapshot.id] == files:
+                name = snapshot.name or snapshot.id
+                look = ("Look around", shlex.join(["sandlot", "shell", "--snapshot", name]))
+                return _InSnapshot(name=name, folder=None, left=[], commands=[look])
+        return self._save_once(files, changed)
+
+    def _save_once(self, files: Stamps, changed: list[str]) -> SavedWork | None:
+        pushed = list(map(self._absolute, pushed_folders(self._box)))
+        outside = [path for path in changed if not any(_is_in(path, folder) for folder in pushed)]
+        with internal("compare files with the host's"):
+            lost = [path for path in outside if not self._host_has(path, *files[path])]
+        digest = self._digest(files) if lost or pushed else None
+        key = digest, *lost
+        when, saved = _saved.get(key, (0.0, None))
+        if saved and when > time.time() - _REUSE_TIME and _exists(saved):
+            # Inside a pushed folder, only a diff can tell whether this time the work was applied.
+            return saved if lost or any(map(self._box.diff, pushed)) else save_work(self._box)
+        saved = save_work(self._box, unpulled=self._places(lost))
+        if saved and lost:
+            left = [line for line in saved.left if not line.startswith("Not pulled")]
+            names = quoted([self._relative(path) for path in lost])
+            saved = dataclasses.replace(saved, left=[f"Made or changed: {names}", *left])
+        if saved and digest:
+            _saved[key] = time.time(), saved
+        return saved
+
+    def _changed(self, files: Stamps) -> list[str]:
+        return sorted(path for path in files if self._start.get(path) != files[path])
+
+    def _digest(self, files: Stamps | None) -> bytes | None:
+        """A hash of what has changed since the start, or None if that is too much to read."""
+        changed = self._changed(files or {})
+        if files is None or len(changed) > _MAX_COMPARED_FILES:
+            return None
+        if sum(files[path][0] for path in changed) > _MAX_COMPARED_SIZE:
+            return None
+        # The others by size alone, since each box has its own times for the files that sandlot writes.
+        digest = hashlib.sha256(ascii([(path, files[path][0]) for path in sorted(files)]).encode())
+        digest.update(ascii([self._box.info.provider, changed]).encode())
+        try:
+            with internal("compare files with saved ones"):
+                for path in changed:
+                    digest.update(self._box.files.read(path, length=files[path][0]))
+        except (SandlotError, OSError):
+            return None
+        return digest.digest()
+
+    def _host_has(self, path: str, size: int, mtime: float) -> bool:
+        for remote, local in self._copies:
+            inside = [local / posixpath.relpath(path, remote)] if _is_in(path, remote) else []
+            for copy in [local, local / posixpath.basename(path)] if path == remote else inside:
+                with contextlib.suppress(SandlotError, OSError, ValueError):
+                    if not copy.is_file() or copy.stat().st_size != size:
+                        continue
+                    # A transfer keeps a file's time.
+                    if size > _MAX_COMPARED_SIZE and int(copy.stat().st_mtime) == int(mtime):
+                        return True
+                    if size <= _MAX_COMPARED_SIZE and copy.read_bytes() == self._box.files.read(path):
+                        return True
+        return False
+
+    def _places(self, paths: list[str]) -> list[str]:
+        """A few files or folders that hold all of `paths`."""
+        if len(paths) > _MAX_PLACES:
+            groups: dict[str, list[str]] = {}
+            for path in paths:
+                top = self._box.workdir if _is_in(path, self._box.workdir) else path.split("/")[1]
+                groups.setdefault(top, []).append(path)
+            paths = [posixpath.commonpath(group) for group in groups.values()]
+        return [self._relative(path) for path in paths]
+
+    def _absolute(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join(self._box.workdir, path))
+
+    def _relative(self, path: str) -> str:
+        relative = posixpath.relpath(path, self._box.workdir)
+        return relative if _is_in(path, self._box.workdir) and not relative.startswith("-") else path
+
+
+def _is_in(path: str, folder: str) -> bool:
+    return posixpath.join(path, "").startswith(posixpath.join(folder, ""))
+
+
+def _exists(saved: SavedWork) -> bool:
+    return saved.folder.exists() if saved.folder else snapshot_records.find(saved.name) is not None
