@@ -39,9 +39,9 @@ class Reloader:
     def _modules(self) -> Iterator[tuple[str, Any, int]]:
         for name, module in list(sys.modules.items()):
             # A lazy module would load if it were asked for an attribute.
-            file = type(module) is type(sys) and vars(module).get("__file__")
-            is_source = isinstance(file, str) and file.endswith(".py") and not file.startswith(self._library)
-            if is_source and "-packages/" not in str(file) and os.path.exists(file):
+            file = str(vars(module).get("__file__")) if type(module) is type(sys) else ""
+            is_installed = file.startswith(self._library) or "-packages/" in file
+            if file.endswith(".py") and not is_installed and os.path.exists(file):
                 yield name, module, os.stat(file).st_mtime_ns
 
     def _reload(self, name: str, module: Any) -> None:

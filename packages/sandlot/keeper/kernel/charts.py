@@ -63,10 +63,9 @@ def patch_plotly(module: Any, display: Callable[[Any], None]) -> None:
     """Make the module's ways to show a figure call `display`. They would need IPython or a browser."""
 
     def show(fig: Any, *_: object, **options: Any) -> None:
-        from plotly.graph_objects import Figure  # type: ignore[import-not-found]
-
+        figure = importlib.import_module("plotly.graph_objects").Figure(fig, skip_invalid=True)
         size = {name: options[name] for name in ("width", "height") if options.get(name)}
-        display(Figure(fig, skip_invalid=True).update_layout(size))
+        display(figure.update_layout(size))
 
     if hasattr(module, "iplot"):
         module.iplot = lambda figure_or_data, *_, **__: show(figure_or_data)
