@@ -17,6 +17,7 @@ from .api.process import AsyncProcess, Process, ProcessRecord
 from .api.sandbox import Sandbox
 from .api.snapshot import Snapshot
 from .api.unapplied import SavedWork, save_unapplied
+from .api.work import WorkTracker
 from .audit.activity import internal
 from .audit.event import Event
 from .audit.timeline import Audit
@@ -107,6 +108,7 @@ __all__ = [
     "TransferReport",
     "Unavailable",
     "Unsupported",
+    "WorkTracker",
     "amap",
     "gc",
     "internal",

@@ -8,7 +8,7 @@ import pytest
 from sandlot import Sandbox
 from sandlot.cli import habits
 from sandlot.cli.app import make_app
-from sandlot.cli.docker_flags import is_image
+from sandlot.config.docker_flags import is_image
 from support import images
 from support.programs import require
 from support.trees import write

@@ -75,7 +75,7 @@ def save_work(
     remotes = pushed_folders(box)
     if not (remotes or unpulled):
         return None
-    name = f"unapplied-{os.urandom(4).hex()}"
+    name = new_name()
     findings = [_Findings(box, name, remote, len(remotes) > 1, pulled) for remote in remotes]
     for each in findings:
         each.inspect(has_patch)
@@ -95,6 +95,11 @@ def save_work(
         left += [line for each in repositories for line in each.notes]
     left += [f"Too large to save, and lost with the box: {quoted(lost)}"] if lost else []
     return SavedWork(name=name, folder=folder, left=left, commands=commands)
+
+
+def new_name() -> str:
+    """Return a name that marks a snapshot or a folder as saved work, which expires."""
+    return f"unapplied-{os.urandom(4).hex()}"
 
 
 def pushed_folders(box: Sandbox) -> list[str]:

@@ -13,20 +13,13 @@ from ..api.sandbox import Sandbox
 from ..api.unapplied import remove_expired
 from ..base.errors import InvalidArgument, NotFound, SandlotError
 from ..config.box_flags import BoxFlags
+from ..config.create_flags import IdentityFlags, parse_labels, parse_ttl
+from ..config.docker_flags import DockerFlags, is_image
 from . import run
 from .arguments import Box, Json, box_names
 from .console import UsageError, echo, echo_error, echo_json, echo_table, from_now
-from .docker_flags import DockerFlags, is_image
 from .names import find_box
-from .new_box import (
-    ContentFlags,
-    IdentityFlags,
-    create_box,
-    echo_created,
-    parse_labels,
-    parse_ttl,
-    preview_pushes,
-)
+from .new_box import ContentFlags, create_box, echo_created, preview_pushes
 from .prompt import DEFAULT_SHELL
 from .pulled import PulledWork
 from .review import forget_reviews

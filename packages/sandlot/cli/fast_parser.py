@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ..config.docker_flags import is_image
 from ..config.flags import build_groups, flags_of, given_twice, groups_of, option_name
 from ..images.source import is_name
 from . import run
 from .console import UsageError, echo_error
-from .docker_flags import is_image
 from .habits import answer_for_option
 
 # It is not in the core. Finding it by its entry point, as `--help` does, would take as long as typer.

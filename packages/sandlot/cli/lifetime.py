@@ -8,12 +8,12 @@ import typer
 from ..api.sandbox import Sandbox
 from ..base.errors import Conflict
 from ..base.loop import on_loop, run_sync
+from ..config.create_flags import parse_ttl
 from ..keeper.rpc import client
 from .arguments import Box, box_names
 from .boxes import for_each
 from .console import echo, from_now
 from .names import find_box
-from .new_box import parse_ttl
 from .run import attach
 
 

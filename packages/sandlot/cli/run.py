@@ -11,14 +11,15 @@ from ..api.sandbox import Sandbox
 from ..base.durations import parse_duration
 from ..base.errors import InvalidArgument, NotFound, SandboxGone, SandlotError
 from ..config.box_flags import BoxFlags, parse_variable
+from ..config.create_flags import IdentityFlags
+from ..config.docker_flags import DockerFlags
 from ..config.flags import flag, unique_pairs
 from ..config.loader import load
 from ..config.pulls import Pull
 from ..model.results import Result
 from .console import SANDLOT_FAILED, echo, echo_error, echo_json, echo_stderr
-from .docker_flags import DockerFlags
 from .names import find_box, short_id
-from .new_box import ContentFlags, IdentityFlags, create_box, describe, echo_created, preview_pushes
+from .new_box import ContentFlags, create_box, describe, echo_created, preview_pushes
 from .streams import run_attached
 
 

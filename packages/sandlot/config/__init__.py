@@ -11,6 +11,8 @@ Example:
 
 from ..base.durations import parse_duration
 from .box_flags import BoxFlags, needs_building, parse_secret, with_box_flags
+from .create_flags import FileFlags, IdentityFlags
+from .docker_flags import DockerFlags
 from .flags import flag, refuse_repeats
 from .loader import default_path, load
 from .settings import Config, McpSettings, SecretReference
@@ -18,6 +20,9 @@ from .settings import Config, McpSettings, SecretReference
 __all__ = [
     "BoxFlags",
     "Config",
+    "DockerFlags",
+    "FileFlags",
+    "IdentityFlags",
     "McpSettings",
     "SecretReference",
     "default_path",

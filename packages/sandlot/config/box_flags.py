@@ -168,7 +168,7 @@ class BoxFlags:
 
 
 def with_box_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a typer command, so that its parameter of the type `BoxFlags` becomes those flags."""
+    """Decorate a typer command, so that each parameter of a type such as `BoxFlags` becomes those flags."""
     return expand(command)
 
 
