@@ -104,6 +104,8 @@ nav:
           - langchain.md
           - anthropic.md
           - mcp.md
+          - mcp-access.md
+          - mcp-results.md
           - notebooks.md
           - testing.md
       - Run boxes elsewhere:

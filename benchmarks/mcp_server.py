@@ -1,4 +1,4 @@
-"""The MCP server: what a call costs over stdio, and many HTTP clients at once.
+"""The MCP server: the size of its tool list, what a call costs over stdio, and many HTTP clients at once.
 
 python benchmarks/mcp_server.py
 """
@@ -102,7 +102,18 @@ def over_http() -> Row:
     return Row(f"{CLIENTS} HTTP clients at once, each with a box", detail, len(errors), 0, "errors")
 
 
+def tool_list() -> Row:
+    """With every tool, as the JSON that goes to the client."""
+    with tempfile.TemporaryDirectory() as folder, start_blocking_portal() as portal:
+        flags = ["--root", folder, "--allow-write", "--allow-expose"]
+        with connect(portal, [*SERVER, *flags], "legacy") as client:
+            listed = portal.call(client.list_tools)
+    size = len(listed.model_dump_json(by_alias=True, exclude_none=True))
+    return Row("The list of tools", f"{len(listed.tools)} tools", size, 16_000, "characters")
+
+
 def rows() -> Iterator[Row]:
+    yield tool_list()
     yield from over_stdio("auto")
     yield from over_stdio("legacy")
     yield over_http()

@@ -159,6 +159,29 @@ def test_flags_come_before_the_file(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("flags", "asked"),
+    [
+        ("", "network read write"),
+        ("--no-ask", ""),
+        ("--http", ""),
+        ("--http --ask", "network read write"),
+        ("--no-allow-write", "network read"),
+        ("--allow none", "read write"),
+    ],
+)
+def test_the_operator_chooses_what_may_be_asked(cli, monkeypatch, flags, asked):
+    served = []
+    monkeypatch.setattr(command, "_serve", lambda settings, *_: served.append(settings))
+    cli(*flags.split())
+    assert sorted(served[0].ask) == asked.split()
+
+
+def test_settings_carry_the_flags_for_questions_waits_and_a_kept_box(cli):
+    flags = ["--no-ask", "--wait", "unlimited", "--box", "work"]
+    assert entry_in("cursor", cli("config", "cursor", *flags)[1])["args"][4:] == flags
+
+
+@pytest.mark.parametrize(
     ("words", "said"),
     [
         ("config", "claude-code"),
@@ -171,6 +194,9 @@ def test_flags_come_before_the_file(cli, tmp_path, monkeypatch):
         ("--root=", "is empty"),
         ("--port 9000", "Add --http"),
         ("--max-boxes 0", "--max-boxes"),
+        ("--box=", "not a name"),
+        ("--wait soon", "not a length of time"),
+        ("--http --port 0 --box a --token-file tokens", "only one token"),
         ("--idle-timeout soon", "not a length of time"),
         ("--http --port 0 --memory lots", "memory"),
         ("--http --token-file missing", "can't be read"),
@@ -182,6 +208,7 @@ def test_flags_come_before_the_file(cli, tmp_path, monkeypatch):
 def test_a_mistake_gets_one_line(cli, words, said, tmp_path):
     (tmp_path / "project/file").touch()
     (tmp_path / "outside").touch()
+    (tmp_path / "tokens").write_text("\n".join(TOKENS))
     (tmp_path / "project/link").symlink_to("../outside")
     code, out, err = cli(*words.split())
     assert (bool(code), out, err.count("\n")) == (True, "", 1)
