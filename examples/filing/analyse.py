@@ -143,7 +143,8 @@ def split_rows(body: str, columns: int) -> list[Row]:
     # Remove ruled lines, dot leaders, currency signs and "(Note 4)", and rejoin figures such as "394 ,328".
     body = re.sub(r"[-=_]{3,}|\.{2,}|\.(?!\d)|\$|\((?=[^()]*\d)[^()]*[A-Za-z][^()]*\)", " ", body)
     body = re.sub(r"(?<=\d)\s*,\s*(?=\d{3})", ",", " ".join(body.split()))
-    rows, carried = [], ""
+    rows: list[Row] = []
+    carried = ""
     for words, run in re.findall(r"([A-Za-z](?:\D*[A-Za-z])?\)?)([^A-Za-z]*)", body):
         found = FIGURE.findall(run)
         if len(found) > columns and len(found) % columns == 1 and re.fullmatch(r"\(\s*\d", found[0]):
@@ -176,7 +177,8 @@ def add_up(rows: list[Row]) -> list[Row]:
 
     pending: list[Row] = []
     for row in rows:
-        sums, signed, straight = [], {0}, {0}
+        sums: list[set[int]] = []
+        signed, straight = {0}, {0}
         for above in reversed(pending):
             terms = set(map(packed, above.readings))
             signed = signed if len(signed) < 9999 else straight
