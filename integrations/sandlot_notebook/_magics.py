@@ -3,8 +3,10 @@
 import atexit
 import contextlib
 import enum
+import keyword
 import shlex
 import sys
+import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -75,15 +77,36 @@ class Magics:
         timeout: Annotated[str | None, typer.Option(help="Such as 90s. By default there is none.")] = None,
         out: Annotated[str | None, typer.Option(metavar="VARIABLE", help="Keep the Result or Cell.")] = None,
         check: Annotated[bool, typer.Option(help="Raise CellFailed if it fails.")] = True,
+        inputs: Annotated[
+            list[str] | None,
+            typer.Option("-i", "--input", metavar="NAME[,NAME]", help="Copy these variables into the box."),
+        ] = None,
+        outputs: Annotated[
+            list[str] | None,
+            typer.Option("-o", "--output", metavar="NAME[,NAME]", help="Copy these out of it afterwards."),
+        ] = None,
     ) -> None:
         """Run this cell in the current box, which is made if there is none."""
         limit = parse_seconds("--timeout", timeout)
         if out is not None and not out.isidentifier():
             raise UsageError(f"--out {out!r} can't be a variable's name.")
+        namespace, going, coming = self._shell.user_ns, _names("-i", inputs), _names("-o", outputs)
+        if (going or coming) and language is not Language.python:
+            raise UsageError("-i and -o are for `%%sandbox python`. To keep a bash cell's result, use --out.")
+        if undefined := [name for name in going if name not in namespace]:
+            raise UsageError(f"-i {undefined[0]}: this notebook has no such variable.")
+        if out in coming:
+            raise UsageError(f"--out and -o would both set {out}. --out keeps the Cell, and -o a variable.")
         target = self.commands.find(box) if box else self.commands.current(make=True)
-        outcome, failure = (_python if language is Language.python else _bash)(target, self._code, limit)
+        outcome: Result | Cell
+        if language is Language.python:
+            outcome = _python(target, self._code, limit, {name: namespace[name] for name in going}, coming)
+            failure = outcome.error or ""
+            namespace.update(outcome.outputs)
+        else:
+            outcome, failure = _bash(target, self._code, limit)
         if out:
-            self._shell.user_ns[out] = outcome
+            namespace[out] = outcome
         message = printable("\n".join(dict.fromkeys(filter(None, [failure.rstrip(), *outcome.notes]))))
         if check and not outcome.ok:
             raise CellFailed(message)
@@ -91,19 +114,34 @@ class Magics:
             print(message, file=sys.stderr)
 
 
-def _bash(box: Sandbox, code: str, timeout: float | None) -> tuple[Result | Cell, str]:
+def _names(flag: str, lists: list[str] | None) -> list[str]:
+    # Python normalises the names in its source in the same way.
+    names = [unicodedata.normalize("NFKC", name.strip()) for each in lists or () for name in each.split(",")]
+    for name in names:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise UsageError(
+                f"{flag} {name!r} can't be a variable's name. Write {flag} a,b or {flag} a {flag} b."
+            )
+    return names
+
+
+def _bash(box: Sandbox, code: str, timeout: float | None) -> tuple[Result, str]:
     with contextlib.closing(LiveOutput()) as live:
         result = box.run(code, timeout=timeout, on_output=live.show)
     exited_badly = result.reason == "exited" and not result.ok
     return result, f"The command exited with code {result.exit_code}." if exited_badly else ""
 
 
-def _python(box: Sandbox, code: str, timeout: float | None) -> tuple[Result | Cell, str]:
+def _python(
+    box: Sandbox, code: str, timeout: float | None, inputs: dict[str, Any], outputs: list[str]
+) -> Cell:
     with contextlib.closing(LiveOutput()) as live:
-        cell = box.python(code, timeout=timeout, on_output=live.show, on_display=_publish)
+        cell = box.python(
+            code, inputs=inputs, outputs=outputs, timeout=timeout, on_output=live.show, on_display=_publish
+        )
     if cell.value is not None and not any(display.is_value for display in cell.displays):
         _publish(Display({"text/plain": cell.value}))
-    return cell, cell.error or ""
+    return cell
 
 
 def _publish(display: Display) -> None:

@@ -329,6 +329,8 @@ class AsyncSandbox:
         self,
         code: str,
         *,
+        inputs: Mapping[str, object] | None = None,
+        outputs: str | Iterable[str] = (),
         timeout: Seconds | None = TIMEOUT,
         max_output: int = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
@@ -338,7 +340,7 @@ class AsyncSandbox:
 
         The callbacks may be async. `Sandbox.python` describes each argument.
         """
-        return await cell.run(self._keeper.interpreter, code, timeout, max_output, on_output, on_display)
+        return await cell.run(self._keeper, code, inputs, outputs, timeout, max_output, on_output, on_display)
 
     def grant(self, *, network: str | Sequence[str] | None = None, secrets: Iterable[Secret] = ()) -> Granted:
         """Allow more `network` and `secrets` for one block: `async with box.grant(...) as env`."""

@@ -1,13 +1,13 @@
 """The caller's side of `box.python`, and its results."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..base.errors import InvalidArgument, TooLarge
 from ..base.loop import on_loop
-from ..keeper.interface import InterpreterHandle, new_key
+from ..keeper.interface import Keeper, new_key
 from ..model import arguments
 from ..model.results import Chunk
 from .process import stream_decoders
@@ -39,6 +39,8 @@ class Cell:
     error: str | None = None
     """None if all went well. Otherwise the traceback or, failing that, the explanation."""
     displays: list[Display] = field(default_factory=list)
+    outputs: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The value of each variable in `outputs=`, by name. If one is missing, `error` says why."""
     reason: Literal["finished", "timeout", "memory", "disk", "crash", "rollback"] = "finished"
     """Why it ended. A cell that raised an exception has `"finished"` too."""
     restarted: bool = False
@@ -59,7 +61,7 @@ class Cell:
 
     @property
     def ok(self) -> bool:
-        """Whether the code ran to its end without an exception."""
+        """Whether the code ran to its end without an exception, and all of its variables crossed."""
         return self.error is None
 
     def __repr__(self) -> str:
@@ -70,12 +72,15 @@ class Cell:
             if text
         ]
         parts += [f"displays={self.displays!r}"] if self.displays else []
+        parts += [f"outputs=<{', '.join(self.outputs)}>"] if self.outputs else []
         return f"Cell({', '.join([f'reason={self.reason!r}', *parts])})"
 
 
 async def run(
-    interpreter: InterpreterHandle,
+    keeper: Keeper,
     code: str,
+    inputs: Mapping[str, object] | None,
+    outputs: str | Iterable[str],
     timeout: arguments.Seconds | None,
     max_output: int,
     on_output: Callable[[Chunk], object] | None,
@@ -92,13 +97,24 @@ async def run(
     seconds, max_bytes = arguments.timeout(timeout), arguments.count("max_output", max_output)
     decoders = stream_decoders()
     live = on_output is not None or on_display is not None
-    key = new_key()
+    variables = None
+    if inputs is not None or not (isinstance(outputs, tuple | list) and len(outputs) == 0):
+        from .variables import Variables
+
+        variables = Variables(inputs, outputs)
+        keeper.check()
+        await variables.encode(keeper.info.limits["memory"].value)
+    interpreter, key = keeper.interpreter, new_key()
     try:
         await on_loop(interpreter.begin(key, code, seconds, max_bytes, live))
+        if variables:
+            await variables.send(interpreter, key)
         while "cell" not in (update := await on_loop(interpreter.next(key))):
             for kind, content in update["output"]:
                 if kind == "display":
                     await notify(on_display, Display(**content))
+                elif variables and kind == "variable":
+                    variables.receive(*content)
                 else:
                     await notify(on_output, Chunk(kind, content, decoders[kind].decode(content)))
     except BaseException:
@@ -108,6 +124,8 @@ async def run(
         if rest := decoder.decode(b"", final=True):
             await notify(on_output, Chunk(stream, b"", rest))
     fields = update["cell"]
+    if variables:
+        fields |= await variables.decode(fields["error"])
     displays = [Display(**display) for display in fields["displays"]]
     return Cell(**fields | {"displays": displays})
 

@@ -346,6 +346,8 @@ class Sandbox:
         self,
         code: str,
         *,
+        inputs: Mapping[str, object] | None = None,
+        outputs: str | Iterable[str] = (),
         timeout: Seconds | None = TIMEOUT,
         max_output: int = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
@@ -356,12 +358,21 @@ class Sandbox:
         An exception, a timeout or a crash is reported in the `Cell`. A `timeout` or Ctrl-C interrupts the
         code and keeps the variables. `max_output` and `on_output` are as in `run`, and `on_display` is called
         with every figure or table, as a `Display`. Calls run one at a time, as the box's own user.
+
+        `inputs` are copied into the box as variables first, and the variables that `outputs` names come back
+        in `Cell.outputs`. They may be plain values, NumPy arrays, and pandas' frames and series.
         """
         if inspect.iscoroutinefunction(on_output) or inspect.iscoroutinefunction(on_display):
             raise InvalidArgument("A callback is async. Use a plain function, or await box.aio.python(...).")
         return run_sync(
             self.aio.python(
-                code, timeout=timeout, max_output=max_output, on_output=on_output, on_display=on_display
+                code,
+                inputs=inputs,
+                outputs=outputs,
+                timeout=timeout,
+                max_output=max_output,
+                on_output=on_output,
+                on_display=on_display,
             )
         )
 

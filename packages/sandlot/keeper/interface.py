@@ -108,8 +108,14 @@ class InterpreterHandle(Protocol):
     async def begin(self, key: str, code: str, timeout: float | None, max_output: int, live: bool) -> None:
         """Add a cell, which the first `next` queues. If this or `next` is interrupted, call `cancel`."""
 
+    async def declare(self, key: str, inputs: dict[str, int], outputs: list[str]) -> None:
+        """Before a cell is queued: give the names and sizes of its inputs, and the names of its outputs."""
+
+    async def write(self, key: str, chunk: bytes) -> bool:
+        """Queue the cell, and give it the next chunk of its inputs. Returns False if it has stopped."""
+
     async def next(self, key: str) -> dict[str, Any]:
-        """Return `{"output": [...]}` while there is live output, and finally `{"cell": fields}`."""
+        """Return `{"output": [...]}` with live output and variables' chunks, and last `{"cell": fields}`."""
 
     async def cancel(self, key: str) -> None:
         """Interrupt the cell, and wait until it has stopped."""

@@ -13,6 +13,10 @@ from . import wire
 from .cells import CellExecutor, format_error
 from .displays import Displays
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .variables import Variables
+
 
 class Kernel:
     """Takes over this process's standard streams, and runs the host's cells one at a time."""
@@ -43,27 +47,35 @@ class Kernel:
             size = int.from_bytes(self._requests.read(4), "big")
             if not size:
                 return
-            source, max_text, *variables = wire.unpack(self._requests.read(size), size)
-            for variable in variables:
-                name, is_set, value = variable.partition(b"=")
+            source, max_text, manifest, *environment = wire.unpack(self._requests.read(size), size)
+            for change in environment:
+                name, is_set, value = change.partition(b"=")
                 if is_set:
                     os.environb[name] = value
                 else:
                     os.environb.pop(name, None)
             self._reopen_streams()
             importlib.invalidate_caches()
-            outcome = self._run_and_report(source.decode(errors="replace"), int(max_text))
+            outcome = self._run_and_report(source.decode(errors="replace"), int(max_text), manifest)
             _flush()
             self._stderr.send(b"end")
             self._stdout.send(b"end", *outcome)
 
-    def _run_and_report(self, source: str, max_text: int) -> list[bytes]:
+    def _run_and_report(self, source: str, max_text: int, manifest: bytes) -> list[bytes]:
         """Return no fields, or three: "value" or "error", the text, and whether that was truncated."""
+        variables = None
+        if manifest:
+            from .variables import Variables
+
+            # Interrupts are still ignored, since one would leave the rest of the inputs unread.
+            variables = Variables(manifest, self._requests, self._stdout)
+            if not variables.is_complete:
+                return []
         try:
             try:
                 _signal.signal(_signal.SIGINT, _signal.default_int_handler)
                 self._stdout.send(b"started")
-                kind, text = b"value", self._run(source, max_text)
+                kind, text = b"value", self._run_with(variables, source, max_text)
             finally:
                 _ignore_interrupts()
         except BaseException as error:
@@ -74,6 +86,20 @@ class Kernel:
             return []
         data = wire.encode(text)
         return [kind, wire.shorten(data, max_text), b"cut" * (len(data) > max_text)]
+
+    def _run_with(self, variables: Variables | None, source: str, max_text: int) -> str | None:
+        if variables is None:
+            return self._run(source, max_text)
+        if not variables.set_inputs(self._cells.namespace):
+            return None
+        try:
+            text = self._run(source, max_text)
+        except SystemExit as error:
+            if _exit_code(error):
+                raise
+            text = None
+        variables.send_outputs(self._cells.namespace)
+        return text
 
     def _run(self, source: str, max_text: int) -> str | None:
         self._displays.start_cell(max_text)

@@ -14,6 +14,10 @@ MARKER_SIZE = 16
 MAX_DISPLAYS = 200
 MAX_DISPLAY_BYTES = 32 << 20
 MAX_MIME_TYPES = 32
+MAX_VARIABLE_BYTES = 1 << 30
+"""For all of a cell's inputs, and for all of its outputs."""
+VARIABLE_CHUNK = 1 << 20
+"""A variable crosses in chunks of this size. Only its last one is shorter."""
 
 _FIRST, _LAST = 1, 2
 _HEADER_SIZE = MARKER_SIZE + 3

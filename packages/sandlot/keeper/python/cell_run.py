@@ -9,10 +9,12 @@ from ...model.results import Stream
 from ..capture import Capture
 from ..job import CHUNK_OVERHEAD, MAX_UNREAD
 from ..kernel import wire
+from .cell_variables import CellVariables
 
 # A cell that is being stopped is not blocked, or a slow reader would get its kernel killed.
 _MAX_UNREAD_WHILE_STOPPING = 16 << 20
 _MIN_TEXT, _MAX_TEXT = 1000, 16 << 20
+_STREAMS = ("stdout", "stderr")
 _MIME_TYPE = re.compile(rb"[\w.+-]{1,100}/[\w.+-]{1,100}")
 
 
@@ -30,6 +32,7 @@ class CellRun:
         self.stop_reason = ""
         self.restart_message = ""
         """Why the kernel was restarted, if this cell has to report that."""
+        self.variables = CellVariables({}, [])
         self.unread: list[tuple[str, Any]] = []
         self.changed = asyncio.Event()
         self._live = live
@@ -55,17 +58,20 @@ class CellRun:
         self.wake()
 
     def read(self) -> list[list[Any]]:
-        """Take the live output so far. Each item is `[stream, bytes]` or `["display", fields]`."""
+        """Take the live output so far. An item is `[stream, bytes]`, or a display or a chunk of an output."""
         unread, self.unread, self._backlog = self.unread, [], 0
         self.wake()
         merged: list[list[Any]] = []
         for kind, group in itertools.groupby(unread, lambda item: item[0]):
             parts = [part for _, part in group]
-            merged += [[kind, part] for part in (parts if kind == "display" else [b"".join(parts)])]
+            merged += [[kind, part] for part in ([b"".join(parts)] if kind in _STREAMS else parts)]
         return merged
 
     def fields(self) -> dict[str, Any]:
-        return self._texts | {
+        problems = "\n".join(self.variables.problems)
+        return {
+            "value": self._texts["value"],
+            "error": self._texts["error"] or problems or None,
             "stdout": self._capture.text("stdout"),
             "stderr": self._capture.text("stderr"),
             "output": self._capture.finish(),
@@ -77,16 +83,22 @@ class CellRun:
         """Accept output (bytes) or a message (a list) from the kernel."""
         if stream in self._ended:
             return
-        if isinstance(part, list):
+        if isinstance(part, bytes):
+            self._capture.add(stream, part)
+            if self._live:
+                await self._queue(stream, part, len(part))
+        elif part[:1] not in ([b"variable"], [b"chunk"], [b"problem"]):
             self._handle_message(stream, part)
             self.wake()
-            return
-        self._capture.add(stream, part)
-        while self._live and self._backlog > MAX_UNREAD and not self.stop_reason:
+        elif chunk := self.variables.accept(part):
+            await self._queue("variable", list(chunk), len(chunk[2]))
+
+    async def _queue(self, kind: str, content: object, size: int) -> None:
+        while self._backlog > MAX_UNREAD and not self.stop_reason:
             await self.changed.wait()
-        if self._live and self._backlog < _MAX_UNREAD_WHILE_STOPPING:
-            self._backlog += len(part) + CHUNK_OVERHEAD
-            self.unread.append((stream, part))
+        if self._backlog < _MAX_UNREAD_WHILE_STOPPING:
+            self._backlog += size + CHUNK_OVERHEAD
+            self.unread.append((kind, content))
             self.wake()
 
     def _handle_message(self, stream: Stream, message: list[bytes]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import Conflict
-from ...base.loop import start_task
+from ...base.loop import background, start_task
 from ..context import BoxContext
 from ..hints import hint_for
 
@@ -40,13 +40,24 @@ class Interpreter:
         self._context.require("python", "has no Python. Use run, or an image with Python 3.9 or later.")
         self._cells[key] = CellRun(code, timeout, max_output, live)
 
+    async def declare(self, key: str, inputs: dict[str, int], outputs: list[str]) -> None:
+        from .cell_variables import CellVariables
+
+        self._find(key).variables = CellVariables(inputs, outputs)
+
+    async def write(self, key: str, chunk: bytes) -> bool:
+        cell = self._find(key)
+        task, variables = self._queue(key, cell), cell.variables
+        await self._wait_until(cell, lambda: variables.pending is None or task.done())
+        if task.done() or cell.stop_reason:
+            return False
+        variables.pending = chunk
+        cell.wake()
+        return True
+
     async def next(self, key: str) -> dict[str, Any]:
-        if (cell := self._cells.get(key)) is None:
-            raise Conflict("That cell has ended, or was cancelled.")
-        if cell.task is None:
-            cell.task = start_task(self._run_when_free(key, cell))
-            cell.task.add_done_callback(lambda _: cell.wake())
-        task = cell.task
+        cell = self._find(key)
+        task = self._queue(key, cell)
         await self._wait_until(cell, lambda: bool(cell.unread) or task.done())
         if cell.unread:
             return {"output": cell.read()}
@@ -65,11 +76,23 @@ class Interpreter:
             cell.task.cancel()
         await asyncio.wait([cell.task])
 
+    def _find(self, key: str) -> CellRun:
+        if key not in self._cells:
+            raise Conflict("That cell has ended, or was cancelled.")
+        return self._cells[key]
+
+    def _queue(self, key: str, cell: CellRun) -> asyncio.Task[dict[str, Any]]:
+        if cell.task is None:
+            cell.task = start_task(self._run_when_free(key, cell))
+            cell.task.add_done_callback(lambda _: cell.wake())
+        return cell.task
+
     async def _run_when_free(self, key: str, cell: CellRun) -> dict[str, Any]:
         async with self._lock:
             cell.has_kernel = True
             context, began = self._context, time.monotonic()
-            context.event("python", ref=key, code=cell.code, reason="running")
+            inputs = {"inputs": cell.variables.inputs} if cell.variables.inputs else {}
+            context.event("python", ref=key, code=cell.code, reason="running", **inputs)
             first_refusal = context.refusal_count
             reason = "gone"
             try:
@@ -82,7 +105,8 @@ class Interpreter:
                 ok = reason == "finished" and fields["error"] is None
                 ending = {"reason": reason, "restarted": bool(cell.restart_message), "duration": duration}
                 error = fields["error"] and fields["error"][-_AUDITED_ERROR_SIZE:]
-                context.event("python", of=key, ok=ok, error=error, **ending)
+                outputs = {"outputs": cell.variables.outputs} if cell.variables.outputs else {}
+                context.event("python", of=key, ok=ok, error=error, **ending, **outputs)
             if key not in self._cells:
                 self._unreported_restart = cell.restart_message
         refusals, output = context.refusals_since(first_refusal), fields["output"] + (fields["error"] or "")
@@ -115,6 +139,9 @@ class Interpreter:
         if cell.stop_reason:
             return cell.stop_reason, ""
         await kernel.send(cell)
+        if cell.variables.inputs:
+            # It ends by itself, once the cell is stopped or has ended.
+            background(kernel.send_inputs(cell))
         if not await self._wait_until(cell, lambda: finished() or bool(cell.stop_reason), cell.timeout):
             cell.stop("timeout")
         for _ in range(2):

@@ -68,9 +68,24 @@ class KernelProcess:
         """Send a cell, with the changes that grants have made to the environment since the last one."""
         before, self._env = self._env, self._context.egress_env()
         changes = [f"{name}={value}" for name, value in self._env.items() if before.get(name) != value]
-        fields = [cell.code, str(cell.max_text), *changes, *(before.keys() - self._env.keys())]
+        fields = [cell.code, str(cell.max_text), cell.variables.manifest]
+        fields += [*changes, *(before.keys() - self._env.keys())]
         request = wire.pack(*(field.encode(errors="surrogateescape") for field in fields))
         await self._write(wire.pack(request))
+
+    async def send_inputs(self, cell: CellRun) -> None:
+        """Pass on the chunks of a cell's inputs as they come. An empty one says that it was stopped."""
+        variables = cell.variables
+        left = sum(variables.inputs.values())
+        while left > 0 and not self.exited:
+            while variables.pending is None and not cell.stop_reason:
+                await cell.changed.wait()
+            chunk, variables.pending = b"" if cell.stop_reason else variables.pending or b"", None
+            cell.wake()
+            # Little may be queued, or on a slow link the kernel would hear of a stop too late, and be killed.
+            await self._job.drain(wire.VARIABLE_CHUNK)
+            await self._write(wire.pack(chunk))
+            left -= len(chunk) or left
 
     async def interrupt(self) -> None:
         await self._job.signal("SIGINT")

@@ -194,6 +194,8 @@ class RemoteInterpreter:
     """Implements `InterpreterHandle`."""
 
     begin = forward("cell.begin")
+    declare = forward("cell.variables")
+    write = forward("cell.write")
     next = forward("cell.next")
     cancel = forward("cell.cancel", ignore_gone=True)
 

@@ -56,20 +56,7 @@ _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 def encode(value: object) -> tuple[bytes, list[bytes]]:
     blobs: list[bytes] = []
-
-    def pack(value: Any) -> object:
-        # Every JSON object is a tag, so that a mapping from a box can't pass for one.
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, list):
-            return list(map(pack, value))
-        if isinstance(value, bytes):
-            blobs.append(value)
-            return {"bytes": len(blobs) - 1}
-        tag, content = _to_tagged(value)
-        return {tag: pack(content)}
-
-    return json.dumps([pack(value), list(map(len, blobs))], separators=(",", ":")).encode(), blobs
+    return json.dumps([_pack(value, blobs), list(map(len, blobs))], separators=(",", ":")).encode(), blobs
 
 
 def decode(head: bytes, body: bytes) -> Any:
@@ -78,16 +65,30 @@ def decode(head: bytes, body: bytes) -> Any:
     for size in sizes:
         blobs.append(body[start : start + size])
         start += size
+    return _unpack(packed, blobs)
 
-    def unpack(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(unpack, value))
-        if not isinstance(value, dict):
-            return value
-        ((tag, content),) = value.items()
-        return blobs[content] if tag == "bytes" else _from_tagged(tag, unpack(content))
 
-    return unpack(packed)
+# These two are not closures. A recursive one is a reference cycle, which would keep the blobs in memory.
+def _pack(value: Any, blobs: list[bytes]) -> object:
+    # Every JSON object is a tag, so that a mapping from a box can't pass for one.
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_pack(item, blobs) for item in value]
+    if isinstance(value, bytes):
+        blobs.append(value)
+        return {"bytes": len(blobs) - 1}
+    tag, content = _to_tagged(value)
+    return {tag: _pack(content, blobs)}
+
+
+def _unpack(value: Any, blobs: list[bytes]) -> Any:
+    if isinstance(value, list):
+        return [_unpack(item, blobs) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    return blobs[content] if tag == "bytes" else _from_tagged(tag, _unpack(content, blobs))
 
 
 def _to_tagged(value: Any) -> tuple[str, object]:

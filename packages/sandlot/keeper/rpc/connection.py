@@ -99,6 +99,8 @@ class ClientConnection(RpcServer):
             "helper.close_stdin": lambda key: self._helpers[key].close_stdin(),
             "helper.kill": self._kill_helper,
             "cell.begin": self._begin_cell,
+            "cell.variables": keeper.interpreter.declare,
+            "cell.write": keeper.interpreter.write,
             "cell.next": self._next_of_cell,
             "cell.cancel": self._cancel_cell,
         }
