@@ -5,6 +5,8 @@ import sys
 
 from sandlot import Chunk, printable
 
+from ._advice import for_notebook
+
 # A notebook keeps all that it is shown, in the page and in its file.
 MAX_SHOWN = 1 << 20
 _TAIL = 4000
@@ -29,7 +31,7 @@ class LiveOutput:
         self._count += len(text)
         self._tail = (self._tail + text[room:])[-_TAIL:]
         # A kernel sends this on several times a second by itself. A flush for each chunk would flood it.
-        getattr(sys, chunk.stream).write(_drop_unsafe_escapes(text[:room]))
+        getattr(sys, chunk.stream).write(_drop_unsafe_escapes(for_notebook(text[:room])))
 
     def close(self) -> None:
         if (left_out := self._count - MAX_SHOWN - len(self._tail)) > 0:

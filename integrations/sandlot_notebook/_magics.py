@@ -18,7 +18,7 @@ from IPython.display import publish_display_data
 from sandlot import Cell, Display, Result, Sandbox, SandlotError, printable
 from sandlot.config import refuse_repeats
 
-from . import _sanitize, _views
+from . import _advice, _sanitize, _views
 from ._commands import LineCommands, parse_seconds
 from ._live_output import LiveOutput, flush
 
@@ -107,7 +107,7 @@ class Magics:
             outcome, failure = _bash(target, self._code, limit)
         if out:
             namespace[out] = outcome
-        message = printable("\n".join(dict.fromkeys(filter(None, [failure.rstrip(), *outcome.notes]))))
+        message = _advice.about_ending(failure, outcome.notes, box)
         if check and not outcome.ok:
             raise CellFailed(message)
         if message:
