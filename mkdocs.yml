@@ -88,6 +88,7 @@ nav:
           - images.md
           - dockerfiles.md
           - python.md
+          - variables.md
           - ports.md
           - environments.md
           - snapshots.md

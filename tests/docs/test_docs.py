@@ -335,6 +335,26 @@ def test_python(reader, world):
     assert reader["png"].startswith(b"\x89PNG")
 
 
+@follows("variables.md")
+def test_variables(reader, world):
+    site = sysconfig.get_path("purelib")
+    mounted = f"mounts={{'/site': {site!r}}}, env={{'PYTHONPATH': '/site'}}"
+    reader.swap('packages=["pandas"]', mounted, because="Installing it takes longer than all this file.")
+    cells = [
+        f"%load_ext sandlot_notebook\n%sandbox create --mount {site}:/site --env PYTHONPATH=/site",
+        "import pandas; sales = pandas.DataFrame({'region': ['a', 'b'], 'amount': [1, 2]})",
+        reader.take("ipython"),
+        "assert (largest, totals.sum()) == ('b', 3)",
+    ]
+    reader.follow()
+    assert reader.printed == "{'north': 165, 'south': 80}\n"
+    program = (
+        "import sys, IPython; shell = IPython.InteractiveShell.instance()\n"
+        "for cell in sys.argv[1:]: shell.run_cell(cell).raise_error()"
+    )
+    subprocess.check_output([sys.executable, "-c", program, *cells])
+
+
 @follows("simulated.md")
 def test_simulated(reader, world):
     reader.follow()

@@ -53,6 +53,8 @@ class Everyday(Base):
         box.push(tmp_path)
         box.python("from pathlib import Path; path = Path('a.txt')")
         assert box.python("path.write_text('two\\n')").value == "4"
+        data = bytes(range(256)) * 5000
+        assert box.python("b = a[1:]", inputs={"a": data}, outputs="b").outputs == {"b": data[1:]}
         assert list(box.diff(".").modified) == ["a.txt"]
         box.spawn("python -m http.server --bind 127.0.0.1 3000")
         assert eventually(lambda: box.run("curl -s --noproxy '*' 127.0.0.1:3000").ok, 60)

@@ -82,7 +82,8 @@ def describe(kind: str, detail: Mapping[str, Any]) -> Description:
             return Description(script, _join(ending), not fine)
         case "python":
             reason = detail.get("reason")
-            ending = [_last_line(detail.get("error")), reason != "finished" and reason, took]
+            crossed = [_variables("in", detail.get("inputs")), _variables("out", detail.get("outputs"))]
+            ending = [_last_line(detail.get("error")), reason != "finished" and reason, *crossed, took]
             return Description(
                 str(detail.get("code")), _join(ending), not detail.get("ok") and reason not in _UNFINISHED
             )
@@ -159,6 +160,11 @@ def unwrapped(script: str) -> str:
     """The command that a persistent shell was given, if `script` is its wrapper."""
     match = _SHELL_WRAPPER.fullmatch(script)
     return shlex.split(match[1])[0] if match else script
+
+
+def _variables(direction: str, sizes: object) -> str:
+    items = sizes.items() if isinstance(sizes, dict) else ()
+    return _join([f"{name} {direction} ({format_size(size)})" for name, size in items if type(size) is int])
 
 
 def _last_line(text: object) -> str:

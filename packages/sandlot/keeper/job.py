@@ -144,9 +144,13 @@ class Job:
             raise self._failure
         if self.result is not None:
             raise BrokenPipeError(f"The process has ended, with exit code {self.result.exit_code}.")
-        while self._unwritten > _MAX_UNWRITTEN:
-            await self._wait_for_change()
+        await self.drain(_MAX_UNWRITTEN)
         self._queue_input(data)
+
+    async def drain(self, max_unwritten: int) -> None:
+        """Wait until no more than this many bytes of input are still to be sent to the box."""
+        while self._unwritten > max_unwritten:
+            await self._wait_for_change()
 
     async def close_stdin(self) -> None:
         if self._command.stdin and not self._stdin_closed:

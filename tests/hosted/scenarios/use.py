@@ -24,6 +24,8 @@ class Use(Hosted):
     def test_python_keeps_its_state_and_a_port_can_be_opened(self, box):
         box.python("import http.server as h, threading; n = 6")
         assert box.python("n * 7").value == "42"
+        data = bytes(range(256)) * 5000
+        assert box.python("b = a[n:]", inputs={"a": data}, outputs="b").outputs == {"b": data[6:]}
         box.files.write("a.txt", "served")
         serve = "h.HTTPServer(('127.0.0.1', 8000), h.SimpleHTTPRequestHandler).serve_forever"
         assert box.python(f"threading.Thread(target={serve}, daemon=True).start()").ok
