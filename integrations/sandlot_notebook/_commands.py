@@ -18,6 +18,7 @@ from sandlot import (
     SandlotError,
     Snapshot,
     TransferReport,
+    Unsupported,
     WorkTracker,
 )
 from sandlot.config import BoxFlags, DockerFlags, FileFlags, IdentityFlags, parse_duration, with_box_flags
@@ -191,7 +192,14 @@ class LineCommands:
             raise InvalidArgument("Name the packages, as in %sandbox install pandas.")
         box = self.current(make=True)
         words = shlex.join([*wanted, *["--upgrade"] * upgrade])
-        with box.grant(network="@pip"), contextlib.closing(LiveOutput()) as live:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(box.grant(network="@pip"))
+            except Unsupported:
+                # A box whose policy can't be widened may reach the index as it is.
+                if box.info.network == "none":
+                    raise
+            live = stack.enter_context(contextlib.closing(LiveOutput()))
             cell = box.python(
                 f"%pip install --quiet --no-cache-dir {words}", timeout=None, on_output=live.show
             )

@@ -182,6 +182,15 @@ def test_an_error_shows_the_users_own_line(python, code, said):
     assert "sandlot" not in error
 
 
+def test_a_question_mark_shows_help(python):
+    for code in ("os.getcwd?", "if True:\n    ??os.getcwd"):
+        assert "current working directory" in ok(python(code)).stdout
+
+
+def test_the_exit_code_of_a_filter_is_not_pips(python):
+    ok(python("!pip install --help | grep -q 'no such words'"))
+
+
 def test_a_failed_command_says_so_and_the_cell_goes_on(python):
     cell = ok(python("!false\n1"))
     assert (cell.value, cell.stderr) == ("1", "[The command exited with code 1.]\n")

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 import timeit
-from types import SimpleNamespace
 
 from . import shell
 from .autoreload import Reloader
@@ -33,6 +32,17 @@ class UsageError(Exception):
     """A magic is unknown, or was given something that it does not take."""
 
     __module__ = "builtins"
+
+
+class _Captured:
+    """What a cell printed under `%%capture`."""
+
+    stdout = stderr = ""
+
+    def show(self) -> None:
+        print(self.stdout + self.stderr, end="")
+
+    __call__ = show
 
 
 class Magics:
@@ -192,8 +202,7 @@ class Magics:
         names = [word for word in words if word not in ("--no-stdout", "--no-stderr", "--no-display")]
         if len(names) > 1 or not all(map(str.isidentifier, names)):
             raise UsageError("%%capture takes a variable's name, --no-stdout and --no-stderr.")
-        captured = SimpleNamespace(stdout="", stderr="")
-        captured.show = lambda: print(captured.stdout + captured.stderr, end="")
+        captured = _Captured()
         try:
             with contextlib.ExitStack() as stack:
                 for fd, stream in ((1, "stdout"), (2, "stderr")):

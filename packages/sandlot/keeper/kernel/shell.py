@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _INSTALL = re.compile(r"(?:(?:\S*python[\d.]* -m |uv )?pip[\d.]*)(?: +-\S+)* +install\b")
-# Quotes and what is in them, or a requirement such as numpy>=2, in which a shell would see a redirection.
-_REQUIREMENT = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)([A-Za-z][\w.,\[\]-]*[<>]=?\d[\w.*,<>=!]*)(?!\S)""")
+_QUOTED = r"""'[^']*'|"[^"]*\""""
+# A requirement such as numpy>=2, in which a shell would see a redirection, unless it is quoted.
+_REQUIREMENT = re.compile(_QUOTED + r"""|(?<!\S)([A-Za-z][\w.,\[\]-]*[<>]=?\d[\w.*,<>=!]*)(?!\S)""")
 # A name after a `$`, unless an odd number of single quotes follows, which puts it inside a pair.
 _VARIABLE = re.compile(r"\$(\$?[\w.]+)(?=(?:[^']*'[^']*')*[^']*$)")
 
@@ -57,9 +58,10 @@ def expand(text: str, variables: dict[str, Any]) -> str:
 
 def run(command: str) -> int:
     """Run a `!` line, and return its exit code. Only a failure to install is an error."""
-    if _INSTALL.match(command):
-        return _run_pip(command)
-    code = subprocess.run(_in_shell(command), check=False).returncode
+    if _INSTALL.match(command) and not command.endswith("&"):
+        code = _run_pip(command)
+    else:
+        code = subprocess.run(_in_shell(command), check=False).returncode
     importlib.invalidate_caches()
     if code:
         print(f"[The command exited with code {code}.]", file=sys.stderr)
@@ -107,9 +109,10 @@ def _run_pip(command: str) -> int:
     _notice_changes(before)
     if refused:
         raise CommandError("pip was refused by the box's network policy.")
-    if process.returncode:
+    # After `pip install a | grep -v satisfied`, the code is not pip's.
+    if process.returncode and not re.search(r"[|;]|&&", re.sub(_QUOTED, "", command)):
         raise CommandError(f"pip exited with code {process.returncode}.")
-    return 0
+    return process.returncode
 
 
 def _installed() -> set[tuple[str, str]]:

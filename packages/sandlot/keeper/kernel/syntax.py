@@ -13,6 +13,8 @@ _ESCAPE = re.compile(r"[ \t]*(!!?|%{1,2}[A-Za-z_]\w*)")
 # IPython runs any magic without its `%`. This is the one that people type that way.
 _BARE_PIP = re.compile(r"[ \t]*(pip)(?= +(?:install|uninstall|list|show|freeze)\b)")
 
+_HELP = re.compile(r"([ \t]*)(?=\?|[\w.]+\?)\?{0,2}([^\W\d][\w.]*)\?{0,2}\s*$")
+
 
 def translate(lines: list[str]) -> list[str]:
     """Return as many lines as were given, with a call in place of each magic."""
@@ -20,7 +22,9 @@ def translate(lines: list[str]) -> list[str]:
     at = 0
     while at < len(lines):
         found = _ESCAPE.match(lines[at]) or _BARE_PIP.match(lines[at])
-        if not found:
+        if asked := _HELP.match(lines[at]):
+            result[at] = f"{asked[1]}help({asked[2]})\n"
+        elif not found:
             at, found = _read_statement(lines, at)
         if found:
             first, parts = at, [lines[at][found.end() :].rstrip("\n")]
