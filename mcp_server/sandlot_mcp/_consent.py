@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sandlot import Conflict, InvalidArgument
@@ -10,6 +10,7 @@ from sandlot import Conflict, InvalidArgument
 from ._call import ToolContext, in_thread
 from ._questions import literal
 
+_MAX_NAMED = 20
 _DECLINED = "The user did not agree, so don't ask again unless they tell you to."
 
 
@@ -62,10 +63,19 @@ def needs_consent(call: ToolContext, given: str, path: str) -> bool:
     return True
 
 
-async def confirm_write(call: ToolContext, given: str, heading: str, lines: Iterable[str]) -> None:
-    """Raise unless the user agrees. Their yes counts for this one write."""
-    message = "\n".join([heading, *lines, "`sandlot undo` can take it back."])
-    if not await call.owner.questions.confirm(call.job.name, message, "Write these files"):
+async def confirm_write(
+    call: ToolContext, given: str, folder: str, files: Mapping[str, Sequence[str]], note: str = ""
+) -> None:
+    """Raise unless the user agrees to this one write. `files` has the paths in `folder` for each verb."""
+    files = {verb: paths for verb, paths in files.items() if paths}
+    # Some clients show only the first lines, so every count is in the first.
+    counts = [f"{verb} {len(paths):,} file{'s' * (len(paths) > 1)}" for verb, paths in files.items()]
+    lines = [f"Let the sandbox {', '.join(counts) or 'change no file'} in {literal(folder)}? {note}".strip()]
+    for verb, paths in files.items():
+        more = f", and {len(paths) - _MAX_NAMED:,} more" * (len(paths) > _MAX_NAMED)
+        lines.append(f"{verb.capitalize()}: {', '.join(map(literal, paths[:_MAX_NAMED]))}{more}")
+    title = "Write them (sandlot undo takes it back)" if files else "Go on"
+    if not await call.owner.questions.confirm(call.job.name, "\n".join(lines), title):
         raise InvalidArgument(
             f"Nothing was written. {_DECLINED} {call.state.files.not_shared(given, write=True)}"
         )

@@ -22,7 +22,6 @@ from ._tasks import EXTENSION, OLD_CAPABILITY, OLD_VERSION, Tasks
 
 # A task holds up the model too, which must get to see a command that never ends.
 _TASK_WAIT = 600
-_TASK_AFTER = 5
 # The SDKs give up on a call after ten questions.
 _MAX_QUESTIONS = 9
 _log = logging.getLogger("sandlot.mcp")
@@ -43,9 +42,8 @@ class Dispatcher:
         has_tasks = exchange.is_stateless and EXTENSION in (exchange.capabilities.extensions or {})
         call, answered = self._resume(exchange, params) or (self._start(exchange, params, has_tasks), 0)
         if answered == len(call.questions):
-            seconds = (
-                min(call.max_wait, self._state.settings.wait, _TASK_AFTER) if has_tasks else call.max_wait
-            )
+            # No sooner, since some clients move a task to the background, and the model moves on.
+            seconds = min(call.max_wait, self._state.settings.wait) if has_tasks else call.max_wait
             try:
                 question = await exchange.follow(call, seconds)
             except BaseException:

@@ -18,7 +18,7 @@ async def watch(box: AsyncSandbox, questions: Questions, notify: Callable[[str],
             return False
         if not await questions.confirm(box.id, _message(refusal, preset), f"Allow {preset or 'it'}"):
             return False
-        notify(f"The user has allowed {preset or refusal}. If a command gave up meanwhile, run it again.")
+        notify(f"The user has allowed {preset or refusal}.")
         if preset:
             await box.allow(preset)
         return not preset
@@ -30,8 +30,8 @@ async def watch(box: AsyncSandbox, questions: Questions, notify: Callable[[str],
 
 def _message(refusal: Refusal, preset: str | None) -> str:
     where = ", which is on your own machine or a private network" * refusal.private
-    what = f"all the hosts of {literal(preset)}" if preset else "that"
+    what = f"all the hosts of {literal(preset)}, such as " if preset else ""
     return (
-        f"Code in the sandbox wants to connect to {literal(str(refusal))}{where}. Allow {what}, for as long "
-        "as the sandbox lasts? It could also send there any file that you have shared with it."
+        f"Let the sandbox connect to {what}{literal(str(refusal))}{where}, for as long as it lasts? "
+        "It could also send there any file that you have shared with it."
     )

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,11 +93,3 @@ def literal(name: str) -> str:
     if len(escaped) > _MAX_NAME:
         escaped = f"{escaped[: _MAX_NAME // 2]}[...]{escaped[-_MAX_NAME // 2 :]}"
     return f"`{escaped}`"
-
-
-def summary(groups: Mapping[str, Collection[str]], *, maximum: int = 20) -> Iterable[str]:
-    """Yield a line for each group of paths that has any, with its count and first names."""
-    for title, paths in groups.items():
-        if paths:
-            more = f", and {len(paths) - maximum:,} more" * (len(paths) > maximum)
-            yield f"{title} ({len(paths):,}): {', '.join(map(literal, list(paths)[:maximum]))}{more}"

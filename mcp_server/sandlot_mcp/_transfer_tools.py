@@ -1,9 +1,12 @@
 """The tools that reach the host's files."""
 
+import dataclasses
+import functools
 import os
 import posixpath
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -15,7 +18,7 @@ from . import _consent
 from ._call import Action, ToolContext, in_thread
 from ._host_files import exactly
 from ._owner import ManagedBox, SavedDiff
-from ._questions import literal, summary
+from ._questions import literal
 
 # The patch of its text files is held in memory.
 _MAX_DIFF_SIZE = "128MiB"
@@ -25,6 +28,7 @@ _MAX_LISTED = 200
 # Each of these becomes a pattern, which holds the pull to what the user saw.
 _MAX_CONFIRMED = 1000
 
+_Pull = Callable[..., Awaitable[TransferReport]]
 _Local = Annotated[str, Field(description="On the user's machine.")]
 _Exclude = Annotated[list[str], Field(default_factory=list, description="Patterns, as in .gitignore.")]
 
@@ -112,16 +116,25 @@ class Pull(Action):
             named = os.path.join(local, posixpath.basename(remote))
             await in_thread(lambda: files.check(named))
             place = local if is_folder else named
-        options: dict[str, Any] = {
-            "exclude": [*self.exclude, *files.protected_patterns(local)],
-            "progress": False,
-        }
+        source, target = (remote + "/", os.path.join(place, "")) if is_folder else (remote, place)
+        # Patterns don't apply to one file, so "*" only stops a folder that has taken its place.
+        exclude = [*self.exclude, *files.protected_patterns(local)] if is_folder else ["*"]
+        pull = functools.partial(
+            box.pull, source, target, exclude=exclude, overwrite=self.overwrite, progress=False
+        )
+        plan = TransferReport()
         if must_ask:
-            options |= await self._ask(call, box, place, options)
+            plan, options = await self._ask(call, pull, place, is_folder)
+            pull = functools.partial(pull, **options)
         async with files.lock:
             _consent.require_unmoved(call, local)
-            target = os.path.join(place, "") if is_folder else place
-            report = await box.pull(remote + "/" * is_folder, target, overwrite=self.overwrite, **options)
+            report = await pull() if plan.copied or not must_ask else TransferReport()
+        report = dataclasses.replace(
+            report,
+            unchanged=report.unchanged + plan.unchanged,
+            flagged=report.flagged or plan.flagged,
+            refused=plan.refused | report.refused,
+        )
         notes = [f"Left out, as you asked: {', '.join(_abbreviate(self.exclude))}"] * bool(
             self.exclude and is_folder
         )
@@ -130,33 +143,34 @@ class Pull(Action):
         )
 
     async def _ask(
-        self, call: ToolContext, box: AsyncSandbox, place: str, options: dict[str, Any]
-    ) -> dict[str, Any]:
-        """Get the user's yes. Returns options that hold the pull to what they saw, whatever the box does."""
-        failure, plan = None, TransferReport()
+        self, call: ToolContext, pull: _Pull, place: str, is_folder: bool
+    ) -> tuple[TransferReport, dict[str, Any]]:
+        """Get the user's yes. Returns what they saw, and options that hold `pull` to that."""
         try:
-            plan = await box.pull(self.remote, place, overwrite=True, dry_run=True, **options)
+            plan = await pull(dry_run=True)
         except (SandlotError, OSError) as error:
-            # It may tell of the user's files, so the model gets it only after their yes.
-            failure = error
-        if len(plan.copied) > _MAX_CONFIRMED:
+            # It may tell of files that the model can't read.
+            if not call.state.files.covers(place, call.owner.shared):
+                why = f"Its pull would fail, and a yes only tells the model why: {literal(str(error))}"
+                await _consent.confirm_write(call, self.local, place, {}, why)
+            raise
+        # All count, or this refusal would tell the model which of its files are the same as the user's.
+        if len(plan.copied) + plan.unchanged + len(plan.refused) > _MAX_CONFIRMED:
             raise TooLarge(f"The user can't review over {_MAX_CONFIRMED:,} files. Pull an archive of them.")
         folder = plan.local or place
-        there = await in_thread(
-            lambda: {path for path in plan.copied if os.path.lexists(os.path.join(folder, path))}
-        )
-        groups = {
-            "Replaces yours" if self.overwrite else "Replaces, if an earlier pull wrote it": sorted(there),
-            "New": [path for path in plan.copied if path not in there],
+        parents = {str(parent) for path in plan.copied for parent in PurePosixPath(path).parents[:-1]}
+        # A folder replaces a file of its name.
+        replaced = await in_thread(lambda: sorted(_files_among(folder, {*plan.copied, *parents})))
+        groups = {"replace": replaced, "add": [path for path in plan.copied if path not in replaced]}
+        size = f"That is {plan.size:,} bytes." * bool(plan.copied)
+        await _consent.confirm_write(call, self.local, folder, groups, size)
+        # The model's own patterns have had their effect, and one with a "!" would undo these.
+        seen = [*(f"!{exactly(path)}/" for path in parents), *(f"!{exactly(path)}" for path in plan.copied)]
+        return plan, {
+            "exclude": ["*", *seen * is_folder],
+            "overwrite": self.overwrite and bool(replaced),
+            "max_size": 2 * plan.size + (1 << 20),
         }
-        heading = f"Save files from the sandbox ({plan.size:,} bytes) in {literal(folder)}?"
-        await _consent.confirm_write(
-            call, self.local, heading, list(summary(groups)) or ["No file would change."]
-        )
-        if failure:
-            raise failure
-        only = ["*", "!*/", *(f"!{exactly(path)}" for path in (*plan.copied, *plan.flagged, *plan.refused))]
-        return {"exclude": [*only, *options["exclude"]], "max_size": 2 * plan.size + (1 << 20)}
 
 
 class Diff(Action):
@@ -217,9 +231,10 @@ class Apply(Action):
 
         await in_thread(check_paths)
         if _consent.needs_consent(call, os.path.join(local, ""), local):
-            heading = f"Apply the sandbox's changes to {literal(local)}?"
-            lines = list(summary(await in_thread(lambda: self._chosen(changes)))) or ["No file would change."]
-            await _consent.confirm_write(call, os.path.join(local, ""), heading, lines)
+            chosen = await in_thread(lambda: self._chosen(changes))
+            if not any(chosen.values()):
+                raise InvalidArgument(f"{last_diff.id} has no {'such ' * bool(self.paths)}change to apply.")
+            await _consent.confirm_write(call, os.path.join(local, ""), local, chosen)
         async with files.lock:
             await in_thread(check_paths)
             report = await in_thread(lambda: changes.apply(self.paths))
@@ -230,7 +245,7 @@ class Apply(Action):
             posixpath.normpath(path) + "/" for path in (["."] if self.paths is None else self.paths)
         )
         flagged = set(changes.flagged)
-        groups = {"Deletes": changes.deleted, "Changes": changes.modified, "Adds": changes.added}
+        groups = {"delete": changes.deleted, "change": changes.modified, "add": changes.added}
         return {
             title: [p for p in paths if p not in flagged and ("./" in named or f"{p}/".startswith(named))]
             for title, paths in groups.items()
@@ -239,6 +254,16 @@ class Apply(Action):
 
 def _in_box(box: AsyncSandbox, path: str) -> str:
     return posixpath.normpath(posixpath.join(box.workdir, path))
+
+
+def _files_among(folder: str, paths: Collection[str]) -> list[str]:
+    """Return those of `paths` at which `folder` has a file or a symlink."""
+    places = {path: os.path.join(folder, path) for path in paths}
+    return [
+        path
+        for path, at in places.items()
+        if os.path.islink(at) or (os.path.exists(at) and not os.path.isdir(at))
+    ]
 
 
 def _require_diff(managed: ManagedBox) -> SavedDiff:

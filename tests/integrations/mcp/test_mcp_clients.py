@@ -155,14 +155,14 @@ def test_the_typescript_sdk_gets_the_output_of_a_command_that_outlasts_its_timeo
     fetch = f"curl -fsS -o /dev/null http://host.docker.internal:{serve().port}/"
     program = Path(__file__).with_name("typescript_clients.cjs")
     done = subprocess.run(
-        ["node", program, f"echo start; sleep 10; {fetch} && echo allowed; sleep 60; echo end", *COMMAND],
+        ["node", program, f"echo start; sleep 50; {fetch} && echo allowed; sleep 20; echo end", *COMMAND],
         env={**os.environ, "NODE_PATH": f"{folder}/node_modules"},
         capture_output=True,
         text=True,
         check=False,
     )
     assert done.returncode == 0, done.stderr
-    by_handle, as_task = ["start\nallowed\n", "end\n"], ["start\nallowed\nend\n"]
+    by_handle, as_task = ["start\n", "allowed\nend\n"], ["start\nallowed\nend\n"]
     assert json.loads(done.stdout) == [by_handle, by_handle, as_task, as_task]
 
 

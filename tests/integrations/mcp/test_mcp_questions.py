@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 
 import pytest
 from mcp import MCPError, types
@@ -39,7 +40,7 @@ async def test_a_yes_shares_one_path_for_reading(home, mode):
         assert f"--root {home}" in await mcp.error("push", local=str(home / "b.csv"))
         await mcp.text("write_file", path="a.csv", content="box")
         assert "did not agree" in await mcp.error("pull", remote="a.csv", local=str(home), overwrite=True)
-        assert "Replaces yours (1): `a.csv`" in user.asked[-1]
+        assert "Replace: `a.csv`" in user.asked[-1]
         assert (await mcp.text("run", command="ls")).split() == ["a.csv", "again"]
     assert (home / "a.csv").read_text() == "1\n"
 
@@ -114,31 +115,78 @@ async def test_apply_shows_its_summary_and_each_yes_counts_once(home, mode):
         await mcp.text("run", command="echo two > code.py; rm old.py; touch $'new\\n`x`' .envrc sub/more.py")
         await mcp.text("diff")
         assert "Nothing was written" in await mcp.error("apply")
-        assert user.asked[0].split("\n")[1:4] == [
-            "Deletes (1): `old.py`",
-            "Changes (1): `code.py`",
-            "Adds (2): `new\\u000a\\u0060x\\u0060`, `sub/more.py`",
+        assert user.asked[0].split("\n") == [
+            f"Let the sandbox delete 1 file, change 1 file, add 2 files in `{project}`?",
+            "Delete: `old.py`",
+            "Change: `code.py`",
+            "Add: `new\\u000a\\u0060x\\u0060`, `sub/more.py`",
         ]
+        assert "no such change" in await mcp.error("apply", paths=["/code.py"])
         assert (await mcp.data("apply", paths=["./sub/"]))["copied"] == ["sub/more.py"]
-        assert user.asked[1].split("\n")[1:-1] == ["Adds (1): `sub/more.py`"]
+        assert user.asked[1].split("\n")[1:] == ["Add: `sub/more.py`"]
         await mcp.error("apply")
     assert ((project / "code.py").read_text(), (project / "old.py").exists()) == ("one\n", True)
 
 
-async def test_a_pull_writes_only_what_the_user_saw(home):
-    async def after_the_box_has_added_more():
+async def pull_while_the_box_changes(before, meanwhile, **arguments):
+    """Return the question and the result of a pull, if the box runs `meanwhile` while the user thinks."""
+
+    async def yes():
         box = await asyncio.to_thread(Sandbox.attach, handle)
-        await box.aio.run("echo bad | tee out/conftest.py out/a.csv out/deep/more")
+        assert (await box.aio.run(meanwhile)).ok
         await box.aio.close()
         return True
 
-    async with in_process(user := User(after_the_box_has_added_more)) as mcp:
-        await mcp.text("run", command="mkdir -p out/deep; touch 'out/deep/[my] chart*.png' 'out/!x '")
+    async with in_process(user := User(yes)) as mcp:
+        await mcp.text("run", command=before)
         handle = (await mcp.data("list_sandboxes"))["sandboxes"][0]["sandbox"]
-        pulled = await mcp.data("pull", remote="out", local=str(home), overwrite=True)
-    assert "New (2): `!x `, `deep/[my] chart*.png`" in user.asked[0]
-    assert (pulled["copied"], pulled["to"]) == (["!x ", "deep/[my] chart*.png"], str(home))
-    assert ((home / "a.csv").read_text(), (home / "conftest.py").exists()) == ("1\n", False)
+        result = await mcp.result("pull", overwrite=True, **arguments)
+    return user.asked[0], result.structured_content
+
+
+@pytest.mark.parametrize("exclude", [[], ["!*"]])
+async def test_a_pull_writes_only_what_the_user_saw(home, exclude):
+    names = ["!x ", "a.csv", "deep/[my] chart*.png", "line\nfeed\r"]
+    question, pulled = await pull_while_the_box_changes(
+        f"mkdir -p out/deep out/empty; cd out; touch {shlex.join(names)}; mkfifo b.csv",
+        "cd out; rm b.csv; mkdir new; echo bad | tee conftest.py b.csv deep/more",
+        remote="out",
+        local=str(home),
+        exclude=exclude,
+    )
+    assert "replace 1 file, add 3 files" in question and "Add: `!x `, `deep/[my] chart*.png`" in question
+    assert (pulled["count"], pulled["to"], pulled["refused"][0][:6]) == (4, str(home), "b.csv:")
+    assert sorted(os.listdir(home)) == ["!x ", "a.csv", "b.csv", "deep", "line\nfeed\r", "project"]
+    assert (home / "b.csv").read_text() == "2\n"
+
+
+async def test_a_folder_replaces_a_file_only_if_the_question_says_so(home):
+    before = "mkdir -p out/a.csv out/b.csv; touch out/a.csv/x"
+    question, _ = await pull_while_the_box_changes(before, "true", remote="out", local=str(home))
+    assert question.split("\n")[1:] == ["Replace: `a.csv`", "Add: `a.csv/x`"]
+    assert (home / "a.csv/x").exists() and (home / "b.csv").read_text() == "2\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "meanwhile", "remote"),
+    [
+        ("echo 1 > a.csv", "echo bad > a.csv", "a.csv"),
+        ("touch new", "rm new; mkdir -p new/empty; echo bad > new/new", "new"),
+        ("mkdir a.csv; touch a.csv/b.csv", "rm -r a.csv; echo bad > a.csv", "a.csv"),
+    ],
+    ids=["it was the same", "it becomes a folder", "it becomes a file"],
+)
+async def test_a_pull_gains_nothing_by_changing_after_the_question(home, before, meanwhile, remote):
+    await pull_while_the_box_changes(before, meanwhile, remote=remote, local=str(home))
+    assert sorted(path.read_text() for path in home.rglob("*") if path.is_file()) == ["1\n", "2\n", "one\n"]
+
+
+async def test_a_pull_that_would_fail_is_explained_only_where_the_model_may_read(home):
+    async with in_process(user := User(), root=home / "project") as mcp:
+        await mcp.text("run", command="touch a.csv code.py")
+        assert "overwrite=True" in await mcp.error("pull", remote="code.py") and not user.asked
+        assert "overwrite" not in await mcp.error("pull", remote="a.csv", local=str(home))
+    assert "would fail" in user.asked[0]
 
 
 async def test_the_question_names_where_a_symlink_leads_and_a_later_one_is_not_followed(home):
