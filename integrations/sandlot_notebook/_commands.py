@@ -76,7 +76,10 @@ class LineCommands:
 
     def _close(self, box: Sandbox) -> None:
         # If the work can't be saved, the error leaves the box open.
-        if not box.closed and not _kept.is_kept(box):
+        if not box.closed and _kept.is_kept(box):
+            name = shlex.quote(box.name or box.id)
+            _say(f"The kept box goes on running. To return to it: %sandbox use {name}")
+        elif not box.closed:
             self._save(box)
         box.close()
         self._trackers.pop(box.id, None)

@@ -161,7 +161,8 @@ class WorkTracker:
 
     def _places(self, paths: list[str]) -> list[str]:
         """A few files or folders that hold all of `paths`."""
-        if len(paths) > _MAX_PLACES:
+        # They are all fetched into one folder.
+        if len(paths) > _MAX_PLACES or len(set(map(posixpath.basename, paths))) < len(paths):
             groups: dict[str, list[str]] = {}
             for path in paths:
                 top = self._box.workdir if _is_in(path, self._box.workdir) else path.split("/")[1]

@@ -24,12 +24,13 @@ pytestmark = pytest.mark.slow
 NOTEBOOKS = ROOT / "examples" / "notebooks"
 EXPECTED = {
     "1_lifecycle": ["hello from /workspace", "exit code 1", "1 modified", "2.5"],
-    "2_magics": ["13 usage.csv", "<th>mean</th>", "image/png", "month,boxes\n1,47"],
+    "2_magics": ["13 usage.csv", "<th>mean</th>", "image/png", "<Altair chart>", "month,boxes\n1,47"],
     "3_primes_deepagents": ["It printed: 2 3 5 7", "227 229", "python primes.py"],
     "4_primes_claude": ["It printed: 2 3 5 7", "227 229", "primes.py"],
     "5_filing_deepagents": ["<table>", "Total net sales"],
     "6_filing_claude": ["<table>", "Total net sales"],
     "7_ten_forks": ["pass (ordered[middle] + ordered[-middle - 1]) / 2", "Copied 1"],
+    "8_flight_delays": ["America/New_York]", "<td>19.5%</td>", "image/png", "<td>60.6%</td>"],
 }
 
 
@@ -310,6 +311,7 @@ def test_every_example_notebook_runs_twice(own_state, tmp_path, name):
     for run in (cells[: len(cells) // 2], cells[len(cells) // 2 :]):
         shown = text_of(output for cell in run for output in cell.get("outputs", []))
         assert [text for text in EXPECTED[name] if text not in shown] == []
+        assert "was not drawn" not in shown
     assert list((own_state / "boxes").iterdir()) == []
 
 
