@@ -182,7 +182,7 @@ class TestCells:
 
 def test_an_input_that_is_larger_than_the_box_is_refused():
     with (
-        Sandbox.create("bubblewrap", memory="64MiB") as box,
+        Sandbox.create("bubblewrap", memory="64MiB", approximate_limits=True) as box,
         pytest.raises(TooLarge, match="has 64 MiB of memory"),
     ):
         box.python("", inputs={"a": np.zeros(10**7)})

@@ -101,6 +101,7 @@ def frames():
     offsets += pd.offsets.QuarterBegin(startingMonth=2), pd.offsets.YearEnd(), pd.offsets.SemiMonthEnd()
     return {
         "every_dtype": wide,
+        "column_types": wide.dtypes,
         "no_rows": wide.iloc[:0],
         "sliced": wide.iloc[::-2],
         "series": [series_of(values, name=(name, 1)) for name, values in columns().items()],
@@ -155,7 +156,7 @@ def assert_same(got, expected):
         assert len(got) == len(expected)
         for at, item in enumerate(expected):
             assert_same(got[at], item)
-    elif isinstance(expected, (int, set, frozenset)):
+    elif isinstance(expected, (int, set, frozenset, pd.api.extensions.ExtensionDtype)):
         assert got == expected
     else:
         assert repr(got) == repr(expected), (got, expected)

@@ -39,8 +39,7 @@ class Variables:
         """Raise if an input can't cross, before the box hears of the cell."""
         if not self._inputs:
             return
-        await _in_thread(self._encode)
-        size = sum(stream.size for stream in self._encoded.values())
+        size = await _in_thread(self._encode)
         if box_memory and size > box_memory:
             # Python would be killed, and lose its other variables.
             raise TooLarge(
@@ -73,13 +72,16 @@ class Variables:
     def _is_whole(self, name: str) -> bool:
         return name in self._received and self._received[name].size == self._sizes[name]
 
-    def _encode(self, budget: Budget) -> None:
+    def _encode(self, budget: Budget) -> float:
+        """Return about how much memory the inputs will take in the box."""
+        before = budget.left
         for name, value in self._inputs.items():
             try:
                 self._encoded[name] = values.dump(value, budget)
             except CannotCross as error:
                 kind = TooLarge if isinstance(error, OverLimit) else InvalidArgument
                 raise kind(f"`{name}` can't go into the box: {error.describe(name)}.") from None
+        return before - budget.left
 
     def _decode(self, budget: Budget) -> tuple[dict[str, Any], list[str]]:
         outputs, problems = {}, []

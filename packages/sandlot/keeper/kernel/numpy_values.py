@@ -20,6 +20,9 @@ _MAX_DIMENSIONS = 32
 def split(value: Any, budget: Budget) -> tuple[Any, ...]:
     if isinstance(value, np.generic) and type(value).__module__ == "numpy":
         return "scalar", np.asarray(value)
+    if isinstance(value, np.dtype) and value.itemsize and not value.shape:
+        # As an array of it, so that no other way to make a dtype is needed.
+        return "dtype", np.empty(0, value)
     if type(value) not in (np.ndarray, np.recarray, np.memmap):
         raise unsupported(value, "Convert it to a plain array" if isinstance(value, np.ndarray) else "")
     dtype, shape = value.dtype, list(value.shape)
@@ -118,5 +121,6 @@ BUILDERS: dict[str, tuple[Any, ...]] = {
     "objects": (_objects, list, list),
     "strings": (_strings, list, list, list),
     "records": (_records, list, list, list, bool, bool),
+    "dtype": (lambda array: array.dtype, np.ndarray),
     "scalar": (_scalar, np.ndarray),
 }

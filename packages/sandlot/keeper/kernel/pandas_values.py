@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import datetime as dt
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,8 @@ from . import pandas_strings
 from .plain_values import NONE, ZONE, check_hashes
 from .value_format import OBJECT_SIZE, Budget, CannotCross, Parts, key_place, require, unsupported
 
-if int(pd.__version__.partition(".")[0]) < 2:
+_VERSION = int(pd.__version__.partition(".")[0])
+if _VERSION < 2:
     raise CannotCross(f"needs pandas 2 or later on both sides, and one of them has {pd.__version__}")
 
 _COLUMN = (np.ndarray, pd.api.extensions.ExtensionArray)
@@ -51,10 +53,12 @@ def split(value: Any, budget: Budget) -> tuple[Any, ...]:
         return _split_index(value)
     if isinstance(value, pd.api.extensions.ExtensionArray):
         return _split_array(value, budget)
+    if isinstance(value, pd.api.extensions.ExtensionDtype):
+        return "dtype", pd.array([], value)
     if value is pd.NA or value is pd.NaT:
         return ("NA" if value is pd.NA else "NaT",)
     if kind is pd.Timestamp:
-        return "Timestamp", value.asm8, value.tz
+        return "Timestamp", value.asm8, *_zone(value)
     if kind is pd.Timedelta:
         return "Timedelta", value.asm8
     if kind is pd.Period:
@@ -126,7 +130,7 @@ def _split_array(array: Any, budget: Budget) -> tuple[Any, ...]:
     if type(array) is pd.Categorical:
         return "Categorical", array.codes, _attributes(array, "categories"), bool(array.ordered)
     if type(array) is pd.arrays.DatetimeArray:
-        return "datetimes", np.asarray(array if array.tz is None else array.tz_convert(None)), array.tz
+        return "datetimes", np.asarray(array if array.tz is None else array.tz_convert(None)), *_zone(array)
     if type(array) is pd.arrays.PeriodArray:
         return "periods", array.asi8, array.freq
     if type(array) is pd.arrays.IntervalArray:
@@ -140,6 +144,11 @@ def _split_array(array: Any, budget: Budget) -> tuple[Any, ...]:
     if is_wrapped or type(array) is pd.arrays.TimedeltaArray:
         return "wrapped", np.asarray(array)
     raise CannotCross(f"has the dtype {dtype}, which can't cross. Convert it with astype")
+
+
+def _zone(times: Any) -> tuple[dt.tzinfo | None, bool]:
+    """The time zone, and whether the other side should use its pandas' usual library for it."""
+    return times.tz, _VERSION > 2 or not isinstance(times.tz, ZoneInfo)
 
 
 def _is_simple_offset(value: Any) -> bool:
@@ -236,9 +245,16 @@ def _masked(values: Any, missing: Any) -> Any:
     return _MASKED[values.dtype.kind](values, missing)
 
 
-def _datetimes(values: Any, zone: dt.tzinfo | None) -> Any:
-    naive = pd.array(_column(values, "M"), copy=False)
+def _in_zone(naive: Any, zone: dt.tzinfo | None, is_usual: bool) -> Any:
+    if _VERSION == 2 and is_usual and isinstance(zone, ZoneInfo):
+        # It takes a name for a zone of pytz, and would join such a column and one of zoneinfo as objects.
+        with contextlib.suppress(KeyError):
+            return naive.tz_localize("UTC").tz_convert(zone.key)
     return naive if zone is None else naive.tz_localize("UTC").tz_convert(zone)
+
+
+def _datetimes(values: Any, zone: dt.tzinfo | None, is_usual: bool) -> Any:
+    return _in_zone(pd.array(_column(values, "M"), copy=False), zone, is_usual)
 
 
 def _periods(ordinals: Any, frequency: Any) -> Any:
@@ -259,9 +275,8 @@ def _arrow(array: Any) -> Any:
     return pd.arrays.ArrowExtensionArray(array)
 
 
-def _timestamp(instant: Any, zone: dt.tzinfo | None) -> Any:
-    naive = pd.Timestamp(instant)
-    return naive if zone is None else naive.tz_localize("UTC").tz_convert(zone)
+def _timestamp(instant: Any, zone: dt.tzinfo | None, is_usual: bool) -> Any:
+    return _in_zone(pd.Timestamp(instant), zone, is_usual)
 
 
 def _offset(name: str, n: int, normalize: bool, options: dict[Any, Any]) -> Any:
@@ -281,15 +296,16 @@ BUILDERS: dict[str, tuple[Any, ...]] = {
     "Categorical": (_categorical, np.ndarray, list, bool),
     "strings": (pandas_strings.build, Budget, (bytes, bytearray, list), np.ndarray, bool),
     "masked": (_masked, np.ndarray, np.ndarray),
-    "datetimes": (_datetimes, np.ndarray, ZONE),
+    "datetimes": (_datetimes, np.ndarray, ZONE, bool),
     "periods": (_periods, np.ndarray, pd.offsets.BaseOffset),
     "intervals": (_intervals, pd.Index, pd.Index, str),
     "sparse": (_sparse, np.ndarray, object, str),
     "arrow": (_arrow, object),
     "wrapped": (lambda values: _bare_series(values).array, np.ndarray),
+    "dtype": (lambda array: array.dtype, _COLUMN),
     "NA": (lambda: pd.NA,),
     "NaT": (lambda: pd.NaT,),
-    "Timestamp": (_timestamp, np.datetime64, ZONE),
+    "Timestamp": (_timestamp, np.datetime64, ZONE, bool),
     "Timedelta": (pd.Timedelta, np.timedelta64),
     "Period": (
         lambda ordinal, frequency: pd.Period(ordinal=ordinal, freq=frequency),
