@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool, StructuredTool
 
-from sandlot import Changes, InvalidArgument, Sandbox, SandboxGone, SandlotError, internal
+from sandlot import Changes, InvalidArgument, Sandbox, SandboxGone, SandlotError, WorkTracker, internal
 
 from ._backend import SandlotBackend
 from ._settings import DAY, digest
@@ -61,7 +61,8 @@ class Merges:
         try:
             changes = _diff(fork)
         except (SandlotError, OSError) as error:
-            return f"The sub-agent's changes could not be read, and are not in your sandbox: {error}"
+            problem = f"The sub-agent's changes could not be read, and are not in your sandbox: {error}"
+            return f"{problem}\n{_save_work(fork)}"
         with self._parent() as parent:
             if not changes:
                 return " ".join(
@@ -139,6 +140,17 @@ def _diff(fork: Sandbox) -> Changes:
         if changes.remote == "." or posixpath.isabs(changes.remote):
             return changes
     return fork.diff(".", since="fork")
+
+
+def _save_work(fork: Sandbox) -> str:
+    """Save the files of a fork that can't be merged, and return how to get them."""
+    try:
+        saved = WorkTracker(fork, new=False).save()
+    except (SandlotError, OSError) as error:
+        return f"Its files could not be saved either: {error}"
+    if saved is None:
+        return "It has no files that the user's machine lacks."
+    return f"Tell the user this, since the commands work only on their machine: {saved}\n"
 
 
 def _merge(changes: Changes, parent: Sandbox, paths: list[str] | None) -> str:
