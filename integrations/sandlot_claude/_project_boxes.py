@@ -7,7 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -27,8 +27,8 @@ class Stored:
     """The hash of each setting that the box was made with."""
     head: str = ""
     """The branch that the host was on when the box last followed it."""
-    answer: str = ""
-    """The folder in the box with an answer that the user has not seen, if there is one."""
+    answers: list[str] = field(default_factory=list)
+    """The folders in the box with answers that the user has not seen, oldest first."""
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Claim:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             stored = json.load(self._file)
             if stored["format"] == _FORMAT:
-                return Stored(dict(stored["settings"]), stored.get("head", ""), stored.get("answer", ""))
+                return Stored(dict(stored["settings"]), stored.get("head", ""), [*stored.get("answers", ())])
         return Stored({})
 
     def write(self, stored: Stored) -> None:

@@ -10,7 +10,7 @@ import shlex
 import stat
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from ._login import users_model_access
 from ._project import Project
 from ._project_boxes import LABEL, Claim, Stored
 from ._project_servers import server_problems
-from ._terminal_cli import LABELS, TerminalCli, is_printing, replay_answer
+from ._terminal_cli import LABELS, TerminalCli, delete_answer, is_printing, replay_answer
 
 _LIMITS = {"cpus", "memory", "disk", "pids"}
 # The arguments of `create` that a later run can still honour.
@@ -70,6 +70,7 @@ class Session:
             again = (
                 f"sandlot claude {'.' if folder == Path.cwd() else shlex.quote(str(folder))} --name {name}"
             )
+            stored = claim.read()
             can_show = not self.detach and (_has_terminal() or not has_pty)
             try:
                 result = connect(process, tty=has_pty) if can_show else None
@@ -82,17 +83,23 @@ class Session:
             if result is None:
                 say(
                     f"Claude goes on in the box {name}.\n"
-                    f"  {'Get its answer:' if claim.read().answer else 'Go back to it: '} {again}\n"
+                    f"  {'Get its answer:' if not has_pty else 'Go back to it: '} {again}\n"
                     f"  See its work:   sandlot review {name}\n"
                     f"  Stop it:        sandlot stop {name}"
                 )
                 return 0
-            claim.write(replace(claim.read(), answer=""))
+            # Without a terminal, this was the latest answer. One whose start was left out is still unread.
+            if stored.answers and not (has_pty or process.skipped):
+                folder_read = stored.answers.pop()
+                claim.write(stored)
+                delete_answer(box, folder_read)
             for line in filter(None, (*result.refusals, result.explanation)):
                 say(line.removeprefix("sandlot "))
             if has_pty:
                 # The CLI's last words are `claude --resume`, which finds nothing on this machine.
                 say(f"The conversation is in the box. To resume it: {again}")
+            if count := len(stored.answers):
+                say(f"The box has {count} unread answer{'s' * (count > 1)}. To get the latest: {again}")
             offer_work(box, ".", prefix="claude")
             return result.exit_code
 
@@ -136,9 +143,11 @@ class Session:
                 stored = claim.read()
                 if cli:
                     process, has_pty = box.process(cli.id), cli.pty
-                elif stored.answer and self.resume and not (self.arguments or self.detach or self._has_input):
+                elif (
+                    stored.answers and self.resume and not (self.arguments or self.detach or self._has_input)
+                ):
                     say(f"Claude has ended in the box {claim.name}. Run this again to go on with it.")
-                    process, has_pty = replay_answer(box, stored.answer), False
+                    process, has_pty = replay_answer(box, stored.answers[-1]), False
                 else:
                     can_type = not self._has_input if self.detach else _has_terminal()
                     has_pty = can_type and not is_printing(self.arguments)
@@ -228,11 +237,9 @@ class Session:
             say(where)
             notes = [f"{where} Ctrl-Z leaves it running.", *self._notes]
             pty = has_pty and terminal_size()
-            process = await cli.start(
-                pty=pty, resume=self.resume, guidance=update.for_claude, notes=notes, keep=unwatched
-            )
+            process = await cli.start(pty=pty, resume=self.resume, guidance=update.for_claude, notes=notes)
         stored.head = stored.head if update.on_old_branch else head
-        stored.answer = cli.answer_folder if unwatched else ""
+        stored.answers += [] if has_pty else [cli.answer_folder]
         if unwatched:
             # If the CLI has ended already, its answer says why.
             with contextlib.suppress(OSError, Conflict):

@@ -1,6 +1,7 @@
 """Prepares a box so that Claude's own command starts with no dialog, and goes on where it was."""
 
 import contextlib
+import functools
 import json
 import os
 import posixpath
@@ -53,11 +54,14 @@ You work on a copy of the user's project, in an isolated box. You may install an
   `sandlot allow {name} HOST` on their own machine. `@pip`, `@npm` and `@apt` stand for those registries.
 
 """
-# These keep a command's output and exit code in the folder $0, which outlasts a stop, and give them back.
+# These keep a command's output and exit code in the folder $0, and give them back. The box's process list
+# would drop them after a day, or past 1 MiB. Ctrl-C reaches the whole group, and is for the command alone.
 _KEEP = """
-rm -rf "$0"; mkdir -p "$0"
-{ { "$@" 3>&-; echo $? >"$0/code"; } 2>&1 >&3 | tee "$0/stderr" >&2; } 3>&1 | tee "$0/stdout"
-exit "$(cat "$0/code")"
+folder=$0; stay() { trap : INT TERM; }; stay; mkdir -p "$folder"; exec 4>&1
+run() { stay; "$@" 3>&- 4>&- 5>&-; echo $? >&5; }
+copy() { trap '' INT TERM; tee "$folder/$1" 5>&-; }
+code=$({ stay; { stay; run "$@" 2>&1 >&3 | copy stderr >&2; } 3>&1 | copy stdout >&4; } 5>&1)
+echo "$code" >"$folder/code"; exit "${code:-1}"
 """
 _REPLAY = """
 cat "$0/stdout"; cat "$0/stderr" >&2
@@ -103,16 +107,16 @@ class TerminalCli:
                 await box.run(["git", "config", "--global", "--", key, value], timeout=60)
             await self._skip_dialogs(f"{chosen or home}/.claude.json", top)
 
-    @property
+    @functools.cached_property
     def answer_folder(self) -> str:
-        return f"{self._config}/sandlot-answer"
+        return f"{self._config}/sandlot-answers/{os.urandom(6).hex()}"
 
     async def start(
-        self, *, pty: bool | tuple[int, int], resume: bool, guidance: str, notes: Sequence[str], keep: bool
+        self, *, pty: bool | tuple[int, int], resume: bool, guidance: str, notes: Sequence[str]
     ) -> AsyncProcess:
         """Start the CLI. The model is told `guidance`, and the user sees `notes` on the first screen.
 
-        With `keep`, its output is also kept in `answer_folder`.
+        Without `pty`, its output is also kept in `answer_folder`.
         """
         box, config = self.box, self._config
         given = {word.partition("=")[0] for word in self.arguments}
@@ -127,7 +131,7 @@ class TerminalCli:
             )
             command += [f"--resume={latest}"] if latest else []
             command += (self.access.scrub(word, self._granted) for word in self.arguments)
-            command = ["sh", "-c", _KEEP, self.answer_folder, *command] if keep else command
+            command = command if pty else ["sh", "-c", _KEEP, self.answer_folder, *command]
             return await box.spawn(
                 command, cwd=self._cwd, env=self._env, pty=pty, max_output=0, labels=LABELS, grant=self._grant
             )
@@ -158,6 +162,11 @@ def replay_answer(box: Sandbox, folder: str) -> Process:
     """Start a process that prints what was kept in `folder`, and exits as that CLI did."""
     with internal("read Claude's answer"):
         return box.spawn(["sh", "-c", _REPLAY, folder], max_output=0)
+
+
+def delete_answer(box: Sandbox, folder: str) -> None:
+    with contextlib.suppress(OSError, SandlotError), internal("delete Claude's answer"):
+        box.files.remove(folder, recursive=True)
 
 
 def _permission_options(given: set[str]) -> list[str]:

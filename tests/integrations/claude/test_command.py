@@ -337,6 +337,29 @@ def test_the_answer_waits_for_a_user_who_was_away(project):
 
 
 @pytest.mark.slow
+def test_no_unread_answer_is_lost(project):
+    gate = Gate("The first.")
+    with scripted(gate, "The second.", "The third.") as model:
+        with subprocess.Popen(
+            [SANDLOT, "claude", project, "-p", "One."], env=environment(model), **PIPES
+        ) as closed:
+            closed.stdin.close()
+            assert gate.reached.wait(60)
+            closed.send_signal(signal.SIGHUP)
+            assert closed.wait(60) == 0
+        gate.opened.set()
+        assert eventually(has_ended, 60)
+        output("stop", BOX)
+        claude(model, project, "-d", "-p", "Two.")
+        assert eventually(has_ended, 60)
+        third, said = claude(model, project, "-p", "Three.")
+        assert third == "The third."
+        assert [claude(model, project)[0] for _ in range(2)] == ["The second.", "The first."]
+        assert "2 unread answers" in said
+    assert in_box("ls ~/.claude/sandlot-answers") == ""
+
+
+@pytest.mark.slow
 def test_a_piped_task_is_never_dropped(project):
     gate = Gate("Done.")
     with scripted(gate) as model:
@@ -381,6 +404,14 @@ def test_flags_reach_an_existing_box_or_are_refused(project):
             assert "add --new" in claude(model, project, *flags, "-p", "Hi.", code=125)[1]
     with Sandbox.attach(BOX) as box:
         assert box.info.network == ("b.test",)
+
+
+@pytest.mark.slow
+def test_an_audit_of_programs_leaves_the_prompt_out(project):
+    with scripted(bash("uname -m"), "Done.") as model:
+        claude(model, project, "--audit", "processes", "-p", "A PRIVATE task")
+    events = output("audit", BOX, "--json")
+    assert '"uname"' in events and "PRIVATE" not in events
 
 
 def test_ctrl_c_ends_an_agent_that_prints(project):
