@@ -11,10 +11,11 @@ from typing import Annotated
 
 import typer
 
-from ..api.process import Process, ProcessRecord
+from ..api.process import Process, ProcessRecord, make_record, stream_decoders
 from ..api.sandbox import Sandbox
 from ..base import signals
 from ..base.errors import Conflict, InvalidArgument, SandlotError
+from ..keeper import stored_processes
 from ..model.results import Chunk
 from . import boxes
 from .arguments import Box, Json, box_names
@@ -44,9 +45,9 @@ def ps(
     if box is None:
         boxes.ls(quiet=quiet, as_json=as_json)
         return
-    records = []
-    if _has_stopped(find_box(box)):
-        echo_error(f"{box} has stopped, so it has no processes.")
+    if _has_stopped(box_id := find_box(box)):
+        echo_error(f"{box} has stopped, so no process is running.")
+        records = [make_record(each.describe()) for each in stored_processes.load(box_id)]
     else:
         with _attach(box) as attached:
             records = attached.processes(children=True)
@@ -73,8 +74,12 @@ def logs(
     """
     if not (tail == "all" or (tail.isascii() and tail.isdigit() and len(tail) < 10)):
         raise InvalidArgument(f"--tail {tail:.40}: give a number of lines, or all.")
+    lines = None if tail == "all" else int(tail)
+    if _has_stopped(box_id := find_box(box)):
+        _show_stored(box, box_id, process, lines)
+        return
     with _attach(box) as attached:
-        found = attached.process(_find(attached, process).id, tail=None if tail == "all" else int(tail))
+        found = attached.process(_find(attached, process).id, tail=lines)
         _show(found, found if follow else found.recent())
 
 
@@ -139,7 +144,7 @@ def kill(
 
         def end(given: str) -> None:
             with contextlib.suppress(ProcessLookupError):
-                found = attached.process(_match(records, given, attached).id)
+                found = attached.process(_match(records, given, box).id)
                 found.send_signal(name) if name else found.kill()
 
         boxes.for_each(processes, end)
@@ -155,22 +160,23 @@ def _has_stopped(box_id: str) -> bool:
 
 
 def _attach(box: str) -> Sandbox:
-    """Attach to a box, unless that would restart it: it would have no processes."""
+    """Attach to a box, unless that would restart it: it would have no running processes."""
     box_id = find_box(box)
     if _has_stopped(box_id):
-        raise Conflict(f"{box} has stopped. Its processes have ended, and their output is not kept.")
+        raise Conflict(f"{box} has stopped. Its processes have ended. See: sandlot logs {shlex.quote(box)}")
     return Sandbox.attach(box_id)
 
 
 def _find(box: Sandbox, given: str | None) -> ProcessRecord:
-    records = box.processes(children=given is not None)
+    return _choose(box.processes(children=given is not None), given, box.name or box.id)
+
+
+def _choose(records: list[ProcessRecord], given: str | None, name: str) -> ProcessRecord:
     if given is not None:
-        return _match(records, given, box)
+        return _match(records, given, name)
     commands = [each for each in records if each.id != str(each.pid)]
     if not commands:
-        raise InvalidArgument(
-            f"{box.name or box.id} has no command to show. Start one with `sandlot exec -d`."
-        )
+        raise InvalidArgument(f"{name} has no command to show. Start one with `sandlot exec -d`.")
     # A server that has crashed in the background is more likely meant than a later `sandlot exec ls`.
     record = max(commands, key=lambda each: (each.running, each.detached, each.started))
     if len(commands) > 1:
@@ -178,7 +184,7 @@ def _find(box: Sandbox, given: str | None) -> ProcessRecord:
     return record
 
 
-def _match(records: list[ProcessRecord], given: str, box: Sandbox) -> ProcessRecord:
+def _match(records: list[ProcessRecord], given: str, name: str) -> ProcessRecord:
     given = given.strip()
     found = [each for each in records if given in (each.id, str(each.pid or each.id))]
     # A PID must be whole: that process may just have ended, and no other must be killed in its place.
@@ -189,7 +195,6 @@ def _match(records: list[ProcessRecord], given: str, box: Sandbox) -> ProcessRec
             f"{given!r} is the start of several ids: {', '.join(each.id for each in found)}."
         )
     if not found:
-        name = box.name or box.id
         raise InvalidArgument(f"{name} has no process {given!r:.80}. See: sandlot ps {shlex.quote(name)}")
     return found[0]
 
@@ -211,11 +216,25 @@ def _show(process: Process, chunks: Iterable[Chunk]) -> None:
     reported = 0
     for chunk in chunks:
         if process.skipped > reported:
-            echo_error(
-                f"{process.skipped - reported:,} bytes of output are no longer kept, and are left out."
-            )
+            _report_skipped(process.skipped - reported)
             reported = process.skipped
         show(chunk, 1 if chunk.stream == "stdout" else 2, exact=False)
+
+
+def _show_stored(name: str, box_id: str, given: str | None, lines: int | None) -> None:
+    """Print the output that a stopped box has left, without restarting it."""
+    stored = {each.id: each for each in stored_processes.load(box_id)}
+    record = _choose([make_record(each.describe()) for each in stored.values()], given, name)
+    history, decoders = stored[record.id].history, stream_decoders()
+    origin = 0 if lines is None else history.start_of_lines(lines)
+    if history.start > origin:
+        _report_skipped(history.start - origin)
+    for stream, data in history.since(origin):
+        show(Chunk(stream, data, decoders[stream].decode(data)), 1 if stream == "stdout" else 2, exact=False)
+
+
+def _report_skipped(count: int) -> None:
+    echo_error(f"{count:,} bytes of output are no longer kept, and are left out.")
 
 
 def _pass_input(process: Process) -> None:

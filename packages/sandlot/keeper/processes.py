@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import time
 from collections import deque
@@ -9,25 +10,26 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ..base.errors import SandboxGone, SandlotError
-from ..base.loop import background, soon
+from ..base.loop import background, in_thread, soon
 from ..boxes.interface import Command, Output, Running
 from ..boxes.link.guest_box import GuestProcess
 from ..model.results import Result
-from . import process_list
+from . import process_list, stored_processes
 from .context import BoxContext
 from .history import OutputHistory
 from .interface import ProcessHandle, SpawnOptions, new_process_id
 from .job import Job
+from .stored_processes import ENDED_SECONDS, StoredProcess
 
 MAX_ENDED = 32
 _MAX_ENDED_BYTES = 48 << 20
-_ENDED_SECONDS = 24 * 3600
+_KILLED_EXIT_CODE = 137
 # How long a process waits for a follower that is behind. One that takes longer misses output.
 _FOLLOWER_GRACE = 1.0
 
 
 class ProcessTable:
-    """A box's running commands, and the last spawned ones that have ended."""
+    """A box's running commands, and the last spawned ones that have ended. A kept box stores those."""
 
     def __init__(self, context: BoxContext, revoke: Callable[[str], Awaitable[None]]) -> None:
         self._context = context
@@ -35,6 +37,9 @@ class ProcessTable:
         self._jobs: dict[str, ListedJob] = {}
         self._postponed: set[str] = set()
         """The grants whose blocks have ended, and that processes still hold."""
+        self._stored: dict[str, bool] | None = None
+        """Whether each command on disk was `detached` when it was written. None until they have been read."""
+        self._storing = asyncio.Lock()
 
     def job(self, command: Command, max_output: int) -> "ListedJob":
         return ListedJob(self._context, command, max_output, self)
@@ -49,7 +54,7 @@ class ProcessTable:
         except SandlotError as error:
             logging.getLogger("sandlot").warning("Only commands are listed. %s", error)
             found = []
-        self._drop_old()
+        await self._restore()
         records = {job.id: job.describe() for job in self._jobs.values()}
         by_channel = {job.channel: job.id for job in self._jobs.values()}
         commands = self._commands_by_pid(found, began)
@@ -71,7 +76,7 @@ class ProcessTable:
     async def follow(self, process_id: str, tail: int | None) -> ProcessHandle:
         """Return a new handle on the process with that id or PID."""
         self._context.check()
-        self._drop_old()
+        await self._restore()
         if process_id not in self._jobs and process_id.isdigit():
             began, found = time.time(), await process_list.scan(self._context)
             commands = self._commands_by_pid(found, began)
@@ -81,8 +86,7 @@ class ProcessTable:
                 process_id = commands[process.pid]
         if process_id not in self._jobs:
             raise ProcessLookupError(
-                f"The box {self._context.box.id} has no process {process_id!r:.80}. It may have ended, or "
-                "the box may have been restarted."
+                f"The box {self._context.box.id} has no process {process_id!r:.80}. It may be too old."
             )
         return Follower(self._jobs[process_id], tail)
 
@@ -107,10 +111,43 @@ class ProcessTable:
     def on_end(self, job: "ListedJob", *, stays: bool) -> None:
         if stays:
             self._drop_old()
+            if self._context.spec.keep:
+                background(self._store())
         else:
             self._jobs.pop(job.id, None)
         if job.options.grant in self._postponed:
             background(self._revoke_unless_ended(job.options.grant))
+
+    async def store_at_stop(self) -> None:
+        """Store the commands of a kept box that has just stopped, with those that the stop has killed."""
+        for job in [job for job in self._jobs.values() if job.spawned and job.result is None]:
+            self._jobs[job.id] = RestoredJob(self._context, job.to_stored(), self)
+        await self._store(at_stop=True)
+
+    async def wait_until_stored(self) -> None:
+        """Wait for a write under way, which could outlast the files of a box that is being destroyed."""
+        async with self._storing:
+            pass
+
+    async def _restore(self) -> None:
+        """Add the commands of the box's earlier keepers, when they are first needed, and drop old ones."""
+        if self._stored is None and self._context.spec.keep:
+            found = await in_thread(lambda: stored_processes.load(self._context.box.id))
+            if self._stored is None:
+                self._stored = {each.id: each.detached for each in found}
+                self._jobs = {each.id: RestoredJob(self._context, each, self) for each in found} | self._jobs
+        self._drop_old()
+
+    async def _store(self, *, at_stop: bool = False) -> None:
+        async with self._storing:
+            if not self._jobs or (self._context.end_state.ended and not at_stop):
+                return
+            await self._restore()
+            ended = {job.id: job.detached for job in self._jobs.values() if job.ended_at}
+            changed = [self._jobs[key].to_stored() for key, _ in ended.items() - (self._stored or {}).items()]
+            box_id, masker = self._context.box.id, self._context.audit.masker()
+            if await in_thread(lambda: stored_processes.update(box_id, changed, ended, masker)):
+                self._stored = ended
 
     async def _revoke_unless_ended(self, grant: str) -> None:
         if not self._context.end_state.ended:
@@ -131,7 +168,7 @@ class ProcessTable:
         # Those whose end nobody saw are the last to go: they are the ones that people come to look for.
         for rank, (_, ended_at, key) in enumerate(sorted(ended, reverse=True)):
             size += self._jobs[key].size
-            if rank >= MAX_ENDED or size > _MAX_ENDED_BYTES or ended_at < time.time() - _ENDED_SECONDS:
+            if rank >= MAX_ENDED or size > _MAX_ENDED_BYTES or ended_at < time.time() - ENDED_SECONDS:
                 del self._jobs[key]
 
 
@@ -147,16 +184,17 @@ class ListedJob(Job):
         self.ended_at: float | None = None
         self.has_pty = command.pty is not None
         self.channel: int | None = None
+        self.spawned = False
         self._attended = False
         self._table = table
-        self._spawned = False
+        self._max_output = max_output
         self._began = time.time()
         self._error: BaseException | None = None
 
     @property
     def detached(self) -> bool:
         """Whether whoever spawned it has never read it or waited for it, or left before its end."""
-        return self._spawned and not self._attended
+        return self.spawned and not self._attended
 
     @property
     def size(self) -> int:
@@ -179,12 +217,42 @@ class ListedJob(Job):
             "has_reader": running and (self.reader is not None or bool(self.followers)),
         }
 
+    def to_stored(self) -> StoredProcess:
+        """Return what outlasts the keeper. Call it once the command or its box has ended."""
+        ended, result, command = self.ended_at or time.time(), self.result, self._command.command
+        # The copy stays as it is, whatever output is still on its way.
+        history = copy.deepcopy(self.history)
+        if result is None and (self._error is None or isinstance(self._error, SandboxGone)):
+            why = self._context.end_state.reason or "it failed"
+            result = stored_processes.result_from(
+                history,
+                self._max_output,
+                exit_code=_KILLED_EXIT_CODE,
+                reason="signal",
+                explanation=f"The command was killed when its box stopped: {why}.",
+                refusals=self.refusals,
+                duration=ended - self._began,
+            )
+        return StoredProcess(
+            id=self.id,
+            command=command if isinstance(command, str) else [*command],
+            labels=dict(self.options.labels),
+            started=self._began,
+            ended=ended,
+            pty=self.has_pty,
+            detached=self.detached or self.ended_at is None,
+            max_output=self._max_output,
+            history=history,
+            result=result,
+            error="" if result else str(self._error) or repr(self._error),
+        )
+
     async def spawn(self, timeout: float | None, options: SpawnOptions) -> None:
-        self.options, self._spawned = options, True
+        self.options, self.spawned = options, True
         try:
             await self.start(timeout, None)
         except Exception:
-            self._spawned = False
+            self.spawned = False
             self._table.on_end(self, stays=False)
             raise
 
@@ -250,7 +318,7 @@ class ListedJob(Job):
         finally:
             self.ended_at = time.time()
             self._changed.set()
-            self._table.on_end(self, stays=self._spawned)
+            self._table.on_end(self, stays=self.spawned)
 
     async def _on_output(self, output: Output, *, live: bool) -> None:
         self.history.add(output)
@@ -266,6 +334,23 @@ class ListedJob(Job):
     def _followers_behind(self) -> bool:
         """Whether trimming would cost a follower output. One that has missed some already doesn't count."""
         return any(self.history.start <= each.position < self.history.excess_end for each in self.followers)
+
+
+class RestoredJob(ListedJob):
+    """A command that ended before this keeper began, or with its box."""
+
+    def __init__(self, context: BoxContext, stored: StoredProcess, table: ProcessTable) -> None:
+        super().__init__(context, Command(command=stored.command, stdin=True), stored.max_output, table)
+        self.id, self.options, self.has_pty = stored.id, SpawnOptions(stored.labels), stored.pty
+        self.history, self.result = stored.history, stored.result
+        self._began, self.ended_at = stored.started, stored.ended
+        self.spawned, self._attended = True, not stored.detached
+        self._error = self._failure = SandlotError(stored.error) if stored.error else None
+
+    async def _ignore(self, *_: object, **__: object) -> None:
+        pass
+
+    close_stdin = signal = resize = _ignore
 
 
 class Follower:

@@ -18,6 +18,9 @@ from .locks import is_locked, locked
 from .owned_folder import OwnedFolder, unowned
 
 FORMAT = 1
+PROCESSES = "processes-1"
+# Each has a folder for a box, which goes with the box's record.
+_PER_BOX = ("baselines", PROCESSES)
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,199}", re.ASCII)
 
 
@@ -42,6 +45,10 @@ class Record(TypedDict):
 
 def baselines_of(box_id: str) -> Path:
     return state_home() / "baselines" / box_id
+
+
+def processes_of(box_id: str) -> Path:
+    return state_home() / PROCESSES / box_id
 
 
 def keeper_folder(record: Record) -> Path:
@@ -106,9 +113,9 @@ def take_over(box_id: str, keeper: str) -> Record | None:
 
 def forget(box_id: str, home: Path | None = None) -> None:
     home = home or state_home()
-    baselines = home / "baselines" / box_id
-    if baselines.exists():
-        remove_tree(baselines)
+    for parent in _PER_BOX:
+        if (home / parent / box_id).exists():
+            remove_tree(home / parent / box_id)
     (home / "records" / f"{box_id}.json").unlink(missing_ok=True)
 
 
@@ -180,10 +187,10 @@ def clear(folders: list[OwnedFolder]) -> list[str]:
                 ids.add(record["id"])
         for box_id in ids:
             _path(box_id).with_suffix(".json.draft").unlink(missing_ok=True)
-        for baselines in (state_home() / "baselines").glob("*-*"):
+        for path in (path for parent in _PER_BOX for path in (state_home() / parent).glob("*-*")):
             # A client that attached just as the box ended may have made it anew.
-            if baselines.is_dir() and not has_record(baselines.name):
-                remove_tree(baselines)
+            if path.is_dir() and not has_record(path.name):
+                remove_tree(path)
     finally:
         for folder in folders:
             folder.remove()
