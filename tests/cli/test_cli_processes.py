@@ -97,7 +97,7 @@ def test_stop_and_extend_leave_a_stopped_box_stopped(kept_state):
     box.files.write("note", "kept")
     output("stop", "dev")
     output("stop", "dev")
-    assert output("ps", "dev", "-q") == "" and "has stopped" in complaint("logs", "dev")
+    assert output("ps", "dev", "-q") == "" and "has stopped" in complaint("attach", "dev")
     assert output("extend", "dev", "3h") == "It ends in 3h."
     assert state_of(box) == "stopped"
     assert Sandbox.list()[0].expires.timestamp() == pytest.approx(time.time() + 3 * 3600, abs=100)

@@ -19,6 +19,9 @@ class OwnPrograms:
     def expect(self, command: str | Sequence[str], *, is_helper: bool) -> None:
         """Note a command before it starts. A helper's children are sandlot's too, and a CLI's are not."""
         self._expected.append((command if isinstance(command, str) else " ".join(command), is_helper))
+        # A script that wraps a CLI passes its arguments on, and those may hold a prompt.
+        if not is_helper and list(command[:2]) == ["sh", "-c"] and command[4:] and '"$@"' in command[2]:
+            self.expect(command[4:], is_helper=False)
 
     def match(
         self, argv: list[str], pid: object, parent: object, *, is_cut: bool

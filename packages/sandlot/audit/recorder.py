@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..base.errors import InvalidArgument, SandboxGone, Unavailable
 from ..boxes.interface import Box
 from ..model.spec import Spec, unknown
+from ..network.proxy.masking import Masker
 from ..network.secret import Secret
 from . import activity
 from .file_changes import OPS
@@ -118,6 +119,11 @@ class AuditRecorder:
     def note_revoked(self, secrets: Sequence[object]) -> None:
         if self._models:
             self._models.on_revoke(secrets)
+
+    def masker(self) -> Masker:
+        """Return a masker of every secret that the box has had, for what is stored outside the log."""
+        self._redactor.learn(self._secrets())
+        return self._redactor.masker()
 
     def expect_program(self, command: str | Sequence[str], *, is_helper: bool = True) -> None:
         """Note that a program which the box is about to report is sandlot's own."""

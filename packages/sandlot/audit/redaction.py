@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from ..network.proxy.masking import spellings
+from ..network.proxy.masking import Masker, spellings
 from ..network.secret import Secret
 
 _MAX_TEXT = 4000
@@ -44,6 +44,10 @@ class Redactor:
             forms |= {value.lower(), repr(value)[1:-1], *(value.replace("'", quote) for quote in _QUOTES)}
             self._labels |= dict.fromkeys(forms, f"[secret {secret.name}]")
             self._labels = dict(sorted(self._labels.items(), key=lambda item: -len(item[0])))
+
+    def masker(self) -> Masker:
+        """Return a masker of the same values, for bytes whose length must not change."""
+        return Masker(form.encode(errors="surrogateescape") for form in self._labels)
 
     def redact(self, detail: Mapping[str, object]) -> dict[str, object]:
         cleaned: dict[str, object] = {}

@@ -399,12 +399,15 @@ class LocalKeeper(Keeper):
             if self._adopted:
                 steps.callback(context.audit.close)
                 steps.push_async_callback(in_thread, self.transfers.close)
+                if stop and self._registration.kept:
+                    steps.push_async_callback(self._processes.store_at_stop)
                 steps.push_async_callback(self._free_box, reason, stop)
             if context.egress:
                 steps.push_async_callback(context.egress.close)
             if context.ports:
                 steps.push_async_callback(context.ports.close)
             if not (stop and self._registration.kept):
+                await self._processes.wait_until_stored()
                 await self._registration.forget()
 
     async def _free_box(self, reason: str, stop: bool) -> None:
