@@ -118,6 +118,7 @@ def test_it_expands_as_ipython_does(line):
 
 def test_time_keeps_values_variables_and_await(python):
     assert ok(python("%time timed = [n for n in {1, 2}]\n%time sum(timed)")).value == "3"
+    assert ok(python("def f(k):\n    n = %time sum(k for _ in 'ab')\n    return n\nf(4)")).value == "8"
     cell = ok(python("%%time\nimport asyncio\nawait asyncio.sleep(0, 4)"))
     assert (cell.value, "Wall time: " in cell.stdout) == ("4", True)
     ok(python("runs = []\n%timeit -n 3 -r2 runs.append(1)"))
@@ -132,7 +133,7 @@ def test_capture_keeps_the_output_and_shows_it_after_an_error(python):
 
 
 def test_writefile_and_run(python):
-    ok(python("%%writefile 'my script.py'\nimport sys\n# %d !\n\ndef given(): return arguments\n"))
+    ok(python("%%writefile 'my script.py'\nimport sys\n# %d !\n\ndef given(): return arguments"))
     ok(python("%%writefile -a 'my script.py'\narguments = sys.argv[1:]\nprint(__name__)"))
     cell = ok(python("%run 'my script.py' a 'b c'\ngiven()"))
     assert (cell.stdout, cell.value) == ("__main__\n", "['a', 'b c']")

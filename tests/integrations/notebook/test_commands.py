@@ -110,11 +110,11 @@ def test_a_kept_box_is_resumed_after_a_restart_and_only_with_the_same_flags(kern
     with Kernel(kernel.folder) as later:
         assert "kept box from before" in later.ok(create)
         assert later.ok("%%sandbox python\nprint(n)\n!cat data.csv") == "7\n2\n"
-        error, outputs = later.run(f"{create} --memory 1GiB")
+        error, outputs = later.run(f"{create} -e A=1")
         assert (error, "--replace" in text_of(outputs)) == ("Conflict", True)
         assert later.run(f"{create} --memory lots --replace")[0] == "InvalidArgument"
         assert Snapshot.list() == []
-        name = saved_name(later.ok(f"{create} --memory 1GiB --replace"))
+        name = saved_name(later.ok(f"{create} -e A=1 --replace"))
         assert later.ok("%%sandbox\nls") == "data.csv\n"
         later.ok(f"%sandbox create --snapshot {name}")
         assert later.ok("%%sandbox\ncat result") == "mine\n"

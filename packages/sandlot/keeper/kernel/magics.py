@@ -168,10 +168,11 @@ class Magics:
         except SyntaxError:
             code = None
         code = code or compile(source, "<timed>", "exec", dont_inherit=True)
-        if code.co_names and self._locals is not self._namespace and _assigns(code):
+        in_function = self._locals is not self._namespace
+        if in_function and _assigns(code):
             raise UsageError("In a function, write `name = %time expression`.")
         with _timed():
-            return eval(code, self._namespace, self._locals)
+            return eval(code, {**self._namespace, **self._locals} if in_function else self._namespace)
 
     def _cell_time(self, rest: str, body: str) -> object:
         if _words(rest):
@@ -233,7 +234,7 @@ class Magics:
         path, appending = os.path.expanduser(files[0]), words != files
         verb = "Writing" if not os.path.exists(path) else "Appending to" if appending else "Overwriting"
         with open(path, "a" if appending else "w", encoding="utf-8") as file:
-            file.write(body)
+            file.write(body if body.endswith("\n") or not body else f"{body}\n")
         print(verb, files[0])
 
     _cell_file = _cell_writefile
