@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import itertools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
@@ -25,7 +24,7 @@ _log = logging.getLogger("sandlot.mcp")
 class BoxManager:
     """Creates and ends every box of a server, and enforces `--max-boxes` and `--idle-timeout`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, closing: asyncio.Event) -> None:
         self._settings = settings
         self._managed: set[ManagedBox] = set()
         self._starting = 0
@@ -33,7 +32,11 @@ class BoxManager:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._owners: dict[str, Owner] = collections.defaultdict(Owner)
         self._preparing: asyncio.Task[None] | None = None
-        self.closed = False
+        self._closing = closing
+
+    @property
+    def closed(self) -> bool:
+        return self._closing.is_set()
 
     def owner(self, name: str | None) -> Owner:
         """Return the caller with that `name`. None is the only caller over stdio, or the first over HTTP."""
@@ -152,7 +155,7 @@ class BoxManager:
             await asyncio.shield(ending)
 
     async def close(self) -> None:
-        self.closed = True
+        self._closing.set()
         for task in self._tasks:
             if not task.cancelling():
                 task.cancel()
@@ -196,14 +199,12 @@ class BoxManager:
 
 async def _adopt_processes(managed: ManagedBox) -> None:
     """Make the handles that an earlier server gave out work again."""
-    box, owner, last = managed.box, managed.owner, 0
+    box = managed.box
     for record in await box.processes():
-        name = record.labels.get(LABEL, "")
-        if (number := name.removeprefix("process-")).isdecimal():
+        if name := record.labels.get(LABEL):
             with contextlib.suppress(ProcessLookupError):
-                owner.keep(BackgroundProcess(name, str(record.command), box.id, await box.process(record.id)))
-            last = max(last, int(number))
-    owner.numbers = itertools.count(max(last + 1, next(owner.numbers)))
+                process = await box.process(record.id)
+                managed.owner.keep(BackgroundProcess(name, str(record.command), box.id, process))
 
 
 async def _save_and_destroy(managed: ManagedBox) -> None:

@@ -70,7 +70,8 @@ class ToolContext:
             if managed.watching is None:
                 watch = _network_questions.watch(managed.box, owner.questions, owner.notify)
                 managed.watching = manager.start(watch)
-            await asyncio.shield(managed.watching)
+            if not await asyncio.shield(managed.watching):
+                managed.watching = None
         self.record = self.cleanup.enter_context(record_call(managed.box, self.job.tool, self.arguments))
         self.job.box_id = managed.box.id
         owner.questions.wake()

@@ -83,7 +83,11 @@ class Exchange:
                 if question.sent is None:
                     question.settle(None)
             elif not self.is_stateless:
-                if question.sent is None:
+                # Over HTTP, nothing says that the client which was asked first has gone.
+                request = self._context.request
+                session = request.headers.get("mcp-session-id", "") if request else ""
+                if session not in question.sessions:
+                    question.sessions.add(session)
                     # It outlives this request, since a user may take longer than a client waits.
                     asking = self._manager.start(self._elicit(question, question.send()))
                     question.answer.add_done_callback(lambda _, asking=asking: asking.cancel())  # type: ignore[misc]

@@ -103,5 +103,7 @@ def _software(settings: Settings, preview: BoxPreview) -> Iterator[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = [name for count, name in enumerate(names) if len(", ".join(names[:count])) < _MAX_LIST]
+    shown = [
+        name for count, name in enumerate(names[:_MAX_LIST]) if len(", ".join(names[:count])) < _MAX_LIST
+    ]
     return ", ".join(shown) + f" and {len(names) - len(shown)} more" * (len(shown) < len(names))

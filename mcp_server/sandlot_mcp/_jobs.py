@@ -39,6 +39,8 @@ class Job:
         self.command = command[:200]
         self.box_id = box_id
         self.unread = ""
+        self.ended = 0.0
+        """When it ended, if it has."""
         self._dropped = 0
         self._changed = asyncio.Event()
 
@@ -53,7 +55,11 @@ class Job:
 
     def begin(self, task: asyncio.Task[Any]) -> None:
         self.task = task
-        task.add_done_callback(lambda _: self._changed.set())
+        task.add_done_callback(self._on_end)
+
+    def _on_end(self, _: object) -> None:
+        self.ended = time.monotonic()
+        self._changed.set()
 
     def add_output(self, chunk: Chunk) -> None:
         text = self.unread + chunk.text
@@ -179,6 +185,7 @@ class RunningCall(Job):
             notes = [note for note in result.data["notes"] if not note.startswith("The output was cut")]
             page = self._page(notes, result.data.get("exit_code"), ending)
         else:
-            self.unread, self._dropped = "", 0
+            if "reason" in result.data:
+                self.unread, self._dropped = "", 0
             page = self._page([], result.data.get("exit_code"), result.text)
         return dataclasses.replace(result, text=page.text, data=page.data)

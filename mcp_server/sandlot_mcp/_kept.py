@@ -11,6 +11,7 @@ from ._settings import Settings
 
 _FLAGS = "mcp-flags"
 _NETWORK = "mcp-network"
+_ACCESS = "mcp-access"
 
 
 async def find(settings: Settings) -> SandboxRecord | None:
@@ -21,7 +22,11 @@ async def open_kept(settings: Settings) -> AsyncSandbox:
     """Attach to the box, or create it if there is none. Closing the handle leaves the box running."""
     network = list(settings.create.get("network", ()))
     if (record := await find(settings)) is None:
-        labels = {_FLAGS: _digest(settings.box_flags), _NETWORK: json.dumps(network)}
+        labels = {
+            _FLAGS: _digest(settings.box_flags),
+            _NETWORK: json.dumps(network),
+            _ACCESS: _access(settings),
+        }
         try:
             return await AsyncSandbox.create(**settings.create, keep=True, name=settings.box, labels=labels)
         except Conflict:
@@ -30,10 +35,9 @@ async def open_kept(settings: Settings) -> AsyncSandbox:
                 raise
     _check_flags(settings, record, network)
     secrets = [each for each in settings.create.get("secrets", ()) if each.name in record.secrets]
-    if record.state != "running" and (missing := record.secrets.keys() - {each.name for each in secrets}):
-        flags = " ".join(f"--secret {name}@{','.join(record.secrets[name])}" for name in sorted(missing))
+    if record.state != "running" and record.secrets.keys() - {each.name for each in secrets}:
         raise InvalidArgument(
-            f"The box {settings.box} has stopped, and secrets are never stored. Add {flags}"
+            f"The box {settings.box} has stopped, and secrets are never stored. Add {_secret_flags(record)}"
         )
     box = await AsyncSandbox.attach(record.id, secrets=secrets)
     try:
@@ -58,11 +62,28 @@ def _check_flags(settings: Settings, record: SandboxRecord, network: Sequence[st
     if record.labels.get(_FLAGS, _digest(())) != _digest(settings.box_flags):
         advice = "Give the flags that it was made with" if _FLAGS in record.labels else "Leave them out"
         raise InvalidArgument(f"The box {name} exists, and box flags can't change it. {advice}, {anew}")
+    if record.labels.get(_ACCESS) not in (None, _access(settings)):
+        made_with = f"It has {_secret_flags(record)}. " * bool(record.secrets)
+        raise InvalidArgument(
+            f"The box {name} was made with other secrets, mounts or denied hosts than the flags and "
+            f"settings now give. {made_with}Give those again, {anew}"
+        )
     if gone := [
         each for each in json.loads(record.labels.get(_NETWORK, "[]")) if each not in (*network, "none")
     ]:
         flags = shlex.join(word for each in gone for word in ("--allow", each))
         raise InvalidArgument(f"The box {name} was made with {flags}, which it keeps. Add that, {anew}")
+
+
+def _access(settings: Settings) -> str:
+    """Return a digest of what a box may reach, but for `--allow`. A settings file can change these too."""
+    create = settings.create
+    secrets = [(each.name, each.hosts, each.paths, each.methods) for each in create.get("secrets", ())]
+    return _digest(sorted(map(ascii, [*secrets, *create.get("mounts", {}).items(), *create.get("deny", ())])))
+
+
+def _secret_flags(record: SandboxRecord) -> str:
+    return " ".join(f"--secret {name}@{','.join(hosts)}" for name, hosts in sorted(record.secrets.items()))
 
 
 def _digest(flags: Sequence[str]) -> str:

@@ -8,8 +8,11 @@ from sandlot import AsyncSandbox, Conflict, Refusal, Unsupported
 from ._questions import ANSWER_TIME, Questions, literal
 
 
-async def watch(box: AsyncSandbox, questions: Questions, notify: Callable[[str], None]) -> None:
-    """From now on, hold such a connection until the user has answered. `notify` tells the model of a yes."""
+async def watch(box: AsyncSandbox, questions: Questions, notify: Callable[[str], None]) -> bool:
+    """From now on, hold such a connection until the user has answered. `notify` tells the model of a yes.
+
+    Returns False if another server, or `sandlot allow --ask`, has the questions for now.
+    """
 
     async def decide(refusal: Refusal) -> bool:
         preset = None if refusal.private else refusal.preset
@@ -23,9 +26,12 @@ async def watch(box: AsyncSandbox, questions: Questions, notify: Callable[[str],
             await box.allow(preset)
         return not preset
 
-    # The provider has no policy that can change, or the user answers elsewhere, with `sandlot allow --ask`.
-    with contextlib.suppress(Unsupported, Conflict):
-        await box.on_refusal(decide, timeout=ANSWER_TIME)
+    try:
+        with contextlib.suppress(Unsupported):
+            await box.on_refusal(decide, timeout=ANSWER_TIME)
+    except Conflict:
+        return False
+    return True
 
 
 def _message(refusal: Refusal, preset: str | None) -> str:

@@ -1,6 +1,7 @@
 """What the server knows of one caller, and of each of its boxes."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -39,7 +40,7 @@ class ManagedBox:
     spawning: asyncio.Lock = field(default_factory=asyncio.Lock)
     ports: set[int] = field(default_factory=set)
     last_diff: SavedDiff | None = None
-    watching: asyncio.Task[None] | None = None
+    watching: asyncio.Task[bool] | None = None
     """Starts to pass its refusals to the user."""
     linked: dict[str, FileInfo] = field(default_factory=dict)
     """The files that results have linked to, oldest first."""
@@ -65,17 +66,20 @@ class Owner:
     notices: list[str] = field(default_factory=list)
     """What its next result must tell the model."""
     numbers: Iterator[int] = field(default_factory=lambda: count(1))
+    tag: str = field(default_factory=lambda: secrets.token_hex(2))
+    """Ends each name, since a model may still have the names that an earlier server gave it."""
     default_starting: asyncio.Task[None] | None = None
     saving: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def new_name(self, kind: str) -> str:
-        return f"{kind}-{next(self.numbers)}"
+        return f"{kind}-{next(self.numbers)}-{self.tag}"
 
     def keep(self, job: Job) -> None:
-        """Make `job` known by its name, and forget the oldest of those that have ended."""
+        """Make `job` known by its name, and forget those that ended longest ago."""
         self.jobs[job.name] = job
-        for name in [name for name, each in self.jobs.items() if not each.running][:-_MAX_ENDED_JOBS]:
-            del self.jobs[name]
+        ended = sorted((each for each in self.jobs.values() if each.ended), key=lambda each: each.ended)
+        for each in ended[:-_MAX_ENDED_JOBS]:
+            del self.jobs[each.name]
 
     def calls(self) -> list[RunningCall]:
         """Return the calls that have outlasted a request."""

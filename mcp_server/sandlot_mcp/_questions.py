@@ -23,6 +23,8 @@ class Question:
     form_field: Mapping[str, Any]
     answer: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     sent: float | None = None
+    sessions: set[str] = field(default_factory=set)
+    """The sessions of older clients in which it has been sent."""
 
     @property
     def key(self) -> str:

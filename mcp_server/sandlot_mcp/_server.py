@@ -26,15 +26,23 @@ from ._snapshots import SnapshotNamespace
 from ._tasks import Tasks
 
 
-async def serve(settings: Settings, transport: Callable[[Server[Any]], Awaitable[None]]) -> None:
-    """Serve until the transport ends or a signal arrives, and then destroy every box and snapshot."""
+async def serve(
+    settings: Settings,
+    transport: Callable[[Server[Any]], Awaitable[None]],
+    closing: asyncio.Event | None = None,
+) -> None:
+    """Serve until the transport ends or a signal arrives, and then destroy every box and snapshot.
+
+    A transport that ends with its client sets `closing` first. The calls that it then cancels were not
+    cancelled by the user, so their commands go on in a kept box.
+    """
     logging.basicConfig(format="sandlot: %(message)s")
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # Under nohup, a hang-up is meant to be ignored.
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with open_server(settings) as server:
+    async with open_server(settings, closing) as server:
         serving = asyncio.ensure_future(transport(server))
         serving.add_done_callback(lambda _: stop.set())
         await stop.wait()
@@ -45,9 +53,9 @@ async def serve(settings: Settings, transport: Callable[[Server[Any]], Awaitable
 
 
 @contextlib.asynccontextmanager
-async def open_server(settings: Settings) -> AsyncIterator[Server[Any]]:
+async def open_server(settings: Settings, closing: asyncio.Event | None = None) -> AsyncIterator[Server[Any]]:
     """Yield a server that has no transport yet. Leaving the block ends all that is not kept."""
-    manager, snapshots = BoxManager(settings), SnapshotNamespace(settings.box)
+    manager, snapshots = BoxManager(settings, closing or asyncio.Event()), SnapshotNamespace(settings.box)
     try:
         if kept := await manager.attach_kept():
             preview = await preview_of(kept.box)

@@ -22,6 +22,8 @@ class StdioTransport:
     """Takes over stdin and stdout, so that a stray print or a child process can't corrupt the protocol."""
 
     def __init__(self) -> None:
+        self.closing = asyncio.Event()
+        """Is set once the client has gone, before its calls are cancelled."""
         self._in, self._out = os.dup(0), os.dup(1)
         with open(os.devnull, "rb") as null:
             os.dup2(null.fileno(), 0)
@@ -37,7 +39,12 @@ class StdioTransport:
     async def serve(self, server: Server[Any]) -> None:
         """Serve until the client closes either pipe."""
         with anyio.CancelScope() as scope:
-            writer = _OutputWriter(self._out, scope.cancel)
+
+            def on_broken() -> None:
+                self.closing.set()
+                scope.cancel()
+
+            writer = _OutputWriter(self._out, on_broken)
             lines, text = cast(anyio.AsyncFile[str], self), cast(anyio.AsyncFile[str], writer)
             # The SDK still answers a malformed line by itself, through its queue.
             async with stdio_server(lines, text) as (reading, queue), queue:
@@ -53,6 +60,7 @@ class StdioTransport:
                     yield text
                 line.clear()
             line += rest
+        self.closing.set()
 
     async def _read(self) -> bytes:
         while True:

@@ -202,7 +202,8 @@ def _serve(settings: Settings, port: int | None, tokens: Path | None) -> None:
             f"The server needs the mcp extra ({error}). In your sandlot clone: pip install '.[mcp]'"
         ) from None
     if port is None:
-        asyncio.run(serve(settings, StdioTransport().serve))
+        stdio = StdioTransport()
+        asyncio.run(serve(settings, stdio.serve, stdio.closing))
     else:
         from ._http import HttpTransport
 

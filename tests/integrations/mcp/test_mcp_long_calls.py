@@ -2,9 +2,9 @@
 
 import pytest
 
-from sandlot import InvalidArgument, Sandbox, Snapshot
+from sandlot import InvalidArgument, Sandbox, Secret, Snapshot
 from sandlot_testing.conformance._base import Sleep
-from support.mcp_servers import MODES, in_process, until
+from support.mcp_servers import MODES, User, in_process, until
 
 GATE = "until [ -e go ]; do sleep 0.01; done"
 
@@ -54,6 +54,34 @@ async def test_a_timeout_still_ends_a_command_that_has_a_handle():
     async with in_process() as mcp:
         process = (await mcp.data("run", command="sleep 99", timeout=0.5, wait=0))["process"]
         assert "timed out after 0.5 s" in await mcp.error("read_process", process=process, wait=30)
+
+
+async def test_a_handle_keeps_its_output_if_the_box_ends():
+    async with in_process() as mcp:
+        command = f"{GATE}; echo last words; touch said; sleep 999"
+        process = (await mcp.data("run", command=command, wait=0))["process"]
+        await mcp.text("run", command="touch go; until [ -e said ]; do sleep 0.01; done")
+        await mcp.text("destroy_sandbox")
+        assert "last words" in await mcp.error("read_process", process=process, wait=30)
+
+
+async def test_a_long_job_is_not_the_first_to_be_forgotten(monkeypatch):
+    monkeypatch.setattr("sandlot_mcp._owner._MAX_ENDED_JOBS", 2)
+    async with in_process() as mcp:
+        process = (await mcp.data("start_process", command="echo result; sleep 999", wait=0))["process"]
+        short = [(await mcp.data("start_process", command="true", wait=30))["process"] for _ in range(2)]
+        await mcp.text("stop_process", process=process)
+        await mcp.text("start_process", command="sleep 999", wait=0)
+        assert "has ended" in await mcp.text("read_process", process=process)
+        assert "There is no process" in await mcp.error("read_process", process=short[0])
+
+
+async def test_a_handle_never_comes_to_name_a_later_servers_process():
+    names = set()
+    for _ in range(2):
+        async with in_process() as mcp:
+            names.add((await mcp.data("start_process", command="true"))["process"])
+    assert len(names) == 2
 
 
 async def test_the_set_up_starts_with_the_server_and_a_call_waits_for_it(own_state, tmp_path):
@@ -111,6 +139,26 @@ class TestAKeptBox:
             await Sandbox.attach("mine").aio.stop()
             assert "stopped" in await mcp.error("run", command="true")
             assert (await mcp.text("run", command="cat a")).endswith("was deleted.]\nkept")
+
+    async def test_a_server_asks_about_hosts_once_another_has_left(self, serve):
+        fetch = f"curl -fsS http://host.docker.internal:{serve().port}/"
+        async with in_process(User(True), box="work") as second:
+            async with in_process(User(), box="work") as first:
+                await first.text("list_files")
+                await second.text("list_files")
+            await second.text("run", command=fetch)
+
+    async def test_it_has_the_secrets_that_the_flags_say_or_is_refused(self):
+        def flags(*names, host="a.test"):
+            return {"secrets": [Secret(name, "dummy-value", hosts=[host]) for name in names]}
+
+        for _ in range(2):
+            async with in_process(box="work", create=flags("KEY")) as mcp:
+                await mcp.text("run", command="test $KEY")
+        for create in flags(), flags("KEY", "MORE"), flags("KEY", host="b.test"):
+            with pytest.raises(InvalidArgument, match=r"--secret KEY@a\.test"):
+                async with in_process(box="work", create=create):
+                    pass
 
     async def test_it_is_never_wider_than_the_flags(self, serve):
         first, second = (f"127.0.0.1:{serve().port}" for _ in range(2))

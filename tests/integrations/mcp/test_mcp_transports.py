@@ -11,11 +11,12 @@ from pathlib import Path
 
 import httpx
 import pytest
+from mcp import MCPError
 
 import sandlot
-from sandlot import Snapshot
+from sandlot import Sandbox, Snapshot
 from sandlot_testing.conformance._base import Sleep, eventually
-from support.mcp_servers import COMMAND, TOKENS, address, over_http, over_stdio, started, until
+from support.mcp_servers import COMMAND, TOKENS, User, address, over_http, over_stdio, started, until
 
 pytestmark = pytest.mark.slow
 VERSIONS = {"auto": "2026-07-28", "legacy": "2025-11-25"}
@@ -88,6 +89,10 @@ async def test_one_tokens_things_are_invisible_to_another(url):
         for tool in "list_files", "fork", "snapshot", "destroy_sandbox":
             unknown = await second.error(tool, sandbox="nope")
             assert await second.error(tool, sandbox=handle) == unknown.replace("nope", handle)
+        assert (await second.client.list_resources()).resources == []
+        with pytest.raises(MCPError, match="There is no sandbox"):
+            await second.client.read_resource(f"sandlot://{handle}/workspace/mine")
+        assert (await first.client.read_resource(f"sandlot://{handle}/workspace/mine")).contents[0].text == ""
         assert "no snapshot" in await second.error("rollback", snapshot="good")
         assert "no process" in await second.error("read_process", process=process)
         assert await second.text("list_files") == "[Nothing found.]"
@@ -164,6 +169,37 @@ def test_however_the_server_ends_no_box_is_left(end, own_state):
         subprocess.run(COMMAND, stdin=subprocess.DEVNULL, check=True)
     assert (sleep.count_on_host(), Snapshot.list()) == (0, [])
     assert eventually(lambda: not [*own_state.glob("boxes/*"), *own_state.glob("layers/*")])
+
+
+def test_a_kept_boxs_commands_outlive_a_client_that_leaves(own_state):
+    sleep = Sleep()
+    try:
+        with started("--box", "work") as server:
+            ask(server, 1, "initialize", **HELLO)
+            for number in range(2, 10):
+                send(server, number, "tools/call", name="run", arguments={"command": str(sleep)})
+            assert eventually(lambda: sleep.count_on_host() == 8)
+            server.stdin.close()
+            assert server.wait(60) == 0
+        with Sandbox.attach("work") as box:
+            assert [each.running for each in box.processes() if each.labels] == [True] * 8
+    finally:
+        Sandbox.remove("work")
+
+
+async def test_a_question_that_a_vanished_client_left_open_goes_to_the_next(serve):
+    fetch = {"command": f"curl -fsS http://host.docker.internal:{serve().port}/", "wait": 30}
+    headers = {"accept": "application/json, text/event-stream", "authorization": f"Bearer {TOKENS[0]}"}
+    with started("--http", "--port", "0", "--ask", env={"SANDLOT_MCP_TOKEN": TOKENS[0]}) as server:
+        url = address(server)
+        async with httpx.AsyncClient(headers=headers, trust_env=False, timeout=60) as old:
+            hello = request(1, "initialize", **HELLO | {"capabilities": {"elicitation": {}}})
+            old.headers["mcp-session-id"] = (await old.post(url, json=hello)).headers["mcp-session-id"]
+            call = request(2, "tools/call", name="run", arguments=fetch)
+            async with old.stream("POST", url, json=call) as response:
+                assert await anext(line async for line in response.aiter_lines() if "elicitation" in line)
+        async with over_http(url, mode="legacy", user=User(True)) as mcp:
+            assert (await mcp.data("run", **fetch))["exit_code"] == 0
 
 
 def test_a_client_that_reads_late_gets_every_answer_whole(own_state):
