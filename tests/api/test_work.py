@@ -111,8 +111,8 @@ def test_a_snapshot_that_gives_up_its_name_is_kept_unless_it_is_the_same(box):
 
 
 def test_all_in_a_box_that_is_not_new_counts(box):
-    box.files.write("/tmp/old", "1")
-    assert WorkTracker(box, new=False).save().left == ["Made or changed: '/tmp/old'"]
+    box.files.write("/library/old", "1")
+    assert WorkTracker(box, new=False).save().left == ["Made or changed: '/library/old'"]
 
 
 def test_a_box_whose_files_cannot_be_listed_is_saved(box):

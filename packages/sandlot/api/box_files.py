@@ -16,7 +16,8 @@ _TIMEOUT = 120
 _PROGRAM = r"""
 import json, os, re, sys
 skipped = re.compile(
-    r"/(proc|sys|dev|run|usr|s?bin|lib\w*|opt/sandlot|etc/(apt|ssl)|var/(cache|log|lib/(apt|dpkg)))$"
+    r"/(proc|sys|dev|run|usr|s?bin|lib(x?32|64)?|opt/sandlot|etc/(apt|ssl))$"
+    r"|/var/(cache|log|lib/(apt|dpkg))$"
     r"|/etc/(.*/)?(pip\.conf|uv\.toml|npmrc)$"
     r"|.*/(__pycache__|\.cache|\.npm|\.pki|node_modules|(site|dist)-packages|\.local/etc|\.config/go)$"
 )
