@@ -70,11 +70,13 @@ async def confirm_write(
     files = {verb: paths for verb, paths in files.items() if paths}
     # Some clients show only the first lines, so every count is in the first.
     counts = [f"{verb} {len(paths):,} file{'s' * (len(paths) > 1)}" for verb, paths in files.items()]
-    lines = [f"Let the sandbox {', '.join(counts) or 'change no file'} in {literal(folder)}? {note}".strip()]
+    lines = [f"Let the sandbox {', '.join(counts)} in {literal(folder)}? {note}".strip()]
     for verb, paths in files.items():
         more = f", and {len(paths) - _MAX_NAMED:,} more" * (len(paths) > _MAX_NAMED)
         lines.append(f"{verb.capitalize()}: {', '.join(map(literal, paths[:_MAX_NAMED]))}{more}")
-    title = "Write them (sandlot undo takes it back)" if files else "Go on"
+    title = "Write them (sandlot undo takes it back)"
+    if not files:
+        lines, title = [f"Tell the model that it would write nothing in {literal(folder)}? {note}"], "Tell it"
     if not await call.owner.questions.confirm(call.job.name, "\n".join(lines), title):
         raise InvalidArgument(
             f"Nothing was written. {_DECLINED} {call.state.files.not_shared(given, write=True)}"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import posixpath
+import re
 import shlex
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from pathlib import PurePosixPath
@@ -11,7 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from sandlot import AsyncSandbox, Changes, Conflict, InvalidArgument, SandlotError, TooLarge, TransferReport
+from sandlot import AsyncSandbox, Changes, Conflict, InvalidArgument, TooLarge, TransferReport
 from sandlot.tools import MOST_TEXT, ToolResult
 
 from . import _consent
@@ -148,10 +149,10 @@ class Pull(Action):
         """Get the user's yes. Returns what they saw, and options that hold `pull` to that."""
         try:
             plan = await pull(dry_run=True)
-        except (SandlotError, OSError) as error:
+        except (Conflict, TooLarge, OSError) as error:
             # It may tell of files that the model can't read.
             if not call.state.files.covers(place, call.owner.shared):
-                why = f"Its pull would fail, and a yes only tells the model why: {literal(str(error))}"
+                why = f"Its pull would fail: {literal(str(error))}"
                 await _consent.confirm_write(call, self.local, place, {}, why)
             raise
         # All count, or this refusal would tell the model which of its files are the same as the user's.
@@ -162,7 +163,7 @@ class Pull(Action):
         # A folder replaces a file of its name.
         replaced = await in_thread(lambda: sorted(_files_among(folder, {*plan.copied, *parents})))
         groups = {"replace": replaced, "add": [path for path in plan.copied if path not in replaced]}
-        size = f"That is {plan.size:,} bytes." * bool(plan.copied)
+        size = f"That is {plan.size:,} bytes." if plan.copied else "No file would change."
         await _consent.confirm_write(call, self.local, folder, groups, size)
         # The model's own patterns have had their effect, and one with a "!" would undo these.
         seen = [*(f"!{exactly(path)}/" for path in parents), *(f"!{exactly(path)}" for path in plan.copied)]
@@ -183,9 +184,7 @@ class Diff(Action):
         managed = await call.target()
         if not self.offset:
             changes = await managed.box.diff(self.remote or None, max_size=_MAX_DIFF_SIZE)
-            patch = await in_thread(
-                lambda: b"".join(changes.iter_patch(binary=False)).decode(errors="replace")
-            )
+            patch = await in_thread(lambda: _patch(changes))
             managed.last_diff = SavedDiff(call.owner.new_name("diff"), changes, patch)
         last_diff = _require_diff(managed)
         changes = last_diff.changes
@@ -270,6 +269,14 @@ def _require_diff(managed: ManagedBox) -> SavedDiff:
     if managed.last_diff is None:
         raise InvalidArgument("This sandbox has no diff yet. Call diff first, with no offset.")
     return managed.last_diff
+
+
+def _patch(changes: Changes) -> str:
+    patch = b"".join(changes.iter_patch(binary=False)).decode(errors="replace")
+    # One whose streams are in ASCII passes for text.
+    return re.sub(
+        r'(?mi)^(diff --git .*\.pdf"?\n)(?:(?!diff --git ).*\n)*+', r"\1Binary files differ\n", patch
+    )
 
 
 def _file_list(changes: Changes) -> list[str]:

@@ -4,6 +4,8 @@ import posixpath
 import shlex
 
 PDF_START = "%PDF-"
+_ZIP_START = b"PK\x03\x04"
+OFFICE_STARTS = (_ZIP_START, b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1")
 _TABLES = "pandas.read_excel({0}, sheet_name=None)"
 # Each ending's kind of file, the Python that reads it, and the packages for that.
 _READERS = {
@@ -31,7 +33,7 @@ def how_to_read(path: str, start: bytes, size: str) -> str:
             f"{path} is {kind} of {size}. Read it in Python with `{code.format(repr(path))}`, after "
             f"`pip install {packages}` if need be.{pages}"
         )
-    if start.startswith(b"PK\x03\x04"):
+    if start.startswith(_ZIP_START):
         return f"{path} is a zip archive of {size}. List it with `python -m zipfile -l {shlex.quote(path)}`."
     return (
         f"{path} is a binary file of {size}, which starts with {start[:16]!r}. "

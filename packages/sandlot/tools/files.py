@@ -8,7 +8,7 @@ from pydantic import Field
 from ..api.async_sandbox import AsyncSandbox
 from ..base.errors import NotText
 from ..base.sizes import format_size
-from .documents import PDF_START, how_to_read
+from .documents import OFFICE_STARTS, PDF_START, how_to_read
 from .images import fit_images
 from .tool import MOST_TEXT, Arguments, Tool, ToolResult
 
@@ -49,6 +49,9 @@ class ReadFile(Arguments):
     encoding: str = Field("", description=ENCODING_HELP)
 
     async def do(self, box: AsyncSandbox) -> ToolResult:
+        # With an encoding, any bytes pass for text.
+        if self.encoding and (await box.files.read(self.path, length=8)).startswith(OFFICE_STARTS):
+            return await read_binary(box, self.path)
         try:
             page = await box.files.read_lines(
                 self.path, offset=self.offset, limit=self.limit, encoding=self.encoding or None

@@ -59,6 +59,17 @@ async def test_a_pdf_is_linked_for_the_user_and_described_to_the_model():
     assert "pypdf" in result.content[0].text and links(result)["a.pdf"].mime_type == "application/pdf"
 
 
+async def test_neither_an_encoding_nor_a_diff_gives_a_documents_bytes(tmp_path):
+    async with in_process(root=trees.write(tmp_path / "root", {"z": ""})) as mcp:
+        await mcp.text("push")
+        await mcp.text(
+            "run", command="echo '%PDF-1.4' > 'my report.pdf'; echo text > z; python -m zipfile -c a.xlsx z"
+        )
+        assert "is a workbook" in await mcp.error("read_file", path="a.xlsx", encoding="cp1252")
+        patch = await mcp.text("diff")
+    assert "%PDF" not in patch and "A my report.pdf" in patch and patch.endswith("+text")
+
+
 async def test_a_resource_is_exact_bounded_and_never_a_page():
     async def read(path):
         return (await mcp.client.read_resource(f"sandlot://default/workspace/{path}")).contents[0]
