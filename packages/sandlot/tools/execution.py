@@ -67,11 +67,11 @@ async def describe_cell(cell: Cell) -> ToolResult:
         content = next((display.data[kind] for kind in _IMAGE_TYPES if kind in display.data), None)
         if isinstance(content, bytes):
             pictures.append(content)
-            if display.is_value:
-                # The repr of a chart can hold all its data.
-                value = str(display.data.get("text/plain", value))
         elif not display.is_value:
             texts.append(str(display.data.get("text/plain", display)))
+        if display.is_value:
+            # The repr of a chart can hold all its data, and that of Markdown has none of its text.
+            value = str(display.data.get("text/plain", value))
     images, image_notes = await fit_images(pictures[:_MAX_IMAGES])
     parts = _fit_parts(
         {
