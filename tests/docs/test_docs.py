@@ -265,7 +265,8 @@ def test_mcp(reader, world):
         kill $!; wait $!; test $code = 401 #"""
     reader.swap("sandlot mcp --http ", serve, because="It would serve for ever.")
     reader.follow("the-mcp-server")
-    assert "--allow-write" in json.loads(reader.printed)["mcpServers"]["sandlot"]["args"]
+    last = reader.printed[reader.printed.rindex('{\n  "mcpServers"') :]
+    assert "--allow-write" in json.loads(last)["mcpServers"]["sandlot"]["args"]
     reader.follow()
     assert "http://127.0.0.1:8765/mcp" in reader.printed and "hello from the box" in reader.printed
 
