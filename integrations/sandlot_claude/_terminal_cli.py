@@ -55,7 +55,7 @@ You work on a copy of the user's project, in an isolated box. You may install an
 
 """
 # These keep a command's output and exit code in the folder $0, and give them back. The box's process list
-# would drop them after a day, or past 1 MiB. Ctrl-C reaches the whole group, and is for the command alone.
+# would drop them past 1 MiB, or for newer ones. Ctrl-C reaches the whole group, and is for the command alone.
 _KEEP = """
 folder=$0; stay() { trap : INT TERM; }; stay; mkdir -p "$folder"; exec 4>&1
 run() { stay; "$@" 3>&- 4>&- 5>&-; echo $? >&5; }

@@ -67,11 +67,8 @@ class ToolContext:
         owner, manager = self.owner, self.state.manager
         self.cleanup.enter_context(manager.using(managed))
         if self.may_ask("network"):
-            if managed.watching is None:
-                watch = _network_questions.watch(managed.box, owner.questions, owner.notify)
-                managed.watching = manager.start(watch)
-            if not await asyncio.shield(managed.watching):
-                managed.watching = None
+            managed.watching = managed.watching or manager.start(_network_questions.watch(managed))
+            await asyncio.shield(managed.watching)
         self.record = self.cleanup.enter_context(record_call(managed.box, self.job.tool, self.arguments))
         self.job.box_id = managed.box.id
         owner.questions.wake()

@@ -6,7 +6,7 @@ from mcp import types
 
 from sandlot.tools import TOOLS, Tool
 
-from . import _box_tools, _process_tools, _run_tools, _transfer_tools
+from . import _box_tools, _diff_tools, _process_tools, _run_tools, _transfer_tools
 from ._call import Action
 from ._preview import BoxPreview
 from ._settings import Settings
@@ -33,8 +33,8 @@ def choose(settings: Settings, preview: BoxPreview) -> dict[str, Tool]:
         ("list_host_files", _transfer_tools.ListHostFiles, reads),
         ("push", _transfer_tools.Push, reads),
         ("pull", _transfer_tools.Pull, writes),
-        ("diff", _transfer_tools.Diff, reads),
-        ("apply", _transfer_tools.Apply, writes),
+        ("diff", _diff_tools.Diff, reads),
+        ("apply", _diff_tools.Apply, writes),
         ("snapshot", _box_tools.TakeSnapshot, saves),
         ("rollback", _box_tools.Rollback, saves),
         ("delete_snapshot", _box_tools.DeleteSnapshot, saves),

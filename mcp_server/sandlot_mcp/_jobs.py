@@ -177,7 +177,7 @@ class RunningCall(Job):
             advice = f"call read_process with process={self.name!r} and wait=60, or end it with stop_process"
             return self._page([*notes, f"This {self.tool} goes on. Don't repeat it: {advice}."])
         if self.task.cancelled():
-            return self._page(["It was stopped."])
+            return self._page(["It was stopped. A write that had begun may have been completed."])
         result = self.result
         if was_read and "reason" in result.data:
             # The model has had the start of the output, which the result would repeat.

@@ -1,37 +1,42 @@
 """Asks the user about the hosts that a box's network policy would refuse."""
 
 import contextlib
-from collections.abc import Callable
 
-from sandlot import AsyncSandbox, Conflict, Refusal, Unsupported
+from sandlot import Conflict, Refusal, RefusalWatch, Unsupported
 
-from ._questions import ANSWER_TIME, Questions, literal
+from ._owner import ManagedBox
+from ._questions import ANSWER_TIME, literal
 
 
-async def watch(box: AsyncSandbox, questions: Questions, notify: Callable[[str], None]) -> bool:
-    """From now on, hold such a connection until the user has answered. `notify` tells the model of a yes.
-
-    Returns False if another server, or `sandlot allow --ask`, has the questions for now.
-    """
+async def watch(managed: ManagedBox) -> None:
+    """From now on, hold such a connection until the user has answered."""
+    box, owner = managed.box, managed.owner
+    watcher: RefusalWatch | None = None
 
     async def decide(refusal: Refusal) -> bool:
+        is_busy = managed.calls or any(job.running and job.box_id == box.id for job in owner.jobs.values())
+        if managed.is_kept and watcher and not is_busy:
+            # It may be another program's, which must not wait for this server's next call.
+            managed.watching = None
+            await watcher.aclose()
+            return False
         preset = None if refusal.private else refusal.preset
         if preset in box.info.added:
             # It leads to a mirror, and the refusal says how to use that.
             return False
-        if not await questions.confirm(box.id, _message(refusal, preset), f"Allow {preset or 'it'}"):
+        if not await owner.questions.confirm(box.id, _message(refusal, preset), f"Allow {preset or 'it'}"):
             return False
-        notify(f"The user has allowed {preset or refusal}.")
+        owner.notify(f"The user has allowed {preset or refusal}.")
         if preset:
             await box.allow(preset)
         return not preset
 
     try:
         with contextlib.suppress(Unsupported):
-            await box.on_refusal(decide, timeout=ANSWER_TIME)
+            watcher = await box.on_refusal(decide, timeout=ANSWER_TIME)
     except Conflict:
-        return False
-    return True
+        # Another server, or `sandlot allow --ask`, has the questions for now. The next call tries again.
+        managed.watching = None
 
 
 def _message(refusal: Refusal, preset: str | None) -> str:

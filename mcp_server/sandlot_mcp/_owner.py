@@ -40,7 +40,7 @@ class ManagedBox:
     spawning: asyncio.Lock = field(default_factory=asyncio.Lock)
     ports: set[int] = field(default_factory=set)
     last_diff: SavedDiff | None = None
-    watching: asyncio.Task[bool] | None = None
+    watching: asyncio.Task[None] | None = None
     """Starts to pass its refusals to the user."""
     linked: dict[str, FileInfo] = field(default_factory=dict)
     """The files that results have linked to, oldest first."""

@@ -89,13 +89,13 @@ def test_the_limits_count_the_commands_of_earlier_starts(kept, folder):
     unseen, old = waiting(kept), waiting(kept)
     kept.stop()
     file = folder / f"{old.id}.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"ended": time.time() - 25 * 3600}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"ended": time.time() - 30 * 86400}))
     with Sandbox.attach("dev") as box:
         for _ in range(MAX_ENDED + 2):
             box.spawn("true").wait()
         box.stop()
     stored = {path.stem for path in folder.iterdir()}
-    assert len(stored) == MAX_ENDED and unseen.id in stored and old.id not in stored
+    assert len(stored) == MAX_ENDED and {unseen.id, old.id} <= stored
 
 
 def test_the_files_are_private_and_hold_no_secret(kept, folder):

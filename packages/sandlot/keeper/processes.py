@@ -19,7 +19,7 @@ from .context import BoxContext
 from .history import OutputHistory
 from .interface import ProcessHandle, SpawnOptions, new_process_id
 from .job import Job
-from .stored_processes import ENDED_SECONDS, StoredProcess
+from .stored_processes import StoredProcess
 
 MAX_ENDED = 32
 _MAX_ENDED_BYTES = 48 << 20
@@ -166,9 +166,9 @@ class ProcessTable:
         ended = [(job.detached, job.ended_at, job.id) for job in self._jobs.values() if job.ended_at]
         size = 0
         # Those whose end nobody saw are the last to go: they are the ones that people come to look for.
-        for rank, (_, ended_at, key) in enumerate(sorted(ended, reverse=True)):
+        for rank, (*_, key) in enumerate(sorted(ended, reverse=True)):
             size += self._jobs[key].size
-            if rank >= MAX_ENDED or size > _MAX_ENDED_BYTES or ended_at < time.time() - ENDED_SECONDS:
+            if rank >= MAX_ENDED or size > _MAX_ENDED_BYTES:
                 del self._jobs[key]
 
 

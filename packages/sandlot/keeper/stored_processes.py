@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import io
 import logging
-import time
 from collections.abc import Collection, Iterable
 from typing import Any, NotRequired, TypedDict
 
@@ -18,7 +17,6 @@ from ..state.home import state_folder
 from .capture import Capture
 from .history import OutputHistory
 
-ENDED_SECONDS = 24 * 3600
 _FORMAT = 1
 _STREAMS: dict[str, Any] = {"stdout": "stdout", "stderr": "stderr"}
 _MAX_TIME = 10**11
@@ -73,12 +71,12 @@ class StoredProcess:
 
 
 def load(box_id: str) -> list[StoredProcess]:
-    """Return a box's stored commands, oldest first, without those that are damaged or too old."""
+    """Return a box's stored commands, oldest first, without those that are damaged."""
     found = []
     for path in processes_of(box_id).glob("*.json"):
         try:
             record = load_record(path, _Record, _FORMAT)
-            if record and 0 < record["started"] < _MAX_TIME and time.time() - ENDED_SECONDS < record["ended"]:
+            if record and 0 < record["started"] < _MAX_TIME and record["ended"] > 0:
                 found.append(_parse(path.stem, record))
         except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
             continue

@@ -148,6 +148,13 @@ class TestAKeptBox:
                 await second.text("list_files")
             await second.text("run", command=fetch)
 
+    async def test_an_idle_server_does_not_hold_up_another_ones_connection(self, serve):
+        fetch = f"curl -fsS http://host.docker.internal:{serve().port}/"
+        async with in_process(User(), box="work") as first, in_process(User(True), box="work") as second:
+            await first.text("list_files")
+            assert "--allow localhost" in await second.error("run", command=fetch)
+            assert "The user has allowed" in await second.text("run", command=fetch)
+
     async def test_it_has_the_secrets_that_the_flags_say_or_is_refused(self):
         def flags(*names, host="a.test"):
             return {"secrets": [Secret(name, "dummy-value", hosts=[host]) for name in names]}
