@@ -1,7 +1,6 @@
 """The format in which variables cross: round trips, and bytes that a hostile box could send."""
 
 import datetime as dt
-import struct
 import subprocess
 import sys
 from decimal import Decimal
@@ -19,11 +18,8 @@ from sandlot.keeper.kernel import values as codec
 from sandlot.keeper.kernel.value_format import MAX_DEPTH, Budget, CannotCross, Stream
 from support import values
 from support.paths import ROOT
+from support.value_bytes import dump, record
 from support.values import PARIS, assert_same
-
-
-def dump(value):
-    return b"".join(codec.dump(value, Budget()).chunks())
 
 
 def load(data, budget=1 << 30):
@@ -172,26 +168,12 @@ def test_a_list_that_contains_itself_is_refused_in_a_short_message():
     assert len(refusal(value)) < 300
 
 
-class Raw(bytes):
-    """Bytes that are already encoded."""
-
-
-def record(kind, *fields):
-    encoded = (field if isinstance(field, Raw) else dump(field) for field in fields)
-    return Raw(b"r%c%c%b" % (len(fields), len(kind), kind.encode()) + b"".join(encoded))
-
-
-def listed(*items):
-    return Raw(b"l" + struct.pack("<I", len(items)) + b"".join(items))
-
-
 def array(shape, dtype, data=b""):
     return record("numpy.array", shape, dtype, "C", bytearray(data))
 
 
 ONE, NO = np.array([0]), np.array([False])
 INDEX = pd.Index([1])
-COLLIDING = [n * (2**61 - 1) for n in range(200)]
 HOSTILE = {
     "a pickle": (b"\x80\x04cos\nsystem\n.", "unknown tag"),
     "a module": (record("os.system", "true"), "unknown kind"),
@@ -231,13 +213,6 @@ HOSTILE = {
     "deep records": (b"r\1\x0bplain.tuple" * 100_000, "nested too deeply"),
     "more strings than items": (b"g\1\0\0\0\1\2\0\0\0\0\0\0\0\0\0", "bad counts"),
     "bytes after the end": (b"NN", "follow its end"),
-    "a set of one hash": (record("plain.set", COLLIDING), "same hash"),
-    "keys of one hash": (record("plain.dict", [(key,) for key in COLLIDING], COLLIDING), "same hash"),
-    "categories of one hash": (record("pandas.Categorical", ONE, [pd.Index(COLLIDING)], False), "same hash"),
-    "numbers to hash": (
-        record("pandas.Categorical", ONE, [pd.Index(-np.arange(10**5))], False),
-        "nor sorted",
-    ),
 }
 
 

@@ -125,7 +125,7 @@ async def run(
             await notify(on_output, Chunk(stream, b"", rest))
     fields = update["cell"]
     if variables:
-        fields |= await variables.decode(fields["error"])
+        fields |= await variables.decode(fields["error"], seconds)
     displays = [Display(**display) for display in fields["displays"]]
     return Cell(**fields | {"displays": displays})
 

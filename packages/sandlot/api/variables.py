@@ -1,5 +1,8 @@
 """The caller's side of a cell's `inputs` and `outputs`. Only this side decodes what a box has sent."""
 
+import asyncio
+import contextlib
+import functools
 import keyword
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -11,10 +14,10 @@ from ..base.sizes import format_size
 from ..keeper.interface import InterpreterHandle
 from ..keeper.kernel import values
 from ..keeper.kernel.value_format import Budget, CannotCross, OverLimit, Stream
+from . import trial_decode
 
 T = TypeVar("T")
 
-_HOW_TO_INSTALL = "Install it on the host, outside the box, with `pip install {0}`"
 _MAX_VARIABLES = 1000
 
 
@@ -32,7 +35,7 @@ class Variables:
         _check_names("inputs", self._inputs)
         self._outputs = _check_names("outputs", [outputs] if isinstance(outputs, str) else outputs)
         self._encoded: dict[str, Stream] = {}
-        self._received: dict[str, Stream] = {}
+        self._received: dict[str, list[bytes]] = {}
         self._sizes: dict[str, int] = {}
 
     async def encode(self, box_memory: float | None) -> None:
@@ -58,19 +61,22 @@ class Variables:
 
     def receive(self, name: str, size: int, chunk: bytes) -> None:
         self._sizes[name] = size
-        self._received.setdefault(name, Stream()).append(chunk)
+        self._received.setdefault(name, []).append(chunk)
 
-    async def decode(self, error: str | None) -> dict[str, Any]:
+    async def decode(self, error: str | None, timeout: float | None) -> dict[str, Any]:
         """Return the cell's `outputs`, and its `error` with a line for each output that is missing."""
-        outputs, problems = await _in_thread(self._decode) if self._received else ({}, [])
-        if error is None:
-            # Otherwise the error says why.
-            absent = (name for name in self._outputs if not self._is_whole(name))
-            problems += [f"`{name}` can't come out of the box: it was not sent." for name in absent]
-        return {"outputs": outputs, "error": "\n".join(filter(None, [error, *problems])) or None}
-
-    def _is_whole(self, name: str) -> bool:
-        return name in self._received and self._received[name].size == self._sizes[name]
+        whole = [name for name, size in self._sizes.items() if sum(map(len, self._received[name])) == size]
+        outputs: dict[str, Any] = {}
+        # If there is an error, it says why.
+        problems = {name: "it was not sent" for name in self._outputs if name not in whole and error is None}
+        if whole:
+            with contextlib.suppress(TimeoutError):
+                await _in_thread(functools.partial(self._decode, whole, outputs, problems), timeout)
+        # Copies, since after a timeout the thread may still be at work.
+        outputs, problems = outputs.copy(), problems.copy()
+        late = {name: "decoding it took longer than the timeout" for name in whole if name not in outputs}
+        lines = [f"`{name}` can't come out of the box: {why}." for name, why in (late | problems).items()]
+        return {"outputs": outputs, "error": "\n".join(filter(None, [error, *map(printable, lines)])) or None}
 
     def _encode(self, budget: Budget) -> float:
         """Return about how much memory the inputs will take in the box."""
@@ -83,14 +89,18 @@ class Variables:
                 raise kind(f"`{name}` can't go into the box: {error.describe(name)}.") from None
         return before - budget.left
 
-    def _decode(self, budget: Budget) -> tuple[dict[str, Any], list[str]]:
-        outputs, problems = {}, []
-        for name in filter(self._is_whole, self._outputs):
+    def _decode(
+        self, names: list[str], outputs: dict[str, Any], problems: dict[str, str], budget: Budget
+    ) -> None:
+        for name in names:
+            chunks = self._received.pop(name)
+            budget.trial = functools.partial(trial_decode.check, chunks, budget.left, budget)
             try:
-                outputs[name] = values.load(self._received[name], budget, _HOW_TO_INSTALL)
+                outputs[name] = values.load(Stream(chunks), budget, values.INSTALL_ON_HOST)
             except CannotCross as error:
-                problems.append(printable(f"`{name}` can't come out of the box: {error.describe(name)}."))
-        return outputs, problems
+                if budget.cancelled:
+                    return
+                problems[name] = error.describe(name)
 
 
 def _check_names(argument: str, given: Iterable[str]) -> list[str]:
@@ -105,14 +115,16 @@ def _check_names(argument: str, given: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-async def _in_thread(work: Callable[[Budget], T]) -> T:
+async def _in_thread(work: Callable[[Budget], T], timeout: float | None = None) -> T:
     """Do seconds of work without blocking an event loop. If the caller is cancelled, the work ends soon."""
     budget = Budget()
 
     async def wait() -> T:
-        return await shielded(run_in_own_thread(lambda: work(budget), "sandlot-variables"))
+        async with asyncio.timeout(timeout):
+            return await shielded(run_in_own_thread(lambda: work(budget), "sandlot-variables"))
 
     try:
         return await on_loop(wait())
     finally:
-        budget.cancelled = True
+        # The trial refers to the budget, and would keep its bytes until the next garbage collection.
+        budget.cancelled, budget.trial = True, None

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from . import pandas_strings
-from .plain_values import NONE, ZONE, check_hashes
+from .plain_values import NONE, ZONE
 from .value_format import OBJECT_SIZE, Budget, CannotCross, Parts, key_place, require, unsupported
 
 _VERSION = int(pd.__version__.partition(".")[0])
@@ -38,7 +38,7 @@ _OFFSETS = {
     )
 }
 _FREQUENCY = (pd.offsets.BaseOffset, NONE)
-_MAX_UNSORTED_CATEGORIES = 10_000
+_MAX_QUICK_LENGTH = 1000
 # What pandas needs for a frame, a column or an index, whatever its length.
 _CONTAINER_SIZE = 2000
 
@@ -208,10 +208,16 @@ def _matrix(values: Any, rest: list[Any]) -> Any:
     return _with_attrs(pd.DataFrame(values, index, labels, copy=False), attrs)
 
 
-def _plain_index(values: list[Any], frequency: Any, name: list[Any]) -> Any:
+def _plain_index(budget: Budget, values: list[Any], frequency: Any, name: list[Any]) -> Any:
     (array,) = values
     index = pd.Index(_column(array), dtype=array.dtype, name=name[0], tupleize_cols=False)
     if frequency is not None and isinstance(index, (pd.DatetimeIndex, pd.TimedeltaIndex)):
+        is_even = (
+            isinstance(frequency, (pd.offsets.Tick, pd.offsets.Day)) and not np.diff(index.asi8, 2).any()
+        )
+        if len(index) > _MAX_QUICK_LENGTH and not is_even:
+            # pandas hashes the steps between the times.
+            budget.before_slow_step()
         # pandas checks it, and its versions differ on what a day is when the clocks change.
         with contextlib.suppress(ValueError, TypeError):
             index.freq = frequency
@@ -224,20 +230,12 @@ def _multi_index(levels: list[Any], codes: list[Any], names: list[Any]) -> Any:
         require(type(code) is np.ndarray and len(_column(code, "i")) == len(codes[0]), "its codes are wrong")
         require(code.min(initial=-1) >= -1 and code.max(initial=-1) < len(level), "a code is out of range")
     # pandas' own check would also hash the levels, which may be chosen to collide.
-    return pd.MultiIndex(levels, codes, names=check_hashes(names), verify_integrity=False)
+    return pd.MultiIndex(levels, codes, names=names, verify_integrity=False)
 
 
 def _categorical(codes: Any, categories: list[Any], ordered: bool) -> Any:
-    labels = _index(*categories)
-    if labels.dtype == object:
-        check_hashes(labels.tolist())
-    # pandas hashes the categories unless they are sorted, and numbers may be chosen to collide.
-    many = len(labels) > _MAX_UNSORTED_CATEGORIES
-    if many and labels.inferred_type != "string" and not labels.is_monotonic_increasing:
-        raise CannotCross(
-            f"has over {_MAX_UNSORTED_CATEGORIES:,} categories that are neither text nor sorted"
-        )
-    return pd.Categorical.from_codes(_column(codes, "i"), dtype=pd.CategoricalDtype(labels, ordered))
+    dtype = pd.CategoricalDtype(_index(*categories), ordered)
+    return pd.Categorical.from_codes(_column(codes, "i"), dtype=dtype)
 
 
 def _masked(values: Any, missing: Any) -> Any:
@@ -290,7 +288,7 @@ BUILDERS: dict[str, tuple[Any, ...]] = {
     "DataFrame": (_frame, list, list),
     "matrix": (_matrix, np.ndarray, list),
     "Series": (_series, list, list),
-    "Index": (_plain_index, list, _FREQUENCY, list),
+    "Index": (_plain_index, Budget, list, _FREQUENCY, list),
     "RangeIndex": (lambda span, name: pd.RangeIndex.from_range(span, name=name[0]), range, list),
     "MultiIndex": (_multi_index, list, list, list),
     "Categorical": (_categorical, np.ndarray, list, bool),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import datetime as dt
 import decimal
-import operator
 import re
 import uuid
 import zoneinfo
@@ -16,7 +15,6 @@ from .value_format import Budget, CannotCross, Parts, key_place, require, unsupp
 
 _SETS = (set, frozenset)
 _DICTS = (dict, collections.OrderedDict, collections.Counter)
-_MAX_SAME_HASH = 100
 ZONE_NAME = re.compile(r"[A-Za-z][\w+-]{0,39}(/[\w+-]{1,40}){0,3}", re.ASCII)
 NONE = type(None)
 ZONE = (dt.tzinfo, NONE)
@@ -66,15 +64,6 @@ def overhead(value: Any) -> int:
     return _TABLE_SIZE + _ENTRY_SIZE * len(value) if kind in _SETS or kind in _DICTS else 0
 
 
-def check_hashes(keys: list[Any]) -> list[Any]:
-    """Refuse keys that were chosen to collide, since putting them in a table takes quadratic time."""
-    if len(keys) > _MAX_SAME_HASH:
-        hashes = sorted(map(hash, keys))
-        if any(map(operator.eq, hashes, hashes[_MAX_SAME_HASH:])):
-            raise CannotCross(f"has more than {_MAX_SAME_HASH} keys with the same hash")
-    return keys
-
-
 def _clock(naive: dt.datetime | dt.time) -> str:
     return naive.isoformat(timespec="microseconds")
 
@@ -122,28 +111,17 @@ def _time_of(kind: type[dt.datetime] | type[dt.time]) -> Callable[..., object]:
     return lambda clock, zone, fold: kind.fromisoformat(clock).replace(tzinfo=zone, fold=fold)
 
 
-def _set_of(kind: type) -> Callable[..., object]:
-    return lambda items: kind(check_hashes(items))
-
-
 def _dict_of(kind: type) -> Callable[..., object]:
     def build(keys: list[Any], values: list[Any]) -> object:
         require(len(keys) == len(values), "its counts differ")
-        items = dict(zip(check_hashes(keys), values))
+        items = dict(zip(keys, values))
         return items if kind is dict else kind(items)
 
     return build
 
 
-def _range(*ends: int) -> range:
-    # Making one divides these, in quadratic time.
-    require(max(map(abs, ends)).bit_length() <= 128, "a range is too long")
-    return range(*ends)
-
-
 BUILDERS: dict[str, tuple[Any, ...]] = {
-    "tuple": (tuple, list),
-    **{kind.__name__: (_set_of(kind), list) for kind in _SETS},
+    **{kind.__name__: (kind, list) for kind in (tuple, *_SETS)},
     **{kind.__name__: (_dict_of(kind), list, list) for kind in _DICTS},
     "datetime": (_time_of(dt.datetime), str, ZONE, int),
     "time": (_time_of(dt.time), str, ZONE, int),
@@ -152,7 +130,7 @@ BUILDERS: dict[str, tuple[Any, ...]] = {
     "timezone": (_timezone, dt.timedelta, (str, NONE)),
     "ZoneInfo": (_zone, str),
     "complex": (complex, float, float),
-    "range": (_range, int, int, int),
+    "range": (range, int, int, int),
     "Decimal": (decimal.Decimal, str),
     "UUID": (lambda data: uuid.UUID(bytes=data), bytes),
 }

@@ -31,6 +31,7 @@ _GROUPED = (str, Decimal, float, int, date)
 _GROUP_NUMBERS = {kind: number for number, kind in enumerate(_GROUPED, 1)}
 _MIN_UNCOPIED = 1 << 14
 _MAX_PLACE = 200
+_MAX_QUICK_INT = 64
 
 
 class CannotCross(Exception):
@@ -67,6 +68,14 @@ class Budget:
         self.left = size
         self.cancelled = False
         """Another thread may set this, to end the work."""
+        self.trial: Callable[[], None] | None = None
+        """Decodes the same bytes in another process, and raises if a step is too slow."""
+
+    def before_slow_step(self) -> None:
+        """Call this before work that hostile content can make quadratic."""
+        trial, self.trial = self.trial, None
+        if trial:
+            trial()
 
     def check(self, size: int) -> None:
         if size > self.left or self.cancelled:
@@ -236,7 +245,11 @@ class Reader:
         if tag in _CONSTANTS:
             return _CONSTANTS[tag]
         if tag == b"I":
-            return int.from_bytes(self._blob(), "little", signed=True)
+            digits = self._blob()
+            if len(digits) > _MAX_QUICK_INT:
+                # Dividing it, or comparing it with a Decimal, takes quadratic time.
+                self._budget.before_slow_step()
+            return int.from_bytes(digits, "little", signed=True)
         if tag == b"b":
             return self._blob()
         if tag == b"B":
@@ -253,7 +266,12 @@ class Reader:
         count, size = self._take(2)
         build = self._builder(self._take(size).decode())
         self._budget.spend(OBJECT_SIZE)
-        return build([self._value(depth + 1) for _ in range(count)], self._budget)
+        fields, costs = [], []
+        for _ in range(count):
+            before = self._budget.left
+            fields.append(self._value(depth + 1))
+            costs.append(before - self._budget.left)
+        return build(fields, costs, self._budget)
 
     def _groups(self, depth: int) -> list[Any]:
         groups = self._take(self._count(OBJECT_SIZE + 1))

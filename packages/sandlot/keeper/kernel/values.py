@@ -9,13 +9,20 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
 from .value_format import Budget, CannotCross, Reader, Stream, Writer, require
 
-_LIBRARIES = ("numpy", "pandas", "pyarrow")
+LIBRARIES = ("numpy", "pandas", "pyarrow")
+INSTALL_ON_HOST = "Install it on the host, outside the box, with `pip install {0}`"
 _MAX_REASON = 300
+# For each kind whose builder hashes or compares the items of a field: which field that is.
+_COMPARED = dict.fromkeys(("set", "frozenset", "dict", "OrderedDict", "Counter"), 0)
+_COMPARED |= {"Categorical": 1, "sparse": 1, "MultiIndex": 2}
+# About 1,000 objects, which are compared quickly even if each is compared with all.
+_MAX_QUICK_COST = 1 << 16
 
 
 def dump(value: object, budget: Budget) -> Stream:
@@ -50,7 +57,7 @@ def _attempt(work: Callable[[], Any], budget: Budget, how_to_install: str = "") 
 
 @functools.cache
 def _module(library: str) -> Any:
-    if library in _LIBRARIES:
+    if library in LIBRARIES:
         # First, so that an error names this library, and not NumPy, which it would bring along.
         importlib.import_module(library)
     return importlib.import_module(f".{library}_values", __package__)
@@ -58,24 +65,31 @@ def _module(library: str) -> Any:
 
 def _split(value: Any, budget: Budget) -> tuple[Any, ...]:
     library = str(type(value).__module__).partition(".")[0]
-    library = library if library in _LIBRARIES else "plain"
+    library = library if library in LIBRARIES else "plain"
     name, *fields = _module(library).split(value, budget)
     budget.spend(_module(library).overhead(value))
     return (f"{library}.{name}", *fields)
 
 
-def _builder(kind: str) -> Callable[[list[Any], Budget], Any]:
+def _builder(kind: str) -> Callable[..., Any]:
     library, _, name = kind.partition(".")
-    known = (library == "plain" or library in _LIBRARIES) and name in _module(library).BUILDERS
+    known = (library == "plain" or library in LIBRARIES) and name in _module(library).BUILDERS
     require(known, "it has an unknown kind of value, perhaps from another version of sandlot")
     return functools.partial(_build, _module(library), name)
 
 
-def _build(module: Any, name: str, fields: list[Any], budget: Budget) -> Any:
+def _build(module: Any, name: str, fields: list[Any], costs: list[float], budget: Budget) -> Any:
     build, *types = module.BUILDERS[name]
     if Budget in types:
         fields.insert(0, budget)
     require(len(fields) == len(types) and all(map(isinstance, fields, types)), "a field has the wrong type")
+    at = _COMPARED.get(name)
+    if budget.trial and at is not None and costs[at] > _MAX_QUICK_COST and not _has_secret_hashes(fields[at]):
+        budget.before_slow_step()
     value = build(*fields)
     budget.spend(module.overhead(value))
     return value
+
+
+def _has_secret_hashes(keys: Any) -> bool:
+    return type(keys) is list and set(map(type, keys)) <= {str} and "PYTHONHASHSEED" not in os.environ
