@@ -214,6 +214,18 @@ def test_pip_installs_for_the_same_cell(box, tmp_path, pip):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("pip", ["%pip", "!pip"])
+def test_a_chart_library_brings_its_renderer(box, tmp_path, pip):
+    for package in (("plotly",), ("kaleido", "0.2.1"), ("altair",)):
+        box.push(make_wheel(tmp_path, *package))
+    box.python("%env PIP_NO_INDEX=1\n%env PIP_FIND_LINKS=.")
+    assert ok(box.python(f"{pip} install -q --no-deps plotly")).stderr == ""
+    cell = ok(box.python(f"{pip} install -q plotly altair\nimport kaleido"))
+    assert "Installing kaleido==0.2.1 too" in cell.stderr
+    assert "vl-convert-python was not installed" in cell.stderr
+
+
+@pytest.mark.slow
 def test_pip_says_that_an_imported_package_stays(box, tmp_path):
     box.push(wheel := make_wheel(tmp_path))
     cell = box.python(f"%pip install -q {wheel.name}\nimport greeter\n%pip uninstall -qy greeter")

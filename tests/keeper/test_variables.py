@@ -74,7 +74,7 @@ def test_a_box_without_pandas_says_how_to_add_it_and_runs_nothing(box):
     cell = box.python("ran = True", inputs={"n": 1, "df": pd.DataFrame({"a": [1]})})
     assert cell.error == (
         "The cell did not run. `df` can't go into the box: it needs pandas. "
-        "Install it in the box with `%pip install pandas` in an earlier cell."
+        "Run `%pip install pandas` in an earlier cell."
     )
     assert box.python("{'ran', 'n', 'df'} & set(dir())").value == "set()"
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -69,3 +70,9 @@ def test_an_input_that_cannot_cross_is_named(shell):
 def test_wrong_flags_say_what_is_wrong(shell, flags, said):
     with pytest.raises(UsageError, match=said):
         shell.run_cell_magic("sandbox", flags, "1")
+
+
+def test_a_missing_library_is_not_to_be_installed_on_the_host(shell):
+    shell.user_ns["array"] = np.zeros(1)
+    with pytest.raises(CellFailed, match="Run `%sandbox install numpy` in an earlier cell"):
+        shell.run_cell_magic("sandbox", "python -i array", "array")

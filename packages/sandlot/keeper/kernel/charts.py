@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # The last version that brings a browser of its own. Later ones need Chrome, which pip can't install.
 _KALEIDO = "kaleido==0.2.1"
+RENDERERS = {"plotly": ("kaleido", _KALEIDO), "altair": ("vl_convert", "vl-convert-python")}
+"""For each library: the module that draws its charts, and its name for pip."""
 # What plotly.js uses, and that browser (Chromium 88) lacks.
 _POLYFILLS = b"""
 Object.hasOwn ??= (object, key) => Object.prototype.hasOwnProperty.call(object, key);
@@ -80,7 +82,7 @@ def _require(module: str, package: str) -> None:
 
 
 def _draw_altair(chart: Any) -> bytes:
-    _require("vl_convert", "vl-convert-python")
+    _require(*RENDERERS["altair"])
     altair = sys.modules["altair"]
     # The limit of 5,000 rows protects a notebook's file, which the data never reaches.
     with altair.data_transformers.enable("default", max_rows=None):
@@ -95,7 +97,7 @@ def _draw_altair(chart: Any) -> bytes:
 
 
 def _draw_plotly(figure: Any) -> bytes:
-    _require("kaleido", _KALEIDO)
+    _require(*RENDERERS["plotly"])
     kaleido = importlib.import_module("kaleido")
     spec = json.loads(figure.to_json())
     # Only the first state of an animation is drawn.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import os
 import re
 import shlex
@@ -12,6 +12,8 @@ import string
 import subprocess
 import sys
 import tempfile
+
+from .charts import RENDERERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ def run(command: str) -> int:
     """Run a `!` line, and return its exit code. Only a failure to install is an error."""
     if _INSTALL.match(command) and not command.endswith("&"):
         code = _run_pip(command)
+        _add_renderers(command)
     else:
         code = subprocess.run(_in_shell(command), check=False).returncode
     importlib.invalidate_caches()
@@ -85,10 +88,28 @@ def run_script(program: str, script: str, arguments: list[str]) -> None:
 
 def pip(arguments: str) -> None:
     """Run the pip that belongs to this Python."""
+    _run_pip(f"{_own_pip()} {arguments}")
+    _add_renderers(f"pip {arguments}")
+
+
+def _own_pip() -> str:
     # With -m, a file in the working folder could take the place of a module that pip needs.
     own = shutil.which("pip", path=os.path.dirname(sys.executable))
-    in_venv = own and sys.prefix != sys.base_prefix
-    _run_pip(f"{shlex.join([str(own)] if in_venv else [sys.executable, '-m', 'pip'])} {arguments}")
+    return shlex.join([own] if own and sys.prefix != sys.base_prefix else [sys.executable, "-m", "pip"])
+
+
+def _add_renderers(command: str) -> None:
+    """In a box, a chart library shows nothing without the package that draws its charts."""
+    words = set(re.findall(r"[\w-]+", command.lower()))
+    if not _INSTALL.match(command) or words & {"--no-deps", "--no-index", "--dry-run"}:
+        return
+    for library, (module, package) in RENDERERS.items():
+        if library in words and importlib.util.find_spec(library) and not importlib.util.find_spec(module):
+            print(f"[Installing {package} too, which draws {library}'s charts in a box.]", file=sys.stderr)
+            try:
+                _run_pip(f"{_own_pip()} install --quiet --no-cache-dir {package}")
+            except CommandError as error:
+                print(f"[{package} was not installed: {error}]", file=sys.stderr)
 
 
 def _run_pip(command: str) -> int:

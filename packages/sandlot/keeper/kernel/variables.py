@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from . import values, wire
 from .value_format import Budget, CannotCross, Stream
 
-_HOW_TO_INSTALL = "Install it in the box with `%pip install {0}` in an earlier cell"
+_HOW_TO_INSTALL = "Run `%pip install {0}` in an earlier cell"
 
 
 class Variables:
