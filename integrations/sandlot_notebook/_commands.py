@@ -69,18 +69,18 @@ class LineCommands:
             raise InvalidArgument(f"{name!r} is not a variable that holds a box.")
         return box if isinstance(box, Sandbox) else Sandbox(box)
 
-    def close_created(self) -> None:
+    def close_created(self, *, hurried: bool = False) -> None:
         """Close the box that `create` made last, so that running its cell again leaves no box behind."""
         if self._created is not None:
-            self._close(self._created)
+            self._close(self._created, hurried=hurried)
 
-    def _close(self, box: Sandbox) -> None:
+    def _close(self, box: Sandbox, *, hurried: bool = False) -> None:
         # If the work can't be saved, the error leaves the box open.
         if not box.closed and _kept.is_kept(box):
             name = shlex.quote(box.name or box.id)
             _say(f"The kept box goes on running. To return to it: %sandbox use {name}")
         elif not box.closed:
-            self._save(box)
+            self._save(box, hurried=hurried)
         box.close()
         self._trackers.pop(box.id, None)
 
@@ -89,8 +89,8 @@ class LineCommands:
             self._trackers[box.id] = WorkTracker(box, new=False)
         return self._trackers[box.id]
 
-    def _save(self, box: Sandbox, *, before_rollback: bool = False) -> None:
-        if saved := self._tracker(box).save(before_rollback=before_rollback):
+    def _save(self, box: Sandbox, **options: bool) -> None:
+        if saved := self._tracker(box).save(**options):
             _say(_advice.about_saved(saved))
 
     def create(
@@ -283,7 +283,7 @@ class LineCommands:
         """Save the box's files. An earlier snapshot of this NAME gives it up."""
         box = self.current()
         if name and (renamed := self._tracker(box).free_name(name)):
-            _say(f"The earlier snapshot {name} is now called {renamed}, and is kept for 7 days.")
+            _say(f"The earlier snapshot {name} is now called {renamed}, and stays until you delete it.")
         snapshot = box.snapshot(name=name)
         self._tracker(box).note_snapshot(snapshot)
         self._last_snapshots[box.id] = snapshot.id

@@ -66,7 +66,8 @@ class Magics:
     def _at_exit(self, *_: object) -> None:
         """Save the work in the magics' own box, before sandlot ends every box."""
         try:
-            self.commands.close_created()
+            # Jupyter ends a kernel that has not exited within 2.5 s.
+            self.commands.close_created(hurried=True)
         except (SandlotError, OSError, RuntimeError) as error:
             print(printable(f"sandlot: The box's work could not be saved: {error}"), file=sys.stderr)
 

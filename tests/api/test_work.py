@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from sandlot import Snapshot, WorkTracker
+from sandlot.api import unapplied
 from support import command_line
 
 pytestmark = pytest.mark.usefixtures("own_state")
@@ -54,7 +55,9 @@ def test_the_working_folder_of_other_providers_is_saved(sandlot_create, provider
     tracker = WorkTracker(box)
     assert tracker.save() is None
     box.files.write(".hidden/result", "1")
-    assert tracker.save().left == ["Made or changed: '.hidden/result'"]
+    saved = tracker.save()
+    assert saved.left == ["Made or changed: '.hidden/result'"]
+    assert saved.folder is None or (saved.folder / ".hidden" / "result").read_text() == "1"
 
 
 def test_a_file_that_the_host_has_is_not_saved(box, folder):
@@ -98,16 +101,24 @@ def test_a_rollback_saves_only_what_no_snapshot_has(box):
     assert tracker.save().left == ["Made or changed: 'early'"]
 
 
-def test_a_snapshot_that_gives_up_its_name_is_kept_unless_it_is_the_same(box):
-    box.files.write("a", "theirs")
-    box.snapshot(name="base")
+def test_a_snapshot_that_gives_up_its_name_keeps_its_files_and_date_and_never_expires(box, monkeypatch):
     tracker = WorkTracker(box)
-    box.files.write("a", "ours")
+    box.files.write("a", "theirs")
+    tracker.note_snapshot(first := box.snapshot(name="base"))
     renamed = tracker.free_name("base")
-    tracker.note_snapshot(box.snapshot(name="base"))
-    assert (tracker.free_name("base"), names()) == (None, [renamed])
+    monkeypatch.setattr(unapplied, "_DAYS", 0)
+    unapplied.remove_expired()
+    assert (names(), Snapshot.get(renamed).created) == ([renamed], first.created)
+    box.files.write("a", "ours")
     box.rollback(renamed)
     assert box.files.read_text("a") == "theirs"
+
+
+def test_work_beside_a_virtual_environment_or_with_an_old_time_counts(box):
+    tracker = WorkTracker(box)
+    box.run("mkdir -p p/bin; cd p; touch pyvenv.cfg bin/python result; touch -d 2001-01-01 /tmp/a")
+    for each in (tracker, WorkTracker(box, new=False)):
+        assert each.save().left == ["Made or changed: '/tmp/a', 'p/result'"]
 
 
 def test_all_in_a_box_that_is_not_new_counts(box):

@@ -5,7 +5,9 @@ import dataclasses
 import hashlib
 import os
 import posixpath
+import re
 import shlex
+import shutil
 import time
 from pathlib import Path
 
@@ -13,11 +15,12 @@ from ..audit.activity import internal
 from ..base.errors import SandlotError
 from ..model.arguments import StrPath
 from ..state import snapshot_records
+from ..state.home import state_folder
 from ..transfer.paths import quoted
 from .box_files import Stamps, list_files
 from .sandbox import Sandbox
 from .snapshot import Snapshot
-from .unapplied import SavedWork, new_name, pushed_folders, remove_expired, save_work
+from .unapplied import SavedWork, new_name, pushed_folders, save_work
 
 # Past these, reading files to compare them takes longer than saving them again.
 _MAX_COMPARED_SIZE = 64 << 20
@@ -27,9 +30,8 @@ _REUSE_TIME = 3600
 # A file's time comes from a coarser clock than a box's.
 _CLOCK_SLACK = 0.02
 
-# Both outlive a box, so that doing the same work in the next one saves nothing new.
+# It outlives a box, so that doing the same work in the next one saves nothing new.
 _saved: dict[object, tuple[float, SavedWork]] = {}
-_snapshot_digests: dict[str, bytes | None] = {}
 
 
 class _InSnapshot(SavedWork):
@@ -50,10 +52,11 @@ class WorkTracker:
 
     def __init__(self, box: Sandbox, *, new: bool = True) -> None:
         self._box = box
-        self._start = list_files(box) or {}
-        if not new:
+        if new:
+            self._start = list_files(box) or {}
+        else:
             made = next((each.created.timestamp() for each in Sandbox.list() if each.id == box.id), 0)
-            older = {path: stamp for path, stamp in self._start.items() if stamp[1] < made - _CLOCK_SLACK}
+            older = list_files(box, before=made - _CLOCK_SLACK) or {}
             self._start = {path: older[path] for path in older if not _is_in(path, box.workdir)}
         self._snapshots: dict[str, Stamps] = {}
         self._copies = {(box.workdir, Path.cwd())}
@@ -66,27 +69,25 @@ class WorkTracker:
         """Record that the box has the files of `snapshot`, just after taking it or rolling back to it."""
         if (files := list_files(self._box)) is not None:
             self._snapshots[snapshot.id] = files
-            _snapshot_digests.setdefault(snapshot.id, self._digest(files))
 
     def free_name(self, name: str) -> str | None:
         """Make `name` available for a new snapshot of the box.
 
-        A snapshot that has it becomes saved work, which expires, and its new name is returned. If this
-        process took it of the same files, it is deleted instead.
+        A snapshot that has it gets a suffix, and its new name is returned. It is never deleted.
         """
         record = next((each for each in snapshot_records.records() if each["name"] == name), None)
         if record is None or "snapshots" not in self._box.info.capabilities:
             return None
-        digest = _snapshot_digests.get(record["id"])
-        if digest and digest == self._digest(list_files(self._box)):
-            Snapshot.get(record["id"]).delete()
-            return None
-        renamed = snapshot_records.save(record["id"], new_name(), record["provider"], record["state"])
-        remove_expired()
-        return renamed["name"]
+        renamed = f"{name[:150]}-{record['id'][-6:]}"
+        snapshot_records.write(record | {"name": renamed})
+        return renamed
 
-    def save(self, *, before_rollback: bool = False) -> SavedWork | None:
-        """Save the box's files if closing it, or rolling it back, would lose work. Returns None if not."""
+    def save(self, *, before_rollback: bool = False, hurried: bool = False) -> SavedWork | None:
+        """Save the box's files if closing it, or rolling it back, would lose work. Returns None if not.
+
+        Pass `hurried` if this process may be killed within seconds. A snapshot can take longer, so the newest
+        files are first copied to `SANDLOT_HOME/unapplied`. That copy is deleted once the rest has succeeded.
+        """
         files = list_files(self._box)
         if files is None:
             return save_work(self._box, unpulled=["."])
@@ -102,7 +103,25 @@ class WorkTracker:
                 name = snapshot.name or snapshot.id
                 look = ("Look around", shlex.join(["sandlot", "shell", "--snapshot", name]))
                 return _InSnapshot(name=name, folder=None, left=[], commands=[look])
-        return self._save_once(files, changed)
+        spare = self._copy_newest(files, changed) if hurried and changed else None
+        saved = self._save_once(files, changed)
+        if spare:
+            shutil.rmtree(spare, ignore_errors=True)
+        return saved
+
+    def _copy_newest(self, files: Stamps, changed: list[str]) -> Path:
+        folder, room = state_folder("unapplied") / new_name(), _MAX_COMPARED_SIZE
+        with internal("copy the newest files"):
+            for path in sorted(changed, key=lambda path: -files[path][1])[:_MAX_COMPARED_FILES]:
+                size = files[path][0]
+                # git would run what a repository's config names, as soon as a shell's prompt looked at it.
+                if 0 <= size <= room and not re.search(r"/\.git(/|$)|/HEAD$", path, re.IGNORECASE):
+                    room -= size
+                    with contextlib.suppress(SandlotError, OSError, ValueError):
+                        content, copy = self._box.files.read(path, length=size), folder / path.lstrip("/")
+                        copy.parent.mkdir(parents=True, exist_ok=True)
+                        copy.write_bytes(content)
+        return folder
 
     def _save_once(self, files: Stamps, changed: list[str]) -> SavedWork | None:
         pushed = list(map(self._absolute, pushed_folders(self._box)))
@@ -127,10 +146,10 @@ class WorkTracker:
     def _changed(self, files: Stamps) -> list[str]:
         return sorted(path for path in files if self._start.get(path) != files[path])
 
-    def _digest(self, files: Stamps | None) -> bytes | None:
+    def _digest(self, files: Stamps) -> bytes | None:
         """A hash of what has changed since the start, or None if that is too much to read."""
-        changed = self._changed(files or {})
-        if files is None or len(changed) > _MAX_COMPARED_FILES:
+        changed = self._changed(files)
+        if len(changed) > _MAX_COMPARED_FILES:
             return None
         if sum(files[path][0] for path in changed) > _MAX_COMPARED_SIZE:
             return None

@@ -1,12 +1,14 @@
 """`%sandbox`: adding to a live box, running a notebook again, and losing no files."""
 
 import re
+from pathlib import Path
 
 import pytest
 import typer
 
 from sandlot import Sandbox, Snapshot
 from sandlot.cli.app import make_app
+from support import command_line
 from support.jupyter import Kernel, text_of
 from support.wheels import make_wheel
 
@@ -97,8 +99,7 @@ def test_run_all_works_again_and_leaves_no_more_behind(kernel, flags):
         seen |= {(project / "a.txt").read_text(), (kernel.folder / "chart.png").read_text()}
         assert len(Sandbox.list()) == 1
     assert len(seen) == 6
-    # The two earlier snapshots had other content.
-    assert [each.name[:5] for each in Snapshot.list()] == ["unapp", "unapp", "start"]
+    assert [each.name[:6] for each in Snapshot.list()] == ["start-", "start-", "start"]
 
 
 def test_a_kept_box_is_resumed_after_a_restart_and_only_with_the_same_flags(kernel):
@@ -136,3 +137,16 @@ def test_no_command_is_offered_in_which_ipython_would_run_a_files_name(kernel):
     assert re.findall(r"(?m)^  [\w ]+: [!%].*", said := kernel.ok("%sandbox close")) == [
         f"  Start a box from it: %sandbox create --snapshot {saved_name(said)}"
     ]
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_restart_saves_files_even_if_the_snapshot_takes_too_long(kernel, in_time):
+    kernel.ok("%%sandbox\nmkdir .git; echo mine | tee result > .git/config")
+    if not in_time:
+        kernel.ok("import os, sandlot; sandlot.Sandbox.snapshot = lambda *_, **__: os.kill(os.getpid(), 15)")
+    kernel.manager.shutdown_wait_time = 120
+    kernel.manager.restart_kernel()
+    said = command_line.sandlot("snapshots").stderr.decode()
+    copies = [Path(folder, "workspace") for folder in re.findall(r"in the folder (.*)", said)]
+    files = [{file.name: file.read_text() for file in folder.iterdir()} for folder in copies]
+    assert (len(Snapshot.list()), files) == ((1, []) if in_time else (0, [{"result": "mine\n"}]))
