@@ -294,7 +294,8 @@ def _copy(box: Sandbox, name: str, findings: list[_Findings], exclude: Sequence[
         room = min(shutil.disk_usage(each).free for each in (scratch, folder.parent)) // 2
         # A folder that is gone may have been renamed.
         for remote in {each.remote if box.files.exists(each.remote) else "." for each in findings}:
-            local = f"{Path(scratch, name, remote.lstrip('/'))}/"
+            place = Path(scratch, name, remote.lstrip("/"))
+            local = f"{place if box.files.stat(remote).is_dir else place.parent}/"
             room -= box.pull(remote, local, include="*", exclude=exclude, max_size=room, max_files=10**7).size
         shutil.move(Path(scratch, name), folder)
     # Its age is counted from now, and a pull keeps the box's times.

@@ -1,14 +1,16 @@
 """`sandlot snapshot`, `snapshots` and `rollback`."""
 
 import dataclasses
+import os
 from typing import Annotated
 
 import typer
 
 from ..api.snapshot import Snapshot
+from ..state.home import state_folder
 from .arguments import Box, Json, Name, snapshot_names
 from .boxes import for_each
-from .console import echo, echo_json, echo_table, from_now
+from .console import echo, echo_json, echo_table, from_now, say
 from .names import find_box
 from .run import attach
 
@@ -40,6 +42,8 @@ def _list(context: typer.Context, as_json: Json = False) -> None:
     else:
         rows = ((each.id, each.name or "", each.provider, from_now(each.created)) for each in found)
         echo_table(("ID", "NAME", "PROVIDER", "CREATED"), rows)
+        for folder in sorted(state_folder("unapplied").glob("unapplied-*/"), key=os.path.getmtime):
+            say(f"Saved work is also in the folder {folder}")
 
 
 @snapshots.command("rm")

@@ -37,10 +37,13 @@ def check_name(name: object) -> None:
 
 def save(snapshot_id: str, name: str | None, provider: str, state: Mapping[str, Any]) -> Record:
     created = datetime.now(UTC).isoformat()
-    record = Record(id=snapshot_id, name=name, provider=provider, created=created, state=dict(state))
+    return write(Record(id=snapshot_id, name=name, provider=provider, created=created, state=dict(state)))
+
+
+def write(record: Record) -> Record:
     with locks.locked("snapshots") as folder:
-        check_name(name)
-        save_json(folder / f"{snapshot_id}.json", {"format": FORMAT, **record}, draft="draft")
+        check_name(record["name"])
+        save_json(folder / f"{record['id']}.json", {"format": FORMAT, **record}, draft="draft")
     return record
 
 
