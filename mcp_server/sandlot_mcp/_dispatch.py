@@ -127,15 +127,25 @@ class Dispatcher:
         return call
 
 
+async def _act(tool: Tool, call: ToolContext) -> ToolResult:
+    try:
+        action = tool.parse(call.arguments)
+        if isinstance(action, Action):
+            return await action.act(call)
+    except InvalidArgument:
+        # A call that is refused before it gets to its box belongs in that box's audit too.
+        managed = call.owner.default if call.handle == DEFAULT else call.owner.boxes.get(call.handle)
+        if managed and not call.job.box_id:
+            await call.use(managed)
+        raise
+    managed = await call.target()
+    return await link_named_file(managed, action, await tool.call(managed.box, call.arguments))
+
+
 async def _answer(tool: Tool, call: ToolContext) -> Reply:
     try:
         with call.cleanup:
-            action = tool.parse(call.arguments)
-            if isinstance(action, Action):
-                result = await action.act(call)
-            else:
-                managed = await call.target()
-                result = await link_named_file(managed, action, await tool.call(managed.box, call.arguments))
+            result = await _act(tool, call)
             call.record.error = result.error
     except SandlotError as error:
         result = ToolResult(text=str(error), is_error=True)

@@ -340,9 +340,9 @@ def test_the_answer_waits_for_a_user_who_was_away(project):
 def test_no_unread_answer_is_lost(project):
     gate = Gate("The first.")
     with scripted(gate, "The second.", "The third.") as model:
-        with subprocess.Popen(
-            [SANDLOT, "claude", project, "-p", "One."], env=environment(model), **PIPES
-        ) as closed:
+        # Under nohup, the command would inherit that a hang-up is to be ignored.
+        command = ["env", "--default-signal=HUP", SANDLOT, "claude", project, "-p", "One."]
+        with subprocess.Popen(command, env=environment(model), **PIPES) as closed:
             closed.stdin.close()
             assert gate.reached.wait(60)
             closed.send_signal(signal.SIGHUP)
