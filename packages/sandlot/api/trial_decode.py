@@ -5,6 +5,7 @@ during which no other thread runs, so neither a timeout nor Ctrl-C could end it.
 """
 
 import contextlib
+import faulthandler
 import importlib.util
 import os
 import signal
@@ -43,24 +44,33 @@ def check(chunks: list[bytes], room: float, budget: Budget) -> None:
             reason = child.stdout.read().decode(errors="replace")
         finally:
             child.kill()
-    if child.returncode == -signal.SIGPROF:
+    if sys.platform != "win32" and child.returncode == -signal.SIGPROF:
         raise CannotCross("takes too long to decode, as if its keys or categories were chosen to collide")
     if child.returncode:
         raise CannotCross(reason or f"could not be checked (Python ended with status {child.returncode})")
+
+
+def _end_after(seconds: float) -> None:
+    """Set the timer that kills this process. Windows has none that counts only CPU time."""
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def main() -> None:
     seconds, room, parent = float(sys.argv[1]), float(sys.argv[2]), os.getppid()
 
     def postpone_the_end() -> None:
-        # The timer's signal kills this process. This thread can't run during a call that holds the GIL.
+        # This thread can't run during a call that holds the GIL.
         while os.getppid() == parent:
-            signal.setitimer(signal.ITIMER_PROF, seconds)
+            _end_after(seconds)
             time.sleep(_POLL)
 
     source = Stream([sys.stdin.buffer.read()])
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    _end_after(seconds)
     threading.Thread(target=postpone_the_end, daemon=True).start()
     try:
         # It is kept, since freeing millions of objects would be one long step.
