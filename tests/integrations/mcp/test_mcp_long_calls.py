@@ -131,7 +131,9 @@ class TestAKeptBox:
         assert [each.name for each in Snapshot.list()] == ["mcp/work/good"]
 
     async def test_the_users_own_box_is_described_and_starts_again(self, tmp_path):
-        with Sandbox.create(keep=True, name="mine", mounts={"/data": tmp_path}, memory="512MiB") as box:
+        with Sandbox.create(
+            keep=True, name="mine", mounts={"/data": tmp_path}, memory="512MiB", approximate_limits=True
+        ) as box:
             box.files.write("a", "kept")
             box.stop()
         async with in_process(box="mine") as mcp:

@@ -16,6 +16,7 @@ def links(result):
 
 async def test_the_instructions_describe_this_box(tmp_path):
     create = {"mounts": {"/data": tmp_path}, "memory": "300MiB", "network": ["a.test"], "deny": ["b.test"]}
+    create["approximate_limits"] = True
     async with in_process(create=create, ask=EVERYTHING) as mcp:
         told = mcp.client.instructions
         version = await mcp.text(
