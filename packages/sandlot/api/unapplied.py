@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..audit.activity import internal
+from ..base.box_paths import is_within
 from ..base.errors import SandboxGone, SandlotError, TooLarge
 from ..base.loop import on_loop, run_sync
 from ..base.sizes import format_size
@@ -231,8 +232,7 @@ class _Findings:
         self._offer("Apply everything", "apply", self.name, *which, *unlimited)
 
     def _is_in_pulled(self, path: str) -> bool:
-        whole = posixpath.join(self._root, path, "")
-        return any(whole.startswith(posixpath.join(each, "")) for each in self.pulled)
+        return any(is_within(posixpath.join(self._root, path), each) for each in self.pulled)
 
     def _was_pulled(self, changes: Changes, path: str) -> bool:
         if self._is_in_pulled(path):

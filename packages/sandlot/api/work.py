@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from ..audit.activity import internal
+from ..base.box_paths import is_within
 from ..base.errors import SandlotError
 from ..model.arguments import StrPath
 from ..state import snapshot_records
@@ -57,7 +58,7 @@ class WorkTracker:
         else:
             made = next((each.created.timestamp() for each in Sandbox.list() if each.id == box.id), 0)
             older = list_files(box, before=made - _CLOCK_SLACK) or {}
-            self._start = {path: older[path] for path in older if not _is_in(path, box.workdir)}
+            self._start = {path: older[path] for path in older if not is_within(path, box.workdir)}
         self._snapshots: dict[str, Stamps] = {}
         self._copies = {(box.workdir, Path.cwd())}
 
@@ -125,7 +126,7 @@ class WorkTracker:
 
     def _save_once(self, files: Stamps, changed: list[str]) -> SavedWork | None:
         pushed = list(map(self._absolute, pushed_folders(self._box)))
-        outside = [path for path in changed if not any(_is_in(path, folder) for folder in pushed)]
+        outside = [path for path in changed if not any(is_within(path, folder) for folder in pushed)]
         with internal("compare files with the host's"):
             lost = [path for path in outside if not self._host_has(path, *files[path])]
         digest = self._digest(files) if lost or pushed else None
@@ -166,7 +167,7 @@ class WorkTracker:
 
     def _host_has(self, path: str, size: int, mtime: float) -> bool:
         for remote, local in self._copies:
-            inside = [local / posixpath.relpath(path, remote)] if _is_in(path, remote) else []
+            inside = [local / posixpath.relpath(path, remote)] if is_within(path, remote) else []
             for copy in [local, local / posixpath.basename(path)] if path == remote else inside:
                 with contextlib.suppress(SandlotError, OSError, ValueError):
                     if not copy.is_file() or copy.stat().st_size != size:
@@ -184,7 +185,7 @@ class WorkTracker:
         if len(paths) > _MAX_PLACES or len(set(map(posixpath.basename, paths))) < len(paths):
             groups: dict[str, list[str]] = {}
             for path in paths:
-                top = self._box.workdir if _is_in(path, self._box.workdir) else path.split("/")[1]
+                top = self._box.workdir if is_within(path, self._box.workdir) else path.split("/")[1]
                 groups.setdefault(top, []).append(path)
             paths = [posixpath.commonpath(group) for group in groups.values()]
         return [self._relative(path) for path in paths]
@@ -194,11 +195,7 @@ class WorkTracker:
 
     def _relative(self, path: str) -> str:
         relative = posixpath.relpath(path, self._box.workdir)
-        return relative if _is_in(path, self._box.workdir) and not relative.startswith("-") else path
-
-
-def _is_in(path: str, folder: str) -> bool:
-    return posixpath.join(path, "").startswith(posixpath.join(folder, ""))
+        return relative if is_within(path, self._box.workdir) and not relative.startswith("-") else path
 
 
 def _exists(saved: SavedWork) -> bool:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..base.box_paths import is_within
+
 COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files, and which `time` has no name for.
 
 
@@ -80,7 +82,7 @@ class PushTracker:
             if push.began <= when <= push.ended and when < push.next_call and _wrote(push, path, is_folder):
                 return "push"
         # A file keeps its ctime when its folder is renamed, so an early one does not prove an early change.
-        if self._is_setup_scanned or any(_is_within(path, push.root) for push in pushes):
+        if self._is_setup_scanned or any(is_within(path, push.root) for push in pushes):
             return None
         return "setup" if 0 < when <= self._opened and when < self._first_call else None
 
@@ -90,12 +92,8 @@ class PushTracker:
         return "push" if pushed else None if self.is_open else "setup"
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
-
-
 def _wrote(push: _Push, path: str, is_folder: bool) -> bool:
     if push.paths is None or (is_folder and push.paths):
-        return _is_within(path, push.root)
+        return is_within(path, push.root)
     # The root of a single file's push may be that file.
     return path in push.paths or (path == push.root and bool(push.paths))
