@@ -12,7 +12,10 @@ _LABEL = "notebook-flags"
 def labelled(arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments for a kept box, with a label by which the same ones can find it again."""
     facts = arguments | {
-        "secrets": [(secret.name, sorted(secret.hosts)) for secret in arguments.get("secrets", ())],
+        "secrets": [
+            (each.name, sorted(each.hosts), each.paths, each.methods, each.exclusive)
+            for each in arguments.get("secrets", ())
+        ],
         "requirements": [Path(file).read_bytes() for file in arguments.get("requirements", ())],
         "mounts": {box: Path(host).absolute() for box, host in arguments.get("mounts", {}).items()},
     }

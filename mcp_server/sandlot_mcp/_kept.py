@@ -78,7 +78,10 @@ def _check_flags(settings: Settings, record: SandboxRecord, network: Sequence[st
 def _access(settings: Settings) -> str:
     """Return a digest of what a box may reach, but for `--allow`. A settings file can change these too."""
     create = settings.create
-    secrets = [(each.name, each.hosts, each.paths, each.methods) for each in create.get("secrets", ())]
+    secrets = [
+        (each.name, each.hosts, each.paths, each.methods, each.exclusive)
+        for each in create.get("secrets", ())
+    ]
     return _digest(sorted(map(ascii, [*secrets, *create.get("mounts", {}).items(), *create.get("deny", ())])))
 
 

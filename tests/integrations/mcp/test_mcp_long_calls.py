@@ -169,6 +169,21 @@ class TestAKeptBox:
                 async with in_process(box="work", create=create):
                     pass
 
+    async def test_it_is_refused_if_its_settings_have_become_tighter(self, tmp_path):
+        def settings(**limits):
+            return {
+                "secrets": [Secret("KEY", "dummy-value", hosts=["a.test"], **limits)],
+                "mounts": {"/data": tmp_path},
+            }
+
+        async with in_process(box="work", create=settings()) as mcp:
+            await mcp.text("list_files")
+        tighter = [settings(paths=["/a"]), settings(methods=["GET"]), settings(exclusive=True)]
+        for create in *tighter, settings() | {"mounts": {}}, settings() | {"deny": ["b.test"]}:
+            with pytest.raises(InvalidArgument, match="other secrets, mounts or denied hosts"):
+                async with in_process(box="work", create=create):
+                    pass
+
     async def test_it_is_never_wider_than_the_flags(self, serve):
         first, second = (f"127.0.0.1:{serve().port}" for _ in range(2))
         fetch = f"curl -fsS {second}"

@@ -121,6 +121,18 @@ def test_a_kept_box_is_resumed_after_a_restart_and_only_with_the_same_flags(kern
         assert later.ok("%%sandbox\ncat result") == "mine\n"
 
 
+def test_a_kept_box_is_not_resumed_with_a_secret_that_is_wider_than_asked(kernel):
+    (kernel.folder / "keys").write_text("KEY=a-dummy-value\n")
+    secret = '[secrets.KEY]\nhosts = ["a.test"]\nfile = "keys"\n'
+    (settings := kernel.folder / "box.toml").write_text(secret)
+    create = "%sandbox create --keep --name work --config box.toml"
+    kernel.ok(create)
+    assert "kept box from before" in kernel.ok(create)
+    for limit in 'paths = ["/a"]', 'methods = ["GET"]', "exclusive = true":
+        settings.write_text(secret + limit)
+        assert kernel.run(create)[0] == "Conflict", limit
+
+
 def test_no_command_discards_a_file_without_saying_how_to_get_it(kernel):
     kernel.ok("%sandbox create\n%sandbox snapshot empty")
     assert "saved" not in kernel.ok("%sandbox rollback\n%sandbox create\n%sandbox close")
