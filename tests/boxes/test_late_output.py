@@ -20,8 +20,9 @@ def test_a_filters_output_is_whole(box, filters):
     assert (result.stdout.count("\n"), result.ok, result.truncated) == (600000, True, False)
 
 
-def test_a_slow_reader_loses_none_of_it(box):
-    process = box.spawn("exec > >(sort); seq 300000")
+@pytest.mark.parametrize("server", ["", "sleep 99 &"])
+def test_a_slow_reader_loses_none_of_it(box, server):
+    process = box.spawn(f"{server} exec > >(sort); seq 300000")
     box.run("sleep 0.5")
     assert sum(chunk.text.count("\n") for chunk in process) == 300000
 
@@ -29,6 +30,20 @@ def test_a_slow_reader_loses_none_of_it(box):
 def test_a_filter_ends_beside_a_server(box):
     result = box.run(f"{Sleep()} & exec > >(sleep 0.3; sort); seq 3")
     assert (result.stdout, result.truncated) == ("1\n2\n3\n", False)
+
+
+def test_a_filter_may_close_its_input_before_it_writes(box):
+    result = box.run(f'{Sleep()} & exec > >(a=$(cat); exec <&-; sleep 0.3; echo "$a"); seq 3')
+    assert (result.stdout, result.truncated) == ("1\n2\n3\n", False)
+
+
+@pytest.mark.slow
+def test_a_filter_may_end_at_any_moment(box):
+    # Many servers make each search for filters long, so that some filters end in the middle of one.
+    servers = "for n in $(seq 40); do sleep 1 & done"
+    for delay in range(30, 150, 4):
+        result = box.run(f"{servers}; exec > >(sleep {delay / 1000}; sort); seq 3")
+        assert (result.stdout, result.truncated) == ("1\n2\n3\n", False)
 
 
 def test_a_timeout_ends_a_filter(box):

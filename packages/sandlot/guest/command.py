@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import errno
+import fcntl
 import os
 import select
+import sys
 
 from . import processes, spawning, wire
 from .children import Child, Children
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 # After a command's exit: how often what still holds its output is looked at, and how long a filter may take.
 _DRAIN_STEP = 0.05
 _FILTER_TIME = 5.0
+# Not taken from termios, since a command may have deleted the library by the time that it is needed.
+_FIONREAD = 0x541B
 
 
 class CommandChannel(Child):
@@ -165,7 +169,7 @@ class CommandChannel(Child):
         self.flush()
         if self.outputs and not ended["stopped_for"]:
             # Something else has its output: a `tee` that is about to finish, or a server that never will.
-            self._drain_later()
+            self._drain_later(self.forwarded)
         else:
             self._report_exit()
 
@@ -173,31 +177,30 @@ class CommandChannel(Child):
         if self._draining and self.ended is not None:
             self.close({**self.ended, "stopped_for": why, "cut": True})
 
-    def _drain_later(self, *, last_chance: bool = False) -> None:
-        before = self.forwarded
-        self.loop.later(_DRAIN_STEP, lambda: self._drain(before, last_chance))
+    def _drain_later(self, written: int, *, last_chance: bool = False) -> None:
+        self.loop.later(_DRAIN_STEP, lambda: self._drain(written, last_chance))
 
-    def _drain(self, forwarded_before: int, last_chance: bool) -> None:
+    def _drain(self, written_before: int, last_chance: bool) -> None:
         """Keep waiting for output that is sure to end. If other output still flows, report it as cut."""
         if self.closed:
             return
-        poll = select.poll()
-        for fd in self.outputs:
-            poll.register(fd, select.POLLIN)
-        events = [event for _, event in poll.poll(0)]
-        no_writers = sum(bool(event & select.POLLHUP) for event in events) == len(self.outputs)
-        marks = self.children.marks[self.number : self.number + 1]
-        filtering = not no_writers and processes.has_filter(marks, self._own_input)
-        flowing = self.forwarded > forwarded_before or any(event & select.POLLIN for event in events)
+        # Processes first and pipes second, since a filter may write and end during the search.
+        filtering = processes.has_filter(self.children.marks[self.number : self.number + 1], self._own_input)
+        no_writers = all(map(_has_no_writer, self.outputs))
+        unread = sum(map(_unread_bytes, self.outputs))
+        written = self.forwarded + unread
+        flowing = written > written_before
         if no_writers or (filtering and self._filter_time < _FILTER_TIME):
             self._draining = True
             # A filter is not to blame for a slow reader.
             self._filter_time += _DRAIN_STEP if self.credit > 0 else 0
-            self._drain_later()
+            self._drain_later(written)
         elif flowing and not last_chance:
-            self._drain_later(last_chance=True)
+            self._drain_later(written, last_chance=True)
+        elif unread and self._draining and not flowing:
+            self._drain_later(written, last_chance=last_chance)
         else:
-            self._report_exit(cut=flowing or filtering)
+            self._report_exit(cut=flowing or filtering or unread > 0)
 
     def on_outputs_closed(self) -> None:
         if self.ended is not None and not self.pending_kills:
@@ -251,8 +254,17 @@ def _which(program: str, search_path: str) -> str:
     raise OSError(errno.ENOENT, "")
 
 
+def _has_no_writer(fd: int) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLHUP)
+    return bool(poll.poll(0))
+
+
+def _unread_bytes(fd: int) -> int:
+    return int.from_bytes(fcntl.ioctl(fd, _FIONREAD, bytes(4)), sys.byteorder)
+
+
 def _resize(fd: int, rows: int, columns: int) -> None:
-    import fcntl
     import struct
     import termios
 

@@ -119,6 +119,7 @@ def has_filter(marks: range, own_input: str) -> bool:
     """Whether a process such as the `sort` of `exec > >(sort)` is left, which will end by itself.
 
     It reads a pipe that nothing writes to any more, and that is not `own_input`, the command's stdin.
+    Or it has closed its stdin and still writes to a pipe, as `wc` and `tac` do last of all.
     What a shell started with `&` doesn't count. It can be told by the SIGINT that it ignores.
     """
     read, written = set(), {own_input}
@@ -127,6 +128,8 @@ def has_filter(marks: range, own_input: str) -> bool:
         in_background = bool(ignored) and int(ignored[0], 16) & 1 << (_SIGINT - 1)
         source, sinks = _streams(pid)
         if not in_background:
+            if not source and any(sink.startswith("pipe:") for sink in sinks):
+                return True
             read.add(source)
         written.update(sinks)
     return any(target.startswith("pipe:") for target in read - written)

@@ -129,9 +129,10 @@ class ShellProcess(Running):
     async def _check_leftovers(self) -> None:
         """Keep waiting for output that is sure to end. If any other is still coming, say that it was cut."""
         found = await self._request(f"_s_leftovers {self.mark} {self.session} {self._runner}")
-        # What a filter wrote last may still be on its way through the runner.
-        will_end = b"filter" in found or b"left" not in found or (self._draining and b"busy" in found)
         flowing, self._flowing = self._flowing or bool(self._pieces), False
+        # A filter's last output may be on its way through the runner, even if the filter was never seen.
+        on_its_way = b"busy" in found and (self._draining or not flowing)
+        will_end = b"filter" in found or b"left" not in found or on_its_way
         self._next_check = self._drain_time + _DRAIN_STEP
         if self._all_closed():
             self.release()

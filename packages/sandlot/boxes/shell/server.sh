@@ -81,7 +81,6 @@ _s_leftovers() {
         _s_proc "$_s_file" || continue
         if [ "$_s_session" = "$3" ]; then
             _s_own="$_s_own $_s_file"
-            [ "$_s_state" = S ] || echo "0 busy"
         elif [ "$_s_session" = "$2" ] || _s_is_marked "$_s_file" "$1"; then
             _s_found="$_s_found $_s_file"
         fi
@@ -90,10 +89,14 @@ _s_leftovers() {
     for _s_file in $_s_found; do
         _s_is_filter "$_s_file" && echo "0 filter" && return
     done
+    # Last, since a filter may write and end during the search. Passing output on ends some of the runner's processes.
+    for _s_file in $_s_own; do
+        _s_proc "$_s_file" && [ "$_s_state" = S ] || { echo "0 busy" && return; }
+    done
 }
 
 _s_is_filter() {
-    [ -p "$1/fd/0" ] || return
+    [ -p "$1/fd/0" ] || { [ ! -e "$1/fd/0" ] && [ -p "$1/fd/1" ]; } || return
     while read -r _s_key _s_value; do
         case $_s_key$_s_value in SigIgn:*[2367abef]) return 1 ;; esac
     done <"$1/status"
