@@ -1,11 +1,12 @@
 """Asks the user before a tool reads or writes files that the server's flags don't cover."""
 
+import contextlib
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
-from sandlot import Conflict, InvalidArgument
+from sandlot import Conflict, InvalidArgument, TooLarge
 
 from ._call import ToolContext, in_thread
 from ._questions import literal
@@ -21,7 +22,7 @@ async def readable(call: ToolContext, given: str, *, names_only: bool = False) -
     if not files.covers(path, owner.shared):
         if not call.may_ask("read"):
             raise InvalidArgument(files.not_shared(given))
-        await in_thread(lambda: files.check_source(path))
+        await in_thread(lambda: files.check_source(files.as_spelled(given), by_name=True))
         path = await _ask_to_read(call, path, names_only)
         if not path:
             raise InvalidArgument(f"{_DECLINED} {files.not_shared(given)}")
@@ -81,6 +82,17 @@ async def confirm_write(
         raise InvalidArgument(
             f"Nothing was written. {_DECLINED} {call.state.files.not_shared(given, write=True)}"
         )
+
+
+@contextlib.asynccontextmanager
+async def confirming_errors(call: ToolContext, given: str, path: str) -> AsyncIterator[None]:
+    """Ask before the model is told why a pull to `path` would fail, if it may not read what is there."""
+    try:
+        yield
+    except (Conflict, InvalidArgument, TooLarge, OSError) as error:
+        if not call.state.files.covers(path, call.owner.shared):
+            await confirm_write(call, given, path, {}, f"Its pull would fail: {literal(str(error))}")
+        raise
 
 
 def require_unmoved(call: ToolContext, path: str) -> None:

@@ -51,27 +51,34 @@ class HostFiles:
         if write and self.covers(self.resolve(given)):
             return f"{self.root} is read-only. The user can change that with the server's flag --allow-write."
         # By its name alone, since the model may not learn what is there.
-        path = Path(os.path.normpath(self.absolute(given)))
+        path = Path(self.as_spelled(given))
         flags = shlex.join(["--root", str(path.parent if path.suffix else path), *["--allow-write"] * write])
         where = f"leads outside {self.root}, the shared folder" if self.root else "is not shared"
         return f"local={given!r:.200} {where}. The user can share it by starting the server with: {flags}"
 
-    def check_source(self, path: str) -> None:
-        """Refuse a resolved path that is to be read, if it is protected or likely to be a secret."""
-        self.check(path)
-        if likely_secret(*self._split(path)):
+    def as_spelled(self, given: str) -> str:
+        """Return `given` as a normal path, without looking at any file."""
+        return os.path.normpath(self.absolute(given))
+
+    def check_source(self, path: str, *, by_name: bool = False) -> None:
+        """Refuse a path that is to be read, if it is protected or likely to be a secret."""
+        self.check(path, by_name=by_name)
+        if likely_secret(*self._split(path, by_name)):
             raise InvalidArgument(
                 f"{path!r:.200} is likely to hold secrets, so it can't be pushed. "
                 "The user can give it with the server's --secret or --mount flag."
             )
 
-    def check(self, path: str) -> None:
-        """Refuse a resolved path that no tool may name, even with the user's yes."""
+    def check(self, path: str, *, by_name: bool = False) -> None:
+        """Refuse a resolved path that no tool may name, even with the user's yes.
+
+        With `by_name` no file is looked at, so that a refusal tells the model nothing of what is there.
+        """
         if any(Path(path).is_relative_to(each) for each in self._protected):
             raise InvalidArgument(f"{path!r:.200} holds sandlot's own state, settings or secrets.")
         if not self.covers(path) and any(map(Path(path).is_relative_to, _SYSTEM_FOLDERS)):
             raise InvalidArgument(f"{path!r:.200} belongs to the host's system, and can't be shared.")
-        folder, relative = self._split(path)
+        folder, relative = self._split(path, by_name)
         # One of these is the client's list of servers, with this server's flags in it.
         if runs_unprompted(relative, folder):
             raise InvalidArgument(
@@ -85,9 +92,9 @@ class HostFiles:
             exactly(str(path.relative_to(folder))) for path in self._protected if path.is_relative_to(folder)
         ]
 
-    def _split(self, path: str) -> tuple[str, str]:
+    def _split(self, path: str, by_name: bool) -> tuple[str, str]:
         folder = str(self.root) if self.covers(path) else "/"
-        return folder, os.path.relpath(path, folder)
+        return os.devnull if by_name else folder, os.path.relpath(path, folder)
 
 
 def exactly(path: str) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,6 +151,8 @@ class RunningCall(Job):
         self.ahead: list[RunningCall] = []
         """The calls that must end before it can run."""
         self.followed: Job | None = None
+        self.late_reply: Callable[[], Reply] | None = None
+        """Makes the result when a request is there to take it, in place of the one that `task` gave."""
         self._was_read = False
 
     @property
@@ -161,7 +163,7 @@ class RunningCall(Job):
     def result(self) -> Reply:
         if self.task.cancelled():
             return Reply(text="The call was cancelled.", is_error=True)
-        reply: Reply = self.task.result()
+        reply: Reply = self.late_reply() if self.late_reply else self.task.result()
         return reply
 
     async def stop(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 
 from pydantic import Field
@@ -55,7 +56,7 @@ class StartProcess(_Waits):
                 with contextlib.suppress(SandboxGone):
                     await process.kill()
             raise
-        return job.read()
+        return _read_on_delivery(call, job)
 
 
 class ReadProcess(_Waits):
@@ -70,7 +71,7 @@ class ReadProcess(_Waits):
         call.owner.questions.wake()
         if len(job.unread) < PAGE or self.until:
             await job.wait(_in_time(call, self.wait), self.until)
-        return job.read()
+        return _read_on_delivery(call, job)
 
 
 class StopProcess(_Waits):
@@ -82,7 +83,7 @@ class StopProcess(_Waits):
         job = await _find(call, self.process)
         await job.stop()
         await job.wait(_in_time(call, _STOP_WAIT))
-        return job.read(stopped=True)
+        return _read_on_delivery(call, job, stopped=True)
 
 
 class ExposePort(Action):
@@ -97,6 +98,12 @@ class ExposePort(Action):
         managed.ports.add(self.port)
         url = await managed.box.expose(self.port)
         return ToolResult(text=url, data={"url": url})
+
+
+def _read_on_delivery(call: ToolContext, job: Job, *, stopped: bool = False) -> ToolResult:
+    """A read removes output, and a client that was sent a question or a task may never come back."""
+    call.job.late_reply = functools.cache(functools.partial(job.read, stopped=stopped))
+    return ToolResult(text="")
 
 
 def _in_time(call: ToolContext, seconds: float) -> float:

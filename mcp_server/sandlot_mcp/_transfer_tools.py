@@ -10,13 +10,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from sandlot import AsyncSandbox, Conflict, TooLarge, TransferReport
+from sandlot import AsyncSandbox, TooLarge, TransferReport
 from sandlot.tools import MOST_TEXT, ToolResult
 
 from . import _consent
 from ._call import Action, ToolContext, in_thread
 from ._host_files import exactly
-from ._questions import literal
 from ._transfer_results import abbreviate, describe_transfer, one_line
 
 _MAX_LISTED = 200
@@ -106,12 +105,15 @@ class Pull(Action):
         local, remote = await in_thread(lambda: files.resolve(self.local)), _in_box(box, self.remote)
         must_ask = _consent.needs_consent(call, self.local, local)
         place, is_folder = local, (await box.files.stat(remote)).is_dir
-        await in_thread(lambda: files.check(local))
-        if local.endswith("/") or await in_thread(lambda: os.path.isdir(local)):
-            # A file keeps its name there, and a folder can turn into a file at any time.
-            named = os.path.join(local, posixpath.basename(remote))
-            await in_thread(lambda: files.check(named))
-            place = local if is_folder else named
+        if not files.covers(local):
+            await in_thread(lambda: files.check(files.as_spelled(self.local), by_name=True))
+        async with _consent.confirming_errors(call, self.local, local):
+            await in_thread(lambda: files.check(local))
+            if local.endswith("/") or await in_thread(lambda: os.path.isdir(local)):
+                # A file keeps its name there, and a folder can turn into a file at any time.
+                named = os.path.join(local, posixpath.basename(remote))
+                await in_thread(lambda: files.check(named))
+                place = local if is_folder else named
         source, target = (remote + "/", os.path.join(place, "")) if is_folder else (remote, place)
         # Patterns don't apply to one file, so "*" only stops a folder that has taken its place.
         exclude = [*self.exclude, *files.protected_patterns(local)] if is_folder else ["*"]
@@ -142,14 +144,8 @@ class Pull(Action):
         self, call: ToolContext, pull: _Pull, place: str, is_folder: bool
     ) -> tuple[TransferReport, dict[str, Any]]:
         """Get the user's yes. Returns what they saw, and options that hold `pull` to that."""
-        try:
+        async with _consent.confirming_errors(call, self.local, place):
             plan = await pull(dry_run=True)
-        except (Conflict, TooLarge, OSError) as error:
-            # It may tell of files that the model can't read.
-            if not call.state.files.covers(place, call.owner.shared):
-                why = f"Its pull would fail: {literal(str(error))}"
-                await _consent.confirm_write(call, self.local, place, {}, why)
-            raise
         # All count, or this refusal would tell the model which of its files are the same as the user's.
         if len(plan.copied) + plan.unchanged + len(plan.refused) > _MAX_CONFIRMED:
             raise TooLarge(f"The user can't review over {_MAX_CONFIRMED:,} files. Pull an archive of them.")

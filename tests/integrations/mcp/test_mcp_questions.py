@@ -94,6 +94,18 @@ async def test_a_background_process_is_asked_about_at_the_next_call(serve, mode)
         assert (await mcp.data("read_process", process=process, wait=30))["exit_code"] == 0
 
 
+async def test_a_read_whose_question_is_abandoned_loses_no_output(serve):
+    async with in_process(User()) as mcp:
+        command = f"until [ -e go ]; do sleep 0.01; done; echo first; {fetch(serve())}"
+        process = (await mcp.data("start_process", command=command, wait=0))["process"]
+        session, arguments = mcp.client.session, {"process": process, "wait": 30, "until": "second"}
+        await session.call_tool("write_file", {"path": "go", "content": ""}, allow_input_required=True)
+        assert (await session.call_tool("read_process", arguments, allow_input_required=True)).input_requests
+        # Another call gets the answer, and the first read ends with the process.
+        await mcp.result("run", command="sleep 1")
+        assert (await mcp.data("read_process", process=process, wait=30))["output"].startswith("first\n")
+
+
 async def test_an_older_client_gets_a_handle_while_its_user_thinks(home):
     decided = asyncio.Event()
     async with in_process(user := User(decided.wait), "legacy", wait=1) as mcp:
@@ -207,11 +219,45 @@ async def test_secrets_and_settings_are_refused_without_a_question(home, own_sta
         await mcp.text("run", command="touch a .bashrc")
         for path in home / ".ssh", home / ".env", home / "my.toml", own_state, "/proc/self/environ":
             await mcp.error("push", local=str(path))
-        for remote, path in ("a", home / "my.toml"), ("a", home / ".mcp.json"), (".bashrc", home):
-            await mcp.error("pull", remote=remote, local=str(path), overwrite=True)
+        for path in home / "my.toml", home / ".mcp.json":
+            await mcp.error("pull", remote="a", local=str(path), overwrite=True)
         assert user.asked == []
+        assert "unprompted" in await mcp.error("pull", remote=".bashrc", local=str(home))
         await mcp.text("push", local=str(home), remote="got")
         assert (await mcp.text("run", command="ls -A got")).split() == ["a.csv", "b.csv", "project"]
+    assert not (home / ".bashrc").exists()
+
+
+@pytest.fixture
+def kinds(home, own_state):
+    """Paths whose names say nothing of what they are."""
+    key = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "A" * 70 + "\n-----END OPENSSH PRIVATE KEY-----\n"
+    trees.write(home, {"key": key, "plain": "", "folder/a": "", ".ssh/id_rsa": key})
+    for name, target in {"link": ".ssh/id_rsa", "state": own_state, "system": "/proc/self/environ"}.items():
+        (home / name).symlink_to(target)
+    return [str(home / name) for name in ("key", "link", "state", "system", "plain", "folder", "absent")]
+
+
+@pytest.mark.parametrize(
+    ("tool", "more"),
+    [
+        ("push", {}),
+        ("list_host_files", {}),
+        *(("pull", {"remote": remote}) for remote in (".bashrc", "a", "out")),
+    ],
+)
+async def test_without_a_yes_the_model_learns_nothing_of_a_path(kinds, tool, more):
+    async with in_process(user := User()) as mcp:
+        await mcp.text("run", command="mkdir out; echo 1 | tee .bashrc a out/a")
+        answers = {(await mcp.error(tool, local=path, **more)).replace(path, "PATH") for path in kinds}
+    assert (len(answers), len(user.asked)) == (1, len(kinds)), answers
+
+
+async def test_a_yes_does_not_share_a_secret(kinds):
+    async with in_process(User(*[True] * 4)) as mcp:
+        for path in kinds[:4]:
+            assert "did not agree" not in await mcp.error("push", local=path)
+        assert await mcp.text("list_files") == "[Nothing found.]"
 
 
 @pytest.mark.parametrize(
