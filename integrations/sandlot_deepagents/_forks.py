@@ -15,7 +15,7 @@ from langgraph.types import Command
 from sandlot import AsyncSandbox, InvalidArgument, NotFound, Sandbox, SandboxRecord
 
 from ._backend import FORK_BACKENDS, SandlotBackend
-from ._merges import Merges
+from ._merges import Merges, save_fork
 from ._settings import DAY, digest
 from ._sync_methods import run_blocking, run_in_this_thread
 from ._thread_boxes import FORK_OF_LABEL, SETTINGS_LABEL, save_files
@@ -208,7 +208,15 @@ class _ForkedTask:
             return answer
         returned, fork = None, self._fork
         if fork and (on_finish := self._middleware._on_finish):
-            returned = await run_blocking(lambda: on_finish(Sandbox(fork), self._call))
+            try:
+                returned = await run_blocking(lambda: on_finish(Sandbox(fork), self._call))
+            except GraphInterrupt:
+                self._interrupted = True
+                raise
+            except Exception as error:
+                saved = await run_blocking(lambda: save_fork(Sandbox(fork)))
+                error.add_note(f"on_finish failed, and the sub-agent's fork is being deleted. {saved}")
+                raise
         note = returned if isinstance(returned, str) else _FOR_PARENT + self._middleware._shared
         if fork and (merges := self._middleware._merges):
             outcome = await run_blocking(lambda: merges.finish(Sandbox(fork), self._labels[_TASK][:8]))

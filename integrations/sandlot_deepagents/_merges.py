@@ -62,7 +62,8 @@ class Merges:
             changes = _diff(fork)
         except (SandlotError, OSError) as error:
             problem = f"The sub-agent's changes could not be read, and are not in your sandbox: {error}"
-            return f"{problem}\n{_save_work(fork)}"
+            advice = "Tell the user this, since any commands work only on their machine:"
+            return f"{problem}\n{advice} {save_fork(fork)}\n"
         with self._parent() as parent:
             if not changes:
                 return " ".join(
@@ -142,15 +143,13 @@ def _diff(fork: Sandbox) -> Changes:
     return fork.diff(".", since="fork")
 
 
-def _save_work(fork: Sandbox) -> str:
+def save_fork(fork: Sandbox) -> str:
     """Save the files of a fork that can't be merged, and return how to get them."""
     try:
         saved = WorkTracker(fork, new=False).save()
     except (SandlotError, OSError) as error:
         return f"Its files could not be saved either: {error}"
-    if saved is None:
-        return "It has no files that the user's machine lacks."
-    return f"Tell the user this, since the commands work only on their machine: {saved}\n"
+    return "It has no files that the user's machine lacks." if saved is None else str(saved)
 
 
 def _merge(changes: Changes, parent: Sandbox, paths: list[str] | None) -> str:

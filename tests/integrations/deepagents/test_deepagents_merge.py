@@ -11,9 +11,9 @@ import pytest
 from deepagents import create_deep_agent
 from deepagents.backends import CompositeBackend, FilesystemBackend, StateBackend
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
-from sandlot import AsyncSandbox, InvalidArgument, Sandbox, SandlotError
+from sandlot import AsyncSandbox, InvalidArgument, Sandbox, SandlotError, Snapshot
 from sandlot_deepagents import ForkMiddleware, SandlotBackend, ThreadBackend
 from support import obedient, trees
 from support.chat import chat
@@ -199,6 +199,27 @@ def test_a_blocking_call_on_the_loop_of_an_async_prepare_is_refused():
         await (await first).close()
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_work_is_saved_when_on_finish_fails(agent, box, merge):
+    run = agent(SandlotBackend(box), merge=merge, on_finish=lambda fork, _: fork.files.read("nope"))
+    with pytest.raises(FileNotFoundError) as raised:
+        run(task(execute("echo an hour of work > made")))
+    (saved,) = Snapshot.list()
+    assert (saved.name or saved.id) in "".join(raised.value.__notes__)
+    with Sandbox.create(snapshot=saved) as recovered:
+        assert recovered.files.read("made") == b"an hour of work\n"
+
+
+def test_on_finish_may_ask_before_a_merge(agent, box):
+    def review(fork, _):
+        return interrupt(fork.files.read("made").decode())
+
+    run = agent(SandlotBackend(box), merge=True, on_finish=review, more={"checkpointer": InMemorySaver()})
+    assert run(task(execute("echo work >> made")))[0].value == "work\n"
+    assert "Approved.\nMerged" in run(resume="Approved.")[0]
+    assert box.files.read("made") == b"work\n"
 
 
 def test_a_failed_prepare_leaves_no_box(agent):
