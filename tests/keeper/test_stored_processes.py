@@ -1,4 +1,4 @@
-"""A kept box's ended commands, which outlast a stop."""
+"""A kept box's commands, which outlast a stop."""
 
 import base64
 import json
@@ -8,7 +8,7 @@ import time
 import pytest
 
 import sandlot
-from sandlot import Sandbox, Secret
+from sandlot import Sandbox, SandlotError, Secret
 from sandlot.keeper.history import MAX_HISTORY
 from sandlot.keeper.processes import MAX_ENDED
 from sandlot_testing.conformance._base import eventually
@@ -36,6 +36,12 @@ def waiting(box, **more):
     process = box.spawn("echo begun; sleep 999", **more)
     assert eventually(process.recent)
     return process
+
+
+def is_stored(folder, process, data):
+    file = folder / f"{process.id}.json"
+    pieces = json.loads(file.read_text())["output"] if file.exists() else None
+    return pieces is not None and b"".join(base64.b64decode(each) for _, each in pieces) == data
 
 
 @pytest.mark.parametrize("how", ["stop", "upgrade"])
@@ -83,6 +89,30 @@ def test_what_had_ended_outlasts_a_killed_keeper(kept, folder):
     kill_keeper(kept)
     with Sandbox.attach("dev") as box:
         assert box.process(process.id).wait().stdout == "done\n"
+
+
+def test_what_was_running_outlasts_a_killed_keeper(kept, folder):
+    process = kept.spawn("echo one; read; echo two; sleep 999", labels={"role": "job"})
+    assert eventually(lambda: is_stored(folder, process, b"one\n"))
+    process.write("\n")
+    assert eventually(lambda: is_stored(folder, process, b"one\ntwo\n"))
+    kill_keeper(kept)
+    assert output("logs", "dev") == "one\ntwo"
+    with Sandbox.attach("dev") as box:
+        (record,) = box.processes()
+        assert (record.running, record.exit_code, record.labels) == (False, None, {"role": "job"})
+        with pytest.raises(SandlotError, match="last output may be missing"):
+            box.process(process.id).wait()
+
+
+def test_a_command_that_was_stored_while_it_ran_gets_its_result(kept, folder):
+    process = kept.spawn("read; exit 3")
+    assert eventually(lambda: is_stored(folder, process, b""))
+    process.write("\n")
+    result = process.wait()
+    kept.stop()
+    with Sandbox.attach("dev") as box:
+        assert box.process(process.id).wait() == result
 
 
 def test_the_limits_count_the_commands_of_earlier_starts(kept, folder):
@@ -148,14 +178,17 @@ def test_a_damaged_file_costs_only_its_own_command(kept, folder):
         box.stop()
 
 
-def test_a_full_disk_does_not_hold_up_a_stop(kept, folder, kept_state):
+def test_a_full_disk_does_not_hold_up_a_stop_or_cost_earlier_output(kept, folder, kept_state):
     first = kept.spawn("true")
     assert eventually((folder / f"{first.id}.json").exists)
-    (folder / f"{waiting(kept).id}.json.draft").symlink_to("/dev/full")
+    second = waiting(kept)
+    assert eventually(lambda: is_stored(folder, second, b"begun\n"))
+    (folder / f"{second.id}.json.draft").symlink_to("/dev/full")
     kept.stop()
     assert "No space left" in (kept_state / "keepers.log").read_text()
     with Sandbox.attach("dev") as box:
-        assert [each.id for each in box.processes()] == [first.id]
+        assert [each.id for each in box.processes()] == [first.id, second.id]
+        assert [chunk.text for chunk in box.process(second.id).recent()] == ["begun\n"]
 
 
 def test_a_box_that_is_not_kept_stores_nothing(kept_state):

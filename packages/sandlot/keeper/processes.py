@@ -24,12 +24,18 @@ from .stored_processes import StoredProcess
 MAX_ENDED = 32
 _MAX_ENDED_BYTES = 48 << 20
 _KILLED_EXIT_CODE = 137
+# Running commands are stored this long after they write, or later, to stay under these bytes a second.
+_STORE_DELAY, _STORE_RATE = 1.0, 256 << 10
+_END_NOT_STORED = (
+    "The command's end was not stored, because its keeper died or the disk was full. "
+    "Its last output may be missing."
+)
 # How long a process waits for a follower that is behind. One that takes longer misses output.
 _FOLLOWER_GRACE = 1.0
 
 
 class ProcessTable:
-    """A box's running commands, and the last spawned ones that have ended. A kept box stores those."""
+    """A box's running commands, and the last spawned ones that have ended. A kept box stores spawned ones."""
 
     def __init__(self, context: BoxContext, revoke: Callable[[str], Awaitable[None]]) -> None:
         self._context = context
@@ -37,8 +43,9 @@ class ProcessTable:
         self._jobs: dict[str, ListedJob] = {}
         self._postponed: set[str] = set()
         """The grants whose blocks have ended, and that processes still hold."""
-        self._stored: dict[str, bool] | None = None
-        """Whether each command on disk was `detached` when it was written. None until they have been read."""
+        self._stored: dict[str, object] | None = None
+        """The `version` of each command on disk. None until they have been read."""
+        self._store_is_due = False
         self._storing = asyncio.Lock()
 
     def job(self, command: Command, max_output: int) -> "ListedJob":
@@ -107,6 +114,19 @@ class ProcessTable:
 
     def add(self, job: "ListedJob") -> None:
         self._jobs[job.id] = job
+        self.on_progress(job)
+
+    def on_progress(self, job: "ListedJob") -> None:
+        """Store a running command soon, since a killed keeper or a full disk would leave no later chance."""
+        if job.spawned and self._context.spec.keep and not self._store_is_due:
+            running = [each.history for each in self._jobs.values() if each.spawned and not each.ended_at]
+            delay = _STORE_DELAY + sum(each.end - each.start for each in running) / _STORE_RATE
+            asyncio.get_running_loop().call_later(delay, self._on_store_due)
+            self._store_is_due = True
+
+    def _on_store_due(self) -> None:
+        self._store_is_due = False
+        background(self._store())
 
     def on_end(self, job: "ListedJob", *, stays: bool) -> None:
         if stays:
@@ -134,8 +154,9 @@ class ProcessTable:
         if self._stored is None and self._context.spec.keep:
             found = await in_thread(lambda: stored_processes.load(self._context.box.id))
             if self._stored is None:
-                self._stored = {each.id: each.detached for each in found}
-                self._jobs = {each.id: RestoredJob(self._context, each, self) for each in found} | self._jobs
+                restored = {each.id: RestoredJob(self._context, each, self) for each in found}
+                self._stored = {key: job.version for key, job in restored.items()}
+                self._jobs = {**restored, **self._jobs}
         self._drop_old()
 
     async def _store(self, *, at_stop: bool = False) -> None:
@@ -143,11 +164,12 @@ class ProcessTable:
             if not self._jobs or (self._context.end_state.ended and not at_stop):
                 return
             await self._restore()
-            ended = {job.id: job.detached for job in self._jobs.values() if job.ended_at}
-            changed = [self._jobs[key].to_stored() for key, _ in ended.items() - (self._stored or {}).items()]
+            wanted: dict[str, object] = {job.id: job.version for job in self._jobs.values() if job.spawned}
+            stored = self._stored or {}
+            changed = [self._jobs[key].to_stored() for key in wanted if wanted[key] != stored.get(key)]
             box_id, masker = self._context.box.id, self._context.audit.masker()
-            if await in_thread(lambda: stored_processes.update(box_id, changed, ended, masker)):
-                self._stored = ended
+            if await in_thread(lambda: stored_processes.update(box_id, changed, wanted, masker)):
+                self._stored = wanted
 
     async def _revoke_unless_ended(self, grant: str) -> None:
         if not self._context.end_state.ended:
@@ -197,6 +219,11 @@ class ListedJob(Job):
         return self.spawned and not self._attended
 
     @property
+    def version(self) -> tuple[object, ...]:
+        """Changes whenever the command must be stored again."""
+        return self.ended_at, self.history.end, self.detached
+
+    @property
     def size(self) -> int:
         """About how many bytes of output it holds. A result has the output three times."""
         captured = len(self.result.stdout_bytes) + len(self.result.stderr_bytes) if self.result else 0
@@ -218,11 +245,16 @@ class ListedJob(Job):
         }
 
     def to_stored(self) -> StoredProcess:
-        """Return what outlasts the keeper. Call it once the command or its box has ended."""
+        """Return what outlasts the keeper."""
         ended, result, command = self.ended_at or time.time(), self.result, self._command.command
         # The copy stays as it is, whatever output is still on its way.
         history = copy.deepcopy(self.history)
-        if result is None and (self._error is None or isinstance(self._error, SandboxGone)):
+        error = ""
+        if self.ended_at is None and not self._context.end_state.ended:
+            result, error = None, _END_NOT_STORED
+        elif result is None and self._error and not isinstance(self._error, SandboxGone):
+            error = str(self._error) or repr(self._error)
+        elif result is None:
             why = self._context.end_state.reason or "it failed"
             result = stored_processes.result_from(
                 history,
@@ -244,7 +276,7 @@ class ListedJob(Job):
             max_output=self._max_output,
             history=history,
             result=result,
-            error="" if result else str(self._error) or repr(self._error),
+            error=error,
         )
 
     async def spawn(self, timeout: float | None, options: SpawnOptions) -> None:
@@ -322,6 +354,7 @@ class ListedJob(Job):
 
     async def _on_output(self, output: Output, *, live: bool) -> None:
         self.history.add(output)
+        self._table.on_progress(self)
         self._changed.set()
         if self._followers_behind():
             with contextlib.suppress(TimeoutError):

@@ -1,4 +1,4 @@
-"""A kept box's ended commands on disk, where they outlast its keeper. Every call here blocks."""
+"""A kept box's spawned commands on disk, where they outlast its keeper. Every call here blocks."""
 
 import base64
 import dataclasses
@@ -51,7 +51,7 @@ class _Record(TypedDict):
 
 @dataclasses.dataclass
 class StoredProcess:
-    """A command that has ended, with either a `result` or an `error`."""
+    """A command with either a `result` or an `error`. One that was still running has an `error`."""
 
     id: str
     command: str | list[str]
@@ -92,7 +92,7 @@ def update(box_id: str, changed: Iterable[StoredProcess], wanted: Collection[str
             if path.name.partition(".")[0] not in wanted:
                 path.unlink()
         for each in changed:
-            save_json(folder / f"{each.id}.json", _format(each, masker), durable=False)
+            save_json(folder / f"{each.id}.json", _format(each, masker))
     except (OSError, Unavailable) as error:
         logging.getLogger("sandlot").warning("The output of %s may not outlast a stop: %s", box_id, error)
         return False
