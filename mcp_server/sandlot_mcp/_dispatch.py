@@ -11,7 +11,7 @@ from mcp.server import ServerRequestContext
 from mcp.server.context import CallNext, HandlerResult
 
 from sandlot import InvalidArgument, SandlotError
-from sandlot.tools import Tool, ToolResult
+from sandlot.tools import Arguments, Tool, ToolResult
 
 from ._call import Action, ServerState, ToolContext
 from ._exchange import Exchange
@@ -119,17 +119,19 @@ class Dispatcher:
         )
         call = context.job
         call.max_wait = max(wait, _TASK_WAIT) if has_tasks else wait
-        # The tool itself reports wrong arguments.
+        parsed = None
+        # `_act` reports wrong arguments.
         with contextlib.suppress(InvalidArgument):
-            if isinstance(action := tool.parse(arguments), Action):
-                call.max_wait = action.max_wait(call.max_wait, context.wait_limit)
-        call.begin(self._state.manager.start(_answer(tool, context)))
+            parsed = tool.parse(arguments)
+        if isinstance(parsed, Action):
+            call.max_wait = parsed.max_wait(call.max_wait, context.wait_limit)
+        call.begin(self._state.manager.start(_answer(tool, parsed, context)))
         return call
 
 
-async def _act(tool: Tool, call: ToolContext) -> ToolResult:
+async def _act(tool: Tool, parsed: Arguments | None, call: ToolContext) -> ToolResult:
     try:
-        action = tool.parse(call.arguments)
+        action = parsed or tool.parse(call.arguments)
         if isinstance(action, Action):
             return await action.act(call)
     except InvalidArgument:
@@ -142,10 +144,10 @@ async def _act(tool: Tool, call: ToolContext) -> ToolResult:
     return await link_named_file(managed, action, await tool.call(managed.box, call.arguments))
 
 
-async def _answer(tool: Tool, call: ToolContext) -> Reply:
+async def _answer(tool: Tool, parsed: Arguments | None, call: ToolContext) -> Reply:
     try:
         with call.cleanup:
-            result = await _act(tool, call)
+            result = await _act(tool, parsed, call)
             call.record.error = result.error
     except SandlotError as error:
         result = ToolResult(text=str(error), is_error=True)

@@ -184,13 +184,13 @@ class CommandChannel(Child):
         """Keep waiting for output that is sure to end. If other output still flows, report it as cut."""
         if self.closed:
             return
-        # Processes first and pipes second, since a filter may write and end during the search.
-        filtering = processes.has_filter(self.children.marks[self.number : self.number + 1], self._own_input)
-        no_writers = all(map(_has_no_writer, self.outputs))
+        marks = self.children.marks[self.number : self.number + 1]
+        filtering = self._has_writer() and processes.has_filter(marks, self._own_input)
+        # The pipes are looked at after the search, since a filter may write and end during it.
         unread = sum(map(_unread_bytes, self.outputs))
         written = self.forwarded + unread
         flowing = written > written_before
-        if no_writers or (filtering and self._filter_time < _FILTER_TIME):
+        if not self._has_writer() or (filtering and self._filter_time < _FILTER_TIME):
             self._draining = True
             # A filter is not to blame for a slow reader.
             self._filter_time += _DRAIN_STEP if self.credit > 0 else 0
@@ -201,6 +201,12 @@ class CommandChannel(Child):
             self._drain_later(written, last_chance=last_chance)
         else:
             self._report_exit(cut=flowing or filtering or unread > 0)
+
+    def _has_writer(self) -> bool:
+        poll = select.poll()
+        for fd in self.outputs:
+            poll.register(fd, select.POLLHUP)
+        return len(poll.poll(0)) < len(self.outputs)
 
     def on_outputs_closed(self) -> None:
         if self.ended is not None and not self.pending_kills:
@@ -252,12 +258,6 @@ def _which(program: str, search_path: str) -> str:
         if os.access(path, os.X_OK) and not os.path.isdir(path):
             return path
     raise OSError(errno.ENOENT, "")
-
-
-def _has_no_writer(fd: int) -> bool:
-    poll = select.poll()
-    poll.register(fd, select.POLLHUP)
-    return bool(poll.poll(0))
 
 
 def _unread_bytes(fd: int) -> int:
