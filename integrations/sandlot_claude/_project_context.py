@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
@@ -67,7 +68,7 @@ class _Reader:
         self._box = box
         self._root = root
         # A project in a subfolder also has the instructions of the folders above it.
-        self._top = box.workdir if _is_within(root, box.workdir) else root
+        self._top = box.workdir if PurePosixPath(root).is_relative_to(box.workdir) else root
         self._seen: set[str] = set()
         self._size = 0
         self._instructions: dict[str, str] = {}
@@ -134,7 +135,7 @@ class _Reader:
             if len(self._seen) >= _MAX_IMPORTS:
                 break
             # A box's other folders may be the host's, by a mount or on the subprocess provider.
-            if _is_within(imported, self._top):
+            if PurePosixPath(imported).is_relative_to(self._top):
                 await self._add(imported, await self._read(imported), depth + 1)
 
     async def _read(self, path: str) -> str:
@@ -256,7 +257,3 @@ def _line(text: str) -> str:
 
 def _size(section: str) -> int:
     return len(section.encode()) + 2
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")

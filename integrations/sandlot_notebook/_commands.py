@@ -1,7 +1,6 @@
 """The subcommands of `%sandbox`. Their docstrings are their `--help`."""
 
 import contextlib
-import math
 import os
 import shlex
 import sys
@@ -21,18 +20,13 @@ from sandlot import (
     Unsupported,
     WorkTracker,
 )
-from sandlot.config import BoxFlags, DockerFlags, FileFlags, IdentityFlags, parse_duration, with_box_flags
+from sandlot.config import BoxFlags, DockerFlags, FileFlags, IdentityFlags, with_box_flags
 
 from . import _advice, _kept
 from ._live_output import LiveOutput
 
 Patterns = Annotated[list[str] | None, typer.Option(metavar="PATTERN")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that have changed there.")]
-
-
-def parse_seconds(name: str, given: str | None) -> float | None:
-    value = math.inf if given is None else parse_duration(name, given)
-    return None if value == math.inf else value
 
 
 def _say(message: object) -> None:

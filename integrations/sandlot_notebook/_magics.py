@@ -16,10 +16,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import publish_display_data
 
 from sandlot import Cell, Display, Result, Sandbox, SandlotError, printable
-from sandlot.config import refuse_repeats
+from sandlot.config import parse_duration, refuse_repeats
 
 from . import _advice, _sanitize, _views
-from ._commands import LineCommands, parse_seconds
+from ._commands import LineCommands
 from ._live_output import LiveOutput, flush
 
 _loaded: dict[InteractiveShell, "Magics"] = {}
@@ -88,7 +88,7 @@ class Magics:
         ] = None,
     ) -> None:
         """Run this cell in the current box, which is made if there is none."""
-        limit = parse_seconds("--timeout", timeout)
+        limit = None if timeout is None else parse_duration("--timeout", timeout)
         if out is not None and not out.isidentifier():
             raise UsageError(f"--out {out!r} can't be a variable's name.")
         namespace, going, coming = self._shell.user_ns, _names("-i", inputs), _names("-o", outputs)

@@ -19,12 +19,6 @@ from support.wheels import make_wheel
 PNG = b"\x89PNG\r\n\x1a\n"
 
 
-@pytest.fixture(scope="module", params=["bubblewrap", "subprocess"])
-def shared(request):
-    with Sandbox.create(request.param) as box:
-        yield box
-
-
 @pytest.fixture
 def python(shared):
     """For cells that should leave the state alone."""

@@ -33,12 +33,6 @@ def data_box():
         yield box
 
 
-@pytest.fixture(scope="module", params=["bubblewrap", "subprocess"])
-def shared(request):
-    with Sandbox.create(request.param) as box:
-        yield box
-
-
 @pytest.fixture
 def python(shared):
     shared.python("kept = 'yes'")
