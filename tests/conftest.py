@@ -14,7 +14,7 @@ from sandlot.providers.bubblewrap.launch import CAPABILITIES
 from sandlot_testing.conformance import _base
 from support import git_repositories, servers
 
-pytest_plugins = ["support.programs", "pytester"]
+pytest_plugins = ["support.engine_marks", "support.programs", "pytester"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")

@@ -1,4 +1,4 @@
-"""Inspect AI's own suite for sandboxes, on a thin adapter. `scripts/test-inspect` runs it."""
+"""Inspect AI's own suite for sandboxes, on a thin adapter. `scripts/test-evals` runs it."""
 
 import errno
 import os

@@ -1,0 +1,8 @@
+"""sandlot boxes as the OpenAI Agents SDK's sandboxes."""
+
+from importlib.util import find_spec
+
+if find_spec("agents") is None:
+    raise ImportError(
+        "This needs sandlot's openai-agents extra. In your sandlot clone: pip install '.[openai-agents]'"
+    )
