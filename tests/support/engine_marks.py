@@ -1,4 +1,4 @@
-"""The mark `engine(NAME)`: the test runs only in a cell in which scripts/test-engines has started that engine."""
+"""The mark `engine(NAME)`: the test runs only in a cell where scripts/test-engines started that engine."""
 
 import os
 
