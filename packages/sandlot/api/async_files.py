@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import errno
 import json
 import posixpath
 import re
+import stat
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, get_args
@@ -207,13 +209,20 @@ class AsyncFiles:
         _, payload = await self._as(user)._call("stat", path)
         return file_replies.file_info(next(iter(file_replies.items(payload)), None))
 
-    async def exists(self, path: StrPath, *, user: User | None = None) -> bool:
-        """Whether `path` exists. A broken symlink does."""
+    async def exists(self, path: StrPath, *, follow_symlinks: bool = False, user: User | None = None) -> bool:
+        """Whether `path` exists. A broken symlink does, except with `follow_symlinks`."""
         try:
-            await self._as(user).stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+            found = await self._as(user).stat(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
             return False
-        return True
+        return not (follow_symlinks and stat.S_ISLNK(found.mode))
+
+    async def realpath(self, path: StrPath, *, user: User | None = None) -> str:
+        """Return the absolute `path` with every symlink and `..` resolved. It need not exist."""
+        outcome, _ = await self._as(user)._call("realpath", path)
+        return file_replies.expect(outcome.get("real"), str)
 
     async def mkdir(self, path: StrPath, *, user: User | None = None) -> None:
         """Make a folder and its parents. It may exist already."""
@@ -223,6 +232,16 @@ class AsyncFiles:
         """Rename `source`. `target` is the new path: its parents are made, and a file there is replaced."""
         await self._as(user)._call(
             "move", arguments.path("source", source), to=arguments.path("target", target)
+        )
+
+    async def copy(self, source: StrPath, target: StrPath, *, user: User | None = None) -> None:
+        """Copy the file or folder `source` to the new path `target`, with its permissions and times.
+
+        As in `move`, parents are made, and a file at `target` is replaced. Nothing is there until the copy is
+        whole. A symlink is followed if it is `source` itself, and is otherwise copied as a symlink.
+        """
+        await self._as(user)._call(
+            "copy", arguments.path("source", source), to=arguments.path("target", target)
         )
 
     async def remove(self, path: StrPath, *, recursive: bool = False, user: User | None = None) -> None:

@@ -54,8 +54,8 @@ _Work = Coroutine[Any, Any, None]
 class AsyncSandbox:
     """A disposable computer, for async code: `async with await AsyncSandbox.create() as box`.
 
-    It has the calls of `Sandbox`, with the same arguments, results and errors. It works from any event
-    loop, and from several at once.
+    It has the calls of `Sandbox`, with the same arguments, results and errors. It works under asyncio
+    and trio, and from several event loops at once.
     """
 
     def __init__(self, keeper: Keeper) -> None:
@@ -269,7 +269,7 @@ class AsyncSandbox:
         env: Mapping[str, str] | None = None,
         user: User | None = None,
         stdin: bytes | str | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | None = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
     ) -> Result:
         """Run a bash script or a list of arguments. A failure or a timeout is a `Result`.
@@ -302,7 +302,7 @@ class AsyncSandbox:
         user: User | None = None,
         pty: bool | tuple[int, int] = False,
         timeout: Seconds | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | None = MAX_OUTPUT,
         labels: Mapping[str, str] | None = None,
         grant: Granted | None = None,
         keep: bool = True,
@@ -382,6 +382,8 @@ class AsyncSandbox:
         delete: bool = False,
         prune: bool = False,
         overwrite: bool = False,
+        verbatim: bool = False,
+        user: User | None = None,
         dry_run: bool = False,
         progress: bool = True,
     ) -> TransferReport:
@@ -398,6 +400,8 @@ class AsyncSandbox:
             delete=delete,
             prune=prune,
             overwrite=overwrite,
+            verbatim=verbatim,
+            user=self._user(user),
             dry_run=dry_run,
             progress=progress,
         )
@@ -410,6 +414,8 @@ class AsyncSandbox:
         include: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
         overwrite: bool = False,
+        verbatim: bool = False,
+        user: User | None = None,
         max_size: int | str = MAX_SIZE,
         max_files: int = MAX_FILES,
         dry_run: bool = False,
@@ -425,6 +431,8 @@ class AsyncSandbox:
             include=include,
             exclude=exclude,
             overwrite=overwrite,
+            verbatim=verbatim,
+            user=self._user(user),
             max_size=max_size,
             max_files=max_files,
             dry_run=dry_run,
@@ -532,6 +540,9 @@ class AsyncSandbox:
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}{' (gone)' if self._keeper.closed else ''}>"
 
+    def _user(self, user: object) -> str | None:
+        return None if user is None else users.for_call(user, self.info)
+
     def _job(
         self,
         command: object,
@@ -547,11 +558,12 @@ class AsyncSandbox:
             command=arguments.command(command),
             cwd=None if cwd is None else arguments.path("cwd", cwd),
             env=({"TERM": "xterm-256color"} if pty else {}) | arguments.env(env),
-            user=None if user is None else users.for_call(user, self.info),
+            user=self._user(user),
             stdin=stdin,
             pty=arguments.terminal(*pty) if isinstance(pty, tuple) else _TERMINAL_SIZE if pty else None,
         )
-        return self._keeper.job(checked, arguments.count("max_output", max_output))
+        limit = None if max_output is None else arguments.count("max_output", max_output)
+        return self._keeper.job(checked, limit)
 
 
 async def _run_or_undo(work: _Work, undo: Callable[[], _Work], *, cancellable: bool = True) -> None:

@@ -75,9 +75,13 @@ class Files:
         """Return the size, type, permissions and time of a file or folder."""
         return run_sync(self.aio.stat(path, user=user))
 
-    def exists(self, path: StrPath, *, user: User | None = None) -> bool:
-        """Whether `path` exists. A broken symlink does."""
-        return run_sync(self.aio.exists(path, user=user))
+    def exists(self, path: StrPath, *, follow_symlinks: bool = False, user: User | None = None) -> bool:
+        """Whether `path` exists. A broken symlink does, except with `follow_symlinks`."""
+        return run_sync(self.aio.exists(path, follow_symlinks=follow_symlinks, user=user))
+
+    def realpath(self, path: StrPath, *, user: User | None = None) -> str:
+        """Return the absolute `path` with every symlink and `..` resolved. It need not exist."""
+        return run_sync(self.aio.realpath(path, user=user))
 
     def mkdir(self, path: StrPath, *, user: User | None = None) -> None:
         """Make a folder and its parents. It may exist already."""
@@ -86,6 +90,14 @@ class Files:
     def move(self, source: StrPath, target: StrPath, *, user: User | None = None) -> None:
         """Rename `source`. `target` is the new path: its parents are made, and a file there is replaced."""
         run_sync(self.aio.move(source, target, user=user))
+
+    def copy(self, source: StrPath, target: StrPath, *, user: User | None = None) -> None:
+        """Copy the file or folder `source` to the new path `target`, with its permissions and times.
+
+        As in `move`, parents are made, and a file at `target` is replaced. Nothing is there until the copy is
+        whole. A symlink is followed if it is `source` itself, and is otherwise copied as a symlink.
+        """
+        run_sync(self.aio.copy(source, target, user=user))
 
     def remove(self, path: StrPath, *, recursive: bool = False, user: User | None = None) -> None:
         """Delete a file, a symlink or an empty folder. With `recursive`, delete any folder."""

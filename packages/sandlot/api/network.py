@@ -1,15 +1,15 @@
 """The calls that change a running box's network policy: `allow`, `disallow` and `on_refusal`."""
 
 import asyncio
-import contextlib
 import inspect
 import logging
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Self
 
+from ..base import caller_loop
 from ..base.errors import InvalidArgument, SandboxGone, SandlotError
-from ..base.loop import caller, on_loop, run_sync
+from ..base.loop import caller, log_error, on_loop, run_sync
 from ..keeper.interface import Keeper, new_key
 from ..model import arguments
 from ..model.refusal import Refusal
@@ -19,8 +19,6 @@ RefusalCallback = Callable[[Refusal], bool | Awaitable[bool | None] | None]
 ANSWER_TIME = 60
 _MAX_ANSWER_TIME = 3600
 _log = logging.getLogger("sandlot")
-# An event loop keeps only weak references to its tasks.
-_tasks: set[asyncio.Task[None]] = set()
 
 
 async def change_policy(keeper: Keeper, network: object, *, allow: bool) -> None:
@@ -38,7 +36,7 @@ class RefusalWatch:
         self._keeper = keeper
         self._callback = callback
         self._key = new_key()
-        self._task: asyncio.Task[None] | None = None
+        self._cancel: Callable[[], None] = lambda: None
 
     def close(self) -> None:
         """Stop asking, and refuse the connections that are waiting. Safe to call twice."""
@@ -47,10 +45,7 @@ class RefusalWatch:
     async def aclose(self) -> None:
         """`close`, for async code."""
         await on_loop(self._keeper.network.unwatch(self._key), cancellable=False)
-        if self._task:
-            # That loop may be another thread's, or have been closed.
-            with contextlib.suppress(RuntimeError):
-                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        self._cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -76,6 +71,8 @@ class RefusalWatch:
                     return
                 except (SandlotError, OSError) as error:
                     _log.warning("%s could not be allowed: %s", known["host"], error)
+        except Exception as error:
+            log_error(error)
         finally:
             await on_loop(network.unwatch(self._key), cancellable=False)
 
@@ -109,10 +106,8 @@ async def watch_refusals(keeper: Keeper, callback: RefusalCallback, timeout: obj
     watcher = RefusalWatch(keeper, callback)
     try:
         await on_loop(keeper.network.watch(watcher._key, seconds))
-        if isinstance(caller(), asyncio.Task):
-            watcher._task = task = asyncio.create_task(watcher._serve(_wait_in_loop))
-            _tasks.add(task)
-            task.add_done_callback(_tasks.discard)
+        if caller() != threading.get_ident():
+            watcher._cancel = caller_loop.spawn(lambda: watcher._serve(_wait_in_loop))
         else:
             threading.Thread(
                 target=lambda: run_sync(watcher._serve(_wait_in_thread)), name="sandlot-refusals", daemon=True
@@ -126,14 +121,7 @@ async def watch_refusals(keeper: Keeper, callback: RefusalCallback, timeout: obj
 async def _wait_in_loop(answer: Awaitable[object], seconds: float) -> object:
     """Await a callback's answer. One that is late is cancelled, so that the next question can be asked."""
     # A little longer than the keeper waits, which would otherwise take this for a no, and remember it.
-    limit = asyncio.timeout(seconds + 0.5)
-    try:
-        async with limit:
-            return await answer
-    except TimeoutError:
-        if not limit.expired():
-            raise
-        return None
+    return await caller_loop.within(seconds + 0.5, answer)
 
 
 async def _wait_in_thread(answer: Awaitable[object], seconds: float) -> object:

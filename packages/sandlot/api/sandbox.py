@@ -257,7 +257,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         user: User | None = None,
         stdin: bytes | str | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | None = MAX_OUTPUT,
         on_output: Callable[[Chunk], object] | None = None,
     ) -> Result:
         """Run a command, and wait for it. A failure or a timeout is a `Result`, not an exception.
@@ -272,6 +272,7 @@ class Sandbox:
             user: Who it runs as: a name, a uid or `"user:group"`. By default the box's own user.
             stdin: The command's whole input. By default it has none.
             max_output: Bytes to keep of each stream. Of longer output, the start and the end are kept.
+                None keeps all: a stream of over 256 MiB then kills the command, and raises `TooLarge`.
             on_output: Called in this thread with every `Chunk` of output, as it arrives.
         """
         if inspect.iscoroutinefunction(on_output):
@@ -297,7 +298,7 @@ class Sandbox:
         user: User | None = None,
         pty: bool | tuple[int, int] = False,
         timeout: Seconds | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | None = MAX_OUTPUT,
         labels: Mapping[str, str] | None = None,
         grant: Granted | None = None,
         keep: bool = True,
@@ -433,6 +434,8 @@ class Sandbox:
         delete: bool = False,
         prune: bool = False,
         overwrite: bool = False,
+        verbatim: bool = False,
+        user: User | None = None,
         dry_run: bool = False,
         progress: bool = True,
     ) -> TransferReport:
@@ -449,6 +452,9 @@ class Sandbox:
             delete: Make the box match the host: delete files that the host lacks, and undo the box's edits.
             prune: Delete files that you have deleted since the last push, unless the box has changed them.
             overwrite: Replace files that the box changed too.
+            verbatim: Send every file as it is, even `.git`, ignored files and likely secrets, over what the
+                box has. To `diff`, they are then the box's own changes.
+            user: Who writes the files, and so owns them. By default the box's own user.
             dry_run: Report what would be sent, and send nothing.
             progress: Show a progress bar for a long transfer, if stderr is a terminal.
 
@@ -465,6 +471,8 @@ class Sandbox:
                 delete=delete,
                 prune=prune,
                 overwrite=overwrite,
+                verbatim=verbatim,
+                user=user,
                 dry_run=dry_run,
                 progress=progress,
             )
@@ -478,6 +486,8 @@ class Sandbox:
         include: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
         overwrite: bool = False,
+        verbatim: bool = False,
+        user: User | None = None,
         max_size: int | str = MAX_SIZE,
         max_files: int = MAX_FILES,
         dry_run: bool = False,
@@ -491,6 +501,9 @@ class Sandbox:
             include: Patterns for files that are otherwise held back because tools run them unprompted.
             exclude: Patterns, as in `.gitignore`, for files to leave out.
             overwrite: Replace local files even if they have changed since a pull wrote them.
+            verbatim: Also write `.git` and what tools run unprompted, and replace local files. A symlink that
+                leads outside `local` is still refused.
+            user: Who reads the files in the box. By default the box's own user.
             max_size: The maximum total size, in bytes or as text such as `"1GiB"`.
             max_files: The maximum number of files.
             dry_run: Report what would be written, and write nothing.
@@ -507,6 +520,8 @@ class Sandbox:
                 include=include,
                 exclude=exclude,
                 overwrite=overwrite,
+                verbatim=verbatim,
+                user=user,
                 max_size=max_size,
                 max_files=max_files,
                 dry_run=dry_run,

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 LEVELS = ("default", "processes", "off")
 _WRITES_NO_FILES = frozenset({"create", "gap", "setup", "snapshot", "fork", "destroy", "stop", "tool"})
-_READS = frozenset({"read", "lines", "stat", "list", "glob", "grep", "sample"})
+_READS = frozenset({"read", "lines", "stat", "realpath", "list", "glob", "grep", "sample"})
 # The operations that a caller's activity applies to. A request or a file change has no caller.
 _CALLS = frozenset({"command", "python", "file", "share"})
 # Not the text or the output, which for an agent's CLI are its prompts and its answers.

@@ -1,9 +1,9 @@
 """The one thread that does every box's I/O, and how callers reach it.
 
 The public API is written once, as coroutines that hand their work to that thread with `on_loop`.
-An event loop awaits them as usual. `run_sync` steps them in the calling thread instead, where
-`on_loop` simply blocks. Either way the code between those hand-offs, users' callbacks included,
-runs where the caller is.
+An event loop, asyncio's or trio's, awaits them as usual. `run_sync` steps them in the calling thread
+instead, where `on_loop` simply blocks. Either way the code between those hand-offs, users' callbacks
+included, runs where the caller is.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeVar
 
+from . import caller_loop
 from .errors import SandboxGone, SandlotError
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
     It needs no event loop, so code that serves both sync and async callers can be written once.
     """
-    outer, _thread.stepping = _thread.stepping, asyncio._get_running_loop()
+    outer, _thread.stepping = _thread.stepping, caller_loop.running()
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -88,7 +89,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 def caller() -> object:
     """Identify the calling thread or task."""
-    return threading.get_ident() if _is_stepping() else asyncio.current_task()
+    return threading.get_ident() if _is_stepping() else caller_loop.current_task()
 
 
 async def on_loop(work: Coroutine[Any, Any, T], *, cancellable: bool = True) -> T:
@@ -263,7 +264,7 @@ def _allow_blocking() -> None:
 
 
 def _is_stepping() -> bool:
-    return _thread.stepping is asyncio._get_running_loop()
+    return _thread.stepping is caller_loop.running()
 
 
 def _io_loop() -> asyncio.AbstractEventLoop:
@@ -306,20 +307,18 @@ class _Call(Generic[T]):
         return self._result()
 
     async def wait(self) -> T:
-        caller_loop = asyncio.get_running_loop()
-        done = asyncio.Event()
-
-        def notify() -> None:
-            # The caller's loop may have been closed meanwhile.
-            with contextlib.suppress(RuntimeError):
-                caller_loop.call_soon_threadsafe(done.set)
-
+        done = caller_loop.new_event()
+        notify = caller_loop.from_any_thread(done.set)
         self._loop.call_soon_threadsafe(self._start, notify)
         try:
-            await done.wait()
-        except asyncio.CancelledError:
+            with contextlib.nullcontext() if self._cancellable else caller_loop.shield():
+                await done.wait()
+        except GeneratorExit:
+            raise
+        except BaseException:
             self._loop.call_soon_threadsafe(self._cancel, notify)
-            await done.wait()
+            with caller_loop.shield():
+                await done.wait()
             raise
         return self._result()
 

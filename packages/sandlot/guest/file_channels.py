@@ -32,6 +32,14 @@ def _search(path: str, request: Message, worker: bool) -> Answer:
     return search.FileSearch(path, request).answer()
 
 
+def _copy(path: str, request: Message, worker: bool) -> Answer:
+    if not worker:
+        raise files.NeedsWorker
+    from . import copying
+
+    return copying.Copier().copy(path, request)
+
+
 def _adopt(path: str, request: Message, worker: bool) -> Answer:
     from . import users
 
@@ -53,12 +61,14 @@ def _runner_for(user: str | None) -> Runner:
 
 _ANSWERED: dict[str, Operation] = {
     "stat": files.stat_path,
+    "realpath": files.resolve,
     "list": files.list_folder,
     "lines": files.read_lines,
     "edit": files.edit,
     "insert": files.edit,
     "mkdir": files.make_folder,
     "move": files.move,
+    "copy": _copy,
     "remove": files.remove,
     "glob": _search,
     "grep": _search,

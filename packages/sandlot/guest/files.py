@@ -26,6 +26,7 @@ _QUICK_BYTES = 1 << 20
 _QUICK_ENTRIES = 2000
 # Counting the lines of a bigger file would make every page of it slow.
 _COUNTED_BYTES = 32 << 20
+_MAX_SYMLINKS = 40
 
 
 class NeedsWorker(Exception):
@@ -155,6 +156,33 @@ def describe(path: str, system: Any = os) -> list[object]:
 
 def stat_path(path: str, request: Message, worker: bool, system: Any = os) -> Answer:
     return {}, dumps([describe(path, system)])
+
+
+def real_path(path: str, system: Any = os) -> str:
+    """As `os.path.realpath`, but a loop of symlinks is an error, on every version of Python."""
+    pending, here, links = path.split("/")[::-1], "", 0
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            try:
+                target = system.readlink(f"{here}/{name}")
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR):
+                    raise
+                here += "/" + name
+                continue
+            links += 1
+            if links > _MAX_SYMLINKS:
+                raise OSError(errno.ELOOP, "")
+            here = "" if target.startswith("/") else here
+            pending += target.split("/")[::-1]
+    return here or "/"
+
+
+def resolve(path: str, request: Message, worker: bool, system: Any = os) -> Answer:
+    return {"real": real_path(path, system)}, b""
 
 
 def list_folder(path: str, request: Message, worker: bool, system: Any = os) -> Answer:

@@ -92,6 +92,11 @@ class SyncServer:
         limit, live, *rules = arguments
         self._answer(self._walk([b""], int(limit), _rules(rules), bool(live)))
 
+    def on_scan_all(self, arguments: list[bytes]) -> None:
+        """Scan, and enter `.git` folders too."""
+        limit, _, *rules = arguments
+        self._answer(self._walk([b""], int(limit), _rules(rules), False, with_git=True))
+
     def on_left(self, _: list[bytes]) -> None:
         """Reply with the paths and stamps that the last scan left out, but not their contents."""
         self._answer(self._left_out)
@@ -101,7 +106,9 @@ class SyncServer:
         limit, *folders = arguments
         self._answer(self._walk([folder + b"/" for folder in folders], int(limit), None, False))
 
-    def _walk(self, folders: list[bytes], limit: int, rules: Rules | None, live: bool) -> list[bytes]:
+    def _walk(
+        self, folders: list[bytes], limit: int, rules: Rules | None, live: bool, with_git: bool = False
+    ) -> list[bytes]:
         found: list[bytes] = []
         self._left_out: list[bytes] = []
         root = self.system.getcwdb()
@@ -138,7 +145,8 @@ class SyncServer:
                     self._left_out += (path, wire.stamp(status))
                     if not (slash and rules and rules.reaches_into(path + slash, name + slash)):
                         continue
-                if slash and name.lower() != b".git" and not (root == b"/" and root + path in _NOT_FILES):
+                enters = slash and (with_git or name.lower() != b".git")
+                if enters and not (root == b"/" and root + path in _NOT_FILES):
                     pending.append((path + slash, verdict))
         return found
 

@@ -247,7 +247,7 @@ class Keeper(ABC):
         """Record an operation in the audit log. Never pass environments, input or file content."""
 
     @abstractmethod
-    def job(self, command: Command, max_output: int) -> JobHandle: ...
+    def job(self, command: Command, max_output: int | None) -> JobHandle: ...
 
     @abstractmethod
     async def processes(self, children: bool) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ import time
 from collections import deque
 
 from ..base import signals
-from ..base.errors import Conflict, ProviderError, SandboxGone
+from ..base.errors import Conflict, ProviderError, SandboxGone, TooLarge
 from ..base.loop import background, log_error, shielded, start_task
 from ..base.sizes import format_size
 from ..boxes.interface import Box, Command, Exit, Output, Running
@@ -26,6 +26,8 @@ CHUNK_OVERHEAD = 128
 # More unwritten input than this blocks the writer. It is generous, so that writing a command's whole
 # input before reading any of its output does not deadlock.
 _MAX_UNWRITTEN = 32 << 20
+# Output is held in the host's memory, several times over, and a box can write without end.
+_MAX_WHOLE_OUTPUT = 256 << 20
 _KILL_TRIES = 3
 _KILL_RETRY_DELAY = 0.25
 _TIMEOUT_EXIT_CODE = 124
@@ -37,14 +39,16 @@ _audit_refs = itertools.count(1)
 class Job:
     """Runs one command in a box. `JobHandle` describes the public methods."""
 
-    def __init__(self, context: BoxContext, command: Command, max_output: int) -> None:
+    def __init__(self, context: BoxContext, command: Command, max_output: int | None) -> None:
         self.unread: deque[Output] = deque()
         self.reader: object = None
         self.result: Result | None = None
         self.skipped = 0
         self._context = context
         self._command = command
-        self._capture = Capture(max_output)
+        self._whole = max_output is None
+        self._max_output = _MAX_WHOLE_OUTPUT if max_output is None else max_output
+        self._capture = Capture(self._max_output)
         self.running: Running | None = None
         self._task: asyncio.Task[Result] | None = None
         self._started_at = 0.0
@@ -322,7 +326,11 @@ class Job:
 
     async def _on_output(self, output: Output, *, live: bool) -> None:
         self._capture.add(*output)
-        if live:
+        if self._whole and self._capture.truncated:
+            what = f"The command wrote over {format_size(self._max_output)} to {output.stream}"
+            self._capture = Capture(0)
+            self._fail(TooLarge(f"{what}, and was stopped. Send that to a file, or set max_output."))
+        elif live:
             await self._queue_output(output)
 
     def _discard_output(self) -> None:

@@ -231,7 +231,7 @@ class LocalKeeper(Keeper):
     def event(self, kind: str, **detail: object) -> None:
         self.context.event(kind, **detail)
 
-    def job(self, command: Command, max_output: int) -> ListedJob:
+    def job(self, command: Command, max_output: int | None) -> ListedJob:
         return self._processes.job(command, max_output)
 
     async def processes(self, children: bool) -> list[dict[str, Any]]:

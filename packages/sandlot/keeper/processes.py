@@ -48,7 +48,7 @@ class ProcessTable:
         self._store_is_due = False
         self._storing = asyncio.Lock()
 
-    def job(self, command: Command, max_output: int) -> "ListedJob":
+    def job(self, command: Command, max_output: int | None) -> "ListedJob":
         return ListedJob(self._context, command, max_output, self)
 
     async def list(self, children: bool) -> list[dict[str, Any]]:
@@ -197,7 +197,9 @@ class ProcessTable:
 class ListedJob(Job):
     """A `Job` that is in its box's table, and keeps its recent output for followers."""
 
-    def __init__(self, context: BoxContext, command: Command, max_output: int, table: ProcessTable) -> None:
+    def __init__(
+        self, context: BoxContext, command: Command, max_output: int | None, table: ProcessTable
+    ) -> None:
         super().__init__(context, command, max_output)
         self.id = new_process_id()
         self.options = SpawnOptions()
@@ -209,7 +211,6 @@ class ListedJob(Job):
         self.spawned = False
         self._attended = False
         self._table = table
-        self._max_output = max_output
         self._began = time.time()
         self._error: BaseException | None = None
 

@@ -36,7 +36,8 @@ def raise_for(op: str, arguments: Mapping[str, Any], outcome: Mapping[str, Any])
         case "user":
             raise users.refusal(outcome.get("user"), outcome.get("detail"))
         case "special":
-            raise OSError(errno.EINVAL, "Not a regular file, but a FIFO, socket or device", path)
+            found = expect(outcome.get("found", path), str)
+            raise OSError(errno.EINVAL, "Not a regular file, but a FIFO, socket or device", found)
         case "not utf-8" if op in ("lines", "edit", "insert") and not arguments["encoding"]:
             raise NotUtf8(sample(outcome.get("sample")))
         case "binary":

@@ -1,6 +1,5 @@
 """Puts a tool call in the audit of the box that serves it."""
 
-import asyncio
 import contextlib
 import functools
 import os
@@ -12,6 +11,7 @@ from ..api.async_sandbox import AsyncSandbox
 from ..api.sandbox import Sandbox
 from ..audit import activity
 from ..audit.tool_arguments import without_content
+from ..base.caller_loop import is_cancellation
 from ..base.loop import soon
 
 
@@ -56,11 +56,11 @@ def record_call(
     try:
         with activity.within(activity.Activity("tool", ref)):
             yield call
-    except (asyncio.CancelledError, KeyboardInterrupt):
-        reason = "cancelled"
-        raise
     except BaseException as error:
-        call.error = str(error).strip().partition("\n")[0] or type(error).__name__
+        if is_cancellation(error) or isinstance(error, KeyboardInterrupt):
+            reason = "cancelled"
+        else:
+            call.error = str(error).strip().partition("\n")[0] or type(error).__name__
         raise
     finally:
         why = None if call.error is None else str(call.error)

@@ -35,6 +35,10 @@ class PullOperation:
     overwrite: bool
     limits: Limits
     dry_run: bool
+    verbatim: bool = False
+
+    def __post_init__(self) -> None:
+        self.overwrite = self.overwrite or self.verbatim
 
     def run(self, box: TransferChannel) -> TransferReport:
         box.connect()
@@ -45,7 +49,8 @@ class PullOperation:
         if kind_of(stamp) == wire.FOLDER:
             root, renamed = os.path.realpath(self.local), {}
             rules = Rules([(b"exclude", b"", b"", self.exclude)])
-            listed = queries.apply_rules(queries.scan(box, rules, self.limits.files), rules)
+            listed = queries.scan(box, rules, self.limits.files, with_git=self.verbatim)
+            listed = queries.apply_rules(listed, rules)
         elif kind_of(stamp) == wire.FILE:
             # The name on the host comes from the caller alone.
             root, path = os.path.split(self.local)
@@ -89,7 +94,7 @@ class _PullRun:
 
     def __post_init__(self) -> None:
         self.refused: dict[bytes, str] = {}
-        self._protected = ProtectedPaths(self._tree)
+        self._protected = ProtectedPaths(self._tree, allow_git=self._pull.verbatim)
         self._spelling = Spelling(self._tree)
         self._pulled_files = PulledFiles(self._tree.root)
         self._flagged: list[bytes] = []
@@ -111,7 +116,7 @@ class _PullRun:
                 blocked.add(path)
                 continue
             status = parse(stamp)
-            if autorun.withholds(path, named, folder=status.kind == wire.FOLDER):
+            if not self._pull.verbatim and autorun.withholds(path, named, folder=status.kind == wire.FOLDER):
                 self._flagged += [path] if status.kind != wire.FOLDER else []
                 continue
             here = self._tree.status(path)

@@ -50,17 +50,31 @@ class Transfers:
         self._stored: BaselineState | None = None
         self._pausing = asyncio.Lock()
 
-    async def push(self, local: StrPath, remote: StrPath, progress: bool, **options: Any) -> TransferReport:
+    async def push(
+        self, local: StrPath, remote: StrPath, progress: bool, user: str | None = None, **options: Any
+    ) -> TransferReport:
         from .push.operation import PushOperation
+        from .push.verbatim import VerbatimPush
 
-        push = PushOperation(self._baselines, _local(local), self._remote(remote), **_checked(options))
-        return await on_loop(self._run("push", push.remote, push.run, progress))
+        ends, options = (_local(local), self._remote(remote)), _checked(options)
+        push: PushOperation | VerbatimPush
+        if not options.pop("verbatim", False):
+            push = PushOperation(self._baselines, *ends, **options)
+        elif clash := [name for name in ("git", "delete", "prune") if options[name]]:
+            raise InvalidArgument(
+                f"{clash[0]} can't be used with verbatim, which copies the files as they are."
+            )
+        else:
+            push = VerbatimPush(*ends, options["exclude"], options["dry_run"])
+        return await on_loop(self._run("push", push.remote, push.run, progress, user))
 
-    async def pull(self, remote: StrPath, local: StrPath, progress: bool, **options: Any) -> TransferReport:
+    async def pull(
+        self, remote: StrPath, local: StrPath, progress: bool, user: str | None = None, **options: Any
+    ) -> TransferReport:
         from .pull import PullOperation
 
         pull = PullOperation(self._remote(remote), _local(local), **_checked(options))
-        return await on_loop(self._run("pull", pull.remote, pull.run, progress))
+        return await on_loop(self._run("pull", pull.remote, pull.run, progress, user))
 
     async def diff(self, remote: StrPath | None, **options: Any) -> Changes:
         from .diff.operation import diff
@@ -208,7 +222,14 @@ class Transfers:
 
         return check
 
-    async def _run(self, op: str, remote: bytes, work: Callable[[TransferChannel], T], progress: bool) -> T:
+    async def _run(
+        self,
+        op: str,
+        remote: bytes,
+        work: Callable[[TransferChannel], T],
+        progress: bool,
+        user: str | None = None,
+    ) -> T:
         self._keeper.check()
         if sys.platform == "win32":
             # Nothing else there can open a file without following a symlink that the box has planted.
@@ -216,7 +237,7 @@ class Transfers:
         started, ref, detail = time.monotonic(), os.urandom(6).hex(), dict[str, object]()
         self._keeper.event("transfer", ref=ref, op=op, path=os.fsdecode(remote))
         try:
-            result = await run_transfer(self._keeper, op, work, progress)
+            result = await run_transfer(self._keeper, op, work, progress, user)
             if isinstance(result, TransferReport):
                 detail.update(copied=len(result.copied), deleted=len(result.deleted), size=result.size)
                 detail.update({"dry_run": True} if result.dry_run else {})
@@ -261,6 +282,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     checked = dict(options)
     if "include" in checked:
         checked |= {name: _patterns(name, checked[name]) for name in ("include", "exclude")}
+    if "verbatim" in checked:
+        arguments.flag("verbatim", checked["verbatim"])
     if "max_size" in checked:
         size, files = checked.pop("max_size"), checked.pop("max_files")
         size = 2**62 if size == "unlimited" else parse_size("max_size", size)

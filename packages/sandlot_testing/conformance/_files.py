@@ -27,6 +27,7 @@ _ON_A_MISSING_PATH: dict[str, Callable[[Sandbox], object]] = {
     "list": lambda box: box.files.list("/nope"),
     "stat": lambda box: box.files.stat("/nope"),
     "move": lambda box: box.files.move("/nope", "b"),
+    "copy": lambda box: box.files.copy("/nope", "b"),
     "remove": lambda box: box.files.remove("/nope", recursive=True),
     "glob": lambda box: box.files.glob("*", "/nope"),
     "grep": lambda box: box.files.grep("a", "/nope"),
@@ -128,6 +129,16 @@ class FileTests(Base):
             box.files.list("folder/file")
         with pytest.raises(NotADirectoryError):
             box.files.write("folder/file/below", "a")
+
+    def test_a_folder_is_copied_and_symlinks_are_resolved(self, box: Sandbox) -> None:
+        box.files.write("original/deep/a.txt", "abc")
+        box.run("ln -s deep original/link && chmod 750 original/deep/a.txt").check()
+        box.files.copy("original", "new/copy")
+        box.files.remove("original", recursive=True)
+        copy = box.files.realpath("new/copy")
+        assert box.files.realpath("new/copy/link/../link/missing") == f"{copy}/deep/missing"
+        assert box.files.read("new/copy/link/a.txt") == b"abc"
+        assert box.files.stat("new/copy/deep/a.txt").mode & 0o777 == 0o750
 
     def test_folders_are_made_moved_and_removed(self, box: Sandbox) -> None:
         box.files.mkdir("a/b")

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...base.errors import SandlotError
 from ...guest import files
+from ...guest.copying import Copier
 from ...guest.link import RequestRefused, error_outcome
 from ...guest.paths import Paths
 from ..errors import check_reply_size
@@ -45,6 +46,10 @@ def _dispatch(disk_os: DiskOs, path: str, request: dict[str, Any], data: bytes) 
     match request["op"]:
         case "stat":
             return files.stat_path(path, request, True, disk_os)
+        case "realpath":
+            return files.resolve(path, request, True, disk_os)
+        case "copy":
+            return _DiskCopier(disk_os).copy(path, request)
         case "list":
             return files.list_folder(path, request, True, disk_os)
         case "lines":
@@ -78,6 +83,23 @@ def _dispatch(disk_os: DiskOs, path: str, request: dict[str, Any], data: bytes) 
         case unknown:
             raise RequestRefused("failed", detail=f"there is no operation {unknown}")
     return {}, b""
+
+
+class _DiskCopier(Copier):
+    def __init__(self, disk_os: DiskOs) -> None:
+        self.system = disk_os
+
+    def _copy_file(self, source: str, target: str) -> None:
+        _write(self.system, target, b"")
+        self.system.chmod(target, 0o600)
+        for piece in pieces(*self.system.open(source)):
+            self.system.wait(self.system.disk.write(target, piece, append=True))
+
+    def _rename(self, draft: str, target: str) -> None:
+        self.system.rename(draft, target)
+
+    def _discard(self, draft: str) -> None:
+        _discard(self.system, draft)
 
 
 def _replace(disk_os: DiskOs, path: str, data: bytes) -> None:

@@ -116,7 +116,7 @@ class RemoteKeeper(Keeper):
     def event(self, kind: str, **detail: object) -> None:
         self.notify("event", kind, detail)
 
-    def job(self, command: Command, max_output: int) -> RemoteJob:
+    def job(self, command: Command, max_output: int | None) -> RemoteJob:
         return RemoteJob(self, command, max_output)
 
     async def process(self, process_id: str, tail: int | None) -> RemoteFollower:

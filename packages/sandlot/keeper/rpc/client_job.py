@@ -138,7 +138,7 @@ class _RemoteProcess(_RemoteObject):
 class RemoteJob(_RemoteProcess):
     """Implements `JobHandle`. The keeper holds the `Job`, so its timeout outlasts this process."""
 
-    def __init__(self, keeper: SupportsCalls, command: Command, max_output: int) -> None:
+    def __init__(self, keeper: SupportsCalls, command: Command, max_output: int | None) -> None:
         super().__init__(keeper)
         self._request = command, max_output
 

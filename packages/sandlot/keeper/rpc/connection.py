@@ -202,13 +202,18 @@ class ClientConnection(RpcServer):
         await self._release_fork_source(key)
 
     async def _start_job(
-        self, key: str, command: Command, max_output: int, timeout: float | None, stdin: bytes | None
+        self, key: str, command: Command, max_output: int | None, timeout: float | None, stdin: bytes | None
     ) -> None:
         self._runs.add(key)
         await self._add_job(key, command, max_output).start(timeout, stdin)
 
     async def _spawn_job(
-        self, key: str, command: Command, max_output: int, timeout: float | None, fields: dict[str, Any]
+        self,
+        key: str,
+        command: Command,
+        max_output: int | None,
+        timeout: float | None,
+        fields: dict[str, Any],
     ) -> None:
         job, options = self._add_job(key, command, max_output), SpawnOptions(**fields)
         try:
@@ -217,7 +222,7 @@ class ClientConnection(RpcServer):
             if job.running and not options.keep:
                 self._unkept[key] = job.running
 
-    def _add_job(self, key: str, command: Command, max_output: int) -> ListedJob:
+    def _add_job(self, key: str, command: Command, max_output: int | None) -> ListedJob:
         self._jobs[key] = job = cast(ListedJob, self._keeper.job(command, max_output))
         job.id = key
         return job

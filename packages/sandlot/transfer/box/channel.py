@@ -59,8 +59,9 @@ def protocol_error(what: str) -> SandlotError:
 class TransferChannel:
     """A blocking connection to the transfer's process in the box. It times out if that stalls."""
 
-    def __init__(self, keeper: SupportsTransfers, progress: Progress) -> None:
+    def __init__(self, keeper: SupportsTransfers, progress: Progress, user: str | None = None) -> None:
         self.progress = progress
+        self._user = user
         self.box_id = keeper.id
         self.workdir = os.fsencode(keeper.workdir)
         self.cancelled = False
@@ -190,7 +191,8 @@ class TransferChannel:
 
     def run_command(self, argv: list[str], folder: bytes, env: dict[str, str], limit: int) -> bytes:
         """Run a command in the box, and return its stdout, of at most `limit` bytes."""
-        command = Command(command=argv, cwd=os.fsdecode(posixpath.join(self.workdir, folder)), env=env)
+        cwd = os.fsdecode(posixpath.join(self.workdir, folder))
+        command = Command(command=argv, cwd=cwd, env=env, user=self._user)
 
         async def run() -> bytes:
             output, running = bytearray(), await self._keeper.start(command, confirm=False)
@@ -218,9 +220,8 @@ class TransferChannel:
         cwd = os.fsdecode(posixpath.join(self.workdir, folder))
         # The shell reports a missing folder as it does any other failure.
         argv = ["sh", "-c", 'cd "$0" && exec "$@"', cwd, *argv]
-        running = self._wait(
-            self._keeper.start(Command(command=argv, cwd="/", env=env, stdin=True), confirm=False)
-        )
+        command = Command(command=argv, cwd="/", env=env, stdin=True, user=self._user)
+        running = self._wait(self._keeper.start(command, confirm=False))
 
         async def feed() -> None:
             # Its exit status says why it stopped reading.
@@ -366,7 +367,7 @@ class TransferChannel:
         return SandlotError(f"The transfer's process in the box ended early: {why}. Try it again.")
 
     async def _start(self) -> None:
-        command = Command(command="sync", helper=True, stdin=True)
+        command = Command(command="sync", helper=True, stdin=True, user=self._user)
         self._running = await self._keeper.start(command, confirm=False)
 
     async def _output(self) -> bytes:
@@ -386,11 +387,15 @@ class TransferChannel:
 
 
 async def run_transfer(
-    keeper: SupportsTransfers, op: str, work: Callable[[TransferChannel], T], progress: bool
+    keeper: SupportsTransfers,
+    op: str,
+    work: Callable[[TransferChannel], T],
+    progress: bool,
+    user: str | None = None,
 ) -> T:
     """From the I/O thread: run blocking `work` on a new channel. A cancellation waits for its clean-up."""
     keeper.check()
-    channel = TransferChannel(keeper, Progress(op, enabled=progress))
+    channel = TransferChannel(keeper, Progress(op, enabled=progress), user)
 
     def run() -> T:
         try:

@@ -97,6 +97,13 @@ def enter_folder(box: TransferChannel, folder: bytes) -> bool:
     return True
 
 
+def place_of_file(box: TransferChannel, local: bytes, remote: bytes) -> bytes:
+    """The path that a pushed file gets: `remote`, or if that is a folder, the file's own name in it."""
+    if remote.endswith(b"/") or kind_of(enter(box, remote)[0]) == wire.FOLDER:
+        return posixpath.normpath(posixpath.join(remote, os.path.basename(local)))
+    return remote
+
+
 def clock(box: TransferChannel) -> int:
     """The time in the box, in nanoseconds."""
     box.request(b"clock", [])
@@ -106,15 +113,17 @@ def clock(box: TransferChannel) -> int:
     return int(now)
 
 
-def scan(box: TransferChannel, rules: Rules, limit: int, *, live: bool = False) -> dict[bytes, bytes]:
-    """The stamps of all that the rules let through. A `.git` is listed, but not what it holds.
+def scan(
+    box: TransferChannel, rules: Rules, limit: int, *, live: bool = False, with_git: bool = False
+) -> dict[bytes, bytes]:
+    """The stamps of all that the rules let through. What a `.git` holds is listed only `with_git`.
 
     With `live`, the box adds the rules of its own ignore files.
     """
     request = [b"%d" % limit, b"live" if live else b""]
     for kind, folder, above, patterns in rules.sources:
         request += (kind, folder, above, b"%d" % len(patterns), *patterns)
-    box.request(b"scan", request)
+    box.request(b"scan_all" if with_git else b"scan", request)
     return _read_listing(box, limit, "Leave some out, or raise max_files.")
 
 

@@ -136,13 +136,15 @@ def own_folders() -> list[bytes]:
 class ProtectedPaths:
     """Refuses paths in `.git` or sandlot's own folders, and symlinks that lead there or outside."""
 
-    def __init__(self, tree: HostTree) -> None:
+    def __init__(self, tree: HostTree, *, allow_git: bool = False) -> None:
+        """With `allow_git`, a `.git` inside the tree may be written, but still none that the tree is in."""
         self._tree = tree
+        self._allow_git = allow_git
         self._own = tuple(folded(folder) + b"/" for folder in own_folders())
 
     def refusal(self, path: bytes) -> str | None:
         whole = os.path.join(self._tree.root, path)
-        if in_git(whole):
+        if in_git(self._tree.root if self._allow_git else whole):
             return "it has a .git component"
         if (folded(whole) + b"/").startswith(self._own):
             return "it is sandlot's own state or config"

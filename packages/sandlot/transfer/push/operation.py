@@ -21,7 +21,7 @@ from ..git.in_box import ensure_identity
 from ..host.protected_paths import in_git
 from ..host.tree import HostTree
 from ..kept_out import KEPT_OUT, Searchable
-from ..paths import quoted, relative, sorted_names, sorted_reasons
+from ..paths import quoted, relative
 from ..report import TransferReport
 from ..rewind import rewind
 from . import after_setup
@@ -29,7 +29,7 @@ from .box_commits import BoxCommits
 from .git_history import add_equivalents, add_history
 from .plan import MAX_BOX_FILES, PushPlan
 from .send import PushSender
-from .source import PushSource, walk
+from .source import PushSource, kind_of_source, walk
 
 _Entries = dict[bytes, Version]
 _Pending = dict[bytes, WriteIntent]
@@ -56,10 +56,7 @@ class PushOperation:
     kept_out: tuple[Searchable, ...] = field(default_factory=KEPT_OUT.get)
 
     def run(self, box: TransferChannel) -> TransferReport:
-        # Raises for a missing path, by the name that the caller gave.
-        kind = os.stat(os.fsdecode(self.local)).st_mode & wire.KIND
-        if kind not in (wire.FILE, wire.FOLDER):
-            raise InvalidArgument(f"local={quoted([self.local])} is neither a folder nor a regular file.")
+        kind = kind_of_source(self.local)
         if kind == wire.FILE and (self.git or self.delete):
             raise InvalidArgument(f"git and delete are for folders, and {quoted([self.local])} is a file.")
         with self.baselines.locked(box.check), contextlib.ExitStack() as scratch:
@@ -148,9 +145,7 @@ class PushOperation:
         return queries.scan(box, rules, MAX_BOX_FILES, live=True)
 
     def _file(self, box: TransferChannel) -> TransferReport:
-        local, target = os.path.realpath(self.local), self.remote
-        if target.endswith(b"/") or kind_of(queries.enter(box, target)[0]) == wire.FOLDER:
-            target = posixpath.normpath(posixpath.join(target, os.path.basename(self.local)))
+        local, target = os.path.realpath(self.local), queries.place_of_file(box, self.local, self.remote)
         folder, name = posixpath.split(target)
         folder, above = folder or b".", self.baselines.folders_above(target)
         for key in (*above, target):
@@ -229,23 +224,8 @@ class PushOperation:
         return self._report(plan, sender)
 
     def _report(self, plan: PushPlan, sender: PushSender) -> TransferReport:
-        if late := [path for path, stamp in sender.failures.items() if stamp == b"!EEXIST"]:
-            raise Conflict(f"{quoted(late)} changed in the box during the push, and was kept. Push again.")
-        for path, stamp in sender.failures.items():
-            raise error_of(stamp, posixpath.normpath(posixpath.join(self.remote, path)))
-        source = plan.source
-        ignored = (path for path in source.ignored if not (self.git and path.rstrip(b"/") == b".git"))
-        return TransferReport(
-            copied=sorted_names(sender.copied),
-            deleted=sorted_names(sender.deleted),
-            unchanged=plan.unchanged,
-            size=sender.size,
-            kept=sorted_names(plan.kept),
-            ignored=sorted_names(ignored),
-            secrets=sorted_names(source.secrets),
-            refused=sorted_reasons(source.refused),
-            dry_run=self.dry_run,
-        )
+        ignored = (path for path in plan.source.ignored if not (self.git and path.rstrip(b"/") == b".git"))
+        return sender.report(self.remote, ignored)
 
 
 def _at(path: bytes, one: Mapping[bytes, T]) -> dict[bytes, T]:

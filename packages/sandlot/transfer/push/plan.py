@@ -80,6 +80,11 @@ class PushPlan:
             self.source.refused[index] = "the box has commits of its own, so it keeps its own index"
         self._resolve_obstacles(overwrite or mirror)
 
+    def send_all(self) -> None:
+        """Plan to send every path, whatever the box has there."""
+        self.send = [*self.source.stamps]
+        self._resolve_obstacles(force=True)
+
     def mirror(self, listed: Mapping[bytes, bytes], nested: set[bytes], *, overwrite: bool) -> None:
         """Delete what the host doesn't have. What a push leaves out is left alone."""
         extra = self._not_on_host({*listed, *self.entries}, nested)

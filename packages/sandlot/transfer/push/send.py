@@ -3,9 +3,10 @@
 import concurrent.futures
 import contextlib
 import os
+import posixpath
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ...base.errors import Conflict, SandlotError
 from ...guest import sync_wire as wire
@@ -13,9 +14,10 @@ from ..baselines.baseline import MAX_TEXT_SIZE, Version, WriteIntent, is_text, p
 from ..baselines.content_pack import ContentPack
 from ..box import queries
 from ..box.channel import TransferCancelled, TransferChannel
-from ..box.queries import failed, kind_of
+from ..box.queries import error_of, failed, kind_of
 from ..host.protected_paths import in_git
-from ..paths import quoted
+from ..paths import quoted, sorted_names, sorted_reasons
+from ..report import TransferReport
 from .plan import PushPlan
 
 _SECOND = 10**9
@@ -27,7 +29,9 @@ _REREAD_TIMEOUT = 1.0
 class PushSender:
     """Sends what a plan says, and adds what arrived to its `entries`. Without a pack it is a dry run."""
 
-    def __init__(self, box: TransferChannel, plan: PushPlan, pack: ContentPack | None) -> None:
+    def __init__(
+        self, box: TransferChannel, plan: PushPlan, pack: ContentPack | None, *, keep_times: bool = False
+    ) -> None:
         self.copied: list[bytes] = []
         self.deleted: list[bytes] = []
         self.size = 0
@@ -40,6 +44,7 @@ class PushSender:
         self._plan = plan
         self._source = plan.source
         self._pack = pack
+        self._keep_times = keep_times
         self._mtimes: dict[bytes, int] = {}
         self._records: list[tuple[bytes, Version | None]] = []
 
@@ -73,6 +78,24 @@ class PushSender:
             raise
         self._record_replies(box.finish_writing(len(self._records)))
 
+    def report(self, remote: bytes, ignored: Iterable[bytes]) -> TransferReport:
+        """Report what was sent to `remote`, or raise the box's first failure."""
+        if late := [path for path, stamp in self.failures.items() if stamp == b"!EEXIST"]:
+            raise Conflict(f"{quoted(late)} changed in the box during the push, and was kept. Push again.")
+        for path, stamp in self.failures.items():
+            raise error_of(stamp, posixpath.normpath(posixpath.join(remote, path)))
+        return TransferReport(
+            copied=sorted_names(self.copied),
+            deleted=sorted_names(self.deleted),
+            unchanged=self._plan.unchanged,
+            size=self.size,
+            kept=sorted_names(self._plan.kept),
+            ignored=sorted_names(ignored),
+            secrets=sorted_names(self._source.secrets),
+            refused=sorted_reasons(self._source.refused),
+            dry_run=not self._pack,
+        )
+
     def _intents(self) -> dict[bytes, WriteIntent]:
         plan, intents = self._plan, dict.fromkeys(self._plan.remove, WriteIntent(0))
         for path in plan.send:
@@ -80,7 +103,7 @@ class PushSender:
             intents[path] = WriteIntent(plain_mode(int(mode)), int(size), int(mtime))
         # Build tools go by times, and the box may have built from the old content after the host's edit.
         newer = [path for path in plan.send if (plan.related or plan.stamps.get(path)) and not in_git(path)]
-        if newer and self._pack:
+        if newer and self._pack and not self._keep_times:
             now = queries.clock(self._box)
             # Among themselves they stay in order, so that nothing is rebuilt that is up to date on the host.
             times = sorted({intents[path].mtime for path in newer})

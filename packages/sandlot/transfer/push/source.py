@@ -12,7 +12,7 @@ from ...guest.sync_ignore import Patterns, Rules, lines
 from ..git.repository import GITLINK, Git, find_repository, read_file, read_info_file
 from ..host.protected_paths import SPECIAL, own_folders
 from ..kept_out import Searchable, require_absent
-from ..paths import all_parents
+from ..paths import all_parents, quoted
 from .likely_secrets import MAX_SECRET_SIZE, holds_secret, is_secret_name
 
 _IGNORE_FILES = (b".gitignore", b".sandlotignore")
@@ -53,6 +53,14 @@ class PushSource:
             return True
         require_absent(self.kept_out, path, content)
         return False
+
+
+def kind_of_source(local: bytes) -> int:
+    """Whether `local` is a file or a folder. Raises for anything else, by the name that the caller gave."""
+    kind = os.stat(os.fsdecode(local)).st_mode & wire.KIND
+    if kind not in (wire.FILE, wire.FOLDER):
+        raise InvalidArgument(f"local={quoted([local])} is neither a folder nor a regular file.")
+    return kind
 
 
 def walk(root: bytes, include: list[bytes], exclude: list[bytes], check: Callable[[], None]) -> PushSource:

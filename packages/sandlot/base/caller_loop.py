@@ -1,0 +1,116 @@
+"""The event loop of whoever calls sandlot: asyncio's or trio's, either perhaps under anyio.
+
+Neither trio nor anyio is imported here. A program that runs on one has imported it.
+"""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, Protocol
+
+
+class Event(Protocol):
+    def set(self) -> object: ...
+    async def wait(self) -> object: ...
+
+
+def running() -> Any:
+    """Return the asyncio loop or the trio token of this thread. None if neither is running."""
+    if loop := asyncio._get_running_loop():
+        return loop
+    # Another thread may be half way through importing it.
+    in_task = getattr(sys.modules.get("trio.lowlevel"), "in_trio_task", None)
+    return sys.modules["trio.lowlevel"].current_trio_token() if in_task and in_task() else None
+
+
+def _trio() -> Any:
+    """Return the trio module if that is what runs the caller, or else None."""
+    return None if asyncio._get_running_loop() else sys.modules.get("trio")
+
+
+def current_task() -> object:
+    trio = _trio()
+    return trio.lowlevel.current_task() if trio else asyncio.current_task()
+
+
+def is_cancellation(error: BaseException) -> bool:
+    return isinstance(error, (asyncio.CancelledError, getattr(sys.modules.get("trio"), "Cancelled", ())))
+
+
+def from_any_thread(callback: Callable[[], object]) -> Callable[[], None]:
+    """Return a function with which any thread has this loop call `callback`, unless the loop has ended."""
+    loop = running()
+    schedule = loop.run_sync_soon if _trio() else loop.call_soon_threadsafe
+
+    def call() -> None:
+        with contextlib.suppress(RuntimeError):
+            schedule(callback)
+
+    return call
+
+
+def new_event() -> Event:
+    event: Event = (_trio() or asyncio).Event()
+    return event
+
+
+def shield() -> contextlib.AbstractContextManager[object]:
+    """Hold off a cancel scope of trio or anyio, which would cancel every wait, even one for a clean-up."""
+    # anyio loads its back end when it is first used.
+    library = _trio() or ("anyio._backends._asyncio" in sys.modules and sys.modules["anyio"])
+    return library.CancelScope(shield=True) if library else contextlib.nullcontext()
+
+
+async def within(seconds: float, work: Awaitable[object]) -> object:
+    """Return the result of `work`, or cancel it after `seconds` and return None."""
+    if trio := _trio():
+        with trio.move_on_after(seconds):
+            return await work
+        return None
+    limit = asyncio.timeout(seconds)
+    try:
+        async with limit:
+            return await work
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        return None
+
+
+async def together(works: Iterable[Callable[[], Coroutine[Any, Any, object]]]) -> None:
+    """Run each in a task. The first to fail cancels the others, and its error is raised."""
+    try:
+        if trio := _trio():
+            async with trio.open_nursery() as nursery:
+                for work in works:
+                    nursery.start_soon(work)
+        else:
+            async with asyncio.TaskGroup() as group:
+                for work in works:
+                    group.create_task(work())
+    except BaseExceptionGroup as errors:
+        raise next((e for e in errors.exceptions if not is_cancellation(e)), errors) from None
+
+
+# An asyncio loop keeps only weak references to its tasks.
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def spawn(work: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], None]:
+    """Start a task that outlives this call, and must not raise. Returns what cancels it, from any thread."""
+    if trio := _trio():
+        import contextvars
+
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await work()
+
+        trio.lowlevel.spawn_system_task(run, context=contextvars.copy_context())
+        return from_any_thread(scope.cancel)
+    task = asyncio.create_task(work())
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return from_any_thread(task.cancel)
