@@ -60,6 +60,7 @@ async def build(request: BuildRequest, providers: list[Provider], spec: Spec, ac
             "env": stage.own_env,
             "user": stage.user,
             "workdir": stage.workdir,
+            "config": stage.config,
         }
         started = dataclasses.replace(spec, image=start.image, snapshot=start.snapshot)
         return Built(provider, with_build(started, built), commands)

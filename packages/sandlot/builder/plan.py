@@ -16,6 +16,7 @@ from ..images.source import is_name
 from ..model import users
 from ..model.spec import unknown
 from ..providers.local.python_runtime import SYSTEM_PATH
+from . import run_config
 from .context import BuildContext
 from .copy_instruction import plan_copy
 from .definition import Definition
@@ -149,6 +150,7 @@ class Planner:
             stage.image_env = stage.env = _DEFAULT_ENV | image.env
             stage.workdir = None if image.text("WorkingDir") == "/" else image.text("WorkingDir")
             stage.shell, stage.triggers = image.texts("Shell") or stage.shell, image.texts("OnBuild")
+            stage.config = run_config.inherited(image)
             self.stages[name] = stage
         return self.stages[name]
 
@@ -189,7 +191,7 @@ class Planner:
                 self._configure(instruction, scope, stage)
 
     def _configure(self, instruction: DockerfileInstruction, scope: Scope, stage: Stage) -> None:
-        """Apply an instruction that changes no file. Those about running a container mean nothing here."""
+        """Apply an instruction that changes no file."""
         words = instruction.args
         if instruction.name == "ENV":
             for name, value in zip(map(scope.expand, words[::3]), words[1::3], strict=True):
@@ -203,6 +205,8 @@ class Planner:
             if not instruction.json:
                 raise InvalidArgument('SHELL takes a JSON list, such as ["/bin/bash", "-c"].')
             stage.shell = words
+        elif instruction.name in run_config.INSTRUCTIONS:
+            run_config.apply(instruction, scope, stage)
         elif instruction.name == "ONBUILD":
             stage.triggers.append(re.sub(r"^\s*\w+\s*", "", instruction.original))
 

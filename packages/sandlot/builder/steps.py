@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ..base.errors import InvalidArgument, SandlotError
 from ..base.printable import printable
@@ -217,6 +217,10 @@ class Stage:
     shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
     triggers: list[str] = field(default_factory=list)
     """Its ONBUILD instructions."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """How to run it: those of Entrypoint, Cmd, Healthcheck, ExposedPorts and Volumes that it has."""
+    has_own_cmd: bool = False
+    """Whether its Cmd is not inherited, and so outlasts an ENTRYPOINT."""
 
     @property
     def own_env(self) -> dict[str, str]:
@@ -228,7 +232,9 @@ class Stage:
         self.steps.append(Step(origin, action, self.key))
 
     def child(self, name: str) -> Stage:
-        return replace(self, name=name, steps=list(self.steps), env=dict(self.env), args=dict(self.args))
+        stage = replace(self, name=name, steps=list(self.steps), env=dict(self.env), args=dict(self.args))
+        stage.config, stage.has_own_cmd = dict(self.config), False
+        return stage
 
 
 def hashed(*facts: object) -> str:
