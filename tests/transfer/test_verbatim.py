@@ -96,7 +96,7 @@ def test_as_another_user_than_the_boxs_own(sandlot_create, task, tmp_path):
         box.push(task, "/tests", verbatim=True)
     box.push(task, "/tests", verbatim=True, user="root")
     assert box.run("stat -c %U /tests/.env").stdout == "root\n"
-    assert [*box.pull("/tests", tmp_path / "part", verbatim=True).refused] == [".env"]
+    assert [*box.pull("/tests", tmp_path / "part", verbatim=True).refused] == [".env", ".envrc"]
     box.pull("/tests", tmp_path / "back", verbatim=True, user="root")
     assert contents(tmp_path / "back") == contents(task)
 
