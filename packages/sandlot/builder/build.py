@@ -36,8 +36,18 @@ class Built:
     """A devcontainer's create commands, with their names."""
 
 
-async def build(request: BuildRequest, providers: list[Provider], spec: Spec, access: AccessRequest) -> Built:
-    """Build on the first of `providers` that works here, or find the build in the cache."""
+async def build(
+    request: BuildRequest,
+    providers: list[Provider],
+    spec: Spec,
+    access: AccessRequest,
+    *,
+    keep_owners: bool = False,
+) -> Built:
+    """Build on the first of `providers` that works here, or find the build in the cache.
+
+    With `keep_owners`, as in Docker, a box's user is not given root's files in the working folder.
+    """
     definition, devcontainer = await in_thread(lambda: _read(request))
 
     async def attempt(provider: Provider) -> Built:
@@ -48,7 +58,7 @@ async def build(request: BuildRequest, providers: list[Provider], spec: Spec, ac
             )
         async with cache.building():
             job = _Build(definition, devcontainer, provider, spec, access)
-            stage = await job.run(request.rebuild)
+            stage = await job.run(request.rebuild, keep_owners=keep_owners)
             start = cache.progress(stage)[1]
         commands = []
         if devcontainer:
@@ -61,7 +71,7 @@ async def build(request: BuildRequest, providers: list[Provider], spec: Spec, ac
             "user": stage.user,
             "workdir": stage.workdir,
             "config": stage.config,
-        }
+        } | ({"keep_owners": True} if keep_owners else {})
         started = dataclasses.replace(spec, image=start.image, snapshot=start.snapshot)
         return Built(provider, with_build(started, built), commands)
 
@@ -85,7 +95,7 @@ class _Build:
         self._spec = spec
         self._access = access
 
-    async def run(self, rebuild: datetime | None) -> Stage:
+    async def run(self, rebuild: datetime | None, *, keep_owners: bool) -> Stage:
         """Make sure that the target stage is cached, by a build that ended after `rebuild`, and return it."""
         definition, provider = self._definition, self._provider
         scope = hashed(
@@ -107,6 +117,8 @@ class _Build:
             planner = Planner(definition, context, self._inspect, secrets, hashed(scope, generation))
             target = await planner.plan()
             self._settle_user(target)
+            if not keep_owners:
+                self._hand_over(target)
             steps = {step.snapshot_id: step for stage in planner.stages.values() for step in stage.steps}
             runs = [step.action for step in steps.values() if isinstance(step.action, Run)]
             caches = {each.name for run in runs for each in run.mounts if each.kind == "cache"}
@@ -127,11 +139,14 @@ class _Build:
         return target
 
     def _settle_user(self, stage: Stage) -> None:
-        """Choose the default user and working folder, and add the step that gives the one to the other."""
+        """Choose the default user and working folder."""
         if self._devcontainer:
             stage.user = self._devcontainer.user or stage.user
             stage.workdir = self._devcontainer.workdir or stage.workdir
         stage.user, stage.workdir = users.check_user(stage.user), users.check_workdir(stage.workdir)
+
+    def _hand_over(self, stage: Stage) -> None:
+        """Add the step that gives the working folder to the default user."""
         user, workdir = stage.user, self._spec.workdir or stage.workdir
         if stage.steps and workdir and user and not is_root(user) and self._spec.user in (None, user):
             stage.add(Origin(str(self._definition.file), None, f"USER {user}"), Handover(user, workdir))
