@@ -25,7 +25,7 @@ def check(context: BoxContext) -> None:
 async def prepare(context: BoxContext, pushed: Sequence[str] = ()) -> None:
     """Give the box's user the folders that it works in. Raises `InvalidArgument` if it has no such user."""
     box, user = context.box, context.spec.user
-    if user is None:
+    if user is None or ((context.spec.built or {}).get("keep_owners") and not pushed):
         return
     venv = box.venv[0] if box.venv else VENV if "python" in context.spec.tools else None
     also = [venv] if venv else []
