@@ -10,10 +10,11 @@ from .api.cell import Cell, Display
 from .api.files import Files
 from .api.forks import Forks
 from .api.listing import SandboxRecord, gc
-from .api.map import Outcome, amap, map
+from .api.map import aimap, amap, imap, map
 from .api.network import RefusalWatch
 from .api.pool import Pool
 from .api.process import AsyncProcess, Process, ProcessRecord
+from .api.rollout import Outcome
 from .api.sandbox import Sandbox
 from .api.snapshot import Snapshot
 from .api.unapplied import SavedWork, save_unapplied
@@ -109,8 +110,10 @@ __all__ = [
     "Unavailable",
     "Unsupported",
     "WorkTracker",
+    "aimap",
     "amap",
     "gc",
+    "imap",
     "internal",
     "keep_out",
     "map",

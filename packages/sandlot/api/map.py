@@ -1,101 +1,176 @@
-"""`map` and `amap`: a function over many items, each in a clean box."""
+"""`map`, `imap` and their async forms: a function over many items, each in a clean box."""
 
 import asyncio
+import atexit
+import contextlib
 import inspect
+import itertools
 import os
-import threading
-from collections.abc import Awaitable, Callable, Iterable, Sized
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sized
+from typing import Any, Generic
 
+from ..base import caller_loop
 from ..base.errors import InvalidArgument
-from ..base.loop import on_loop, run_sync
+from ..base.loop import background, is_io_thread, on_loop, run_sync, start_task
 from ..base.progress import Progress
-from ..keeper.interface import destroy_all
 from ..model import arguments
+from ..model.arguments import Seconds, StrPath
 from .async_sandbox import AsyncSandbox, check_create_arguments, rebuilding_once
+from .item_call import ItemCall, TaskCall, ThreadCall
+from .rollout import Item, Outcome, Rollouts, Value
 from .sandbox import Sandbox
-
-Item = TypeVar("Item")
-Value = TypeVar("Value")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome(Generic[Item, Value]):
-    """The result of `map` for one `item`: the function's `value`, or the `error` that it raised."""
-
-    item: Item
-    value: Value | None = None
-    error: BaseException | None = None
-
-    @property
-    def ok(self) -> bool:
-        """Whether the function returned without an error."""
-        return self.error is None
-
-
-def _is_being_cancelled() -> bool:
-    task = asyncio._get_running_loop() and asyncio.current_task()
-    return bool(task and task.cancelling())
 
 
 class _Batch(Generic[Item, Value]):
-    """The state that one call's workers share. They are threads for `map`, and tasks for `amap`."""
+    """One call's items. They are read where the caller is, and run by tasks on the I/O thread."""
 
     def __init__(
-        self, items: Iterable[Item], concurrency: int | None, progress: bool, create: dict[str, Any]
-    ):
+        self,
+        start_call: Callable[[AsyncSandbox, Item], ItemCall[Value]],
+        items: Iterable[Item],
+        *,
+        concurrency: int | None,
+        timeout: Seconds | None,
+        retries: int,
+        patch: bool | StrPath,
+        progress: bool,
+        create: dict[str, Any],
+    ) -> None:
         check_create_arguments(create)
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise InvalidArgument(f"items must be a list or another iterable, not {type(items).__name__}.")
-        total = len(items) if isinstance(items, Sized) else None
+        if patch is not False and not (create.get("push") or create.get("snapshot")):
+            raise InvalidArgument("patch needs files to compare each box with. Pass push= or snapshot=.")
+        self._rollouts = Rollouts(
+            start_call,
+            rebuilding_once(create),
+            arguments.timeout(timeout),
+            arguments.count("retries", retries),
+            patch if isinstance(patch, bool) else arguments.path("patch", patch),
+        )
         wanted = 2 * (os.cpu_count() or 1) if concurrency is None else concurrency
-        self.workers = min(arguments.count("concurrency", wanted, 1), total or wanted)
+        self._concurrency = arguments.count("concurrency", wanted, 1)
+        total = len(items) if isinstance(items, Sized) else None
         self.progress = Progress("map", total, unit="items", enabled=progress)
-        self.stopped = False
-        self.live: set[AsyncSandbox] = set()
-        self._create = rebuilding_once(create)
         self._items = enumerate(items)
-        self._lock = threading.Lock()
-        self._outcomes: dict[int, Outcome[Item, Value]] = {}
-        self._spare: list[AsyncSandbox] = []
+        self._pid = os.getpid()
+        self._started = self._stopped = False
+        self._unreported = 0
+        self._tasks: set[asyncio.Task[Outcome[Item, Value]]] = set()
+        self._ended: asyncio.Queue[asyncio.Task[Outcome[Item, Value]]] = asyncio.Queue()
 
-    async def prepare(self) -> None:
-        """Make the first box alone, so that a wrong argument or a failing set-up is one error."""
-        box = await AsyncSandbox.create(**self._create)
-        self._spare.append(box)
-        self.live.add(box)
+    async def next(self) -> Outcome[Item, Value] | None:
+        """Return the next outcome to end, or None after the last."""
+        if not self._started:
+            self._started = True
+            # Before the boxes are closed at exit, or their items would be tried again.
+            atexit.register(self.close)
+            await on_loop(self._rollouts.prepare())
+        for index, item in itertools.islice(self._items, self._concurrency - self._unreported):
+            await on_loop(self._start(index, item))
+            self._unreported += 1
+        if not self._unreported:
+            return None
+        outcome = (await on_loop(self._ended.get())).result()
+        self._unreported -= 1
+        self.progress.advance(1)
+        # Such as KeyboardInterrupt. But a cancellation of something that `fn` awaited is the item's failure.
+        if not isinstance(outcome.error, Exception | SystemExit | asyncio.CancelledError | None):
+            raise outcome.error
+        return outcome
 
-    async def work(self, call: Callable[[AsyncSandbox, Item], Awaitable[Value]]) -> None:
-        while not self.stopped:
-            with self._lock:
-                index, item = next(self._items, (None, cast(Item, None)))
-                box = self._spare.pop() if self._spare and index is not None else None
-            if index is None:
-                return
-            try:
-                box = box or await AsyncSandbox.create(**self._create)
-                async with box:
-                    self.live.add(box)
-                    if not self.stopped:
-                        self._outcomes[index] = Outcome(item=item, value=await call(box, item))
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                # A cancellation of something that `fn` awaited is that item's failure. One of `amap` is not.
-                if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
-                    raise
-                self._outcomes[index] = Outcome(item=item, error=error)
-            finally:
-                self.live -= {box}
-            self.progress.advance(1)
+    def close(self) -> None:
+        if is_io_thread():
+            # The garbage collector has found an abandoned iterator.
+            background(self._stop())
+        elif self._pid == os.getpid() and not self._stopped:
+            run_sync(self.aclose())
 
-    async def stop(self) -> None:
-        """Destroy the live boxes, which also ends the calls that threads are blocked in."""
-        self.stopped = True
-        await on_loop(destroy_all([box._keeper for box in self.live.copy()]), cancellable=False)
+    async def aclose(self) -> None:
+        await on_loop(self._stop(), cancellable=False)
 
-    def outcomes(self) -> list[Outcome[Item, Value]]:
-        return [self._outcomes[index] for index in range(len(self._outcomes))]
+    async def _start(self, index: int, item: Item) -> None:
+        task = start_task(self._rollouts.run(index, item))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._ended.put_nowait)
+
+    async def _stop(self) -> None:
+        self._stopped = True
+        atexit.unregister(self.close)
+        if tasks := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(tasks)
+        await self._rollouts.close()
+
+
+def imap(
+    fn: Callable[[Sandbox, Item], Value],
+    items: Iterable[Item],
+    *,
+    concurrency: int | None = None,
+    timeout: Seconds | None = None,
+    retries: int = 0,
+    patch: bool | StrPath = False,
+    progress: bool = True,
+    **create_args: Any,
+) -> Generator[Outcome[Item, Value], None, None]:
+    """Like `map`, but yield each outcome as it ends. Closing the generator ends the boxes that are running.
+
+    `fn`, `items`, `concurrency`, `timeout`, `retries`, `patch`, `progress` and `create_args` are as in `map`.
+    """
+    if inspect.iscoroutinefunction(fn) or not callable(fn):
+        raise InvalidArgument("fn must be a plain function of a box and an item. For an async one, use amap.")
+    batch: _Batch[Item, Value] = _Batch(
+        lambda box, item: ThreadCall(lambda: fn(Sandbox(box), item)),
+        items,
+        concurrency=concurrency,
+        timeout=timeout,
+        retries=retries,
+        patch=patch,
+        progress=progress,
+        create=create_args,
+    )
+
+    def outcomes() -> Generator[Outcome[Item, Value], None, None]:
+        with batch.progress, contextlib.closing(batch):
+            while outcome := run_sync(batch.next()):
+                yield outcome
+
+    return outcomes()
+
+
+async def aimap(
+    fn: Callable[[AsyncSandbox, Item], Awaitable[Value]],
+    items: Iterable[Item],
+    *,
+    concurrency: int | None = None,
+    timeout: Seconds | None = None,
+    retries: int = 0,
+    patch: bool | StrPath = False,
+    progress: bool = True,
+    **create_args: Any,
+) -> AsyncGenerator[Outcome[Item, Value], None]:
+    """`imap` for an async `fn`. To leave the loop early, wrap this in `contextlib.aclosing`.
+
+    `items`, `concurrency`, `timeout`, `retries`, `patch`, `progress` and `create_args` are as in `map`.
+    """
+    if not callable(fn):
+        raise InvalidArgument("fn must be an async function of a box and an item.")
+    schedule = caller_loop.scheduler()
+    batch: _Batch[Item, Value] = _Batch(
+        lambda box, item: TaskCall(lambda: fn(box, item), schedule),
+        items,
+        concurrency=concurrency,
+        timeout=timeout,
+        retries=retries,
+        patch=patch,
+        progress=progress,
+        create=create_args,
+    )
+    with batch.progress:
+        async with contextlib.aclosing(batch):
+            while outcome := await batch.next():
+                yield outcome
 
 
 def map(
@@ -103,6 +178,9 @@ def map(
     items: Iterable[Item],
     *,
     concurrency: int | None = None,
+    timeout: Seconds | None = None,
+    retries: int = 0,
+    patch: bool | StrPath = False,
     progress: bool = True,
     **create_args: Any,
 ) -> list[Outcome[Item, Value]]:
@@ -112,31 +190,18 @@ def map(
         fn: What it raises becomes that item's `error`, and the other items go on.
         items: Any iterable. It is read as boxes become free.
         concurrency: The maximum number of boxes at once. By default twice the number of cores.
+        timeout: Seconds that `fn` may take for one item. Its box is then closed, and the `error` is a
+            `TimeoutError`.
+        retries: How often to try an item again, in a new box, if its box could not be made or was lost, or
+            the provider failed. The item's own failure or timeout is never retried.
+        patch: Give each outcome its box's `patch`, against `push` or else `snapshot`. True takes the folder
+            that `diff` would, and a path names another.
         progress: Show a progress bar, if stderr is a terminal.
         **create_args: Arguments for `Sandbox.create`.
     """
-    if inspect.iscoroutinefunction(fn) or not callable(fn):
-        raise InvalidArgument("fn must be a plain function of a box and an item. For an async one, use amap.")
-    batch: _Batch[Item, Value] = _Batch(items, concurrency, progress, create_args)
-
-    async def call(box: AsyncSandbox, item: Item) -> Value:
-        return fn(Sandbox(box), item)
-
-    def work() -> None:
-        try:
-            run_sync(batch.work(call))
-        except BaseException:
-            run_sync(batch.stop())
-            raise
-
-    with batch.progress, ThreadPoolExecutor(batch.workers, "sandlot-map") as threads:
-        try:
-            run_sync(batch.prepare())
-            for worker in [threads.submit(work) for _ in range(batch.workers)]:
-                worker.result()
-        finally:
-            run_sync(batch.stop())
-    return batch.outcomes()
+    options: dict[str, Any] = {"timeout": timeout, "retries": retries, "patch": patch, "progress": progress}
+    with contextlib.closing(imap(fn, items, concurrency=concurrency, **options, **create_args)) as outcomes:
+        return sorted(outcomes, key=lambda outcome: outcome.index)
 
 
 async def amap(
@@ -144,24 +209,18 @@ async def amap(
     items: Iterable[Item],
     *,
     concurrency: int | None = None,
+    timeout: Seconds | None = None,
+    retries: int = 0,
+    patch: bool | StrPath = False,
     progress: bool = True,
     **create_args: Any,
 ) -> list[Outcome[Item, Value]]:
     """Await `fn(box, item)` for each of `items`, each in a new `AsyncSandbox`. Returns outcomes in order.
 
-    `concurrency`, `progress` and `create_args` are as in `map`.
+    `concurrency`, `timeout`, `retries`, `patch`, `progress` and `create_args` are as in `map`. A timeout also
+    cancels `fn`.
     """
-    if not callable(fn):
-        raise InvalidArgument("fn must be an async function of a box and an item.")
-    batch: _Batch[Item, Value] = _Batch(items, concurrency, progress, create_args)
-    with batch.progress:
-        try:
-            await batch.prepare()
-            async with asyncio.TaskGroup() as tasks:
-                for _ in range(batch.workers):
-                    tasks.create_task(batch.work(fn))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        finally:
-            await batch.stop()
-    return batch.outcomes()
+    options: dict[str, Any] = {"timeout": timeout, "retries": retries, "patch": patch, "progress": progress}
+    running = aimap(fn, items, concurrency=concurrency, **options, **create_args)
+    async with contextlib.aclosing(running) as outcomes:
+        return sorted([outcome async for outcome in outcomes], key=lambda outcome: outcome.index)

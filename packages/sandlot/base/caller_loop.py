@@ -5,9 +5,13 @@ Neither trio nor anyio is imported here. A program that runs on one has imported
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Protocol
+
+Schedule = Callable[[Callable[[], object]], None]
 
 
 class Event(Protocol):
@@ -38,16 +42,16 @@ def is_cancellation(error: BaseException) -> bool:
     return isinstance(error, (asyncio.CancelledError, getattr(sys.modules.get("trio"), "Cancelled", ())))
 
 
-def from_any_thread(callback: Callable[[], object]) -> Callable[[], None]:
-    """Return a function with which any thread has this loop call `callback`, unless the loop has ended."""
+def scheduler() -> Schedule:
+    """Return a function with which any thread has this loop run a callback, unless the loop has ended."""
     loop = running()
-    schedule = loop.run_sync_soon if _trio() else loop.call_soon_threadsafe
+    call_soon = loop.run_sync_soon if _trio() else loop.call_soon_threadsafe
 
-    def call() -> None:
+    def schedule(callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):
-            schedule(callback)
+            call_soon(callback)
 
-    return call
+    return schedule
 
 
 def new_event() -> Event:
@@ -100,8 +104,6 @@ _tasks: set[asyncio.Task[None]] = set()
 def spawn(work: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], None]:
     """Start a task that outlives this call, and must not raise. Returns what cancels it, from any thread."""
     if trio := _trio():
-        import contextvars
-
         scope = trio.CancelScope()
 
         async def run() -> None:
@@ -109,8 +111,8 @@ def spawn(work: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], None]:
                 await work()
 
         trio.lowlevel.spawn_system_task(run, context=contextvars.copy_context())
-        return from_any_thread(scope.cancel)
+        return functools.partial(scheduler(), scope.cancel)
     task = asyncio.create_task(work())
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
-    return from_any_thread(task.cancel)
+    return functools.partial(scheduler(), task.cancel)

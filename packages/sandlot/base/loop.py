@@ -9,6 +9,7 @@ included, runs where the caller is.
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -85,6 +86,10 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
         _thread.stepping = outer
     coroutine.close()
     raise SandlotError("run_sync was given a coroutine that awaits something other than sandlot's calls.")
+
+
+def is_io_thread() -> bool:
+    return _loop is not None and asyncio._get_running_loop() is _loop
 
 
 def caller() -> object:
@@ -263,6 +268,13 @@ def _allow_blocking() -> None:
         flag.value = True
 
 
+def _declare_asyncio() -> None:
+    # Work inherits its caller's context, in which anyio may have noted that trio runs. httpx and the
+    # providers' SDKs would believe that. A thread's own setting comes first.
+    if setting := getattr(sys.modules.get("sniffio"), "thread_local", None):
+        setting.name = "asyncio"
+
+
 def _is_stepping() -> bool:
     return _thread.stepping is caller_loop.running()
 
@@ -308,7 +320,7 @@ class _Call(Generic[T]):
 
     async def wait(self) -> T:
         done = caller_loop.new_event()
-        notify = caller_loop.from_any_thread(done.set)
+        notify = functools.partial(caller_loop.scheduler(), done.set)
         self._loop.call_soon_threadsafe(self._start, notify)
         try:
             with contextlib.nullcontext() if self._cancellable else caller_loop.shield():
@@ -335,6 +347,7 @@ class _Call(Generic[T]):
             notify()
 
         _allow_blocking()
+        _declare_asyncio()
         self._task = start_task(self._work)
         self._task.add_done_callback(finish)
 

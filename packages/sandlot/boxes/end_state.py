@@ -5,6 +5,13 @@ import asyncio
 from ..base.errors import SandboxGone
 
 
+class AtLimit(str):
+    """A reason for a box's end that is its own doing: it reached a limit, such as its memory or its `ttl`.
+
+    `why_gone` can return one in place of a plain string. `map` then does not try the item again.
+    """
+
+
 class EndState:
     """Records the end of a box, for calls to check and for tasks to wait on. The first reason stays."""
 

@@ -182,11 +182,11 @@ class Keeper(ABC):
         self.setup: SetupReport | None = None
         self.pushed: list[TransferReport] = []
         self._pid = os.getpid()
-        self._end_state = EndState()
+        self.end_state = EndState()
 
     @property
     def closed(self) -> bool:
-        return self._end_state.ended
+        return self.end_state.ended
 
     @property
     def _inherited(self) -> bool:
@@ -200,7 +200,7 @@ class Keeper(ABC):
                 f"This handle on {self.id} belongs to the process that this one was forked from. "
                 "Use Sandbox.attach(box.id), or create a box in each process."
             )
-        self._end_state.check()
+        self.end_state.check()
 
     async def with_watchdog(self, work: Awaitable[T]) -> T:
         """Await something that a healthy box does quickly. The box's owner ends it if that takes too long."""

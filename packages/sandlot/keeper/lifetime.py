@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from ..base.errors import Conflict, InvalidArgument, SandlotError
 from ..base.loop import background
+from ..boxes.end_state import AtLimit
 from ..boxes.interface import Command, Exit
 from ..providers import discovery
 from .context import BoxContext
@@ -143,7 +144,8 @@ class Lifetime:
                     return
             left = max(expires, self._used_until() + ttl if ttl else 0) - time.time()
             if left <= 0:
-                self._end(f"its ttl of {ttl or expires - self._registration.record['created']:.4g} s ran out")
+                lifetime = ttl or expires - self._registration.record["created"]
+                self._end(AtLimit(f"its ttl of {lifetime:.4g} s ran out"))
             else:
                 await self._sleep(min(left, ttl / 4) if ttl else left, self._changed)
 

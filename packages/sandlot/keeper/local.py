@@ -46,7 +46,7 @@ class LocalKeeper(Keeper):
 
     def __init__(self) -> None:
         super().__init__()
-        self.context = BoxContext(self._end_state, self.check, self._on_failure)
+        self.context = BoxContext(self.end_state, self.check, self._on_failure)
         self.interpreter = Interpreter(self.context)
         self.server: KeeperServer | None = None
         self._registration = BoxRegistration(self.context)
@@ -381,7 +381,7 @@ class LocalKeeper(Keeper):
     def _end(self, reason: str, *, stop: bool = False) -> asyncio.Task[None]:
         """Start to destroy the box, or with `stop` to stop it. Only the first call has any effect."""
         if self._ending is None:
-            self._end_state.end(self.id, reason, restartable=stop and self._registration.kept)
+            self.end_state.end(self.id, reason, restartable=stop and self._registration.kept)
             self._ending = background(self._free(reason, stop))
             for event in (*self.context.end_listeners, self.context.opened):
                 event.set()

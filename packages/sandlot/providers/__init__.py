@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ..base.retry import finish, retry
+from ..boxes.end_state import AtLimit
 from ..boxes.interface import Box, Command, Exit, Output, Running
 from ..boxes.limits import settle_limit
 from ..boxes.link.guest_box import GUEST_CAPABILITIES, GuestBox
@@ -62,6 +63,7 @@ _LATE = {
 
 __all__ = [
     "GUEST_CAPABILITIES",
+    "AtLimit",
     "Box",
     "Check",
     "Command",

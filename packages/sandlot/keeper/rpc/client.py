@@ -12,6 +12,7 @@ from ...audit import activity
 from ...base.errors import NotFound, SandboxGone, SandlotError
 from ...base.loop import in_thread, uncancelled
 from ...base.retry import retry
+from ...boxes.end_state import AtLimit
 from ...boxes.interface import Command, Running
 from ...model.info import Info
 from ...network import stored
@@ -107,7 +108,7 @@ class RemoteKeeper(Keeper):
             return await self._client.call(name, *arguments)
         except ConnectionLost as error:
             self._on_notification("lost", str(error))
-            raise SandboxGone(self._end_state.message) from None
+            raise SandboxGone(self.end_state.message) from None
 
     def notify(self, name: str, *arguments: object) -> None:
         if self._client is not None and not self._inherited:
@@ -146,7 +147,7 @@ class RemoteKeeper(Keeper):
 
     async def stop(self, if_unused: bool) -> None:
         await self.call("stop", if_unused)
-        self._end_state.end(self.id, "it was told to", restartable=True)
+        self.end_state.end(self.id, "it was told to", restartable=True)
         await self.close()
 
     async def close(self) -> None:
@@ -156,7 +157,7 @@ class RemoteKeeper(Keeper):
                 with contextlib.suppress(SandlotError):
                     await self.call("job.kill", self.unkept.pop())
             message = f"This handle on {self.id} has been closed. Attach to the box again."
-            self._end_state.end(self.id, "its handle was closed", message=message)
+            self.end_state.end(self.id, "its handle was closed", message=message)
             self.transfers.detach()
             if self._client is not None:
                 self._client.disconnect("it was closed")
@@ -170,7 +171,7 @@ class RemoteKeeper(Keeper):
                 if self._client is not None and not self.closed:
                     with contextlib.suppress(ConnectionLost):
                         await self._client.call("destroy")
-            self._end_state.end(self.id, "it was closed")
+            self.end_state.end(self.id, "it was closed")
             await self.close()
 
     def _on_notification(self, name: str, value: Any) -> None:
@@ -178,11 +179,12 @@ class RemoteKeeper(Keeper):
             return
         if name == "info":
             self._info = value
-        elif name == "ended":
-            self._end_state.end(self.id, "it has ended", message=value)
+        elif name in ("ended", "at limit"):
+            reason = AtLimit("it reached a limit") if name == "at limit" else "it has ended"
+            self.end_state.end(self.id, reason, message=value)
             self._client.disconnect_when_idle("it has ended")
         elif name == "lost":
-            self._end_state.end(self.id, value, restartable=self._is_kept)
+            self.end_state.end(self.id, value, restartable=self._is_kept)
 
 
 async def stop(id_or_name: object) -> None:

@@ -10,6 +10,7 @@ from typing import Any, cast
 from ...audit import activity
 from ...base.errors import SandboxGone, Unsupported
 from ...base.loop import background, shielded, uncancelled
+from ...boxes.end_state import AtLimit
 from ...boxes.interface import Command, Exit, Output, Running
 from ...network import stored
 from ...network.access import AccessRequest
@@ -303,7 +304,8 @@ class ClientConnection(RpcServer):
 
     async def _report_end(self) -> None:
         await self._context.freed.wait()
-        self.notify("ended", self._context.end_state.message)
+        end = self._context.end_state
+        self.notify("at limit" if isinstance(end.reason, AtLimit) else "ended", end.message)
 
 
 def _uncancellable(handler: Handler) -> Handler:

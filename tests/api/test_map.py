@@ -1,16 +1,18 @@
-"""`map`, `amap` and `Pool`."""
+"""`map`, `imap` and their async forms."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import threading
 
+import anyio
 import pytest
 
 import sandlot
-from sandlot import CommandFailed, Conflict, InvalidArgument, Pool
+from sandlot import CommandFailed, InvalidArgument
 from sandlot_testing.conformance._base import Sleep, eventually
 
 
@@ -71,6 +73,9 @@ class TestMap:
             ({"memory": "lots"}, "memory="),
             ({"memroy": 1}, "Did you mean 'memory'"),
             ({"concurrency": 0}, "concurrency=0"),
+            ({"timeout": -1}, "timeout=-1"),
+            ({"retries": -1}, "retries=-1"),
+            ({"patch": True}, "Pass push= or snapshot="),
         ],
     )
     def test_a_wrong_argument_is_one_error(self, arguments, message):
@@ -100,35 +105,54 @@ class TestMap:
         assert (sleep.count_on_host(), list(boxes.glob("*"))) == (0, [])
 
 
-class TestPool:
-    def test_boxes_are_ready_replaced_and_never_reused(self, boxes):
-        with Pool(2, env={"A": "a"}) as pool:
-            waiting = set(os.listdir(boxes))
-            taken = [pool.take() for _ in range(4)]
-            assert ({box.id for box in taken[:2]}, len({box.id for box in taken})) == (waiting, 4)
-            assert eventually(lambda: pool.ready == 2)
-        for box in taken:
-            with box:
-                assert box.run("ls; touch used; echo $A").stdout == "a\n"
-        assert list(boxes.glob("*")) == []
-        with pytest.raises(Conflict, match="closed"):
-            pool.take()
+class TestImap:
+    def test_outcomes_come_as_they_end(self):
+        seen = threading.Event()
+        outcomes = sandlot.imap(lambda _, waits: waits and seen.wait(60), [True, False], concurrency=2)
+        first = next(outcomes)
+        seen.set()
+        assert [(each.index, each.value) for each in (first, *outcomes)] == [(1, False), (0, True)]
 
-    async def test_async_and_a_dead_box_is_passed_over(self):
-        async with Pool(1) as pool:
-            await pool._ready[0].destroy()
-            async with await pool.atake() as box:
-                assert (await box.run("true")).ok
+    def test_items_are_read_in_the_callers_thread_and_only_as_needed(self, boxes):
+        sleep, readers = Sleep(), []
 
-    def test_closing_while_it_fills_leaves_nothing(self, boxes):
-        for _ in range(5):
-            Pool(6).close()
-            assert list(boxes.glob("*")) == []
+        def endless():
+            while True:
+                readers.append(threading.current_thread())
+                yield "true" if len(readers) == 1 else str(sleep)
 
-    def test_a_wrong_argument(self):
-        with pytest.raises(InvalidArgument, match="size=0"):
-            Pool(0)
-        with pytest.raises(InvalidArgument, match="Leave out keep=True"):
-            Pool(2, keep=True)
-        with pytest.raises(InvalidArgument, match="memory="), Pool(2, memory="lots"):
-            pass
+        for _ in sandlot.imap(lambda box, command: box.run(command), endless(), concurrency=3):
+            assert eventually(lambda: sleep.count_on_host() == 2)
+            break
+        assert readers == [threading.current_thread()] * 3
+        assert (sleep.count_on_host(), list(boxes.glob("*"))) == (0, [])
+
+    def test_a_program_can_end_with_items_under_way(self, boxes):
+        sleep = Sleep()
+        script = f"""import sandlot
+outcomes = sandlot.imap(lambda box, command: box.run(command), ["true", "{sleep}"], retries=9)
+print(next(outcomes).item)"""
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60, check=True)
+        assert (done.stdout, done.stderr) == (b"true\n", b"")
+        assert (sleep.count_on_host(), list(boxes.glob("*"))) == (0, [])
+
+    @pytest.mark.parametrize("backend", ["asyncio", "trio"])
+    def test_leaving_the_async_one_cancels_the_rest(self, boxes, backend):
+        unwound = []
+
+        async def main():
+            started = anyio.Event()
+
+            async def work(_, waits):
+                if not waits:
+                    return await started.wait()
+                started.set()
+                try:
+                    await anyio.sleep_forever()
+                finally:
+                    unwound.append(True)
+
+            async with contextlib.aclosing(sandlot.aimap(work, [True, False], concurrency=2)) as outcomes:
+                return (await anext(outcomes)).index
+
+        assert (anyio.run(main, backend=backend), unwound, list(boxes.glob("*"))) == (1, [True], [])
