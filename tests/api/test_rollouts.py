@@ -175,7 +175,7 @@ class TestRetries:
         outcomes, kills = scores_with_kills(500, kill, snapshot=snapshot)
         snapshot.delete()
         assert [each.value for each in outcomes] == clean
-        assert sum(each.attempts - 1 for each in outcomes) == kills > 80
+        assert sum(each.attempts - 1 for each in outcomes) == kills == 100
         expected = subprocess.check_output("cksum", input="from the snapshot\n499\n249001\n", text=True)
         assert (clean[-1], len(set(clean))) == (expected, 500)
         assert eventually(lambda: list(boxes.glob("*")) == [])

@@ -22,7 +22,7 @@ def score(box, number):
 def scores_with_kills(count, kill, **arguments):
     """Return the outcomes, and how many boxes `kill` was given: one in five, at a random moment."""
     chance, killers = random.Random(0), []
-    delays = {number: [chance.uniform(0, 0.02)] for number in range(count) if chance.random() < 0.2}
+    delays = {number: [chance.uniform(0, 0.02)] for number in chance.sample(range(count), count // 5)}
 
     def risk(box, number):
         if not delays.get(number):
