@@ -44,7 +44,7 @@ _MIN_UNGUESSABLE = 20
 _KEY_SIZE = 32
 _OWNER_SIZE = 6
 _ROUNDS = 20_000
-_OWNERS = "setup-owners-1"
+OWNERS = "setup-owners-1"
 _PRIVATE_ID = re.compile(r"setup-([0-9a-f]{12})[0-9a-f]{24}(?:[0-9a-f]{8})?")
 _MIRROR_VARIABLES = re.compile(r"(?i)(pip|uv)_.*(index|index_url|links)|npm_config_.*(registry|_auth.*)")
 _MIRROR_FILES = {
@@ -179,18 +179,18 @@ def make_recipe(
 
 def unreachable_snapshots(provider: str) -> Iterator[str]:
     """Yield the ids of the provider's cached setups whose key ended with its process. This blocks."""
-    for folder in unowned(_OWNERS):
+    for folder in unowned(OWNERS):
         folder.remove()
     for record in snapshot_records.records():
         match = _PRIVATE_ID.fullmatch(record["id"]) if record["provider"] == provider else None
-        if match and not (state_folder(_OWNERS) / f"setup-{match[1]}").exists():
+        if match and not (state_folder(OWNERS) / f"setup-{match[1]}").exists():
             yield record["id"]
 
 
 @functools.cache
 def _key_of_process(pid: int, home: Path) -> bytes:
     """Make an in-memory key. It begins with the name of a folder that is locked while this process lives."""
-    owner = OwnedFolder.create("setup", parent=_OWNERS)
+    owner = OwnedFolder.create("setup", parent=OWNERS)
     return bytes.fromhex(owner.id.removeprefix("setup-")) + os.urandom(_KEY_SIZE)
 
 

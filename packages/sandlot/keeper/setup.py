@@ -26,17 +26,20 @@ from ..project.workspace import Workspace
 from ..providers import discovery
 from ..providers.base import Provider
 from ..state import snapshot_records
+from ..state.owned_folder import OwnedFolder
 from ..state.snapshot_records import Record
 from .interface import CreateRequest, Keeper
-from .recipe import Recipe, unreachable_snapshots
+from .recipe import OWNERS, Recipe, unreachable_snapshots
 from .snapshots import SnapshotManager, delete_snapshot
 
 _Start = Callable[[CreateRequest], Awaitable[None]]
 _Step = Callable[[], Awaitable[None]]
 
 _TIMEOUT = 1800
+_POLL_INTERVAL = 0.1
 _MAX_OUTPUT = 1 << 20
 _WRITE = 'mkdir -p "$1" && cat > "$2"'
+_NO_PROXY = "It had no network, since that takes an image with Python. "
 # One for each family of snapshots, so that twenty boxes that are created at once install once.
 _locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 _log = logging.getLogger("sandlot")
@@ -75,6 +78,25 @@ async def create(
 
 
 @contextlib.asynccontextmanager
+async def _alone_on_this_machine(family: str) -> AsyncIterator[None]:
+    """Wait for any other process that runs this setup, such as a kept box's keeper, and hold off the next."""
+    claim = OwnedFolder.claim(f"running-{family}", parent=OWNERS)
+    if claim is None:
+        _log.info("Waiting for another process, which runs the same setup.")
+        # It may have been suspended, and running a setup twice does no harm.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT):
+                while claim is None:
+                    await asyncio.sleep(_POLL_INTERVAL)
+                    claim = OwnedFolder.claim(f"running-{family}", parent=OWNERS)
+    try:
+        yield
+    finally:
+        if claim:
+            claim.remove()
+
+
+@contextlib.asynccontextmanager
 async def _granted(keeper: Keeper, presets: Iterable[str]) -> AsyncIterator[None]:
     """Let the box reach `@pip` during the block, and those of `presets` that this machine can give."""
     async with contextlib.AsyncExitStack() as grants:
@@ -83,11 +105,18 @@ async def _granted(keeper: Keeper, presets: Iterable[str]) -> AsyncIterator[None
             grants.push_async_callback(keeper.revoke, preset)
             await keeper.grant(preset, make_access(preset, ()))
 
-        await grant("@pip")
-        for preset in (name for name in presets if name != "@pip"):
-            with contextlib.suppress(Unsupported):
-                await grant(preset)
+        # A setup that downloads nothing still works there.
+        if not _lacks_proxy(keeper):
+            await grant("@pip")
+            for preset in (name for name in presets if name != "@pip"):
+                with contextlib.suppress(Unsupported):
+                    await grant(preset)
         yield
+
+
+def _lacks_proxy(keeper: Keeper) -> bool:
+    """Whether this box has no proxy although its provider's can, as when its image has no Python."""
+    return "egress" in discovery.load(keeper.info.provider).capabilities - keeper.info.capabilities
 
 
 class _CachedSetup:
@@ -114,8 +143,11 @@ class _CachedSetup:
         family = await in_thread(lambda: self._recipe.family(provider, spec, self._pushes))
         access = self._request.access and self._request.access.with_seed(family)
         while True:
-            async with _locks.setdefault(family, asyncio.Lock()):
+            async with _locks.setdefault(family, asyncio.Lock()), contextlib.AsyncExitStack() as stack:
                 found = await in_thread(lambda: self._find(family))
+                if isinstance(found, str):
+                    await stack.enter_async_context(_alone_on_this_machine(family))
+                    found = await in_thread(lambda: self._find(family))
                 if isinstance(found, str):
                     await in_thread(lambda: _delete(provider.name, unreachable_snapshots(provider.name)))
                     await start_box(CreateRequest([provider], spec, access))
@@ -207,7 +239,8 @@ async def _run_recipe(keeper: Keeper, recipe: Recipe, first_user: str | None, to
             # A build tool may give its error on stdout, and only a warning on stderr.
             dataclasses.replace(result, stderr=result.output).check()
         except CommandFailed as error:
-            raise CommandFailed(f"{name} failed, so no box was made. {error}", result) from None
+            note = _NO_PROXY if _lacks_proxy(keeper) and keeper.info.network == "none" else ""
+            raise CommandFailed(f"{name} failed, so no box was made. {note}{error}", result) from None
         return result
 
     files = recipe.requirements.texts(keeper.workdir) if recipe.requirements else {}
