@@ -100,9 +100,9 @@ class Api:
                     f'cannot get or create resource "pods/exec" in the namespace "{self.address.namespace}"'
                 )
                 other = f"{pod} can't run a command. It may have ended, or the cluster be older than 1.30"
-                raise self._error_for(
-                    error.status, f"You {verbs}" if error.status == 403 else other
-                ) from None
+                # 400 is also the answer for a pod that is ending, so it is no fault of the caller's.
+                status = 500 if error.status == 400 else error.status
+                raise self._error_for(status, f"You {verbs}" if status == 403 else other) from None
         return socket
 
     async def _send(

@@ -15,6 +15,7 @@ from .api import TIMEOUT, Api
 CONTAINER = "box"
 _STDIN, _STDOUT, _STDERR, _STATUS, _CLOSE = b"\0", b"\1", b"\2", b"\3", b"\xff"
 _MAX_OUTPUT = 1 << 16
+_KILLED = 137
 
 
 class Exec(Running):
@@ -30,7 +31,7 @@ class Exec(Running):
                 return Output("stdout" if stream == _STDOUT else "stderr", data)
             if data and stream == _STATUS:
                 return _exit(data)
-        raise ProviderError("The connection through the Kubernetes API server was closed.")
+        raise ProviderError("The connection through the Kubernetes API server was closed.", transient=True)
 
     async def write(self, data: bytes) -> None:
         await self._send(_STDIN + data)
@@ -66,6 +67,9 @@ async def run_script(api: Api, pod: str, script: str, arguments: Sequence[str] =
         raise ProviderError(f"The pod {pod} does not answer. Look at its node.") from None
     finally:
         await process.close()
+    # What it printed may be only a part, which must not be taken for a fact about the image.
+    if event.status == _KILLED:
+        raise ProviderError(f"A command of sandlot's was killed in the pod {pod}. Try again.")
     return printed.decode(errors="replace")
 
 

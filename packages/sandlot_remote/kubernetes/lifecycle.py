@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import AsyncIterator
 
-from sandlot import Conflict, NotFound, ProviderError, Unavailable, printable
+from sandlot import Conflict, NotFound, ProviderError, SandboxGone, SandlotError, Unavailable, printable
 from sandlot.providers import finish, retry
 
 from .api import Api, Json
 from .exec import CONTAINER
-from .pod_spec import LEASE_ENDED
+from .pod_spec import LEASE_ENDED, container_of
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _POLL_INTERVAL = 5
+_PINNED = " A snapshot needs the image that it was made on. To run a cached setup again, pass rebuild=True."
 
 
 async def submit(api: Api, manifest: Json) -> Json:
@@ -42,7 +44,7 @@ async def wait_until_running(api: Api, name: str, timeout: float) -> Json:
     while (pod := await retry(follow)) is None:
         pod = await retry(lambda: find(api, name))
         if pod is None:
-            raise ProviderError(f"The pod {name} was deleted before it started. Try again.")
+            raise SandboxGone(f"The pod {name} was deleted before it started. Try again.")
         if _is_running(pod):
             break
         warning = await _last_warning(api, name)
@@ -72,6 +74,25 @@ async def delete(api: Api, name: str) -> None:
         await api.call("DELETE", f"pods/{name}")
 
 
+@contextlib.asynccontextmanager
+async def unless_ended(api: Api, name: str) -> AsyncIterator[None]:
+    """Raise `SandboxGone` in place of the block's error if the pod has ended, since that can cause any."""
+    try:
+        yield
+    except SandlotError as error:
+        why = None
+        with contextlib.suppress(SandlotError):
+            why = end_reason(await find(api, name))
+        if why:
+            raise SandboxGone(f"The box {name} is gone: {why}. Create a new one.") from error
+        raise
+
+
+def image_id(pod: Json) -> str:
+    """The image that a running pod's node uses: "REPOSITORY@DIGEST", or only a digest."""
+    return str(_status(pod).get("imageID", ""))
+
+
 def end_reason(pod: Json | None) -> str | None:
     """Why a pod has ended, as a clause. None if it has not."""
     if pod is None or "deletionTimestamp" in pod["metadata"]:
@@ -94,23 +115,31 @@ def _is_running(pod: Json) -> bool:
     """Whether the box's container runs. Raises if it never will."""
     waiting = _state(pod).get("waiting", {})
     reason, message = waiting.get("reason"), _clean(waiting.get("message", ""))
-    image = next(each["image"] for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
+    image = container_of(pod)["image"]
     # A node that is asked for many pods at once puts some of their pulls off.
     if reason in _NO_IMAGE and "QPS exceeded" not in message:
         raise ProviderError(
             f"The cluster can't pull the image {image!r}: {message}. Check its name. A private one needs "
-            "options={'pod': {'imagePullSecrets': [{'name': ...}]}}."
+            "options={'pod': {'imagePullSecrets': [{'name': ...}]}}." + (_PINNED if "@" in image else "")
         )
     why = message if reason in _NO_CONTAINER else end_reason(pod)
     if why:
         remedy = "An image needs `sh` and `sleep`." if '"sh"' in why else "Try again."
-        raise ProviderError(f"The pod {pod['metadata']['name']} could not start: {why}. {remedy}")
+        # It was deleted, evicted or preempted, so another pod may well start.
+        removed = "deletionTimestamp" in pod["metadata"] or "reason" in pod["status"]
+        kind = SandboxGone if removed else ProviderError
+        raise kind(f"The pod {pod['metadata']['name']} could not start: {why}. {remedy}")
     return "running" in _state(pod)
 
 
 def _state(pod: Json) -> Json:
-    statuses = pod["status"].get("containerStatuses", ())
-    return next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
+    return dict(_status(pod).get("state", {}))
+
+
+def _status(pod: Json) -> Json:
+    return next(
+        (each for each in pod["status"].get("containerStatuses", ()) if each["name"] == CONTAINER), {}
+    )
 
 
 async def _last_warning(api: Api, name: str) -> str:

@@ -120,7 +120,9 @@ async def require_control(api: Api, manifest: Json, policy: Json, timeout: float
         control["spec"]["activeDeadlineSeconds"] = int(timeout) + 120
         try:
             await lifecycle.submit(api, control)
-            seen = await _probe(api, await lifecycle.wait_until_running(api, name, timeout), until="open")
+            running = await lifecycle.wait_until_running(api, name, timeout)
+            async with lifecycle.unless_ended(api, name):
+                seen = await _probe(api, running, until="open")
         finally:
             try:
                 await finish(lifecycle.delete(api, name))

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, JsonValue, ValidationError
 
 from sandlot import InvalidArgument
 
@@ -44,6 +44,7 @@ class Options(BaseModel, frozen=True):
     pod: dict[_Placement, JsonValue] = {}
     deadline: _Seconds | None = None
     start_timeout: _Seconds = 300
+    max_snapshot: ByteSize = Field(ByteSize(8 << 30), gt=0)
 
     @classmethod
     def of(cls, given: Mapping[str, object]) -> Self:

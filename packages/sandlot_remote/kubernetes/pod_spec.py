@@ -21,6 +21,8 @@ IMAGE = "python:3.12-slim"
 BOX_LABEL = {"sandlot-box": "true"}
 HOME = "/home/sandlot"
 LEASE_ENDED = 75
+# /workspace is root's, so git would distrust a repository there.
+GIT_CONFIG = "[safe]\ndirectory = *\n"
 _DEFAULT_CPUS, _DEFAULT_MEMORY, _DEFAULT_PIDS = 2, 2 << 30, 1024
 # Boxes mostly wait, so by default a node is told to expect little of each.
 _REQUESTS = {"cpu": 0.025, "memory": 128 << 20}
@@ -30,13 +32,13 @@ _FOR_ROOT = [
     *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 ]
-_FOLDERS = {"workspace": "/workspace", "tmp": "/tmp", "home": HOME}
+FOLDERS = {"workspace": "/workspace", "tmp": "/tmp", "home": HOME}
 
 # PID 1 reaps orphans, ignores commands' signals, and ends the pod when the lease has stopped changing.
 # The guest is not PID 1: its link would be written to the node's logs, and a dropped connection end the box.
 _INIT = f"""
 trap 'exit 0' XCPU
-printf '[safe]\\ndirectory = *\\n' >{HOME}/.gitconfig
+printf %s '{GIT_CONFIG}' >{HOME}/.gitconfig
 while :; do
   read -r now rest </proc/uptime
   read -r lease </run/sandlot/lease
@@ -81,11 +83,16 @@ def manifest(box_id: str, spec: Spec, options: Options, seconds: float) -> Json:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "volumes": [
-            *({"name": name, "emptyDir": {}} for name in _FOLDERS),
+            *({"name": name, "emptyDir": {}} for name in FOLDERS),
             {"name": "sandlot", "downwardAPI": {"items": [_as_file("lease"), _as_file("passwd")]}},
         ],
         "containers": [_container(spec, options, limits, as_root=user == 0)],
     }
+    if spec.snapshot and spec.snapshot["architecture"]:
+        # One digest can stand for images of several architectures, and the snapshot's programs suit only one.
+        chosen = pod.get("nodeSelector") or {}
+        if isinstance(chosen, dict):
+            pod["nodeSelector"] = {"kubernetes.io/arch": spec.snapshot["architecture"], **chosen}
     if options.network_policy != "ignore":
         # So that a look-up fails at once, and does not wait for packets that were dropped.
         pod |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
@@ -97,13 +104,13 @@ def _container(spec: Spec, options: Options, limits: Limits, *, as_root: bool) -
     maximum = {"cpu": cpus and int(cpus * 1000 + 1e-6) / 1000, "memory": limits["memory"].value}
     maximum["ephemeral-storage"] = limits["disk"].value
     requests = {name: min(value, maximum[name] or value) for name, value in _REQUESTS.items()}
-    mounts = [{"name": name, "mountPath": path} for name, path in _FOLDERS.items()]
+    mounts = [{"name": name, "mountPath": path} for name, path in FOLDERS.items()]
     mounts.append({"name": "sandlot", "mountPath": "/run/sandlot"})
     if not as_root:
         mounts.append({"name": "sandlot", "mountPath": "/etc/passwd", "subPath": "passwd"})
     return {
         "name": CONTAINER,
-        "image": spec.image or IMAGE,
+        "image": spec.snapshot["image"] if spec.snapshot else spec.image or IMAGE,
         # The kubelet would take "$$" and "$(" for its own.
         "command": ["sh", "-c", _INIT.replace("$", "$$")],
         "workingDir": "/workspace",
@@ -157,10 +164,8 @@ def limits_of(pod: Json) -> Limits:
     from kubernetes import utils
 
     parse_quantity: Any = utils.parse_quantity
-    (container,) = (each for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
-    given = {
-        name: float(parse_quantity(text)) for name, text in container["resources"].get("limits", {}).items()
-    }
+    admitted = container_of(pod)["resources"].get("limits", {})
+    given = {name: float(parse_quantity(text)) for name, text in admitted.items()}
 
     def limit(value: float | None, how: str, *, exactly: bool = True) -> Limit:
         return (
@@ -192,6 +197,11 @@ def require_as_asked(pod: Json, spec: Spec, options: Options) -> None:
         raise Unsupported(
             f"The cluster took the RuntimeClass {options.runtime_class!r} off the pod. Ask why."
         )
+
+
+def container_of(pod: Json) -> Json:
+    """The box's container in a pod's spec. A webhook may have added others."""
+    return dict(next(each for each in pod["spec"]["containers"] if each["name"] == CONTAINER))
 
 
 def annotations(pod: Json) -> Mapping[str, str]:

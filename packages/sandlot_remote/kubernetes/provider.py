@@ -8,11 +8,12 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping
+from typing import IO
 
 from sandlot import NotFound, SandlotError, Unavailable, Unsupported, state_folder
 from sandlot.providers import Check, Listed, Spec, StreamBox, StreamProvider, finish, retry
 
-from . import lifecycle, network, pod_spec
+from . import archive, lifecycle, network, pod_spec, snapshots
 from .api import Api, Json
 from .box import CAPABILITIES, PodBox, findings, inspect_pod
 from .login import Address, is_set_up, locate
@@ -20,6 +21,7 @@ from .options import Options
 
 # A pod that never ran can't end itself. It is left this long past its lease, since clocks differ.
 _PENDING_TIME = 3600
+_MOVED = "Take the snapshot again. To run a cached setup again, pass rebuild=True."
 _log = logging.getLogger("sandlot")
 
 
@@ -42,6 +44,13 @@ class KubernetesProvider(StreamProvider):
         self._unsent.add(box_id)
         if spec.mounts:
             raise Unsupported("A pod can't have mounts from this machine. Use box.push.")
+        if not spec.snapshot:
+            return await self._provision(box_id, spec, None)
+        # First, since the snapshot may be deleted while the pod starts.
+        with await snapshots.open_archive(spec.snapshot) as saved:
+            return await self._provision(box_id, spec, saved)
+
+    async def _provision(self, box_id: str, spec: Spec, saved: IO[bytes] | None) -> StreamBox:
         options = Options.of(spec.options)
         manifest = pod_spec.manifest(box_id, spec, options, self.lease(spec))
         address = await asyncio.to_thread(locate, options.kubeconfig, options.context, options.namespace)
@@ -57,13 +66,17 @@ class KubernetesProvider(StreamProvider):
             if policy and evidence == "probe":
                 await network.require_control(api, manifest, policy, options.start_timeout)
             pod = await lifecycle.wait_until_running(api, box_id, options.start_timeout)
-            if evidence == "probe":
-                await network.require_closed(api, pod)
-            found = {**await inspect_pod(api, box_id), "network": evidence}
-            notes = {"sandlot-findings": json.dumps(found), **pod_spec.lease_annotation(self.lease(spec))}
-            pod = await retry(
-                lambda: api.call("PATCH", f"pods/{box_id}", {"metadata": {"annotations": notes}})
-            )
+            async with lifecycle.unless_ended(api, box_id):
+                if evidence == "probe":
+                    await network.require_closed(api, pod)
+                found = {**await inspect_pod(api, box_id), "network": evidence}
+                if spec.snapshot and saved:
+                    snapshots.require_fit(spec.snapshot, pod, found, _MOVED)
+                    await retry(lambda: archive.unpack(api, box_id, found["folders"], saved))
+                notes = {"sandlot-findings": json.dumps(found), **pod_spec.lease_annotation(self.lease(spec))}
+                pod = await retry(
+                    lambda: api.call("PATCH", f"pods/{box_id}", {"metadata": {"annotations": notes}})
+                )
             return PodBox(api, pod, spec, closed=evidence is not None)
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
@@ -114,6 +127,15 @@ class KubernetesProvider(StreamProvider):
         pods = filter(_is_stray, [*boxes, *await _pods(address, True, "sandlot-control=true")])
         names = {pod["metadata"]["name"] for pod in pods if "deletionTimestamp" not in pod["metadata"]}
         return sorted({name.removesuffix(network.control_of("")) for name in names} - live)
+
+    def snapshot_scope(self, spec: Spec) -> str:
+        # The files are on this machine, but in another cluster an image's name may mean another image.
+        options = Options.of(spec.options)
+        address = locate(options.kubeconfig, options.context, options.namespace)
+        return json.dumps([address.kubeconfig, address.context])
+
+    async def collect(self) -> None:
+        await asyncio.to_thread(snapshots.FILES.collect)
 
     async def check(self) -> builtins.list[Check]:
         try:
