@@ -20,6 +20,7 @@ from sandlot import (
     Unsupported,
 )
 from sandlot.base import retry
+from sandlot.providers import AtLimit
 from sandlot_remote.kubernetes import box as _box
 from sandlot_remote.kubernetes import lifecycle
 from sandlot_testing.conformance._base import eventually
@@ -170,3 +171,16 @@ def test_another_machine_attaches_by_id(create, own_state, tmp_path, monkeypatch
         again.destroy()
     with pytest.raises(SandboxGone, match=box.id):
         box.run("sleep 100")
+
+
+@pytest.mark.parametrize(
+    ("message", "own"),
+    [
+        ("Pod ephemeral local storage usage exceeds the total limit of containers 8Mi. ", True),
+        ('Container box exceeded its local ephemeral storage limit "8Mi". ', True),
+        ("The node was low on resource: memory. Container box was using 1Gi, request is 128Mi. ", False),
+    ],
+)
+def test_only_an_eviction_for_its_own_disk_is_the_boxs_doing(message, own):
+    pod = {"metadata": {}, "status": {"phase": "Failed", "reason": "Evicted", "message": message}}
+    assert isinstance(lifecycle.end_reason(pod), AtLimit) == own

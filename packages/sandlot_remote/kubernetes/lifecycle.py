@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import AsyncIterator
 
 from sandlot import Conflict, NotFound, ProviderError, SandboxGone, SandlotError, Unavailable, printable
-from sandlot.providers import finish, retry
+from sandlot.providers import AtLimit, finish, retry
 
 from .api import Api, Json
 from .exec import CONTAINER
@@ -14,6 +15,8 @@ from .pod_spec import LEASE_ENDED, container_of
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+# The kubelet's words for a pod past its own limit. A node that runs short is "low on resource" instead.
+_OWN_DISK_LIMIT = re.compile(r"Evicted: .*exceed(s|ed) (the|its) .*limit")
 _POLL_INTERVAL = 5
 _PINNED = " A snapshot needs the image that it was made on. To run a cached setup again, pass rebuild=True."
 
@@ -99,15 +102,17 @@ def end_reason(pod: Json | None) -> str | None:
         return "its pod was deleted"
     status, ended = pod["status"], _state(pod).get("terminated")
     if status.get("reason") == "DeadlineExceeded":
-        return f"it reached its deadline of {pod['spec']['activeDeadlineSeconds']} s (options['deadline'])"
+        seconds = pod["spec"]["activeDeadlineSeconds"]
+        return AtLimit(f"it reached its deadline of {seconds} s (options['deadline'])")
     if status.get("phase") == "Failed" and "reason" in status:
-        return f"its node ended it ({_clean(status['reason'])}: {_clean(status.get('message', ''))})"
+        why = f"its node ended it ({_clean(status['reason'])}: {_clean(status.get('message', ''))})"
+        return AtLimit(why) if _OWN_DISK_LIMIT.search(why) else why
     if ended is None:
         return "its pod has ended" if status.get("phase") in ("Failed", "Succeeded") else None
     if ended.get("exitCode") == LEASE_ENDED:
         return "its lease ran out, since nobody renewed it"
     if ended.get("reason") == "OOMKilled":
-        return "its pod was killed for lack of memory"
+        return AtLimit("its pod was killed for lack of memory")
     return f"its container ended ({_clean(ended.get('message') or ended.get('reason', ''))})"
 
 
