@@ -122,3 +122,20 @@ def test_a_cell_an_error_and_an_attached_handle_have_it(box):
         box.run("systemctl status").check()
     with Sandbox.attach(box.id) as other:
         assert "no systemd" in other.run("systemctl status").hint
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "E: Could not open lock file /var/lib/apt/lists/lock - open (13: Permission denied)",
+        "ERROR: Unable to lock database: Permission denied",
+        "npm error Error: EACCES: permission denied, mkdir '/usr/local/lib/node_modules/a'",
+        "mkdir: cannot create directory '/opt/a': Read-only file system",
+        "bash: line 1: sudo: command not found",
+    ],
+)
+def test_a_pod_says_where_it_can_write(box, message):
+    pod = dataclasses.replace(box.info, provider="kubernetes", isolation="container", users="none")
+    assert "can write only in /workspace" in hint_for(message, pod)
+    assert "pod" not in hint_for(message, box.info)
+    assert hint_for("/usr/bin/bash: line 1: ./run.sh: Permission denied", pod) == ""

@@ -151,6 +151,8 @@ class Box(ABC):
     """Its isolation level, limits and capabilities."""
     vanished = False
     """It has ended for good, as when it was deleted from outside, so even a kept one can't be revived."""
+    why_no_snapshots = ""
+    """If it lacks snapshots that its provider's other boxes have: sentences that say why, and what to do."""
     shared_folder: tuple[Path, str] | None = None
     """A folder of this box's alone on the host, and the path at which the box can read it."""
     venv: tuple[str, str] | None = None

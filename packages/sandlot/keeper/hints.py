@@ -75,6 +75,15 @@ def _disk_limit(info: Info) -> str:
 # The first that matches is used.
 _RULES = (
     _Rule(
+        ("ead-only file system", "ermission denied", "are you root", "superuser", "sudo: "),
+        r"[Rr]ead-only file system|are you root\?|superuser privilege|lock (?:file /var/|database).*denied"
+        r"|(?:EACCES|\[Errno 13\]).*'/(?:usr|opt|var)/"
+        rf"|\bsudo{_NOT_FOUND}|^sudo: .*(?:no new privileges|must be setuid|effective uid)",
+        "A pod has no root and can write only in /workspace, /tmp and its home folder, so install there, "
+        "as pip does, or ask the user for an image that already has this.",
+        lambda info: info.provider == "kubernetes" and info.users != "enforced",
+    ),
+    _Rule(
         ("systemd", "systemctl", "journalctl", "connect to bus"),
         rf"not been booted with systemd|(?:systemctl|journalctl){_NOT_FOUND}|^Failed to connect to bus",
         "A box has no systemd, so start a service with `service NAME start`, or run its program in the "

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         SupportsSnapshots,
         SupportsWrap,
     )
+    from .snapshot_files import SnapshotDraft, SnapshotFiles
     from .stream_provider import StreamProvider
 else:
 
@@ -58,6 +59,7 @@ _LATE = {
     "sandlot.providers.hosted.provider": "HostedProvider",
     "sandlot.providers.hosted.service": """Machine MachineDetails MachineRequest Service SnapshotSource
         StoredSecret SupportsPublicUrl SupportsRenewal SupportsSecrets SupportsSnapshots SupportsWrap""",
+    "sandlot.providers.snapshot_files": "SnapshotDraft SnapshotFiles",
     "sandlot.providers.stream_provider": "StreamProvider",
 }
 
@@ -88,6 +90,8 @@ __all__ = [
     "Route",
     "Running",
     "Service",
+    "SnapshotDraft",
+    "SnapshotFiles",
     "SnapshotSource",
     "Spec",
     "StoredSecret",
