@@ -162,6 +162,9 @@ def dial(link: GuestLink, number: int, request: Message) -> None:
         except OSError:
             # gVisor lacks the option, and the packet rules that read it.
             pass
+        if request["address"] not in ("127.0.0.1", "::1"):
+            # Servers such as PostgreSQL trust 127.0.0.1, and this may come from another box.
+            client.bind((request["address"].encode(), 0))
         # As bytes, which spares importing the IDNA codec.
         client.connect_ex((request["address"].encode(), request["port"]))
         # On loopback the outcome is known at once.

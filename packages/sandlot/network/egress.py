@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from string import Template
 from typing import TYPE_CHECKING
 
+from ..base.errors import Unsupported
 from ..base.loop import in_thread
 from ..boxes.direct import DirectBox, Gateway, Routing
 from ..boxes.interface import Box, Connection
@@ -22,6 +23,7 @@ from .proxy.context import ProxyContext
 from .proxy.pool import ConnectionPool
 
 if TYPE_CHECKING:
+    from .proxy.peers import PeerPorts
     from .proxy.questions import Questions
 
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
@@ -38,6 +40,8 @@ class EgressController(ProxyContext):
         self._added: list[ResolvedAccess] = []
         self._box_name: str | None = None
         self._late_variables: str | None = None
+        self._peer_ports: PeerPorts | None = None
+        self._routed = False
         self._pool = ConnectionPool(self)
         self.trust = BoxTrust(box)
         self._lock = asyncio.Lock()
@@ -117,6 +121,20 @@ class EgressController(ProxyContext):
             async with self._lock:
                 await self.trust.remove_late(paths)
 
+    def set_peers(self, peers: Mapping[str, Box]) -> None:
+        """Let the box reach each of `peers` by that name, on any TCP port. Call it once."""
+        from .proxy.peers import PeerPorts
+
+        assert self._network is not None
+        self.peers = peers
+        if not self._network.routes_any_address:
+            self._peer_ports = PeerPorts(self, self._route)
+            # A command of the set-up may have used one that knows nothing of these.
+            self.__dict__.pop("_gateway", None)
+        self._update_policy()
+        if self._network.routes_any_address and not self._routed:
+            raise Unsupported("Services can't reach each other here: the kernel has no nft_tproxy module.")
+
     def set_questions(self, questions: Questions | None) -> None:
         if self.questions:
             self.questions.close()
@@ -138,6 +156,8 @@ class EgressController(ProxyContext):
     async def close(self) -> None:
         # The box is about to end, so its routes need no change.
         self._grants, self._added, self._network = [], [], None
+        if self._peer_ports:
+            self._peer_ports.close()
         self.set_questions(None)
         await self._pool.close()
         await self.signers.close()
@@ -182,13 +202,16 @@ class EgressController(ProxyContext):
             [name for access in accesses for name in access.presets],
             self._box_name,
             self._late_variables,
+            self.peers.keys(),
         )
         if self.questions:
             self.questions.release_allowed()
         rules = self.all_rules()
-        routing = Routing(bool(rules or self.questions), loopback.host_ports(rules))
-        routed = self._network is not None and self._network.route(routing)
-        direct = loopback.no_proxy(rules, self.hostname, routed=routed)
+        self._route()
+        direct = loopback.no_proxy(rules, self.hostname, routed=self._routed)
+        if not self._peer_ports:
+            # Then a peer gets a request exactly as it was written.
+            direct = ",".join([direct, *self.peers])
         # Set even when nothing is allowed, so that a program is refused with a reason.
         env = dict.fromkeys(_PROXY_VARIABLES, self._url) | {"NO_PROXY": direct, "no_proxy": direct}
         if rules or self.questions:
@@ -197,12 +220,18 @@ class EgressController(ProxyContext):
             env |= self.trust.env_before_network
         self.env = env | {name: value for access in self._accesses() for name, value in access.env.items()}
 
+    def _route(self) -> None:
+        rules = self.all_rules()
+        places = loopback.host_ports(rules) | (self._peer_ports.places if self._peer_ports else frozenset())
+        routing = Routing(bool(rules or self.questions or self.peers), places)
+        self._routed = self._network is not None and self._network.route(routing)
+
     @functools.cached_property
     def _gateway(self) -> Gateway:
         from .gateway import PolicyGateway
 
         anywhere = self._network is not None and self._network.routes_any_address
-        return PolicyGateway(self, self._pool, routes_any_address=anywhere)
+        return PolicyGateway(self, self._pool, routes_any_address=anywhere, peer_ports=self._peer_ports)
 
     def _accept(self, connection: Connection) -> None:
         from .proxy.connection import ProxyConnection

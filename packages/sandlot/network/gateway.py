@@ -7,6 +7,7 @@ from . import loopback, name_table
 from .hosts import Target
 from .policy import PolicyViolation
 from .proxy.context import ProxyContext, ProxyRequest
+from .proxy.peers import PeerPorts
 from .proxy.pool import ConnectionPool
 from .resolver import Resolver
 
@@ -14,10 +15,18 @@ from .resolver import Resolver
 class PolicyGateway(Gateway):
     """Refuses at once what neither the policy nor the owner may allow, and gives the rest to the proxy."""
 
-    def __init__(self, context: ProxyContext, pool: ConnectionPool, *, routes_any_address: bool) -> None:
+    def __init__(
+        self,
+        context: ProxyContext,
+        pool: ConnectionPool,
+        *,
+        routes_any_address: bool,
+        peer_ports: PeerPorts | None = None,
+    ) -> None:
         self._context = context
         self._pool = pool
-        self._resolver = Resolver(context, name_table.RESERVED if routes_any_address else name_table.LOOPBACK)
+        addresses = name_table.RESERVED if routes_any_address else name_table.LOOPBACK
+        self._resolver = Resolver(context, addresses, peer_ports)
 
     def answer(self, query: bytes) -> DnsReply | None:
         return self._resolver.answer(query)

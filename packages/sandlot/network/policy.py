@@ -7,7 +7,7 @@ import re
 import secrets as randomness
 import shlex
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .hosts import HostRule, Target, address_of, is_loopback
@@ -88,6 +88,8 @@ class Policy:
     """The box's name or id, if `sandlot allow` can widen this policy."""
     late_variables: str | None = None
     """The path in the box of a script that sets the variables of presets that were allowed while it ran."""
+    peers: Collection[str] = ()
+    """The names of other boxes that it reaches. They hide outside hosts of those names, and get no secret."""
 
     def denies(self, target: Target) -> HostRule | None:
         """The entry of the deny list that covers `target` as it is written, before any look-up."""
@@ -101,7 +103,9 @@ class Policy:
         return any(rule.matches(target) and not self.denies(target) for rule, target in targets)
 
     def secrets_for(self, target: Target) -> list[BoxSecret]:
-        return [] if self.denies(target) else [held for held in self.secrets if held.rule_for(target)]
+        if self.denies(target) or target.host in self.peers:
+            return []
+        return [held for held in self.secrets if held.rule_for(target)]
 
     def open_rules(self) -> list[HostRule]:
         """The rules that allow any traffic at all, and not only some paths or methods."""
@@ -110,7 +114,8 @@ class Policy:
         return [*self.rules, *(rule for secret in unrestricted for rule in secret._rules)]
 
     def tunnel_rule(self, target: Target) -> HostRule | None:
-        return self.choose(self.open_rules(), target)
+        rules = [HostRule(target.host)] if target.host in self.peers else self.open_rules()
+        return self.choose(rules, target)
 
     def choose(self, rules: Iterable[HostRule | None], target: Target) -> HostRule | None:
         """The best of `rules` for `target`, with the allowed and denied addresses that the dialer checks."""

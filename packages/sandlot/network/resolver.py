@@ -9,6 +9,7 @@ from . import dns, loopback
 from .hosts import Target, address_of, is_loopback, split_authority
 from .name_table import NameTable
 from .proxy.context import ProxyContext
+from .proxy.peers import PEER_ADDRESS, PeerPorts
 
 # One look-up is several queries: for A and AAAA, and again with each search suffix.
 _SAME_LOOKUP_TIME = 0.05
@@ -19,7 +20,10 @@ _UNREMARKABLE = ("wpad",)
 class Resolver:
     """Answers one box's DNS queries, and knows which host each address in its answers stands for."""
 
-    def __init__(self, context: ProxyContext, network: IPv4Network) -> None:
+    def __init__(
+        self, context: ProxyContext, network: IPv4Network, peer_ports: PeerPorts | None = None
+    ) -> None:
+        self._peer_ports = peer_ports
         self._context = context
         self._table = NameTable(network)
         self._last_refused = ("", 0, 0.0)
@@ -32,6 +36,8 @@ class Resolver:
         except dns.BadQuery as error:
             return DnsReply(dns.response(query, error.code))
         name = _host_name(question.name)
+        if name and name in self._context.peers:
+            return self._answer_for_peer(query, question, name)
         if name and (ports := self._allowed_ports(name) or self._ports_to_ask_about(name)):
             if question.kind != dns.A:
                 return DnsReply(dns.response(query, dns.NO_ERROR, question))
@@ -52,7 +58,23 @@ class Resolver:
         if parsed is None or parsed not in self._table.network:
             return address
         listed = [rule.host for rule in self._context.all_rules()]
-        return self._table.name_at(address, [*listed, *loopback.HOST_NAMES])
+        return self._table.name_at(address, [*listed, *self._context.peers, *loopback.HOST_NAMES])
+
+    def _answer_for_peer(self, query: bytes, question: dns.Question, name: str) -> DnsReply:
+        if question.kind != dns.A:
+            return DnsReply(dns.response(query, dns.NO_ERROR, question))
+        # A server may bind to its own name.
+        is_own = self._context.peers[name] is self._context.box
+        address = PEER_ADDRESS if is_own else self._table.address_for(name)
+        reply = DnsReply(dns.response(query, dns.NO_ERROR, question, socket.inet_aton(address)), address)
+        if is_own or not (ports := self._peer_ports):
+            return reply
+
+        async def final() -> DnsReply:
+            found = await ports.look_up(name, address)
+            return reply if found else DnsReply(dns.response(query, dns.NO_SUCH_NAME, question))
+
+        return reply._replace(final=final)
 
     def _allowed_ports(self, name: str) -> frozenset[int | None]:
         """The ports that rules name for a host outside the box. Empty if it is not to get an address."""

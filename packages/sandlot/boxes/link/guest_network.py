@@ -2,14 +2,17 @@
 
 import contextlib
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...base.errors import SandboxGone
+from ...base.loop import background
 from ...guest import wire
-from ..direct import RESOLVER, DirectConnection, DirectNetwork, Gateway, Routing
+from ..direct import RESOLVER, DirectConnection, DirectNetwork, DnsReply, Gateway, Routing
 from ..interface import Connection
 from .channel import Channel, Link, encode
+
+_MAX_WAITING = 256
 
 
 class GuestNetwork(DirectNetwork):
@@ -26,6 +29,7 @@ class GuestNetwork(DirectNetwork):
         self.hostname = settings.get("hostname")
         self._settings = settings
         self._link = link
+        self._waiting = 0
         self._gateway: Callable[[], Gateway] | None = None
         settings |= {"name_server": RESOLVER, "loopback": []}
 
@@ -45,7 +49,13 @@ class GuestNetwork(DirectNetwork):
         request = channel.request
         try:
             if self._gateway and "query" in request:
-                self._answer(channel, self._gateway(), bytes.fromhex(request["query"])[:512])
+                reply = self._gateway().answer(bytes.fromhex(request["query"])[:512])
+                if reply is None or reply.final is None:
+                    self._answer(channel, reply)
+                elif self._waiting < _MAX_WAITING:
+                    self._waiting += 1
+                    background(self._answer_later(channel, reply.final))
+                    return
             elif self._gateway and type(request["port"]) is int and 0 < request["port"] < 65536:
                 # By way of its bytes, so that nothing of the guest's own text is kept.
                 address = str(ipaddress.ip_address(ipaddress.ip_address(request["address"]).packed))
@@ -56,9 +66,16 @@ class GuestNetwork(DirectNetwork):
             pass
         channel.close()
 
+    async def _answer_later(self, channel: Channel, final: Callable[[], Awaitable[DnsReply]]) -> None:
+        try:
+            self._answer(channel, await final())
+        finally:
+            self._waiting -= 1
+            channel.close()
+
     @staticmethod
-    def _answer(channel: Channel, gateway: Gateway, query: bytes) -> None:
-        if reply := gateway.answer(query):
+    def _answer(channel: Channel, reply: DnsReply | None) -> None:
+        if reply:
             message = {"packet": reply.packet.hex(), "address": reply.address, "ports": list(reply.ports)}
             channel.send_frame(wire.CONTROL, encode(message))
 

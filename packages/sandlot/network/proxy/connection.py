@@ -14,7 +14,7 @@ from ...boxes.interface import Connection
 from .. import loopback
 from ..hosts import HostRule, Target, address_of, is_loopback, split_authority
 from ..policy import BoxSecret, Decision, NoCredential, Policy, PolicyViolation
-from . import dialer, streams
+from . import dialer, peers, streams
 from .context import ProxyContext, ProxyRequest, TrafficCounter
 from .dialer import Unreachable
 from .filter import MaskingFilter
@@ -133,7 +133,8 @@ class ProxyConnection:
         except (PolicyViolation, Unreachable, BadRequest) as error:
             self._note_error(error)
             # `until curl URL` waits for the box's own server, and would end at any complete response.
-            await client.send_error(error.status, str(error), cut_short=isinstance(error, _NothingListens))
+            not_yet = isinstance(error, _NothingListens | dialer.NotListening)
+            await client.send_error(error.status, str(error), cut_short=not_yet)
 
     def _note_error(self, error: PolicyViolation | Unreachable | BadRequest) -> None:
         if self.counter is None or isinstance(error, PolicyViolation):
@@ -180,7 +181,7 @@ class ProxyConnection:
         names = list(dict.fromkeys(held.secret.name for held in decision.used))
         headers, hidden = decision.headers, dict.fromkeys(decision.encoded, " and ".join(names))
 
-        proxy = dialer.upstream_proxy(target, decision.rule, tls=origin.tls)
+        proxy = self._upstream(target, decision.rule, tls=origin.tls)
         # Many proxies only tunnel to port 443, and want other requests as they are.
         tunnel = (
             origin.tls
@@ -275,7 +276,7 @@ class ProxyConnection:
     async def _tunnel(self, inside: Connection, target: Target) -> None:
         """Copy bytes both ways. The policy is asked again, since it may have changed."""
         rule = self._require_tunnel(target)
-        proxy = dialer.upstream_proxy(target, rule, tls=True)
+        proxy = self._upstream(target, rule, tls=True)
         with contextlib.closing(await self._dial(target, rule, proxy, tls=False, tunnel=True)) as outside:
             self._opaque = not self._context.policy.secrets_for(target)
             self.counter = TrafficCounter(self._context.event, self._request, [])
@@ -327,7 +328,8 @@ class ProxyConnection:
                 f"within {_SNIFF_TIME:g} s. Connect again."
             )
         # Hosts share addresses, and a server picks between them by this name.
-        if first.startswith(_TLS_HANDSHAKE) and rule.host not in ("*", _BOX_LOOPBACK.host):
+        is_outside = rule is not _BOX_LOOPBACK and target.host not in self._context.peers
+        if first.startswith(_TLS_HANDSHAKE) and rule.host != "*" and is_outside:
             first = await _check_name(inside, first, target, self._context.policy)
         elif first.startswith(_TLS_HANDSHAKE) and rule.host == "*" and self._context.policy.deny:
             first = await _check_not_denied(inside, first, target, self._context.policy)
@@ -335,7 +337,7 @@ class ProxyConnection:
 
     async def _dial_ahead(self, target: Target, rule: HostRule) -> streams.ReadAhead:
         """Connect to `target`, and keep the connection for the next `_dial`."""
-        proxy = dialer.upstream_proxy(target, rule, tls=True)
+        proxy = self._upstream(target, rule, tls=True)
         connection = streams.ReadAhead(await self._dial(target, rule, proxy, tls=False, tunnel=True))
         self._spare = _Spare(connection, (target, rule, proxy))
         return connection
@@ -347,6 +349,9 @@ class ProxyConnection:
             spare, self._spare = self._spare.connection, None
             return await dialer.secure(spare, target, self._context.trusted) if tls else spare
         self._drop_spare()
+        if peer := self._context.peers.get(target.host):
+            connection = await peers.dial(peer, target)
+            return await dialer.secure(connection, target, self._context.trusted) if tls else connection
         if rule is not _BOX_LOOPBACK:
             try:
                 return await dialer.dial(target, rule, proxy, self._context.trusted, tls=tls, tunnel=tunnel)
@@ -360,6 +365,9 @@ class ProxyConnection:
         advised = target if is_loopback(target.host) else Target("localhost", target.port)
         refusal = self._context.policy.refusal(advised)
         raise _NothingListens(f"{refusal} Nothing in the box listens on {target} either.")
+
+    def _upstream(self, target: Target, rule: HostRule, *, tls: bool) -> SplitResult | None:
+        return None if target.host in self._context.peers else dialer.upstream_proxy(target, rule, tls=tls)
 
     def _is_box_loopback(self, target: Target) -> bool:
         return loopback.is_in_box(self._context.policy, target, self._context.hostname)

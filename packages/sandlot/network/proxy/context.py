@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ...boxes.interface import Box
@@ -92,6 +92,8 @@ class ProxyContext:
         self.signers = Signers()
         self.hostname: str | None = None
         """The box's own name, if it is known."""
+        self.peers: Mapping[str, Box] = {}
+        """The box behind each of the policy's `peers`. The box's own names are among them."""
         self.authority: Authority
         """The box's CA. It is set before the policy first allows anything."""
         self.trusted = b""

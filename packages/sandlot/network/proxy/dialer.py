@@ -36,6 +36,10 @@ class Unreachable(Exception):
     status = 502
 
 
+class NotListening(Unreachable):
+    """A peer has no server on that port, or has none yet."""
+
+
 class ClosedAddress(PolicyViolation):
     """A host is allowed, but not at any of the `addresses` that it has."""
 
