@@ -1,0 +1,1 @@
+"""A Compose file's services, each in a box."""

@@ -1,0 +1,207 @@
+"""One running service: its volumes, its command and its healthcheck."""
+
+import asyncio
+import contextlib
+import math
+import posixpath
+import re
+from typing import Any
+
+from ...audit.activity import internal
+from ...base.errors import InvalidArgument, SandboxGone, SandlotError
+from ...base.loop import background, clock
+from ...base.printable import printable
+from ...boxes.interface import Box
+from ...images.settings import ImageSettings
+from ...model.results import CommandFailed, Result
+from ...network.proxy.peers import listening_ports
+from ..async_sandbox import AsyncSandbox
+from ..process import AsyncProcess
+from .plan import Plan
+
+_IDLE = re.compile(r"((/bin/)?(ba)?sh -c )?(tail -[fF] /dev/null|sleep (infinity|inf))")
+_POLL_INTERVAL = 0.05
+# With no healthcheck, this is how long a command gets to fail or to open a port: if it names none, or any.
+_SETTLE_TIME, _LISTEN_TIME = 0.5, 5.0
+
+
+class RunningService:
+    """Runs one service in its box, on the I/O thread."""
+
+    def __init__(self, plan: Plan, box: AsyncSandbox, image: ImageSettings) -> None:
+        self.plan, self.box = plan, box
+        self.process: AsyncProcess | None = None
+        self.network_box: Box | None = None
+        """The box through which its ports are seen. None if another process keeps it."""
+        self.started, self.ready = asyncio.Event(), asyncio.Event()
+        self._supervisor: asyncio.Task[Result | None] | None = None
+        self._last_check: Result | None = None
+        self._earlier_ports: frozenset[int] = frozenset()
+        """Those that were open before the command began, such as the keeper's own."""
+        service = plan.service
+        if service.entrypoint is None:
+            self._argv = image.texts("Entrypoint") + (
+                image.texts("Cmd") if service.command is None else service.command
+            )
+        else:
+            self._argv = service.entrypoint + (service.command or [])
+        exposed = image.config.get("ExposedPorts")
+        self._has_ports = bool(service.expose or service.ports or exposed)
+        inherited = image.config.get("Healthcheck")
+        self._inherited: dict[str, Any] = inherited if isinstance(inherited, dict) else {}
+        kind, *words = (
+            service.healthcheck.test or ImageSettings("", self._inherited).texts("Test") or ["NONE"]
+        )
+        if kind not in ("NONE", "CMD", "CMD-SHELL") or (kind != "NONE" and not words):
+            raise InvalidArgument(
+                f"services.{plan.name}: healthcheck.test must be CMD or CMD-SHELL, and a command."
+            )
+        self.check = (
+            []
+            if kind == "NONE" or service.healthcheck.disable
+            else words
+            if kind == "CMD"
+            else ["/bin/sh", "-c", *words]
+        )
+
+    async def make_volumes(self) -> None:
+        box, plan, mounted = self.box, self.plan, self.plan.arguments.get("mounts", ())
+        root = None if box.info.users == "none" else "root"
+        with internal("make a service's volumes"):
+            # Outer ones first.
+            for mount in sorted(plan.service.volumes, key=lambda each: each.target):
+                target, source = mount.target, plan.folders.get(mount.target)
+                if target in mounted or target == "/dev/shm":
+                    continue
+                if source and source.is_file():
+                    await box.push(source, target, verbatim=True, progress=False, user=root)
+                else:
+                    await box.files.mkdir(target, user=root)
+                    if target not in plan.folders:
+                        continue
+                    # A mount hides what the image has there.
+                    for entry in await box.files.list(target, user=root):
+                        inside = posixpath.join(target, entry.name)
+                        if entry.name != ".sandlot" and not any(
+                            f"{m}/".startswith(f"{inside}/") for m in mounted
+                        ):
+                            await box.files.remove(inside, recursive=True, user=root)
+                    if source:
+                        await box.push(source, target, verbatim=True, progress=False, user=root)
+                if source is None:
+                    (await box.run(["chmod", "1777", target], user=root)).check()
+                elif user := (await box._keeper.spec()).user:
+                    # On a developer's machine, the files are that user's.
+                    await box.run(["chown", "-R", "-h", user, target], user=root)
+
+    async def start(self) -> None:
+        """Start the command, and return when the service is ready. Raises `CommandFailed`."""
+        if self._argv and not _IDLE.fullmatch(" ".join(self._argv)):
+            self._earlier_ports = await self._ports()
+            await self._spawn()
+            self._supervisor = background(self._supervise())
+        self.started.set()
+        if self.check:
+            await self._wait_until_healthy()
+        elif self._supervisor:
+            deadline = clock() + (_LISTEN_TIME if self._has_ports else _SETTLE_TIME)
+            while clock() < deadline and not self._supervisor.done() and not await self._listens():
+                await asyncio.wait([self._supervisor], timeout=_POLL_INTERVAL)
+        self.ready.set()
+
+    async def completed(self) -> None:
+        if self._supervisor:
+            await asyncio.wait([self._supervisor])
+        await self.raise_if_failed()
+
+    async def raise_if_failed(self) -> None:
+        if (result := self._result()) and not result.ok:
+            raise await self.failure(f"exited with code {result.exit_code}", result)
+        self.box._keeper.check()
+
+    async def failure(self, what: str, result: Result | None = None) -> Exception:
+        """The error that says `what` happened to the service, with the end of its output."""
+        parts = [f"The service {self.plan.name!r} {what}.", *(result.notes if result else ())]
+        output = "".join(chunk.text for chunk in await self.process.recent()) if self.process else ""
+        check = self._last_check
+        checked = (
+            (check.output.strip() or check.explanation or f"exit code {check.exit_code}") if check else ""
+        )
+        for title, text in (("Its healthcheck said", checked), ("Its output ends", output.strip())):
+            parts += [f"\n{title}:\n{text[-2000:]}"] if text else []
+        message, cause = printable(" ".join(parts)), result or check
+        return CommandFailed(message, cause) if cause else SandlotError(message)
+
+    def stop_supervising(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+
+    def _result(self) -> Result | None:
+        """The command's result, once it has ended for good."""
+        return self._supervisor.result() if self._supervisor and self._supervisor.done() else None
+
+    async def _spawn(self) -> None:
+        service = self.plan.service
+        spawned = await self.box.spawn(self._argv, pty=service.tty, labels={"service": self.plan.name})
+        if not (service.stdin_open or service.tty):
+            await spawned.close_stdin()
+        # Cancelling a wait on this handle doesn't kill the command.
+        self.process = await self.box.process(spawned.id)
+
+    async def _supervise(self) -> Result | None:
+        policy, _, most = self.plan.service.restart.partition(":")
+        restarts = 0
+        with contextlib.suppress(SandboxGone):
+            while self.process:
+                result = await self.process.wait()
+                if (
+                    policy == "no"
+                    or (policy == "on-failure" and result.ok)
+                    or restarts >= (int(most or 0) or math.inf)
+                ):
+                    return result
+                await asyncio.sleep(min(0.1 * 2 ** min(restarts, 10), 10))
+                restarts += 1
+                await self._spawn()
+        return None
+
+    async def _listens(self) -> bool:
+        return bool(await self._ports() - self._earlier_ports)
+
+    async def _ports(self) -> frozenset[int]:
+        return await listening_ports(self.network_box) if self.network_box else frozenset()
+
+    async def _wait_until_healthy(self) -> None:
+        """Check often, but count failures only at the healthcheck's own pace."""
+        given = self.plan.service.healthcheck
+        interval = given.interval or self._number("Interval") / 1e9 or 30
+        timeout = given.timeout or self._number("Timeout") / 1e9 or 30
+        retries = given.retries or self._number("Retries") or 3
+        first = clock() + interval
+        counts_from = first + (given.start_period or self._number("StartPeriod") / 1e9)
+        pause = _POLL_INTERVAL
+        while True:
+            began = clock()
+            # A database's set-up runs a server with no port, which passes a check that comes too early.
+            if (
+                began >= first
+                or not (self._has_ports and self._supervisor and self.network_box)
+                or await self._listens()
+            ):
+                with internal("check a service's health"):
+                    self._last_check = await self.box.run(self.check, timeout=timeout)
+                if self._last_check.ok:
+                    self._last_check = None
+                    return
+            if result := self._result():
+                raise await self.failure(f"exited with code {result.exit_code} before it was healthy", result)
+            if began >= counts_from:
+                retries, counts_from = retries - 1, clock() + interval
+                if retries <= 0:
+                    raise await self.failure("is unhealthy")
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, 1, interval)
+
+    def _number(self, name: str) -> int:
+        value = self._inherited.get(name)
+        return value if isinstance(value, int) and 0 < value < 1 << 63 else 0
