@@ -7,6 +7,7 @@ with Sandbox.create() as box:
 from .api.async_files import AsyncFiles
 from .api.async_sandbox import AsyncSandbox
 from .api.cell import Cell, Display
+from .api.compose.project import Compose, Services
 from .api.files import Files
 from .api.forks import Forks
 from .api.listing import SandboxRecord, gc
@@ -68,6 +69,7 @@ __all__ = [
     "Chunk",
     "CommandFailed",
     "Commit",
+    "Compose",
     "Conflict",
     "Display",
     "EditFailed",
@@ -102,6 +104,7 @@ __all__ = [
     "SandlotError",
     "SavedWork",
     "Secret",
+    "Services",
     "SetupReport",
     "Snapshot",
     "Text",

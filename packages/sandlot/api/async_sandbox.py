@@ -36,6 +36,7 @@ from ..transfer.transfers import MAX_FILES, MAX_SIZE
 from . import cell, listing
 from .async_files import AsyncFiles
 from .cell import Cell, Display
+from .finished_build import FinishedBuild
 from .forks import Forks
 from .grant import Granted, key_of
 from .listing import SandboxRecord
@@ -117,7 +118,9 @@ class AsyncSandbox:
         )
         spec = dataclasses.replace(spec, audit=check_level(audit), min_isolation=min_isolation)
         spec = dataclasses.replace(spec, user=users.check_user(user), workdir=users.check_workdir(workdir))
-        if image is not None:
+        if isinstance(image, FinishedBuild):
+            spec = image.apply(spec)
+        elif image is not None:
             from ..images.source import absolute
 
             spec = dataclasses.replace(spec, image=absolute(image))

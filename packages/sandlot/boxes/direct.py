@@ -1,7 +1,7 @@
 """What a box and its keeper exchange, so that programs reach allowed hosts without proxy settings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from .interface import Connection
@@ -33,6 +33,8 @@ class DnsReply(NamedTuple):
     """The made-up address in the answer, if there is one."""
     ports: frozenset[int | None] = frozenset()
     """The ports that are allowed at that address. None among them stands for any."""
+    final: "Callable[[], Awaitable[DnsReply]] | None" = None
+    """If it is set, it gives the reply to send instead. Only for a network that can't route any address."""
 
 
 class Routing(NamedTuple):
@@ -41,7 +43,7 @@ class Routing(NamedTuple):
     open: bool = False
     """It allows something."""
     loopback: frozenset[tuple[str, int | None]] = frozenset()
-    """The loopback addresses and ports that lead to the host's. A port of None stands for any."""
+    """The loopback addresses and ports that lead to the host's, or to a peer. A port of None is any."""
 
 
 class Gateway(ABC):

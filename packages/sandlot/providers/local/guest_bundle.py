@@ -7,10 +7,13 @@ import ast
 import graphlib
 import marshal
 import py_compile
+import threading
 from pathlib import Path
 
 # Of a .pyc file.
 _HEADER_SIZE = 16
+# In Python 3.11, two threads in `ast.parse` can fail with a SystemError, as when a first two boxes start.
+_parsing = threading.Lock()
 _LOADER = """
 import marshal, sys
 
@@ -49,7 +52,8 @@ def _start_order(package: Path) -> list[str]:
     pending = ["main"]
     while pending:
         name = pending.pop()
-        tree = ast.parse((package / f"{name}.py").read_bytes())
+        with _parsing:
+            tree = ast.parse((package / f"{name}.py").read_bytes())
         imports = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.level]
         needs[name] = [node.module or alias.name for node in imports for alias in node.names]
         pending += set(needs[name]) - needs.keys()
