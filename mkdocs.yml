@@ -105,6 +105,7 @@ nav:
           - claude-clouds.md
           - langchain.md
           - anthropic.md
+          - harbor.md
           - mcp.md
           - mcp-access.md
           - mcp-results.md

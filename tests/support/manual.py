@@ -22,7 +22,7 @@ from sandlot import Sandbox
 from support.paths import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-# Pages, or sections of one, that tests/hosted and tests/engines run. tests/docs runs all the rest.
+# Pages, or sections of one, that tests/hosted, tests/engines and tests/evals run. tests/docs runs the rest.
 HOSTED = ("daytona.md", "e2b.md", "hosted.md", "modal.md", "vm.md#boxlite")
 ENGINES = (
     "docker.md#docker-podman-gvisor-and-kata",
@@ -32,6 +32,7 @@ ENGINES = (
     "kubernetes.md",
     "vm.md#qemu",
 )
+EVALS = ("harbor.md",)
 UNFORMATTED = 'colour="red"  # TODO\n'
 _FENCE = re.compile(
     r"^(?P<fence> *(?:`{3,}|~{3,}))(?P<language>.*)\n(?P<text>(?:.*\n)*?)(?P=fence) *$", re.MULTILINE
@@ -69,7 +70,7 @@ def blocks():
 
 
 def local_blocks():
-    return [block for block in blocks() if not block.is_in(*HOSTED, *ENGINES)]
+    return [block for block in blocks() if not block.is_in(*HOSTED, *ENGINES, *EVALS)]
 
 
 def shows(shown, printed):
@@ -200,7 +201,7 @@ def reading(unread, folder):
 
 
 def reading_elsewhere(place, folder):
-    """For one of HOSTED or ENGINES."""
+    """For one of HOSTED, ENGINES or EVALS."""
     found = [block for block in blocks() if block.is_in(place)]
     assert found, f"{place} has no blocks."
     return reading(found, folder)
