@@ -226,7 +226,7 @@ def test_rollouts_score_as_they_do_locally_though_pods_are_deleted(own_state, tm
     assert starting.is_set() and sum(outcome.attempts for outcome in there) == 6
     assert len(downloads) == len(Snapshot.list()) == 1
     assert [outcome.value[0] for outcome in there] == [True, False, True, False]
-    assert there[3].value[1] == "set up\nhello\n" and "-0\n+3\n" in there[3].value[2]
+    assert there[3].value[1] == "set up\nhello\n" and b"-0\n+3\n" in there[3].value[2]
 
     here = sandlot.map(rollout, range(4), provider="bubblewrap", **arguments)
     assert [outcome.value for outcome in here] == [outcome.value for outcome in there]

@@ -24,7 +24,7 @@ from .exec import CONTAINER, Exec
 
 MODES = "dev/shm/.sandlot-modes"
 """A folder with the files r, w and x. Each lists the paths whose owner lacks that permission."""
-TOOLS = ("chmod", "find", "gzip", "sort", "tar", "xargs")
+TOOLS = ("chmod", "find", "gzip", "sha256sum", "sort", "tar", "xargs")
 GZIP = 16 + zlib.MAX_WBITS
 # An image's PATH may start with a folder that the box can write to.
 SET_PATH = "PATH=/usr/bin:/bin:$PATH"
@@ -91,6 +91,8 @@ if ! clear "$@" 2>/dev/null; then
   find "$@" /dev/shm -mindepth 1 -type d ! -perm -200 -exec chmod u+w {{}} +
   clear "$@" || exit
 fi
+# BusyBox's tar applies it in spite of -p.
+umask 0
 tar -xzpf - && close_again
 """
 
