@@ -1,0 +1,142 @@
+"""`KeptBoxes`: boxes that an integration makes now, and opens again by an id that it has stored."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import Conflict, InvalidArgument, NotFound
+from ..base.loop import in_thread, on_loop
+from ..model import arguments
+from ..network.access import make_access
+from ..providers import discovery
+from ..state import box_records
+from .async_sandbox import AsyncSandbox, check_create_arguments, rebuilding_once
+from .listing import SandboxRecord
+from .snapshot import look_up
+
+IDLE_TIMEOUT = 900
+REMOTE_TTL = 86400
+_NAMESPACE, _SETTINGS, _ALLOWS = "kept.namespace", "kept.settings", "kept.allows"
+# A box that differs in one of these may be less confined.
+_FIXED = ("provider", "min_isolation", "user", "deny", "options")
+# With more permissions than fit in a label, they are compared as a whole.
+_MAX_PERMISSIONS = 300
+
+
+class KeptBoxes:
+    """Makes kept boxes with the same arguments, and opens only those again.
+
+    An id that a framework has stored, as in a conversation's messages, may have been changed by someone
+    else. So `attach` refuses a box from another namespace, and one that may do more than a new one could.
+
+    By default a local box stops after 15 idle minutes, and keeps its files until it is removed. A box on
+    another machine would go on running, so it ends a day after its last use.
+
+    Args:
+        namespace: Whose boxes they are. It becomes their label `kept.namespace`.
+        **create_args: Those of `Sandbox.create`, except `name`. `keep` is true by default, and `ttl` counts
+            from a box's last use.
+    """
+
+    def __init__(self, namespace: str, /, **create_args: Any) -> None:
+        check_create_arguments(create_args)
+        if "name" in create_args:
+            raise InvalidArgument("name is for one box, and this makes many. Use labels.")
+        self.namespace = arguments.title("namespace", namespace)
+        # They are used again and again, and may have come as generators.
+        given = {
+            key: tuple(each) if isinstance(each, Iterator) else each for key, each in create_args.items()
+        }
+        self.create_args = rebuilding_once(given)
+        self._secrets = make_access(given.get("network"), given.get("secrets"), given.get("deny")).secrets
+        self._labels = arguments.labels(given.get("labels"))
+        self._ttl = arguments.timeout(given.get("ttl"), "ttl")
+        self._settings = _digest([_sorted(given.get(key)) for key in _FIXED])
+        allows = sorted(set(map(_digest, self._permissions())))
+        self._allows = allows if len(allows) <= _MAX_PERMISSIONS else [_digest(allows)]
+
+    async def create(self) -> AsyncSandbox:
+        """Make a box. If this fails or is cancelled, none is left."""
+        own = {_NAMESPACE: self.namespace, _SETTINGS: self._settings, _ALLOWS: " ".join(self._allows)}
+        given: dict[str, Any] = {"keep": True, **self.create_args, "labels": self._labels | own}
+        if not given["keep"]:
+            return await AsyncSandbox.create(**given)
+        default = {"ttl": REMOTE_TTL} if self._is_remote() else {"idle_timeout": IDLE_TIMEOUT}
+        given = default | given
+        box = await AsyncSandbox.create(**given)
+        try:
+            if given.get("ttl") is not None:
+                await box.extend(given["ttl"], sliding=True)
+        except BaseException:
+            await box.destroy()
+            raise
+        return box
+
+    async def attach(self, id: str) -> AsyncSandbox:
+        """Open the box `id`, and start it if it has stopped.
+
+        Raises `NotFound` if it has ended or is not in this namespace, and `Conflict` if it is less confined
+        than a new box would be. A box that was allowed less than a new one stays so.
+        """
+        record = await self._find(id)
+        labels = record["labels"]
+        allows = set(labels.get(_ALLOWS, "").split())
+        if labels.get(_SETTINGS) != self._settings or not allows <= set(self._allows):
+            raise Conflict(
+                f"The box {id} was made with a host, secret, variable, mount or tool that is no longer "
+                f"given, or with another {', '.join(_FIXED[:-1])} or {_FIXED[-1]}. "
+                f"Its files are still in Sandbox.attach({id!r})."
+            )
+        secrets = [secret for secret in self._secrets if secret.name in record["secrets"]]
+        return await AsyncSandbox.attach(id, secrets=secrets)
+
+    async def remove(self, id: str) -> None:
+        """Destroy the box `id`. It does nothing if that has ended, or is not in this namespace."""
+        with contextlib.suppress(NotFound):
+            await self._find(id)
+            await AsyncSandbox.remove(id)
+
+    async def list(self) -> list[SandboxRecord]:
+        """List the boxes in this namespace, oldest first."""
+        return await AsyncSandbox.list(labels={_NAMESPACE: self.namespace})
+
+    async def _find(self, box_id: str) -> box_records.Record:
+        # The error of a look-up suggests the names of other boxes.
+        with contextlib.suppress(NotFound):
+            record = await on_loop(in_thread(lambda: box_records.look_up(box_id)))
+            if record["id"] == box_id and record["labels"].get(_NAMESPACE) == self.namespace:
+                return record
+        raise NotFound(
+            f"There is no box {box_id!r:.80} in the namespace {self.namespace!r}. It may have ended."
+        )
+
+    def _permissions(self) -> Iterator[object]:
+        given = self.create_args
+        for key in ("network", "tools"):
+            value = given.get(key) or ()
+            entries = value if isinstance(value, list | tuple | set | frozenset) else [value]
+            yield from ([key, entry] for entry in entries if entry != "none")
+        yield from (["env", name] for name in arguments.env(given.get("env")))
+        if isinstance(mounts := given.get("mounts"), Mapping):
+            yield from (["mount", to, Path(at).expanduser().resolve()] for to, at in mounts.items())
+        for secret in self._secrets:
+            scope = map(_sorted, (secret.hosts, secret.paths, secret.methods))
+            yield ["secret", secret.name, *scope, secret.exclusive]
+
+    def _is_remote(self) -> bool:
+        name, snapshot = self.create_args.get("provider"), self.create_args.get("snapshot")
+        if snapshot is not None and name in (None, "auto"):
+            name = look_up(snapshot)["provider"]
+        provider = discovery.choose(name)[0]
+        return provider.billed or provider.name == "kubernetes"
+
+
+def _sorted(value: object) -> object:
+    return sorted(map(str, value)) if isinstance(value, list | tuple | set | frozenset) else value
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]

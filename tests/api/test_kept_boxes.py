@@ -1,0 +1,89 @@
+from datetime import timedelta
+
+import pytest
+
+from sandlot import AsyncSandbox, Conflict, InvalidArgument, KeptBoxes, NotFound, Sandbox, Secret
+
+pytestmark = pytest.mark.usefixtures("kept_state")
+
+
+def key(*hosts):
+    return Secret("KEY", "a-dummy-s3cr3t", hosts)
+
+
+async def test_only_its_own_boxes_are_opened_listed_and_removed():
+    boxes = KeptBoxes("mine", labels={"a": "b"})
+    box, other = await boxes.create(), await AsyncSandbox.create(name="private")
+    async with other:
+        for stored in (other.id, "private", "privat", f"{box.id}\n"):
+            with pytest.raises(NotFound, match=r"in the namespace 'mine'\. It may have ended\.$"):
+                await boxes.attach(stored)
+            await boxes.remove(stored)
+        await KeptBoxes("theirs").remove(box.id)
+        assert len(Sandbox.list()) == 2
+    assert [(each.id, each.labels["a"], each.expires) for each in await boxes.list()] == [(box.id, "b", None)]
+    await boxes.remove(box.id)
+    assert Sandbox.list() == []
+
+
+async def test_a_box_that_may_do_more_than_a_new_one_is_refused(tmp_path):
+    given = {
+        "network": ["a.test", "b.test"],
+        "deny": ["c.test"],
+        "secrets": [key("a.test")],
+        "env": {"A": "1"},
+        "mounts": {"/data": tmp_path},
+    }
+    box = await KeptBoxes("mine", **given).create()
+    await box.stop()
+    for change in [
+        *({name: None} for name in given),
+        {"network": ["a.test"]},
+        {"secrets": [key("b.test")]},
+        {"mounts": {"/data": tmp_path / "less"}},
+        {"min_isolation": "vm"},
+        {"user": "nobody"},
+    ]:
+        with pytest.raises(Conflict, match="files are still in"):
+            await KeptBoxes("mine", **given | change).attach(box.id)
+    assert Sandbox.list()[0].state == "stopped"
+    more = {
+        "network": ["d.test", "b.test", "a.test"],
+        "secrets": iter([key("a.test"), Secret("OTHER", "another-s3cr3t", ["d.test"])]),
+        "packages": ["pytest"],
+    }
+    async with await KeptBoxes("mine", **given | more).attach(box.id) as again:
+        assert "d.test" not in again.info.network and list(again.info.secrets) == ["KEY"]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"keep": True, "idle_timeout": 900}),
+        ({"idle_timeout": None}, {"keep": True, "idle_timeout": None}),
+        ({"keep": False}, {"keep": False}),
+        ({"ttl": timedelta(hours=1)}, {"keep": True, "idle_timeout": 900, "ttl": timedelta(hours=1)}),
+        ({"provider": "kubernetes"}, {"keep": True, "ttl": 86400, "provider": "kubernetes"}),
+    ],
+)
+async def test_lifetimes(given, expected, monkeypatch):
+    seen = {}
+
+    class Box:
+        async def extend(self, ttl, *, sliding):
+            seen["sliding"] = sliding and ttl
+
+    async def create(*, labels, **arguments):
+        seen.update(arguments)
+        return Box()
+
+    boxes = KeptBoxes("mine", **given)
+    monkeypatch.setattr(AsyncSandbox, "create", create)
+    await boxes.create()
+    assert seen.pop("sliding", None) == expected.get("ttl") and seen == expected
+
+
+@pytest.mark.parametrize("given", [{"name": "a"}, {"nework": []}, {"ttl": -1}, {"secrets": ["a"]}])
+def test_bad_arguments_are_refused_at_once(given):
+    with pytest.raises(InvalidArgument):
+        KeptBoxes("mine", **given)
