@@ -104,6 +104,8 @@ nav:
           - claude-background.md
           - claude-clouds.md
           - langchain.md
+          - pydantic-ai.md
+          - openai-agents.md
           - anthropic.md
           - harbor.md
           - mcp.md

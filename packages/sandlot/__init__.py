@@ -10,6 +10,7 @@ from .api.cell import Cell, Display
 from .api.compose.project import Compose, Services
 from .api.files import Files
 from .api.forks import Forks
+from .api.kept_boxes import KeptBoxes
 from .api.listing import SandboxRecord, gc
 from .api.map import aimap, amap, imap, map
 from .api.network import RefusalWatch
@@ -82,6 +83,7 @@ __all__ = [
     "Info",
     "InvalidArgument",
     "InvalidCwd",
+    "KeptBoxes",
     "Limit",
     "Match",
     "NotFound",

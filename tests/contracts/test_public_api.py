@@ -33,6 +33,8 @@ MODULES = [
     "sandlot_deepagents",
     "sandlot_langchain",
     "sandlot_notebook",
+    "sandlot_openai_agents",
+    "sandlot_pydantic_ai",
     "sandlot_testing",
 ]
 

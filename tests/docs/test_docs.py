@@ -256,6 +256,27 @@ def test_langchain(reader, world):
     assert "229" in reader.printed
 
 
+@follows("pydantic-ai.md")
+def test_pydantic_ai(reader, world):
+    reader.follow()
+    assert reader["bash"] and world.primes_seen() and Sandbox.list() == []
+
+
+@follows("openai-agents.md")
+def test_openai_agents(reader, world):
+    from agents import OpenAIProvider
+    from agents.testing import assistant_message
+
+    from support.sandbox_agents import run, script
+
+    done = [assistant_message("Done.")]
+    model = script(run("python -m unittest", workdir="project"), done, run("echo Tested. > NOTES.md"))
+    reader.patch.setattr(OpenAIProvider, "get_model", lambda *_: model)
+    reader.patch.delenv("XDG_STATE_HOME", raising=False)
+    reader.follow()
+    assert "Ran 1 test" in str(model.calls[1].input) and Sandbox.list() == []
+
+
 # It listens on a fixed port.
 @follows("mcp.md", offline=True)
 def test_mcp(reader, world):

@@ -44,6 +44,20 @@ USES = {
         import sandlot_langchain
         assert "42" in sandlot_langchain.tools(Sandbox.create())[0].invoke({"command": "echo $((6 * 7))"})
     """,
+    "pydantic-ai": """
+        import asyncio
+        from sandlot_pydantic_ai import SandlotWorkspace
+        backend = SandlotWorkspace(Sandbox.create()).backend()
+        assert asyncio.run(backend.run("echo $((6 * 7))", shell=True)).stdout == "42\\n"
+    """,
+    "openai-agents": """
+        import asyncio
+        from sandlot_openai_agents import SandlotSandboxClient
+        async def main():
+            async with await SandlotSandboxClient(keep=False).create() as session:
+                assert (await session.exec("echo $((6 * 7))")).stdout == b"42\\n"
+        asyncio.run(main())
+    """,
     "mcp": "run('sandlot', 'mcp')",
     "notebook": """
         cell = "get_ipython().run_cell_magic('sandbox', '', 'seq 41 43')"
