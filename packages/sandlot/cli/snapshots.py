@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ..api.snapshot import Snapshot
+from ..api.snapshot import MAX_SIZE, Snapshot
+from ..base.sizes import format_size
 from ..state.home import state_folder
 from .arguments import Box, Json, Name, snapshot_names
 from .boxes import for_each
@@ -33,7 +34,7 @@ def rollback(
 
 @snapshots.callback(invoke_without_command=True)
 def _list(context: typer.Context, as_json: Json = False) -> None:
-    """List your snapshots, or delete some with `snapshots rm`."""
+    """List your snapshots. Or delete, export or load one."""
     if context.invoked_subcommand:
         return
     found = Snapshot.list()
@@ -52,3 +53,29 @@ def _remove(
 ) -> None:
     """Delete snapshots. Boxes created from them are not affected."""
     for_each(names, lambda name: Snapshot.get(name).delete())
+
+
+@snapshots.command("export")
+def _export(
+    snapshot: Annotated[str, typer.Argument(metavar="SNAPSHOT", autocompletion=snapshot_names)],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The tar file to write.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Write a snapshot to a file, for another machine or another provider."""
+    path = Snapshot.get(snapshot).export(file, overwrite=overwrite)
+    say(f"Wrote {format_size(path.stat().st_size)} to {file!r}.")
+
+
+@snapshots.command("load")
+def _load(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file from `sandlot snapshots export`.")],
+    name: Name = None,
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The provider whose boxes will start from it.")
+    ] = None,
+    max_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most that its files may take, unpacked.")
+    ] = MAX_SIZE,
+) -> None:
+    """Store the snapshot in a file, and print its new id."""
+    echo(Snapshot.load(file, name=name, provider=provider, max_size=max_size).id)

@@ -4,6 +4,10 @@
 small file.
 """
 
+import bz2
+import contextlib
+import gzip
+import lzma
 import tarfile
 from typing import IO, Any, Literal, Self
 
@@ -12,11 +16,21 @@ from ..base.errors import TooLarge
 _MAX_NAME = 4096
 _MAX_HEADER = 1 << 20
 _MAX_LISTING = 1 << 30
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 def open_archive(file: IO[bytes], mode: Literal["r:*", "r:"] = "r:*") -> tarfile.TarFile:
     """Open a tar file that raises `TooLarge` once its headers pass the limits."""
     return _Archive.open(fileobj=file, mode=mode)
+
+
+def decompressed(file: IO[bytes]) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Open a file from its start, through gzip, bzip2 or xz if it needs that."""
+    file.seek(0)
+    start = file.read(8)
+    file.seek(0)
+    found = [expand for magic, expand in _COMPRESSIONS.items() if start.startswith(magic)]
+    return found[0](file) if found else contextlib.nullcontext(file)
 
 
 class _HeaderReader:
@@ -35,7 +49,8 @@ class _HeaderReader:
 
 
 class _Member(tarfile.TarInfo):
-    __slots__ = ()
+    __slots__ = ("exact_mtime",)
+    exact_mtime: str | None
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
@@ -56,6 +71,8 @@ class _Member(tarfile.TarInfo):
         archive.listed += max(headers.size, len(member.name) * member.name.count("/") // 2)
         if archive.listed > _MAX_LISTING:
             raise TooLarge("A tar file has too many files and folders: their list is over 1 GiB.")
+        # `mtime` is a float, which has no room for nanoseconds.
+        member.exact_mtime = member.pax_headers.get("mtime")
         # They have been applied. Each later member would get a copy of the global ones, which Docker ignores.
         member.pax_headers, archive.pax_headers = {}, {}
         return member

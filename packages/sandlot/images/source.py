@@ -16,6 +16,8 @@ from ..model import arguments
 SourceKind = Literal["registry", "oci-layout", "oci-archive", "docker-archive", "rootfs-folder", "rootfs-tar"]
 
 DEFAULT_IMAGE = "python:3.12-slim"
+DEFAULT_BOX_MARK = "sandlot-default-box.json"
+"""A file in the archive of a default box's snapshot."""
 _TRANSPORT = re.compile(r"(oci|oci-archive|docker-archive):(?=.)")
 _PATH = re.compile(r"[./~\\]|[A-Za-z]:[/\\]|[^:]*\.(tar(\.\w+)?|tgz|txz)\Z", re.IGNORECASE)
 _BUILD_FILE = re.compile(r"[^:]*(Dockerfile|Containerfile|devcontainer\.json)[^:/]*")
@@ -157,6 +159,11 @@ def _kind_of_tar(path: Path) -> SourceKind:
             f"image={str(path)!r} is not a whole tar file. It may be plain, or compressed with gzip, bzip2 "
             "or xz."
         ) from None
+    if DEFAULT_BOX_MARK in top_names:
+        raise InvalidArgument(
+            f"image={str(path)!r} is a snapshot of a default box, and holds no image. Load it, with "
+            "Snapshot.load or `sandlot snapshots load`, and pass that as snapshot."
+        )
     # What a recent docker saves is both.
     if "manifest.json" in top_names:
         return "docker-archive"

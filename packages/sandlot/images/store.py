@@ -78,9 +78,32 @@ async def fetch(image: str, holder: Path, *, owners: Owners = _OWN, pull: bool =
 
 def hold(key: str, holder: Path) -> StoredImage:
     """Find an image by its key, and keep it for as long as the folder `holder` exists. This blocks."""
-    if not _KEY.fullmatch(key) or (image := _hold(key, holder)) is None:
+    if not _KEY.fullmatch(key) or (image := hold_if_stored(key, holder)) is None:
         raise SandlotError("The image that this was made from has been deleted from SANDLOT_HOME.")
     return image
+
+
+def begin(made: Path, digest: str, config: Mapping[str, Any]) -> None:
+    """Make the folder of a new image, in SANDLOT_HOME. Write its `root`, and then call `add`. This blocks."""
+    made.mkdir()
+    made.chmod(0o755)
+    save_json(made / "image.json", {"format": FORMAT, "digest": digest, "config": config})
+    (made / "ref").touch()
+
+
+def add(made: Path, key: str, holder: Path) -> StoredImage:
+    """Move a finished image into the store, held by the folder `holder`. This blocks."""
+    with locked("images") as folder:
+        # Another name may have led to the same image meanwhile.
+        if not (folder / key).exists():
+            made.rename(folder / key)
+        IMAGES.link(holder, folder / key, key)
+    return hold(key, holder)
+
+
+def key_of(digest: str, owners: Owners) -> str:
+    number = zlib.crc32(owners.others.encode()) if owners.others else owners.root
+    return digest.removeprefix("sha256:") + ("" if number is None else f"-{number}")
 
 
 def digest_of(key: object) -> str:
@@ -90,7 +113,7 @@ def digest_of(key: object) -> str:
 
 def collect() -> None:
     """Delete the images that no box or snapshot uses. This blocks."""
-    if not (state_home() / "image-names").is_dir():
+    if not any((state_home() / name).is_dir() for name in ("image-names", "image-work")):
         return
     for leftover in unowned("image-work"):
         leftover.remove()
@@ -106,12 +129,10 @@ def _fetch(
     source: ImageSource, holder: Path, owners: Owners, pull: bool, stop: threading.Event
 ) -> StoredImage:
     name_file = state_folder("image-names") / source.stamp()
-    number = zlib.crc32(owners.others.encode()) if owners.others else owners.root
-    suffix = "" if number is None else f"-{number}"
 
     def cached() -> StoredImage | None:
         digest = None if pull else _cached_digest(name_file)
-        return _hold(digest + suffix, holder) if digest else None
+        return hold_if_stored(key_of(digest, owners), holder) if digest else None
 
     if image := cached():
         return image
@@ -122,26 +143,17 @@ def _fetch(
             return image
         unpacker = ImageUnpacker(source, draft, stop)
         digest, config = unpacker.fetch()
-        key = digest.removeprefix("sha256:") + suffix
-        if (image := _hold(key, holder)) is None:
-            made = draft / "image"
-            made.mkdir()
-            made.chmod(0o755)
-            save_json(made / "image.json", {"format": FORMAT, "digest": digest, "config": config})
-            (made / "ref").touch()
-            unpacker.unpack(made, owners)
-            with locked("images") as folder:
-                # Another name may have led to the same image meanwhile.
-                if not (folder / key).exists():
-                    made.rename(folder / key)
-                IMAGES.link(holder, folder / key, key)
-            image = hold(key, holder)
+        key = key_of(digest, owners)
+        if (image := hold_if_stored(key, holder)) is None:
+            begin(draft / "image", digest, config)
+            unpacker.unpack(draft / "image", owners)
+            image = add(draft / "image", key, holder)
         with locked("images"):
             save_json(name_file, {"format": FORMAT, "digest": digest}, durable=False)
         return image
 
 
-def _hold(key: str, holder: Path) -> StoredImage | None:
+def hold_if_stored(key: str, holder: Path) -> StoredImage | None:
     with locked("images", shared=True) as folder:
         if not (folder / key).is_dir():
             return None

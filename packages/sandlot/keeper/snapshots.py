@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class SnapshotManager:
         self.require_support()
         if record["provider"] != box.info.provider:
             raise InvalidArgument(f"That snapshot is of a {record['provider']} box, and this is not one.")
-        if record["state"].get("built") != self._context.spec.built:
+        if _settings(record["state"].get("built")) != _settings(self._context.spec.built):
             raise InvalidArgument(
                 "That snapshot is of another build, whose variables, user or working folder are not this "
                 "box's. Start a new box from it, with snapshot=."
@@ -74,8 +74,9 @@ class SnapshotManager:
             await self._context.egress.update_stores()
 
     def require_support(self) -> None:
+        why = getattr(self._context.box, "why_no_snapshots", "") or 'Use "bubblewrap".'
         self._context.require(
-            "snapshots", 'has no snapshots, which fork, packages and setup need too. Use "bubblewrap".'
+            "snapshots", f"has no snapshots, which fork, packages and setup need too. {why}"
         )
 
     @contextlib.asynccontextmanager
@@ -100,6 +101,11 @@ class SnapshotManager:
                 yield {**state, "built": built} if built else state
             finally:
                 await self._context.box.release()
+
+
+def _settings(built: Mapping[str, Any] | None) -> list[object] | None:
+    """What a build gives to the commands in a box."""
+    return [built[key] for key in ("file", "env", "user", "workdir")] if built else None
 
 
 def delete_snapshot(provider_name: str, snapshot_id: str) -> None:

@@ -14,6 +14,7 @@ from .labels import Listed
 
 if TYPE_CHECKING:
     from ..images.settings import ImageSettings
+    from ..images.snapshot_content import SnapshotContent
 
 
 class Provider(ABC):
@@ -99,6 +100,24 @@ class Provider(ABC):
         A cached set-up is used only within one scope. Only a hash is stored, so this may hold a key.
         """
         return ""
+
+    async def export_snapshot(self, state: Mapping[str, Any], content: "SnapshotContent") -> None:
+        """Put the files and the image of the snapshot `state` in `content`, for `Snapshot.export`."""
+        raise Unsupported(
+            f"The {self.name} provider can't export snapshots. Use bubblewrap, Docker or Podman."
+        )
+
+    async def load_snapshot(
+        self, content: "SnapshotContent", options: Mapping[str, object]
+    ) -> dict[str, Any]:
+        """Store `content` as a snapshot, for `Snapshot.load`, and return a state as `Box.capture` does.
+
+        `options` are as in `Spec`. If this fails or is cancelled, it must leave nothing behind.
+        """
+        raise Unsupported(
+            f"The {self.name} provider can't load snapshots. Use bubblewrap, Docker or Podman. Or, if the "
+            "snapshot has an image and this provider takes images, pass the archive as one."
+        )
 
     async def delete_snapshot(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Delete what `Box.capture` stored outside SANDLOT_HOME. It may be gone already."""

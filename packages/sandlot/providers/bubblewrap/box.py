@@ -366,7 +366,8 @@ class BubblewrapBox(LocalBox):
         ids = self._setup.launcher.host_ids.name
         state = {"layers": layers, **({"ids": ids} if ids else {})}
         if image := self._setup.image:
-            return {**state, "image": image.key, "image_name": self._spec.image}
+            name = self._spec.image or (self._spec.snapshot or {}).get("image_name")
+            return {**state, "image": image.key, "image_name": name}
         return {**state, "python": python_runtime.VERSION}
 
     async def _wait_for_restart(self) -> None:
@@ -398,16 +399,7 @@ class BubblewrapBox(LocalBox):
 
     async def _build_layer(self, how: str, sources: list[Path]) -> str:
         target = self._layers.draft()
-        command = [str(python_runtime.EXECUTABLE), "-I", "-S", "-c", _SCRIPT, how, str(target)]
-        command += map(str, sources)
-        with os.fdopen(linux.memfd_create("answer"), "rb") as answer:
-            try:
-                process = await self._setup.launcher.launch({"run": command}, [answer.fileno()] * 2)
-                with contextlib.closing(process):
-                    await process.exited(timeout=None)
-                output = printable(os.pread(answer.fileno(), 2000, 0).decode(errors="replace").strip())
-            except LaunchFailed as error:
-                output = str(error)
+        output = await self._setup.launcher.run_python("-c", _SCRIPT, how, *map(str, (target, *sources)))
         if output != "done":
             await in_thread(lambda: remove_tree(target))
             raise SandlotError(

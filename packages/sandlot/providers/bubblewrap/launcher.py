@@ -1,6 +1,7 @@
 """The owner's side of the launcher. See the package `launch` for what it does, and why."""
 
 import asyncio
+import contextlib
 import errno
 import functools
 import marshal
@@ -12,7 +13,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...base.loop import background, in_thread, keep_private, readable, release_private, shielded
+from ...base.loop import (
+    background,
+    in_thread,
+    keep_private,
+    readable,
+    release_private,
+    shielded,
+    start_task,
+    uncancelled,
+)
 from ...base.printable import printable
 from ...guest import linux
 from ...state import subordinate_ids
@@ -77,6 +87,22 @@ class Launcher:
             raise LaunchFailed(answer.get("error", "the launcher has ended"))
         os.set_inheritable(pidfds[0], False)
         return Pidfd(pidfds[0], answer["pid"])
+
+    async def run_python(self, *arguments: str) -> str:
+        """Run Python where it can reach the files of all of a box's users, and return what it printed.
+
+        If this is cancelled, it is killed.
+        """
+        command = [*self._script[:-1], *arguments]
+        with os.fdopen(linux.memfd_create("answer"), "rb") as answer:
+            launching = start_task(self.launch({"run": command}, [answer.fileno()] * 2))
+            try:
+                await (await shielded(launching)).exited(timeout=None)
+            except LaunchFailed as error:
+                return str(error)
+            finally:
+                await uncancelled(_end(launching))
+            return printable(os.pread(answer.fileno(), 2000, 0).decode(errors="replace").strip())
 
     async def _ready(self) -> None:
         async with self._lock:
@@ -176,6 +202,14 @@ class Launcher:
             release_private(self._socket.fileno())
             self._socket.close()
             self._socket = None
+
+
+async def _end(launching: "asyncio.Task[Pidfd]") -> None:
+    await asyncio.wait([launching])
+    if not launching.exception():
+        with contextlib.closing(launching.result()) as process:
+            process.kill()
+            await process.exited(timeout=None)
 
 
 def _popen(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":

@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import shutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from ...base.errors import InvalidArgument, SandlotError, Unavailable
 from ...base.loop import in_thread, shielded
@@ -26,6 +28,10 @@ from . import base_layer, cgroups, disk, host, layout, seccomp, users_on_host, u
 from .box import BoxSetup, BubblewrapBox, start_failure
 from .launcher import Launcher, LaunchFailed
 from .layers import LAYERS
+
+if TYPE_CHECKING:
+    from ...images.snapshot_content import SnapshotContent
+    from .exports import SnapshotCopier
 
 _DEFAULT_MEMORY = 2 * GIB
 _DEFAULT_DISK = 10 * GIB
@@ -116,6 +122,21 @@ class BubblewrapProvider(Provider):
             await in_thread(folder.remove)
         assert image is not None
         return ImageSettings(image.key, image.config)
+
+    async def export_snapshot(self, state: Mapping[str, Any], content: "SnapshotContent") -> None:
+        await (await self._copier(content, {})).export(state)
+
+    async def load_snapshot(
+        self, content: "SnapshotContent", options: Mapping[str, object]
+    ) -> dict[str, Any]:
+        return await (await self._copier(content, options)).load()
+
+    async def _copier(self, content: "SnapshotContent", options: Mapping[str, object]) -> "SnapshotCopier":
+        host.require_linux()
+        from .exports import SnapshotCopier
+
+        uid = jail.box_uid()
+        return SnapshotCopier(content, await self._launcher(jail.find_bwrap(options.get("bwrap")), uid), uid)
 
     async def collect(self) -> None:
         await in_thread(LAYERS.collect)

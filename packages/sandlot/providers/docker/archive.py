@@ -3,7 +3,6 @@
 It is made afresh even from a `docker save` archive, whose own names would replace the user's images.
 """
 
-import bz2
 import contextlib
 import gzip
 import hashlib
@@ -21,13 +20,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from ...base.errors import InvalidArgument
+from ...images.archives import decompressed
 from ...images.source import ImageSource, unreadable, walk
 
 _OpenPart = Callable[[str], IO[bytes]]
 
 _MAX_JSON = 16 << 20
 _NAME = "org.opencontainers.image.ref.name"
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _PARSE_ERRORS = (KeyError, IndexError, TypeError, ValueError, AttributeError, EOFError, RecursionError)
 
 
@@ -39,7 +38,7 @@ def pack(source: ImageSource, name: str, architecture: str, into: IO[bytes]) -> 
                 layers = _add_root(archive, source, architecture)
             else:
                 layers = _add_image(archive, source, architecture)
-            _add_json(
+            add_json(
                 archive, "manifest.json", [{"Config": "config.json", "RepoTags": [name], "Layers": layers}]
             )
     except InvalidArgument:
@@ -62,7 +61,7 @@ def _add_image(archive: tarfile.TarFile, source: ImageSource, architecture: str)
         names = [f"{number}.tar" for number in range(len(layers))]
         for name, part in zip(["config.json", *names], [config, *layers], strict=True):
             with open_part(part) as file:
-                _add(archive, name, file)
+                add_file(archive, name, file)
     return names
 
 
@@ -122,13 +121,13 @@ def _add_root(archive: tarfile.TarFile, source: ImageSource, architecture: str) 
     assert source.path is not None
     with _layer(source.path) as layer:
         digest = hashlib.sha256()
-        with _plain(layer) as plain:
+        with decompressed(layer) as plain:
             while piece := plain.read(1 << 20):
                 digest.update(piece)
-        _add(archive, "0.tar", layer)
+        add_file(archive, "0.tar", layer)
     rootfs = {"type": "layers", "diff_ids": [f"sha256:{digest.hexdigest()}"]}
     config = {"os": "linux", "architecture": architecture, "config": {}, "rootfs": rootfs, "history": [{}]}
-    _add_json(archive, "config.json", {"created": "2000-01-01T00:00:00Z", **config})
+    add_json(archive, "config.json", {"created": "2000-01-01T00:00:00Z", **config})
     return ["0.tar"]
 
 
@@ -153,24 +152,16 @@ def _layer(path: Path) -> Iterator[IO[bytes]]:
         yield layer
 
 
-def _plain(file: IO[bytes]) -> contextlib.AbstractContextManager[IO[bytes]]:
-    file.seek(0)
-    start = file.read(8)
-    file.seek(0)
-    found = [expand for magic, expand in _COMPRESSIONS.items() if start.startswith(magic)]
-    return found[0](file) if found else contextlib.nullcontext(file)
-
-
 def _json(open_part: _OpenPart, name: str) -> Any:
     with open_part(name) as file:
         return json.loads(file.read(_MAX_JSON))
 
 
-def _add_json(archive: tarfile.TarFile, name: str, value: object) -> None:
-    _add(archive, name, io.BytesIO(json.dumps(value).encode()))
+def add_json(archive: tarfile.TarFile, name: str, value: object) -> None:
+    add_file(archive, name, io.BytesIO(json.dumps(value).encode()))
 
 
-def _add(archive: tarfile.TarFile, name: str, file: IO[bytes]) -> None:
+def add_file(archive: tarfile.TarFile, name: str, file: IO[bytes]) -> None:
     member = tarfile.TarInfo(name)
     member.size = file.seek(0, os.SEEK_END)
     file.seek(0)

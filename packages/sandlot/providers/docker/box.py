@@ -118,7 +118,9 @@ class ContainerBox(StreamBox):
         # The new one comes first, so that the box is as it was if the engine refuses.
         engine = self._container.engine
         image = await snapshots.image_of(engine, state)
-        config = {**self._config, "Image": image}
+        # The snapshot may have begun with another image, and says so itself.
+        labels = {key: value for key, value in self._config["Labels"].items() if key != snapshots.ORIGIN}
+        config = {**self._config, "Image": image, "Labels": labels}
         unused = await snapshots.create_container(engine, self.id, config, state, self.spec.mounts)
         try:
             async with self.restart():

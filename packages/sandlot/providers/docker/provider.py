@@ -1,12 +1,13 @@
 """The providers: one engine's API, under four names."""
 
 import builtins
+import json
 import os
 import time
 from collections.abc import Mapping
-from typing import IO, Any, ClassVar, Literal
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Literal
 
-from ...base.errors import Conflict, NotFound, SandlotError, Unavailable
+from ...base.errors import Conflict, NotFound, SandlotError, Unavailable, Unsupported
 from ...base.loop import uncancelled
 from ...boxes.link.guest_box import GUEST_CAPABILITIES
 from ...boxes.stream.stream_box import StreamBox
@@ -29,6 +30,9 @@ from .engine import Engine
 from .images import Images
 from .options import ContainerPlan, EngineInfo
 
+if TYPE_CHECKING:
+    from ...images.snapshot_content import SnapshotContent
+
 # A container that is this young, and has not started, may be about to.
 _START_TIMEOUT = 600
 
@@ -38,7 +42,7 @@ class DockerProvider(StreamProvider):
 
     name = "docker"
     isolation: ClassVar[Isolation] = "container"
-    options = frozenset({"host", "pull"})
+    options = frozenset({"host", "pull", "network_of"})
     capabilities = GUEST_CAPABILITIES | {
         "mounts",
         "limits",
@@ -80,16 +84,22 @@ class DockerProvider(StreamProvider):
         plan = options.plan(spec, facts, runtime, quotas=facts.on_xfs)
         if source:
             image = await self._images.get(engine, source, facts.architecture, pull=pull)
+            origin = {"id": image, "name": None if source.path else source.name}
+            labels[snapshots.ORIGIN] = json.dumps(origin)
         else:
             image = await snapshots.image_of(engine, spec.snapshot or {})
         if "StorageOpt" in plan.resources:
             # A quota does not cover the volumes that an image asks for.
             config = (await engine.call(f"GET /images/{image}/json")).get("Config") or {}
             plan = options.plan(spec, facts, runtime, quotas=not config.get("Volumes"))
+        joined = await self._container_to_join(engine, spec)
         self.note(box_id, {"engine": engine.address})
         while True:
             config = options.container_config(labels, plan, mounts, facts)
             config["Image"] = image
+            if joined:
+                del config["Hostname"]
+                config["HostConfig"]["NetworkMode"] = f"container:{joined}"
             try:
                 container = await snapshots.create_container(
                     engine, box_id, config, spec.snapshot or {}, spec.mounts
@@ -100,6 +110,16 @@ class DockerProvider(StreamProvider):
                 if "StorageOpt" not in plan.resources or "storage-opt" not in error.reason:
                     raise
                 plan = options.plan(spec, facts, runtime, quotas=False)
+
+    async def _container_to_join(self, engine: Engine, spec: Spec) -> str | None:
+        """The container of the box whose loopback this one shares. No other has a network that is closed."""
+        if (other := spec.options.get("network_of")) is None:
+            return None
+        if self.kernel != "host":
+            raise Unsupported(f"Two {self.name} boxes can't share a network. Use an image that has Python.")
+        if not (found := await self._containers(engine, f"sandlot-id={other}")):
+            raise NotFound(f"options['network_of']: {engine} has no box {other!r:.80}.")
+        return str(found[0][0]["Id"])
 
     async def connect(self, box_id: str, spec: Spec) -> StreamBox:
         engine = self._engine(spec, box_id)
@@ -173,6 +193,19 @@ class DockerProvider(StreamProvider):
 
     def snapshot_scope(self, spec: Spec) -> str:
         return self._engine(spec).address.url
+
+    async def export_snapshot(self, state: Mapping[str, Any], content: "SnapshotContent") -> None:
+        from . import exports
+
+        await exports.export(state, content)
+
+    async def load_snapshot(
+        self, content: "SnapshotContent", options: Mapping[str, object]
+    ) -> dict[str, Any]:
+        from . import exports
+
+        engine = self._engine(Spec(options=options))
+        return await exports.load(engine, await self._inspect(engine), content)
 
     async def delete_snapshot(self, state: Mapping[str, Any]) -> None:
         snapshots.discard(state)

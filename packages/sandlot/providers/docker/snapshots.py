@@ -23,18 +23,31 @@ from .container import Container
 from .engine import Engine
 from .options import EngineInfo
 
+ORIGIN = "sandlot-origin"
+"""A label that a container passes on to its snapshots: JSON that tells which image it began with."""
 _REPOSITORY = "localhost/sandlot-snapshot"
 _VOLUMES = "docker-volumes-1"
 _COMMIT_TIMEOUT = 1800.0
 _deletions = DeletionQueue("docker-unwanted-1", ".json")
 
 
+def begin(engine: Engine, box_id: str | None = None) -> dict[str, Any]:
+    """Return the state of a snapshot that is about to be made. It is deleted unless `keep` is called."""
+    state: dict[str, Any] = {"tag": os.urandom(8).hex(), "engine": list(engine.address)}
+    # In case this process is killed before it can say whether the image is wanted.
+    _deletions.add(state["tag"], state, delay=2 * _COMMIT_TIMEOUT, box_id=box_id)
+    return state
+
+
+def name_of(state: Mapping[str, Any]) -> str:
+    return f"{_REPOSITORY}:{state['tag']}"
+
+
 async def commit(container: Container, box_id: str) -> dict[str, Any]:
     """Take a snapshot, and return its state. It is deleted unless `keep` is called."""
-    engine, tag = container.engine, os.urandom(8).hex()
-    state: dict[str, Any] = {"tag": tag, "engine": list(engine.address)}
-    # In case this process is killed before it can say whether the image is wanted.
-    _deletions.add(tag, state, delay=2 * _COMMIT_TIMEOUT, box_id=box_id)
+    engine = container.engine
+    state = begin(engine, box_id)
+    tag = state["tag"]
     state["volumes"] = await _save_volumes(container, tag)
     # The guest has paused the box, which a rootless engine may not be able to.
     query = {"container": container.id, "repo": _REPOSITORY, "tag": tag, "pause": False}
@@ -43,7 +56,7 @@ async def commit(container: Container, box_id: str) -> dict[str, Any]:
 
 
 async def image_of(engine: Engine, state: Mapping[str, Any]) -> str:
-    if (image := await engine.find(f"GET /images/{_REPOSITORY}:{state['tag']}/json")) is None:
+    if (image := await engine.find(f"GET /images/{name_of(state)}/json")) is None:
         raise ProviderError(
             f"{engine} does not have that snapshot, which was made at {state['engine'][1]}. If it has been "
             "pruned, delete it here too: `Snapshot.list()` has it, even if `packages` or `setup` made it."
@@ -69,7 +82,7 @@ async def create_container(
     container = await Container.create(engine, box_id, {**config, "HostConfig": host})
     try:
         for number, path in enumerate(paths):
-            await _fill_volume(container, path, _archive(snapshot["tag"], number))
+            await _fill_volume(container, path, volume_archive(snapshot["tag"], number))
     except BaseException:
         await uncancelled(container.delete())
         raise
@@ -106,13 +119,13 @@ async def _save_volumes(container: Container, tag: str) -> list[str]:
     for number, path in enumerate(paths):
         (state_folder(_VOLUMES) / tag).mkdir(exist_ok=True)
         source, _ = await _archive_paths(engine, path)
-        with _archive(tag, number).open("wb") as archive:
+        with volume_archive(tag, number).open("wb") as archive:
             await engine.download(f"GET /containers/{container.id}/archive", archive, path=source)
     return paths
 
 
 async def _delete_volumes(tag: str) -> None:
-    folder = _archive(tag, 0).parent
+    folder = volume_archive(tag, 0).parent
     if folder.exists():
         await in_thread(lambda: remove_tree(folder))
 
@@ -143,5 +156,5 @@ def _check_not_nested(volumes: Collection[str], mounts: Collection[str]) -> None
                 )
 
 
-def _archive(tag: str, number: int) -> Path:
+def volume_archive(tag: str, number: int) -> Path:
     return state_home() / _VOLUMES / Path(tag).name / f"{number}.tar"

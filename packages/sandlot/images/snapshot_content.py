@@ -1,0 +1,139 @@
+"""What a provider gives for the export of a snapshot, and gets for a load."""
+
+import platform
+import re
+import stat
+import threading
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from ..base.errors import SandlotError, Unsupported
+from ..base.loop import run_in_own_thread, wait_or_stop
+from ..guest.managed_files import MARK
+from ..guest.paths import JOURNAL
+from . import store
+from .archives import decompressed
+from .export import export
+from .file_tree import Entry, FileTree, Spool
+from .layer_tar import read_layer, write_layer
+from .settings import ImageSettings
+
+T = TypeVar("T")
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+# Mounts, and what sandlot keeps in a box for one run: its certificates and its settings for the network.
+_NOT_THE_BOXES = ("proc", "sys", "dev", "opt/sandlot", "tmp/.sandlot", JOURNAL.decode()[1:])
+_SETTINGS_FILE = re.compile(r"((usr|opt)/(.*/)?)?etc/.*|(root|home/[^/]+)/\.(?!cache/).*", re.DOTALL)
+_MARKED = re.compile(rb"^(#|//|<!--|Comment:) " + MARK, re.MULTILINE)
+
+
+def this_architecture() -> str:
+    return _ARCHITECTURES.get(platform.machine(), platform.machine())
+
+
+class SnapshotContent:
+    """A snapshot's files and settings, on their way to or from an archive.
+
+    The files are in two parts: `image`, and the box's `changes` to it. Whatever was added to them has been
+    checked, so they hold no path that leads outside, and no device, setuid bit or extended attribute. Methods
+    that read or write files block, so call them through `run`. `max_size` is the most that a load may store.
+    """
+
+    def __init__(self, folder: Path, spool: IO[bytes], max_size: float) -> None:
+        self.folder = folder
+        """A scratch folder in SANDLOT_HOME. It is deleted once the snapshot's record has been written."""
+        self.max_size = max_size
+        self.spool = Spool(spool, self.check)
+        self.image = FileTree(self.spool, is_layer=False)
+        self.changes = FileTree(self.spool, is_layer=True)
+        self.image_name: str | None = None
+        """The image's name in a registry, if it has one. An export pulls it, if `image` was left empty."""
+        self.config: dict[str, Any] = {}
+        """The image's Env, User, WorkingDir, Entrypoint and Cmd."""
+        self.architecture = this_architecture()
+        self.host: dict[str, str] | None = None
+        """For a default box, which has no image: the `system` and the `python` that it stood on."""
+        self._stop = threading.Event()
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The image's variables."""
+        return ImageSettings("", self.config).env
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Run blocking `work` in a thread. If this is cancelled, the methods that `work` calls raise."""
+        return await wait_or_stop(run_in_own_thread(work, "sandlot-snapshot"), self._stop.set)
+
+    def check(self) -> None:
+        """Raise if the export or the load has been cancelled."""
+        if self._stop.is_set():
+            raise SandlotError("It was cancelled.")
+
+    async def pull_image(self) -> None:
+        """Fill `image` and `config` from the registry that has `image_name`. This needs skopeo and umoci."""
+        if self.image_name is None:
+            raise Unsupported("Its provider gave neither its image nor that image's name.")
+        image = await store.fetch(self.image_name, self.folder)
+        self.config = dict(image.config) | self.config
+
+        def read() -> None:
+            with (self.folder / "image.tar").open("w+b") as packed:
+                export(image, packed)
+                packed.seek(0)
+                read_layer(self.image, packed)
+
+        await self.run(read)
+
+    def add_folder(self, path: str, tar: IO[bytes], *, inside: str = "") -> None:
+        """Replace the folder `path` with the content of a tar file, or of the folder `inside` in that."""
+        self.changes.add(path.strip("/"), Entry(stat.S_IFDIR, opaque=True))
+        with decompressed(tar) as plain:
+            read_layer(self.changes, plain, at=path.strip("/"), inside=inside.strip("/"))
+
+    def write_folder(self, path: str, into: IO[bytes], *, inside: str = "") -> None:
+        """Write the folder `path`, as a box sees it, as a plain tar file whose names start with `inside`."""
+        top, whole = path.strip("/"), FileTree(self.spool, is_layer=False)
+        hidden = any(entry.opaque or entry.kind != stat.S_IFDIR for entry in self._changes_above(top))
+        for name, entry in (*(() if hidden else self.image.entries(top)), *self.changes.entries(top)):
+            whole.add(name, entry)
+        whole.trim(lambda _: False)
+        renamed = ((f"{inside}{name[len(top) :]}".strip("/"), entry) for name, entry in whole.entries(top))
+        into.writelines(write_layer(self.spool, renamed, sparse=True))
+
+    def changes_outside(self, folders: Collection[str]) -> list[str]:
+        """List the paths that the box changed outside these folders. A mere parent is no change."""
+        tops = tuple(f"{folder.strip('/')}/" for folder in folders)
+        return [
+            f"/{path}"
+            for path, entry in self.changes.entries()
+            if not f"{path}/".startswith(tops)
+            and (entry.kind != stat.S_IFDIR or entry.opaque or not (entry.children or self.image.find(path)))
+        ]
+
+    def tidy(self) -> None:
+        """Drop from `changes` what is not the box's own, and what changes nothing."""
+        for path in _NOT_THE_BOXES:
+            self.changes.remove(path)
+        for path, entry in list(self.changes.entries()):
+            if entry.kind == stat.S_IFREG and _SETTINGS_FILE.fullmatch(path):
+                # They name this machine's package mirrors. A box with a network gets its own.
+                if _MARKED.search(b"".join(self.spool.chunks(entry, [(0, min(entry.size, 200))]))):
+                    self.changes.remove(path)
+            elif entry.kind == stat.S_IFDIR and entry.mtime is None:
+                below = self.image.find(path)
+                if below and below.kind == stat.S_IFDIR:
+                    entry.mode, entry.uid, entry.gid, entry.mtime = (
+                        below.mode,
+                        below.uid,
+                        below.gid,
+                        below.mtime,
+                    )
+        if self.host is None:
+            self.image.trim(lambda _: False)
+            self.changes.trim(lambda path: self.image.find(path) is not None)
+
+    def _changes_above(self, path: str) -> Iterator[Entry]:
+        while path := path.rpartition("/")[0]:
+            if entry := self.changes.find(path):
+                yield entry
