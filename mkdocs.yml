@@ -92,6 +92,7 @@ nav:
           - ports.md
           - environments.md
           - snapshots.md
+          - exporting.md
           - rollouts.md
           - merging.md
           - kept.md

@@ -71,9 +71,10 @@ async def _collect(named: list[Provider]) -> list[str]:
     await in_thread(backup.sweep)
     await in_thread(snapshot_records.clear_draft)
     await in_thread(builds.collect)
+    # First, since what a killed export or load has left there may hold layers.
+    await in_thread(store.collect)
     for name in ("bubblewrap", "qemu"):
         await discovery.load(name).collect()
-    await in_thread(store.collect)
     failures: list[SandlotError] = []
     for name in sorted(await in_thread(_providers_with_work) | {each.name for each in named}):
         try:

@@ -239,7 +239,7 @@ class _Findings:
             return True
         local = os.path.join(changes.local, path)
         with contextlib.suppress(SandlotError, OSError):
-            if os.path.lexists(local):
+            if changes.local and os.path.lexists(local):
                 report = self.box.pull(posixpath.join(self.remote, path), local, dry_run=True, progress=False)
                 return not (report.copied or report.flagged or report.refused)
         return False

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ..boxes.plain.plain_box import PlainBox
     from ..boxes.stream.stream_box import StreamBox
     from ..images.settings import ImageSettings
+    from ..images.snapshot_content import SnapshotContent
     from .error_mapping import ErrorMapper, RequestRejected, ResourceMissing
     from .hosted.provider import HostedProvider
     from .hosted.service import (
@@ -55,6 +56,7 @@ _LATE = {
     "sandlot.boxes.plain.plain_box": "PlainBox",
     "sandlot.boxes.stream.stream_box": "StreamBox",
     "sandlot.images.settings": "ImageSettings",
+    "sandlot.images.snapshot_content": "SnapshotContent",
     "sandlot.providers.error_mapping": "ErrorMapper RequestRejected ResourceMissing",
     "sandlot.providers.hosted.provider": "HostedProvider",
     "sandlot.providers.hosted.service": """Machine MachineDetails MachineRequest Service SnapshotSource
@@ -90,6 +92,7 @@ __all__ = [
     "Route",
     "Running",
     "Service",
+    "SnapshotContent",
     "SnapshotDraft",
     "SnapshotFiles",
     "SnapshotSource",

@@ -16,6 +16,7 @@ from ..base.errors import InvalidArgument
 from ..base.loop import run_sync
 from ..model import arguments
 from ..model.arguments import StrPath
+from .baselines.baseline import is_loaded
 from .baselines.manager import Baselines
 from .commit import Commit
 from .paths import all_parents, quoted, sorted_names, sorted_reasons, within
@@ -74,8 +75,11 @@ class Changes:
 
     @property
     def local(self) -> str:
-        """The folder on the host that was pushed, to which `apply` writes. Empty with `since`."""
-        return os.fsdecode(self._local)
+        """The folder on the host that was pushed, to which `apply` writes.
+
+        It is empty with `since`, and if the push was made before a snapshot was exported and loaded.
+        """
+        return "" if is_loaded(self._local) else os.fsdecode(self._local)
 
     @property
     def remote(self) -> str:
@@ -209,6 +213,11 @@ class Changes:
             raise InvalidArgument(
                 "These changes are relative to a snapshot or a fork point, and not to your files, so they "
                 "can only be applied to a box. Name one with to=, or leave since= out of the diff."
+            )
+        if is_loaded(self._local):
+            raise InvalidArgument(
+                "That folder was pushed before the snapshot was exported, so it belongs to no folder on this "
+                "machine. Save the patch, and use `git apply`. Or push your own copy before the box's work."
             )
         autorun = AutorunPaths(self._local)
         held = {path for path in chosen if autorun.withholds(path, named, folder=not _is_file(chosen[path]))}

@@ -14,12 +14,19 @@ from .content_pack import ContentPack
 MAX_TEXT_SIZE = 8 << 20
 # In place of a digest, for an ignored path that a setup made. Its stamp has the time at which that ended.
 MADE_BY_SETUP = b"setup"
+NO_FOLDER = b"/dev/null/loaded/"
+"""How `local` starts in the baselines of a loaded snapshot. Nothing can ever be below this path."""
 _RULE_FILES = {b".gitignore": b".gitignore", b"info/exclude": b".git/info/exclude"}
 
 
 def plain_mode(mode: int) -> int:
     """A mode without setuid, setgid or sticky bits. All symlinks have the same."""
     return wire.LINK | 0o777 if mode & wire.KIND == wire.LINK else mode & (wire.KIND | 0o777)
+
+
+def is_loaded(local: bytes) -> bool:
+    """Whether a baseline's `local` stands for a folder that was pushed before the snapshot was exported."""
+    return local.startswith(NO_FOLDER)
 
 
 def is_text(data: bytes) -> bool:

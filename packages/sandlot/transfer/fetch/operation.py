@@ -12,7 +12,7 @@ from typing import IO
 from ...base.errors import Conflict, InvalidArgument
 from ...guest import sync_wire as wire
 from ...model import arguments
-from ..baselines.baseline import Baseline, Version, same
+from ..baselines.baseline import Baseline, Version, is_loaded, same
 from ..baselines.manager import Baselines
 from ..box import queries
 from ..box.channel import TransferChannel
@@ -67,6 +67,11 @@ class _Fetch:
         self._box = box
         self._connected = False
         self._root, self._prefix, self._baseline = _locate(asked.baselines, asked.remote)
+        if is_loaded(self._baseline.local):
+            raise InvalidArgument(
+                "That folder was pushed before the snapshot was exported, so it belongs to no repository on "
+                "this machine. Push your own, with git=True, before the box's work."
+            )
         self._top = os.path.join(self._baseline.local, self._prefix).rstrip(b"/") or b"/"
         self._pushed = PushedRepository(self._baseline.entries, self._prefix)
         if not self._pushed.refs:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from ...base.errors import Conflict, InvalidArgument
 from ...guest import sync_wire as wire
 from ...guest.sync_ignore import Rules
-from ..baselines.baseline import Baseline, Version, WriteIntent, unpushed_rules
+from ..baselines.baseline import Baseline, Version, WriteIntent, is_loaded, unpushed_rules
 from ..baselines.manager import Baselines
 from ..baselines.nesting import Nesting
 from ..box import queries
@@ -72,6 +72,8 @@ class PushOperation:
         exists = queries.enter_folder(box, root)
         nesting = Nesting(self.baselines, root, local)
         earlier = (self.baselines.folders().get(root) or nesting.inherited()) if exists else None
+        # A loaded snapshot's baseline belongs to no folder here, so this one takes its place.
+        earlier = None if earlier and is_loaded(earlier.local) else earlier
         # Or else this is a first push, or another folder goes to the same place.
         last = earlier if earlier and earlier.local == local else None
         base = nesting.latest(last.entries) if last else {}
