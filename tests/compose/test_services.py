@@ -18,6 +18,7 @@ from sandlot import (
     Secret,
     Unsupported,
 )
+from sandlot.api.compose import service as service_module
 from support import projects_to_build
 from support.compose import get, project, web
 from support.programs import require
@@ -203,6 +204,29 @@ def test_a_failed_service_is_an_error_with_its_output(tmp_path, service, conditi
     assert not Sandbox.list()
 
 
+def test_so_is_one_that_keeps_failing(tmp_path, monkeypatch):
+    monkeypatch.setattr(service_module, "_LONGEST_PAUSE", 0.1)
+    with pytest.raises(CommandFailed, match=r"'a' keeps exiting with code 3.*\n.*\nbroken"):
+        project(
+            tmp_path, a={"command": "sh -c 'echo broken; exit 3'", "restart": "always", "expose": [1]}
+        ).up()
+
+
+def test_a_service_whose_output_nobody_reads_goes_on(tmp_path):
+    loud = {"command": "sh -c 'head -c 30000000 /dev/zero; touch up; sleep 600'"}
+    with project(tmp_path, loud=loud | {"healthcheck": {"test": "test -e up"}}).up(timeout=60) as boxes:
+        assert sum(len(chunk.data) for chunk in boxes.processes["loud"].recent()) < 2 << 20
+
+
+def test_a_copied_folder_does_not_follow_links_out_of_the_project(tmp_path):
+    (tmp_path / "private").write_text("private")
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/link").symlink_to(tmp_path / "private")
+    for volume in (".:/data", ".:/data:ro"):
+        with project(tmp_path / "project", a={"volumes": [volume]}).up() as boxes:
+            assert "No such file" in boxes["a"].run("cat /data/link").stderr
+
+
 def test_a_timeout_names_the_service_that_is_late(tmp_path):
     needs = {"job": {"condition": "service_completed_successfully"}}
     with pytest.raises(SandlotError, match=r"'job' was not ready within 0\.7 s"):
@@ -217,6 +241,13 @@ def test_what_a_provider_or_an_argument_rules_out_is_refused_before_any_command(
         compose.up("subprocess")
     with pytest.raises(Unsupported, match="cut off from the network"):
         project(tmp_path, a=touch | {"network_mode": "none"}).up("subprocess")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/file").touch()
+    with pytest.raises(Unsupported, match="no volumes or tmpfs"):
+        project(tmp_path, a=touch | {"tmpfs": str(tmp_path / "mine")}).up("subprocess")
+    assert (tmp_path / "mine/file").exists()
+    with pytest.raises(Unsupported, match="shm_size is over the 256 MiB"):
+        project(tmp_path, a={"shm_size": "1gb", "mem_limit": "1g"}).up(approximate_limits=True)
     with pytest.raises(Unsupported, match="can't be kept"):
         compose.up(keep=True)
     with pytest.raises(InvalidArgument, match="service in each: 'c'"):

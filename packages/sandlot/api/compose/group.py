@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...base.errors import InvalidArgument, SandlotError, Unsupported
+from ...base.sizes import GIB, format_size
 from ...keeper.interface import close_all, destroy_all
 from ...keeper.local import LocalKeeper
+from ...model.info import Info
 from ...model.spec import is_root
 from ...network.egress import EgressController
 from ...network.proxy.streams import run_together
@@ -115,8 +117,7 @@ class Group:
             given |= {"network": None, "secrets": ()}
         try:
             box = await self._new_box(given)
-            if plan.offline and box.info.network != "none":
-                raise Unsupported(f"This {box.info.provider} box can't be cut off from the network.")
+            _check_box(plan, box.info)
             service = self.services[plan.name] = RunningService(plan, box, image.settings)
             keeper = (await self._relay_for(box, given) if plan.peers else box)._keeper
             if isinstance(keeper, LocalKeeper):
@@ -158,3 +159,18 @@ class Group:
             await other.raise_if_failed()
         await service.start()
         await service.raise_if_failed()
+
+
+def _check_box(plan: Plan, info: Info) -> None:
+    """Refuse a box that lacks something which the service's keys ask for."""
+    if plan.offline and info.network != "none":
+        raise Unsupported(f"This {info.provider} box can't be cut off from the network.")
+    if plan.service.volumes and info.isolation == "process":
+        raise Unsupported(f"A {info.provider} box has no volumes or tmpfs: its paths are this machine's own.")
+    has = (info.limits["memory"].value or 4 * GIB) // 4
+    has = has if info.isolation in ("namespace", "vm") else min(has, GIB)
+    if (plan.service.shm_size or 0) > has:
+        raise Unsupported(
+            f"shm_size is over the {format_size(has)} that this box has in /dev/shm: a quarter of its "
+            "memory, and in a container at most 1 GiB. Lower it, or give the service more memory."
+        )

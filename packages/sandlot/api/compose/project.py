@@ -217,7 +217,7 @@ class Compose:
         for given in (shared, *each.values()):
             check_create_arguments(given)
         # An iterator would be used up by the first box.
-        shared = rebuilding_once(shared) | {"provider": provider, "secrets": [*shared.get("secrets", ())]}
+        shared = rebuilding_once(shared) | {"provider": provider, "secrets": [*(shared.get("secrets") or ())]}
         return Group(self._plans, self._images, shared, each)
 
 

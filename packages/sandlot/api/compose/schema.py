@@ -138,7 +138,7 @@ class Mount(Section):
 class Service(Section):
     without_effect = (
         "annotations attach cpu_shares develop init labels logging mem_reservation memswap_limit pull_policy "
-        "shm_size stop_grace_period stop_signal"
+        "stop_grace_period stop_signal"
     )
     only: ClassVar = {"runtime": ("runc",), "scale": ("1",), "ipc": ("private",), "cgroup": ("private",)}
     image: str | None = None
@@ -168,6 +168,7 @@ class Service(Section):
     tmpfs: list[str] = []
     cpus: float | None = None
     mem_limit: Size = None
+    shm_size: Size = None
     pids_limit: int | None = None
     deploy: Deploy = Deploy()
     profiles: list[str] = []

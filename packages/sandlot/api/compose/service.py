@@ -23,6 +23,8 @@ _IDLE = re.compile(r"((/bin/)?(ba)?sh -c )?(tail -[fF] /dev/null|sleep (infinity
 _POLL_INTERVAL = 0.05
 # With no healthcheck, this is how long a command gets to fail or to open a port: if it names none, or any.
 _SETTLE_TIME, _LISTEN_TIME = 0.5, 5.0
+_MAX_EARLY_RESTARTS = 10
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 
 
 class RunningService:
@@ -36,6 +38,7 @@ class RunningService:
         self.started, self.ready = asyncio.Event(), asyncio.Event()
         self._supervisor: asyncio.Task[Result | None] | None = None
         self._last_check: Result | None = None
+        self._restarts, self._spawned_at = 0, 0.0
         self._earlier_ports: frozenset[int] = frozenset()
         """Those that were open before the command began, such as the keeper's own."""
         service = plan.service
@@ -56,13 +59,8 @@ class RunningService:
             raise InvalidArgument(
                 f"services.{plan.name}: healthcheck.test must be CMD or CMD-SHELL, and a command."
             )
-        self.check = (
-            []
-            if kind == "NONE" or service.healthcheck.disable
-            else words
-            if kind == "CMD"
-            else ["/bin/sh", "-c", *words]
-        )
+        shell = ["/bin/sh", "-c"] if kind == "CMD-SHELL" else []
+        self.check = [] if kind == "NONE" or service.healthcheck.disable else [*shell, *words]
 
     async def make_volumes(self) -> None:
         box, plan, mounted = self.box, self.plan, self.plan.arguments.get("mounts", ())
@@ -104,9 +102,7 @@ class RunningService:
         if self.check:
             await self._wait_until_healthy()
         elif self._supervisor:
-            deadline = clock() + (_LISTEN_TIME if self._has_ports else _SETTLE_TIME)
-            while clock() < deadline and not self._supervisor.done() and not await self._listens():
-                await asyncio.wait([self._supervisor], timeout=_POLL_INTERVAL)
+            await self._wait_until_settled(self._supervisor)
         self.ready.set()
 
     async def completed(self) -> None:
@@ -142,26 +138,25 @@ class RunningService:
 
     async def _spawn(self) -> None:
         service = self.plan.service
-        spawned = await self.box.spawn(self._argv, pty=service.tty, labels={"service": self.plan.name})
+        pty = service.tty and "pty" in self.box.info.capabilities
+        spawned = await self.box.spawn(self._argv, pty=pty, labels={"service": self.plan.name})
         if not (service.stdin_open or service.tty):
             await spawned.close_stdin()
         # Cancelling a wait on this handle doesn't kill the command.
         self.process = await self.box.process(spawned.id)
+        self._spawned_at = clock()
 
     async def _supervise(self) -> Result | None:
         policy, _, most = self.plan.service.restart.partition(":")
-        restarts = 0
+        limit, pause = 0 if policy == "no" else int(most or 0) or math.inf, _FIRST_PAUSE
         with contextlib.suppress(SandboxGone):
             while self.process:
                 result = await self.process.wait()
-                if (
-                    policy == "no"
-                    or (policy == "on-failure" and result.ok)
-                    or restarts >= (int(most or 0) or math.inf)
-                ):
+                if self._restarts >= limit or (policy == "on-failure" and result.ok):
                     return result
-                await asyncio.sleep(min(0.1 * 2 ** min(restarts, 10), 10))
-                restarts += 1
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+                self._restarts += 1
                 await self._spawn()
         return None
 
@@ -170,6 +165,17 @@ class RunningService:
 
     async def _ports(self) -> frozenset[int]:
         return await listening_ports(self.network_box) if self.network_box else frozenset()
+
+    async def _wait_until_settled(self, supervisor: asyncio.Task[Result | None]) -> None:
+        """Wait until one run of the command has opened a port, succeeded, or lasted for a while."""
+        patience = _LISTEN_TIME if self._has_ports else _SETTLE_TIME
+        while self.process and not supervisor.done() and not await self._listens():
+            result = self.process.result
+            if result.ok if result else clock() > self._spawned_at + patience:
+                return
+            if result and self._restarts >= _MAX_EARLY_RESTARTS:
+                raise await self.failure(f"keeps exiting with code {result.exit_code}", result)
+            await asyncio.wait([supervisor], timeout=_POLL_INTERVAL)
 
     async def _wait_until_healthy(self) -> None:
         """Check often, but count failures only at the healthcheck's own pace."""
