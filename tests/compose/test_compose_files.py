@@ -34,6 +34,7 @@ def load(folder):
         ("${EMPTY:-d}|${EMPTY-d}|${NONE-d}|${A:-d}", "d||d|a"),
         ("${A:+x}|${EMPTY:+x}|${EMPTY+x}|${NONE+x}", "x||x|"),
         ("${NONE:-${EMPTY:-${A}}}} ${A:-${NONE:?unused}} ${EMPTY?}", "a} a "),
+        ("$COMPOSE_PROJECT_NAME", "project"),
         ("$DOLLAR $HOST_ONLY", "$A "),
     ],
 )

@@ -31,13 +31,15 @@ class Merger:
         if os.path.isfile(base / ".env"):
             variables = read_env_file(self._folders.confine(base / ".env"), given) | variables
         merged: Document = {}
+        project_name = re.sub(r"[^a-z0-9_-]", "", base.name.lower())
         for source in sources:
             self._files += 1
             if self._files > MAX_FILES:
                 raise TooLarge(f"The project has over {MAX_FILES} Compose files, or one includes itself.")
-            document = self._interpolated(
-                read_yaml(source) if isinstance(source, Path) else source, variables
-            )
+            written = read_yaml(source) if isinstance(source, Path) else source
+            named = isinstance(written, Mapping) and written.get("name")
+            project_name = interpolate(str(named), variables) if named else project_name
+            document = self._interpolated(written, {"COMPOSE_PROJECT_NAME": project_name} | variables)
             with _shaped(str(source) if isinstance(source, Path) else "A Compose mapping"):
                 for entry in (document or {}).pop("include", None) or ():
                     merged = self._include(merged, entry, base, variables)
