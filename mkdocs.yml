@@ -87,6 +87,7 @@ nav:
           - packages.md
           - images.md
           - dockerfiles.md
+          - compose.md
           - python.md
           - variables.md
           - ports.md

@@ -194,6 +194,13 @@ def test_cli(reader, world):
     assert Sandbox.list() == []
 
 
+@follows("compose.md")
+def test_compose(reader, world):
+    Path("compose.yaml").write_text(reader.take("yaml"))
+    reader.follow()
+    assert reader.printed.split() == ["hello", "/app", "None"]
+
+
 @follows("config.md")
 def test_config(reader, world):
     import typer
