@@ -109,6 +109,7 @@ nav:
           - pydantic-ai.md
           - openai-agents.md
           - anthropic.md
+          - inspect.md
           - harbor.md
           - mcp.md
           - mcp-access.md

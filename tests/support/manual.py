@@ -32,7 +32,7 @@ ENGINES = (
     "kubernetes.md",
     "vm.md#qemu",
 )
-EVALS = ("harbor.md",)
+EVALS = ("harbor.md", "inspect.md")
 UNFORMATTED = 'colour="red"  # TODO\n'
 _FENCE = re.compile(
     r"^(?P<fence> *(?:`{3,}|~{3,}))(?P<language>.*)\n(?P<text>(?:.*\n)*?)(?P=fence) *$", re.MULTILINE
