@@ -143,6 +143,10 @@ def test_bombs(refused, tmp_path, monkeypatch):
     fields = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0", "GNU.sparse.realsize": "10"}
     beyond = entry("holes", b"1\n99\n1\n".ljust(513, b"\0"), pax_headers=fields)
     refused(forged(path, [beyond], host=HOST), "map of its holes")
+    refused(forged(path, [], host=HOST, baselines=b"[" + b"[]," * 6_000_000), "were pushed", TooLarge)
+    monkeypatch.setattr(file_tree, "_MAX_EXTENTS", 2)
+    scattered = entry("holes", b"3\n0\n1\n2\n1\n4\n1\n".ljust(512, b"\0") + b"abc", pax_headers=fields)
+    refused(forged(path, [scattered], host=HOST), "between their holes", TooLarge)
     monkeypatch.setattr(file_tree, "MAX_FILES", 50)
     for name in ("{}", ".wh.{}", "{}/a/b"):
         refused(
@@ -164,6 +168,7 @@ def test_baselines_name_no_folder_on_the_host(refused, sandlot_create, tmp_path,
         baselines(row=("x", 2, "00", None, None, 0, "")),
         baselines(others=twice),
         baselines(rules=[["unknown", "", "", ["a"]]]),
+        baselines(rules=[["exclude", "", "", ["a*" * 3_000_000]]]),
         b"[1]\n",
     ):
         refused(forged(path, [], host=HOST, baselines=bad), "record of what was pushed")

@@ -22,6 +22,8 @@ WHITEOUT = 0
 MAX_FILES = 1_000_000
 SPARE_DISK = 256 << 20
 _MAX_NAMES = 256 << 20
+_MAX_EXTENTS = 3_000_000
+_BLOCK = 4096
 _MAX_PATH = 4000
 _MAX_NAME = 255
 _CHUNK = 1 << 16
@@ -58,7 +60,7 @@ class Spool:
     def __init__(self, file: IO[bytes], check: Callable[[], None]) -> None:
         self.file = file
         self.check = check
-        self._unchecked = 0
+        self._unchecked = self._extents = 0
 
     def add(self, read: Callable[[int], bytes], parts: Iterable[tuple[int, int]]) -> list[Extent]:
         """Store a file's `parts`, each an offset and a length, as `read` gives them. Zeros become holes."""
@@ -77,6 +79,9 @@ class Spool:
                 else:
                     extents.append((offset, size, self.file.tell()))
                 self.file.write(data)
+        self._extents += len(extents)
+        if self._extents > _MAX_EXTENTS:
+            raise TooLarge(f"Its files have over {_MAX_EXTENTS:,} parts between their holes.")
         return extents
 
     def chunks(self, entry: Entry, parts: Iterable[tuple[int, int]]) -> Iterator[bytes]:
@@ -187,9 +192,12 @@ class FileTree:
                 covered.add(path)
 
     def size(self, *, holes: bool = False) -> int:
-        """The bytes in its files, with or without their `holes`."""
-        files = {entry for _, entry in self.entries() if entry.kind == stat.S_IFREG}
-        return sum(each.size if holes else sum(part[1] for part in each.extents or ()) for each in files)
+        """About how much of a disk it takes, if `holes` are filled in or not."""
+        total = 0
+        for entry in {entry for _, entry in self.entries()}:
+            lengths = [entry.size] if holes else [length for _, length, _ in entry.extents or ()]
+            total += sum(length + -length % _BLOCK for length in lengths) or _BLOCK
+        return total
 
     def count(self, names: str) -> None:
         """Count one more entry, with those names, towards the limits."""

@@ -20,7 +20,7 @@ _TYPES = {
 }
 _KINDS = {value: key for key, value in _TYPES.items()}
 _SECOND = 10**9
-_MAX_TIME = 1 << 33
+_MAX_TIME = decimal.Decimal(1 << 33)
 _MAX_FILE_SIZE = 1 << 44
 # The map of a sparse file counts as a header, which readers limit to 1 MiB.
 _MAX_PARTS = 20_000

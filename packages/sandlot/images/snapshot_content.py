@@ -48,7 +48,7 @@ class SnapshotContent:
         self.image = FileTree(self.spool, is_layer=False)
         self.changes = FileTree(self.spool, is_layer=True)
         self.image_name: str | None = None
-        """The image's name in a registry, if it has one. An export pulls it, if `image` was left empty."""
+        """The image's name in a registry, if it has one."""
         self.config: dict[str, Any] = {}
         """The image's Env, User, WorkingDir, Entrypoint and Cmd."""
         self.architecture = this_architecture()

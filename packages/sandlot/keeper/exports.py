@@ -36,8 +36,6 @@ async def export(record: Record, path: Path, *, overwrite: bool) -> None:
         baselines = await in_thread(lambda: stored_baselines.load(record["id"]).baselines)
         async with _content(float("inf")) as content:
             await provider.export_snapshot(state, content)
-            if content.host is None and not content.image.root.children:
-                await content.pull_image()
             if built := state.get("built"):
                 env = [f"{name}={value}" for name, value in (content.env | built["env"]).items()]
                 content.config |= {"Env": env, "User": built["user"], "WorkingDir": built["workdir"]}

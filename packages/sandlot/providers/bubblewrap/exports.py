@@ -14,7 +14,7 @@ from typing import Any
 from ...base.errors import InvalidArgument, SandlotError, Unsupported
 from ...base.loop import in_thread
 from ...images import owners, store
-from ...images.file_tree import WHITEOUT, Entry, FileTree
+from ...images.file_tree import WHITEOUT, Entry, FileTree, require_room
 from ...images.layer_tar import write_layer
 from ...images.snapshot_content import SnapshotContent, this_architecture
 from ..local import python_runtime
@@ -72,6 +72,7 @@ class SnapshotCopier:
         content, changes = self._content, self._content.changes
         if content.architecture != this_architecture():
             raise Unsupported(f"It is for {content.architecture}, and this machine is {this_architecture()}.")
+        await content.run(lambda: require_room(content.folder, content.image.size() + changes.size()))
         stack, ids = LayerStack(content.folder, keep=False), self._launcher.host_ids.name
         layer, draft = new_name(), stack.draft()
         state: dict[str, Any] = {"layers": [layer], **({"ids": ids} if ids else {})}

@@ -112,7 +112,7 @@ def _pack(content: SnapshotContent, name: str, into: IO[bytes]) -> None:
         origin = {"name": content.image_name, "layers": 1, "config": content.config}
         # With its name in it, each load is an image of its own, which is deleted with its snapshot.
         config = content.config | {"Labels": {snapshots.ORIGIN: json.dumps(origin | {"loaded": name})}}
-        described = {"os": "linux", "architecture": content.architecture, "config": config}
+        described: dict[str, Any] = {"os": "linux", "architecture": content.architecture, "config": config}
         described |= {"created": "2000-01-01T00:00:00Z", "history": [{} for _ in layers]}
         add_json(archive, "config.json", described | {"rootfs": {"type": "layers", "diff_ids": diff_ids}})
         add_json(archive, "manifest.json", [{"Config": "config.json", "RepoTags": [name], "Layers": layers}])

@@ -19,6 +19,8 @@ from .baseline import NO_FOLDER, Baseline, BaselineMap, Version, plain_mode
 from .content_pack import ContentPack
 
 _MAX_INDEX = 256 << 20
+_MAX_VALUES = 10_000_000
+_MAX_RULES = 4 << 20
 _NO_STAMP = b"0 0 0 0 0"
 _STAMP = re.compile(rb"(\d{1,10} \d{1,20} -?\d{1,30}) .*")
 _DIGEST = re.compile(rb"[0-9a-z ]{0,200}")
@@ -50,8 +52,7 @@ def write(baselines: BaselineMap, into: IO[bytes]) -> None:
         entries, others = ({path: place(each) for path, each in group.items()} for group in _groups(baseline))
         portable[root] = Baseline(next(parts, b"%d" % len(portable)), entries, baseline.rules, others)
     index = json.dumps(serialization.encode({}, portable)).encode()
-    if len(index) >= _MAX_INDEX:
-        raise TooLarge("The list of the files that were pushed to it is over 256 MiB.")
+    _check_size(index)
     into.write(index + b"\n")
     for entry in stored:
         into.writelines(entry.chunks())
@@ -60,11 +61,16 @@ def write(baselines: BaselineMap, into: IO[bytes]) -> None:
 def read(file: IO[bytes]) -> BaselineMap:
     """Read and check untrusted baselines."""
     index, pack = file.readline(_MAX_INDEX), ContentPack()
+    _check_size(index)
     while piece := file.read(wire.CHUNK):
         pack.add(piece)
     found: dict[bytes, Baseline] = {}
     try:
-        serialization.decode(found, json.loads(index), pack)
+        records = json.loads(index)
+        # They are compiled as they are decoded.
+        if len(json.dumps([record.get("rules") for record in records.values()])) > _MAX_RULES:
+            raise ValueError
+        serialization.decode(found, records, pack)
         checked = {root: _checked(root, baseline, pack.end) for root, baseline in found.items()}
         groups = (group for baseline in checked.values() for group in _groups(baseline))
         # Or many files could name the same content, which is copied for each.
@@ -73,6 +79,12 @@ def read(file: IO[bytes]) -> BaselineMap:
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, re.error):
         raise InvalidArgument("It is damaged: its record of what was pushed is not well formed.") from None
     return MappingProxyType(checked)
+
+
+def _check_size(index: bytes) -> None:
+    # A value takes far more memory than its text does.
+    if len(index) >= _MAX_INDEX or sum(map(index.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise TooLarge("The list of the files that were pushed to it has over a million, or over 256 MiB.")
 
 
 def _checked(root: bytes, baseline: Baseline, content_size: int) -> Baseline:
