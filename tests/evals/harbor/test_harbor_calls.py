@@ -1,5 +1,6 @@
 """The calls that an agent or Harbor makes on a running environment."""
 
+import asyncio
 import os
 
 import pytest
@@ -42,6 +43,20 @@ async def test_a_users_commands(task, tmp_path):
         assert (await environment.exec("true", cwd="/missing")).return_code == 127
         with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
             await environment.exec("sleep 600", timeout_sec=1)
+
+
+async def test_an_agent_that_runs_out_of_time_is_ended_and_its_server_is_not(task):
+    async def time_out(*_):
+        agent.cancel()
+
+    async with started(task()) as environment:
+        server = "setsid sh -c 'echo $$ >/server; echo up; exec sleep 600' &"
+        with environment.scoped_output_callback(time_out):
+            agent = asyncio.create_task(environment.exec(f"echo $$ >/agent; {server} sleep 600"))
+        with pytest.raises(asyncio.CancelledError):
+            await agent
+        ended = "while kill -0 $(cat /agent); do sleep 0.05; done; kill -0 $(cat /server)"
+        assert (await environment.exec(ended, timeout_sec=60)).return_code == 0
 
 
 async def test_folders_are_copied_as_they_are_whoever_the_user_is(task, tmp_path):

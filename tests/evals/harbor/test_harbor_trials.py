@@ -73,16 +73,6 @@ async def test_a_separate_verifier_gets_only_the_artifacts(task):
     )
 
 
-async def test_an_agent_that_runs_out_of_time_is_ended_and_its_server_is_not(task):
-    files = {
-        "solution/solve.sh": script("setsid sleep 601 & exec sleep 602"),
-        "tests/test.sh": check("ps | grep 'sleep 60[1]'\ntest -z \"$(ps | grep 'sleep 60[2]')\""),
-    }
-    result = await (await make_trial(task("[agent]\ntimeout_sec = 4", files))).run()
-    assert result.exception_info.exception_type == "AgentTimeoutError"
-    assert result.verifier_result.rewards == {"reward": 1}
-
-
 @pytest.mark.parametrize(
     ("service", "event", "mode"),
     [
