@@ -6,7 +6,7 @@ import _socket
 import os
 
 from . import wire
-from .link import WRITE, GuestChannel, GuestLink, Message
+from .link import WRITE, GuestChannel, GuestLink, Message, error_outcome
 
 OWN_PORTS_ONLY = 5
 """The priority of a socket whose connection must stay in the box. No type of service implies this one."""
@@ -166,12 +166,35 @@ def dial(link: GuestLink, number: int, request: Message) -> None:
             # Servers such as PostgreSQL trust 127.0.0.1, and this may come from another box.
             client.bind((request["address"].encode(), 0))
         # As bytes, which spares importing the IDNA codec.
-        client.connect_ex((request["address"].encode(), request["port"]))
-        # On loopback the outcome is known at once.
-        code = client.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
-        if code:
-            raise OSError(code, "")
-        RelayChannel(link, number, client.detach())
-    finally:
+        client.connect((request["address"].encode(), request["port"]))
+    except BlockingIOError:
+        pass
+    except BaseException:
         client.close()
-    link.send(wire.frame(wire.CONTROL, number, b"{}"))
+        raise
+    _Dialling(link, number, client)
+
+
+class _Dialling(GuestChannel):
+    """A connection whose outcome is not known yet. Under gVisor, or at a busy server, that takes a while."""
+
+    def __init__(self, link: GuestLink, number: int, client: _socket.socket) -> None:
+        super().__init__(link, number)
+        self._client = client
+        self.loop.watch(client.fileno(), self._finish, WRITE)
+
+    def release(self) -> None:
+        self.loop.unwatch(self._client.fileno())
+        self._client.close()
+
+    def _finish(self) -> None:
+        try:
+            code = self._client.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
+            if code:
+                raise OSError(code, "")
+            RelayChannel(self.link, self.number, os.dup(self._client.fileno()))
+        except OSError as error:
+            self.close(error_outcome(error))
+            return
+        self.release()
+        self.link.send(wire.frame(wire.CONTROL, self.number, b"{}"))
