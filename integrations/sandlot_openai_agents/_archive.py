@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import copy
 import io
+import os
 import re
 import shutil
 import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Collection
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
 from agents.sandbox.util.blocking_io import run_blocking_workspace_io
@@ -19,6 +20,7 @@ from sandlot import AsyncProcess, AsyncSandbox, Result, SandlotError, TooLarge, 
 
 MAX_SIZE = 10 * 2**30
 MAX_MEMBERS = 1_000_000
+_MAX_READ = 2**20
 # GNU tar exits with 1 after these, though its archive is sound. To BusyBox's, 1 is any failure.
 _HARMLESS = re.compile(
     r"(tar: .*: (file changed as we read it|File removed before we read it|socket ignored)\n)+"
@@ -27,8 +29,11 @@ _HARMLESS = re.compile(
 
 async def pack(box: AsyncSandbox, root: Path, skip: Collection[Path], user: str | None) -> io.IOBase:
     """Return an archive of the folder `root`, without the relative paths in `skip`."""
-    patterns = (re.sub(r"[*?[\\]", r"\\\g<0>", path.as_posix()) for path in skip)
-    command = ["tar", "-cf", "-", *(f"--exclude=./{pattern}" for pattern in patterns), "."]
+    command = ["tar", "-cf", "-"]
+    # Some builds of BusyBox lack it. It only saves time, since `_portable` leaves these out too.
+    if skip and "--exclude" in (await box.run(["tar", "--help"])).output:
+        command += ("--exclude=./" + re.sub(r"[*?[\\]", r"\\\g<0>", path.as_posix()) for path in skip)
+    command.append(".")
     with tempfile.TemporaryFile() as raw:
         async with await box.spawn(
             command, cwd=root.as_posix(), env={"LC_ALL": "C"}, user=user, keep=False
@@ -40,8 +45,9 @@ async def pack(box: AsyncSandbox, root: Path, skip: Collection[Path], user: str 
             result = await tar.wait()
         if not (result.exit_code == 1 and _HARMLESS.fullmatch(result.stderr)):
             _check(result)
-        raw.seek(0)
-        return await run_blocking_workspace_io(lambda: _portable(raw))
+        raw.flush()
+        os.lseek(raw.fileno(), 0, os.SEEK_SET)
+        return await run_blocking_workspace_io(lambda: _portable(raw, skip))
 
 
 @contextlib.asynccontextmanager
@@ -87,18 +93,36 @@ async def _send(archive: IO[bytes], tar: AsyncProcess) -> None:
         await tar.kill()
 
 
-def _portable(raw: IO[bytes]) -> io.IOBase:
+class _SmallReads(io.FileIO):
+    """tarfile reads a header into memory at once, whatever size the box claims for it."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or not 0 <= size <= _MAX_READ:
+            raise tarfile.ReadError("The box's tar wrote a header of over 1 MiB.")
+        return super().read(size)
+
+
+def _portable(raw: IO[bytes], skip: Collection[Path]) -> io.IOBase:
     """Copy an archive with only what the SDK's clients accept: folders, files and symlinks."""
     output = tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        with tarfile.open(fileobj=raw, mode="r:") as source, tarfile.open(fileobj=output, mode="w") as target:
+        with (
+            tarfile.open(fileobj=_SmallReads(raw.fileno(), closefd=False), mode="r:") as source,
+            tarfile.open(fileobj=output, mode="w") as target,
+        ):
             files: dict[str, tarfile.TarInfo] = {}
-            for count, member in enumerate(source):
+            headers = 0
+            for member in source:
+                # They stay in memory, so a long one counts as several files.
+                headers += 1 + (member.offset_data - member.offset) // 2048 + len(member.pax_headers) // 16
+                _check_size(0, headers)
                 content = files.get(member.linkname) if member.islnk() else member
                 if content is None or not (content.isreg() or content.isdir() or content.issym()):
                     continue
                 files[member.name] = content
-                _check_size(output.tell() + content.size, count)
+                if any(PurePosixPath(member.name).is_relative_to(path.as_posix()) for path in skip):
+                    continue
+                _check_size(output.tell() + content.size, 0)
                 entry = copy.copy(content)
                 entry.name, entry.pax_headers = member.name, {}
                 target.addfile(entry, source.extractfile(content) if content.isreg() else None)

@@ -53,9 +53,8 @@ class OwnBox:
         self._git_hosts = sorted({repo.host for repo in repos}) if may_clone else []
 
     def cloning(self, box: AsyncSandbox) -> AbstractAsyncContextManager[object]:
-        """Allow the hosts of the manifest's repositories for one block, before the agent has run."""
-        hosts, self._git_hosts = self._git_hosts, []
-        return box.grant(network=hosts) if hosts else contextlib.nullcontext()
+        """Allow the hosts of the manifest's repositories for one block."""
+        return box.grant(network=self._git_hosts) if self._git_hosts else contextlib.nullcontext()
 
     async def open(self, box_id: str | None) -> AsyncSandbox:
         """Return the box `box_id`, or a new one if that has ended."""

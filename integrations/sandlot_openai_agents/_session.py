@@ -86,8 +86,10 @@ class SandlotSandboxSession(BaseSandboxSession):
             return
         if self._box.closed:
             await self._open()
+        # In a box that an agent has used, the SDK's commands could run code that it left there.
+        is_used = self._workspace_state_preserved_on_start()
         try:
-            async with self._lifecycle.cloning(self._box):
+            async with contextlib.nullcontext() if is_used else self._lifecycle.cloning(self._box):
                 await super().start()
         except BaseException as error:
             if isinstance(error, errors.GitCloneError):

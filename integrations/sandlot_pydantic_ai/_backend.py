@@ -28,6 +28,8 @@ _OUTPUT_IN_ERROR = 2**16
 
 def box_source(sandbox: object, namespace: str, create_args: Mapping[str, Any]) -> AsyncSandbox | KeptBoxes:
     """Check the arguments that say which box a workspace is in."""
+    if not isinstance(namespace, str) or not namespace:
+        raise InvalidArgument(f"namespace={namespace!r:.80} must be your application's name.")
     if sandbox is None:
         return KeptBoxes(f"pydantic-ai/{namespace}", **create_args)
     if not isinstance(sandbox, Sandbox | AsyncSandbox):

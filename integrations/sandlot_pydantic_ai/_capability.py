@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import AgentRunResult, RunContext
-from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
 from pydantic_ai.messages import Authority
 from pydantic_ai.tools import AgentDepsT
 from pydantic_ai.workspaces import (
@@ -72,6 +72,10 @@ class SandlotWorkspace(AbstractCapability[AgentDepsT]):
     ) -> AbstractCapability[AgentDepsT]:
         """Let the last replace the others whole, so that it gets none of their hosts or secrets."""
         return capabilities[-1]
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """Go outermost, so that other capabilities have finished with the box before it is released."""
+        return CapabilityOrdering(position="outermost")
 
     def backend(self, ref: WorkspaceRef | None = None) -> SandlotWorkspaceBackend:
         """Return a backend for the workspace `ref`, or for a new one, to use outside a run."""

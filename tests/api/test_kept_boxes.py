@@ -56,14 +56,26 @@ async def test_a_box_that_may_do_more_than_a_new_one_is_refused(tmp_path):
         assert "d.test" not in again.info.network and list(again.info.secrets) == ["KEY"]
 
 
+async def test_the_labels_stay_the_same_so_that_stored_boxes_still_open():
+    given = {"network": "a.test", "env": {"A": "1"}, "mounts": {"/data": "/usr"}, "secrets": [key("a.test")]}
+    box = await KeptBoxes("mine", keep=False, deny=["b.test"], **given).create()
+    async with box:
+        assert box.labels == {
+            "kept.namespace": "mine",
+            "kept.settings": "f7922c9d3353",
+            "kept.allows": "5957952e7fa1 604759a0e72d 6410890e233b c0f496188d9a",
+        }
+
+
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, {"keep": True, "idle_timeout": 900}),
-        ({"idle_timeout": None}, {"keep": True, "idle_timeout": None}),
-        ({"keep": False}, {"keep": False}),
-        ({"ttl": timedelta(hours=1)}, {"keep": True, "idle_timeout": 900, "ttl": timedelta(hours=1)}),
-        ({"provider": "kubernetes"}, {"keep": True, "ttl": 86400, "provider": "kubernetes"}),
+        ({}, {"idle_timeout": 900}),
+        ({"idle_timeout": None}, {"idle_timeout": None}),
+        ({"keep": False, "ttl": 60}, {"keep": False, "ttl": 60}),
+        ({"ttl": timedelta(hours=1)}, {"idle_timeout": 900, "sliding": timedelta(hours=1)}),
+        ({"provider": "kubernetes"}, {"sliding": 86400}),
+        pytest.param({"provider": "modal", "ttl": 60}, {"ttl": 86400, "sliding": 60}, marks=pytest.mark.slow),
     ],
 )
 async def test_lifetimes(given, expected, monkeypatch):
@@ -73,14 +85,14 @@ async def test_lifetimes(given, expected, monkeypatch):
         async def extend(self, ttl, *, sliding):
             seen["sliding"] = sliding and ttl
 
-    async def create(*, labels, **arguments):
+    async def create(*, labels, provider=None, **arguments):
         seen.update(arguments)
         return Box()
 
     boxes = KeptBoxes("mine", **given)
     monkeypatch.setattr(AsyncSandbox, "create", create)
     await boxes.create()
-    assert seen.pop("sliding", None) == expected.get("ttl") and seen == expected
+    assert seen == {"keep": True} | expected
 
 
 @pytest.mark.parametrize("given", [{"name": "a"}, {"nework": []}, {"ttl": -1}, {"secrets": ["a"]}])

@@ -113,8 +113,11 @@ class Scenarios:
         assert Sandbox.list() == []
 
     async def test_a_snapshot_restores_the_workspace_in_a_new_box(self, tmp_path):
+        await self.check_a_snapshot(self.client(), tmp_path)
+
+    async def check_a_snapshot(self, client, tmp_path):
         entries = {"old.txt": File(content=b"old"), "t[m]p": Dir(ephemeral=True), "tmp": Dir()}
-        client, manifest = self.client(), Manifest(root="/srv/my work", entries=entries)
+        manifest = Manifest(root="/srv/my work", entries=entries)
         listing = "find . -exec stat -c '%N %a %F' {} + | sort; cat twin tmp/*"
         async with await client.create(
             manifest=manifest, snapshot=LocalSnapshotSpec(base_path=tmp_path)

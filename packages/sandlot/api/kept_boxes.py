@@ -12,6 +12,7 @@ from ..base.loop import in_thread, on_loop
 from ..model import arguments
 from ..network.access import make_access
 from ..providers import discovery
+from ..providers.base import Provider
 from ..state import box_records
 from .async_sandbox import AsyncSandbox, check_create_arguments, rebuilding_once
 from .listing import SandboxRecord
@@ -53,7 +54,7 @@ class KeptBoxes:
         self.create_args = rebuilding_once(given)
         self._secrets = make_access(given.get("network"), given.get("secrets"), given.get("deny")).secrets
         self._labels = arguments.labels(given.get("labels"))
-        self._ttl = arguments.timeout(given.get("ttl"), "ttl")
+        arguments.timeout(given.get("ttl"), "ttl")
         self._settings = _digest([_sorted(given.get(key)) for key in _FIXED])
         allows = sorted(set(map(_digest, self._permissions())))
         self._allows = allows if len(allows) <= _MAX_PERMISSIONS else [_digest(allows)]
@@ -64,12 +65,19 @@ class KeptBoxes:
         given: dict[str, Any] = {"keep": True, **self.create_args, "labels": self._labels | own}
         if not given["keep"]:
             return await AsyncSandbox.create(**given)
-        default = {"ttl": REMOTE_TTL} if self._is_remote() else {"idle_timeout": IDLE_TIMEOUT}
-        given = default | given
+        provider = self._provider()
+        if provider.billed or provider.name == "kubernetes":
+            ttl = given.pop("ttl", REMOTE_TTL)
+        else:
+            ttl = given.pop("ttl", None)
+            given.setdefault("idle_timeout", IDLE_TIMEOUT)
+        if provider.billed:
+            # It must have one from the start. Modal can never extend it, so there it is the maximum.
+            given["ttl"] = REMOTE_TTL if provider.name == "modal" and ttl else ttl
         box = await AsyncSandbox.create(**given)
         try:
-            if given.get("ttl") is not None:
-                await box.extend(given["ttl"], sliding=True)
+            if ttl is not None:
+                await box.extend(ttl, sliding=True)
         except BaseException:
             await box.destroy()
             raise
@@ -126,16 +134,17 @@ class KeptBoxes:
             scope = map(_sorted, (secret.hosts, secret.paths, secret.methods))
             yield ["secret", secret.name, *scope, secret.exclusive]
 
-    def _is_remote(self) -> bool:
+    def _provider(self) -> Provider:
         name, snapshot = self.create_args.get("provider"), self.create_args.get("snapshot")
         if snapshot is not None and name in (None, "auto"):
             name = look_up(snapshot)["provider"]
-        provider = discovery.choose(name)[0]
-        return provider.billed or provider.name == "kubernetes"
+        return discovery.choose(name)[0]
 
 
 def _sorted(value: object) -> object:
-    return sorted(map(str, value)) if isinstance(value, list | tuple | set | frozenset) else value
+    if isinstance(value, list | tuple | set | frozenset):
+        return sorted(map(str, value)) or None
+    return None if value == {} else value
 
 
 def _digest(value: object) -> str:

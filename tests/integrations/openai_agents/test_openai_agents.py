@@ -261,6 +261,21 @@ async def test_a_workspace_that_is_too_large_for_a_snapshot(session, box, monkey
     assert not any(process.running for process in box.processes())
 
 
+async def test_an_archive_from_the_box_is_not_trusted(session, box):
+    box.files.write("/tmp/bad.tar", tar_of(("a" * 2**21, None)).read())
+    box.run("cd /usr/local/bin; printf '#!/bin/sh\\ncat /tmp/bad.tar' > tar; chmod +x tar").check()
+    with pytest.raises(errors.WorkspaceArchiveReadError, match="header of over 1 MiB"):
+        await session.persist_workspace()
+
+
+async def test_a_patch_moves_and_deletes_files_and_keeps_their_modes(box):
+    box.run("echo old > run; chmod 750 run; touch gone; echo a > from").check()
+    patch = "*** Update File: run\n@@\n-old\n+new\n*** Delete File: gone\n"
+    patch += "*** Update File: from\n*** Move to: b/to\n@@\n-a\n+b"
+    await act(SandlotSandboxClient(box), ("apply_patch", f"*** Begin Patch\n{patch}\n*** End Patch"))
+    assert box.run("ls; stat -c %a run; cat run b/to").stdout.split() == ["b", "run", "750", "new", "b"]
+
+
 class FromVault(EnvValue):
     type: str = "from-vault"
 

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import anyio
 import pytest
 from pydantic_ai import Agent, RunContext, UserError
 from pydantic_ai import workspaces as protocols
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.test import TestModel as CallsEveryTool
 from pydantic_ai.workspaces import (
     Workspace,
@@ -104,6 +106,26 @@ async def test_the_box_stops_when_a_run_fails_or_is_cancelled():
     assert await asyncio.to_thread(eventually, lambda: states() == ["stopped"] * 2)
     for ref in await workspaces.refs():
         assert await workspaces.backend(ref).read_bytes("/workspace/a.txt") == b"kept"
+
+
+async def test_the_box_stops_after_other_capabilities_have_cleaned_up():
+    class Tidy(AbstractCapability):
+        async def wrap_run(self, ctx, *, handler):
+            result = await handler()
+            await ctx.workspace.remove("a")
+            return result
+
+    await obedient(Tidy(), SandlotWorkspace()).run("touch a")
+    assert states() == ["stopped"]
+
+
+async def test_a_box_that_is_not_kept_lasts_between_runs():
+    workspaces = SandlotWorkspace(keep=False)
+    history = (await obedient(workspaces).run("echo kept > a")).all_messages()
+    gc.collect()
+    result = await obedient(workspaces).run("cat a", message_history=history)
+    await workspaces.destroy(result.workspace.ref)
+    assert result.output == "kept\n" and states() == []
 
 
 async def test_a_sub_agent_leaves_its_parents_box_running():
@@ -218,6 +240,8 @@ async def test_a_box_that_cannot_be_made_is_not_the_models_mistake(tmp_path):
 def test_bad_arguments(box):
     with pytest.raises(InvalidArgument, match="packages"):
         SandlotWorkspace(pakages=["a"])
+    with pytest.raises(InvalidArgument, match="namespace"):
+        SandlotWorkspace(namespace=None)
     with pytest.raises(InvalidArgument, match="must be a Sandbox"):
         SandlotWorkspace("docker")
     with pytest.raises(InvalidArgument, match="image is for a new box"):
