@@ -47,6 +47,12 @@ def test_services_reach_each_other_by_every_name(tmp_path):
     assert main.closed and not Sandbox.list()
 
 
+def test_a_service_on_its_own_knows_its_name(tmp_path):
+    with project(tmp_path, main=web("me", bind="main", expose=[8000])).up() as boxes:
+        for curl in ("curl -s", "no_proxy= NO_PROXY= curl -s"):
+            assert boxes["main"].run(f"{curl} http://main:8000").stdout == "me\n"
+
+
 def test_groups_and_networks_are_kept_apart(tmp_path):
     networks = {"front": None, "back": {"internal": True}}
     compose = project(
@@ -131,6 +137,7 @@ ARG WORD
 ENV WORD=$WORD
 COPY note /note
 USER 1234
+VOLUME /declared
 ENTRYPOINT ["sh", "-c", "echo $WORD $0 $PWD $(id -u) $(cat /note); echo > /dev/shm/up; sleep 600"]
 CMD ["default"]
 HEALTHCHECK --interval=20s CMD test -e /dev/shm/up
@@ -152,6 +159,7 @@ HEALTHCHECK --interval=20s CMD test -e /dev/shm/up
     assert said == {"a": "built default / 1234 first\n", "b": "built given /else 0 first\n", "c": "only\n"}
     with compose.up(rebuild=True) as boxes:
         assert boxes["a"].files.read_text("/note") == "second"
+        assert boxes["a"].files.stat("/declared").is_dir
 
 
 def test_volumes_and_limits(tmp_path):

@@ -132,7 +132,7 @@ class EgressController(ProxyContext):
             # A command of the set-up may have used one that knows nothing of these.
             self.__dict__.pop("_gateway", None)
         self._update_policy()
-        if self._network.routes_any_address and not self._routed:
+        if self._network.routes_any_address and self._reaches_others() and not self._routed:
             raise Unsupported("Services can't reach each other here: the kernel has no nft_tproxy module.")
 
     def set_questions(self, questions: Questions | None) -> None:
@@ -220,10 +220,13 @@ class EgressController(ProxyContext):
             env |= self.trust.env_before_network
         self.env = env | {name: value for access in self._accesses() for name, value in access.env.items()}
 
+    def _reaches_others(self) -> bool:
+        return any(peer is not self.box for peer in self.peers.values())
+
     def _route(self) -> None:
         rules = self.all_rules()
         places = loopback.host_ports(rules) | (self._peer_ports.places if self._peer_ports else frozenset())
-        routing = Routing(bool(rules or self.questions or self.peers), places)
+        routing = Routing(bool(rules or self.questions) or self._reaches_others(), places)
         self._routed = self._network is not None and self._network.route(routing)
 
     @functools.cached_property

@@ -49,7 +49,7 @@ class Group:
 
     async def create(self) -> None:
         for name, plan in self._plans.items():
-            if plan.peers and {**self._shared, **self._each.get(name, {})}.get("keep"):
+            if plan.reaches_others and {**self._shared, **self._each.get(name, {})}.get("keep"):
                 raise Unsupported("Services that reach each other can't be kept. Leave out keep=True.")
         images = await self.build()
         await run_together(*(self._create(plan, images[name]) for name, plan in self._plans.items()))
@@ -60,8 +60,7 @@ class Group:
                     raise InvalidArgument(
                         f"{name!r} waits for {other!r} to be healthy, which has no healthcheck."
                     )
-            if plan.peers:
-                proxy = self._proxies[name]
+            if plan.peers and (proxy := self._proxies.get(name)):
                 if plan.peers.get(proxy.hostname or "", name) != name:
                     raise Unsupported(
                         f"No service can be called {proxy.hostname!r}, which is each box's own name."
@@ -119,10 +118,10 @@ class Group:
             box = await self._new_box(given)
             _check_box(plan, box.info)
             service = self.services[plan.name] = RunningService(plan, box, image.settings)
-            keeper = (await self._relay_for(box, given) if plan.peers else box)._keeper
+            keeper = (await self._relay_for(box, given) if plan.reaches_others else box)._keeper
             if isinstance(keeper, LocalKeeper):
                 service.network_box = keeper.box
-                if keeper.context.egress:
+                if keeper.context.egress and "names" in keeper.info.capabilities:
                     self._proxies[plan.name] = keeper.context.egress
             await service.make_volumes()
         except SandlotError as error:

@@ -43,7 +43,11 @@ class Plan:
     networks: dict[str, list[str]] = field(default_factory=dict)
     """Its names on each network that it is on."""
     peers: dict[str, str] = field(default_factory=dict)
-    """The service that each name leads to. Empty if it can reach no other."""
+    """The service that each name leads to. Its own names are among them."""
+
+    @property
+    def reaches_others(self) -> bool:
+        return any(service != self.name for service in self.peers.values())
 
 
 class Planner:
@@ -167,8 +171,6 @@ class Planner:
             for name in other.networks[network]
         ]
         reachable = {service for _, service in names}
-        if len(reachable) < 2:
-            return
         links = (link.partition(":") for link in plan.service.links)
         for name, service in [*names, *((alias, to) for to, _, alias in links if alias and to in reachable)]:
             host, port = split_authority(name)

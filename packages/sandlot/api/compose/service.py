@@ -48,6 +48,8 @@ class RunningService:
             )
         else:
             self._argv = service.entrypoint + (service.command or [])
+        volumes = image.config.get("Volumes")
+        self._image_volumes = [*volumes] if isinstance(volumes, dict) else []
         exposed = image.config.get("ExposedPorts")
         self._has_ports = bool(service.expose or service.ports or exposed)
         inherited = image.config.get("Healthcheck")
@@ -66,6 +68,8 @@ class RunningService:
         box, plan, mounted = self.box, self.plan, self.plan.arguments.get("mounts", ())
         root = None if box.info.users == "none" else "root"
         with internal("make a service's volumes"):
+            for path in sorted(set(self._image_volumes) - set(mounted)):
+                await box.files.mkdir(posixpath.join("/", path), user=root)
             # Outer ones first.
             for mount in sorted(plan.service.volumes, key=lambda each: each.target):
                 target, source = mount.target, plan.folders.get(mount.target)
