@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from sandlot import InvalidArgument
 from sandlot.config import load, needs_building
 
 
@@ -79,6 +80,8 @@ def read_settings(path: str | None) -> dict[str, Any]:
     if not path:
         return {}
     settings = load(path)
+    if settings.pull:
+        raise InvalidArgument(f"{path}: an eval can't use `pull`. Read the files in a scorer instead.")
     secrets = [each.read() for each in settings.secrets]
     return {**settings.box, **({"secrets": secrets} if secrets else {})}
 

@@ -197,7 +197,7 @@ class SandlotEnvironment(SandboxEnvironment):
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         _refuse_null(file)
         with self._call(user):
-            await self.box.files.write(file, contents, user=user)
+            await self.box.files.write(file or ".", contents, user=user)
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -209,7 +209,7 @@ class SandlotEnvironment(SandboxEnvironment):
         _refuse_null(file)
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         with self._call(user):
-            data = await self.box.files.read(file, length=limit + 1, user=user)
+            data = await self.box.files.read(file or ".", length=limit + 1, user=user)
         if len(data) > limit:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
         return data.decode() if text else data

@@ -53,7 +53,9 @@ class Planner:
         self.config = config
         self._source, self._given = _read(config)
         self._defaults = read_settings(os.environ.get(SETTINGS_VARIABLE))
-        self._text = self._source.read_text(errors="replace") if isinstance(self._source, Path) else ""
+        data = self._source.read_bytes() if isinstance(self._source, Path) else b""
+        # Without its NULs, UTF-16 has the same names of variables.
+        self._text = data.replace(b"\0", b"").decode(errors="replace")
         self.needs_metadata = "SAMPLE_METADATA_" in self._text
         self._plans: dict[frozenset[tuple[str, str]], Plan] = {}
 

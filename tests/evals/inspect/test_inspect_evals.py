@@ -125,6 +125,8 @@ def test_commands_end_as_under_docker(backend, monkeypatch):
         assert (await run(["printf", r"\377"])).stdout == "\ufffd"
         with pytest.raises(ValueError, match="embedded null byte"):
             await run(["echo", "\0"])
+        with pytest.raises(IsADirectoryError):
+            await sandbox().read_file("")
         return box().info.network
 
     assert answers(evaluate(work)) == ["none"]
@@ -192,7 +194,8 @@ services:
     networks: [inner]
 networks:
   inner: {internal: true}
-"""
+""",
+        encoding="utf-16",
     )
     samples = [Sample("Go.", metadata={"the word": word}, files={f"web:{word}": f"{word}!"}) for word in "ab"]
     assert answers(evaluate(shell("curl -s web:8000/$WORD"), samples=samples)) == ["a!", "b!"]
@@ -217,13 +220,15 @@ def test_a_compose_service_has_the_internet_unless_told_otherwise(monkeypatch):
         ("compose.yaml", "services: {default: {privileged: '${SAMPLE_METADATA_ROOT}'}}", "privileged"),
         ("compose.yaml", "services: {main: {init: true}}", "x-default"),
         ("compose.yaml", "services: {default: {volumes: ['.:/out']}}", "would write to"),
+        ("sandlot.toml", 'pull = ["out"]', "can't use `pull`"),
         ("python:3.12", "", "SandlotConfig(image="),
         (SandlotConfig(compose="/dev/null", snapshot="s"), "", "snapshot can't go with a Compose file"),
         (SandlotConfig(setup="echo broken; exit 1"), "", "broken"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_before_any_sample(config, text, why):
-    Path("compose.yaml").write_text(text)
+    if text:
+        Path(config).write_text(text)
     samples = [Sample("Go.", metadata={"root": root}) for root in ("false", "true")]
     log = evaluate(shell("true"), config, samples=samples)
     assert (log.status, log.samples or []) == ("error", [])
