@@ -29,6 +29,11 @@ class SnapshotDraft:
             finally:
                 os.close(descriptor)
 
+    def hand_over(self, folder: Path) -> None:
+        """Hold the file, even after `release`, for as long as `SnapshotContent.folder` exists."""
+        (folder / "refs").mkdir(exist_ok=True)
+        os.link(self.path, folder / "refs" / self.path.name)
+
     def release(self) -> None:
         """Stop holding the file, so that `SnapshotFiles.collect` may delete it."""
         self._holder.remove()

@@ -96,7 +96,7 @@ class PodBox(StreamBox):
         return Exec(await retry(lambda: self._api.open_exec(self.id, CONTAINER, argv)))
 
     async def why_gone(self) -> str | None:
-        return lifecycle.end_reason(await lifecycle.find(self._api, self.id))
+        return await lifecycle.why_ended(self._api, self.id)
 
     async def renew(self, seconds: float) -> None:
         try:
@@ -120,8 +120,7 @@ class PodBox(StreamBox):
         path = self._draft.path
         async with lifecycle.unless_ended(self._api, self.id), self.paused():
             size = await archive.pack(self._api, self.id, origin["folders"], path, limit)
-        length = path.stat().st_size
-        return {"format": snapshots.FORMAT, "file": path.name, "size": size, "length": length, **origin}
+        return snapshots.describe(self._draft, size) | origin
 
     async def make_durable(self, state: Mapping[str, Any]) -> None:
         assert self._draft is not None
@@ -136,7 +135,9 @@ class PodBox(StreamBox):
     async def restore(self, state: Mapping[str, Any]) -> None:
         with await snapshots.open_archive(state) as file:
             found = findings(self._pod)
-            snapshots.require_fit(state, self._pod, found, "Start a new box from it, with snapshot=.")
+            await snapshots.require_fit(
+                self._api, state, self._pod, found, "Start a new box from it, with snapshot=."
+            )
             async with lifecycle.unless_ended(self._api, self.id), self.restart():
                 await self._mark_restoring(state)
                 await retry(lambda: archive.unpack(self._api, self.id, found["folders"], file))

@@ -15,7 +15,7 @@ from .api import TIMEOUT, Api
 CONTAINER = "box"
 _STDIN, _STDOUT, _STDERR, _STATUS, _CLOSE = b"\0", b"\1", b"\2", b"\3", b"\xff"
 _MAX_OUTPUT = 1 << 16
-_KILLED = 137
+KILLED = 137
 
 
 class Exec(Running):
@@ -68,7 +68,7 @@ async def run_script(api: Api, pod: str, script: str, arguments: Sequence[str] =
     finally:
         await process.close()
     # What it printed may be only a part, which must not be taken for a fact about the image.
-    if event.status == _KILLED:
+    if event.status == KILLED:
         raise ProviderError(f"A command of sandlot's was killed in the pod {pod}. Try again.")
     return printed.decode(errors="replace")
 

@@ -10,7 +10,7 @@ from sandlot import Conflict, NotFound, ProviderError, SandboxGone, SandlotError
 from sandlot.providers import AtLimit, finish, retry
 
 from .api import Api, Json
-from .exec import CONTAINER
+from .exec import CONTAINER, KILLED, run_script
 from .pod_spec import LEASE_ENDED, container_of
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -18,6 +18,7 @@ _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunConta
 # The kubelet's words for a pod past its own limit. A node that runs short is "low on resource" instead.
 _OWN_DISK_LIMIT = re.compile(r"Evicted: .*exceed(s|ed) (the|its) .*limit")
 _POLL_INTERVAL = 5
+_STATUS_DELAY = 20.0
 _PINNED = " A snapshot needs the image that it was made on. To run a cached setup again, pass rebuild=True."
 
 
@@ -77,6 +78,23 @@ async def delete(api: Api, name: str) -> None:
         await api.call("DELETE", f"pods/{name}")
 
 
+async def why_ended(api: Api, name: str) -> str | None:
+    """Ask why a pod that has run has ended. None if it has not."""
+    pod = await find(api, name)
+    if not end_reason(pod):
+        with contextlib.suppress(ProviderError, NotFound):
+            await run_script(api, name, ":")
+            return None
+    # A node kills an evicted pod some seconds before it says why.
+    deadline = time.monotonic() + _STATUS_DELAY
+    while pod and "deletionTimestamp" not in pod["metadata"] and pod["status"].get("phase") == "Running":
+        if time.monotonic() > deadline or _state(pod).get("terminated", {}).get("exitCode", KILLED) != KILLED:
+            break
+        await asyncio.sleep(0.5)
+        pod = await find(api, name)
+    return end_reason(pod)
+
+
 @contextlib.asynccontextmanager
 async def unless_ended(api: Api, name: str) -> AsyncIterator[None]:
     """Raise `SandboxGone` in place of the block's error if the pod has ended, since that can cause any."""
@@ -85,7 +103,7 @@ async def unless_ended(api: Api, name: str) -> AsyncIterator[None]:
     except SandlotError as error:
         why = None
         with contextlib.suppress(SandlotError):
-            why = end_reason(await find(api, name))
+            why = await why_ended(api, name)
         if why:
             raise SandboxGone(f"The box {name} is gone: {why}. Create a new one.") from error
         raise

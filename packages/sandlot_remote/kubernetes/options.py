@@ -45,6 +45,7 @@ class Options(BaseModel, frozen=True):
     deadline: _Seconds | None = None
     start_timeout: _Seconds = 300
     max_snapshot: ByteSize = Field(ByteSize(8 << 30), gt=0)
+    pushed_as: str | None = Field(None, pattern=r"^[\w][\w.:/@-]*$")
 
     @classmethod
     def of(cls, given: Mapping[str, object]) -> Self:

@@ -105,6 +105,9 @@ def _container(spec: Spec, options: Options, limits: Limits, *, as_root: bool) -
     maximum["ephemeral-storage"] = limits["disk"].value
     requests = {name: min(value, maximum[name] or value) for name, value in _REQUESTS.items()}
     mounts = [{"name": name, "mountPath": path} for name, path in FOLDERS.items()]
+    if spec.snapshot and spec.snapshot["other_home"]:
+        # Scripts and virtual environments have the path that the home folder had where they were made.
+        mounts.append({"name": "home", "mountPath": spec.snapshot["other_home"]})
     mounts.append({"name": "sandlot", "mountPath": "/run/sandlot"})
     if not as_root:
         mounts.append({"name": "sandlot", "mountPath": "/etc/passwd", "subPath": "passwd"})
@@ -202,6 +205,12 @@ def require_as_asked(pod: Json, spec: Spec, options: Options) -> None:
 def container_of(pod: Json) -> Json:
     """The box's container in a pod's spec. A webhook may have added others."""
     return dict(next(each for each in pod["spec"]["containers"] if each["name"] == CONTAINER))
+
+
+def other_home(pod: Json) -> str | None:
+    """The second path of a pod's home folder, if it has one."""
+    paths = (each["mountPath"] for each in container_of(pod)["volumeMounts"] if each["name"] == "home")
+    return next((path for path in paths if path != HOME), None)
 
 
 def annotations(pod: Json) -> Mapping[str, str]:

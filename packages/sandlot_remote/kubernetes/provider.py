@@ -8,20 +8,26 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any
 
-from sandlot import NotFound, SandlotError, Unavailable, Unsupported, state_folder
+from sandlot import InvalidArgument, NotFound, SandlotError, Unavailable, Unsupported, state_folder
 from sandlot.providers import Check, Listed, Spec, StreamBox, StreamProvider, finish, retry
 
-from . import archive, lifecycle, network, pod_spec, snapshots
+from . import archive, exports, lifecycle, network, pod_spec, snapshots
 from .api import Api, Json
 from .box import CAPABILITIES, PodBox, findings, inspect_pod
 from .login import Address, is_set_up, locate
 from .options import Options
 
+if TYPE_CHECKING:
+    from sandlot.providers import SnapshotContent
+
 # A pod that never ran can't end itself. It is left this long past its lease, since clocks differ.
 _PENDING_TIME = 3600
-_MOVED = "Take the snapshot again. To run a cached setup again, pass rebuild=True."
+_MOVED = (
+    "Take the snapshot again, or pass rebuild=True for a cached setup. If it was loaded, push its archive "
+    "to a registry, and load it with options={'pushed_as': 'REGISTRY/NAME'}."
+)
 _log = logging.getLogger("sandlot")
 
 
@@ -52,6 +58,8 @@ class KubernetesProvider(StreamProvider):
 
     async def _provision(self, box_id: str, spec: Spec, saved: IO[bytes] | None) -> StreamBox:
         options = Options.of(spec.options)
+        if options.pushed_as:
+            raise InvalidArgument("options['pushed_as'] is for Snapshot.load. Leave it out.")
         manifest = pod_spec.manifest(box_id, spec, options, self.lease(spec))
         address = await asyncio.to_thread(locate, options.kubeconfig, options.context, options.namespace)
         self.note(box_id, dataclasses.asdict(address))
@@ -71,7 +79,7 @@ class KubernetesProvider(StreamProvider):
                     await network.require_closed(api, pod)
                 found = {**await inspect_pod(api, box_id), "network": evidence}
                 if spec.snapshot and saved:
-                    snapshots.require_fit(spec.snapshot, pod, found, _MOVED)
+                    await snapshots.require_fit(api, spec.snapshot, pod, found, _MOVED)
                     await retry(lambda: archive.unpack(api, box_id, found["folders"], saved))
                 notes = {"sandlot-findings": json.dumps(found), **pod_spec.lease_annotation(self.lease(spec))}
                 pod = await retry(
@@ -133,6 +141,19 @@ class KubernetesProvider(StreamProvider):
         options = Options.of(spec.options)
         address = locate(options.kubeconfig, options.context, options.namespace)
         return json.dumps([address.kubeconfig, address.context])
+
+    async def export_snapshot(self, state: Mapping[str, Any], content: "SnapshotContent") -> None:
+        await exports.export(state, content)
+
+    async def load_snapshot(
+        self, content: "SnapshotContent", options: Mapping[str, object]
+    ) -> dict[str, Any]:
+        checked = Options.of(options)
+        try:
+            return await content.run(lambda: exports.load(content, checked))
+        except BaseException:
+            await finish(self.collect())
+            raise
 
     async def collect(self) -> None:
         await asyncio.to_thread(snapshots.FILES.collect)

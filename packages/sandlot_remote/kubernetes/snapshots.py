@@ -1,7 +1,8 @@
 """Snapshots: an archive of a pod's writable folders, and the image that they lay on.
 
 A snapshot's state has the archive's `file`, its `size` unpacked and its `length` on disk, the `folders` in
-it, and the `image`, its `digest` and the node's `architecture`.
+it, and the `image`, its `digest` and the node's `architecture`. A loaded one has `samples` of its image's
+files in place of a digest, and `other_home`, the path at which its first box had the home folder.
 """
 
 import asyncio
@@ -11,10 +12,11 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from sandlot import InvalidArgument, TooLarge, Unsupported
-from sandlot.providers import SnapshotFiles
+from sandlot.providers import SnapshotDraft, SnapshotFiles, retry
 
 from . import archive, lifecycle, pod_spec
-from .api import Json
+from .api import Api, Json
+from .exec import run_script
 
 FILES = SnapshotFiles("kubernetes")
 FORMAT = 1
@@ -79,7 +81,13 @@ def origin(pod: Json, found: Json) -> Json:
         "digest": name.partition("@")[2] or digest,
         "architecture": found["architecture"],
         "folders": found["folders"],
+        "other_home": pod_spec.other_home(pod),
     }
+
+
+def describe(draft: SnapshotDraft, size: int) -> Json:
+    """The part of a snapshot's state that says where its archive is."""
+    return {"format": FORMAT, "file": draft.path.name, "size": size, "length": draft.path.stat().st_size}
 
 
 def repository_of(image: str) -> str:
@@ -97,7 +105,7 @@ def full_name(repository: str) -> str:
     return f"docker.io/{path}" if "/" in path else f"docker.io/library/{path}"
 
 
-def require_fit(state: Mapping[str, Any], pod: Json, found: Json, remedy: str) -> None:
+async def require_fit(api: Api, state: Mapping[str, Any], pod: Json, found: Json, remedy: str) -> None:
     """Raise unless a snapshot can be restored in this pod."""
     if why := why_none(pod, found):
         raise Unsupported(f"This kubernetes box can't have a snapshot's files. {why}")
@@ -106,6 +114,13 @@ def require_fit(state: Mapping[str, Any], pod: Json, found: Json, remedy: str) -
     if not same or state["architecture"] != own["architecture"]:
         raise InvalidArgument(
             f"The snapshot was made on {_described(state)}, and the box runs {_described(own)}. {remedy}"
+        )
+    if state["other_home"] not in (None, own["other_home"]):
+        raise InvalidArgument(f"The snapshot needs its home folder at {state['other_home']} too. {remedy}")
+    if changed := await _first_difference(api, pod["metadata"]["name"], state.get("samples", {})):
+        raise InvalidArgument(
+            f"The snapshot was made on an image named {state['image']}, but the box's image has another "
+            f"{changed}. {remedy}"
         )
     if absent := set(state["folders"]) - set(own["folders"]):
         raise Unsupported(f"The snapshot has files in {min(absent)}, which this pod can't write to.")
@@ -126,6 +141,14 @@ async def open_archive(state: Mapping[str, Any]) -> IO[bytes]:
         file.close()
         raise Unsupported(f"The snapshot's archive {file.name} is damaged. Delete the snapshot.")
     return file
+
+
+async def _first_difference(api: Api, pod: str, samples: Mapping[str, str]) -> str | None:
+    if not samples:
+        return None
+    printed = await retry(lambda: run_script(api, pod, f'{archive.SET_PATH}; sha256sum "$@"', [*samples]))
+    lines = printed.splitlines()
+    return min((path for path, digest in samples.items() if f"{digest}  {path}" not in lines), default=None)
 
 
 def _described(state: Mapping[str, Any]) -> str:
