@@ -93,6 +93,16 @@ class Bills(Hosted):
 
 
 class Kept(Hosted):
+    async def test_an_integrations_box_ends_its_ttl_after_its_last_use(self, service):
+        boxes = sandlot.KeptBoxes("mine", provider=self.provider, ttl=1800, **self.create_args)
+        box = await boxes.create()
+        await box.files.write("a.txt", "kept")
+        await box.stop(if_unused=True)
+        assert 0 < self.life_left(service) <= 1800 + 60 + SLACK
+        async with await boxes.attach(box.id) as again:
+            assert await again.files.read_text("a.txt") == "kept"
+        await boxes.remove(box.id)
+
     def test_it_needs_a_ttl(self, create, service):
         with pytest.raises(InvalidArgument, match="ttl"):
             create(keep=True)
