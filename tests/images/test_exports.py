@@ -59,7 +59,7 @@ def stored():
 def unpacked(archive):
     """All the bytes in an archive, without compression."""
     with tarfile.open(archive) as outer:
-        parts = [outer.extractfile(member).read() for member in outer]
+        parts = [outer.extractfile(member).read() for member in outer if member.isreg()]
     return b"".join(gzip.decompress(each) if each[:2] == b"\x1f\x8b" else each for each in parts)
 
 

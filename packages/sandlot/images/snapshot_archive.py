@@ -227,6 +227,11 @@ class _Writer:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
+        # Without these, skopeo makes them as root's, which an ordinary user can't.
+        for name in ("blobs", "blobs/sha256"):
+            member = tarfile.TarInfo(name)
+            member.type, member.mode = tarfile.DIRTYPE, 0o755
+            file.write(member.tobuf(tarfile.GNU_FORMAT))
 
     def layer(self, tree: FileTree) -> tuple[_Descriptor, str, int]:
         return self.compressed(
