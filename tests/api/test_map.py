@@ -64,6 +64,14 @@ class TestMap:
             True,
         ]
 
+    def test_a_name_is_for_one_box_at_a_time(self):
+        assert sandlot.map(lambda *_: 1, [0], name="one")[0].ok
+        assert all(each.ok for each in sandlot.map(lambda *_: 1, [0, 1], name="one", concurrency=1))
+
+    def test_a_coroutine_is_not_taken_for_a_score(self):
+        (outcome,) = sandlot.map(lambda *_: asyncio.sleep(0), [0])
+        assert (outcome.value, "use amap" in str(outcome.error)) == (None, True)
+
     def test_no_items(self, boxes):
         assert (sandlot.map(print, []), sandlot.map(print, iter([])), list(boxes.glob("*"))) == ([], [], [])
 
@@ -76,6 +84,8 @@ class TestMap:
             ({"timeout": -1}, "timeout=-1"),
             ({"retries": -1}, "retries=-1"),
             ({"patch": True}, "Pass push= or snapshot="),
+            ({"name": "one", "concurrency": 2}, "can't share a name"),
+            ({"name": "one", "concurrency": 1, "keep": True}, "can't share a name"),
         ],
     )
     def test_a_wrong_argument_is_one_error(self, arguments, message):
@@ -126,6 +136,12 @@ class TestImap:
             break
         assert readers == [threading.current_thread()] * 3
         assert (sleep.count_on_host(), list(boxes.glob("*"))) == (0, [])
+
+    def test_an_error_in_the_items_loses_no_outcome(self):
+        outcomes = sandlot.imap(lambda _, n: n, (1 // n for n in (1, -1, 0, 2)), concurrency=4)
+        assert {next(outcomes).value, next(outcomes).value} == {1, -1}
+        with pytest.raises(ZeroDivisionError):
+            next(outcomes)
 
     def test_a_program_can_end_with_items_under_way(self, boxes):
         sleep = Sleep()

@@ -14,6 +14,7 @@ import sandlot
 from sandlot import AuthFailed, CommandFailed, ProviderError, Sandbox, SandboxGone, Secret, TooLarge
 from sandlot.api import rollout
 from sandlot.providers import discovery
+from sandlot.providers.local.local_box import LocalBox
 from sandlot_testing.conformance._base import Sleep, eventually
 from support.rollouts import score, scores_with_kills
 
@@ -140,6 +141,29 @@ class TestRetries:
         assert (outcome.attempts, outcome.infrastructure_failed) == (1, False)
         assert "its ttl" in str(outcome.error)
 
+    def test_nor_is_one_whose_memory_use_ends_its_box(self):
+        def work(box, _):
+            if box.info.limits["memory"].enforcement != "enforced":
+                pytest.skip("It needs a cgroup.")
+            hog = "echo 0 > /proc/self/oom_score_adj; head -c 200M /dev/zero | tail -c 200M"
+            box.run(f"test -d /opt/sandlot && echo 1000 > /proc/1/oom_score_adj && {{ {hog}; }}")
+
+        (outcome,) = sandlot.map(work, [0], retries=3, memory="64MiB", approximate_limits=True)
+        assert (outcome.attempts, outcome.infrastructure_failed) == (1, False)
+        assert "for lack of memory" in str(outcome.error)
+
+    def test_a_first_box_that_is_killed_as_it_starts(self, monkeypatch):
+        greeting = LocalBox.greeting
+
+        async def killed(box, timeout):
+            monkeypatch.setattr(LocalBox, "greeting", greeting)
+            box.protocol.connection_lost(None)
+            return await greeting(box, timeout)
+
+        monkeypatch.setattr(LocalBox, "greeting", killed)
+        monkeypatch.setattr(LocalBox, "_read_errors", lambda _: "")
+        assert sandlot.map(lambda *_: "done", [0], retries=1)[0].value == "done"
+
     def test_a_function_may_close_its_box(self):
         assert sandlot.map(lambda box, n: box.close() or n, [7], retries=1)[0].value == 7
 
@@ -165,6 +189,16 @@ class TestRetries:
 
         failing_provider(None, ProviderError("The engine is busy."))
         assert [(each.value, each.attempts) for each in sandlot.map(work, [0], retries=1)] == [("done", 2)]
+
+    def test_only_the_last_attempts_box_is_kept(self, kept_state):
+        failures = [ProviderError("The engine is busy.")]
+
+        def work(*_):
+            if failures:
+                raise failures.pop()
+
+        (outcome,) = sandlot.map(work, [0], retries=1, keep=True)
+        assert ([each.id for each in Sandbox.list()], outcome.attempts) == ([outcome.box_id], 2)
 
     @pytest.mark.slow
     def test_500_rollouts_score_the_same_twice_and_with_boxes_killed(self, box, boxes):
@@ -220,6 +254,23 @@ class TestPatch:
 
         (outcome,) = sandlot.map(work, [0], push=project, patch=True)
         assert (outcome.error, self.applied(project, outcome)) == (None, "new\n")
+
+    @pytest.mark.parametrize("lost", [SandboxGone("It is gone."), sandlot.Unavailable("It can't start.")])
+    @pytest.mark.parametrize(("losses", "attempts"), [(1, 1), (2, 2)])
+    def test_the_loss_of_a_box_that_it_needs_is_not_the_items(
+        self, box, project, failing_provider, lost, losses, attempts
+    ):
+        box.push(project)
+        snapshot, pending = box.snapshot(), [lost] * losses
+
+        def work(box, _):
+            box.run("echo new > a.txt")
+            failing_provider(*(pending.pop() for _ in range(len(pending))))
+
+        (outcome,) = sandlot.map(work, [0], snapshot=snapshot, patch=True, retries=1)
+        snapshot.delete()
+        assert (outcome.error, outcome.attempts) == (None, attempts)
+        assert self.applied(project, outcome) == "new\n"
 
     def test_one_that_is_too_large_is_the_items_error(self, project):
         (outcome,) = sandlot.map(

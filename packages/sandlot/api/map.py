@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import itertools
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sized
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, Generic
 
 from ..base import caller_loop
@@ -19,6 +19,8 @@ from .async_sandbox import AsyncSandbox, check_create_arguments, rebuilding_once
 from .item_call import ItemCall, TaskCall, ThreadCall
 from .rollout import Item, Outcome, Rollouts, Value
 from .sandbox import Sandbox
+
+_NOT_PLAIN = "fn must be a plain function of a box and an item. For an async one, use amap."
 
 
 class _Batch(Generic[Item, Value]):
@@ -51,8 +53,11 @@ class _Batch(Generic[Item, Value]):
         wanted = 2 * (os.cpu_count() or 1) if concurrency is None else concurrency
         self._concurrency = arguments.count("concurrency", wanted, 1)
         total = len(items) if isinstance(items, Sized) else None
+        if create.get("name") and total not in (0, 1) and (self._concurrency > 1 or create.get("keep")):
+            raise InvalidArgument("Each item has its own box, and boxes can't share a name. Use labels=.")
         self.progress = Progress("map", total, unit="items", enabled=progress)
-        self._items = enumerate(items)
+        self._items = self._read(enumerate(items))
+        self._unreadable: Exception | None = None
         self._pid = os.getpid()
         self._started = self._stopped = False
         self._unreported = 0
@@ -70,6 +75,8 @@ class _Batch(Generic[Item, Value]):
             await on_loop(self._start(index, item))
             self._unreported += 1
         if not self._unreported:
+            if self._unreadable:
+                raise self._unreadable
             return None
         outcome = (await on_loop(self._ended.get())).result()
         self._unreported -= 1
@@ -88,6 +95,13 @@ class _Batch(Generic[Item, Value]):
 
     async def aclose(self) -> None:
         await on_loop(self._stop(), cancellable=False)
+
+    def _read(self, items: Iterator[tuple[int, Item]]) -> Iterator[tuple[int, Item]]:
+        """Hold an error of the iterable back until the items before it have had their outcomes."""
+        try:
+            yield from items
+        except Exception as error:
+            self._unreadable = error
 
     async def _start(self, index: int, item: Item) -> None:
         task = start_task(self._rollouts.run(index, item))
@@ -119,9 +133,18 @@ def imap(
     `fn`, `items`, `concurrency`, `timeout`, `retries`, `patch`, `progress` and `create_args` are as in `map`.
     """
     if inspect.iscoroutinefunction(fn) or not callable(fn):
-        raise InvalidArgument("fn must be a plain function of a box and an item. For an async one, use amap.")
+        raise InvalidArgument(_NOT_PLAIN)
+
+    def call(box: AsyncSandbox, item: Item) -> Value:
+        value = fn(Sandbox(box), item)
+        # As from a lambda. It has not run, and would count as true.
+        if inspect.iscoroutine(value):
+            value.close()
+            raise InvalidArgument(_NOT_PLAIN)
+        return value
+
     batch: _Batch[Item, Value] = _Batch(
-        lambda box, item: ThreadCall(lambda: fn(Sandbox(box), item)),
+        lambda box, item: ThreadCall(lambda: call(box, item)),
         items,
         concurrency=concurrency,
         timeout=timeout,

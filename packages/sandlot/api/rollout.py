@@ -10,7 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from ..audit.activity import internal
-from ..base.errors import AuthFailed, Conflict, InvalidArgument, ProviderError, SandboxGone
+from ..base.errors import (
+    AuthFailed,
+    Conflict,
+    InvalidArgument,
+    ProviderError,
+    SandboxGone,
+    SandlotError,
+    TooLarge,
+)
 from ..base.loop import clock, in_thread, uncancelled
 from ..boxes.end_state import AtLimit
 from ..model.results import CommandFailed
@@ -22,6 +30,7 @@ Value = TypeVar("Value")
 
 # Every outcome holds its patch in memory.
 _MAX_PATCH_SIZE = "64MiB"
+_BAD_FILES = (InvalidArgument, TooLarge)
 _FIRST_WAIT, _MAX_WAIT = 0.5, 30.0
 _log = logging.getLogger("sandlot")
 
@@ -105,19 +114,22 @@ class Rollouts(Generic[Item, Value]):
 
     async def run(self, index: int, item: Item) -> Outcome[Item, Value]:
         for attempt in itertools.count(1):
-            outcome = await self._attempt(item)
-            if not outcome.infrastructure_failed or attempt > self.retries or not _may_pass(outcome.error):
+            outcome = await self._attempt(item, attempt)
+            if self._is_final(outcome, attempt):
                 break
             await _wait_to_retry(f"Item {index}", outcome.error, attempt)
         return replace(outcome, index=index, attempts=attempt)
 
-    async def _attempt(self, item: Item) -> Outcome[Item, Value]:
+    def _is_final(self, outcome: Outcome[Item, Value], attempt: int) -> bool:
+        return not outcome.infrastructure_failed or attempt > self.retries or not _may_pass(outcome.error)
+
+    async def _attempt(self, item: Item, attempt: int) -> Outcome[Item, Value]:
         box, self._spare = self._spare, None
         try:
             box = box or await _ItemBox.create(**self.create)
         except Exception as error:
             return Outcome(item=item, error=error, infrastructure_failed=True)
-        call, outcome = None, None
+        call, keep = None, False
         try:
             began, call = clock(), self.start_call(box, item)
             in_time = await call.wait(self.timeout)
@@ -128,9 +140,11 @@ class Rollouts(Generic[Item, Value]):
                 call.cancel()
                 late = TimeoutError(f"The item timed out after {self.timeout:g} s.")
                 outcome = replace(outcome, error=late)
-            return await self._conclude(box, outcome, check=in_time)
+            outcome = await self._conclude(box, outcome, check=in_time)
+            keep = self._is_final(outcome, attempt)
+            return outcome
         finally:
-            await uncancelled(_clean_up(box, call, keep=outcome is not None))
+            await uncancelled(_clean_up(box, call, keep=keep))
 
     async def _conclude(
         self, box: _ItemBox, outcome: Outcome[Item, Value], *, check: bool
@@ -162,12 +176,20 @@ class Rollouts(Generic[Item, Value]):
         since = None if self.create.get("push") else self.create["snapshot"]
         try:
             changes = await box.diff(remote, since=since, max_size=_MAX_PATCH_SIZE)
-        except Conflict:
-            if "snapshots" not in box.info.capabilities:
+        except SandlotError as error:
+            if isinstance(error, _BAD_FILES) or box.closed or "snapshots" not in box.info.capabilities:
                 raise
-            # A process is still writing. A fork has the files of one moment, and no processes.
-            async with await box.fork(1) as (still,):
-                changes = await still.diff(remote, since=since, max_size=_MAX_PATCH_SIZE)
+            # A process of the item's may still be writing, or be in the way. A fork has the files of one
+            # moment, and no processes. So what fails there, apart from the files, is not the item's doing.
+            try:
+                async with await box.fork(1) as (still,):
+                    changes = await still.diff(remote, since=since, max_size=_MAX_PATCH_SIZE)
+            except (*_BAD_FILES, ProviderError):
+                raise
+            except SandlotError as failure:
+                # The item's own box may have ended meanwhile, as at its ttl.
+                box._keeper.check()
+                raise ProviderError(f"A box that the patch needs has failed: {failure}") from failure
         return await in_thread(lambda: changes.patch)
 
 
