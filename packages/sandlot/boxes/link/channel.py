@@ -126,6 +126,8 @@ class Link(asyncio.Protocol):
         """Set when the guest has answered, or the link is lost."""
         self.end_state = EndState()
         self.on_lost: Callable[[], object] = lambda: None
+        self.why_closed: Callable[[], str | None] = lambda: None
+        """Asked for a reason when the guest's end of the stream closes."""
         self.on_open: Callable[[Channel], None] = Channel.close
         """Given each channel that the guest opens. All that a guest may ask for is the proxy."""
         self.greeting: dict[str, Any] = {}
@@ -178,7 +180,7 @@ class Link(asyncio.Protocol):
         self._flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.fail("its guest process ended, most likely because something killed it")
+        self.fail(self.why_closed() or "its guest process ended, most likely because something killed it")
 
     def pause_writing(self) -> None:
         self.congested = True

@@ -10,9 +10,10 @@ import socket
 from abc import abstractmethod
 from collections.abc import Mapping
 
-from ...base.errors import SandlotError, TooLarge
+from ...base.errors import ProviderError, SandlotError, TooLarge
 from ...base.loop import in_thread, keep_private, readable, release_private
 from ...base.printable import printable
+from ...boxes.end_state import AtLimit
 from ...boxes.interface import Box
 from ...boxes.limits import guest_settings
 from ...boxes.link.guest_box import GuestBox
@@ -98,8 +99,17 @@ class LocalBox(GuestBox):
 
     async def _start(self) -> None:
         await self._connect()
-        if not await self.greeting(_BOOT_TIME):
-            raise self._boot_failure(self._read_errors() or self._link.end_state.reason)
+        if await self.greeting(_BOOT_TIME):
+            return
+        if errors := self._read_errors():
+            raise self._boot_failure(errors)
+        # A machine that can't run the guest says why. This one was killed, or had too little time.
+        raise ProviderError(f"The box could not start: {self._link.end_state.reason}.", transient=True)
+
+    def _why_guest_ended(self) -> str | None:
+        if self.memory_kills() > self._explained_kills and not self.stayed_below_memory_limit():
+            return AtLimit("its guest process was killed for lack of memory")
+        return None
 
     async def _halt(self) -> None:
         """Stop the guest, so that `_start` can start another."""
@@ -133,6 +143,7 @@ class LocalBox(GuestBox):
         with theirs:
             fd = keep_private(ours.fileno())
             self._link.on_lost = lambda: release_private(fd)
+            self._link.why_closed = self._why_guest_ended
             try:
                 await asyncio.get_running_loop().create_unix_connection(lambda: self.protocol, sock=ours)
             except BaseException:
