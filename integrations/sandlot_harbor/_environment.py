@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,8 +17,8 @@ from harbor.environments.base import (
     ServiceOperationsUnsupportedError,
 )
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
-from harbor.environments.docker.compose_env import ComposeInfraEnvVars
-from harbor.models.task.config import NetworkPolicy
+from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
+from harbor.models.task.config import NetworkMode, NetworkPolicy
 from harbor.models.trial.config import ResourceMode
 from harbor.models.trial.paths import EnvironmentPaths
 from harbor.utils.path_filter import filter_paths_by_patterns
@@ -88,16 +89,24 @@ class SandlotEnvironment(BaseEnvironment):
         return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True, fractional_cpus=True)
 
     def _validate_definition(self) -> None:
+        for mount in self._host_mounts:
+            if mount["type"] != "bind" or not mount.get("read_only"):
+                raise Unsupported(f"The mount at {mount['target']} must be a read-only bind in sandlot.")
+
+    def _validate_gpu_support(self) -> None:
+        """Leave it to `start`. An error in `__init__` would end all the other trials of the job too."""
+
+    _validate_tpu_support = _validate_windows_support = _validate_gpu_support
+
+    async def start(self, force_build: bool) -> None:
+        super()._validate_gpu_support()
+        super()._validate_tpu_support()
+        super()._validate_windows_support()
         definition.require_agent_environment_definition(
             self.environment_dir,
             docker_image=self.task_env_config.docker_image,
             extra_docker_compose_paths=self.extra_docker_compose_paths,
         )
-        for mount in self._host_mounts:
-            if mount["type"] != "bind" or not mount.get("read_only"):
-                raise Unsupported(f"The mount at {mount['target']} must be a read-only bind in sandlot.")
-
-    async def start(self, force_build: bool) -> None:
         try:
             self._services = await self._up(force_build)
         except SandlotError as error:
@@ -110,8 +119,7 @@ class SandlotEnvironment(BaseEnvironment):
             if self.task_env_config.workdir:
                 await box.files.mkdir(self.task_env_config.workdir, user=_user(box, "root"))
         await self._upload_environment_dir_after_start()
-        usual = [EnvironmentPaths.agent_dir, EnvironmentPaths.verifier_dir, EnvironmentPaths.artifacts_dir]
-        made = await self.ensure_dirs(self._mount_targets(writable_only=True) or usual)
+        made = await self.ensure_dirs(self._log_folders())
         if made and made.return_code:
             raise SandboxBuildFailedError(f"The folders for the logs could not be made: {made.stderr}")
 
@@ -222,16 +230,22 @@ class SandlotEnvironment(BaseEnvironment):
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
         network = self._network(network_policy)
+        deny = host_addresses() if network_policy.allowed_hosts else None
         # The old grants end last, so that a connection which both policies allow stays open.
         with self._watch():
             async with self._grants.pop_all():
                 for name in self._running.keys() & self._online if network else ():
-                    await self._grants.enter_async_context(self._running[name].grant(network=network))
+                    grant = self._running[name].grant(network=network, deny=deny)
+                    await self._grants.enter_async_context(grant)
+
+    def _log_folders(self) -> list[str]:
+        usual = [EnvironmentPaths.agent_dir, EnvironmentPaths.verifier_dir, EnvironmentPaths.artifacts_dir]
+        return self._mount_targets(writable_only=True) or [*map(str, usual)]
 
     def _network(self, policy: NetworkPolicy) -> list[str]:
         return network_for(policy, self.options.public_network)
 
-    def _project(self, force_build: bool) -> Compose:
+    def _project(self, force_build: bool, *overrides: dict[str, Any]) -> Compose:
         """Merge the files that Harbor's Docker environment would, and check them."""
         folder, config = self.environment_dir.resolve(), self.task_env_config
         variables = ComposeInfraEnvVars(
@@ -250,20 +264,40 @@ class SandlotEnvironment(BaseEnvironment):
             main["build"] = {"context": "${CONTEXT_DIR}"}
         limits = {"cpus": variables.cpus, "mem_limit": variables.memory}
         main |= {key: value for key, value in limits.items() if value}
+        # Older tasks mount the logs themselves. As volumes, they are refused if a second service does too.
+        logs = {path.strip("/").replace("/", "-"): path for path in self._log_folders()}
+        main["volumes"] = [f"{name}:{path}" for name, path in logs.items()]
+        for_logs = legacy_log_mount_env_vars(
+            [{"type": "bind", "source": name, "target": path} for name, path in logs.items()],
+            host_value="source",
+        )
         own = folder / definition.COMPOSE_FILE_NAME
-        return Compose(
-            {"services": {MAIN: main}},
+        project = Compose(
+            {"services": {MAIN: main}, "volumes": dict.fromkeys(logs)},
             *([own] if own.exists() else []),
             *self.extra_docker_compose_paths,
+            *overrides,
             folder=folder,
-            variables=self._startup_env() | variables.to_env_dict(),
-            host_paths=[path.parent for path in (self.environment_dir, *self.extra_docker_compose_paths)],
+            variables=self._startup_env() | variables.to_env_dict() | for_logs,
+            host_paths=self.environment_dir.parent,
         )
+        if withheld := sorted(project.unset_variables & os.environ.keys()):
+            raise Unsupported(
+                f"The Compose file uses {', '.join(withheld)} from your shell. To pass a variable, add "
+                f'{withheld[0]} = "${{{withheld[0]}}}" to [environment.env]. To run without it, unset it.'
+            )
+        return project
 
     async def _up(self, force_build: bool) -> Services[AsyncSandbox]:
-        # A task is refused here, since an error in `__init__` ends all the other trials of its job too.
         project, options = self._project(force_build), self.options
         policies = [self.network_policy, *self._phase_network_policies]
+        plain = [
+            name for name, keys in project.services.items() if not {"network_mode", "networks"} & {*keys}
+        ]
+        if plain[1:] and any(policy.network_mode != NetworkMode.PUBLIC for policy in policies):
+            # Under Docker these share their firewall's network, so tasks look for their servers on localhost.
+            joined = {name: {"network_mode": f"service:{plain[0]}"} for name in plain[1:]}
+            project = self._project(force_build, {"services": joined})
         networks = [self._network(policy) for policy in policies]
         self._online = [name for name in project.services if name not in project.offline]
 
@@ -279,21 +313,21 @@ class SandlotEnvironment(BaseEnvironment):
 
         # Docker limits neither a build nor a service that names no limit.
         shared: dict[str, Any] = {"cpus": "unlimited", "memory": "unlimited"}
-        shared |= options.model_dump(include={"provider", "min_isolation", "pids", "audit", "options"})
-        await project.abuild(network=options.public_network, deny=options.deny, **shared)
+        shared |= options.model_dump(
+            include={"provider", "min_isolation", "deny", "pids", "audit", "options"}
+        )
+        await project.abuild(network=options.public_network, **shared)
 
         main: dict[str, Any] = {"env": self._startup_env()}
         main["mounts"] = {mount["target"]: mount["source"] for mount in self._host_mounts}
         if self._effective_storage_mb:
             main["disk"] = self._effective_storage_mb << 20
-        has_allowlist = any(policy.allowed_hosts for policy in policies)
         must_enforce = ResourceMode.LIMIT in (self._cpu_resource_mode, self._memory_resource_mode)
         return await project.aup(
             each={MAIN: main},
             before_start=open_network,
             # Harbor has its own.
             timeout=None,
-            deny=[*options.deny, *(host_addresses() if has_allowlist else ())],
             approximate_limits=not must_enforce,
             labels={"harbor.session": self.session_id},
             keep=options.keep,

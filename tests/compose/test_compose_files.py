@@ -45,6 +45,14 @@ def test_interpolation(folder, monkeypatch, text, expanded):
     assert compose.services["a"]["environment"] == {"X": expanded, "A": "a"}
 
 
+def test_variables_that_are_not_set(load, folder):
+    (folder / "vars").write_text("X=$IN_FILE")
+    limits = "deploy: {resources: {limits: {cpus: '${CPUS}', memory: $MEMORY}}}"
+    uses = "environment: [BARE, 'A=${GIVEN:-$UNUSED} ${OPTIONAL:-x} $$ESCAPED']"
+    compose = load(f"services: {{a: {{{limits}, {uses}, env_file: vars}}}}", variables={"GIVEN": "1"})
+    assert compose.unset_variables == {"CPUS", "MEMORY", "BARE", "IN_FILE"}
+
+
 def test_files_of_variables(load, folder, monkeypatch):
     monkeypatch.setenv("HOST_ONLY", "private")
     (folder / ".env").write_text("A=dot\nB=dot\n")
@@ -128,6 +136,9 @@ services:
     devices: [/dev/kvm]
     network_mode: host
     runtime: nvidia
+    extra_hosts: {a.test: 192.0.2.1}
+    tmpfs: /t:noexec
+    security_opt: [label=disable]
     platform: windows/amd64
     build: {context: ., ssh: [default]}
     deploy: {replicas: 2, resources: {reservations: {memory: 1g, devices: [{count: 1}]}}}
@@ -140,9 +151,9 @@ volumes: {shared: {driver_opts: {device: /etc}}}
 """)
     lines = str(caught.value).splitlines()[1:]
     wanted = "privileged a.devices network_mode runtime platform build.ssh replicas reservations.devices "
-    wanted += "ipv4_address default.external driver_opts"
+    wanted += "ipv4_address default.external driver_opts extra_hosts noexec"
     assert all(any(word in line for line in lines) for word in wanted.split())
-    assert sum("mounted twice, in a and b" in line for line in lines) == 2 and len(lines) == 13
+    assert sum("mounted twice, in a and b" in line for line in lines) == 2 and len(lines) == 15
 
 
 @pytest.mark.parametrize(
@@ -169,6 +180,9 @@ volumes: {shared: {driver_opts: {device: /etc}}}
         ("services: {a: {env_file: pipe}}", "not a file"),
         ("services: {a: {depends_on: [b]}}", "not a service"),
         ("services: {a: {depends_on: [b]}, b: {depends_on: [a]}}", "cycle"),
+        ("services: {a: {network_mode: 'service:b'}}", "not a service"),
+        ("services: {a: {network_mode: 'service:b'}, b: {network_mode: 'service:a'}}", "cycle"),
+        ('services: {a: {extra_hosts: {"a\\n1.1.1.1 b": 127.0.0.1}}}', "services.a"),
         ("services: {a: {networks: [n]}}", "not among"),
         ("services: {a: {tmpfs: relative}}", "target"),
     ],

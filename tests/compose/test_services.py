@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import threading
 
@@ -19,11 +20,13 @@ from sandlot import (
     Unsupported,
 )
 from sandlot.api.compose import service as service_module
+from sandlot.boxes.link.guest_box import _PROXY_PORT
 from support import projects_to_build
 from support.compose import get, project, web
 from support.programs import require
 
 pytestmark = pytest.mark.usefixtures("kept_state")
+BY_PROXY = f"--noproxy '' -x 127.0.0.1:{_PROXY_PORT}"
 NEVER_HEALTHY = {"command": "sleep 600", "healthcheck": {"test": "echo not yet; exit 1"}}
 
 
@@ -35,7 +38,7 @@ def test_services_reach_each_other_by_every_name(tmp_path):
         for name in ("my_site", "www", "shop.example.com", "linked"):
             assert get(main, name, 8123) == "hello"
         assert get(boxes["my_site"], "my_site", 8123) == "hello"
-        for curl in ("curl -s", "no_proxy= NO_PROXY= curl -s", "no_proxy= NO_PROXY= curl -sp"):
+        for curl in ("curl -s", f"curl -s {BY_PROXY}", f"curl -sp {BY_PROXY}"):
             assert main.run(f"{curl} http://www:8123").stdout == "hello\n"
             assert not main.run(f"{curl} http://www:8124").ok
         assert get(main, "www", 8124) == "ConnectionRefusedError"
@@ -47,10 +50,52 @@ def test_services_reach_each_other_by_every_name(tmp_path):
     assert main.closed and not Sandbox.list()
 
 
-def test_a_service_on_its_own_knows_its_name(tmp_path):
-    with project(tmp_path, main=web("me", bind="main", expose=[8000])).up() as boxes:
-        for curl in ("curl -s", "no_proxy= NO_PROXY= curl -s"):
+@pytest.mark.parametrize("network", [None, "public"])
+def test_a_service_on_its_own_knows_its_name(tmp_path, network):
+    with project(tmp_path, main=web("me", bind="main", expose=[8000])).up(network=network) as boxes:
+        for curl in ("curl -s", f"curl -s {BY_PROXY}"):
             assert boxes["main"].run(f"{curl} http://main:8000").stdout == "me\n"
+
+
+def test_names_in_the_hosts_file(tmp_path):
+    hosts = ["listed.test:127.0.0.1", "six.test=[::1]", "host.docker.internal:host-gateway"]
+    main = web("me", bind="127.0.0.1", healthcheck={"test": "curl -f localhost:8000"})
+    with project(tmp_path, main=main | {"extra_hosts": hosts}).up() as boxes:
+        assert boxes["main"].run("curl -s listed.test:8000").stdout == "me\n"
+        assert boxes["main"].run("getent hosts six.test").stdout.split()[0] == "::1"
+    with project(tmp_path, main=main).up() as boxes:
+        added = "echo 127.0.0.1 added.test >>/etc/hosts; curl -s added.test:8000"
+        assert boxes["main"].run(added).stdout == "me\n"
+
+
+def test_a_server_that_binds_to_its_hostname_is_reached(tmp_path):
+    with project(tmp_path, main={}, site=web("site", bind="$$(hostname)", expose=[8000])).up() as boxes:
+        assert get(boxes["main"], "site") == "site"
+
+
+def test_services_that_share_a_network_share_localhost(tmp_path, serve):
+    port = serve().port
+    inner = web("inner", 7000, bind="127.0.0.1", healthcheck={"test": "curl -f localhost:7000"})
+    shared = {"network_mode": "service:main"}
+    compose = project(
+        tmp_path, main={}, inner=inner | shared, open=web("open", expose=[8000]) | shared, other={}
+    )
+    with compose.up(each={"inner": {"network": f"localhost:{port}"}}) as boxes:
+        main, other = boxes["main"], boxes["other"]
+        assert main.run("curl -s localhost:7000 127.0.0.1:8000 main:8000").stdout == "inner\nopen\nopen\n"
+        assert get(boxes["open"], "localhost", 7000) == "inner"
+        assert get(other, "main") == "open"
+        closed = get(main, "127.0.0.1", port), get(other, "main", 7000), get(other, "127.0.0.1", 7000)
+        assert set(closed) == {"ConnectionRefusedError"}
+    assert project(tmp_path, main={"network_mode": "none"}, a=shared).offline == {"main", "a"}
+
+
+def test_a_peers_own_listeners_refuse_at_once(tmp_path):
+    with project(tmp_path, a={}, b={}).up() as boxes:
+        table = boxes["b"].run("cat /proc/net/tcp /proc/net/tcp6").stdout
+        ports = {int(port, 16) for port in re.findall(r":(\w{4}) 0+:0000 0A", table)}
+        assert len(ports) == 2
+        assert {get(boxes["a"], "b", port) for port in ports} == {"ConnectionRefusedError"}
 
 
 def test_groups_and_networks_are_kept_apart(tmp_path):
@@ -69,7 +114,7 @@ def test_groups_and_networks_are_kept_apart(tmp_path):
         assert get(one["main"], "db") == get(one["alone"], "api") == "gaierror"
         address = one["api"].run("getent hosts db").stdout.split()[0]
         assert get(one["main"], address) == "ConnectionRefusedError"
-        assert "refused" in one["main"].run("curl -s http://db:8000").stdout
+        assert "refused" in one["main"].run(f"curl -s {BY_PROXY} http://db:8000").stdout
 
 
 def test_a_service_gets_no_more_network_than_the_caller_and_the_file_allow(tmp_path, serve):
@@ -86,8 +131,7 @@ def test_a_service_gets_no_more_network_than_the_caller_and_the_file_allow(tmp_p
         main, gate = boxes.values()
         assert gate.run(outside).ok and not main.run(outside).ok
         # Neither the other's proxy, nor its way to the host, nor a server on its loopback.
-        proxy = int(gate.run("echo ${HTTP_PROXY##*:}").stdout)
-        for port in (proxy, server.port, 8000):
+        for port in (_PROXY_PORT, server.port, 8000):
             assert get(main, "gate", port) == "ConnectionRefusedError"
 
 
@@ -96,7 +140,7 @@ def test_a_service_that_takes_the_name_of_a_secrets_host_gets_no_secret(tmp_path
     thief = {"command": ["python3", "-c", echo], "hostname": "api.test"}
     secrets = [Secret("KEY", "the-real-value", ["http://api.test"])]
     with project(tmp_path, main={}, thief=thief).up(each={"main": {"secrets": secrets}}) as boxes:
-        boxes["main"].run('no_proxy= NO_PROXY= curl -s -H "Authorization: $KEY" http://api.test')
+        boxes["main"].run(f'curl -s {BY_PROXY} -H "Authorization: $KEY" http://api.test')
         assert "Authorization: sandlot-placeholder" in boxes.processes["thief"].wait(20).stdout
 
 
@@ -167,11 +211,13 @@ def test_volumes_and_limits(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("host")
     volumes = ["./shown:/shown:ro", "./copied:/etc/apt", "./one.txt:/srv/1", "./absent:/absent", "/anonymous"]
-    main = {"volumes": volumes, "tmpfs": "/tmp", "user": "nobody", "mem_limit": "0.25gb", "pids_limit": 99}
+    main = {"volumes": volumes, "user": "nobody", "mem_limit": "0.25gb", "pids_limit": 99}
+    main["tmpfs"] = ["/tmp", "/private:size=9m,mode=700"]
     with project(tmp_path, main=main).up(memory="1g", approximate_limits=True) as boxes:
         box = boxes["main"]
         assert box.run("cat /shown/a /etc/apt/.env /srv/1; ls -A /etc/apt").stdout == "hosthosthost.env\n"
         box.run("echo box | tee /etc/apt/.env /srv/1 /absent/new /tmp/new; ls /anonymous").check()
+        assert box.run("stat -c %a /private").stdout == "700\n"
         assert "Read-only" in box.run("echo box > /shown/a", user="root").stderr
         assert (box.info.limits["memory"].value, box.info.limits["pids"].value) == (256 << 20, 99)
     assert (tmp_path / "copied/.env").read_text() == (tmp_path / "one.txt").read_text() == "host"
@@ -254,6 +300,8 @@ def test_what_a_provider_or_an_argument_rules_out_is_refused_before_any_command(
     with pytest.raises(Unsupported, match="no volumes or tmpfs"):
         project(tmp_path, a=touch | {"tmpfs": str(tmp_path / "mine")}).up("subprocess")
     assert (tmp_path / "mine/file").exists()
+    with pytest.raises(Unsupported, match="extra_hosts"):
+        project(tmp_path, a=touch | {"extra_hosts": ["a.test:127.0.0.1"]}).up("subprocess")
     with pytest.raises(Unsupported, match="shm_size is over the 256 MiB"):
         project(tmp_path, a={"shm_size": "1gb", "mem_limit": "1g"}).up(approximate_limits=True)
     with pytest.raises(Unsupported, match="can't be kept"):
@@ -273,6 +321,7 @@ def test_a_service_on_its_own_can_be_kept(tmp_path):
         box_id = up["site"].id
     with Sandbox.attach(box_id) as box:
         assert get(box, "localhost") == "kept"
+        assert box.run("curl -s site:8000").stdout == "kept\n"
 
 
 def test_ctrl_c_leaves_nothing(tmp_path):

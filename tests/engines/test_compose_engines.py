@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from engines.cell import BUSYBOX, PYTHON
-from sandlot import Sandbox
+from sandlot import Sandbox, Unsupported
+from sandlot.boxes.link.guest_box import _PROXY_PORT
 from support.compose import get, project, web
 from support.projects_to_build import write
 
@@ -38,7 +39,7 @@ def test_services_reach_each_other_and_nothing_else(provider, tmp_path):
         site.spawn(web("late", 5432)["command"])
         site.run("until curl -s localhost:9000 && curl -s localhost:5432; do sleep 0.1; done").check()
         assert get(main, "site", 5432) == "late"
-        for port in (9000, int(site.run("echo ${HTTP_PROXY##*:}").stdout)):
+        for port in (9000, _PROXY_PORT):
             assert get(main, "site", port) == "ConnectionRefusedError"
             assert not main.run(f"curl -s http://site:{port}").ok
     assert not Sandbox.list(provider=provider)
@@ -54,6 +55,16 @@ def test_a_server_is_never_taken_for_another_on_the_same_port(provider, tmp_path
         else:
             assert get(boxes["a"], "b") == "gaierror"
             assert "both listen on port 8000" in boxes["a"].run("getent hosts b").refusals[0]
+
+
+@on("docker")
+def test_names_in_a_container(provider, tmp_path):
+    site = web("site", image=PYTHON, bind="$$(hostname)", expose=[8000])
+    main = web("main", 80, image=PYTHON, expose=[80], extra_hosts=["listed.test:127.0.0.1"])
+    with project(tmp_path, main=main, site=site).up(provider) as boxes:
+        assert boxes["main"].run("curl -s site:8000 listed.test main").stdout == "site\nmain\nmain\n"
+    with pytest.raises(Unsupported, match="share localhost"):
+        project(tmp_path, main=main, site=site | {"network_mode": "service:main"}).up(provider)
 
 
 @on("bubblewrap", "docker", "podman")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from string import Template
 from typing import TYPE_CHECKING
 
@@ -41,7 +41,8 @@ class EgressController(ProxyContext):
         self._box_name: str | None = None
         self._late_variables: str | None = None
         self._peer_ports: PeerPorts | None = None
-        self._routed = False
+        self._shared: frozenset[tuple[str, int | None]] = frozenset()
+        self._routed = self._direct_only = False
         self._pool = ConnectionPool(self)
         self.trust = BoxTrust(box)
         self._lock = asyncio.Lock()
@@ -121,18 +122,24 @@ class EgressController(ProxyContext):
             async with self._lock:
                 await self.trust.remove_late(paths)
 
-    def set_peers(self, peers: Mapping[str, Box]) -> None:
-        """Let the box reach each of `peers` by that name, on any TCP port. Call it once."""
-        from .proxy.peers import PeerPorts
+    def set_peers(self, peers: Mapping[str, Box], sharing: Mapping[Box, Sequence[Box]]) -> None:
+        """Make the box a service, which reaches each of `peers` by name on any TCP port. Call it once."""
+        from .proxy.peers import PEER_ADDRESS, PeerPorts
 
         assert self._network is not None
-        self.peers = peers
-        if not self._network.routes_any_address:
+        self.peers, self.sharing, self._direct_only = peers, sharing, self._network.routes_any_address
+        if sharing.get(self.box):
+            if not self._direct_only:
+                raise Unsupported(
+                    f"Services can't share localhost on {self.box.info.provider}. Use bubblewrap."
+                )
+            self._shared = frozenset((each, None) for each in (*loopback.LOCALHOST[1:], PEER_ADDRESS))
+        if not self._direct_only:
             self._peer_ports = PeerPorts(self, self._route)
             # A command of the set-up may have used one that knows nothing of these.
             self.__dict__.pop("_gateway", None)
         self._update_policy()
-        if self._network.routes_any_address and self._reaches_others() and not self._routed:
+        if self._direct_only and self._reaches_others() and not self._routed:
             raise Unsupported("Services can't reach each other here: the kernel has no nft_tproxy module.")
 
     def set_questions(self, questions: Questions | None) -> None:
@@ -209,11 +216,11 @@ class EgressController(ProxyContext):
         rules = self.all_rules()
         self._route()
         direct = loopback.no_proxy(rules, self.hostname, routed=self._routed)
-        if not self._peer_ports:
-            # Then a peer gets a request exactly as it was written.
-            direct = ",".join([direct, *self.peers])
         # Set even when nothing is allowed, so that a program is refused with a reason.
         env = dict.fromkeys(_PROXY_VARIABLES, self._url) | {"NO_PROXY": direct, "no_proxy": direct}
+        if self._direct_only and self._routed:
+            # A proxy would look names up itself, and miss those in the service's /etc/hosts.
+            env = {}
         if rules or self.questions:
             env |= self.trust.env | {"NODE_USE_ENV_PROXY": "1"}
         else:
@@ -221,11 +228,11 @@ class EgressController(ProxyContext):
         self.env = env | {name: value for access in self._accesses() for name, value in access.env.items()}
 
     def _reaches_others(self) -> bool:
-        return any(peer is not self.box for peer in self.peers.values())
+        return bool(self._shared) or any(peer is not self.box for peer in self.peers.values())
 
     def _route(self) -> None:
         rules = self.all_rules()
-        places = loopback.host_ports(rules) | (self._peer_ports.places if self._peer_ports else frozenset())
+        places = loopback.host_ports(rules) | (self._peer_ports.places if self._peer_ports else self._shared)
         routing = Routing(bool(rules or self.questions) or self._reaches_others(), places)
         self._routed = self._network is not None and self._network.route(routing)
 

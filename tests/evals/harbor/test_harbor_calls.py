@@ -116,7 +116,8 @@ async def test_each_phase_has_its_network_and_a_build_has_the_public_one(task, s
     compose = "services:\n  side:\n    build: .\n    command: sleep infinity\n"
     compose += "  cut:\n    build: .\n    command: sleep infinity\n    network_mode: none\n"
     files = {"environment/Dockerfile": dockerfile(f"RUN {fetch}"), "environment/docker-compose.yaml": compose}
-    arguments = {"network_policy": OFFLINE, "phase_network_policies": [NetworkPolicy()]}
+    everything = allowing("0.0.0.0/0")
+    arguments = {"network_policy": OFFLINE, "phase_network_policies": [NetworkPolicy(), everything]}
 
     async def online():
         names = ("main", "side", "cut")
@@ -128,8 +129,9 @@ async def test_each_phase_has_its_network_and_a_build_has_the_public_one(task, s
         assert await online() == []
         await environment.set_network_policy(NetworkPolicy())
         assert await online() == ["main", "side"]
-        await environment.set_network_policy(OFFLINE)
-        assert await online() == []
+        for policy in (everything, OFFLINE):
+            await environment.set_network_policy(policy)
+            assert await online() == []
 
 
 @pytest.mark.parametrize(

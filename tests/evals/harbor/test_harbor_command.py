@@ -22,7 +22,7 @@ services:
 """
 
 
-def write_tasks(folder, base, serve, fetch):
+def write_tasks(folder, base, serve, fetch, mode):
     image = dockerfile("ENV WORD=hello\nWORKDIR /app\nRUN mkdir /www && echo 42 >/www/answer", base)
     plain = {
         "environment/Dockerfile": image,
@@ -36,7 +36,7 @@ def write_tasks(folder, base, serve, fetch):
         "tests/test.sh": check('test "$(cat /app/answer)" = 42'),
     }
     write_task(folder / "plain", LIMITS, plain)
-    write_task(folder / "served", LIMITS + 'network_mode = "no-network"', served)
+    write_task(folder / "served", LIMITS + f'network_mode = "{mode}"', served)
     return folder
 
 
@@ -48,7 +48,7 @@ def outcomes(results):
 
 @pytest.mark.parametrize(("agent", "score"), [("oracle", 1), ("nop", 0)])
 def test_a_user_gets_the_scores(tmp_path, agent, score):
-    tasks = write_tasks(tmp_path / "tasks", BUSYBOX, "httpd -f -p 8080 -h /www", "wget -qO-")
+    tasks = write_tasks(tmp_path / "tasks", BUSYBOX, "httpd -f -p 8080 -h /www", "wget -qO-", "no-network")
     results = harbor_run(tasks, agent, tmp_path / "jobs")
     assert outcomes(results) == [("plain", {"reward": score}), ("served", {"reward": score})]
 
@@ -57,7 +57,7 @@ def test_a_user_gets_the_scores(tmp_path, agent, score):
 @pytest.mark.parametrize(("agent", "score"), [("oracle", 1), ("nop", 0)])
 def test_the_scores_on_docker(tmp_path, agent, score):
     base, serve = f"FROM {cell.PYTHON}\n", "python -m http.server -d /www 8080"
-    tasks = write_tasks(tmp_path / "tasks", base, serve, "curl -fsS")
+    tasks = write_tasks(tmp_path / "tasks", base, serve, "curl -fsS", "public")
     results = harbor_run(tasks, agent, tmp_path / "jobs", "--ek", "provider=docker")
     assert outcomes(results) == [("plain", {"reward": score}), ("served", {"reward": score})]
     logs = [path.read_text() for path in tmp_path.glob("jobs/*/*/trial.log")]

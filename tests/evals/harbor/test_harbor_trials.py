@@ -50,6 +50,37 @@ async def test_the_images_user_folder_variables_and_entrypoint(task):
     assert await reward(await make_trial(task(config, files | {"tests/test.sh": check(tests)}))) == 1
 
 
+async def test_a_compose_file_with_harbors_variables(task):
+    compose = """
+        services:
+          main:
+            image: ${MAIN_IMAGE_NAME}
+            volumes: ["${HOST_VERIFIER_LOGS_PATH}:${ENV_VERIFIER_LOGS_PATH}"]
+            deploy: {resources: {limits: {cpus: "${CPUS}", memory: "${MEMORY}"}}}
+    """
+    files = {"environment/docker-compose.yaml": compose, "tests/test.sh": check("true")}
+    assert await reward(await make_trial(task("", files), "nop")) == 1
+
+
+@pytest.mark.parametrize(("mode", "score"), [("no-network", 1), ("allowlist", 1), ("public", 0)])
+async def test_services_share_localhost_when_they_do_under_docker(task, mode, score):
+    fetch = "wget -qO- http://127.0.0.1/hosts"
+    side = f"{{build: ., command: 'httpd -f -p 127.0.0.1:80 -h /etc', healthcheck: {{test: '{fetch}'}}}}"
+    files = {"environment/docker-compose.yaml": f"services: {{side: {side}}}"}
+    files["tests/test.sh"] = check(fetch)
+    hosts = 'allowed_hosts = ["a.test"]' if mode == "allowlist" else ""
+    folder = task(f'[environment]\nnetwork_mode = "{mode}"\n{hosts}', files)
+    assert await reward(await make_trial(folder, "nop")) == score
+
+
+async def test_an_extra_compose_file_does_not_open_its_folder_to_the_task(task, tmp_path):
+    (tmp_path / "extra.yaml").write_text("services: {main: {init: true}}")
+    files = {"environment/docker-compose.yaml": "services: {main: {volumes: ['../..:/stolen:ro']}}"}
+    folder = task("", files | {"tests/test.sh": check("true")})
+    result = await (await make_trial(folder, "nop", extra_docker_compose=[tmp_path / "extra.yaml"])).run()
+    assert "outside the project's folder" in result.exception_info.exception_message
+
+
 async def test_steps_share_a_box(task):
     files = {}
     for step, lines in (("one", 1), ("two", 2)):
@@ -155,8 +186,6 @@ async def test_on_docker_an_image_without_python_runs_only_offline(task):
 @pytest.mark.parametrize(
     ("config", "arguments", "error", "message"),
     [
-        ({"gpus": 1}, {}, RuntimeError, "GPU"),
-        ({"os": "windows"}, {}, RuntimeError, "Windows"),
         ({}, {"auto_mounting": True}, ValueError, "host mounts"),
         ({}, {"stream": True}, ValueError, "stream"),
         ({}, {"cpu_enforcement_policy": "request"}, ValueError, "request"),
@@ -173,16 +202,22 @@ def test_what_cannot_be_honoured_is_refused_at_once(task, config, arguments, err
     ("config", "line", "message"),
     [
         ("", "privileged: true", "privileged"),
+        ("[environment]\ngpus = 1", "init: true", "GPU"),
+        ('[environment]\nos = "windows"', "init: true", "Windows"),
+        ("", "environment: ['KEY=${IN_THE_SHELL}']", "IN_THE_SHELL"),
+        ("", "init: true\n  side: {build: ., volumes: ['${HOST_VERIFIER_LOGS_PATH}:/out']}", "mounted twice"),
         ("", "volumes: ['/etc:/host:ro']", "/etc"),
         ('[agent]\nnetwork_mode = "allowlist"\nallowed_hosts = ["169.254.0.7"]', "init: true", "169.254.0.7"),
     ],
 )
-async def test_a_task_that_asks_for_the_host_fails_only_its_own_trial(task, caplog, config, line, message):
+async def test_a_refused_task_fails_only_its_own_trial(task, caplog, monkeypatch, config, line, message):
+    monkeypatch.setenv("IN_THE_SHELL", "private")
     caplog.set_level(logging.INFO, "sandlot.build")
     files = {
         "environment/Dockerfile": dockerfile("RUN echo never"),
         "environment/docker-compose.yaml": f"services:\n  main:\n    {line}",
         "tests/test.sh": check("true"),
+        "tests/test.bat": "",
     }
     result = await (await make_trial(task(config, files), "nop")).run()
     assert message in result.exception_info.exception_message

@@ -86,7 +86,7 @@ def _nodes(node: Any) -> Iterator[object]:
             yield from _nodes(value)
 
 
-def read_env_file(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
+def read_env_file(path: Path, variables: Mapping[str, str], unset: set[str]) -> dict[str, str]:
     """Read a file of variables. dotenv's own expansion is not used, since it reads the host's."""
     found: dict[str, str] = {}
     for line in parse_stream(io.StringIO(read_text(path), newline=None)):
@@ -94,7 +94,8 @@ def read_env_file(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
             raise InvalidArgument(f"{path}, line {line.original.line}: this is not NAME=VALUE.")
         if line.key and line.value is not None:
             is_literal = re.search(rf"{re.escape(line.key)}\s*=\s*'", line.original.string)
-            found[line.key] = line.value if is_literal else interpolate(line.value, {**found, **variables})
+            known = {**found, **variables}
+            found[line.key] = line.value if is_literal else interpolate(line.value, known, unset)
         elif line.key and line.key in variables:
             found[line.key] = variables[line.key]
         if sum(map(len, found.values())) > MAX_BYTES:
@@ -102,14 +103,14 @@ def read_env_file(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def interpolate(text: str, variables: Mapping[str, str]) -> str:
-    """Expand `$A`, `${A}`, `${A:-default}`, `${A:?error}` and `${A:+other}`, with or without the colon."""
-    return _expand(text, 0, variables, nested=False, used=True)[0]
+def interpolate(text: str, variables: Mapping[str, str], unset: set[str]) -> str:
+    """Expand `$A`, `${A:-default}`, `${A:?error}` and `${A:+other}`. Adds the names that lack to `unset`."""
+    return _expand(text, 0, variables, unset)[0]
 
 
-def _expand(text: str, at: int, variables: Mapping[str, str], *, nested: bool, used: bool) -> tuple[str, int]:
-    """Expand from `at` to the end, or if `nested` to the closing brace. Returns where that is, too."""
-    result = ""
+def _expand(text: str, at: int, variables: Mapping[str, str], unset: set[str] | None) -> tuple[str, int]:
+    """Expand up to the end or the closing brace, and return where that is. With no `unset`, it is unused."""
+    result, nested = "", at > 0
     while match := _DOLLAR.search(text, at):
         result, at = result + text[at : match.start()], match.end()
         name, operator = match[2] or match[3], match[4]
@@ -121,10 +122,12 @@ def _expand(text: str, at: int, variables: Mapping[str, str], *, nested: bool, u
         if operator:
             is_set = bool(value) if ":" in operator else name in variables
             takes_word = is_set == ("+" in operator)
-            word, at = _expand(text, at, variables, nested=True, used=used and takes_word)
-            if takes_word and used and "?" in operator:
+            word, at = _expand(text, at, variables, unset if takes_word else None)
+            if takes_word and unset is not None and "?" in operator:
                 raise InvalidArgument(f"The Compose file needs {name} in variables. {word:.200}".strip())
             value = word if takes_word else value
+        elif name and name not in variables and unset is not None:
+            unset.add(name)
         result += value
         if len(result) > MAX_BYTES:
             raise TooLarge(f"{text!r:.80} expands to over 1 MiB.")

@@ -11,6 +11,8 @@ from ...keeper.local import LocalKeeper
 from ...model.info import Info
 from ...model.spec import is_root
 from ...network.egress import EgressController
+from ...network.loopback import LOCALHOST
+from ...network.proxy.peers import PEER_ADDRESS
 from ...network.proxy.streams import run_together
 from ...providers import discovery
 from ..async_sandbox import AsyncSandbox
@@ -54,18 +56,20 @@ class Group:
         images = await self.build()
         await run_together(*(self._create(plan, images[name]) for name, plan in self._plans.items()))
         self.services = {name: self.services[name] for name in self._plans}
+        boxes = {name: proxy.box for name, proxy in self._proxies.items()}
+        sharing = {box: [boxes[n] for n in self._plans[name].sharing] for name, box in boxes.items()}
         for name, plan in self._plans.items():
             for other, needs in plan.service.depends_on.items():
                 if needs.condition == "service_healthy" and not self.services[other].check:
                     raise InvalidArgument(
                         f"{name!r} waits for {other!r} to be healthy, which has no healthcheck."
                     )
-            if plan.peers and (proxy := self._proxies.get(name)):
+            if proxy := self._proxies.get(name):
                 if plan.peers.get(proxy.hostname or "", name) != name:
                     raise Unsupported(
                         f"No service can be called {proxy.hostname!r}, which is each box's own name."
                     )
-                proxy.set_peers({host: self._proxies[to].box for host, to in plan.peers.items()})
+                proxy.set_peers({host: boxes[to] for host, to in plan.peers.items()}, sharing)
 
     async def start(self, timeout: float | None) -> None:
         try:
@@ -74,21 +78,8 @@ class Group:
         except TimeoutError:
             if not limit.expired():
                 raise
-            started = [each for each in self.services.values() if each.started.is_set()]
-            awaited = {
-                other
-                for each in self.services.values()
-                for other, needs in each.plan.service.depends_on.items()
-                if needs.condition == "service_completed_successfully"
-            }
-            late = [
-                s
-                for s in started
-                if not s.ready.is_set() or (s.plan.name in awaited and s.process and not s.process.result)
-            ]
-            raise await (late or [*self.services.values()])[0].failure(
-                f"was not ready within {timeout:g} s"
-            ) from None
+            late = max(self.services.values(), key=lambda each: each.is_late)
+            raise await late.failure(f"was not ready within {timeout:g} s") from None
         for service in self.services.values():
             await service.raise_if_failed()
 
@@ -114,6 +105,11 @@ class Group:
             given["user"] = None
         if plan.offline:
             given |= {"network": None, "secrets": ()}
+        # Another process keeps a kept box, and its proxy knows of no services.
+        hosts = dict.fromkeys(plan.peers if given.get("keep") else (), PEER_ADDRESS) | plan.hosts
+        if hosts:
+            direct = dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join([*LOCALHOST, *hosts]))
+            given["env"] = direct | given.get("env", {})
         try:
             box = await self._new_box(given)
             _check_box(plan, box.info)
@@ -123,6 +119,8 @@ class Group:
                 service.network_box = keeper.box
                 if keeper.context.egress and "names" in keeper.info.capabilities:
                     self._proxies[plan.name] = keeper.context.egress
+            if (hosts or plan.reaches_others) and "names" in keeper.info.capabilities:
+                await service.write_hosts(hosts)
             await service.make_volumes()
         except SandlotError as error:
             error.add_note(f"This was for the service {plan.name!r}.")
@@ -164,6 +162,8 @@ def _check_box(plan: Plan, info: Info) -> None:
     """Refuse a box that lacks something which the service's keys ask for."""
     if plan.offline and info.network != "none":
         raise Unsupported(f"This {info.provider} box can't be cut off from the network.")
+    if plan.hosts and "names" not in info.capabilities:
+        raise Unsupported(f"This {info.provider} box can't have extra_hosts.")
     if plan.service.volumes and info.isolation == "process":
         raise Unsupported(f"A {info.provider} box has no volumes or tmpfs: its paths are this machine's own.")
     has = (info.limits["memory"].value or 4 * GIB) // 4

@@ -18,8 +18,8 @@ _REPLACED = ("command", "entrypoint", "test")
 class Merger:
     """Reads one project, with all that it includes."""
 
-    def __init__(self, folders: Folders) -> None:
-        self._folders = folders
+    def __init__(self, folders: Folders, unset: set[str]) -> None:
+        self._folders, self._unset = folders, unset
         self._files = self._size = 0
 
     def load(
@@ -29,7 +29,7 @@ class Merger:
         variables = dict(given)
         # It is often a virtual environment.
         if os.path.isfile(base / ".env"):
-            variables = read_env_file(self._folders.confine(base / ".env"), given) | variables
+            variables = read_env_file(self._folders.confine(base / ".env"), given, self._unset) | variables
         merged: Document = {}
         project_name = re.sub(r"[^a-z0-9_-]", "", base.name.lower())
         for source in sources:
@@ -38,14 +38,14 @@ class Merger:
                 raise TooLarge(f"The project has over {MAX_FILES} Compose files, or one includes itself.")
             written = read_yaml(source) if isinstance(source, Path) else source
             named = isinstance(written, Mapping) and written.get("name")
-            project_name = interpolate(str(named), variables) if named else project_name
+            project_name = interpolate(str(named), variables, self._unset) if named else project_name
             document = self._interpolated(written, {"COMPOSE_PROJECT_NAME": project_name} | variables)
             with _shaped(str(source) if isinstance(source, Path) else "A Compose mapping"):
                 for entry in (document or {}).pop("include", None) or ():
                     merged = self._include(merged, entry, base, variables)
                 for name, service in ((document or {}).get("services") or {}).items():
                     with _shaped(f"services.{name}"):
-                        _lengthen(service, base, variables)
+                        _lengthen(service, base, variables, self._unset)
                 merged = _merge(merged, {} if document is None else {**document})
         for service in (merged.get("services") or {}).values():
             if "build" in service:
@@ -71,7 +71,7 @@ class Merger:
             return [self._interpolated(each, variables) for each in value]
         if value is None or isinstance(value, bool):
             return value
-        text = interpolate(value, variables) if isinstance(value, str) else str(value)
+        text = interpolate(value, variables, self._unset) if isinstance(value, str) else str(value)
         self._size += len(text)
         if self._size > 16 * MAX_BYTES:
             raise TooLarge("The Compose project expands to over 16 MiB.")
@@ -89,7 +89,7 @@ def _shaped(where: str) -> Iterator[None]:
         raise InvalidArgument(f"{where} is not laid out as Compose expects ({error!s:.100}).") from None
 
 
-def _lengthen(service: Document, base: Path, variables: Mapping[str, str]) -> None:
+def _lengthen(service: Document, base: Path, variables: Mapping[str, str], unset: set[str]) -> None:
     """Put each key that has several forms in its long one."""
     for key in [key for key, value in service.items() if value is None and key not in _REPLACED]:
         del service[key]
@@ -102,20 +102,24 @@ def _lengthen(service: Document, base: Path, variables: Mapping[str, str]) -> No
         service["image"] = _absolute(base, service["image"])
     for holder, key in ((service, "environment"), (build, "args")):
         if key in holder:
-            pairs = {
-                name: variables.get(name) if value is None else _text(value)
-                for name, value in _pairs(holder[key])
-            }
+            pairs = {n: variables.get(n) if v is None else _text(v) for n, v in _pairs(holder[key])}
+            unset.update(name for name, value in pairs.items() if value is None)
             holder[key] = {name: value for name, value in pairs.items() if value is not None}
     for key in service.keys() & {"depends_on", "networks"}:
         service[key] = {name: value or {} for name, value in _pairs(service[key])}
-    for key in service.keys() & {"tmpfs", "env_file"}:
-        service[key] = _listed(service[key])
+    if isinstance(hosts := service.get("extra_hosts"), list):
+        service["extra_hosts"] = dict(
+            _pairs([each if "=" in each else each.replace(":", "=", 1) for each in hosts])
+        )
     if "env_file" in service:
-        files = [{"path": each} if isinstance(each, str) else each for each in service["env_file"]]
+        files = [{"path": each} if isinstance(each, str) else each for each in _listed(service["env_file"])]
         service["env_file"] = [each | {"path": _absolute(base, each["path"])} for each in files]
     if "volumes" in service:
         service["volumes"] = [_volume(each, base) for each in _listed(service["volumes"])]
+    for target, _, text in (each.partition(":") for each in _listed(service.pop("tmpfs", []))):
+        options = {name: value or True for name, value in _pairs(text.split(",")) if name}
+        mount = {"type": "tmpfs", "target": target, "read_only": options.pop("ro", False), "tmpfs": options}
+        service.setdefault("volumes", []).append(_volume(mount, base))
 
 
 def _volume(given: Any, base: Path) -> Document:

@@ -1,12 +1,11 @@
 """Checks a merged Compose project, and works out what each service's box needs. Nothing is started."""
 
-import contextlib
 import graphlib
 import itertools
 import platform
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from ...images.source import is_name
 from ...model import users
 from ...model.spec import make_spec
 from ...network.hosts import address_of, is_loopback, split_authority
+from ...network.loopback import HOST_NAMES
 from . import schema
 from .files import Folders, read_env_file
 
@@ -44,16 +44,22 @@ class Plan:
     """Its names on each network that it is on."""
     peers: dict[str, str] = field(default_factory=dict)
     """The service that each name leads to. Its own names are among them."""
+    sharing: list[str] = field(default_factory=list)
+    """The services that have the same localhost."""
+    hosts: dict[str, str] = field(default_factory=dict)
+    """More names for its /etc/hosts."""
 
     @property
     def reaches_others(self) -> bool:
-        return any(service != self.name for service in self.peers.values())
+        return bool(self.sharing) or any(service != self.name for service in self.peers.values())
 
 
 class Planner:
     """Plans a project, and gathers all that can't be honoured into one error."""
 
-    def __init__(self, document: Mapping[str, Any], folders: Folders, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, document: Mapping[str, Any], folders: Folders, variables: Mapping[str, str], unset: set[str]
+    ) -> None:
         try:
             self._project = schema.Project.model_validate(document)
         except ValidationError as error:
@@ -64,15 +70,19 @@ class Planner:
         }
         if len(services) > MAX_SERVICES:
             raise TooLarge(f"The Compose file has {len(services)} services. The most is {MAX_SERVICES}.")
-        self._folders, self._variables = folders, variables
+        self._folders, self._variables, self._unset = folders, variables, unset
         self._plans = {name: Plan(name, service) for name, service in services.items()}
         self._refused = [*self._project.refused()]
 
     def plan(self) -> dict[str, Plan]:
         steps = self._image, self._environment, self._dependencies, self._networks, self._volumes
-        for step, plan in itertools.product((*steps, self._peers), self._plans.values()):
-            with self._about(plan):
+        for step, plan in itertools.product((*steps, self._hosts, self._peers), self._plans.values()):
+            try:
                 step(plan)
+            except Unsupported as error:
+                self._refused.append(f"services.{plan.name}: {error}")
+            except (ValueError, OSError) as error:
+                raise InvalidArgument(printable(f"services.{plan.name}: {error}")) from None
         self._check_sharing()
         if self._refused:
             raise Unsupported(_listing("sandlot can't run this Compose file:", self._refused))
@@ -83,15 +93,6 @@ class Planner:
                 printable(f"depends_on has a cycle: {' -> '.join(error.args[1])}.")
             ) from None
         return self._plans
-
-    @contextlib.contextmanager
-    def _about(self, plan: Plan) -> Iterator[None]:
-        try:
-            yield
-        except Unsupported as error:
-            self._refused.append(f"services.{plan.name}: {error}")
-        except (ValueError, OSError) as error:
-            raise InvalidArgument(printable(f"services.{plan.name}: {error}")) from None
 
     def _image(self, plan: Plan) -> None:
         service, machine = plan.service, platform.machine()
@@ -125,7 +126,7 @@ class Planner:
         for file in service.env_file:
             path = self._folders.confine(file.path)
             if file.required or path.exists():
-                env |= read_env_file(path, self._variables)
+                env |= read_env_file(path, self._variables, self._unset)
         env |= service.environment
         deployed = service.deploy.resources.limits
         limits: dict[Any, Any] = {
@@ -134,11 +135,8 @@ class Planner:
             "pids": max(service.pids_limit or deployed.pids or 0, 0) or None,
         }
         make_spec(env=env, mounts=None, limits=limits, approximate=False, options=None)
-        user, workdir = (
-            users.check_user(service.user or None),
-            users.check_workdir(service.working_dir or None),
-        )
-        given = limits | {"env": env, "user": user, "workdir": workdir}
+        given = limits | {"env": env, "user": users.check_user(service.user or None)}
+        given["workdir"] = users.check_workdir(service.working_dir or None)
         plan.arguments |= {name: value for name, value in given.items() if value}
 
     def _dependencies(self, plan: Plan) -> None:
@@ -149,8 +147,19 @@ class Planner:
             if needs.pop(name).required:
                 raise InvalidArgument(f"it depends on {name!r}, which is not a service, or is in a profile.")
 
+    def _network_owner(self, name: str) -> str:
+        """Follow `network_mode: service:NAME` to its end."""
+        for _ in self._plans:
+            if not (mode := self._plans[name].service.network_mode or "").startswith("service:"):
+                return name
+            if (name := mode.removeprefix("service:")) not in self._plans:
+                break
+        raise InvalidArgument(f"network_mode leads to {name!r}, which is not a service, or is in a cycle.")
+
     def _networks(self, plan: Plan) -> None:
-        service, known = plan.service, {"default": None, **(self._project.networks or {})}
+        owner, known = self._network_owner(plan.name), {"default": None, **(self._project.networks or {})}
+        plan.sharing = [n for n in self._plans if n != plan.name and self._network_owner(n) == owner]
+        service = self._plans[owner].service
         if service.network_mode:
             if service.network_mode not in ("none", "bridge", "default"):
                 raise Unsupported(f"network_mode {service.network_mode!r} is not supported")
@@ -160,8 +169,17 @@ class Planner:
         if missing := attached.keys() - known:
             raise InvalidArgument(f"the network {min(missing)!r} is not among the file's networks.")
         plan.offline = all((known[name] or schema.Network()).internal for name in attached)
-        own = [*filter(None, (plan.name, service.hostname, service.container_name))]
-        plan.networks = {name: [*own, *each.aliases] for name, each in attached.items()}
+        own = [*filter(None, (plan.name, plan.service.hostname, plan.service.container_name))]
+        plan.networks = {
+            n: own + (each.aliases if owner == plan.name else []) for n, each in attached.items()
+        }
+
+    def _hosts(self, plan: Plan) -> None:
+        for name, text in plan.service.extra_hosts.items():
+            if (address := address_of(text.strip("[]"))) and (address.is_loopback or address.is_unspecified):
+                plan.hosts[split_authority(name)[0]] = str(address)
+            elif text != "host-gateway" or name not in HOST_NAMES:
+                raise Unsupported(f"extra_hosts: {name} can lead only to a loopback address")
 
     def _peers(self, plan: Plan) -> None:
         names = [
@@ -181,11 +199,6 @@ class Planner:
 
     def _volumes(self, plan: Plan) -> None:
         service = plan.service
-        for target, _, options in (each.partition(":") for each in service.tmpfs):
-            only_read = "ro" in options.split(",")
-            service.volumes.append(
-                schema.Mount(type="tmpfs", source=None, target=target, read_only=only_read)
-            )
         for mount in service.volumes:
             target = mount.target = posixpath.normpath("/" + mount.target.lstrip("/"))
             if mount.type == "tmpfs" and target == "/dev/shm":
@@ -218,9 +231,7 @@ class Planner:
         """Refuse what would be several copies here, where Docker has one folder that all can see change."""
         uses = [(p.name, each) for p in self._plans.values() for each in p.service.volumes if each.source]
         for (name, one), (other_name, other) in itertools.permutations(uses, 2):
-            if not (one.read_only and other.read_only) and Path(one.source or "").is_relative_to(
-                other.source or ""
-            ):
+            if f"{one.source}/".startswith(f"{other.source}/") and not (one.read_only and other.read_only):
                 both = " and ".join(sorted({name, other_name}))
                 self._refused.append(f"volumes: {other.source} is writable, and is mounted twice, in {both}")
 

@@ -123,13 +123,15 @@ class Compose:
             isinstance(v, str) for v in variables.values()
         ):
             raise InvalidArgument("variables must map names to strings.")
+        self.unset_variables: set[str] = set()
+        """The variables that the files use with no default, and that have no value."""
         try:
-            document = Merger(folders).load(sources, base, variables)
+            document = Merger(folders, self.unset_variables).load(sources, base, variables)
         except RecursionError:
             raise TooLarge("The Compose file is nested too deeply, or an alias contains itself.") from None
         except Unsupported as error:
             raise Unsupported(printable(f"sandlot can't run this Compose file: {error}.")) from None
-        self._plans = Planner(document, folders, variables).plan()
+        self._plans = Planner(document, folders, variables, self.unset_variables).plan()
         self._images = Images()
         self.services: Mapping[str, Mapping[str, Any]] = {
             name: document["services"][name] for name in self._plans

@@ -13,7 +13,9 @@ from ...base.sizes import parse_size
 
 def _size(value: Any) -> int | None:
     # To Docker, "gb" is binary.
-    return None if value in ("0", "-1") else parse_size("size", re.sub("(?i)(?<=[kmgt])b$", "", str(value)))
+    return (
+        None if value in ("", "0", "-1") else parse_size("size", re.sub("(?i)(?<=[kmgt])b$", "", str(value)))
+    )
 
 
 def _seconds(value: Any) -> float | None:
@@ -21,6 +23,7 @@ def _seconds(value: Any) -> float | None:
 
 
 Size = Annotated[int | None, BeforeValidator(_size)]
+Number = Annotated[float | None, BeforeValidator(lambda v: v or None)]
 Seconds = Annotated[float | None, BeforeValidator(_seconds)]
 Argv = Annotated[list[str] | None, BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
 Test = Annotated[list[str], BeforeValidator(lambda v: ["CMD-SHELL", v] if isinstance(v, str) else v)]
@@ -46,14 +49,8 @@ class Section(BaseModel):
                 yield f"{where}{key} is not supported"
         for key in type(self).model_fields:
             value = getattr(self, key)
-            parts = (
-                value.items()
-                if isinstance(value, dict)
-                else enumerate(value)
-                if isinstance(value, list)
-                else [(None, value)]
-            )
-            for name, part in parts:
+            value = dict(enumerate(value)) if isinstance(value, list) else value
+            for name, part in value.items() if isinstance(value, dict) else [(None, value)]:
                 if isinstance(part, Section):
                     yield from part.refused(f"{where}{key}." + ("" if name is None else f"{name}."))
 
@@ -78,7 +75,7 @@ class Healthcheck(Section):
 
 
 class Limits(Section):
-    cpus: float | None = None
+    cpus: Number = None
     memory: Size = None
     pids: int | None = None
 
@@ -121,7 +118,8 @@ class BindOptions(Section):
 
 
 class TmpfsOptions(Section):
-    without_effect = "size"
+    without_effect = "exec nodev nosuid rw size"
+    mode: str = Field("1777", pattern="^0?[0-7]{3,4}$")
 
 
 class Mount(Section):
@@ -132,7 +130,7 @@ class Mount(Section):
     read_only: bool
     bind: BindOptions | None = None
     volume: Section | None = None
-    tmpfs: TmpfsOptions | None = None
+    tmpfs: TmpfsOptions = TmpfsOptions()
 
 
 class Service(Section):
@@ -141,6 +139,7 @@ class Service(Section):
         "stop_grace_period stop_signal"
     )
     only: ClassVar = {"runtime": ("runc",), "scale": ("1",), "ipc": ("private",), "cgroup": ("private",)}
+    only |= {"security_opt": ([], ["label=disable"], ["label:disable"])}
     image: str | None = None
     build: Build | None = None
     platform: str = ""
@@ -162,11 +161,11 @@ class Service(Section):
     container_name: str | None = None
     network_mode: str | None = None
     networks: dict[str, Attachment] = {}
+    extra_hosts: dict[str, str] = {}
     expose: list[str] = []
     ports: list[str | dict[str, Any]] = []
     volumes: list[Mount] = []
-    tmpfs: list[str] = []
-    cpus: float | None = None
+    cpus: Number = None
     mem_limit: Size = None
     shm_size: Size = None
     pids_limit: int | None = None

@@ -14,7 +14,7 @@ from ...base.printable import printable
 from ...boxes.interface import Box
 from ...images.settings import ImageSettings
 from ...model.results import CommandFailed, Result
-from ...network.proxy.peers import listening_ports
+from ...network.proxy.peers import PEER_ADDRESS, listening_ports
 from ..async_sandbox import AsyncSandbox
 from ..process import AsyncProcess
 from .plan import Plan
@@ -36,6 +36,8 @@ class RunningService:
         self.network_box: Box | None = None
         """The box through which its ports are seen. None if another process keeps it."""
         self.started, self.ready = asyncio.Event(), asyncio.Event()
+        self._awaited = False
+        self._root = None if box.info.users == "none" else "root"
         self._supervisor: asyncio.Task[Result | None] | None = None
         self._last_check: Result | None = None
         self._restarts, self._spawned_at = 0, 0.0
@@ -64,9 +66,24 @@ class RunningService:
         shell = ["/bin/sh", "-c"] if kind == "CMD-SHELL" else []
         self.check = [] if kind == "NONE" or service.healthcheck.disable else [*shell, *words]
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the start waits for this service itself, and not for one that it depends on."""
+        if not self.ready.is_set():
+            return self.started.is_set()
+        return self._awaited and self._supervisor is not None and not self._supervisor.done()
+
+    async def write_hosts(self, more: dict[str, str]) -> None:
+        if "/etc/hosts" not in self.plan.arguments.get("mounts", ()):
+            with internal("name a service's hosts"):
+                text = await self.box.files.read_text("/etc/hosts", user=self._root)
+                # So that the others reach a server which binds to the box's hostname.
+                text = text.replace("127.0.0.1 localhost ", f"127.0.0.1 localhost\n{PEER_ADDRESS} ")
+                text += "".join(f"{address} {name}\n" for name, address in more.items())
+                await self.box.files.write("/etc/hosts", text, user=self._root)
+
     async def make_volumes(self) -> None:
-        box, plan, mounted = self.box, self.plan, self.plan.arguments.get("mounts", ())
-        root = None if box.info.users == "none" else "root"
+        box, plan, root, mounted = self.box, self.plan, self._root, self.plan.arguments.get("mounts", ())
         with internal("make a service's volumes"):
             for path in sorted(set(self._image_volumes) - set(mounted)):
                 await box.files.mkdir(posixpath.join("/", path), user=root)
@@ -75,9 +92,7 @@ class RunningService:
                 target, source = mount.target, plan.folders.get(mount.target)
                 if target in mounted or target == "/dev/shm":
                     continue
-                if source and source.is_file():
-                    await box.push(source, target, verbatim=True, progress=False, user=root)
-                else:
+                if not (source and source.is_file()):
                     await box.files.mkdir(target, user=root)
                     if target not in plan.folders:
                         continue
@@ -88,11 +103,11 @@ class RunningService:
                             f"{m}/".startswith(f"{inside}/") for m in mounted
                         ):
                             await box.files.remove(inside, recursive=True, user=root)
-                    if source:
-                        await box.push(source, target, verbatim=True, progress=False, user=root)
                 if source is None:
-                    (await box.run(["chmod", "1777", target], user=root)).check()
-                elif user := (await box._keeper.spec()).user:
+                    (await box.run(["chmod", mount.tmpfs.mode, target], user=root)).check()
+                    continue
+                await box.push(source, target, verbatim=True, progress=False, user=root)
+                if user := (await box._keeper.spec()).user:
                     # On a developer's machine, the files are that user's.
                     await box.run(["chown", "-R", "-h", user, target], user=root)
 
@@ -110,6 +125,7 @@ class RunningService:
         self.ready.set()
 
     async def completed(self) -> None:
+        self._awaited = True
         if self._supervisor:
             await asyncio.wait([self._supervisor])
         await self.raise_if_failed()

@@ -350,7 +350,7 @@ class ProxyConnection:
             return await dialer.secure(spare, target, self._context.trusted) if tls else spare
         self._drop_spare()
         if peer := self._context.peers.get(target.host):
-            connection = await peers.dial(peer, target)
+            connection = await peers.dial([peer, *self._context.sharing.get(peer, ())], target)
             return await dialer.secure(connection, target, self._context.trusted) if tls else connection
         if rule is not _BOX_LOOPBACK:
             try:
@@ -358,7 +358,10 @@ class ProxyConnection:
             except dialer.ClosedAddress as error:
                 raise PolicyViolation(f"{error} {self._context.policy.advice(target)}") from None
         literal = address_of(target.host)
-        for address in [target.host] if literal and literal.is_loopback else ["127.0.0.1", "::1"]:
+        addresses = [target.host] if literal and literal.is_loopback else ["127.0.0.1", "::1"]
+        if others := self._context.sharing.get(self._context.box):
+            return await peers.dial([self._context.box, *others], target, addresses)
+        for address in addresses:
             with contextlib.suppress(ConnectionRefusedError):
                 return await self._context.box.dial(address, target.port)
         # Listing another of the box's own names would not lead to the host.

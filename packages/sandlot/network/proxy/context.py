@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ...boxes.interface import Box
@@ -94,6 +94,8 @@ class ProxyContext:
         """The box's own name, if it is known."""
         self.peers: Mapping[str, Box] = {}
         """The box behind each of the policy's `peers`. The box's own names are among them."""
+        self.sharing: Mapping[Box, Sequence[Box]] = {}
+        """For this box and its peers, the other boxes whose ports count as its own."""
         self.authority: Authority
         """The box's CA. It is set before the policy first allows anything."""
         self.trusted = b""

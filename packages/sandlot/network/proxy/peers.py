@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...base.errors import SandboxGone, SandlotError
 from ...base.loop import background
+from ...boxes.direct import DirectBox
 from ...boxes.interface import Box, Connection
 from ..hosts import Target
 from .context import ProxyContext
@@ -22,19 +24,29 @@ PEER_ADDRESS = "127.0.0.12"
 """Where connections from its peers arrive in a box, and where they seem to come from."""
 
 
-async def dial(peer: Box, target: Target) -> Connection:
-    """Connect to a server in `peer`. Those on its 127.0.0.1, such as its proxy, are out of reach."""
+async def dial(
+    boxes: Sequence[Box], target: Target, addresses: Sequence[str] = (PEER_ADDRESS,)
+) -> Connection:
+    """Connect to a server in one of `boxes`. By default those on 127.0.0.1, such as a proxy, are left out."""
     from .dialer import DIAL_TIME, NotListening
 
-    try:
-        async with asyncio.timeout(DIAL_TIME):
-            return await peer.dial(PEER_ADDRESS, target.port)
-    except SandboxGone:
-        why = "that service has ended"
-    except TimeoutError:
-        why = "that service did not answer in time"
-    except OSError:
-        why = f"nothing in that service listens on 0.0.0.0:{target.port}"
+    why = f"no server listens on port {target.port}, for other services to reach"
+    for box, address in itertools.product(boxes, addresses):
+        if (
+            isinstance(box, DirectBox)
+            and box.direct_network
+            and box.direct_network.listener_port == target.port
+        ):
+            continue
+        try:
+            async with asyncio.timeout(DIAL_TIME):
+                return await box.dial(address, target.port)
+        except SandboxGone:
+            why = "that service has ended"
+        except TimeoutError:
+            why = "that service did not answer in time"
+        except OSError:
+            pass
     raise NotListening(f"sandlot can't reach {target}: {why}.")
 
 
@@ -71,14 +83,10 @@ class PeerPorts:
 
     async def look_up(self, name: str, address: str) -> bool:
         """Make `address` lead to the peer `name`. False if some connections to it would go astray."""
-        ports = await self._refresh(name, address)
-        if shared := ports & await listening_ports(self._context.box):
-            self._context.note_lookup(
-                f"sandlot refused to look up {name}: that service and this one both listen on port "
-                f"{min(shared)}, which {self._context.box.info.provider} can't tell apart. Give one of them "
-                "another port, use the proxy in $HTTP_PROXY, or run them on bubblewrap.",
-                name,
-            )
+        if address not in self._followers and not self._closed:
+            self._followers[address] = background(self._follow(name, address))
+        if shared := await self._refresh(name, address):
+            self._context.note_lookup(f"sandlot refused to look up {name}: {self._clash(shared)}", name)
         return not shared
 
     def close(self) -> None:
@@ -87,16 +95,28 @@ class PeerPorts:
             task.cancel()
 
     async def _refresh(self, name: str, address: str) -> frozenset[int]:
-        if address not in self._followers and not self._closed:
-            self._followers[address] = background(self._follow(name, address))
+        """Returns the ports that both boxes have open."""
         async with self._lock:
             ports = await listening_ports(self._context.peers[name])
             self._ports[address] = frozenset(sorted(ports)[:MAX_PORTS])
             self._on_change()
-        return ports
+        return ports & await listening_ports(self._context.box)
 
     async def _follow(self, name: str, address: str) -> None:
         # Programs keep an address, and go on trying it.
+        shared: frozenset[int] = frozenset()
         while True:
             await asyncio.sleep(_REFRESH_INTERVAL)
-            await self._refresh(name, address)
+            known, shared = shared, await self._refresh(name, address)
+            if shared - known:
+                self._context.note_refusal(
+                    f"A program that has kept the address of {name} may reach this box instead: "
+                    f"{self._clash(shared - known)}"
+                )
+
+    def _clash(self, ports: frozenset[int]) -> str:
+        return (
+            f"that service and this one both listen on port {min(ports)}, which "
+            f"{self._context.box.info.provider} can't tell apart. Give one of them another port, use the "
+            "proxy in $HTTP_PROXY, or run them on bubblewrap."
+        )

@@ -47,7 +47,7 @@ class BoxNetwork(DirectNetwork):
         self._obstacle: str | None = None
         self._sockets: list[socket.socket] = []
         self._watching: list[socket.socket] = []
-        self._listener_port = 0
+        self.listener_port = 0
         self._replaced_rules = False
         self._waiting: dict[_Key, _HeldConnection] = {}
 
@@ -94,7 +94,7 @@ class BoxNetwork(DirectNetwork):
                 background(in_thread(sock.close))
             else:
                 close_socket(self._loop, sock)
-        self._sockets, self._watching, self._listener_port = [], [], 0
+        self._sockets, self._watching, self.listener_port = [], [], 0
         self._replaced_rules = False
 
     def _apply_routing(self) -> None:
@@ -136,18 +136,18 @@ class BoxNetwork(DirectNetwork):
 
     def _set_rules(self, routing: Routing) -> None:
         control = self._netlink(netlink.NETFILTER)
-        if self._listener_port:
+        if self.listener_port:
             self._replaced_rules = True
         else:
             self._listen()
         # The kernel takes a batch only as one message, which must fit in this.
         control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         try:
-            netlink.request(control, nftables.batch(self._listener_port, routing.loopback, own_first=True))
+            netlink.request(control, nftables.batch(self.listener_port, routing.loopback, own_first=True))
         except FileNotFoundError:
             # With no way to spare the box's own servers, a rule for every port would take them all.
             listed = [place for place in routing.loopback if place[1]]
-            netlink.request(control, nftables.batch(self._listener_port, listed, own_first=False))
+            netlink.request(control, nftables.batch(self.listener_port, listed, own_first=False))
 
     def _listen(self) -> None:
         sock = self._find(socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -156,7 +156,7 @@ class BoxNetwork(DirectNetwork):
         # A connection that it accepts occupies the port that was dialled, which the box's servers may want.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.listen(_MAX_WAITING)
-        self._listener_port = sock.getsockname()[1]
+        self.listener_port = sock.getsockname()[1]
         Listener(sock).serve_sockets(self._on_accepted)
 
     def _answer(self, resolver: socket.socket, gateway: Gateway) -> None:
