@@ -345,9 +345,15 @@ class AsyncSandbox:
         """
         return await cell.run(self._keeper, code, inputs, outputs, timeout, max_output, on_output, on_display)
 
-    def grant(self, *, network: str | Sequence[str] | None = None, secrets: Iterable[Secret] = ()) -> Granted:
+    def grant(
+        self,
+        *,
+        network: str | Sequence[str] | None = None,
+        secrets: Iterable[Secret] = (),
+        deny: str | Sequence[str] | None = None,
+    ) -> Granted:
         """Allow more `network` and `secrets` for one block: `async with box.grant(...) as env`."""
-        return Granted(self._keeper, make_access(network, secrets))
+        return Granted(self._keeper, make_access(network, secrets, deny))
 
     async def allow(self, network: str | Sequence[str]) -> None:
         """Let the box reach more of the `network` from now on, without a restart. See `Sandbox.allow`."""

@@ -377,14 +377,21 @@ class Sandbox:
             )
         )
 
-    def grant(self, *, network: str | Sequence[str] | None = None, secrets: Iterable[Secret] = ()) -> Granted:
+    def grant(
+        self,
+        *,
+        network: str | Sequence[str] | None = None,
+        secrets: Iterable[Secret] = (),
+        deny: str | Sequence[str] | None = None,
+    ) -> Granted:
         """Allow more for one block: `with box.grant(network=["@pip"]) as env`.
 
         `network` and `secrets` are as in `create`. Every process in the box has the access while the block
         lasts, and connections that need it are closed at the end. `env` holds the secrets' placeholders.
-        Commands that start in the block get those variables automatically.
+        Commands that start in the block get those variables automatically. `deny` adds to the box's deny
+        list for as long.
         """
-        return self.aio.grant(network=network, secrets=secrets)
+        return self.aio.grant(network=network, secrets=secrets, deny=deny)
 
     def allow(self, network: str | Sequence[str]) -> None:
         """Let the box reach more from now on, without a restart: `box.allow(["@pip", "example.com"])`.

@@ -64,6 +64,8 @@ class DirectNetwork(ABC):
     hostname: str | None
     routes_any_address: bool
     """If not, it catches only connections to loopback addresses."""
+    listener_port = 0
+    """A port that it occupies on every address in the box, and on which a connection gets no answer."""
 
     @abstractmethod
     def serve(self, gateway: Callable[[], Gateway]) -> None:
