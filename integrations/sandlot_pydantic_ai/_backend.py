@@ -88,7 +88,10 @@ class SandlotWorkspaceBackend:
         return "posix"
 
     async def get_sandbox(self) -> AsyncSandbox:
-        """Return the box, for calls such as `diff`, `pull` and `expose`. It is made or started if need be."""
+        """Return the box, for calls such as `diff`, `pull` and `expose`. It is made or started if need be.
+
+        A kept box is in use until you close this handle, or drop it and the backend.
+        """
         return await self._connection.lend()
 
     async def destroy(self) -> None:

@@ -115,10 +115,9 @@ class SandlotWorkspace(AbstractCapability[AgentDepsT]):
 
     async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         """Release the run's box when the run ends, however it ends."""
-        try:
+        backend = ctx.workspace.backend
+        # A sub-agent may have been lent the workspace of a run that goes on.
+        if not isinstance(backend, SandlotWorkspaceBackend) or backend._run_id != ctx.run_id:
             return await handler()
-        finally:
-            backend = ctx.workspace.backend
-            # A sub-agent may have been lent the workspace of a run that goes on.
-            if isinstance(backend, SandlotWorkspaceBackend) and backend._run_id == ctx.run_id:
-                await backend._connection.release()
+        async with backend._connection.hold():
+            return await handler()

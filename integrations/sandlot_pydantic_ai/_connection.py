@@ -1,4 +1,4 @@
-"""A workspace's handle on its box, which is opened on first use and may be given up between runs."""
+"""A workspace's handle on its box, which is open only while a run or a call needs it."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -27,7 +27,8 @@ class Connection:
         self._lock = anyio.Lock()
         self._calls = 0
         self._is_lent = False
-        self._release_is_due = False
+        self._is_held = False
+        self._stop_is_due = False
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[AsyncSandbox]:
@@ -38,8 +39,7 @@ class Connection:
             raise WorkspaceUnavailableError(str(error)) from error
         finally:
             self._calls -= 1
-            if self._release_is_due and not self._calls:
-                await self.release()
+            await self._detach()
 
     async def lend(self) -> AsyncSandbox:
         """Return the handle, for a caller who may keep it after the run."""
@@ -47,24 +47,33 @@ class Connection:
             self._is_lent = True
             return box
 
-    async def release(self) -> None:
-        """Stop a kept box if nothing is running in it, and otherwise leave it to its idle timeout."""
+    @contextlib.asynccontextmanager
+    async def hold(self) -> AsyncIterator[None]:
+        """Keep the handle between the calls of a run, and then stop the box if nothing is running in it."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held, self._stop_is_due = False, True
+            await self._detach()
+
+    async def _detach(self) -> None:
+        """Close a handle that is not needed, since a kept box with one never becomes idle or expires."""
         if isinstance(self._source, AsyncSandbox) or not self._source.create_args.get("keep", True):
             return
         # The tools of a cancelled run may still be ending. Then the last of their calls does this.
-        self._release_is_due = self._calls > 0
-        if self._release_is_due:
+        if self._calls or self._is_held or self._is_lent:
+            return
+        box, self._box = self._box, None
+        stop, self._stop_is_due = self._stop_is_due, False
+        if box is None:
             return
         with anyio.CancelScope(shield=True):
-            async with self._lock:
-                if self._box is None or self._calls or self._is_lent:
-                    return
-                box, self._box = self._box, None
-                async with box:
-                    # It may have ended, or another run may be using it.
-                    with contextlib.suppress(SandlotError):
-                        if not any(map(_is_background_job, await box.processes())):
-                            await box.stop(if_unused=True)
+            async with self._lock, box:
+                # It may have ended, or another run may be using it.
+                with contextlib.suppress(SandlotError):
+                    if stop and not any(map(_is_background_job, await box.processes())):
+                        await box.stop(if_unused=True)
 
     async def destroy(self) -> None:
         async with self._lock:
@@ -90,7 +99,7 @@ class Connection:
                         raise
                     # As a ValueError or an OSError, a tool would tell the model to try another path.
                     raise WorkspaceUnavailableError(str(error)) from error
-                self.box_id = self._box.id
+                self.box_id, self._is_lent = self._box.id, False
             return self._box
 
 

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -56,6 +57,24 @@ async def test_a_box_that_may_do_more_than_a_new_one_is_refused(tmp_path):
         assert "d.test" not in again.info.network and list(again.info.secrets) == ["KEY"]
 
 
+async def test_a_box_with_a_higher_limit_than_is_now_given_is_refused():
+    default = await KeptBoxes("mine").create()
+    limited = await KeptBoxes("mine", pids=100, approximate_limits=True).create()
+    for box, pids in ((default, 100), (limited, 99)):
+        with pytest.raises(Conflict, match=f"pids={pids}.*files are still in"):
+            await KeptBoxes("mine", pids=pids).attach(box.id)
+    for box, pids in ((default, 10**6), (default, "unlimited"), (limited, "100"), (limited, 101)):
+        await (await KeptBoxes("mine", pids=pids).attach(box.id)).close()
+
+
+@pytest.mark.parametrize("provider", ["kubernetes", pytest.param("e2b", marks=pytest.mark.slow)])
+async def test_no_default_deletes_the_files_of_a_remote_box(provider, monkeypatch):
+    boxes = KeptBoxes("mine", provider=provider)
+    monkeypatch.setattr(AsyncSandbox, "create", mock.AsyncMock(side_effect=AssertionError))
+    with pytest.raises(InvalidArgument, match=f"{provider} box.*Pass ttl"):
+        await boxes.create()
+
+
 async def test_the_labels_stay_the_same_so_that_stored_boxes_still_open():
     given = {"network": "a.test", "env": {"A": "1"}, "mounts": {"/data": "/usr"}, "secrets": [key("a.test")]}
     box = await KeptBoxes("mine", keep=False, deny=["b.test"], **given).create()
@@ -74,7 +93,8 @@ async def test_the_labels_stay_the_same_so_that_stored_boxes_still_open():
         ({"idle_timeout": None}, {"idle_timeout": None}),
         ({"keep": False, "ttl": 60}, {"keep": False, "ttl": 60}),
         ({"ttl": timedelta(hours=1)}, {"idle_timeout": 900, "sliding": timedelta(hours=1)}),
-        ({"provider": "kubernetes"}, {"sliding": 86400}),
+        ({"provider": "kubernetes", "ttl": 60}, {"sliding": 60}),
+        ({"provider": "kubernetes", "ttl": None}, {}),
         pytest.param({"provider": "modal", "ttl": 60}, {"ttl": 86400, "sliding": 60}, marks=pytest.mark.slow),
     ],
 )

@@ -3,13 +3,15 @@
 import contextlib
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..base.errors import Conflict, InvalidArgument, NotFound
 from ..base.loop import in_thread, on_loop
 from ..model import arguments
+from ..model.spec import LimitName, make_spec
 from ..network.access import make_access
 from ..providers import discovery
 from ..providers.base import Provider
@@ -19,8 +21,8 @@ from .listing import SandboxRecord
 from .snapshot import look_up
 
 IDLE_TIMEOUT = 900
-REMOTE_TTL = 86400
-_NAMESPACE, _SETTINGS, _ALLOWS = "kept.namespace", "kept.settings", "kept.allows"
+_MODAL_MAX_TTL = 86400
+_NAMESPACE, _SETTINGS, _ALLOWS, _LIMITS = "kept.namespace", "kept.settings", "kept.allows", "kept.limits"
 # A box that differs in one of these may be less confined.
 _FIXED = ("provider", "min_isolation", "user", "deny", "options")
 # With more permissions than fit in a label, they are compared as a whole.
@@ -34,7 +36,7 @@ class KeptBoxes:
     else. So `attach` refuses a box from another namespace, and one that may do more than a new one could.
 
     By default a local box stops after 15 idle minutes, and keeps its files until it is removed. A box on
-    another machine would go on running, so it ends a day after its last use.
+    another machine goes on running until it ends, so there you must choose a `ttl`.
 
     Args:
         namespace: Whose boxes they are. It becomes their label `kept.namespace`.
@@ -55,6 +57,9 @@ class KeptBoxes:
         self._secrets = make_access(given.get("network"), given.get("secrets"), given.get("deny")).secrets
         self._labels = arguments.labels(given.get("labels"))
         arguments.timeout(given.get("ttl"), "ttl")
+        limits: dict[LimitName, object] = {name: given.get(name) for name in get_args(LimitName)}
+        spec = make_spec(env=None, mounts=None, limits=limits, approximate=False, options=None)
+        self._limits = {name: value for name, value in spec.limits.items() if value is not None}
         self._settings = _digest([_sorted(given.get(key)) for key in _FIXED])
         allows = sorted(set(map(_digest, self._permissions())))
         self._allows = allows if len(allows) <= _MAX_PERMISSIONS else [_digest(allows)]
@@ -62,18 +67,24 @@ class KeptBoxes:
     async def create(self) -> AsyncSandbox:
         """Make a box. If this fails or is cancelled, none is left."""
         own = {_NAMESPACE: self.namespace, _SETTINGS: self._settings, _ALLOWS: " ".join(self._allows)}
+        if self._limits:
+            own[_LIMITS] = json.dumps(self._limits)
         given: dict[str, Any] = {"keep": True, **self.create_args, "labels": self._labels | own}
         if not given["keep"]:
             return await AsyncSandbox.create(**given)
         provider = self._provider()
-        if provider.billed or provider.name == "kubernetes":
-            ttl = given.pop("ttl", REMOTE_TTL)
-        else:
-            ttl = given.pop("ttl", None)
+        if not provider.billed and provider.name != "kubernetes":
             given.setdefault("idle_timeout", IDLE_TIMEOUT)
+        elif "ttl" not in given:
+            raise InvalidArgument(
+                f"A kept {provider.name} box goes on running until it ends, and its files end with it. "
+                "Pass ttl, the seconds to keep it after its last use. Or pass keep=False, and it ends with "
+                "your program."
+            )
+        ttl = given.pop("ttl", None)
         if provider.billed:
             # It must have one from the start. Modal can never extend it, so there it is the maximum.
-            given["ttl"] = REMOTE_TTL if provider.name == "modal" and ttl else ttl
+            given["ttl"] = _MODAL_MAX_TTL if provider.name == "modal" and ttl else ttl
         box = await AsyncSandbox.create(**given)
         try:
             if ttl is not None:
@@ -99,7 +110,18 @@ class KeptBoxes:
                 f"Its files are still in Sandbox.attach({id!r})."
             )
         secrets = [secret for secret in self._secrets if secret.name in record["secrets"]]
-        return await AsyncSandbox.attach(id, secrets=secrets)
+        box = await AsyncSandbox.attach(id, secrets=secrets)
+        # What was asked for comes first, since a provider may have rounded it up.
+        had = {name: limit.value for name, limit in box.info.limits.items()}
+        had |= json.loads(labels.get(_LIMITS, "{}"))
+        for name, value in self._limits.items():
+            if (had.get(name) or math.inf) > value:
+                await box.close()
+                raise Conflict(
+                    f"The box {id} has a higher limit than {name}={self.create_args[name]!r}. "
+                    f"Its files are still in Sandbox.attach({id!r})."
+                )
+        return box
 
     async def remove(self, id: str) -> None:
         """Destroy the box `id`. It does nothing if that has ended, or is not in this namespace."""

@@ -84,6 +84,29 @@ async def test_a_background_job_outlives_the_run():
     assert (await agent.run("pgrep -c sleep", message_history=first.all_messages())).output == "1\n"
 
 
+async def test_reading_the_workspace_after_the_run_does_not_keep_the_box_running():
+    result = await obedient(SandlotWorkspace(idle_timeout=0.2)).run("echo kept > a")
+    assert await result.workspace.read_text("a") == "kept\n"
+    assert await asyncio.to_thread(eventually, lambda: states() == ["stopped"])
+    async with await result.workspace.backend.get_sandbox():
+        pass
+    assert await result.workspace.exists("a")
+    assert await asyncio.to_thread(eventually, lambda: states() == ["stopped"])
+
+
+async def test_a_run_that_ends_leaves_the_box_to_another_run_of_the_conversation():
+    workspaces = SandlotWorkspace()
+    history = (await obedient(workspaces).run("true")).all_messages()
+
+    async def overlap(ctx: RunContext):
+        await ctx.workspace.write_text("a", "shared")
+        return (await obedient(workspaces).run("cat a", message_history=history)).output, states()
+
+    agent = Agent(CallsEveryTool(), capabilities=[workspaces], tools=[overlap])
+    result = await agent.run("Go.", workspace=(await workspaces.refs())[0])
+    assert '["shared",["running"]]' in result.output and states() == ["stopped"]
+
+
 async def test_the_box_stops_when_a_run_fails_or_is_cancelled():
     workspaces, started = SandlotWorkspace(), asyncio.Event()
 
@@ -231,7 +254,7 @@ async def test_symlinks(box):
 
 
 async def test_a_box_that_cannot_be_made_is_not_the_models_mistake(tmp_path):
-    for arguments in ({"push": tmp_path / "missing"}, {"memory": "lots"}, {"setup": "exit 3"}):
+    for arguments in ({"push": tmp_path / "missing"}, {"user": "no such user"}, {"setup": "exit 3"}):
         with pytest.raises(WorkspaceUnavailableError):
             await SandlotWorkspaceBackend(**arguments).working_dir()
     assert states() == []
@@ -240,6 +263,8 @@ async def test_a_box_that_cannot_be_made_is_not_the_models_mistake(tmp_path):
 def test_bad_arguments(box):
     with pytest.raises(InvalidArgument, match="packages"):
         SandlotWorkspace(pakages=["a"])
+    with pytest.raises(InvalidArgument, match="not a size"):
+        SandlotWorkspace(memory="lots")
     with pytest.raises(InvalidArgument, match="namespace"):
         SandlotWorkspace(namespace=None)
     with pytest.raises(InvalidArgument, match="must be a Sandbox"):
