@@ -82,8 +82,9 @@ class SandlotSandboxClient(BaseSandboxClient[SandlotSandboxClientOptions | None]
         """Make a session and its box. Starting the session, as with `async with`, applies the manifest."""
         if not isinstance(options, SandlotSandboxClientOptions | None):
             raise TypeError(f"options must be SandlotSandboxClientOptions, not {type(options).__name__}.")
-        if manifest is None:
-            manifest = Manifest(root=self._sandbox.workdir) if self._sandbox else Manifest()
+        manifest = manifest or Manifest()
+        if self._sandbox and "root" not in manifest.model_fields_set:
+            manifest = manifest.model_copy(update={"root": self._sandbox.workdir})
         session_id = uuid.uuid4()
         state = SandlotSandboxSessionState(
             session_id=session_id,

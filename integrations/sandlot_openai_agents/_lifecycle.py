@@ -1,6 +1,7 @@
 """Which box a session works in, and what its shutdown and deletion do to that box."""
 
 import contextlib
+import posixpath
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -9,7 +10,7 @@ from agents.sandbox import Manifest
 from agents.sandbox.entries import GitRepo
 from agents.sandbox.errors import MountConfigError
 
-from sandlot import AsyncSandbox, Conflict, KeptBoxes, NotFound, SandboxGone, Unsupported
+from sandlot import AsyncSandbox, Conflict, KeptBoxes, NotFound, SandboxGone, SandlotError, Unsupported
 
 from ._state import SandlotSandboxSessionState
 
@@ -30,6 +31,21 @@ class BorrowedBox:
 
     def cloning(self, box: AsyncSandbox) -> AbstractAsyncContextManager[object]:
         return contextlib.nullcontext()
+
+    async def check_replaceable(self, root: str) -> None:
+        """Refuse to restore a snapshot over files that exist nowhere else."""
+        mounts = self._box.info.mounts
+        if all(posixpath.join(root, entry.name) in mounts for entry in await self._box.files.list(root)):
+            return
+        # It raises if the folder was not pushed.
+        with contextlib.suppress(SandlotError):
+            changes = await self._box.diff(root)
+            if not (changes or changes.refused or set(changes.ignored) - set(changes.caches)):
+                return
+        raise Conflict(
+            f"The session's snapshot would replace the files in {root!r} of your box {self._box.id}. "
+            "Resume in a box where that folder is empty or unchanged since it was pushed, or pass no box."
+        )
 
     async def release(self, box: AsyncSandbox) -> None:
         pass
@@ -65,6 +81,9 @@ class OwnBox:
 
     async def attach(self, box_id: str) -> AsyncSandbox:
         return await self._boxes.attach(box_id)
+
+    async def check_replaceable(self, root: str) -> None:
+        pass
 
     async def release(self, box: AsyncSandbox) -> None:
         """End the box's processes, unless someone else is attached. A kept box keeps its files."""

@@ -12,6 +12,12 @@ from sandlot import AsyncProcess, Result, SandboxGone
 
 # Between two reads, this many characters are kept from each end of the output.
 _KEPT = 2**19
+_KILLED = 137
+
+
+def failure_notes(result: Result) -> str:
+    """Return what sandlot knows of why a command failed, to add to its output."""
+    return "" if result.ok else "".join(f"\n[{note}]" for note in result.notes)
 
 
 class _Process:
@@ -40,16 +46,26 @@ class _Process:
                 self.reading.cancel()
                 await asyncio.gather(self.reading, return_exceptions=True)
 
-    async def _read(self) -> Result:
-        async for chunk in self.process:
-            room = _KEPT - len(self._start)
-            self._start += chunk.text[:room]
-            end = self._end + chunk.text[room:]
-            self._omitted += max(0, len(end) - _KEPT)
-            self._end = end[-_KEPT:]
-            # Iterating does not yield to the loop while output is waiting.
-            await asyncio.sleep(0)
-        return await self.process.wait()
+    async def _read(self) -> int:
+        try:
+            async for chunk in self.process:
+                self._add(chunk.text)
+                # Iterating does not yield to the loop while output is waiting.
+                await asyncio.sleep(0)
+            result = await self.process.wait()
+        except SandboxGone:
+            # The run can go on, if the box has only stopped.
+            self._add("\n[The command ended because the box stopped.]")
+            return _KILLED
+        self._add(failure_notes(result))
+        return result.exit_code
+
+    def _add(self, text: str) -> None:
+        room = _KEPT - len(self._start)
+        self._start += text[:room]
+        end = self._end + text[room:]
+        self._omitted += max(0, len(end) - _KEPT)
+        self._end = end[-_KEPT:]
 
 
 class Processes:
@@ -83,7 +99,7 @@ class Processes:
             # The SDK's tool looks for these very words.
             raise RuntimeError("stdin is not available for this process")
         if text and not found.reading.done():
-            with contextlib.suppress(BrokenPipeError):
+            with contextlib.suppress(BrokenPipeError, SandboxGone):
                 await found.process.write(text)
             # As in the SDK's own clients, the program has this long to read it, on top of the wait.
             await asyncio.wait([found.reading], timeout=0.1)
@@ -108,16 +124,11 @@ class Processes:
         found = self._find(number)
         found.last_used = time.monotonic()
         await asyncio.wait([found.reading], timeout=milliseconds / 1000)
-        output, exit_code = found.take_output(), None
-        if found.reading.cancelled():
-            exit_code = 137
-        elif found.reading.done():
+        exit_code = None
+        if found.reading.done():
             self._processes.pop(number, None)
-            result = found.reading.result()
-            exit_code = result.exit_code
-            if not result.ok:
-                output += "".join(f"\n[{note}]" for note in result.notes)
-        text, original_tokens = pty_types.truncate_text_by_tokens(output, tokens)
+            exit_code = _KILLED if found.reading.cancelled() else found.reading.result()
+        text, original_tokens = pty_types.truncate_text_by_tokens(found.take_output(), tokens)
         return PtyExecUpdate(
             process_id=number if exit_code is None else None,
             output=text.encode(errors="replace"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, cast
 from urllib.parse import urlsplit
 
-from agents.sandbox import errors
+from agents.sandbox import Manifest, errors
 from agents.sandbox.session import BaseSandboxSession
 from agents.sandbox.session.pty_types import PtyExecUpdate
 from agents.sandbox.session.snapshot_lifecycle import workspace_archive_on_resume
@@ -19,13 +20,14 @@ from agents.sandbox.util.tar_utils import UnsafeTarMemberError
 
 from sandlot import AsyncSandbox, InvalidArgument, SandboxGone, SandlotError, Unsupported, internal, printable
 
-from . import _archive
+from . import _archive, _local_dirs
 from ._lifecycle import BorrowedBox, OwnBox
-from ._processes import Processes
+from ._processes import Processes, failure_notes
 from ._state import SandlotSandboxSessionState
 
 _FAILURES = (OSError, SandlotError)
 _NOT_STARTED = 126
+_log = logging.getLogger("sandlot")
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,15 @@ class SandlotSandboxSession(BaseSandboxSession):
         self._env: dict[str, str] = {}
         self._default_file_user: str | None = None
         self._is_started = False
+        self._lost_box: str | None = None
 
     async def _open(self) -> None:
         """Attach to the state's box, or make one. If this fails, no new box is left."""
         # These go with each command, so that values from a secret store are not saved with the box.
         self._env = await self.state.manifest.environment.resolve()
         box = self._box = await self._lifecycle.open(self.state.sandbox_id)
-        self._set_start_state_preserved(box.id == self.state.sandbox_id)
+        is_same = box.id == self.state.sandbox_id
+        self._set_start_state_preserved(is_same)
         try:
             if box.info.isolation in ("process", "simulated"):
                 raise Unsupported(
@@ -70,14 +74,22 @@ class SandlotSandboxSession(BaseSandboxSession):
                 self._check_users()
             with internal("prepare the workspace"):
                 await box.files.mkdir(self.state.manifest.root)
+                if is_same and not self.state.workspace_root_ready:
+                    self._set_start_state_preserved(await box.files.exists(self._started_mark))
                 # Unless root is named, the file calls stop at a read-only file. In a container, root's don't.
                 if self._root and (await box.run(["id", "-u"])).stdout == "0\n":
                     self._default_file_user = self._root
         except BaseException:
             await self._abandon()
             raise
-        if box.id != self.state.sandbox_id:
+        if not is_same:
+            self._lost_box = self.state.sandbox_id if self.state.workspace_root_ready else None
             self.state.sandbox_id, self.state.workspace_root_ready = box.id, False
+
+    @property
+    def _started_mark(self) -> str:
+        """A file that tells a state which was saved before the start whether that start ever finished."""
+        return f"/var/tmp/openai-agents-started-{self.state.session_id}"
 
     async def start(self) -> None:
         """Apply the manifest, or restore the snapshot. If that does not finish, a new box is removed."""
@@ -91,6 +103,8 @@ class SandlotSandboxSession(BaseSandboxSession):
         try:
             async with contextlib.nullcontext() if is_used else self._lifecycle.cloning(self._box):
                 await super().start()
+            with contextlib.suppress(OSError), internal("prepare the workspace"):
+                await self._box.files.write(self._started_mark, b"")
         except BaseException as error:
             if isinstance(error, errors.GitCloneError):
                 # Its message has no reason.
@@ -99,6 +113,17 @@ class SandlotSandboxSession(BaseSandboxSession):
             raise
         self._is_started = True
         self._set_start_state_preserved(True)
+
+    async def _manifest_for_application(self) -> Manifest:
+        if self._lost_box:
+            _log.warning(
+                "The session left the box %s without a snapshot, so its earlier files are gone. "
+                "It starts again from its manifest.",
+                printable(self._lost_box),
+            )
+            self._lost_box = None
+        entries = _local_dirs.pushed(self.state.manifest.entries, self._box)
+        return self.state.manifest.model_copy(update={"entries": entries})
 
     async def _reattach(self) -> None:
         """Go on in a box that stopped while in use. A snapshot or a new box would undo the agent's work."""
@@ -130,6 +155,11 @@ class SandlotSandboxSession(BaseSandboxSession):
     def _root(self) -> str | None:
         """The user for work on other users' files and accounts, if the box has users."""
         return None if self._box.info.users == "none" else "root"
+
+    @property
+    def _cwd(self) -> str | None:
+        """The folder for commands. A box makes its default one again if the agent has deleted it."""
+        return None if self.state.manifest.root == self._box.workdir else self.state.manifest.root
 
     def _check_users(self) -> None:
         info = self._box.info
@@ -165,7 +195,7 @@ class SandlotSandboxSession(BaseSandboxSession):
             try:
                 result = await self._box.run(
                     list(map(str, command)),
-                    cwd=self.state.manifest.root,
+                    cwd=self._cwd,
                     env=self._env,
                     user=user,
                     timeout=timeout,
@@ -176,8 +206,7 @@ class SandlotSandboxSession(BaseSandboxSession):
         if result.reason == "timeout":
             raise errors.ExecTimeoutError(command=command, timeout_s=timeout)
         # The SDK's errors hold this, so that a refused clone of a GitRepo says which host to allow.
-        notes = "" if result.ok else "".join(f"\n[{note}]" for note in result.notes)
-        stderr = result.stderr_bytes + notes.encode(errors="replace")
+        stderr = result.stderr_bytes + failure_notes(result).encode(errors="replace")
         return ExecResult(stdout=result.stdout_bytes, stderr=stderr, exit_code=result.exit_code)
 
     async def _exec_checked_nonzero(self, *command: str | Path) -> ExecResult:
@@ -214,7 +243,7 @@ class SandlotSandboxSession(BaseSandboxSession):
         with _as_exec_error(command):
             try:
                 process = await self._box.spawn(
-                    arguments, cwd=self.state.manifest.root, env=self._env, user=name, pty=tty, keep=False
+                    arguments, cwd=self._cwd, env=self._env, user=name, pty=tty, keep=False
                 )
                 seconds = 10 if yield_time_s is None else yield_time_s
                 return await self._processes.add(process, tty, seconds, max_output_tokens)
@@ -309,9 +338,14 @@ class SandlotSandboxSession(BaseSandboxSession):
         root = self._workspace_root_path()
         skip = self._persist_workspace_skip_relpaths() | self._mount_relpaths_within_workspace()
         try:
+            # Runner deletes the box next, so this is the last chance for the files of one that has stopped.
+            if self._is_started and self._box.closed:
+                self._box = await self._lifecycle.attach(self._box.id)
             with internal("save the workspace"):
                 return await _archive.pack(self._box, root, skip, self._root)
         except (*_FAILURES, tarfile.TarError) as error:
+            # Runner logs only that a clean-up failed.
+            _log.warning("The workspace of the box %s was not saved: %s", self._box.id, error)
             raise _read_error(root, error) from error
 
     async def hydrate_workspace(self, data: io.IOBase) -> None:
@@ -319,28 +353,36 @@ class SandlotSandboxSession(BaseSandboxSession):
         await self._hydrate(data, clear=False)
 
     async def _can_skip_snapshot_restore_on_resume(self, *, is_running: bool) -> bool:
-        # What the user has changed in a box of their own since the last run is theirs to keep.
-        if isinstance(self._lifecycle, BorrowedBox):
-            return True
-        return await super()._can_skip_snapshot_restore_on_resume(is_running=not self._box.closed)
+        # The box that a snapshot came from has its files, and also any work since.
+        return True
+
+    def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
+        return False
 
     async def _restore_snapshot_into_workspace_on_resume(self) -> None:
+        self._lost_box = None
+        await self._lifecycle.check_replaceable(self.state.manifest.root)
         # First, so that tar can give files to their owners by name.
         await self.provision_manifest_accounts()
         async with workspace_archive_on_resume(self, clear_workspace=False) as data:
             await self._hydrate(data, clear=True)
-
-    async def _remove_workspace_entry_on_resume(self, path: Path) -> None:
-        # The SDK's `rm` refuses a symlink that leads out of the workspace.
-        await self._box.files.remove(path.as_posix(), recursive=True, user=self._root)
 
     async def _hydrate(self, data: io.IOBase, *, clear: bool) -> None:
         root = self._workspace_root_path()
         with _as_write_error(root), internal("restore the workspace"):
             async with _archive.checked(data, self._mount_relpaths_within_workspace()) as archive:
                 if clear:
-                    await self._clear_workspace_root_on_resume()
+                    await self._clear(root.as_posix())
                 await _archive.unpack(self._box, root, archive, self._root)
+
+    async def _clear(self, folder: str) -> None:
+        """Delete all but mounts. The SDK reads names from `ls`, and refuses a symlink that leads outside."""
+        for entry in await self._box.files.list(folder, user=self._root):
+            path = f"{folder.rstrip('/')}/{entry.name}"
+            if not any(PurePosixPath(mount).is_relative_to(path) for mount in self._box.info.mounts):
+                await self._box.files.remove(path, recursive=True, user=self._root)
+            elif path not in self._box.info.mounts:
+                await self._clear(path)
 
 
 @contextlib.contextmanager

@@ -136,6 +136,16 @@ class Scenarios:
         await client.delete(second)
         assert Sandbox.list() == []
 
+    async def test_a_state_from_before_the_start_gets_its_manifest_once(self):
+        client, manifest = self.client(), Manifest(entries={"a": File(content=b"manifest\n")})
+        unstarted = await client.create(manifest=manifest)
+        saved = client.serialize_session_state(unstarted.state)
+        await unstarted.shutdown()
+        for expected in ("manifest\n", "manifest\nwork\n"):
+            async with await client.resume(client.deserialize_session_state(saved)) as session:
+                assert await sh(session, "cat a; echo work >> a") == expected
+        await client.delete(session)
+
     async def test_users_and_permissions(self, tmp_path):
         ann, private = User(name="ann"), Permissions(owner=7, group=0, other=0)
         staff = Group(name="writers", users=[ann])

@@ -1,6 +1,8 @@
 import asyncio
 import dataclasses
+import functools
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -11,8 +13,10 @@ from pathlib import Path
 
 import pytest
 from agents import Runner, function_tool
-from agents.sandbox import Manifest, SandboxAgent, SandboxPathGrant, errors
+from agents.sandbox import Manifest, MemoryGenerateConfig, SandboxAgent, SandboxPathGrant, errors
+from agents.sandbox.capabilities import Filesystem, LocalDirLazySkillSource, Memory, Shell, Skills
 from agents.sandbox.entries import (
+    Dir,
     File,
     GitRepo,
     InContainerMountStrategy,
@@ -22,14 +26,20 @@ from agents.sandbox.entries import (
     S3Mount,
 )
 from agents.sandbox.manifest import Environment, EnvValue
+from agents.sandbox.materialization import MaterializedFile
 from agents.sandbox.session import BaseSandboxClientOptions, SandboxSessionState
 from agents.sandbox.snapshot import LocalSnapshotSpec
 from agents.sandbox.types import Permissions, User
-from agents.testing import ModelStep
+from agents.testing import ModelStep, ScriptedModel, assistant_message
 from pydantic import ValidationError
 
 from sandlot import AsyncSandbox, Conflict, InvalidArgument, Sandbox, Secret, Unsupported
-from sandlot_openai_agents import SandlotSandboxClient, SandlotSandboxClientOptions, _archive
+from sandlot_openai_agents import (
+    SandlotSandboxClient,
+    SandlotSandboxClientOptions,
+    SandlotSandboxSession,
+    _archive,
+)
 from support import git_repositories
 from support.paths import ROOT
 from support.sandbox_agents import Scenarios, act, config, outputs, run, script, sh
@@ -116,16 +126,132 @@ async def test_a_state_opens_only_the_box_of_its_session(box):
         assert states() == ["running"] * 3
 
 
-async def test_a_workspace_that_has_drifted_is_restored(tmp_path):
-    client = SandlotSandboxClient(mounts={"/workspace/data": ROOT / "examples"})
+async def test_work_since_the_last_snapshot_survives_in_a_box_that_still_exists(tmp_path):
+    client = SandlotSandboxClient()
     async with await client.create(snapshot=LocalSnapshotSpec(base_path=tmp_path)) as first:
-        await sh(first, "touch saved; ln -s /etc out")
+        await sh(first, "touch saved")
+    # As a resumed run does whose program is then killed.
     with Sandbox.attach(first.state.sandbox_id) as box:
         box.run("touch later").check()
     async with await client.resume(first.state) as second:
-        assert await sh(second, "ls . data/broken_project/stats.py | xargs") == (
-            "data/broken_project/stats.py .: data out saved\n"
+        assert await sh(second, "ls") == "later\nsaved\n"
+
+
+async def test_a_snapshot_replaces_all_but_the_mounts_of_a_new_box(tmp_path):
+    setup = r"""ln -s /etc out; touch "$(printf 'x\377\ny')" in/old"""
+    client = SandlotSandboxClient(mounts={"/workspace/in/data": ROOT / "examples"})
+    async with await client.create(snapshot=LocalSnapshotSpec(base_path=tmp_path)) as first:
+        await sh(first, "touch saved")
+    await client.delete(first)
+    second = await client.resume(first.state)
+    (await client.get_sandbox(second).run(setup)).check()
+    async with second:
+        assert await sh(second, "ls . in in/data/broken_project/stats.py | xargs") == (
+            "in/data/broken_project/stats.py .: in saved in: data\n"
         )
+
+
+async def test_a_snapshot_replaces_no_file_that_only_the_users_box_has(sandlot_create, box, tmp_path):
+    create = functools.partial(sandlot_create, "bubblewrap", push=ROOT / "examples/broken_project")
+    snapshot = LocalSnapshotSpec(base_path=tmp_path)
+    async with await SandlotSandboxClient(create()).create(snapshot=snapshot) as first:
+        await sh(first, "touch theirs")
+    pushed = create()
+    for own in (box, pushed):
+        own.files.write("mine", "")
+        with pytest.raises(Conflict, match="would replace"):
+            await (await SandlotSandboxClient(own).resume(first.state.model_copy())).start()
+        own.files.remove("mine")
+        async with await SandlotSandboxClient(own).resume(first.state.model_copy()):
+            assert own.files.exists("theirs")
+    assert pushed.diff().added == ["theirs"]
+
+
+async def test_resuming_without_the_box_or_a_snapshot_is_logged(caplog):
+    client = SandlotSandboxClient(keep=False)
+    async with await client.create() as first:
+        pass
+    async with await client.resume(first.state):
+        assert "its earlier files are gone" in caplog.text
+
+
+async def test_an_agent_works_in_the_working_folder_of_the_users_box(sandlot_create):
+    client = SandlotSandboxClient(sandlot_create("bubblewrap", workdir="/app"))
+    for manifest, root in ((Manifest(entries={"a": File(content=b"")}), "/app"), (Manifest(root="/b"), "/b")):
+        assert (await act(client, run("pwd"), default_manifest=manifest))[0].endswith(f"\n{root}\n")
+
+
+async def test_commands_run_after_the_agent_has_moved_its_workspace_away(session):
+    await sh(session, "mv /workspace /tmp/moved")
+    assert await sh(session, "pwd") == "/workspace\n"
+    assert (await session.pty_exec_start("true")).exit_code == 0
+
+
+async def test_a_box_that_stops_ends_its_commands_and_is_still_saved(tmp_path):
+    client = SandlotSandboxClient()
+    async with await client.create(snapshot=LocalSnapshotSpec(base_path=tmp_path)) as session:
+        await sh(session, "touch work")
+        started = await session.pty_exec_start("sleep 600", tty=True, yield_time_s=0)
+        await client.get_sandbox(session).stop()
+        ended = await session.pty_write_stdin(session_id=started.process_id, chars="a", yield_time_s=30)
+        assert ended.exit_code == 137 and b"stopped" in ended.output
+    with tarfile.open(next(tmp_path.glob("*.tar"))) as archive:
+        assert "./work" in archive.getnames() and states() == ["stopped"]
+
+
+# The SDK leaves its listing open when it refuses a symlink.
+@pytest.mark.filterwarnings("ignore:unclosed scandir iterator:ResourceWarning")
+async def test_a_local_dir_is_sent_in_one_transfer_under_the_sdks_rules(session, box, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    git_repositories.sh(
+        tmp_path,
+        "mkdir -p p/d; cd p; touch .env d/a go; echo '*' > .gitignore; chmod 700 d go; chmod 400 d/a",
+    )
+    session.state.manifest = Manifest(entries={"in": Dir(children={"p": LocalDir(src=Path("p"))})})
+    with monkeypatch.context() as patch:
+        patch.setattr(SandlotSandboxSession, "write", None)
+        receipt = await session.apply_manifest()
+    assert MaterializedFile(Path("/workspace/in/p/go"), hashlib.sha256().hexdigest()) in receipt.files
+    modes = box.run("cd in/p; stat -c %a .env .gitignore d d/a go").stdout.split()
+    assert modes == ["644", "644", "755", "644", "755"] and len(receipt.files) == 4
+    box.run("touch in/p/mine; chmod 600 in/p/mine").check()
+    await session.apply_manifest()
+    assert box.run("stat -c %a in/p/mine").stdout == "600\n"
+    (tmp_path / "p/link").symlink_to("go")
+    for source in ("p", "../elsewhere"):
+        session.state.manifest = Manifest(entries={"other": LocalDir(src=Path(source))})
+        with pytest.raises(errors.LocalDirReadError):
+            await session.apply_manifest()
+
+
+async def test_skills_and_memory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    git_repositories.sh(
+        tmp_path, "mkdir -p s/greet; cd s/greet; echo Run go. > SKILL.md; echo echo hi > go; chmod +x go"
+    )
+    source, client = LocalDir(src=Path("s")), SandlotSandboxClient(keep=False)
+    lazy = Skills(lazy_from=LocalDirLazySkillSource(source=source))
+    found = json.dumps({"rollout_slug": "a", "rollout_summary": "Greeted.", "raw_memory": "Say hi."})
+    models = {
+        "phase_one_model": ScriptedModel([[assistant_message(found)]]),
+        "phase_two_model": script(run("cp memories/raw_memories.md memories/MEMORY.md")),
+    }
+    go = run(".agents/greet/go")
+    for more, calls in (
+        ([Skills(from_=source)], [go]),
+        (
+            [lazy, Memory(generate=MemoryGenerateConfig(**models))],
+            [("load_skill", {"skill_name": "greet"}), go],
+        ),
+    ):
+        capabilities = [Shell(), Filesystem(), *more]
+        agent = SandboxAgent(
+            name="coder", model=script(*calls), default_manifest=Manifest(), capabilities=capabilities
+        )
+        run_config = config(client, snapshot=LocalSnapshotSpec(base_path=tmp_path))
+        assert outputs(await Runner.run(agent, "Go.", run_config=run_config))[-1].endswith("\nhi\n")
+    with tarfile.open(max(tmp_path.glob("*.tar"), key=os.path.getsize)) as archive:
+        assert b"Say hi." in archive.extractfile("./memories/MEMORY.md").read()
 
 
 async def test_a_box_of_the_users_stays_open_and_keeps_their_changes(sandlot_create, tmp_path):
@@ -252,13 +378,15 @@ async def test_a_bad_archive_changes_nothing(session, box):
     assert box.files.list() == []
 
 
-async def test_a_workspace_that_is_too_large_for_a_snapshot(session, box, monkeypatch):
+async def test_a_workspace_that_is_too_large_for_a_snapshot(session, box, monkeypatch, caplog):
     monkeypatch.setattr(_archive, "MAX_SIZE", 2**20)
     for fill in ("head -c 600K /dev/zero > a; ln a b", "head -c 20M /dev/zero > c"):
         box.run(fill).check()
         with pytest.raises(errors.WorkspaceArchiveReadError, match="too much for a snapshot"):
             await session.persist_workspace()
     assert not any(process.running for process in box.processes())
+    # Runner only logs that a clean-up failed, without the reason.
+    assert "too much for a snapshot" in caplog.text
 
 
 async def test_an_archive_from_the_box_is_not_trusted(session, box):
