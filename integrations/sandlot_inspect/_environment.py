@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import shlex
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, overload
@@ -69,10 +70,18 @@ class SandlotEnvironment(SandboxEnvironment):
         super().__init__()
         self.box: AsyncSandbox = sample.boxes[service]
         self._sample, self._service = sample, service
+        self._has_changed_user = False
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return list(CONFIG_FILES)
+        # Under `--sandbox sandlot`, Inspect prefers a file from this list to the one that the task names for
+        # Docker. It passes that on only if the list finds nothing, and doesn't say which task it asks for.
+        named = getattr(sys._getframe(1).f_locals.get("task"), "sandbox", None)
+        return [] if named and named.type == "docker" and named.config else list(CONFIG_FILES)
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        return True
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> SandlotConfig:
@@ -171,6 +180,10 @@ class SandlotEnvironment(SandboxEnvironment):
         try:
             async with slot:
                 with self._call(user or None):
+                    if user not in (None, "", "root", "0") and not self._has_changed_user:
+                        # The sample's own setup has run by now.
+                        self._has_changed_user = True
+                        await self._sample.check_setuid(self._service)
                     result = await self.box.run(
                         cmd,
                         stdin=input,
@@ -242,6 +255,8 @@ class SandlotEnvironment(SandboxEnvironment):
         """Log what sandlot has to say of a command, and fail the sample if a default limit stopped it."""
         for note in result.notes:
             logger.info("%s", note)
+        if result.hint.startswith("Set-uid"):
+            logger.warning("A command failed that might work under Docker. %s", result.hint)
         if result.reason in ("memory", "disk") and not self._sample.plan.sets(self._service, result.reason):
             error = SandlotError(
                 f"A command reached sandlot's default {result.reason} limit, which the task did not set, "

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,18 @@ class Plan:
     """Arguments of `Sandbox.create` that the project overrides."""
     overrides: dict[str, Any]
     """Those that override the project."""
+    checked: set[str] = field(default_factory=set)
+    """The services whose boxes are known to start with no set-uid program that a task may need."""
 
     async def up(self, labels: Mapping[str, str]) -> Services[AsyncSandbox]:
         each = {
             name: self.overrides | {"labels": {**labels, SERVICE: name}} for name in self.project.services
         }
         return await self.project.aup(**self.defaults, each=each)
+
+    def has_image(self, service: str) -> bool:
+        names = {*self.project.services[service], *self.defaults, *self.overrides}
+        return bool(names & {"image", "build", "snapshot"})
 
     def sets(self, service: str, limit: str) -> bool:
         """Whether the task or the user chose this limit, so that reaching it is the model's doing."""
@@ -99,10 +105,10 @@ def _read(config: SandboxEnvironmentConfigType | None) -> tuple[Path | dict[str,
                 f"The sandbox's config {config!r} is not a file. Name a Dockerfile, a Compose file or a "
                 "sandlot.toml. For an image, use SandlotConfig(image=...)."
             )
-        field = "settings" if config.endswith(".toml") else "compose"
-        if is_dockerfile(config) and not config.endswith((".yaml", ".yml", ".toml")):
-            field = "image"
-        config = SandlotConfig.model_validate({field: os.path.abspath(config)})
+        kind = "settings" if config.lower().endswith(".toml") else "compose"
+        if is_dockerfile(config) and not config.lower().endswith((".yaml", ".yml", ".toml")):
+            kind = "image"
+        config = SandlotConfig.model_validate({kind: os.path.abspath(config)})
     if isinstance(config, SandlotConfig):
         return Path(config.compose) if config.compose else None, create_arguments(config)
     if isinstance(config, ComposeConfig):

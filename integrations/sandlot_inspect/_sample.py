@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Self
 
-from sandlot import AsyncSandbox, SandboxGone, SandlotError, Services
+from sandlot import AsyncSandbox, SandboxGone, SandlotError, Services, Unsupported
 
 from ._plan import Plan
+from ._setuid import refuse_setuid
 
 
 class Sample:
@@ -23,7 +24,23 @@ class Sample:
         cls, plan: Plan, labels: Mapping[str, str], running: list["Sample"] | None = None
     ) -> Self:
         """Start the boxes. The sample is in `running` until it is closed."""
-        return cls(plan, await plan.up(labels), [] if running is None else running)
+        sample = cls(plan, await plan.up(labels), [] if running is None else running)
+        try:
+            for service in sample.boxes.keys() - plan.checked:
+                await sample.check_setuid(service)
+                plan.checked.add(service)
+        except BaseException:
+            await sample.close()
+            raise
+        return sample
+
+    async def check_setuid(self, service: str) -> None:
+        """Fail the sample if that service's box needs set-uid programs to work."""
+        try:
+            await refuse_setuid(self.boxes[service], service, has_image=self.plan.has_image(service))
+        except Unsupported as error:
+            self.fail(error)
+            raise
 
     def fail(self, error: SandlotError) -> None:
         """Record that the sample's score would say more about its box than about the model."""

@@ -8,4 +8,5 @@ def _own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("INSPECT_DISPLAY", "none")
-    monkeypatch.delenv("SANDLOT_INSPECT_SETTINGS", raising=False)
+    for name in ("SANDLOT_INSPECT_SETTINGS", "SANDLOT_INSPECT_IGNORE_SETUID"):
+        monkeypatch.delenv(name, raising=False)

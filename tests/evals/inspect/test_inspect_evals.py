@@ -220,7 +220,7 @@ def test_a_compose_service_has_the_internet_unless_told_otherwise(monkeypatch):
         ("compose.yaml", "services: {default: {privileged: '${SAMPLE_METADATA_ROOT}'}}", "privileged"),
         ("compose.yaml", "services: {main: {init: true}}", "x-default"),
         ("compose.yaml", "services: {default: {volumes: ['.:/out']}}", "would write to"),
-        ("sandlot.toml", 'pull = ["out"]', "can't use `pull`"),
+        ("Sandlot.TOML", 'pull = ["out"]', "can't use `pull`"),
         ("python:3.12", "", "SandlotConfig(image="),
         (SandlotConfig(compose="/dev/null", snapshot="s"), "", "snapshot can't go with a Compose file"),
         (SandlotConfig(setup="echo broken; exit 1"), "", "broken"),
@@ -233,6 +233,51 @@ def test_what_cannot_be_honoured_is_refused_before_any_sample(config, text, why)
     log = evaluate(shell("true"), config, samples=samples)
     assert (log.status, log.samples or []) == ("error", [])
     assert why in log.error.message
+
+
+@pytest.mark.parametrize(
+    ("setup", "found"),
+    [
+        ("cp /usr/bin/sed /srv/sed && chmod u+s /srv/sed", "/srv/sed"),
+        ("echo 'app ALL = NOPASSWD: /usr/bin/7z' > /etc/sudoers.d/app", "/usr/bin/7z"),
+    ],
+)
+def test_a_task_that_needs_setuid_is_refused_for_any_user(setup, found, monkeypatch):
+    setup = f"mkdir -p /srv /etc/sudoers.d && {setup}"
+    log = evaluate(shell("true"), SandlotConfig(setup=setup))
+    assert (log.status, log.samples or [], found in log.error.message) == ("error", [], True)
+
+    async def work(state):
+        return (await sandbox().exec(["echo", "-n", "ran"], user="nobody")).stdout
+
+    samples = [Sample("Go.", setup=setup)]
+    assert found in evaluate(work, samples=samples).samples[0].error.message
+    monkeypatch.setenv("SANDLOT_INSPECT_IGNORE_SETUID", "1")
+    assert answers(evaluate(work, samples=samples)) == ["ran"]
+
+
+def test_a_failure_of_su_is_a_warning_in_the_log():
+    (sample,) = evaluate(shell("echo su: Authentication failure; false")).samples
+    assert any("Set-uid" in each.message.message for each in sample.events if each.event == "logger")
+
+
+@pytest.mark.parametrize(("given", "expected"), [("'gpu-compose.yaml'", "named"), ("None", "beside")])
+def test_a_tasks_own_docker_config_comes_before_the_one_beside_it(given, expected):
+    Path("task").mkdir()
+    for name, word in (("gpu-compose.yaml", "named"), ("compose.yaml", "beside")):
+        Path("task", name).write_text(f"services: {{default: {{environment: [WORD={word}]}}}}")
+    Path("task/job.py").write_text(
+        f"""
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from support.inspect_tasks import doing, shell
+
+@task
+def job():
+    return Task(dataset=[Sample("Go.")], solver=doing(shell("echo $WORD")), sandbox=("docker", {given}))
+"""
+    )
+    assert answers(inspect_ai.eval("task/job.py", model="mockllm/model", sandbox="sandlot")[0]) == [expected]
 
 
 def test_a_box_that_dies_under_a_tool_is_a_sample_error():

@@ -68,6 +68,13 @@ def test_a_build_that_fails_stops_the_task():
     assert "it broke" in log.error.message
 
 
+@pytest.mark.parametrize("provider", ["bubblewrap", "docker"])
+def test_an_image_with_a_setuid_puzzle_is_refused(provider, monkeypatch):
+    monkeypatch.setenv("SANDLOT_PROVIDER", provider)
+    Path("Dockerfile").write_text(f"FROM {PYTHON}\nRUN chmod u+s /usr/bin/find\nUSER nobody\n")
+    assert "in a box: /usr/bin/find. " in evaluate(shell("true")).error.message
+
+
 def test_the_manual(tmp_path, kept_state):
     with manual.reading_elsewhere("inspect.md", tmp_path) as reader:
         dockerfile = reader.take("dockerfile").replace("python:3.12-slim", PYTHON)
