@@ -21,6 +21,18 @@ from inspect_ai.solver import TaskState, generate, use_tools
 from inspect_ai.tool import bash, python
 from inspect_ai.util import sandbox
 
+# What Inspect writes for a Dockerfile, and a name for the image. Without one, its Docker sandbox builds and
+# removes an image for each sample. With `init`, a container stops at once.
+COMPOSE = """
+services:
+  default:
+    build: .
+    image: benchmark-task
+    command: tail -f /dev/null
+    init: true
+    network_mode: none
+    stop_grace_period: 1s
+"""
 CALLS = [
     ("bash", {"command": "ls && cat numbers.txt"}),
     ("python", {"code": "print(sum(map(int, open('numbers.txt'))), file=open('sum.txt', 'w'))"}),
@@ -55,7 +67,7 @@ def seconds(kind: str, folder: Path, samples: int) -> float:
         ],
         solver=[use_tools(bash(timeout=60), python(timeout=60)), generate()],
         scorer=wrote_the_sum(),
-        sandbox=(kind, str(folder / "task/Dockerfile")),
+        sandbox=(kind, str(folder / "task/compose.yaml")),
     )
     model = get_model("mockllm/model", custom_outputs=reply)
     start = time.perf_counter()
@@ -72,6 +84,7 @@ def rows(folder: Path, samples: int) -> Iterator[Row]:
     (folder / "task").mkdir()
     base = f"{os.environ['SANDLOT_TEST_REGISTRY']}/python:latest"
     (folder / "task/Dockerfile").write_text(f"FROM {base}\nWORKDIR /task\nCOPY Dockerfile /etc/\n")
+    (folder / "task/compose.yaml").write_text(COMPOSE)
     for kind in ("sandlot", "docker"):
         seconds(kind, folder, 1)
     ours, theirs = (seconds(kind, folder, samples) for kind in ("sandlot", "docker"))
