@@ -1,6 +1,7 @@
 """Which box a session works in, and what its shutdown and deletion do to that box."""
 
 import contextlib
+import logging
 import posixpath
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
@@ -53,6 +54,8 @@ class BorrowedBox:
     async def remove(self, box_id: str) -> None:
         pass
 
+    spare = remove
+
 
 class OwnBox:
     """A box that is made for one session. Only that session's state can open it again."""
@@ -94,6 +97,15 @@ class OwnBox:
 
     async def remove(self, box_id: str) -> None:
         await self._boxes.remove(box_id)
+
+    async def spare(self, box_id: str) -> None:
+        """Leave a box whose files are in no snapshot, and say so."""
+        if any(record.id == box_id for record in await self._boxes.list()):
+            logging.getLogger("sandlot").warning(
+                "The session's snapshot failed, so its box was not deleted. To get its files: "
+                "sandlot shell %(id)s. To delete it: sandlot rm %(id)s",
+                {"id": box_id},
+            )
 
 
 def _host_mounts(manifest: Manifest) -> dict[str, str]:

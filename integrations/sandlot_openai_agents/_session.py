@@ -57,6 +57,7 @@ class SandlotSandboxSession(BaseSandboxSession):
         self._default_file_user: str | None = None
         self._is_started = False
         self._lost_box: str | None = None
+        self._is_unsaved = False
 
     async def _open(self) -> None:
         """Attach to the state's box, or make one. If this fails, no new box is left."""
@@ -149,7 +150,17 @@ class SandlotSandboxSession(BaseSandboxSession):
         try:
             await self.shutdown()
         finally:
-            await self._lifecycle.remove(self._box.id)
+            # Runner deletes a session even if its snapshot has just failed.
+            spare, self._is_unsaved = self._is_unsaved, False
+            await (self._lifecycle.spare if spare else self._lifecycle.remove)(self._box.id)
+
+    async def _persist_snapshot(self) -> None:
+        try:
+            await super()._persist_snapshot()
+        except Exception:
+            self._is_unsaved = True
+            raise
+        self._is_unsaved = False
 
     @property
     def _root(self) -> str | None:

@@ -389,6 +389,17 @@ async def test_a_workspace_that_is_too_large_for_a_snapshot(session, box, monkey
     assert "too much for a snapshot" in caplog.text
 
 
+async def test_a_run_whose_snapshot_fails_keeps_its_box(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(_archive, "MAX_SIZE", 2**20)
+    agent = SandboxAgent(name="a", model=script(run("echo mine > work; head -c 2M /dev/zero > big")))
+    snapshot = LocalSnapshotSpec(base_path=tmp_path / "snapshots")
+    await Runner.run(agent, "Work.", run_config=config(client=SandlotSandboxClient(), snapshot=snapshot))
+    (kept,) = await AsyncSandbox.list()
+    assert (kept.state, f"sandlot rm {kept.id}" in caplog.text) == ("stopped", True)
+    async with await AsyncSandbox.attach(kept.id) as box:
+        assert await box.files.read("work") == b"mine\n"
+
+
 async def test_an_archive_from_the_box_is_not_trusted(session, box):
     box.files.write("/tmp/bad.tar", tar_of(("a" * 2**21, None)).read())
     box.run("cd /usr/local/bin; printf '#!/bin/sh\\ncat /tmp/bad.tar' > tar; chmod +x tar").check()
