@@ -99,9 +99,10 @@ class SandlotEnvironment(BaseEnvironment):
     _validate_tpu_support = _validate_windows_support = _validate_gpu_support
 
     async def start(self, force_build: bool) -> None:
-        super()._validate_gpu_support()
-        super()._validate_tpu_support()
-        super()._validate_windows_support()
+        base: Any = super()
+        base._validate_gpu_support()
+        base._validate_tpu_support()
+        base._validate_windows_support()
         definition.require_agent_environment_definition(
             self.environment_dir,
             docker_image=self.task_env_config.docker_image,

@@ -224,6 +224,14 @@ def test_volumes_and_limits(tmp_path):
     assert not (tmp_path / "absent").exists()
 
 
+def test_a_volume_inside_a_copied_folder_has_the_images_files(tmp_path):
+    projects_to_build.write(tmp_path, {"own": "", "apt.conf.d/from-host": ""})
+    with Sandbox.create() as box:
+        usual = box.run("ls /etc/apt/apt.conf.d").check().stdout
+    with project(tmp_path, a={"volumes": [".:/etc/apt", "/etc/apt/apt.conf.d"]}).up() as boxes:
+        assert boxes["a"].run("ls /etc/apt; ls /etc/apt/apt.conf.d").stdout == f"apt.conf.d\nown\n{usual}"
+
+
 def test_a_service_is_restarted(tmp_path):
     flaky = {
         "command": "sh -c 'echo >> tries; test $$(wc -l < tries) = 3 && touch up && sleep 600'",

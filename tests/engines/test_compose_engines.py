@@ -58,6 +58,17 @@ def test_a_server_is_never_taken_for_another_on_the_same_port(provider, tmp_path
 
 
 @on("docker")
+def test_a_clash_that_begins_after_the_look_up_is_reported(provider, tmp_path):
+    with project(tmp_path, a=web("a", image=PYTHON, expose=[8000]), b={"image": PYTHON, "tty": True}).up(
+        provider
+    ) as boxes:
+        boxes["a"].run("getent hosts b").check()
+        waiting = boxes["a"].spawn("sleep 6")
+        boxes["b"].spawn(web("b")["command"])
+        assert "both listen on port 8000" in waiting.wait().refusals[0]
+
+
+@on("docker", "podman", "gvisor")
 def test_names_in_a_container(provider, tmp_path):
     site = web("site", image=PYTHON, bind="$$(hostname)", expose=[8000])
     main = web("main", 80, image=PYTHON, expose=[80], extra_hosts=["listed.test:127.0.0.1"])

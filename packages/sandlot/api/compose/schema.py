@@ -119,7 +119,7 @@ class BindOptions(Section):
 
 class TmpfsOptions(Section):
     without_effect = "exec nodev nosuid rw size"
-    mode: str = Field("1777", pattern="^0?[0-7]{3,4}$")
+    mode: str = Field(default="1777", pattern="^0?[0-7]{3,4}$")
 
 
 class Mount(Section):

@@ -5,11 +5,12 @@ import contextlib
 import math
 import posixpath
 import re
+from pathlib import Path
 from typing import Any
 
 from ...audit.activity import internal
 from ...base.errors import InvalidArgument, SandboxGone, SandlotError
-from ...base.loop import background, clock
+from ...base.loop import background, clock, in_thread
 from ...base.printable import printable
 from ...boxes.interface import Box
 from ...images.settings import ImageSettings
@@ -51,7 +52,8 @@ class RunningService:
         else:
             self._argv = service.entrypoint + (service.command or [])
         volumes = image.config.get("Volumes")
-        self._image_volumes = [*volumes] if isinstance(volumes, dict) else []
+        paths = volumes if isinstance(volumes, dict) else ()
+        self._image_volumes = [posixpath.abspath("/" + each.lstrip("/")) for each in paths]
         exposed = image.config.get("ExposedPorts")
         self._has_ports = bool(service.expose or service.ports or exposed)
         inherited = image.config.get("Healthcheck")
@@ -76,40 +78,41 @@ class RunningService:
     async def write_hosts(self, more: dict[str, str]) -> None:
         if "/etc/hosts" not in self.plan.arguments.get("mounts", ()):
             with internal("name a service's hosts"):
-                text = await self.box.files.read_text("/etc/hosts", user=self._root)
+                text: str = await self.box.files.read_text("/etc/hosts", user=self._root)
                 # So that the others reach a server which binds to the box's hostname.
                 text = text.replace("127.0.0.1 localhost ", f"127.0.0.1 localhost\n{PEER_ADDRESS} ")
                 text += "".join(f"{address} {name}\n" for name, address in more.items())
                 await self.box.files.write("/etc/hosts", text, user=self._root)
 
     async def make_volumes(self) -> None:
-        box, plan, root, mounted = self.box, self.plan, self._root, self.plan.arguments.get("mounts", ())
+        plan, mounted = self.plan, {*self.plan.arguments.get("mounts", ())}
+        volumes = {*self._image_volumes, *(each.target for each in plan.service.volumes)} - {"/dev/shm"}
+        modes = {each.target: each.tmpfs.mode for each in plan.service.volumes}
         with internal("make a service's volumes"):
-            for path in sorted(set(self._image_volumes) - set(mounted)):
-                await box.files.mkdir(posixpath.join("/", path), user=root)
             # Outer ones first.
-            for mount in sorted(plan.service.volumes, key=lambda each: each.target):
-                target, source = mount.target, plan.folders.get(mount.target)
-                if target in mounted or target == "/dev/shm":
-                    continue
+            for target in sorted(volumes - mounted):
+                source = plan.folders.get(target)
                 if not (source and source.is_file()):
-                    await box.files.mkdir(target, user=root)
-                    if target not in plan.folders:
-                        continue
-                    # A mount hides what the image has there.
-                    for entry in await box.files.list(target, user=root):
-                        inside = posixpath.join(target, entry.name)
-                        if entry.name != ".sandlot" and not any(
-                            f"{m}/".startswith(f"{inside}/") for m in mounted
-                        ):
-                            await box.files.remove(inside, recursive=True, user=root)
-                if source is None:
-                    (await box.run(["chmod", mount.tmpfs.mode, target], user=root)).check()
-                    continue
-                await box.push(source, target, verbatim=True, progress=False, user=root)
-                if user := (await box._keeper.spec()).user:
-                    # On a developer's machine, the files are that user's.
-                    await box.run(["chown", "-R", "-h", user, target], user=root)
+                    await self.box.files.mkdir(target, user=self._root)
+                if target in plan.folders:
+                    inner = [each.removeprefix(target) for each in volumes if each.startswith(f"{target}/")]
+                    await self._replace(target, source, inner, modes[target])
+
+    async def _replace(self, target: str, source: Path | None, inner: list[str], mode: str) -> None:
+        """Hide what the image has at `target`, as a mount does, except for the `inner` volumes."""
+        box, root = self.box, self._root
+        is_folder = source is None or await in_thread(source.is_dir)
+        kept = {".sandlot", *(each.split("/")[1] for each in inner)}
+        for entry in await box.files.list(target, user=root) if is_folder else ():
+            if entry.name not in kept:
+                await box.files.remove(f"{target}/{entry.name}", recursive=True, user=root)
+        if source is None:
+            (await box.run(["chmod", mode, target], user=root)).check()
+            return
+        await box.push(source, target, exclude=inner, verbatim=True, progress=False, user=root)
+        if user := (await box._keeper.spec()).user:
+            # On a developer's machine, the files are that user's.
+            await box.run(["chown", "-R", "-h", user, target], user=root)
 
     async def start(self) -> None:
         """Start the command, and return when the service is ready. Raises `CommandFailed`."""
