@@ -369,6 +369,8 @@ class SandlotEnvironment(BaseEnvironment):
                 process = await box.spawn(command, cwd=cwd, env=env, user=user, max_output=None, keep=False)
             except InvalidCwd as error:
                 return ExecResult(stderr=str(error), return_code=127)
+            # A cancellation leaves it running, as under Docker: an agent that runs out of time is still
+            # graded, with the servers that it has started.
             try:
                 async with asyncio.timeout(timeout or None):
                     await process.close_stdin()
@@ -376,12 +378,8 @@ class SandlotEnvironment(BaseEnvironment):
                         if callback:
                             await callback(chunk.text, chunk.stream)
             except TimeoutError:
+                await process.send_signal("SIGKILL")
                 raise RuntimeError(f"Command timed out after {timeout} seconds") from None
-            finally:
-                # Not `kill`: an agent that runs out of time is still graded, with the servers that it left.
-                if process.result is None:
-                    with contextlib.suppress(SandboxGone):
-                        await process.send_signal("SIGKILL")
             result = await process.wait()
         for note in result.notes:
             self.logger.debug(note)

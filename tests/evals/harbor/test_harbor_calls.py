@@ -45,17 +45,19 @@ async def test_a_users_commands(task, tmp_path):
             await environment.exec("sleep 600", timeout_sec=1)
 
 
-async def test_an_agent_that_runs_out_of_time_is_ended_and_its_server_is_not(task):
+async def test_an_agent_that_runs_out_of_time_leaves_its_server_and_a_command_that_does_is_killed(task):
     async def time_out(*_):
         agent.cancel()
 
     async with started(task()) as environment:
-        server = "setsid sh -c 'echo $$ >/server; echo up; exec sleep 600' &"
+        server = "nohup sh -c 'echo $$ >/server; echo up; exec sleep 600' &"
         with environment.scoped_output_callback(time_out):
-            agent = asyncio.create_task(environment.exec(f"echo $$ >/agent; {server} sleep 600"))
+            agent = asyncio.create_task(environment.exec(f"{server} sleep 600"))
         with pytest.raises(asyncio.CancelledError):
             await agent
-        ended = "while kill -0 $(cat /agent); do sleep 0.05; done; kill -0 $(cat /server)"
+        with pytest.raises(RuntimeError, match="timed out after 2 seconds"):
+            await environment.exec("echo $$ >/slow; sleep 600", timeout_sec=2)
+        ended = "while kill -0 $(cat /slow); do sleep 0.05; done; kill -0 $(cat /server)"
         assert (await environment.exec(ended, timeout_sec=60)).return_code == 0
 
 
