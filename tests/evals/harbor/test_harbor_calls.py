@@ -50,7 +50,7 @@ async def test_an_agent_that_runs_out_of_time_leaves_its_server_and_a_command_th
         agent.cancel()
 
     async with started(task()) as environment:
-        server = "nohup sh -c 'echo $$ >/server; echo up; exec sleep 600' &"
+        server = "sh -c 'echo $$ >/server; echo up; exec sleep 600' &"
         with environment.scoped_output_callback(time_out):
             agent = asyncio.create_task(environment.exec(f"{server} sleep 600"))
         with pytest.raises(asyncio.CancelledError):
