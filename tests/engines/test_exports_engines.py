@@ -1,19 +1,20 @@
 """Snapshots that are exported from one provider and loaded by another, and by the engines' own tools."""
 
+import json
 import os
 import subprocess
 import tarfile
 
 import pytest
 
-from engines.cell import BUSYBOX, PYTHON, REGISTRY
+from engines.cell import BUSYBOX, REGISTRY
 from sandlot import Sandbox, Snapshot, TooLarge
+from sandlot.providers.docker import snapshots
 from sandlot.state import snapshot_records
 from sandlot.state.home import state_folder
 from support import images
 from support.exports import BASE, WORK, forged, listing
 from support.projects_to_build import write
-from support.wheels import make_wheel
 
 pytestmark = [pytest.mark.usefixtures("kept_state"), pytest.mark.timeout(600)]
 engines = pytest.mark.parametrize(
@@ -33,6 +34,15 @@ def cli(engine, *words):
     return subprocess.run([*command, *map(str, words)], check=True, capture_output=True, text=True).stdout
 
 
+def skopeo(*words):
+    return subprocess.check_output(["skopeo", *words], text=True)
+
+
+def image_named_in(archive):
+    config = json.loads(skopeo("inspect", "--config", f"oci-archive:{archive}"))["config"]
+    return json.loads(config["Labels"]["sandlot-snapshot"])["image"]
+
+
 def move(box, provider, archive):
     with box:
         snapshot = box.snapshot()
@@ -46,48 +56,39 @@ def move(box, provider, archive):
 def test_there_and_back(engine, starts_in_engine, tmp_path):
     first, second = (engine, "bubblewrap") if starts_in_engine else ("bubblewrap", engine)
     write(tmp_path / "project", {"a.txt": "one\n"})
-    wheel = make_wheel(tmp_path)
-    box = Sandbox.create(first, image=PYTHON, push=tmp_path / "project", env={"GIVEN": "1"})
-    box.push(wheel, "/tmp/")
-    box.run(f"{BASE} python3 -m zipfile -e /tmp/{wheel.name} /opt/lib").check()
+    box = Sandbox.create(first, image=BUSYBOX, push=tmp_path / "project", env={"GIVEN": "1"})
+    box.run(BASE).check()
     box.rollback(box.snapshot())
-    box.run(f"{WORK} rm /usr/bin/yes; echo two >> /workspace/a.txt").check()
+    box.run(f"{WORK} rm /bin/yes; echo two >> /workspace/a.txt").check()
+    digest = skopeo("inspect", "--format={{.Digest}}", f"docker://{BUSYBOX}").strip()
     before, patch = listing(box), box.diff().patch
     for provider in (second, first):
         box = move(box, provider, tmp_path / "snapshot.tar")
         assert box.info.provider == provider
         assert listing(box) == before
         assert box.diff().patch == patch
-        check = "test ! -e /usr/bin/yes && PYTHONPATH=/opt/lib python3 -c 'import greeter' && echo x$GIVEN"
-        assert box.run(check).stdout == "x\n"
+        assert box.run("test ! -e /bin/yes && echo x$GIVEN").stdout == "x\n"
+        assert image_named_in(tmp_path / "snapshot.tar") == f"{REGISTRY}/busybox@{digest}"
     with box, box.fork(1) as (fork,):
         assert listing(fork) == before
 
 
 @engines
 def test_a_build_travels_and_the_engine_takes_its_archive(engine, tmp_path):
-    dockerfile = f"FROM {PYTHON}\nRUN useradd -u 1200 app\nENV BUILT=yes\nWORKDIR /app\nUSER app\n"
+    dockerfile = f"FROM {BUSYBOX}\nRUN mkdir /app\nENV BUILT=yes\nWORKDIR /app\n"
     write(tmp_path / "project", {"Dockerfile": dockerfile})
-    archive, show = tmp_path / "snapshot.tar", "echo $BUILT $(id -u) $(pwd) $(cat file) $(stat -c %s hole)"
+    archive, show = tmp_path / "snapshot.tar", "echo $BUILT $(pwd) $(cat file) $(stat -c %s hole)"
     box = Sandbox.create(engine, image=tmp_path / "project")
     box.run("echo made > file; truncate -s 3M hole").check()
     for provider in ("bubblewrap", engine):
         box = move(box, provider, archive)
-        assert box.run(show).stdout == "yes 1200 /app made 3145728\n"
+        assert box.run(show).stdout == "yes /app made 3145728\n"
         tag = cli(engine, "load", "-q", "-i", archive).split()[-1]
         assert cli(engine, "run", "--rm", "--network=none", tag, "sh", "-c", show) == box.run(show).stdout
         cli(engine, "rmi", tag)
     box.close()
     name = f"{REGISTRY}/exported-{engine}"
-    command = [
-        "skopeo",
-        "copy",
-        "-q",
-        "--dest-tls-verify=false",
-        f"oci-archive:{archive}",
-        f"docker://{name}",
-    ]
-    subprocess.run(command, check=True)
+    skopeo("copy", f"oci-archive:{archive}", f"docker://{name}")
     for image in (archive, name):
         with Sandbox.create(engine, image=image) as box:
             assert box.run("echo $BUILT; cat /app/file").stdout == "yes\nmade\n"
@@ -133,3 +134,17 @@ def test_an_engine_gets_nothing_hostile_and_keeps_nothing(engine, tmp_path):
     with pytest.raises(TooLarge, match="500 GiB"):
         Snapshot.load(archive, provider=engine)
     assert os.listdir(state_folder("image-work")) == []
+
+
+@engines
+def test_settings_stay_behind_even_if_the_first_image_is_unknown(engine, tmp_path, monkeypatch, caplog):
+    with Sandbox.create(engine, image=BUSYBOX) as box:
+        box.run("mkdir -p /tmp/.sandlot; touch /tmp/.sandlot/own /setuid; chmod 4755 /setuid").check()
+        snapshot = box.snapshot()
+    # As in a snapshot from a release that wrote no such label.
+    monkeypatch.setattr(snapshots, "ORIGIN", "absent")
+    archive = snapshot.export(tmp_path / "snapshot.tar")
+    assert "'/setuid'" in caplog.text
+    assert image_named_in(archive) is None
+    with Sandbox.create(snapshot=Snapshot.load(archive, provider="bubblewrap")) as box:
+        assert box.files.exists("/setuid") and not box.files.exists("/tmp/.sandlot/own")

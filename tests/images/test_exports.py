@@ -15,6 +15,7 @@ import pytest
 
 import sandlot
 from sandlot import Conflict, InvalidArgument, Sandbox, SandlotError, Snapshot, Unsupported
+from sandlot.guest import keystore, trust
 from sandlot.images import snapshot_archive
 from sandlot.images.snapshot_content import SnapshotContent
 from sandlot.providers.bubblewrap import exports as stored_files
@@ -212,6 +213,72 @@ def test_secrets_and_this_machines_mirrors_stay_behind(create, move, tmp_path, s
         if word in content
     ]
     assert create(snapshot=loaded).files.exists("mine")
+
+
+def test_a_users_own_settings_are_not_taken_for_sandlots(create, move, serve, monkeypatch, caplog):
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://mirror.test:{serve(lambda request: None).port}/simple")
+    box = create()
+    box.allow("@pip")
+    box.run("echo 'timeout = 99' >> /etc/pip.conf; echo '# Written by sandlot fans' > ~/.notes").check()
+    box.run("mkdir -p /opt/app/etc; cp /etc/uv/uv.toml /opt/app/etc").check()
+    box = create(snapshot=move(box))
+    assert box.files.exists("/opt/app/etc/uv.toml") and not box.files.exists("/etc/uv/uv.toml")
+    box.allow("@pip")
+    assert (
+        box.run("tail -n1 /etc/pip.conf; cat ~/.notes").stdout == "timeout = 99\n# Written by sandlot fans\n"
+    )
+    assert "'/etc/pip.conf'" in caplog.text and "package mirror" in caplog.text
+
+
+@pytest.mark.parametrize("on_image", [False, pytest.param(True, marks=needs_images)])
+def test_the_certificates_that_sandlot_added_stay_behind(create, move, tmp_path, on_image):
+    def pem(text):
+        return f"-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n"
+
+    bundle, java = "/etc/ssl/certs/ca-certificates.crt", "/opt/java/17/lib/security/cacerts"
+    stores = [images.entry(bundle, pem("AAAA").encode()), images.entry(java, keystore.dump({b"a": b"a"}))]
+    image = images.layout(tmp_path / "image", [*with_tools(), *stores]) if on_image else None
+    secrets = [sandlot.Secret("TOKEN", value="the-real-value", hosts=["api.test"])]
+    box = create(image=image, secrets=secrets)
+    authority = box.files.read_text("/etc/ssl/certs/sandlot.pem")
+    (der,) = trust.certificates(authority.encode())
+    assert not on_image or der in box.files.read(java)
+    box.snapshot().export(tmp_path / "plain.tar")
+    content = unpacked(tmp_path / "plain.tar")
+    # Only the image's own, so not those of this machine.
+    assert content.count(b"BEGIN CERTIFICATE") == on_image
+    assert der not in content and b"sandlot.json" not in content
+    box.run(f"printf %s '{pem('BBBB')}' >> {bundle}").check()
+    loaded = move(box)
+    carried = create(snapshot=loaded).files.read_text(bundle)
+    assert carried.endswith(pem("BBBB")) and authority not in carried
+    box = create(snapshot=loaded, secrets=secrets)
+    assert box.files.read_text("/etc/ssl/certs/sandlot.pem") in box.files.read_text(bundle)
+
+
+def test_an_export_names_what_it_cannot_carry(create, tmp_path, caplog):
+    box = create()
+    box.run("mkdir -m 2775 shared; touch plain; rm /usr/bin/yes").check()
+    box.snapshot().export(tmp_path / "plain.tar")
+    assert not caplog.text
+    box.run("touch setuid noted; chmod 4755 setuid").check()
+    box.run(["python", "-c", "import os; os.setxattr('noted', 'user.a', b'b')"]).check()
+    box.snapshot().export(tmp_path / "other.tar")
+    assert "extended attributes of '/workspace/noted', '/workspace/setuid'." in caplog.text
+
+
+def test_a_compressed_or_renamed_file_loads(create, tmp_path):
+    box = create()
+    box.run("echo one > a").check()
+    packed = gzip.compress(box.snapshot().export(tmp_path / "one.tar").read_bytes())
+    (renamed := tmp_path / "caf\xe9 (1)").write_bytes(packed)
+    assert create(snapshot=Snapshot.load(renamed)).run("cat a").stdout == "one\n"
+    renamed.write_bytes(packed[:-99])
+    with pytest.raises(InvalidArgument, match="cut short"):
+        Snapshot.load(renamed)
+    renamed.write_bytes(gzip.compress(bytes(9 << 20)))
+    with pytest.raises(sandlot.TooLarge, match="max_size"):
+        Snapshot.load(renamed, max_size="1MiB")
 
 
 def test_a_default_box_is_refused_where_it_would_differ(create, tmp_path, monkeypatch, caplog):

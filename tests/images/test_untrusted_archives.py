@@ -1,5 +1,6 @@
 """Loading archives that are hostile, damaged or foreign."""
 
+import io
 import json
 import os
 import stat
@@ -9,6 +10,7 @@ import pytest
 
 from sandlot import InvalidArgument, Snapshot, TooLarge, Unsupported
 from sandlot.images import file_tree
+from sandlot.images.snapshot_content import SnapshotContent
 from sandlot.providers.bubblewrap.exports import _system
 from sandlot.providers.local import python_runtime
 from support import images
@@ -181,3 +183,21 @@ def test_baselines_name_no_folder_on_the_host(refused, sandlot_create, tmp_path,
     with pytest.raises(InvalidArgument, match="no folder on this machine"):
         changes.apply()
     assert os.listdir(tmp_path / "project") == []
+
+
+@pytest.mark.timeout(60)
+def test_a_small_file_cannot_ask_for_terabytes_of_zeros(refused, tmp_path):
+    count, gap = 30_000, 1 << 29
+    holes = "".join([f"{count}\n", *(f"{number * gap}\n1\n" for number in range(count))]).encode()
+    fields = {"major": "1", "minor": "0", "name": "holes", "realsize": str(count * gap)}
+    headers = {f"GNU.sparse.{name}": value for name, value in fields.items()}
+    file = entry("holes", holes + bytes(-len(holes) % 512) + b"x" * count, pax_headers=headers)
+    refused(forged(tmp_path / "bad.tar", [file], []), "too many holes", TooLarge)
+
+
+def test_a_folder_that_a_box_packed_badly_is_refused(tmp_path):
+    with (tmp_path / "spool").open("w+b") as spool:
+        content = SnapshotContent(tmp_path, spool, 1 << 20)
+        for packed in (b"no tar", images.tar([entry("a", bytes(9999))])[:999], images.tar([link("a", "")])):
+            with pytest.raises(InvalidArgument, match="/workspace"):
+                content.add_folder("/workspace", io.BytesIO(packed))

@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from ..api.snapshot import MAX_SIZE, Snapshot
+from ..base.errors import InvalidArgument
 from ..base.sizes import format_size
+from ..config.flags import unique_pairs
 from ..state.home import state_folder
 from .arguments import Box, Json, Name, snapshot_names
 from .boxes import for_each
@@ -76,6 +78,13 @@ def _load(
     max_size: Annotated[
         str, typer.Option(metavar="SIZE", help="The most that its files may take, unpacked.")
     ] = MAX_SIZE,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="An option of the provider, such as pushed_as."),
+    ] = None,
 ) -> None:
     """Store the snapshot in a file, and print its new id."""
-    echo(Snapshot.load(file, name=name, provider=provider, max_size=max_size).id)
+    if not all("=" in each for each in option or ()):
+        raise InvalidArgument("--option takes KEY=VALUE, as in pushed_as=registry.example.com/shop:1.")
+    options = unique_pairs("--option", (each.partition("=")[::2] for each in option or ()))
+    echo(Snapshot.load(file, name=name, provider=provider, options=options, max_size=max_size).id)

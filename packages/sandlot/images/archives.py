@@ -9,10 +9,17 @@ import contextlib
 import gzip
 import lzma
 import tarfile
+import zlib
 from typing import IO, Any, Literal, Self
 
 from ..base.errors import TooLarge
 
+PARSE_ERRORS = (
+    *(LookupError, TypeError, ValueError, AttributeError, EOFError, RecursionError, ArithmeticError),
+    *(tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile),
+)
+"""What reading a bad archive, or the JSON in it, may raise."""
+_XATTR = "SCHILY.xattr."
 _MAX_NAME = 4096
 _MAX_HEADER = 1 << 20
 _MAX_LISTING = 1 << 30
@@ -49,8 +56,10 @@ class _HeaderReader:
 
 
 class _Member(tarfile.TarInfo):
-    __slots__ = ("exact_mtime",)
+    __slots__ = ("attributes", "exact_mtime")
     exact_mtime: str | None
+    attributes: tuple[str, ...]
+    """The names of its extended attributes."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
@@ -73,6 +82,7 @@ class _Member(tarfile.TarInfo):
             raise TooLarge("A tar file has too many files and folders: their list is over 1 GiB.")
         # `mtime` is a float, which has no room for nanoseconds.
         member.exact_mtime = member.pax_headers.get("mtime")
+        member.attributes = tuple(key[len(_XATTR) :] for key in member.pax_headers if key.startswith(_XATTR))
         # They have been applied. Each later member would get a copy of the global ones, which Docker ignores.
         member.pax_headers, archive.pax_headers = {}, {}
         return member

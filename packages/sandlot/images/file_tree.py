@@ -31,6 +31,8 @@ _ZEROS = bytes(_CHUNK)
 _CHECK_EVERY = 16 << 20
 # A folder's setgid bit only gives its group to new files.
 _MODES = {stat.S_IFDIR: 0o3777, stat.S_IFREG: 0o777, stat.S_IFIFO: 0o777, stat.S_IFLNK: 0o777, WHITEOUT: 0}
+# Those of the file system, and not of the box.
+_OWN_ATTRIBUTES = ("user.overlay.", "user.sandlot.", "user.containers.", "trusted.", "security.selinux")
 
 Extent = tuple[int, int, int]
 """A part of a file that is no hole: its offset in the file, its length, and its offset in the spool."""
@@ -52,6 +54,8 @@ class Entry:
     children: "dict[str, Entry] | None" = None
     opaque: bool = False
     """For a folder: it hides what the layers below have in it."""
+    stripped: bool = False
+    """It had a setuid or setgid bit, or extended attributes."""
 
 
 class Spool:
@@ -129,6 +133,7 @@ class FileTree:
     def add(self, path: str, entry: Entry) -> None:
         """Lay an entry over what is there. A folder over a folder keeps its content, unless it is opaque."""
         self.spool.check()
+        entry.stripped |= bool(entry.mode & (stat.S_ISUID | stat.S_ISGID) & ~_MODES[entry.kind])
         entry.mode = 0o777 if entry.kind == stat.S_IFLNK else entry.mode & _MODES[entry.kind]
         entry.uid, entry.gid = in_box(entry.uid), in_box(entry.gid)
         if not path:
@@ -157,6 +162,13 @@ class FileTree:
         for name in path.split("/")[:-1]:
             entry = (entry.children or {}).get(name) if entry else None
             if entry and entry.kind not in (stat.S_IFDIR, WHITEOUT):
+                return True
+        return False
+
+    def hides(self, path: str) -> bool:
+        """Whether something above `path` hides what the layers below have there."""
+        while path := path.rpartition("/")[0]:
+            if (entry := self.find(path)) and (entry.opaque or entry.kind != stat.S_IFDIR):
                 return True
         return False
 
@@ -221,6 +233,11 @@ class FileTree:
             children = found.children
         assert children is not None
         return children
+
+
+def has_attributes(names: Iterable[str]) -> bool:
+    """Whether a box has set any of these extended attributes."""
+    return not all(name.startswith(_OWN_ATTRIBUTES) for name in names)
 
 
 def require_room(folder: Path, size: int) -> None:

@@ -2,14 +2,16 @@
 
 import dataclasses
 import decimal
+import heapq
+import itertools
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from ..base.errors import InvalidArgument
+from ..base.errors import InvalidArgument, TooLarge
 from .archives import open_archive
-from .file_tree import WHITEOUT, Entry, FileTree, Spool
+from .file_tree import WHITEOUT, Entry, FileTree, Spool, has_attributes
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _TYPES = {
@@ -24,6 +26,8 @@ _MAX_TIME = decimal.Decimal(1 << 33)
 _MAX_FILE_SIZE = 1 << 44
 # The map of a sparse file counts as a header, which readers limit to 1 MiB.
 _MAX_PARTS = 20_000
+# The holes that do not fit there are filled, with at most this much more than all files' own content.
+_MAX_FILLED = 1 << 30
 _MAX_PLAIN_SIZE = 8**11 - 1
 _END = bytes(2 * tarfile.BLOCKSIZE)
 
@@ -72,6 +76,7 @@ def read_layer(tree: FileTree, file: IO[bytes], *, at: str = "", inside: str = "
 def write_layer(spool: Spool, entries: Iterable[tuple[str, Entry]], *, sparse: bool) -> Iterator[bytes]:
     """Yield a tar file. Without `sparse`, holes are written as zeros."""
     first_paths: dict[Entry, str] = {}
+    room = _MAX_FILLED
     for path, entry in entries:
         folder, slash, name = path.rpartition("/")
         if entry.kind == WHITEOUT:
@@ -83,8 +88,15 @@ def write_layer(spool: Spool, entries: Iterable[tuple[str, Entry]], *, sparse: b
         elif first_paths.setdefault(entry, path) != path:
             member.type, member.linkname = tarfile.LNKTYPE, first_paths[entry]
             yield _header(member)
+        elif sparse:
+            parts, stored = _parts(entry), sum(length for _, length, _ in entry.extents or ())
+            filled = sum(end - start for start, end in parts) - stored
+            room += stored - filled
+            if room < 0:
+                raise TooLarge(f"The file {path!r:.200} has too many holes: over {_MAX_PARTS:,} large ones.")
+            yield from _file(spool, member, entry, parts)
         else:
-            yield from _file(spool, member, entry, _parts(entry) if sparse else [(0, entry.size)])
+            yield from _file(spool, member, entry, [(0, entry.size)])
         if entry.opaque and path:
             yield _header(tarfile.TarInfo(f"{path}/{_OPAQUE}"))
     yield _END
@@ -122,7 +134,9 @@ def _entry(tree: FileTree, member: Any, file: IO[bytes]) -> Entry:
     mtime = int(max(-_MAX_TIME, min(_MAX_TIME, seconds)) * _SECOND)
     if min(member.uid, member.gid) < 0:
         raise ValueError("an owner is negative")
-    entry = Entry(kind, member.mode, member.uid, member.gid, mtime)
+    entry = Entry(
+        kind, member.mode, member.uid, member.gid, mtime, stripped=has_attributes(member.attributes)
+    )
     if kind == stat.S_IFLNK:
         entry.link = member.linkname
         if not entry.link or "\0" in entry.link:
@@ -147,15 +161,13 @@ def _member(path: str, entry: Entry) -> tarfile.TarInfo:
 
 def _parts(entry: Entry) -> list[tuple[int, int]]:
     """The start and the end of each part of a file to write. Small holes are filled if there are too many."""
-    smallest_hole = 1
-    while True:
-        parts: list[tuple[int, int]] = []
-        for offset, length, _ in (*(entry.extents or ()), (entry.size, 0, 0)):
-            joined = parts and offset - parts[-1][1] < smallest_hole
-            parts.append((parts.pop()[0] if joined else offset, offset + length))
-        if len(parts) <= _MAX_PARTS:
-            return parts
-        smallest_hole *= 4
+    extents = [
+        (offset, offset + length) for offset, length, _ in (*(entry.extents or ()), (entry.size, 0, 0))
+    ]
+    holes = [(end, start) for (_, end), (start, _) in itertools.pairwise(extents) if end < start]
+    kept = sorted(heapq.nlargest(_MAX_PARTS - 1, holes, key=lambda hole: hole[1] - hole[0]))
+    edges = [extents[0][0], *itertools.chain(*kept), entry.size]
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def _file(

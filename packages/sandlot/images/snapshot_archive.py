@@ -1,11 +1,8 @@
 """A snapshot as one tar file in the OCI image layout. All of this blocks. docs/stored.md has the format."""
 
 import contextlib
-import decimal
-import gzip
 import hashlib
 import json
-import lzma
 import os
 import re
 import tarfile
@@ -16,7 +13,7 @@ from typing import IO, Any, cast
 
 from ..base.errors import InvalidArgument, TooLarge, Unsupported
 from ..base.sizes import format_size
-from .archives import decompressed, open_archive
+from .archives import PARSE_ERRORS, decompressed, open_archive
 from .file_tree import FileTree, require_room
 from .layer_tar import read_layer, write_layer
 from .settings import ImageSettings
@@ -25,10 +22,6 @@ from .source import DEFAULT_BOX_MARK, is_name
 
 FORMAT = 1
 LABEL = "sandlot-snapshot"
-PARSE_ERRORS = (
-    *(LookupError, TypeError, ValueError, AttributeError, EOFError, RecursionError, ArithmeticError),
-    *(decimal.DecimalException, tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile),
-)
 _OCI = "application/vnd.oci.image"
 # It is no image, so that no engine runs it as one.
 _DEFAULT_BOX_CONFIG = "application/vnd.sandlot.default-box.config.v1+json"
@@ -100,12 +93,11 @@ def plain_config(config: dict[str, Any]) -> dict[str, Any]:
 class Reader:
     """An untrusted archive. Its settings go into `content` at once, and its files with `read_files`."""
 
-    def __init__(self, file: IO[bytes], content: SnapshotContent) -> None:
+    def __init__(self, file: IO[bytes], scratch: IO[bytes], content: SnapshotContent) -> None:
         self._content = content
         self._members: dict[str, tarfile.TarInfo] = {}
         with _parsing("It is no snapshot that sandlot has exported, or it has been cut short"):
-            file.seek(0)
-            self._archive = open_archive(file, "r:")
+            self._archive = open_archive(self._plain(file, scratch), "r:")
             for number, member in enumerate(self._archive):
                 if number > _MAX_MEMBERS:
                     raise _foreign()
@@ -116,6 +108,7 @@ class Reader:
         with _parsing():
             (listed,) = _load_json(self._open("index.json"))["manifests"]
             manifest = _load_json(self._blob(listed, _MAX_JSON))
+            content.archive, content.archive_digest = file.name, listed["digest"]
             described = _load_json(self._blob(manifest["config"], _MAX_JSON)) if "config" in manifest else {}
             label = ((described.get("config") or {}).get("Labels") or {}).get(LABEL)
             if label is None:
@@ -166,6 +159,20 @@ class Reader:
         into.seek(0)
         return True
 
+    def _plain(self, file: IO[bytes], scratch: IO[bytes]) -> IO[bytes]:
+        """Return the archive, or a copy in `scratch` if it has been compressed."""
+        with decompressed(file) as plain:
+            if plain is file:
+                return file
+            while piece := plain.read(_PIECE):
+                self._content.check()
+                require_room(self._content.folder, 0)
+                scratch.write(piece)
+                if scratch.tell() > self._content.max_size + _PIECE:
+                    raise too_large(scratch.tell(), self._content.max_size)
+        scratch.seek(0)
+        return scratch
+
     def _open(self, name: str) -> IO[bytes]:
         file = self._archive.extractfile(self._members[name]) if name in self._members else None
         if file is None:
@@ -189,7 +196,7 @@ class Reader:
 
 def too_large(size: int, max_size: float) -> TooLarge:
     return TooLarge(
-        f"Its files take {format_size(size)}, and max_size is {format_size(max_size)}. "
+        f"Its files take at least {format_size(size)}, and max_size is {format_size(max_size)}. "
         "If you trust it, raise max_size."
     )
 

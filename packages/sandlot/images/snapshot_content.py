@@ -1,19 +1,17 @@
 """What a provider gives for the export of a snapshot, and gets for a load."""
 
 import platform
-import re
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from ..base.errors import SandlotError, Unsupported
+from ..base.errors import InvalidArgument, SandlotError, TooLarge, Unsupported
 from ..base.loop import run_in_own_thread, wait_or_stop
-from ..guest.managed_files import MARK
 from ..guest.paths import JOURNAL
 from . import store
-from .archives import decompressed
+from .archives import PARSE_ERRORS, decompressed
 from .export import export
 from .file_tree import Entry, FileTree, Spool
 from .layer_tar import read_layer, write_layer
@@ -24,8 +22,6 @@ T = TypeVar("T")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # Mounts, and what sandlot keeps in a box for one run: its certificates and its settings for the network.
 _NOT_THE_BOXES = ("proc", "sys", "dev", "opt/sandlot", "tmp/.sandlot", JOURNAL.decode()[1:])
-_SETTINGS_FILE = re.compile(r"((usr|opt)/(.*/)?)?etc/.*|(root|home/[^/]+)/\.(?!cache/).*", re.DOTALL)
-_MARKED = re.compile(rb"^(#|//|<!--|Comment:) " + MARK, re.MULTILINE)
 
 
 def this_architecture() -> str:
@@ -48,12 +44,18 @@ class SnapshotContent:
         self.image = FileTree(self.spool, is_layer=False)
         self.changes = FileTree(self.spool, is_layer=True)
         self.image_name: str | None = None
-        """The image's name in a registry, if it has one."""
+        """The image's name in a registry with its digest, as in NAME@sha256:..., if it has one."""
         self.config: dict[str, Any] = {}
         """The image's Env, User, WorkingDir, Entrypoint and Cmd."""
         self.architecture = this_architecture()
         self.host: dict[str, str] | None = None
         """For a default box, which has no image: the `system` and the `python` that it stood on."""
+        self.host_path: Callable[[str], str] | None = None
+        """For the export of a default box: gives the path on this machine of a file that it began with."""
+        self.user: str | None = None
+        """For a load: the USER of a build. A provider whose boxes have only one user sets it to None."""
+        self.archive = self.archive_digest = ""
+        """For a load: the file's path, and the digest that a registry has for it once it is pushed."""
         self._stop = threading.Event()
 
     @property
@@ -88,13 +90,18 @@ class SnapshotContent:
     def add_folder(self, path: str, tar: IO[bytes], *, inside: str = "") -> None:
         """Replace the folder `path` with the content of a tar file, or of the folder `inside` in that."""
         self.changes.add(path.strip("/"), Entry(stat.S_IFDIR, opaque=True))
-        with decompressed(tar) as plain:
-            read_layer(self.changes, plain, at=path.strip("/"), inside=inside.strip("/"))
+        try:
+            with decompressed(tar) as plain:
+                read_layer(self.changes, plain, at=path.strip("/"), inside=inside.strip("/"))
+        except (InvalidArgument, TooLarge):
+            raise
+        except PARSE_ERRORS as error:
+            raise InvalidArgument(f"Its copy of {path!r:.200} is damaged: {error!r:.200}.") from None
 
     def write_folder(self, path: str, into: IO[bytes], *, inside: str = "") -> None:
         """Write the folder `path`, as a box sees it, as a plain tar file whose names start with `inside`."""
         top, whole = path.strip("/"), FileTree(self.spool, is_layer=False)
-        hidden = any(entry.opaque or entry.kind != stat.S_IFDIR for entry in self._changes_above(top))
+        hidden = self.changes.hides(top)
         for name, entry in (*(() if hidden else self.image.entries(top)), *self.changes.entries(top)):
             whole.add(name, entry)
         whole.trim(lambda _: False)
@@ -115,12 +122,8 @@ class SnapshotContent:
         """Drop from `changes` what is not the box's own, and what changes nothing."""
         for path in _NOT_THE_BOXES:
             self.changes.remove(path)
-        for path, entry in list(self.changes.entries()):
-            if entry.kind == stat.S_IFREG and _SETTINGS_FILE.fullmatch(path):
-                # They name this machine's package mirrors. A box with a network gets its own.
-                if _MARKED.search(b"".join(self.spool.chunks(entry, [(0, min(entry.size, 200))]))):
-                    self.changes.remove(path)
-            elif entry.kind == stat.S_IFDIR and entry.mtime is None:
+        for path, entry in self.changes.entries():
+            if entry.kind == stat.S_IFDIR and entry.mtime is None:
                 below = self.image.find(path)
                 if below and below.kind == stat.S_IFDIR:
                     entry.mode, entry.uid, entry.gid, entry.mtime = (
@@ -132,8 +135,3 @@ class SnapshotContent:
         if self.host is None:
             self.image.trim(lambda _: False)
             self.changes.trim(lambda path: self.image.find(path) is not None)
-
-    def _changes_above(self, path: str) -> Iterator[Entry]:
-        while path := path.rpartition("/")[0]:
-            if entry := self.changes.find(path):
-                yield entry

@@ -47,6 +47,11 @@ class ImageSource:
         """Whether its registry is on this machine, and so needs no TLS, as with docker."""
         return self.path is None and bool(_LOOPBACK.match(self.name))
 
+    @property
+    def repository(self) -> str:
+        """Its name in a registry, without a tag or a digest."""
+        return re.sub(r":[^/:]*$", "", self.name.partition("@")[0])
+
     @functools.cached_property
     def kind(self) -> SourceKind:
         """Its format. This blocks, as it may read a whole archive."""

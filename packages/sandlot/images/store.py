@@ -4,7 +4,7 @@
     images/KEY/image.json    the digest and the settings
     images/KEY/owners.json   the owners and modes that the image gives its files
     images/KEY/ref           each box that uses the image has a hard link to this in its folder
-    image-names/STAMP        the digest that a name or a path led to
+    image-names/STAMP        the digest that a name or a path led to, and its registry's name for that
 
 An image appears whole, by a rename. What is made from it may be kept in its folder.
 """
@@ -18,7 +18,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,8 @@ class StoredImage:
     folder: Path
     config: Mapping[str, Any]
     """Env, WorkingDir, User and so on, as the image's author wrote them. A root filesystem has none."""
+    pinned: str | None = None
+    """NAME@DIGEST, which stands for it in its registry wherever the tag moves. Only `fetch` sets this."""
 
     @property
     def root(self) -> Path:
@@ -121,7 +123,7 @@ def collect() -> None:
     with locked("images") as folder:
         remaining = {path.name[:64] for path in folder.iterdir()}
         for name_file in state_folder("image-names").iterdir():
-            if not name_file.suffix and _cached_digest(name_file) not in remaining:
+            if not name_file.suffix and _cached_digests(name_file)[0] not in remaining:
                 name_file.unlink()
 
 
@@ -131,8 +133,9 @@ def _fetch(
     name_file = state_folder("image-names") / source.stamp()
 
     def cached() -> StoredImage | None:
-        digest = None if pull else _cached_digest(name_file)
-        return hold_if_stored(key_of(digest, owners), holder) if digest else None
+        digest, pinned = (None, None) if pull else _cached_digests(name_file)
+        image = hold_if_stored(key_of(digest, owners), holder) if digest else None
+        return image and replace(image, pinned=pinned)
 
     if image := cached():
         return image
@@ -143,14 +146,14 @@ def _fetch(
             return image
         unpacker = ImageUnpacker(source, draft, stop)
         digest, config = unpacker.fetch()
-        key = key_of(digest, owners)
+        key, pinned = key_of(digest, owners), unpacker.pin(digest)
         if (image := hold_if_stored(key, holder)) is None:
             begin(draft / "image", digest, config)
             unpacker.unpack(draft / "image", owners)
             image = add(draft / "image", key, holder)
         with locked("images"):
-            save_json(name_file, {"format": FORMAT, "digest": digest}, durable=False)
-        return image
+            save_json(name_file, {"format": FORMAT, "digest": digest, "pinned": pinned}, durable=False)
+        return replace(image, pinned=pinned)
 
 
 def hold_if_stored(key: str, holder: Path) -> StoredImage | None:
@@ -170,11 +173,12 @@ def hold_if_stored(key: str, holder: Path) -> StoredImage | None:
         return image
 
 
-def _cached_digest(name_file: Path) -> str | None:
+def _cached_digests(name_file: Path) -> tuple[str | None, str | None]:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        digest = str(json.loads(name_file.read_bytes())["digest"]).removeprefix("sha256:")
-        return digest if _KEY.fullmatch(digest) else None
-    return None
+        record = json.loads(name_file.read_bytes())
+        digest = str(record["digest"]).removeprefix("sha256:")
+        return digest if _KEY.fullmatch(digest) else None, record.get("pinned")
+    return None, None
 
 
 @contextlib.contextmanager

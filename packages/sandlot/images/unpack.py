@@ -7,6 +7,7 @@ layer's digest, apply whiteouts, and keep every path and symlink of a hostile la
 import bz2
 import contextlib
 import errno
+import hashlib
 import json
 import lzma
 import os
@@ -19,7 +20,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..base.errors import AuthFailed, InvalidArgument, ProviderError, SandlotError, Unavailable
 from ..base.printable import printable
@@ -27,12 +28,14 @@ from ..state import subordinate_ids
 from ..state.files import save_json
 from .owners import FILE as OWNERS_FILE
 from .owners import Owners, give_away, in_box, noted_by_umoci
+from .settings import ImageSettings
 from .source import ImageSource, unreadable, walk
 
 # A file's uid, gid and mode in its image.
 _Original = tuple[int, int, int]
 _SHARED_LOGINS = "/run/containers"
 _STALL_TIME = 120.0
+_MAX_MANIFEST = 4 << 20
 _SPARE_DISK = 256 << 20
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
@@ -88,6 +91,29 @@ class ImageUnpacker:
                 f"runs linux/{here or platform.machine()}."
             )
         return digest, config
+
+    def pin(self, digest: str) -> str | None:
+        """Return NAME@DIGEST for the image that `fetch` gave as `digest`, if its registry confirms that."""
+        source = self._source
+        if source.path or "@" in source.name:
+            return None if source.path else source.name
+
+        def inspect(what: str, name: str) -> bytes:
+            command = [find_tool("skopeo"), "--override-os=linux", "inspect", what]
+            command += ["--tls-verify=false"] if source.on_loopback else []
+            with (self._draft / "answer").open("w+b") as answer:
+                failed = self._run([*command, f"docker://{name}"], may_stall=True, output=answer)
+                answer.seek(0)
+                return b"" if failed else answer.read(_MAX_MANIFEST)
+
+        if manifest := inspect("--raw", source.name):
+            pinned = f"{source.repository}@sha256:{hashlib.sha256(manifest).hexdigest()}"
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                # The tag may have moved since the pull.
+                theirs, ours = json.loads(inspect("--config", pinned)), self._blob(digest)
+                same_env = ImageSettings("", theirs["config"]).env == ImageSettings("", ours["config"]).env
+                return pinned if same_env and theirs["rootfs"] == ours["rootfs"] else None
+        return None
 
     def unpack(self, folder: Path, owners: Owners) -> None:
         """Write the fetched image's files to `root` in `folder`, and the list of their owners beside it."""
@@ -181,7 +207,7 @@ class ImageUnpacker:
             raise ValueError(digest)
         return json.loads((self._draft / "layout/blobs" / digest.replace(":", "/")).read_bytes())
 
-    def _run(self, command: list[str], *, may_stall: bool = False) -> str:
+    def _run(self, command: list[str], *, may_stall: bool = False, output: IO[bytes] | None = None) -> str:
         """Run a tool. Returns its last line of output if it failed, and otherwise nothing."""
         env = {**os.environ, "TMPDIR": str(self._draft)}
         if not env.get("XDG_RUNTIME_DIR") and not os.access(_SHARED_LOGINS, os.X_OK):
@@ -189,7 +215,12 @@ class ImageUnpacker:
             env["XDG_RUNTIME_DIR"] = str(self._draft)
         with (self._draft / "errors").open("w+b") as errors:
             process = subprocess.Popen(
-                command, cwd=self._draft, env=env, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors
+                command,
+                cwd=self._draft,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output or errors,
+                stderr=errors,
             )
             try:
                 size, grew_at = 0, time.monotonic()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import stat
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import IO, Any
 
 from ..base.errors import Conflict, InvalidArgument, SandlotError, TooLarge, Unsupported
 from ..base.loop import in_thread, uncancelled
-from ..images import snapshot_archive
+from ..images import local_settings, snapshot_archive
 from ..images.settings import ImageSettings
 from ..images.snapshot_archive import Extras, Reader
 from ..images.snapshot_content import SnapshotContent
@@ -27,6 +28,8 @@ from ..transfer.baselines import snapshots as stored_baselines
 from ..transfer.baselines.baseline import BaselineMap
 
 _TAG = "localhost/sandlot-export"
+_LISTED = 10
+_log = logging.getLogger("sandlot")
 
 
 async def export(record: Record, path: Path, *, overwrite: bool) -> None:
@@ -43,7 +46,13 @@ async def export(record: Record, path: Path, *, overwrite: bool) -> None:
                 content.config |= {key: started.get(key) for key in ("Entrypoint", "Cmd") if started}
 
             def write() -> None:
+                edited = local_settings.leave_out(content)
                 content.tidy()
+                _warn("The box edited or copied %s, so the export may name your package mirrors.", edited)
+                stripped = [f"/{name}" for name, entry in content.changes.entries() if entry.stripped]
+                _warn(
+                    "The export lacks the setuid or setgid bits, or the extended attributes of %s.", stripped
+                )
                 with (content.folder / "baselines").open("w+b") as packed:
                     portable.write(baselines, packed)
                     extras = Extras(
@@ -84,18 +93,26 @@ async def _load(
 
     try:
         async with _content(max_size) as content:
-            reader = await content.run(lambda: Reader(file, content))
-            await _require_support(provider, content, options)
-            built = {"built": _build_settings(content, reader)} if reader.built else {}
-            baselines = await content.run(lambda: _read_files(reader, content))
+            with (content.folder / "archive").open("w+b") as scratch:
+                reader = await content.run(lambda: Reader(file, scratch, content))
+                await _require_support(provider, content, options)
+                built = _build_settings(content, reader) if reader.built else {}
+                content.user = built.get("user")
+                baselines = await content.run(lambda: _read_files(reader, content))
             state = await provider.load_snapshot(content, options)
-            register = functools.partial(
-                snapshot_records.save, snapshot_id, name, provider.name, state | built
-            )
+            if built:
+                state["built"] = built | {"user": content.user}
+            register = functools.partial(snapshot_records.save, snapshot_id, name, provider.name, state)
             return await in_thread(lambda: stored_baselines.store(snapshot_id, baselines, None, register))
     except BaseException:
         await uncancelled(undo())
         raise
+
+
+def _warn(message: str, paths: list[str]) -> None:
+    if paths:
+        more = f" and {len(paths) - _LISTED:,} more" if paths[_LISTED:] else ""
+        _log.warning(message, ", ".join(f"{path!r:.200}" for path in paths[:_LISTED]) + more)
 
 
 async def _require_support(

@@ -2,9 +2,9 @@
 
 The pod's own `tar` packs and unpacks them, so an image needs no Python. The host only compresses the stream.
 
-`tar` runs as the box's user, who can't read a file of mode 000, or unpack into a read-only folder. So such
-entries get the missing permissions for the copy. They are listed in `MODES`, which is in the archive too, and
-lose those permissions again afterwards, in both pods.
+`tar` runs as the box's user, who can't read a file of mode 000, unpack into a read-only folder, or give a
+read-only file its extended attributes. So such entries get the missing permissions for the copy. They are
+listed in `MODES`, which is in the archive too, and lose those permissions again afterwards, in both pods.
 """
 
 import asyncio
@@ -61,12 +61,14 @@ find "$@" -mindepth 1 -type d ! -perm -500 -exec sh -c '
   [ -x "$1" ] || printf "%s\\0" "$1" >>$0/x || exit
   chmod u+rx "$1"' $modes {{}} ';' &&
   find "$@" -mindepth 1 -type f ! -perm -400 -print0 >>$modes/r && xargs -0r chmod u+r <$modes/r &&
-  find "$@" -mindepth 1 -type d ! -perm -200 -print0 >$modes/w && xargs -0r chmod u+w <$modes/w || exit
+  find "$@" -mindepth 1 '(' -type d -o -type f ')' ! -perm -200 -print0 >$modes/w &&
+  xargs -0r chmod u+w <$modes/w || exit
 exec 3<&0
 case $(tar --version 2>/dev/null) in
   # The folders themselves are root's, and GNU tar would fail to set their times.
   *GNU*) find "$@" -mindepth 1 -maxdepth 1 -print0 |
-    tar -cf - --format=posix --pax-option=delete=atime,delete=ctime --sparse $modes --null -T - & ;;
+    tar -cf - --format=posix --pax-option=delete=atime,delete=ctime --sparse \\
+      --xattrs --xattrs-include='user.*' $modes --null -T - & ;;
   *) tar -cf - $modes "$@" & ;;
 esac
 tar=$!
@@ -93,7 +95,8 @@ if ! clear "$@" 2>/dev/null; then
 fi
 # BusyBox's tar applies it in spite of -p.
 umask 0
-tar -xzpf - && close_again
+case $(tar --version 2>/dev/null) in *GNU*) set -- --xattrs ;; *) set -- ;; esac
+tar -xzpf - "$@" && close_again
 """
 
 

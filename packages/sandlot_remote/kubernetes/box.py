@@ -37,14 +37,15 @@ exit
 """
 
 
-async def inspect_pod(api: Api, name: str) -> Json:
+async def inspect_pod(api: Api, pod: Json) -> Json:
     """Ask the pod about its cgroup, kernel and tools. Do so before any user code can change the answer."""
+    name = pod["metadata"]["name"]
     first, _, rest = (await retry(lambda: run_script(api, name, _INSPECT + snapshots.INSPECT))).partition(
         "\n"
     )
     oom_group, python, kernel = f"{first}::".split(":", 2)
     found = {"dies_whole": oom_group == "1", "python": bool(python), "gvisor": _GVISOR in kernel}
-    return found | snapshots.findings(rest)
+    return found | snapshots.findings(pod, rest)
 
 
 def findings(pod: Json) -> Json:
@@ -135,9 +136,7 @@ class PodBox(StreamBox):
     async def restore(self, state: Mapping[str, Any]) -> None:
         with await snapshots.open_archive(state) as file:
             found = findings(self._pod)
-            await snapshots.require_fit(
-                self._api, state, self._pod, found, "Start a new box from it, with snapshot=."
-            )
+            snapshots.require_fit(state, self._pod, found, "Start a new box from it, with snapshot=.")
             async with lifecycle.unless_ended(self._api, self.id), self.restart():
                 await self._mark_restoring(state)
                 await retry(lambda: archive.unpack(self._api, self.id, found["folders"], file))

@@ -1,13 +1,14 @@
 """Between a pod's snapshot and the content of an exported one.
 
-A cluster takes images only from a registry. So a loaded snapshot names its image, and may differ from that
-only in the folders that a pod can write to. Any other change needs an image that has it: the archive itself.
+A cluster takes images only from a registry. So a loaded snapshot names its image by digest, and may differ
+from that only in the folders that a pod can write to. Any other change needs the archive itself as the image.
 """
 
 import gzip
-import hashlib
 import io
+import posixpath
 import re
+import shlex
 import stat
 import tarfile
 from collections.abc import Mapping
@@ -26,29 +27,19 @@ if TYPE_CHECKING:
 _BITS = {"r": stat.S_IRUSR, "w": stat.S_IWUSR, "x": stat.S_IXUSR}
 _MAX_LIST = 256 << 20
 _HOME = re.compile(r"/root|/home/\w[\w.-]{0,63}", re.ASCII)
+# What a pod needs before it has its files, or has mounts in.
+_SYSTEM = re.compile(r"/(etc|usr|var)|(/usr)?/(s?bin|lib\w*)(/.*)?|/(dev|proc|run|sys)(/.*)?")
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DISPENSABLE = re.compile(
     # What Python caches by itself when root runs it.
     r".*/__pycache__(/[^/]+)?"
     # sandlot's sudo.
-    r"|/usr/(local/)?bin/sudo|/usr/local/lib/sandlot(/.*)?"
-    # The certificate stores that sandlot updates in a box with a network. A pod gets them by its variables.
-    r"|/(etc|usr|opt)/(.*/)?(ca-certificates\.crt|(tls-)?ca-bundle\.(crt|pem)|cacerts|sandlot\.(crt|pem|json))"
-    r"|/etc/ssl/(cert\.pem|certs/[0-9a-f]{8}\.\d+)|/(etc/skel|home/[^/]+)/\.pki(/.*)?",
+    r"|/usr/(local/)?bin/sudo|/usr/local/lib/sandlot(/.*)?",
     re.DOTALL,
 )
-_PACKAGE_LISTS = ("var/lib/dpkg/status", "lib/apk/db/installed", "var/lib/rpm/rpmdb.sqlite")
-# Plain names, apart from those that a pod has mounts over.
-_COMPARED = re.compile(
-    r"(?!(dev|home|proc|root|run|sys|tmp|var/run|workspace)/|etc/(host|passwd|resolv))[\w./+-]{1,200}",
-    re.ASCII,
-)
-_SAMPLES, _MAX_SAMPLED = 60, 16 << 20
+# sandlot makes folders there for its sudo, and for the settings that an export leaves out.
+_DISPENSABLE_IF_EMPTY = re.compile(r"/etc/.*|/usr/local/share/ca-certificates|/home/[^/]+/\..*", re.DOTALL)
 _MAX_GIT_CONFIG = 1 << 20
-_PUSH = (
-    "Push the archive to a registry that the cluster can reach, with `skopeo copy oci-archive:FILE "
-    "docker://REGISTRY/NAME`, and load it with options={'pushed_as': 'REGISTRY/NAME'}."
-)
 
 
 async def export(state: Mapping[str, Any], content: "SnapshotContent") -> None:
@@ -65,8 +56,14 @@ async def export(state: Mapping[str, Any], content: "SnapshotContent") -> None:
         if other := state.get("other_home"):
             content.changes.add(other.lstrip("/"), type(content.changes.root)(stat.S_IFLNK, link=HOME))
 
+    # By its tag, this machine could get another image than the pod had.
+    content.image_name = next(
+        (name for name in (state["image"], state.get("running", "")) if "@" in name), None
+    )
+    if content.image_name is None:
+        raise Unsupported(f"Its pod's node had {state['image']} from no registry. Push that image to one.")
+    content.architecture = state["architecture"]
     with await snapshots.open_archive(state) as file:
-        content.image_name, content.architecture = state["image"], state["architecture"]
         await content.pull_image()
         await content.run(read)
     # So that what pip has put in the home folder is found.
@@ -76,20 +73,13 @@ async def export(state: Mapping[str, Any], content: "SnapshotContent") -> None:
 
 def load(content: "SnapshotContent", options: Options) -> dict[str, Any]:
     """Write the archive that a pod unpacks, and return the snapshot's state. This blocks."""
-    image = options.pushed_as or content.image_name
-    if image is None:
-        raise Unsupported(f"Its image is from a file, and a cluster can't pull that. {_PUSH}")
     home, other_home = _homes(content)
+    # The pod's own user takes its place, and owns its files.
+    content.user = None
     sources = {folder: home if folder == HOME else folder for folder in FOLDERS.values()}
-    outside = content.changes_outside([*sources.values(), other_home or HOME])
-    outside = [path for path in outside if not _is_dispensable(content, path)]
-    if outside and not options.pushed_as:
-        more = f" and {len(outside) - 1:,} more" if outside[1:] else ""
-        raise Unsupported(
-            f"It has changed {outside[0]!r:.200}{more}, and a pod can write only in /workspace, /tmp and its "
-            f"home folder. Install there, as with `pip install --user`. Or make it an image. {_PUSH}"
-        )
-    samples = _samples(content, with_changes=bool(options.pushed_as))
+    if workdir := _workdir(content, [*sources, home]):
+        sources[workdir] = workdir
+    image = _image(content, options, [*dict.fromkeys([*sources.values(), other_home or HOME])])
     draft = snapshots.FILES.create()
     try:
         with gzip.open(draft.path, "wb", 1) as packed:
@@ -103,12 +93,39 @@ def load(content: "SnapshotContent", options: Options) -> dict[str, Any]:
     return {
         **snapshots.describe(draft, size),
         "image": image,
-        "digest": None,
-        "samples": samples,
+        "digest": image.partition("@")[2],
         "architecture": content.architecture,
         "folders": [*sources],
         "other_home": other_home,
+        "workdir": workdir,
     }
+
+
+def _image(content: "SnapshotContent", options: Options, writable: list[str]) -> str:
+    """Name, by its digest, an image that has all of the snapshot's files outside the `writable` folders."""
+    if pushed := options.pushed_as:
+        return pushed if "@" in pushed else f"{snapshots.repository_of(pushed)}@{content.archive_digest}"
+    push = (
+        "push the archive to a registry that the cluster can reach:\n"
+        f"    skopeo copy --preserve-digests {shlex.quote(f'oci-archive:{content.archive}')} "
+        "docker://REGISTRY/NAME\n"
+        "Then load it again with options={'pushed_as': 'REGISTRY/NAME'}, or --option pushed_as=REGISTRY/NAME."
+    )
+    if "@" not in (content.image_name or ""):
+        raise Unsupported(
+            "Its image is from a file, or its digest in the registry was not noted when it was pulled. (For "
+            f"that, make the box again with options={{'pull': True}}.) To use it as it is, {push}"
+        )
+    outside = [path for path in content.changes_outside(writable) if not _is_dispensable(content, path)]
+    if outside:
+        more = f" and {len(outside) - 1:,} more" if outside[1:] else ""
+        raise Unsupported(
+            f"It has changed {outside[0]!r:.200}{more}, and a pod can write only in {', '.join(writable)}. "
+            f"To use it as it is, {push}\nFor Python packages, you need no registry: make the "
+            "box with setup='pip install --user ...' in place of packages= or requirements=, or pass those "
+            "when you create the pods."
+        )
+    return str(content.image_name)
 
 
 def _close_again(content: "SnapshotContent") -> None:
@@ -125,19 +142,31 @@ def _close_again(content: "SnapshotContent") -> None:
 
 def _is_dispensable(content: "SnapshotContent", path: str) -> bool:
     entry = content.changes.find(path)
-    # sandlot makes folders there for its sudo, and for settings that an export leaves out.
     is_empty = entry and entry.kind == stat.S_IFDIR and not (entry.children or content.image.find(path))
-    return bool((is_empty and path.startswith("/etc/")) or _DISPENSABLE.fullmatch(path))
+    return bool((is_empty and _DISPENSABLE_IF_EMPTY.fullmatch(path)) or _DISPENSABLE.fullmatch(path))
 
 
 def _homes(content: "SnapshotContent") -> tuple[str, str | None]:
     """The folder that has the files of the snapshot's home, and any second path at which a pod needs them."""
-    home = content.env.get("HOME", "")
+    own = f"/home/{(content.user or '').partition(':')[0]}"
+    home = content.env.get("HOME", own if content.changes.find(own) or content.image.find(own) else "")
     if home != HOME:
         home = home if _HOME.fullmatch(home) else "/root"
         return home, home
     links = (f"/{path}" for path, entry in content.changes.entries() if entry.link == HOME)
     return HOME, next(filter(_HOME.fullmatch, links), None)
+
+
+def _workdir(content: "SnapshotContent", mounted: list[str]) -> str | None:
+    """The image's WORKDIR, if a pod needs one more writable folder for it, and can have one there."""
+    path = posixpath.normpath(content.config.get("WorkingDir") or "/")
+    if not snapshots.PLAIN_PATH.fullmatch(path) or _SYSTEM.fullmatch(path):
+        return None
+    if any(posixpath.commonpath([path, other]) in (path, other) for other in mounted):
+        return None
+    entry = content.changes.find(path) or (None if content.changes.hides(path) else content.image.find(path))
+    # A mount on a symlink would hide the folder that it leads to.
+    return path if entry and entry.kind == stat.S_IFDIR else None
 
 
 def _write(
@@ -181,29 +210,3 @@ def _with_git_config(member: tarfile.TarInfo, text: bytes) -> IO[bytes]:
         text += f"\n{GIT_CONFIG}".encode()
     member.size = len(text)
     return io.BytesIO(text)
-
-
-def _samples(content: "SnapshotContent", *, with_changes: bool) -> dict[str, str]:
-    """Hash the image's package list and newest files, by which a pod can tell that it runs the same image."""
-    files = {}
-    for tree in (content.image, content.changes) if with_changes else (content.image,):
-        readable = {""}
-        for path, entry in tree.entries():
-            change = content.changes.find(path) if with_changes and tree is content.image else None
-            replaced = change and (change.opaque or change.kind != stat.S_IFDIR)
-            if path and not replaced and path.rpartition("/")[0] in readable and entry.mode & stat.S_IROTH:
-                if entry.kind == stat.S_IFDIR and entry.mode & stat.S_IXOTH:
-                    readable.add(path)
-                elif entry.kind == stat.S_IFREG and _COMPARED.fullmatch(path):
-                    files[path] = entry
-    newest = sorted(files, key=lambda path: files[path].mtime or 0, reverse=True)
-    hashes: dict[str, str] = {}
-    room = _MAX_SAMPLED
-    for path in (*filter(files.__contains__, _PACKAGE_LISTS), *newest):
-        if len(hashes) < _SAMPLES and 0 < files[path].size <= room:
-            room -= files[path].size
-            digest = hashlib.sha256()
-            for chunk in content.spool.chunks(files[path], [(0, files[path].size)]):
-                digest.update(chunk)
-            hashes[f"/{path}"] = digest.hexdigest()
-    return hashes

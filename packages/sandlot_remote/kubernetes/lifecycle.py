@@ -19,7 +19,11 @@ _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunConta
 _OWN_DISK_LIMIT = re.compile(r"Evicted: .*exceed(s|ed) (the|its) .*limit")
 _POLL_INTERVAL = 5
 _STATUS_DELAY = 20.0
-_PINNED = " A snapshot needs the image that it was made on. To run a cached setup again, pass rebuild=True."
+_PINNED = (
+    " A snapshot needs the very image that it was made on. To run a cached setup again, pass rebuild=True. "
+    "For a loaded snapshot, push its archive with `skopeo copy --preserve-digests`, and load it with "
+    "options={'pushed_as': 'REGISTRY/NAME'}."
+)
 
 
 async def submit(api: Api, manifest: Json) -> Json:

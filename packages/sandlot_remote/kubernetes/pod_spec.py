@@ -88,6 +88,8 @@ def manifest(box_id: str, spec: Spec, options: Options, seconds: float) -> Json:
         ],
         "containers": [_container(spec, options, limits, as_root=user == 0)],
     }
+    if spec.snapshot and spec.snapshot.get("workdir"):
+        pod["volumes"].append({"name": "workdir", "emptyDir": {}})
     if spec.snapshot and spec.snapshot["architecture"]:
         # One digest can stand for images of several architectures, and the snapshot's programs suit only one.
         chosen = pod.get("nodeSelector") or {}
@@ -108,6 +110,8 @@ def _container(spec: Spec, options: Options, limits: Limits, *, as_root: bool) -
     if spec.snapshot and spec.snapshot["other_home"]:
         # Scripts and virtual environments have the path that the home folder had where they were made.
         mounts.append({"name": "home", "mountPath": spec.snapshot["other_home"]})
+    if spec.snapshot and spec.snapshot.get("workdir"):
+        mounts.append({"name": "workdir", "mountPath": spec.snapshot["workdir"]})
     mounts.append({"name": "sandlot", "mountPath": "/run/sandlot"})
     if not as_root:
         mounts.append({"name": "sandlot", "mountPath": "/etc/passwd", "subPath": "passwd"})
@@ -211,6 +215,13 @@ def other_home(pod: Json) -> str | None:
     """The second path of a pod's home folder, if it has one."""
     paths = (each["mountPath"] for each in container_of(pod)["volumeMounts"] if each["name"] == "home")
     return next((path for path in paths if path != HOME), None)
+
+
+def workdir(pod: Json) -> str | None:
+    """The WORKDIR of a loaded snapshot, if the pod has a writable folder of its own there."""
+    return next(
+        (each["mountPath"] for each in container_of(pod)["volumeMounts"] if each["name"] == "workdir"), None
+    )
 
 
 def annotations(pod: Json) -> Mapping[str, str]:

@@ -24,10 +24,7 @@ if TYPE_CHECKING:
 
 # A pod that never ran can't end itself. It is left this long past its lease, since clocks differ.
 _PENDING_TIME = 3600
-_MOVED = (
-    "Take the snapshot again, or pass rebuild=True for a cached setup. If it was loaded, push its archive "
-    "to a registry, and load it with options={'pushed_as': 'REGISTRY/NAME'}."
-)
+_MOVED = "Take the snapshot again, or pass rebuild=True for a cached setup."
 _log = logging.getLogger("sandlot")
 
 
@@ -77,9 +74,9 @@ class KubernetesProvider(StreamProvider):
             async with lifecycle.unless_ended(api, box_id):
                 if evidence == "probe":
                     await network.require_closed(api, pod)
-                found = {**await inspect_pod(api, box_id), "network": evidence}
+                found = {**await inspect_pod(api, pod), "network": evidence}
                 if spec.snapshot and saved:
-                    await snapshots.require_fit(api, spec.snapshot, pod, found, _MOVED)
+                    snapshots.require_fit(spec.snapshot, pod, found, _MOVED)
                     await retry(lambda: archive.unpack(api, box_id, found["folders"], saved))
                 notes = {"sandlot-findings": json.dumps(found), **pod_spec.lease_annotation(self.lease(spec))}
                 pod = await retry(

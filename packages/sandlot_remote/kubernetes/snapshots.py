@@ -1,8 +1,9 @@
 """Snapshots: an archive of a pod's writable folders, and the image that they lay on.
 
 A snapshot's state has the archive's `file`, its `size` unpacked and its `length` on disk, the `folders` in
-it, and the `image`, its `digest` and the node's `architecture`. A loaded one has `samples` of its image's
-files in place of a digest, and `other_home`, the path at which its first box had the home folder.
+it, and the `image`, its `digest` and the node's `architecture`. `running` is the node's own name for
+that image. A loaded one has `other_home`, the path at which its first box had the home folder, and
+`workdir`, its WORKDIR if that is one more of the `folders`.
 """
 
 import asyncio
@@ -12,16 +13,15 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from sandlot import InvalidArgument, TooLarge, Unsupported
-from sandlot.providers import SnapshotDraft, SnapshotFiles, retry
+from sandlot.providers import SnapshotDraft, SnapshotFiles
 
 from . import archive, lifecycle, pod_spec
-from .api import Api, Json
-from .exec import run_script
+from .api import Json
 
 FILES = SnapshotFiles("kubernetes")
 FORMAT = 1
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
-_PLAIN_PATH = re.compile(r"(/[\w.][\w.+-]*)+", re.ASCII)
+PLAIN_PATH = re.compile(r"(/[\w.][\w.+-]*)+", re.ASCII)
 
 # containerd makes a writable folder for each VOLUME of the image. Other mounts may be shared with other pods.
 INSPECT = f"""
@@ -35,17 +35,21 @@ done </proc/self/mountinfo
 """
 
 
-def findings(report: str) -> Json:
+def findings(pod: Json, report: str) -> Json:
     """Read what `INSPECT` printed."""
     found: dict[str, list[str]] = {"machine": [], "missing": [], "volume": [], "filled": []}
     for line in report.splitlines():
         key, _, value = line.partition(" ")
         found.get(key, []).append(value[:200])
     machine = "".join(found["machine"][:1])
-    odd = [path for path in found["volume"] if not _PLAIN_PATH.fullmatch(path)]
+    odd = [path for path in found["volume"] if not PLAIN_PATH.fullmatch(path)]
     return {
         "architecture": _ARCHITECTURES.get(machine, machine),
-        "folders": [*pod_spec.FOLDERS.values(), *sorted(found["volume"][:50])],
+        "folders": [
+            *pod_spec.FOLDERS.values(),
+            *filter(None, [pod_spec.workdir(pod)]),
+            *sorted(found["volume"][:50]),
+        ],
         "missing": found["missing"][:10],
         "unsaved": [*found["filled"], *odd][:10],
     }
@@ -79,9 +83,11 @@ def origin(pod: Json, found: Json) -> Json:
     return {
         "image": f"{own}@{digest}" if pinned else name,
         "digest": name.partition("@")[2] or digest,
+        "running": running.rpartition("://")[2],
         "architecture": found["architecture"],
         "folders": found["folders"],
         "other_home": pod_spec.other_home(pod),
+        "workdir": pod_spec.workdir(pod),
     }
 
 
@@ -105,23 +111,18 @@ def full_name(repository: str) -> str:
     return f"docker.io/{path}" if "/" in path else f"docker.io/library/{path}"
 
 
-async def require_fit(api: Api, state: Mapping[str, Any], pod: Json, found: Json, remedy: str) -> None:
+def require_fit(state: Mapping[str, Any], pod: Json, found: Json, remedy: str) -> None:
     """Raise unless a snapshot can be restored in this pod."""
     if why := why_none(pod, found):
         raise Unsupported(f"This kubernetes box can't have a snapshot's files. {why}")
     own = origin(pod, found)
-    same = state["digest"] in (None, own["digest"], lifecycle.image_id(pod).rpartition("@")[2])
+    same = state["digest"] in (own["digest"], lifecycle.image_id(pod).rpartition("@")[2])
     if not same or state["architecture"] != own["architecture"]:
         raise InvalidArgument(
             f"The snapshot was made on {_described(state)}, and the box runs {_described(own)}. {remedy}"
         )
     if state["other_home"] not in (None, own["other_home"]):
         raise InvalidArgument(f"The snapshot needs its home folder at {state['other_home']} too. {remedy}")
-    if changed := await _first_difference(api, pod["metadata"]["name"], state.get("samples", {})):
-        raise InvalidArgument(
-            f"The snapshot was made on an image named {state['image']}, but the box's image has another "
-            f"{changed}. {remedy}"
-        )
     if absent := set(state["folders"]) - set(own["folders"]):
         raise Unsupported(f"The snapshot has files in {min(absent)}, which this pod can't write to.")
     disk = pod_spec.limits_of(pod)["disk"].value
@@ -141,14 +142,6 @@ async def open_archive(state: Mapping[str, Any]) -> IO[bytes]:
         file.close()
         raise Unsupported(f"The snapshot's archive {file.name} is damaged. Delete the snapshot.")
     return file
-
-
-async def _first_difference(api: Api, pod: str, samples: Mapping[str, str]) -> str | None:
-    if not samples:
-        return None
-    printed = await retry(lambda: run_script(api, pod, f'{archive.SET_PATH}; sha256sum "$@"', [*samples]))
-    lines = printed.splitlines()
-    return min((path for path, digest in samples.items() if f"{digest}  {path}" not in lines), default=None)
 
 
 def _described(state: Mapping[str, Any]) -> str:

@@ -366,8 +366,9 @@ class BubblewrapBox(LocalBox):
         ids = self._setup.launcher.host_ids.name
         state = {"layers": layers, **({"ids": ids} if ids else {})}
         if image := self._setup.image:
-            name = self._spec.image or (self._spec.snapshot or {}).get("image_name")
-            return {**state, "image": image.key, "image_name": name}
+            first = self._spec.snapshot or {}
+            name, pinned = self._spec.image or first.get("image_name"), image.pinned or first.get("pinned")
+            return {**state, "image": image.key, "image_name": name, "pinned": pinned}
         return {**state, "python": python_runtime.VERSION}
 
     async def _wait_for_restart(self) -> None:

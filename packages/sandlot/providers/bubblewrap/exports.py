@@ -14,7 +14,7 @@ from typing import Any
 from ...base.errors import InvalidArgument, SandlotError, Unsupported
 from ...base.loop import in_thread
 from ...images import owners, store
-from ...images.file_tree import WHITEOUT, Entry, FileTree, require_room
+from ...images.file_tree import WHITEOUT, Entry, FileTree, has_attributes, require_room
 from ...images.layer_tar import write_layer
 from ...images.snapshot_content import SnapshotContent, this_architecture
 from ..local import python_runtime
@@ -58,15 +58,14 @@ class SnapshotCopier:
             if not image and await in_thread(lambda: _has_entries(layer / "usr")):  # noqa: B023
                 await self._read(layer / "usr", content.changes, at="usr")
         if image:
-            content.config, content.image_name = dict(image.config), state.get("image_name")
+            content.config, content.image_name = dict(image.config), state.get("pinned")
             await self._read(image.root, content.image)
             for path, uid, gid, mode in await in_thread(lambda: owners.listed(image.folder)):
                 if entry := content.image.find(path):
                     entry.uid, entry.gid, entry.mode = uid, gid, mode
         else:
             content.host = {"system": _system(), "python": state["python"]}
-            is_below = await self._in_default_box()
-            await content.run(lambda: content.changes.trim(is_below))
+            content.host_path = await self._trim_for_default_box()
 
     async def load(self) -> dict[str, Any]:
         content, changes = self._content, self._content.changes
@@ -78,15 +77,14 @@ class SnapshotCopier:
         state: dict[str, Any] = {"layers": [layer], **({"ids": ids} if ids else {})}
         if content.host:
             _check_host(content.host, changes)
-            is_below = await self._in_default_box()
-            await content.run(lambda: changes.trim(is_below))
+            await self._trim_for_default_box()
             if changes.find("usr"):
                 await self._write(draft / "usr", ((path[4:], each) for path, each in changes.entries("usr")))
                 changes.remove("usr")
             state["python"] = python_runtime.VERSION
         await self._write(draft / "root", changes.entries())
         if not content.host:
-            state |= {"image": await self._store_image(), "image_name": content.image_name}
+            state |= {"image": await self._store_image(), "pinned": content.image_name}
         await in_thread(flush)
         await in_thread(lambda: stack.store(draft, layer))
         return state
@@ -110,15 +108,24 @@ class SnapshotCopier:
             await in_thread(lambda: store.add(made, key, content.folder))
         return key
 
-    async def _in_default_box(self) -> Callable[[str], bool]:
+    async def _trim_for_default_box(self) -> Callable[[str], str]:
+        """Drop the deletions that hide nothing here. Returns what gives the host's path of a box's file."""
         root = await base_layer.get(self._uid) / "root"
-        return lambda path: os.path.lexists(f"/{path}" if path.startswith("usr/") else f"{root}/{path}")
+
+        def on_host(path: str) -> str:
+            return f"/{path}" if path.startswith("usr/") else f"{root}/{path}"
+
+        await self._content.run(
+            lambda: self._content.changes.trim(lambda path: os.path.lexists(on_host(path)))
+        )
+        return on_host
 
     async def _read(self, root: Path, tree: FileTree, at: str = "") -> None:
         def add() -> None:
             with self._list.open("rb") as listing:
                 for name, fields in map(json.loads, listing):
                     same = fields.get("same_as")
+                    fields["stripped"] = has_attributes(fields.pop("attributes", ()))
                     entry = Entry(**fields) if same is None else tree.find(os.path.join(at, same))
                     assert entry is not None
                     tree.add(f"{at}/{name}".strip("/"), entry)

@@ -71,6 +71,8 @@ def read(listing: IO[str], data: int, first_id: int, ids: int) -> None:
         uid, gid = _owner(here, status, first_id, ids)
         entry: dict[str, Any] = {"kind": kind, "mode": status.st_mode, "uid": uid, "gid": gid}
         entry["mtime"] = status.st_mtime_ns
+        with contextlib.suppress(OSError):
+            entry["attributes"] = os.listxattr(here, follow_symlinks=False)
         if kind == stat.S_IFDIR:
             entry["opaque"] = bool(path) and _attribute(here, _OPAQUE) == b"y"
             pending += (os.path.join(path, name) for name in os.listdir(here))

@@ -4,30 +4,26 @@ It is made afresh even from a `docker save` archive, whose own names would repla
 """
 
 import contextlib
-import gzip
 import hashlib
 import io
 import json
-import lzma
 import os
 import re
 import stat
 import tarfile
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from ...base.errors import InvalidArgument
-from ...images.archives import decompressed
+from ...images.archives import PARSE_ERRORS, decompressed
 from ...images.source import ImageSource, unreadable, walk
 
 _OpenPart = Callable[[str], IO[bytes]]
 
 _MAX_JSON = 16 << 20
 _NAME = "org.opencontainers.image.ref.name"
-_PARSE_ERRORS = (KeyError, IndexError, TypeError, ValueError, AttributeError, EOFError, RecursionError)
 
 
 def pack(source: ImageSource, name: str, architecture: str, into: IO[bytes]) -> None:
@@ -43,7 +39,7 @@ def pack(source: ImageSource, name: str, architecture: str, into: IO[bytes]) -> 
             )
     except InvalidArgument:
         raise
-    except (*_PARSE_ERRORS, tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except PARSE_ERRORS as error:
         raise InvalidArgument(f"image={source.name!r} is damaged: {error!r:.200}.") from None
     except OSError as error:
         raise unreadable(source.name, error) if error.filename else error from None

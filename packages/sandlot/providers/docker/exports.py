@@ -9,11 +9,12 @@ from typing import IO, Any
 
 from ...base.errors import InvalidArgument, ProviderError, TooLarge, Unsupported
 from ...base.loop import uncancelled
-from ...images.archives import decompressed
+from ...images.archives import PARSE_ERRORS, decompressed
 from ...images.file_tree import require_room
 from ...images.layer_tar import read_layer, write_layer
-from ...images.snapshot_archive import PARSE_ERRORS, too_large
+from ...images.snapshot_archive import too_large
 from ...images.snapshot_content import SnapshotContent
+from ...images.source import ImageSource
 from ..error_mapping import RequestRejected
 from . import snapshots
 from .address import EngineAddress
@@ -83,10 +84,20 @@ async def _origin(engine: Engine, described: dict[str, Any]) -> dict[str, Any]:
     config = described.get("Config") or {}
     origin = dict(json.loads((config.get("Labels") or {}).get(snapshots.ORIGIN, "{}")))
     if "id" in origin and (base := await engine.find(f"GET /images/{origin['id']}/json")):
-        return origin | {"layers": len(base["RootFS"]["Layers"]), "config": base.get("Config") or {}}
-    # Without that image, all counts as the image. The other settings are the container's, and so sandlot's.
-    whole = {"name": None, "layers": len(described["RootFS"]["Layers"]), "config": {"Env": config.get("Env")}}
-    return origin if "layers" in origin else whole
+        name = origin["name"] and _pinned(origin["name"], base.get("RepoDigests") or [])
+        return {"name": name, "layers": len(base["RootFS"]["Layers"]), "config": base.get("Config") or {}}
+    # Without that image, any layer but the first may be a box's. The other settings are the container's.
+    unknown = {"name": None, "layers": 1, "config": {"Env": config.get("Env")}}
+    return origin if "layers" in origin else unknown
+
+
+def _pinned(name: str, known: list[str]) -> str | None:
+    """Choose among an image's names with a digest, which only one that is in a registry has."""
+    if "@" in name:
+        return name
+    # An engine may add or drop the default registry.
+    own = f"/{ImageSource(name).repository.removeprefix('docker.io/').removeprefix('library/')}@"
+    return min(known, key=lambda each: (own not in f"/{each}", len(each)), default=None)
 
 
 def _open(archive: tarfile.TarFile, name: str) -> IO[bytes]:
