@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from engines.cell import IMAGES, PYTHON
+from engines.cell import IMAGES, PYTHON, REGISTRY
 from engines.kubernetes_cluster import OPERATOR, Namespace, kubectl
+from sandlot import Sandbox, Snapshot
 from support import manual
+from support.projects_to_build import write
 
 OFFLINE = "A cell has only its own registry."
 
@@ -39,11 +41,27 @@ def kubernetes(reader):
     reader.swap("kubectl ", f"kubectl --kubeconfig {OPERATOR} ", because="Those commands are an operator's.")
     own = Namespace().name
     reader.swap("-n sandlot", f"-n {own}", because="Other tests need that namespace as it is.")
-    reader.follow()
+    reader.follow("kubernetes", "the-network")
     assert f"\n{reader['box'].info.native_id.partition('/')[2]}\n" in reader.printed
     assert [outcome.value for outcome in reader["outcomes"]] == ["91: 7 13\n", "97: 97\n"]
     policy = json.loads(kubectl("get", "networkpolicy", "sandlot-deny-all", "-n", own, "-o", "json"))
     assert policy["metadata"]["annotations"]["sandlot-enforced"] == "true"
+
+    test = "import shop, unittest\nclass Test(unittest.TestCase):\n    def test(self): assert shop.OPEN\n"
+    files = {"setup.py": "import setuptools\nsetuptools.setup(name='shop', package_dir={'': 'src'})\n"}
+    files |= {"src/shop.py": "OPEN = True\n", "tests/test_cart.py": test, "tests/test_prices.py": test}
+    write(Path("shop"), files)
+    reader.swap("-e .", "--no-build-isolation -e .", because=OFFLINE)
+    reader.swap('"pytest"', '"unittest"', because=OFFLINE)
+    reader.swap("python:3.12-slim", PYTHON, because=OFFLINE)
+    reader.swap("registry.example.com", REGISTRY, because=OFFLINE)
+    for section in ("snapshots", "to-and-from-your-machine"):
+        reader.follow(section)
+        assert [outcome.value for outcome in reader["outcomes"]] == [(True, b"")] * 2
+    with Sandbox.create(snapshot=reader["loaded"]) as box:
+        assert box.run("python -c 'import shop'").ok
+    for snapshot in Snapshot.list():
+        snapshot.delete()
 
 
 def qemu(reader):

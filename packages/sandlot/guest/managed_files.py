@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import os
 import stat
 
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 MARK = b"Written by sandlot"
-"""A settings file is only replaced if it has these words."""
+"""A settings file is only replaced if it has these words, and has not been edited since."""
+_AS, _CHECKSUM = MARK + b" as ", b", checksum "
+_MAX_HEAD = 1000
 
 _MAX_SIZE = 16 << 20
 _FIRST_USER = 1000
@@ -55,14 +58,34 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
+def written_as(content: bytes) -> str | None:
+    """The path that `write_settings` was given for a file, if it wrote that file."""
+    path, found, _ = content[:_MAX_HEAD].partition(_AS)[2].partition(_CHECKSUM)
+    return os.fsdecode(path) if found else None
+
+
+def is_edited(content: bytes) -> bool:
+    """Whether this is a file that `write_settings` wrote, and something else has changed."""
+    if (path := written_as(content)) is None:
+        return False
+    before, _, after = content.partition(_AS + os.fsencode(path) + _CHECKSUM)
+    return content != _with_checksum(path, before + MARK + after[8:])
+
+
+def _with_checksum(path: str, content: bytes) -> bytes:
+    return content.replace(MARK, _AS + os.fsencode(path) + _CHECKSUM + b"%08x" % binascii.crc32(content), 1)
+
+
 def write_settings(path: str, content: bytes) -> None:
     """Write a settings file, unless the box has its own. `~/` is every home, and no content removes it."""
 
     def update(place: str) -> None:
         old = read(place)
-        if content and (old is None or MARK in old):
-            write(place, content)
-        elif old and MARK in old:
+        if old is not None and (MARK not in old or is_edited(old)):
+            return
+        if content:
+            write(place, _with_checksum(path, content))
+        else:
             remove(place)
 
     if path.startswith("~/"):

@@ -94,14 +94,24 @@ def _set(path: str, content: bytes) -> None:
         files.remove(path)
 
 
-def _update_bundle(path: str, wanted: list[bytes], stale: list[bytes]) -> None:
-    *blocks, rest = (files.read(path) or b"").split(_END + b"\n")
+def without_added(bundle: bytes, stale: list[bytes]) -> bytes:
+    """A bundle without the certificates that sandlot added. If it was rebuilt, `stale` ones have no mark."""
+    *blocks, rest = bundle.split(_END + b"\n")
     kept = b"".join(
         block + _END + b"\n"
         for block in blocks
         if _ADDED not in block and _decode(block.rpartition(_BEGIN)[2]) not in stale
     )
-    kept += rest + b"\n" if rest and not rest.endswith(b"\n") else rest
+    return kept + (rest + b"\n" if rest and not rest.endswith(b"\n") else rest)
+
+
+def without_added_entries(store: dict[bytes, bytes], stale: list[bytes]) -> dict[bytes, bytes]:
+    """`without_added`, for a Java keystore."""
+    return {alias: der for alias, der in store.items() if not alias.startswith(_ALIAS) and der not in stale}
+
+
+def _update_bundle(path: str, wanted: list[bytes], stale: list[bytes]) -> None:
+    kept = without_added(files.read(path) or b"", stale)
     present = set(certificates(kept))
     files.write(path, kept + b"".join(_ADDED + _encode(der) for der in wanted if der not in present))
 
@@ -153,7 +163,7 @@ def _update_keystore(path: str, wanted: list[bytes], stale: list[bytes]) -> bool
     with Pinned(os.fsencode(os.path.dirname(path))) as folder:
         store = os.fsdecode(folder) + os.path.basename(path)
         old = keystore.load(files.read(store) or b"")
-        new = {alias: der for alias, der in old.items() if not alias.startswith(_ALIAS) and der not in stale}
+        new = without_added_entries(old, stale)
         present = set(new.values())
         new.update((b"%s%d" % (_ALIAS, n), der) for n, der in enumerate(wanted) if der not in present)
         if set(new.values()) != set(old.values()):
