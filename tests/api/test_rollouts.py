@@ -152,6 +152,7 @@ class TestRetries:
         assert (outcome.attempts, outcome.infrastructure_failed) == (1, False)
         assert "for lack of memory" in str(outcome.error)
 
+    @pytest.mark.usefixtures("box")
     def test_a_first_box_that_is_killed_as_it_starts(self, monkeypatch):
         greeting = LocalBox.greeting
 

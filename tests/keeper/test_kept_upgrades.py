@@ -92,9 +92,11 @@ def late_imports(module):
 def test_a_detached_keeper_preloads_what_it_imports_late_and_not_what_clients_do():
     program = "import sys, sandlot.keeper.daemon as d; d.preload(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    # Transfers, variables, reports and builds run in the client. An image is unpacked only at a start.
+    # Transfers, variables, reports, builds, Compose and exports run in the client. An image is unpacked only
+    # at a start.
     not_needed = ("sandlot.transfer", "sandlot.audit.describe", "sandlot.audit.report")
     not_needed += ("sandlot.builder", "sandlot.images", "sandlot.keeper.rpc.client", "sandlot.api.variables")
+    not_needed += ("sandlot.api.compose", "sandlot.keeper.exports")
     # These too are used only while a box starts.
     not_needed += ("sandlot.keeper.setup", "sandlot.keeper.tools", "sandlot.toolchains")
     late = {name for module in loaded if module.startswith("sandlot.") for name in late_imports(module)}

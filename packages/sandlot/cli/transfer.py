@@ -52,9 +52,6 @@ def push(
         bool, typer.Option("--prune", help="Delete files that you have deleted, unless the box changed them.")
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files changed in the box.")] = False,
-    verbatim: Annotated[
-        bool, typer.Option("--verbatim", help="Send every file, even .git, ignored files and likely secrets.")
-    ] = False,
     dry_run: _DryRun = False,
     as_json: Json = False,
 ) -> None:
@@ -75,9 +72,6 @@ def pull(
     ] = None,
     exclude: _Exclude = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace your existing files.")] = False,
-    verbatim: Annotated[
-        bool, typer.Option("--verbatim", help="Also write .git and protected files, and replace your own.")
-    ] = False,
     max_size: _MaxSize = _MAX_SIZE,
     max_files: _MaxFiles = MAX_FILES,
     dry_run: _DryRun = False,

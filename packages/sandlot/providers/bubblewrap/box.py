@@ -277,6 +277,10 @@ class BubblewrapBox(LocalBox):
                 if not self._launching.done():
                     await asyncio.wait([self._launching])
 
+    @property
+    def _starter(self) -> str:
+        return self._setup.bwrap
+
     async def _plan(self) -> dict[str, object]:
         """Describe the box for the launcher."""
         setup, limits, image = self._setup, self.info.limits, self._setup.image

@@ -26,6 +26,7 @@ from .disk_watch import DiskWatch
 
 _BOOT_TIME = 30.0
 _EXIT_TIMEOUT = 30.0
+_known_to_work: set[str] = set()
 _log = logging.getLogger("sandlot")
 _LIBRARY = re.compile(r"python(3\.\d{1,3})")
 _DISTRIBUTION = re.compile(r"([\w.]{1,100})-([\w.!+]{1,50})\.dist-info", re.ASCII)
@@ -100,11 +101,18 @@ class LocalBox(GuestBox):
     async def _start(self) -> None:
         await self._connect()
         if await self.greeting(_BOOT_TIME):
+            _known_to_work.add(self._starter)
             return
-        if errors := self._read_errors():
-            raise self._boot_failure(errors)
-        # A machine that can't run the guest says why. This one was killed, or had too little time.
-        raise ProviderError(f"The box could not start: {self._link.end_state.reason}.", transient=True)
+        errors, reason = self._read_errors(), self._link.end_state.reason
+        if errors or self._starter not in _known_to_work:
+            raise self._boot_failure(errors or reason)
+        # Nothing is wrong with the machine: this one was killed, or had too little time.
+        raise ProviderError(f"The box could not start: {reason}.", transient=True)
+
+    @property
+    def _starter(self) -> str:
+        """Names the program that starts this box's guest."""
+        return self.info.provider
 
     def _why_guest_ended(self) -> str | None:
         if self.memory_kills() > self._explained_kills and not self.stayed_below_memory_limit():
