@@ -27,7 +27,9 @@ def test_services_reach_each_other_and_nothing_else(provider, tmp_path):
         tmp_path, main={"image": PYTHON}, site=web("$$WHO", 18123, image=PYTHON, healthcheck=HEALTH)
     )
     emulated = {"options": {"kvm": False}, "audit": "off"} if provider == "qemu" else {}
-    up = functools.partial(compose.up, provider, **emulated)
+    # The engine has the boxes of other tests too.
+    labels = {"test": str(tmp_path)}
+    up = functools.partial(compose.up, provider, labels=labels, **emulated)
     with up(env={"WHO": "one"}) as one, up(env={"WHO": "two"}) as two:
         main, site = one.values()
         assert (get(main, "site", 18123), get(two["main"], "site", 18123)) == ("one", "two")
@@ -42,7 +44,7 @@ def test_services_reach_each_other_and_nothing_else(provider, tmp_path):
         for port in (9000, _PROXY_PORT):
             assert get(main, "site", port) == "ConnectionRefusedError"
             assert not main.run(f"curl -s http://site:{port}").ok
-    assert not Sandbox.list(provider=provider)
+    assert not Sandbox.list(provider=provider, labels=labels)
 
 
 @on("bubblewrap", "docker")
@@ -96,7 +98,8 @@ ENTRYPOINT ["httpd", "-f"]
         main={"image": BUSYBOX, "tty": True, "depends_on": {"site": {"condition": "service_healthy"}}},
         site={"build": ".", "volumes": ["./pages:/site"]},
     )
-    with compose.up(provider) as boxes:
+    labels = {"test": str(tmp_path)}
+    with compose.up(provider, labels=labels) as boxes:
         assert boxes["main"].run("wget -qO- http://site").check().stdout == "small"
         assert not boxes["main"].run("wget -qO- http://example.com").ok
-    assert not Sandbox.list(provider=provider)
+    assert not Sandbox.list(provider=provider, labels=labels)

@@ -56,11 +56,16 @@ def move(box, provider, archive):
 def test_there_and_back(engine, starts_in_engine, tmp_path):
     first, second = (engine, "bubblewrap") if starts_in_engine else ("bubblewrap", engine)
     write(tmp_path / "project", {"a.txt": "one\n"})
-    box = Sandbox.create(first, image=BUSYBOX, push=tmp_path / "project", env={"GIVEN": "1"})
+    # Its own image: Podman can't say which digest is the registry's, if another test loads it from a file.
+    image, layout = f"{REGISTRY}/{first}-{second}", f"{tmp_path}/layout:a"
+    skopeo("copy", "-q", f"docker://{BUSYBOX}", f"oci:{layout}")
+    subprocess.run(["umoci", "config", "--image", layout, "--author", str(tmp_path)], check=True)
+    skopeo("copy", "-q", f"oci:{layout}", f"docker://{image}")
+    box = Sandbox.create(first, image=image, push=tmp_path / "project", env={"GIVEN": "1"})
     box.run(BASE).check()
     box.rollback(box.snapshot())
     box.run(f"{WORK} rm /bin/yes; echo two >> /workspace/a.txt").check()
-    digest = skopeo("inspect", "--format={{.Digest}}", f"docker://{BUSYBOX}").strip()
+    digest = skopeo("inspect", "--format={{.Digest}}", f"docker://{image}").strip()
     before, patch = listing(box), box.diff().patch
     for provider in (second, first):
         box = move(box, provider, tmp_path / "snapshot.tar")
@@ -68,7 +73,7 @@ def test_there_and_back(engine, starts_in_engine, tmp_path):
         assert listing(box) == before
         assert box.diff().patch == patch
         assert box.run("test ! -e /bin/yes && echo x$GIVEN").stdout == "x\n"
-        assert image_named_in(tmp_path / "snapshot.tar") == f"{REGISTRY}/busybox@{digest}"
+        assert image_named_in(tmp_path / "snapshot.tar") == f"{image}@{digest}"
     with box, box.fork(1) as (fork,):
         assert listing(fork) == before
 
