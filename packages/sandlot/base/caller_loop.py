@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 
 Schedule = Callable[[Callable[[], object]], None]
@@ -80,21 +80,6 @@ async def within(seconds: float, work: Awaitable[object]) -> object:
         if not limit.expired():
             raise
         return None
-
-
-async def together(works: Iterable[Callable[[], Coroutine[Any, Any, object]]]) -> None:
-    """Run each in a task. The first to fail cancels the others, and its error is raised."""
-    try:
-        if trio := _trio():
-            async with trio.open_nursery() as nursery:
-                for work in works:
-                    nursery.start_soon(work)
-        else:
-            async with asyncio.TaskGroup() as group:
-                for work in works:
-                    group.create_task(work())
-    except BaseExceptionGroup as errors:
-        raise next((e for e in errors.exceptions if not is_cancellation(e)), errors) from None
 
 
 # An asyncio loop keeps only weak references to its tasks.
