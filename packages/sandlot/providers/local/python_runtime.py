@@ -49,7 +49,8 @@ def environment(*, home: str, venv: str) -> dict[str, str]:
 def install(folder: Path) -> None:
     """Put the compiled guest and a copy of pip in `folder`."""
     guest_bundle.write(_guest_sources(), folder)
-    shutil.copytree(_pip(), folder / "pip" / "pip")
+    # Another process that runs pip writes its bytecode under such names, and renames it at once.
+    shutil.copytree(_pip(), folder / "pip" / "pip", ignore=shutil.ignore_patterns("*.pyc.*"))
     for metadata in _pip().parent.glob("pip-*.dist-info/METADATA"):
         (folder / "pip" / metadata.parent.name).mkdir()
         shutil.copy(metadata, folder / "pip" / metadata.parent.name)
