@@ -30,12 +30,12 @@ mount -t sysfs none /sys
 for module in /modules/*; do [ ! -e "$module" ] || insmod "$module" || :; done
 
 tries=0
-until [ -e /dev/vport*p2 ]; do
+# The kernel adds the ports in order, and shows each a moment before it can be opened.
+until port=$(echo /dev/vport*p2) && [ -e "$port" ] && command exec 4<>"$port"; do
   [ $((tries += 1)) -lt 2000 ] || { echo "The kernel has no driver for a virtio console on MMIO."; exit; }
   usleep 5000
 done
 for port in /dev/vport*p1; do exec 3<>"$port"; done
-for port in /dev/vport*p2; do exec 4<>"$port"; done
 # A write waits for the host's end to open, where a read would find the end of its input.
 echo >&4
 echo up >&3
