@@ -6,12 +6,12 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from ..base.errors import Conflict, InvalidArgument, NotFound
 from ..base.loop import in_thread, on_loop
 from ..model import arguments
-from ..model.spec import LimitName, make_spec
+from ..model.spec import LIMIT_NAMES, LimitName, make_spec
 from ..network.access import make_access
 from ..providers import discovery
 from ..providers.base import Provider
@@ -57,7 +57,7 @@ class KeptBoxes:
         self._secrets = make_access(given.get("network"), given.get("secrets"), given.get("deny")).secrets
         self._labels = arguments.labels(given.get("labels"))
         arguments.timeout(given.get("ttl"), "ttl")
-        limits: dict[LimitName, object] = {name: given.get(name) for name in get_args(LimitName)}
+        limits: dict[LimitName, object] = {name: given.get(name) for name in LIMIT_NAMES}
         spec = make_spec(env=None, mounts=None, limits=limits, approximate=False, options=None)
         self._limits = {name: value for name, value in spec.limits.items() if value is not None}
         self._settings = _digest([_sorted(given.get(key)) for key in _FIXED])

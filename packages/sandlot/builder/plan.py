@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from e2b_dockerfile_utils import DockerfileInstruction, DockerfileSyntaxError, parse_dockerfile_ast
 
+from ..base.architectures import ARCHITECTURES
 from ..base.errors import InvalidArgument, Unsupported
 from ..base.printable import printable
 from ..images.settings import ImageSettings
@@ -24,7 +25,6 @@ from .run_instruction import plan_run
 from .scope import Scope
 from .steps import Copy, Origin, Stage, hashed
 
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _DEFAULT_ENV = {"PATH": SYSTEM_PATH}
 _log = logging.getLogger("sandlot.build")
 
@@ -241,13 +241,13 @@ def _variable(name: str) -> str:
 
 def _platform_args() -> dict[str, str]:
     machine = platform.machine().lower()
-    architecture = _ARCHITECTURES.get(machine, machine)
+    architecture = ARCHITECTURES.get(machine, machine)
     values = {"PLATFORM": f"linux/{architecture}", "OS": "linux", "ARCH": architecture, "VARIANT": ""}
     return {side + name: value for side in ("BUILD", "TARGET") for name, value in values.items()}
 
 
 def _check_platform(wanted: str) -> None:
     here = _platform_args()["BUILDARCH"]
-    parts = {_ARCHITECTURES.get(part, part) for part in wanted.lower().split("/")[:2]}
+    parts = {ARCHITECTURES.get(part, part) for part in wanted.lower().split("/")[:2]}
     if not parts <= {"", "linux", here}:
         raise Unsupported(f"This machine can build only for linux/{here}. Leave out --platform.")

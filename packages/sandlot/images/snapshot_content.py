@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from ..base.architectures import ARCHITECTURES
 from ..base.errors import InvalidArgument, SandlotError, TooLarge, Unsupported
 from ..base.loop import run_in_own_thread, wait_or_stop
 from ..guest.paths import JOURNAL
@@ -19,13 +20,12 @@ from .settings import ImageSettings
 
 T = TypeVar("T")
 
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # Mounts, and what sandlot keeps in a box for one run: its certificates and its settings for the network.
 _NOT_THE_BOXES = ("proc", "sys", "dev", "opt/sandlot", "tmp/.sandlot", JOURNAL.decode()[1:])
 
 
 def this_architecture() -> str:
-    return _ARCHITECTURES.get(platform.machine(), platform.machine())
+    return ARCHITECTURES.get(platform.machine(), platform.machine())
 
 
 class SnapshotContent:

@@ -22,6 +22,7 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
+from ..base.architectures import ARCHITECTURES
 from ..base.errors import AuthFailed, InvalidArgument, ProviderError, SandlotError, Unavailable
 from ..base.printable import printable
 from ..state import subordinate_ids
@@ -37,7 +38,6 @@ _SHARED_LOGINS = "/run/containers"
 _STALL_TIME = 120.0
 _MAX_MANIFEST = 4 << 20
 _SPARE_DISK = 256 << 20
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
 _MISSING = re.compile(r"manifest unknown|name unknown|not found|\b404\b", re.IGNORECASE)
 _DENIED = re.compile(r"unauthorized|denied|authentication required|\b40[13]\b", re.IGNORECASE)
@@ -84,7 +84,7 @@ class ImageUnpacker:
             config = dict(described.get("config") or {})
         except (ValueError, LookupError, TypeError, AttributeError):
             raise InvalidArgument(f"image={source.name!r} is not a container image.") from None
-        here = _ARCHITECTURES.get(platform.machine())
+        here = ARCHITECTURES.get(platform.machine())
         if source.kind != "rootfs-tar" and (wanted[0] != "linux" or (here and wanted[1] != here)):
             raise InvalidArgument(
                 f"image={source.name!r} is for {printable(f'{wanted[0]}/{wanted[1]}')}, and this machine "

@@ -74,7 +74,7 @@ class SnapshotManager:
             await self._context.egress.update_stores()
 
     def require_support(self) -> None:
-        why = getattr(self._context.box, "why_no_snapshots", "") or 'Use "bubblewrap".'
+        why = self._context.box.why_no_snapshots or 'Use "bubblewrap".'
         self._context.require(
             "snapshots", f"has no snapshots, which fork, packages and setup need too. {why}"
         )

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ...base.architectures import ARCHITECTURES
 from ...base.errors import InvalidArgument, TooLarge, Unsupported
 from ...base.printable import printable
 from ...images.build_file import find_build_file, is_devcontainer
@@ -24,7 +25,6 @@ from . import schema
 from .files import Folders, read_env_file
 
 MAX_SERVICES = 64
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 @dataclass
@@ -98,7 +98,7 @@ class Planner:
         service, machine = plan.service, platform.machine()
         if not re.fullmatch(r"[\w.-]+", plan.name, re.ASCII):
             raise InvalidArgument("a service's name may have only letters, digits, '.', '_' and '-'.")
-        if not set(service.platform.split("/")[:2]) <= {"", "linux", machine, _ARCHITECTURES.get(machine)}:
+        if not set(service.platform.split("/")[:2]) <= {"", "linux", machine, ARCHITECTURES.get(machine)}:
             raise Unsupported(f"platform {service.platform!r} is not this machine's")
         if service.image and not service.build:
             builders = (each for each in self._project.services.values() if each.image == service.image)

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from ...base.architectures import ARCHITECTURES
 from ...base.errors import InvalidArgument, Unavailable, Unsupported
 from ...base.sizes import GIB, MIB
 from ...boxes.limits import settle_limit
@@ -17,7 +18,6 @@ from .engine import Engine
 FORMAT = 1
 # An image's labels, and so a snapshot's, mix with the container's. This one says which are the box's.
 _SPEC_LABEL = "sandlot-terms"
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _PERIOD = 100_000
 _INFO_TIMEOUT = 30.0
 # Docker's defaults, less those that reach beyond the container or open more of the kernel: AUDIT_WRITE, MKNOD
@@ -72,7 +72,7 @@ class EngineInfo:
             podman=podman,
             version=str(info["ServerVersion"]),
             kernel=str(info["KernelVersion"]),
-            architecture=_ARCHITECTURES.get(info["Architecture"]) or str(info["Architecture"]),
+            architecture=ARCHITECTURES.get(info["Architecture"]) or str(info["Architecture"]),
             cores=info["NCPU"],
             memory=info["MemTotal"],
             cgroups=dict.fromkeys(
